@@ -1,0 +1,108 @@
+// A call is one rank's part in a collective or a message: what it gives to each peer, what it takes
+// from each, and a record of it for error messages.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "comm/buffer.h"
+#include "reduce_loops.h"
+#include "roster.h"
+
+namespace shoal {
+
+enum class Kind : std::uint8_t {
+  kBarrier,
+  kAllReduce,
+  kReduce,
+  kReduceScatter,
+  kBroadcast,
+  kScatter,
+  kGather,
+  kAllGather,
+  kAllToAll,
+  kAllocate,
+  kSend,
+  kRecv,
+  kWaitSignal,
+};
+
+struct Traits {
+  const char* name;
+  const char* root_name = nullptr;
+  bool reduces = false;
+  bool input_per_rank = false, output_per_rank = false;
+  bool from_root = false, to_root = false;
+  bool collective = true;
+};
+
+const Traits& traits(Kind kind);
+const char* name(Op op);
+
+inline constexpr double kForever = std::numeric_limits<double>::infinity();
+
+// Plain data, so that peers can read it in shared memory. It becomes text only after a failure.
+struct Record {
+  static constexpr int kMostDimensions = 5;
+
+  Kind kind;
+  Op op;
+  std::uint8_t dimensions;
+  std::int32_t root;  // As the user knows it: a rank of the whole job.
+  std::int32_t tag;
+  std::uint32_t tensors;
+  std::uint32_t line;
+  std::int64_t shape[kMostDimensions];  // Of the first tensor, as is the dtype.
+  Text<20> dtype;
+  Text<60> file;
+
+  // Like "all_reduce(float32[8, 3], SUM) at train.py:12".
+  std::string describe(const std::string& details = "") const;
+};
+
+struct Call {
+  enum class State : std::uint8_t { kNew, kOpened, kDone, kFailed };
+
+  Kind kind = Kind::kBarrier;
+  int rank = 0, size = 1;
+  int root = kAnyRank;    // Or a message's peer.
+  int source = kAnyRank;  // Of a message, once it has been received.
+  int tag = 0;
+  Op op = Op::kNone;
+  Element element = Element::kOpaque;
+  double factor = 1;
+  double timeout = kForever;
+  // None, one, or one per rank. For a call that works in place, the two are equal.
+  std::vector<Buffer> inputs, outputs;
+  // A phase of a call that spans hosts. It is not logged, and its buffers are untyped bytes.
+  bool phase = false;
+  Record record{};
+  std::atomic<State> state{State::kNew};
+
+  // Null where nothing passes between the two.
+  const Buffer* to(int peer) const;
+  const Buffer* from(int peer) const;
+
+  bool finished() const { return state >= State::kDone; }
+
+  // Ranks agree if their signatures are equal and their balances add up to zero. A balance adds a
+  // hash of each transfer that the rank makes, and subtracts one of each that it expects.
+  std::uint64_t signature() const;
+  std::uint64_t balance() const;
+  std::uint64_t digest(const Buffer& buffer) const;
+
+  // The record, with the size of each part where they differ.
+  std::string describe() const;
+
+  // Copies the inputs aside if writing the outputs could change them before they are read.
+  void protect_inputs();
+
+ private:
+  std::unique_ptr<std::byte[]> copies_;
+};
+
+}  // namespace shoal

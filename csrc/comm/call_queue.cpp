@@ -1,0 +1,133 @@
+#include "comm/call_queue.h"
+
+#include <stdexcept>
+
+namespace shoal {
+namespace {
+
+using namespace std::chrono_literals;
+
+const std::thread::id kNobody;
+
+}  // namespace
+
+void CallQueue::admit(Call& call) {
+  roster_.refuse_if_broken();
+  if (runner_ == std::this_thread::get_id()) {
+    throw std::invalid_argument(
+        "a signal handler cannot make a collective while its thread waits in another. Have the "
+        "handler set a flag, and act on that in the main loop");
+  }
+  calls_.push_back(&call);
+}
+
+void CallQueue::run(Call& call) {
+  std::unique_lock lock(mutex_);
+  admit(call);
+  complete(call, lock);
+}
+
+void CallQueue::start(Call& call) {
+  const std::lock_guard lock(mutex_);
+  admit(call);
+  if (calls_.size() > 1 || !collectives_.is_small(call)) return helper_.wake();
+  try {
+    collectives_.open(call);
+  } catch (...) {
+    calls_.pop_back();
+    throw;
+  }
+  call.state = Call::State::kOpened;
+  helper_.nudge();
+}
+
+bool CallQueue::wait(Call& call, double limit) {
+  std::unique_lock lock(mutex_);
+  if (limit == kForever && runner_ != std::this_thread::get_id()) {
+    complete(call, lock);
+    return true;
+  }
+  if (!call.finished()) helper_.wake();
+  const auto start = Roster::Clock::now();
+  for (std::chrono::duration<double> left{limit}; !call.finished();) {
+    if (left.count() <= 0) return false;
+    changed_.wait_for(lock, std::min<decltype(left)>(left, 50ms));
+    lock.unlock();
+    roster_.check_signals();
+    lock.lock();
+    left = decltype(left){limit} - (Roster::Clock::now() - start);
+  }
+  if (call.state == Call::State::kFailed) throw Broken();
+  return true;
+}
+
+void CallQueue::complete(Call& call, std::unique_lock<std::mutex>& lock) {
+  std::exception_ptr interruption;
+  while (!call.finished()) {
+    try {
+      if (runner_ == kNobody) {
+        run_first(lock);
+      } else if (changed_.wait_for(lock, 50ms) == std::cv_status::timeout && !interruption) {
+        lock.unlock();
+        roster_.check_signals();
+        lock.lock();
+      }
+    } catch (const std::exception& error) {
+      // Once the roster is broken, what is left of the queue fails at once.
+      if (!lock) lock.lock();
+      if (!roster_.broken()) roster_.abort(error.what());
+      if (!interruption) interruption = std::current_exception();
+    }
+  }
+  if (!calls_.empty() && runner_ == kNobody) helper_.wake();
+  if (interruption) std::rethrow_exception(interruption);
+  if (call.state == Call::State::kFailed) throw Broken();
+}
+
+void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
+  Call& call = *calls_.front();
+  runner_ = std::this_thread::get_id();
+  lock.unlock();
+  std::exception_ptr failure;
+  try {
+    if (call.state == Call::State::kNew) collectives_.open(call);
+    collectives_.finish(call);
+  } catch (const std::exception& error) {
+    if (!roster_.broken()) roster_.abort(error.what());
+    failure = std::current_exception();
+  }
+  lock.lock();
+  calls_.pop_front();
+  runner_ = kNobody;
+  call.state = failure ? Call::State::kFailed : Call::State::kDone;
+  changed_.notify_all();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void CallQueue::help() {
+  std::unique_lock lock(mutex_);
+  while (!calls_.empty() && runner_ == kNobody) {
+    try {
+      run_first(lock);
+    } catch (const std::exception&) {
+      // The roster has the cause, for whoever waits.
+    }
+  }
+}
+
+void CallQueue::close() {
+  std::unique_lock lock(mutex_);
+  if (runner_ == std::this_thread::get_id()) {  // A signal handler is ending the group.
+    roster_.blame({{roster_.rank(), Fault::kExited}});
+  } else {
+    while (!calls_.empty()) {
+      helper_.wake();
+      changed_.wait_for(lock, 50ms);
+      lock.unlock();
+      roster_.check_signals();
+      lock.lock();
+    }
+  }
+}
+
+}  // namespace shoal

@@ -1,0 +1,130 @@
+#include "comm/communicator.h"
+
+#include <random>
+#include <stdexcept>
+
+#include "comm/peer_memory.h"
+
+namespace shoal {
+
+struct alignas(kCacheLine) Communicator::Notice {
+  std::atomic<bool> posted;
+  Text<32 << 10> text;
+};
+
+// Offsets in the segment.
+struct Communicator::Layout {
+  std::size_t notice, log, collectives, mailbox, end;
+
+  Layout(int size, const Limits& limits)
+      : notice(Roster::segment_size(size)),
+        log(notice + sizeof(Notice)),
+        collectives(round_up(log + CallLog::bytes(size), 4096)),
+        mailbox(collectives + Collectives::bytes(size, limits)),
+        end(mailbox + Mailbox::bytes(size, limits)) {}
+};
+
+std::size_t Communicator::segment_size(int size, const Limits& limits) {
+  return Layout(size, limits).end;
+}
+
+Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& names,
+                           const Limits& limits, std::function<void()> check_signals)
+    : Communicator(segment, rank, names, limits, std::move(check_signals),
+                   Layout(static_cast<int>(names.size()), limits)) {}
+
+Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& names,
+                           const Limits& limits, std::function<void()> check_signals,
+                           const Layout& layout)
+    : roster_(segment, rank, static_cast<int>(names.size()), std::move(check_signals)),
+      notice_(reinterpret_cast<Notice*>(segment.data() + layout.notice)),
+      log_(segment.data() + layout.log, rank),
+      collectives_(roster_, log_, segment.data() + layout.collectives, limits),
+      queue_(roster_, collectives_),
+      mailbox_(roster_, log_, segment.data() + layout.mailbox, limits, names) {
+  if (segment.size() != layout.end) {
+    throw std::invalid_argument("the ranks of this host run different builds of Shoal");
+  }
+  const std::size_t share = (layout.mailbox - layout.collectives) / names.size();
+  segment.commit(layout.collectives + rank * share, share);
+}
+
+Communicator::~Communicator() {
+  // Or a helper could wait for a peer for as long as the timeout.
+  if (!closed_) roster_.blame({{roster_.rank(), Fault::kExited}});
+}
+
+void Communicator::connect(double timeout) {
+  const auto gather = [&]<class T>(T ours) {
+    std::vector<T> all(roster_.size());
+    Call call;
+    call.kind = Kind::kAllGather;
+    call.rank = roster_.rank();
+    call.size = roster_.size();
+    call.timeout = timeout;
+    call.phase = true;
+    call.inputs.emplace_back(reinterpret_cast<std::byte*>(&ours), sizeof ours);
+    for (T& each : all) call.outputs.emplace_back(reinterpret_cast<std::byte*>(&each), sizeof each);
+    queue_.run(call);
+    return all;
+  };
+
+  // In another pid namespace a peer's pid names a stranger, so the probe checks what it reads.
+  struct Probe {
+    std::uintptr_t address;
+    std::uint64_t secret;
+  };
+  std::random_device random;
+  const volatile std::uint64_t secret = std::uint64_t{random()} << 32 | random();
+  const auto probes = gather(Probe{reinterpret_cast<std::uintptr_t>(&secret), secret});
+  int readable = 1;
+  for (int peer = 0; peer < roster_.size(); ++peer) {
+    std::uint64_t found = 0;
+    readable &= try_read_peer(roster_, peer, probes[peer].address, &found, sizeof found) &&
+                found == probes[peer].secret;
+  }
+  direct_ = std::ranges::min(gather(readable)) == 1;
+  if (direct_) collectives_.allow_direct();
+}
+
+void Communicator::refuse_if_closed() const {
+  if (closed_) throw Broken();
+}
+
+void Communicator::run(Call& call) {
+  refuse_if_closed();
+  queue_.run(call);
+}
+
+void Communicator::start(Call& call) {
+  refuse_if_closed();
+  traits(call.kind).collective ? queue_.start(call) : mailbox_.start(call);
+}
+
+bool Communicator::wait(Call& call, double limit) {
+  return traits(call.kind).collective ? queue_.wait(call, limit) : mailbox_.wait(call, limit);
+}
+
+void Communicator::close() {
+  if (closed_.exchange(true)) return;
+  struct Leaving {
+    Communicator& communicator;
+    ~Leaving() {
+      communicator.mailbox_.close();
+      communicator.roster_.leave();
+    }
+  } leaving{*this};
+  queue_.close();
+}
+
+void Communicator::post_verdict(std::string_view text) {
+  notice_->text.set(text);
+  notice_->posted = true;
+}
+
+std::optional<std::string> Communicator::verdict() const {
+  if (!notice_->posted) return std::nullopt;
+  return notice_->text.get();
+}
+
+}  // namespace shoal

@@ -1,0 +1,55 @@
+#include "comm/helper.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+#include "roster.h"
+
+namespace shoal {
+
+void Helper::request(bool urgent) {
+  std::unique_lock lock(mutex_);
+  if (stopped_) return;
+  requested_ = true;
+  urgent_ |= urgent;
+  if (!thread_.joinable()) thread_ = std::thread(&Helper::run, this);
+  const bool notify = urgent || asleep_;
+  asleep_ = false;
+  lock.unlock();
+  if (notify) woken_.notify_one();
+}
+
+void Helper::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(stopped_, true)) return;
+  }
+  woken_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Helper::run() {
+  using namespace std::chrono_literals;
+  constexpr int kDozes = 4;
+
+  Roster::become_helper();
+  pthread_setname_np(pthread_self(), "shoal-helper");
+  std::unique_lock lock(mutex_);
+  for (int idle = 0; !stopped_;) {
+    if (std::exchange(requested_, false)) {
+      idle = 0;
+      lock.unlock();
+      work_();
+      lock.lock();
+      // A nudge that came meanwhile waits for the end of a doze, but a wake must not be lost.
+      if (std::exchange(urgent_, false)) continue;
+    }
+    if (stopped_) return;
+    asleep_ = !requested_ && ++idle > kDozes;
+    asleep_ ? woken_.wait(lock) : static_cast<void>(woken_.wait_for(lock, 1ms));
+    urgent_ = false;
+  }
+}
+
+}  // namespace shoal

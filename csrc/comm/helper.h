@@ -1,0 +1,39 @@
+// A thread that carries asynchronous calls on while their rank computes. It never takes the GIL.
+//
+// Most such calls are waited for at once, and the waiter does the work itself. Waking a thread for
+// them would cost more than the call. So while calls keep coming the helper dozes, and looks for
+// work every millisecond. When they stop, it sleeps until woken.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+namespace shoal {
+
+class Helper {
+ public:
+  // `work` does all that is pending, and must not throw.
+  explicit Helper(std::function<void()> work) : work_(std::move(work)) {}
+  ~Helper() { stop(); }
+
+  // `work` will run within about a millisecond, or at once.
+  void nudge() { request(false); }
+  void wake() { request(true); }
+
+  // Waits for a running `work` to return.
+  void stop();
+
+ private:
+  void request(bool urgent);
+  void run();
+
+  std::function<void()> work_;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  bool requested_ = false, urgent_ = false, asleep_ = false, stopped_ = false;
+  std::thread thread_;  // Started by the first request.
+};
+
+}  // namespace shoal

@@ -1,0 +1,20 @@
+// Reads of a peer's private memory, by process_vm_readv. There are no writes: a peer that has given
+// up on a call may have freed the tensor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "comm/buffer.h"
+#include "roster.h"
+
+namespace shoal {
+
+// Whether the kernel allows it. Yama, seccomp and pid namespaces each may not.
+bool try_read_peer(const Roster& roster, int peer, std::uintptr_t address, void* to,
+                   std::size_t size);
+
+// Throws unless the peer was still holding the memory for us when the read ended.
+void read_peer(Roster& roster, int peer, std::uintptr_t address, const Buffer& to);
+
+}  // namespace shoal

@@ -1,0 +1,61 @@
+#include "comm/region.h"
+
+#include <map>
+#include <mutex>
+#include <stdexcept>
+
+namespace shoal {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::multimap<const std::byte*, const Region*> by_end;
+  std::atomic<bool> used{false};
+};
+
+// Never destroyed, since a region may outlive the statics.
+Registry& registry = *new Registry;
+
+}  // namespace
+
+Region::Place Region::locate(const std::byte* address) {
+  if (!registry.used) return {};
+  const std::lock_guard lock(registry.mutex);
+  const auto found = registry.by_end.upper_bound(address);
+  if (found == registry.by_end.end() || address < found->second->segment_.data()) return {};
+  return {found->second->id_, found->second->segment_.data()};
+}
+
+Region::Region(Segment& segment, Roster& roster, std::uint64_t id)
+    : segment_(segment), roster_(roster), id_(id), taken_(roster.size() * kChannels) {
+  if (segment.size() < signal_bytes(roster.size())) {
+    throw std::invalid_argument("the segment is too small");
+  }
+  const std::lock_guard lock(registry.mutex);
+  registry.by_end.emplace(segment.data() + segment.size(), this);
+  registry.used = true;
+}
+
+Region::~Region() {
+  const std::lock_guard lock(registry.mutex);
+  std::erase_if(registry.by_end, [&](const auto& entry) { return entry.second == this; });
+}
+
+std::atomic<std::uint64_t>& Region::counter(int sender, int receiver, int channel) const {
+  return reinterpret_cast<Line*>(segment_.data())[sender * roster_.size() + receiver].sent[channel];
+}
+
+void Region::signal(int peer, int channel) {
+  roster_.refuse_if_broken();
+  ++counter(roster_.rank(), peer, channel);
+  roster_.wake(peer, Bell::kSignal);
+}
+
+void Region::wait_signal(int peer, int channel, double timeout) {
+  roster_.refuse_if_broken();
+  const std::atomic<std::uint64_t>& sent = counter(peer, roster_.rank(), channel);
+  const std::uint64_t number = ++taken_[peer * kChannels + channel];
+  roster_.wait_for_one([&] { return sent >= number; }, peer, timeout, Bell::kSignal);
+}
+
+}  // namespace shoal

@@ -1,0 +1,54 @@
+// A region is one symmetric allocation: a segment that holds every rank's tensor, and the signals
+// between the ranks. A collective whose tensors all lie in one region reads them where they are.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "roster.h"
+#include "segment.h"
+
+namespace shoal {
+
+class Region {
+ public:
+  static constexpr int kChannels = 16;
+
+  // Where an address lies. The id is 0 outside all regions.
+  struct Place {
+    std::uint64_t id = 0;
+    std::byte* base = nullptr;
+  };
+
+  // The signals take the start of the segment.
+  static std::size_t signal_bytes(int size) { return sizeof(Line) * size * size; }
+  static Place locate(const std::byte* address);
+
+  // All ranks give the same `id`, which is not 0.
+  Region(Segment& segment, Roster& roster, std::uint64_t id);
+  ~Region();
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  Segment& segment() const { return segment_; }
+
+  // Signals count up: each wait takes one, and sees all that the peer wrote before it sent that
+  // one.
+  void signal(int peer, int channel);
+  void wait_signal(int peer, int channel, double timeout);
+
+ private:
+  struct alignas(kCacheLine) Line {
+    std::atomic<std::uint64_t> sent[kChannels];
+  };
+
+  std::atomic<std::uint64_t>& counter(int sender, int receiver, int channel) const;
+
+  Segment& segment_;
+  Roster& roster_;
+  std::uint64_t id_;
+  std::vector<std::atomic<std::uint64_t>> taken_;
+};
+
+}  // namespace shoal

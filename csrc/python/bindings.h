@@ -1,0 +1,53 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <string>
+#include <string_view>
+
+namespace nb = nanobind;
+
+namespace shoal {
+
+// Runs `job`, which may take the GIL. At exit, Python before 3.14 answers a daemon thread that does
+// so by unwinding its stack, and our destructors would crash without the GIL. It sleeps instead.
+template <class Job>
+auto surviving_exit(Job job) {
+  try {
+    return job();
+  } catch (const std::exception&) {
+    throw;
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+inline nb::gil_scoped_acquire take_gil() {
+  return surviving_exit([] { return nb::gil_scoped_acquire(); });
+}
+
+class GilReleased {
+ public:
+  GilReleased() = default;
+  GilReleased(const GilReleased&) = delete;
+  ~GilReleased() {
+    surviving_exit([this] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
+
+using WithoutGil = nb::call_guard<GilReleased>;
+
+// Text from shared memory may be cut in the middle of a character.
+inline nb::str to_text(std::string_view bytes) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
+}
+
+void bind_calls(nb::module_& m);
+void bind_communicator(nb::module_& m);
+
+}  // namespace shoal

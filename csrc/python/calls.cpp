@@ -1,0 +1,145 @@
+// The bindings that describe a call: its buffers, its kinds and its maker.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "comm/reducer.h"
+#include "python/call_maker.h"
+
+using namespace nb::literals;
+
+namespace shoal {
+namespace {
+
+void bind_enums(nb::module_& m) {
+  nb::enum_<Kind>(m, "Kind")
+      .value("BARRIER", Kind::kBarrier)
+      .value("ALL_REDUCE", Kind::kAllReduce)
+      .value("REDUCE", Kind::kReduce)
+      .value("REDUCE_SCATTER", Kind::kReduceScatter)
+      .value("BROADCAST", Kind::kBroadcast)
+      .value("SCATTER", Kind::kScatter)
+      .value("GATHER", Kind::kGather)
+      .value("ALL_GATHER", Kind::kAllGather)
+      .value("ALL_TO_ALL", Kind::kAllToAll)
+      .value("ALLOCATE", Kind::kAllocate)
+      .value("SEND", Kind::kSend)
+      .value("RECV", Kind::kRecv)
+      .value("WAIT_SIGNAL", Kind::kWaitSignal);
+  nb::enum_<Op> ops(m, "Op");
+  ops.value("NONE", Op::kNone);
+  for (int op = 1; op <= static_cast<int>(Op::kXor); ++op) ops.value(name(Op(op)), Op(op));
+  nb::enum_<Element>(m, "Element")
+      .value("OPAQUE", Element::kOpaque)
+      .value("BOOL", Element::kBool)
+      .value("UINT8", Element::kUint8)
+      .value("INT8", Element::kInt8)
+      .value("UINT16", Element::kUint16)
+      .value("INT16", Element::kInt16)
+      .value("UINT32", Element::kUint32)
+      .value("INT32", Element::kInt32)
+      .value("UINT64", Element::kUint64)
+      .value("INT64", Element::kInt64)
+      .value("FLOAT32", Element::kFloat32)
+      .value("FLOAT64", Element::kFloat64)
+      .value("FLOAT16", Element::kFloat16)
+      .value("BFLOAT16", Element::kBfloat16)
+      .value("FLOAT8_E4M3FN", Element::kFloat8E4M3)
+      .value("FLOAT8_E5M2", Element::kFloat8E5M2);
+}
+
+void bind_buffer(nb::module_& m) {
+  nb::class_<Buffer>(m, "Buffer")
+      .def(
+          "__init__",
+          [](Buffer* self, std::uintptr_t address, std::size_t size) {
+            new (self) Buffer(reinterpret_cast<std::byte*>(address), size);
+          },
+          "address"_a = 0, "size"_a = 0)
+      .def_static("join", [](const std::vector<Buffer>& parts) { return Buffer::join(parts); })
+      .def_prop_ro("size", &Buffer::size)
+      .def("digest", &Buffer::digest)
+      .def("slice", &Buffer::slice)
+      .def(
+          "copy_to",
+          [](const Buffer& from, const Buffer& to) {
+            from.copy_to(to, 0, std::min(from.size(), to.size()));
+          },
+          WithoutGil())
+      .def("memory", [](const Buffer& buffer) {
+        char* const data = reinterpret_cast<char*>(buffer.adjacent(0, buffer.size()));
+        if (!data) return nb::object(nb::none());
+        return nb::steal(PyMemoryView_FromMemory(data, buffer.size(), PyBUF_WRITE));
+      });
+
+  m.def(
+      "reduce",
+      [](Element element, Op op, int divisor, const std::vector<Buffer>& sources,
+         const Buffer& target) {
+        std::vector<const std::byte*> from;
+        for (const Buffer& source : sources) from.push_back(source.adjacent(0, source.size()));
+        std::byte* const to[] = {target.adjacent(0, target.size())};
+        Reducer(element, op, divisor)(from, nullptr, to, target.size());
+      },
+      WithoutGil());
+}
+
+void bind_call(nb::module_& m) {
+  const auto or_empty = [](const Buffer* buffer) { return buffer ? *buffer : Buffer(); };
+  nb::class_<TensorCall>(m, "Call")
+      .def_ro("kind", &Call::kind)
+      .def_ro("root", &Call::root)
+      .def_ro("tag", &Call::tag)
+      .def_ro("op", &Call::op)
+      .def_ro("element", &Call::element)
+      .def_ro("factor", &Call::factor)
+      .def_ro("timeout", &Call::timeout)
+      .def_rw("source", &Call::source)
+      .def("given_to", [=](const TensorCall& call, int peer) { return or_empty(call.to(peer)); })
+      .def("taken_from",
+           [=](const TensorCall& call, int peer) { return or_empty(call.from(peer)); })
+      .def("signature", &Call::signature)
+      .def("balance", &Call::balance)
+      .def("describe", [](const TensorCall& call) { return to_text(call.describe()); })
+      .def("protect_inputs", &Call::protect_inputs, WithoutGil());
+
+  using Dtypes = std::vector<std::tuple<nb::object, std::string, std::size_t, Element, bool>>;
+  nb::class_<CallMaker>(m, "CallMaker")
+      .def(
+          "__init__",
+          [](CallMaker* self, int rank, std::vector<int> names, const Dtypes& dtypes,
+             std::vector<nb::object> tensor_types, nb::object strided, nb::object no_timeout,
+             std::vector<Op> ops, std::vector<std::string> library_paths) {
+            TorchFacts facts{{}, tensor_types, strided, no_timeout, ops, library_paths};
+            for (const auto& [object, dtype_name, size, element, complex] : dtypes) {
+              facts.dtypes.push_back({object, dtype_name, size, element, complex});
+            }
+            new (self) CallMaker(std::move(facts), rank, std::move(names));
+          },
+          "rank"_a, "names"_a, "dtypes"_a, "tensor_types"_a, "strided"_a, "no_timeout"_a, "ops"_a,
+          "library_paths"_a)
+      .def_rw("timeout", &CallMaker::timeout)
+      .def(
+          "make",
+          [](const CallMaker& maker, Kind kind, nb::list inputs, nb::list outputs,
+             nb::handle options, CallMaker::Cut input_cut, CallMaker::Cut output_cut,
+             std::optional<int> peer, int tag) {
+            auto call = std::make_unique<TensorCall>();
+            const bool plain = maker.make(
+                *call, {kind, inputs, outputs, options, input_cut, output_cut, peer, tag});
+            return plain ? call.release() : nullptr;
+          },
+          "kind"_a, "inputs"_a, "outputs"_a, "options"_a.none(), "input_cut"_a.none(),
+          "output_cut"_a.none(), "peer"_a.none(), "tag"_a);
+}
+
+}  // namespace
+
+void bind_calls(nb::module_& m) {
+  bind_enums(m);
+  bind_buffer(m);
+  bind_call(m);
+}
+
+}  // namespace shoal

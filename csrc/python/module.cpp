@@ -1,0 +1,221 @@
+// The Python module, and the engine's bindings. Tensors arrive as addresses, so that one build
+// serves every torch.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <cstdint>
+#include <system_error>
+#include <tuple>
+
+#include "gradient_sum.h"
+#include "heap.h"
+#include "kernels.h"
+#include "python/bindings.h"
+#include "segment.h"
+#include "team.h"
+
+using namespace nb::literals;
+
+namespace shoal {
+namespace {
+
+using Address = std::uintptr_t;
+using TargetTuples = std::vector<std::tuple<Address, std::size_t, Dtype>>;
+
+template <class T = void>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void check_signals() {
+  const auto gil = take_gil();
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+void translate_system_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  }
+}
+
+int get_segment_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+  const Segment& segment = *nb::inst_ptr<Segment>(self);
+  return PyBuffer_FillInfo(buffer, self, segment.data(), static_cast<Py_ssize_t>(segment.size()),
+                           /*readonly=*/0, flags);
+}
+
+void bind_segment(nb::module_& m) {
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_segment_buffer)},
+                                {0, nullptr}};
+  m.attr("HUGE_PAGE") = kHugePage;
+  nb::class_<Segment>(m, "Segment", nb::type_slots(slots))
+      .def(nb::init<int>())
+      .def_static("create", &Segment::create)
+      .def("commit", &Segment::commit, WithoutGil())
+      .def("commit_huge_page", &Segment::commit_huge_page, WithoutGil())
+      .def("remap", &Segment::remap, "shared"_a, WithoutGil())
+      .def_prop_ro("fd", &Segment::fd)
+      .def_prop_ro("size", &Segment::size);
+}
+
+void bind_team(nb::module_& m) {
+  m.attr("MESSAGE_BYTES") = kMessageBytes;
+  nb::exception<Broken>(m, "Broken");
+  nb::enum_<Fault>(m, "Fault")
+      .value("NONE", Fault::kNone)
+      .value("DIED", Fault::kDied)
+      .value("EXITED", Fault::kExited)
+      .value("LATE", Fault::kLate)
+      .value("RAISED", Fault::kRaised)
+      .value("MISMATCHED", Fault::kMismatched)
+      .value("UNMATCHED", Fault::kUnmatched)
+      .value("GAVE_UP", Fault::kGaveUp);
+  nb::class_<Team>(m, "Team")
+      .def(
+          "__init__",
+          [](Team* self, Segment& segment, int rank, int size) {
+            new (self) Team(segment, rank, size, check_signals);
+          },
+          nb::keep_alive<1, 2>())
+      .def_static("segment_size", &Team::segment_size)
+      .def(
+          "exchange",
+          [](Team& team, nb::bytes call, nb::bytes payload, double timeout, GradientSum* draining,
+             int threads) {
+            std::function<void()> meanwhile;
+            if (draining) meanwhile = [=] { draining->drain(threads); };
+            const std::string_view call_text = view(call), payload_text = view(payload);
+            std::vector<Message> messages;
+            {
+              GilReleased released;
+              messages = team.exchange(call_text, payload_text, timeout, meanwhile);
+            }
+            nb::list result;
+            for (const Message& message : messages) {
+              result.append(nb::make_tuple(to_bytes(message.call), to_bytes(message.payload)));
+            }
+            return result;
+          },
+          "call"_a, "payload"_a, "timeout"_a, "draining"_a.none(), "threads"_a)
+      .def("check", &Team::check)
+      .def("abort", [](Team& team, nb::bytes reason) { team.abort(view(reason)); })
+      .def("leave", &Team::leave)
+      .def_prop_ro("broken", &Team::broken)
+      .def("status", [](const Team& team, int peer) {
+        if (peer < 0 || peer >= team.size()) throw nb::index_error("no such rank");
+        const RankStatus status = team.status(peer);
+        return nb::make_tuple(status.fault, status.pid, to_bytes(team.last_call(peer)),
+                              to_bytes(status.reason));
+      });
+}
+
+std::vector<Target> to_targets(const TargetTuples& tuples) {
+  std::vector<Target> targets;
+  for (const auto& [sum, count, dtype] : tuples) targets.push_back({at(sum), count, dtype});
+  return targets;
+}
+
+void bind_gradient_sum(nb::module_& m) {
+  nb::class_<GradientSum>(m, "GradientSum")
+      .def(
+          "__init__",
+          [](GradientSum* self, Team& team, Segment& segment, const TargetTuples& targets,
+             std::size_t chunk, bool ordered) {
+            new (self) GradientSum(team, segment, to_targets(targets), chunk, ordered);
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def_static("segment_size",
+                  [](const TargetTuples& targets, std::size_t chunk, int ranks) {
+                    return GradientSum::segment_size(to_targets(targets), chunk, ranks);
+                  })
+      .def("advance", &GradientSum::advance)
+      .def("finish", &GradientSum::finish)
+      .def(
+          "submit",
+          [](GradientSum& sum, std::size_t target, Address dense, Address rows, Address row_values,
+             std::size_t row_count, std::size_t row_length, double scale, int threads) {
+            return sum.submit(
+                target,
+                {at(dense), at<std::int64_t>(rows), at(row_values), row_count, row_length, scale},
+                threads);
+          },
+          WithoutGil())
+      .def("take_added", &GradientSum::take_added)
+      .def("drain", &GradientSum::drain, WithoutGil())
+      .def("relieve", &GradientSum::relieve, WithoutGil())
+      .def("flush", &GradientSum::flush, WithoutGil())
+      .def("filled", &GradientSum::filled)
+      .def("reset", &GradientSum::reset);
+}
+
+void bind_kernels(nb::module_& m) {
+  m.attr("BLOCK") = kBlock;
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("FLOAT32", Dtype::kFloat32)
+      .value("BFLOAT16", Dtype::kBfloat16)
+      .value("FLOAT64", Dtype::kFloat64)
+      .value("FLOAT16", Dtype::kFloat16);
+  nb::class_<AdamSettings>(m, "AdamSettings")
+      .def(nb::init<double, double, double, double, double, bool, double>(), "lr"_a, "beta1"_a,
+           "beta2"_a, "eps"_a, "weight_decay"_a, "decoupled"_a, "step"_a);
+  nb::class_<SgdSettings>(m, "SgdSettings")
+      .def(nb::init<double, double, double, double, bool, bool>(), "lr"_a, "momentum"_a,
+           "dampening"_a, "weight_decay"_a, "nesterov"_a, "first_step"_a);
+  nb::class_<Update>(m, "Update")
+      .def("__init__", [](Update* self, Dtype dtype, Address master, Address weight,
+                          Address gradient, double scale, std::array<Address, 3> state) {
+        new (self) Update{dtype,        at(master), at(weight),
+                          at(gradient), scale,      {at(state[0]), at(state[1]), at(state[2])}};
+      });
+
+  m.def("instruction_sets", instruction_sets);
+  m.def("use_instruction_set", use_instruction_set);
+  m.def("adam", adam, WithoutGil());
+  m.def("sgd", sgd, WithoutGil());
+  m.def(
+      "accumulate",
+      [](Dtype dtype, Address sum, Address gradient, double scale, bool fresh, std::size_t count,
+         int threads) { accumulate(dtype, at(sum), at(gradient), scale, fresh, count, threads); },
+      WithoutGil());
+  m.def(
+      "square_blocks",
+      [](Dtype dtype, Address sum, Address squares, std::size_t count, int threads) {
+        square_blocks(dtype, at(sum), at<double>(squares), count, threads);
+      },
+      WithoutGil());
+  m.def(
+      "sum_in_order",
+      [](Address values, std::size_t count) { return sum_in_order(at<double>(values), count); },
+      WithoutGil());
+}
+
+}  // namespace
+}  // namespace shoal
+
+NB_MODULE(_native, m) {
+  // Tensors over a segment may well outlive the interpreter's clean-up.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(shoal::translate_system_error);
+  shoal::bind_segment(m);
+  shoal::bind_kernels(m);
+  shoal::bind_gradient_sum(m);
+  shoal::bind_team(m);
+  shoal::bind_calls(m);
+  shoal::bind_communicator(m);
+  m.def("keep_freed_memory", shoal::keep_freed_memory, "grow"_a);
+  m.def("use_huge_pages", shoal::use_huge_pages, shoal::WithoutGil());
+  m.def("time_waits", shoal::Roster::time_waits);
+  m.def("time_waited", shoal::Roster::time_waited);
+  m.def("merge_slivers", shoal::merge_slivers);
+  m.def("release_freed_memory", shoal::release_freed_memory);
+}

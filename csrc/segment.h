@@ -1,0 +1,45 @@
+// A segment is memory that several processes map. It is a memfd: it has no name in any file
+// system, and the kernel frees it when its last user ends, however that happens.
+#pragma once
+
+#include <cstddef>
+
+namespace shoal {
+
+inline constexpr std::size_t kHugePage = std::size_t{2} << 20;
+// MADV_COLLAPSE, of Linux 6.1, is missing from older headers.
+inline constexpr int kMadviseCollapse = 25;
+
+class Segment {
+ public:
+  // Maps all of `fd`, and owns it from here on.
+  explicit Segment(int fd);
+  ~Segment();
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+
+  // A new descriptor for `size` zero bytes. They take no memory until committed or touched.
+  static int create(std::size_t size);
+
+  // Allocates a range now, so that a lack of memory is an exception here and not a bus error later.
+  void commit(std::size_t offset, std::size_t size);
+
+  // Commits the huge page at `offset` as one page. False if the kernel gave small pages instead.
+  bool commit_huge_page(std::size_t offset);
+
+  // Maps again at the same address. Writes to a private mapping are this process's own, and the
+  // next call drops them.
+  void remap(bool shared);
+
+  int fd() const { return fd_; }
+  std::byte* data() const { return data_; }
+  std::size_t size() const { return size_; }
+
+ private:
+  int fd_;
+  std::size_t size_ = 0;
+  std::byte* reserved_ = nullptr;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace shoal

@@ -1,0 +1,39 @@
+"""Shoal trains one PyTorch model on many processes. `Engine` is the place to start."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shoal.config import Config, Offload
+from shoal.errors import CheckpointError, ConfigError, MismatchError, RankFailure, ShoalError
+
+if TYPE_CHECKING:
+    from shoal.engine import Engine, Loaded, Profile, StepStats, backward
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "Config",
+    "ConfigError",
+    "Engine",
+    "Loaded",
+    "MismatchError",
+    "Offload",
+    "Profile",
+    "RankFailure",
+    "ShoalError",
+    "StepStats",
+    "backward",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which the command line should not pay to print its help.
+    if name in __all__:
+        return getattr(import_module("shoal.engine"), name)
+    if name in ("optim", "symmetric"):
+        return import_module(f"shoal.{name}")
+    raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

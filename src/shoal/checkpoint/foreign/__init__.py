@@ -1,0 +1,1 @@
+"""Reads the checkpoints of DeepSpeed and torch.distributed.checkpoint, as data alone."""

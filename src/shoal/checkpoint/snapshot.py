@@ -1,0 +1,64 @@
+"""What one save holds, in the same terms for every format. Its tensors are `Stored`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shoal.checkpoint.files import Files
+from shoal.checkpoint.stored import Stored
+
+# What torch.compile and activation checkpointing add to names. A run may resume without them.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+State = dict[str, Any]
+
+
+@dataclass
+class SavedGroup:
+    settings: dict[str, Any]
+    names: list[str]
+    # For files that know parameters only by their places: each one's state, and any masters. If
+    # those are one flat buffer, so is the state.
+    unnamed: Sequence[State] = ()
+    masters: Sequence[Stored] | Stored | None = None
+
+
+@dataclass
+class SavedOptimizer:
+    kind: str | None  # The name of its class, which only our own format has.
+    groups: list[SavedGroup]
+    shared: dict[Any, Any] = field(default_factory=dict)  # State that is of no one parameter.
+
+
+@dataclass
+class SavedScheduler:
+    kind: str | None
+    state: State
+
+
+@dataclass(kw_only=True)
+class Snapshot:
+    files: Files
+    origin: str  # What wrote it.
+    step: int
+    model: dict[str, Any]  # The names of a tied weight have one value.
+    buffers: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # Frozen weights, on purpose.
+    masters: dict[str, torch.dtype] = field(default_factory=dict)  # The dtypes that they stand for.
+    optimizers: list[SavedOptimizer] = field(default_factory=list)
+    optimizer_state: dict[str, State] = field(default_factory=dict)
+    schedulers: list[SavedScheduler] = field(default_factory=list)
+    loss_scale: State | None = None
+    position: State | None = None
+    generators: list[State] = field(default_factory=list)  # By rank.
+    conditions: dict[str, str] = field(default_factory=dict)
+    hugging_face: State = field(default_factory=dict)
+    extra: Any = None
+    # Checks the parts of the files that are not tensors, given a rank and the number of ranks.
+    check_files: Callable[[int, int], None] = lambda rank, ranks: None
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

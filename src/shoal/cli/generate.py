@@ -1,0 +1,38 @@
+"""`shoal generate`"""
+
+from typing import Annotated, Literal
+
+import typer
+
+from shoal.cli.common import Threads, finish, ranks_option, require_extra
+from shoal.errors import ConfigError
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The text to go on from.")],
+    model: Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")],
+    ranks: Annotated[int | None, ranks_option("one for each GPU, or 1")] = None,
+    threads: Threads = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Where it stops at the latest.")] = 128,
+    temperature: Annotated[
+        float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")
+    ] = 0,
+    top_p: Annotated[
+        float, typer.Option(min=0, max=1, help="Samples from this much of the mass.")
+    ] = 1,
+    chat: Annotated[bool, typer.Option("--chat", help="The prompt is a user's message.")] = False,
+    precision: Annotated[
+        Literal["fp32", "bf16", "fp16"], typer.Option(help="Of the weights.")
+    ] = "fp32",
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the samples.")] = 0,
+) -> None:
+    """Stream a language model's text, with each layer split across the ranks."""
+    if top_p < 1 and not temperature:
+        raise ConfigError("--top-p is for sampling, so give a --temperature above 0 too.")
+    if temperature and not temperature >= 1e-4:
+        raise ConfigError("--temperature must be 0, for the likeliest token, or at least 0.0001.")
+    require_extra("train", ["transformers"])
+    from shoal.tasks.generating import Prompt, launch_generation
+
+    request = Prompt(model, prompt, chat, max_new_tokens, temperature, top_p, precision, seed)
+    finish(launch_generation(request, ranks, threads))

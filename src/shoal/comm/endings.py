@@ -1,0 +1,69 @@
+"""Tells this rank's peers how its process ends, so that they can tell an error from a crash."""
+
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Protocol
+
+
+class Membership(Protocol):
+    def abort(self, error: BaseException) -> None: ...
+    def leave(self) -> None: ...
+
+
+_memberships: list[Membership] = []
+_watching_pid = 0
+
+
+def watch(membership: Membership) -> None:
+    """Keeps it alive, and has it abort at an uncaught exception and leave at the exit."""
+    global _watching_pid
+    if _watching_pid != os.getpid():
+        _watching_pid = os.getpid()
+        _install_hooks()
+    _memberships.append(membership)
+
+
+def forget(membership: Membership) -> None:
+    if membership in _memberships:
+        _memberships.remove(membership)
+
+
+def leave_all_but(kept: Sequence[Membership]) -> None:
+    # A busy group waits for its peers, who may be waiting for this rank in an idle one.
+    for membership in sorted(_ours(), key=lambda each: getattr(each, "is_busy", False)):
+        if membership in _memberships and membership not in kept:
+            membership.leave()
+
+
+def _ours() -> list[Membership]:
+    """A forked child, such as a data worker, is not the rank."""
+    return _memberships[::-1] if _watching_pid == os.getpid() else []
+
+
+def _install_hooks() -> None:
+    previous_hook = sys.excepthook
+    _memberships.clear()
+
+    def abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # At a prompt, an uncaught exception does not end the process.
+        if not hasattr(sys, "ps1"):
+            for membership in _ours():
+                membership.abort(error)
+        previous_hook(kind, error, trace)
+
+    def leave() -> None:
+        error = sys.exception()  # Multiprocessing calls no excepthook.
+        for membership in _ours() if isinstance(error, Exception) else []:
+            membership.abort(error)  # type: ignore[arg-type]
+        if error is None and threading.current_thread() is threading.main_thread():
+            # Multiprocessing waits for threads only after this, and they may still need a group.
+            threading._shutdown()  # type: ignore[attr-defined]
+        leave_all_but([])
+
+    sys.excepthook = abort
+    # Unlike atexit, this also runs in a process that multiprocessing started.
+    multiprocessing.util.Finalize(None, leave, exitpriority=0)

@@ -1,0 +1,177 @@
+"""How the hosts of a group agree on what went wrong.
+
+Each leader sends every other leader one report of its host's ranks, ever: when the host's roster
+breaks, or else as it leaves. A report of a failure breaks the roster of the host that gets it, and
+so draws that host's report. Each leader then posts a verdict for its ranks to raise. The reports
+have connections of their own, and need no store, which may have ended with rank 0.
+"""
+
+import dataclasses
+import json
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from shoal import _native, errors
+from shoal._native import Fault
+from shoal.comm import diagnosis
+from shoal.comm.diagnosis import Status
+from shoal.comm.hosts import Host
+from shoal.comm.network import wire
+from shoal.comm.network.wire import LinkError, Transfer, Wire
+from shoal.errors import RankFailure, ShoalError
+
+PATIENCE = 3.0  # Seconds for a host to answer.
+
+_REPORT_BYTES_PER_RANK = 32 << 10
+_VERDICT_CHARACTERS = 4000
+_SILENCE = "its host does not answer"
+
+
+def give_up(native: _native.Communicator, awaited: list[int] | None, cause: str = "") -> None:
+    """Breaks the roster for a cause that only a roll call can find. None means a collective."""
+    native.abort(json.dumps([awaited and awaited[:100], cause[:200]]).encode(), Fault.GAVE_UP)
+
+
+class RollCall:
+    def __init__(
+        self, native: _native.Communicator, host: Host, store: dist.Store, timeout: float
+    ) -> None:
+        self._native, self._host = native, host
+        self._reports: dict[int, list[Status]] = {}
+        self._listeners: list[threading.Thread] = []
+        self._sends: list[Transfer] | None = None
+        self._wire: Wire | None = None
+        here, count = host.hosts.index(host.ranks), len(host.hosts)
+        self._others = [other for other in range(count) if other != here]
+        if host.local_rank == 0:
+            store = dist.PrefixStore("leaders", store)
+            self._wire = Wire(dist.ProcessGroupGloo(store, here, count, timedelta(seconds=timeout)))
+            for other in self._others:
+                self._listeners.append(self._listen(self._wire, other))
+
+    def hold(self) -> None:
+        """On a leader whose roster has broken, gathers the reports and posts the verdict."""
+        if not self._wire:
+            return
+        time.sleep(0.05)  # A dying rank drops its connections a moment before it counts as dead.
+        ours = self._report()
+        wire.join(self._listeners, PATIENCE)
+        statuses = dict(zip(self._host.ranks, ours, strict=True))
+        for other in self._others:
+            ranks = self._host.hosts[other]
+            silent = [Status(self._host.names[r], reason=_SILENCE) for r in ranks]
+            statuses |= zip(ranks, self._reports.get(other, silent), strict=True)
+        error = _judge(statuses)
+        text, ranks = str(error)[:_VERDICT_CHARACTERS], getattr(error, "ranks", [])[:1000]
+        self._native.post_verdict(json.dumps([type(error).__name__, text, ranks]))
+
+    def verdict(self) -> ShoalError:
+        deadline = time.monotonic() + PATIENCE + 2
+        while self._native.broken and not self._native.verdict() and time.monotonic() < deadline:
+            leader = self._read_statuses()[0]
+            if leader.left or not leader.alive:
+                break
+            time.sleep(0.01)
+        if posted := self._native.verdict():
+            kind, text, ranks = json.loads(posted)
+            return RankFailure(text, ranks) if ranks else getattr(errors, kind)(text)
+        # With no leader to ask the other hosts, this one's view must do.
+        statuses = {rank: Status(name) for rank, name in enumerate(self._host.names)}
+        statuses |= zip(self._host.ranks, self._read_statuses(), strict=True)
+        if time.monotonic() >= deadline:
+            statuses[self._host.ranks[0]].reason = "it has stopped"
+        return _judge(statuses)
+
+    def close(self) -> None:
+        if not self._wire:
+            return
+        self._report()
+        for transfer in self._sends or []:
+            with suppress(LinkError):
+                transfer.wait(timedelta(seconds=PATIENCE))
+        self._wire.cut()
+        wire.join(self._listeners)
+
+    def _read_statuses(self) -> list[Status]:
+        names = [self._host.names[rank] for rank in self._host.ranks]
+        return diagnosis.read_statuses(self._native, names)
+
+    def _report(self) -> list[Status]:
+        assert self._wire
+        ours = self._read_statuses()
+        if self._sends is None:
+            self._sends = []
+            rows = [dataclasses.asdict(status) | {"fault": status.fault.name} for status in ours]
+            report = wire.encode(json.dumps(rows))
+            for other in self._others:
+                with suppress(LinkError):
+                    self._sends.append(self._wire.send(report, other, 0))
+        return ours
+
+    def _listen(self, between: Wire, other: int) -> threading.Thread:
+        ranks = self._host.hosts[other]
+        room = wire.empty(_REPORT_BYTES_PER_RANK * len(ranks))
+
+        def listen() -> None:
+            try:
+                between.receive(room, other, 0).wait()
+                rows = json.loads(wire.decode(room))
+                report = [Status(**row | {"fault": Fault[row["fault"]]}) for row in rows]
+            except LinkError:
+                if self._native.left:
+                    return  # We have cut the connection ourselves.
+                report = [Status(self._host.names[rank]) for rank in ranks]
+                report[0].fault = Fault.DIED
+            self._reports[other] = report
+            if any(status.fault is not Fault.NONE for status in report):
+                give_up(self._native, [])
+
+        return wire.spawn("roll-call", listen)
+
+
+def _judge(statuses: dict[int, Status]) -> ShoalError:
+    """Finds the cause behind the ranks that merely gave up."""
+    late, unreachable = _take_complaints(statuses)
+    silent = {rank: status.reason for rank, status in statuses.items() if status.reason}
+    # From the firmest evidence to the weakest.
+    findings: list[tuple[Fault, Iterable[int]]] = [
+        (Fault.DIED, [r for r, status in statuses.items() if not (status.alive or status.left)]),
+        (Fault.EXITED, [rank for rank in late | unreachable.keys() if statuses[rank].left]),
+        (Fault.GAVE_UP, silent),
+        (Fault.LATE, late),  # A timeout makes hosts cut their connections, the late rank's too.
+        (Fault.GAVE_UP, unreachable),
+    ]
+    for fault, ranks in findings:
+        if any(status.fault is not Fault.NONE for status in statuses.values()):
+            break
+        for rank in ranks:
+            statuses[rank].fault = fault
+            statuses[rank].reason = (unreachable | silent).get(rank, "")
+    return diagnosis.explain([statuses[rank] for rank in sorted(statuses)])
+
+
+def _take_complaints(statuses: dict[int, Status]) -> tuple[set[int], dict[int, str]]:
+    """Clears the ranks that gave up. Returns who was late, and whom they could not reach."""
+    late: set[int] = set()
+    unreachable: dict[int, str] = {}
+    for rank, status in statuses.items():
+        if status.fault is not Fault.GAVE_UP:
+            continue
+        peers, cause = json.loads(status.reason)
+        status.fault, status.reason = Fault.NONE, ""
+        if peers is None:
+            begun = {r: s.collectives for r, s in statuses.items() if s.collectives is not None}
+            peers = [peer for peer, count in begun.items() if count < begun[rank]]
+            if not peers:
+                peers = [peer for peer in statuses if peer != rank]
+                cause = "it is in the collective, but that has made no end within the timeout"
+        if cause:
+            unreachable |= dict.fromkeys(peers, cause)
+        else:
+            late.update(peers)
+    return late, unreachable

@@ -1,0 +1,177 @@
+"""The transport of a group that spans hosts.
+
+Gloo's waits cannot be interrupted, so calls run on threads of their own while their callers wait
+on events. A watcher keeps the deadline, and after any failure it cuts the connections and fails
+the unfinished calls.
+"""
+
+import math
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from shoal import _native
+from shoal._native import Call, Fault, Kind
+from shoal.comm.hosts import Host
+from shoal.comm.network import wire
+from shoal.comm.network.collectives import Collectives
+from shoal.comm.network.mail import Mail
+from shoal.comm.network.roll_call import RollCall, give_up
+from shoal.comm.network.wire import LinkError, Wire
+from shoal.comm.transport import MESSAGES
+from shoal.errors import ShoalError, describe_error
+
+_WATCH_SECONDS = 0.1
+
+
+class ManyHosts:
+    def __init__(
+        self,
+        native: _native.Communicator,
+        host: Host,
+        gloo: dist.ProcessGroupGloo,
+        store: dist.Store,
+        timeout: float,
+    ) -> None:
+        self._native, self._wire = native, Wire(gloo)
+        self._collectives = Collectives(native, host, self._wire)
+        self._mail = Mail(native, host, self._wire, self._carry_out, self._give_up)
+        self._roll_call = RollCall(native, host, store, timeout)
+        self._unfinished: dict[Call, threading.Event] = {}
+        self._failed: set[Call] = set()
+        self._finishing = threading.Lock()
+        self._carriers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # Of messages.
+        self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._deadline = math.inf  # Of the collective that is running.
+        self._closed = False
+        self._worker = wire.spawn("network", self._work)
+        self._watcher = wire.spawn("watcher", self._watch)
+
+    def run(self, call: Call) -> None:
+        self.start(call)
+        self.wait(call, math.inf)
+
+    def start(self, call: Call) -> None:
+        self._native.check()
+        if self._closed:
+            raise _native.Broken
+        self._unfinished[call] = threading.Event()
+        if call.kind in MESSAGES:
+            self._native.log(call)
+            try:
+                (self._mail.send if call.kind is Kind.SEND else self._mail.receive)(call)
+            except LinkError as error:
+                self._give_up([error.peer], str(error))
+        else:
+            self._queue.put(call)
+        if (
+            self._native.broken or self._closed
+        ):  # The unfinished calls may have been failed already.
+            raise _native.Broken
+
+    def wait(self, call: Call, limit: float) -> bool:
+        finished = self._unfinished.get(call)
+        if finished and limit < math.inf:
+            if not finished.wait(limit):
+                return False
+        elif finished:
+            try:
+                is_message = call.kind in MESSAGES
+                if is_message and not finished.wait(min(call.timeout, threading.TIMEOUT_MAX)):
+                    self._give_up(self._mail.sources(call), "")
+                finished.wait()
+            except BaseException as error:
+                self._abort(error)
+                raise
+        if call in self._failed:
+            raise _native.Broken
+        return True
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unfinished)
+
+    def failure(self) -> ShoalError:
+        return self._roll_call.verdict()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._queue.put(None)
+        try:
+            while self._worker.is_alive() and self._watcher.is_alive():
+                self._worker.join(_WATCH_SECONDS)
+        except BaseException as error:
+            self._abort(error)
+            raise
+        finally:
+            if self._native.broken:
+                self._watcher.join()  # The host's other ranks stop waiting for a leader that left.
+            self._native.close()
+            self._watcher.join()
+            self._roll_call.close()
+            self._fail_unfinished()
+            with self._finishing:
+                carriers = list(self._carriers)
+            wire.join([self._worker, *carriers, *self._mail.listeners.values()])
+
+    def _work(self) -> None:
+        while call := self._queue.get():
+            self._deadline = time.monotonic() + call.timeout
+            self._attempt(call, lambda: self._collectives.run(call))
+            self._deadline = math.inf
+            del call  # Or its tensors would live until the next one.
+
+    def _carry_out(self, call: Call, job: Callable[[], None]) -> None:
+        with self._finishing:
+            self._carriers.add(wire.spawn("message", lambda: self._attempt(call, job)))
+
+    def _attempt(self, call: Call, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            if isinstance(error, LinkError):
+                self._give_up([error.peer], str(error))
+            elif not isinstance(error, _native.Broken):
+                self._abort(error)
+            self._finish(call, failed=True)
+        else:
+            self._finish(call, failed=False)
+
+    def _finish(self, call: Call, failed: bool) -> None:
+        with self._finishing:
+            if finished := self._unfinished.get(call):
+                if failed:
+                    self._failed.add(call)
+                del self._unfinished[call]
+                finished.set()
+
+    def _watch(self) -> None:
+        while not self._native.broken and not self._native.left:
+            with suppress(_native.Broken):
+                self._native.watch(_WATCH_SECONDS)
+            if time.monotonic() > self._deadline:
+                give_up(self._native, None)
+        if self._native.broken:
+            self._wire.cut()
+            self._roll_call.hold()
+            self._fail_unfinished()
+
+    def _fail_unfinished(self) -> None:
+        self._mail.drop_posted()
+        self._wire.cut()
+        for call in list(self._unfinished):
+            self._finish(call, failed=True)
+
+    def _give_up(self, awaited: list[int], cause: str) -> None:
+        if not self._native.left:  # A rank that leaves cuts its own connections.
+            give_up(self._native, awaited, cause)
+
+    def _abort(self, error: BaseException) -> None:
+        self._native.abort(describe_error(error).encode(errors="replace"), Fault.RAISED)

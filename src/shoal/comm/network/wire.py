@@ -1,0 +1,134 @@
+"""Moves bytes between hosts. It uses only messages: the order of a Gloo sum depends on its size."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal._native import Buffer
+
+WINDOW = 4 << 20  # The most bytes that are set aside for one transfer.
+
+# Far from the tags of anyone who reaches this Gloo group through torch.ops.
+COLLECTIVE_TAG, ENVELOPE_TAG, _UNUSED_TAG, FIRST_PAYLOAD_TAG = range(1 << 30, (1 << 30) + 4)
+# A timeout of Gloo's closes every connection and names nobody, so deadlines are kept elsewhere.
+_FOREVER = timedelta(days=3650)
+
+
+class LinkError(Exception):
+    def __init__(self, peer: int, cause: Exception) -> None:
+        super().__init__(str(cause).splitlines()[0])
+        self.peer = peer
+
+
+class Transfer:
+    """A send or receive that is under way."""
+
+    def __init__(self, post: Callable[..., dist.Work], tensor: Tensor, peer: int, tag: int) -> None:
+        self._peer = peer
+        try:
+            self._work = post([tensor], peer, tag)
+        except RuntimeError as error:
+            raise LinkError(peer, error) from None
+
+    def wait(self, timeout: timedelta = _FOREVER) -> None:
+        try:
+            self._work.wait(timeout)
+        except RuntimeError as error:
+            raise LinkError(self._peer, error) from None
+
+
+class Wire:
+    def __init__(self, gloo: dist.ProcessGroupGloo) -> None:
+        self._gloo = gloo
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Transfer:
+        return Transfer(self._gloo.send, tensor, peer, tag)  # type: ignore[attr-defined]
+
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> Transfer:
+        return Transfer(self._gloo.recv, tensor, peer, tag)  # type: ignore[attr-defined]
+
+    def swap(
+        self, sends: Mapping[int, Buffer], receives: Mapping[int, Buffer], tag: int = COLLECTIVE_TAG
+    ) -> None:
+        """Sends to some peers and receives from some, all at once, a window at a time."""
+        longest = max((each.size for each in (*sends.values(), *receives.values())), default=0)
+        for offset in range(0, longest, WINDOW):
+            transfers, relays = [], []
+            try:
+                for peer, whole in receives.items():
+                    if (part := whole.slice(offset, WINDOW)).size:
+                        tensor = as_tensor(part)
+                        if tensor is None:
+                            relays.append((tensor := empty(part.size), part))
+                        transfers.append(self.receive(tensor, peer, tag))
+                for peer, whole in sends.items():
+                    if (part := whole.slice(offset, WINDOW)).size:
+                        transfers.append(self.send(packed(part), peer, tag))
+                for transfer in transfers:
+                    transfer.wait()
+            except LinkError:
+                self.cut()  # Or the other transfers could go on, into memory that has been freed.
+                raise
+            for tensor, part in relays:
+                as_buffer(tensor).copy_to(part)
+
+    def cut(self) -> None:
+        """Closes every connection. A timeout is Gloo's only way to do so.
+
+        That ends all waits but those for a transfer that is half done, which Gloo forgets.
+        """
+        for peer in range(self._gloo.size()):
+            if peer != self._gloo.rank():
+                with suppress(LinkError):
+                    self.receive(empty(1), peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def empty(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def as_buffer(tensor: Tensor) -> Buffer:
+    """The bytes of a contiguous tensor, which the caller keeps alive."""
+    return Buffer(tensor.data_ptr(), tensor.nbytes)
+
+
+def as_tensor(buffer: Buffer) -> Tensor | None:
+    """The same memory, if it is in one piece."""
+    memory = buffer.memory()
+    return None if memory is None else torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def packed(buffer: Buffer) -> Tensor:
+    """The same memory if it is in one piece, or else a copy."""
+    tensor = as_tensor(buffer)
+    if tensor is None:
+        buffer.copy_to(as_buffer(tensor := empty(buffer.size)))
+    return tensor
+
+
+def encode(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(text.encode() + b"\0"), dtype=torch.uint8)
+
+
+def decode(tensor: Tensor) -> str:
+    """A receive may be longer than its message, which ends at the first zero."""
+    return tensor.numpy().tobytes().partition(b"\0")[0].decode()
+
+
+def spawn(name: str, job: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=job, name=f"shoal-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def join(threads: Iterable[threading.Thread], seconds: float = 1.0) -> None:
+    """Waits for threads, but not for good: even after a cut, one may never get out of Gloo."""
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))

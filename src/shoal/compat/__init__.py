@@ -1,0 +1,1 @@
+"""Adapters that give the engine the interfaces of DeepSpeed and Hugging Face."""

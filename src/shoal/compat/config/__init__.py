@@ -1,0 +1,1 @@
+"""Reads DeepSpeed's configs, and says what becomes of each key."""

@@ -1,0 +1,36 @@
+"""DeepSpeed's interface over Shoal's engine: `import shoal.compat.deepspeed as deepspeed`."""
+
+from shoal.compat.deepspeed import (
+    accelerator,
+    checkpointing,
+    comm,
+    elasticity,
+    ops,
+    runtime,
+    utils,
+    zero,
+)
+from shoal.compat.deepspeed._missing import explain_others
+from shoal.compat.deepspeed._starting import add_config_arguments, initialize
+from shoal.compat.deepspeed.accelerator import get_accelerator
+from shoal.compat.deepspeed.comm import init_distributed
+from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine
+
+__version__ = "0.19.6"  # Of the DeepSpeed whose behaviour this has.
+__all__ = [
+    "DeepSpeedEngine",
+    "accelerator",
+    "add_config_arguments",
+    "checkpointing",
+    "comm",
+    "elasticity",
+    "get_accelerator",
+    "init_distributed",
+    "initialize",
+    "ops",
+    "runtime",
+    "utils",
+    "zero",
+]
+
+explain_others(globals())

@@ -1,0 +1,65 @@
+"""`get_accelerator()`: the same calls for a GPU and for the CPU."""
+
+import resource
+from typing import Any
+
+import torch
+
+from shoal.comm import backend
+from shoal.compat.config.translation import has_gpu
+from shoal.compat.deepspeed._missing import explain_others, not_offered
+from shoal.compat.deepspeed.comm import get_local_rank
+
+_OF_MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+_IDLE_ON_CPU = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats")
+
+
+class _Accelerator:
+    """On a GPU, what it does not define is `torch.cuda`'s."""
+
+    def device_name(self, device_index: int | None = None) -> str:
+        if not has_gpu():
+            return "cpu"
+        return "cuda" if device_index is None else f"cuda:{device_index}"
+
+    def device(self, device_index: int | None = None) -> torch.device:
+        return torch.device(self.device_name(device_index))
+
+    def current_device(self) -> int:
+        return torch.cuda.current_device() if has_gpu() else get_local_rank()
+
+    def current_device_name(self) -> str:
+        return self.device_name(self.current_device())
+
+    def device_count(self) -> int:
+        return torch.cuda.device_count() or 1
+
+    def communication_backend_name(self) -> str:
+        return backend.NAME
+
+    def is_available(self) -> bool:
+        return True
+
+    def is_bf16_supported(self) -> bool:
+        return not has_gpu() or torch.cuda.is_bf16_supported()
+
+    def is_fp16_supported(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if has_gpu() and hasattr(torch.cuda, name):
+            return getattr(torch.cuda, name)
+        if name in _IDLE_ON_CPU:
+            return lambda *_, **__: None
+        if name in _OF_MEMORY:  # The process's peak, which Linux counts in KiB.
+            return lambda *_, **__: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        if name in ("manual_seed", "manual_seed_all"):
+            return torch.manual_seed
+        raise AttributeError(not_offered(f"get_accelerator().{name}"))
+
+
+def get_accelerator() -> _Accelerator:
+    return _Accelerator()
+
+
+explain_others(globals())

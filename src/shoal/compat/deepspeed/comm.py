@@ -1,0 +1,61 @@
+"""Joins the job. What it does not define is `torch.distributed`'s."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal.comm import backend, job
+from shoal.compat.config.translation import default_timeout
+from shoal.compat.deepspeed._missing import not_offered
+from shoal.errors import ConfigError
+
+_RENAMED = {"all_gather_base": "all_gather_into_tensor", "get_world_group": "_get_default_group"}
+_timeout: float | None = None
+
+__path__: list[str] = []
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: Any = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Shoal's backend stands for whichever is named: it takes CPU and CUDA tensors alike."""
+    global _timeout
+    _timeout = _timeout if timeout is None else timeout.total_seconds()
+    if not dist.is_initialized():
+        if dist_init_required is False:
+            raise ConfigError("dist_init_required is False, and there is no process group yet.")
+        if distributed_port != 29500:
+            os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        if init_method or max(rank, world_size) >= 0:
+            limit = timedelta(seconds=seconds_to_wait())
+            dist.init_process_group(backend.NAME, init_method, limit, world_size, rank)
+    team = job.join(seconds_to_wait())
+    facts = {"RANK": team.rank, "WORLD_SIZE": team.size, "LOCAL_RANK": team.host.local_rank}
+    for name, value in facts.items():
+        os.environ.setdefault(name, str(value))
+
+
+def seconds_to_wait() -> float:
+    return _timeout or default_timeout()
+
+
+def get_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def __getattr__(name: str) -> Any:
+    for module in (dist, dist.distributed_c10d):
+        if not name.startswith("_") and hasattr(module, _RENAMED.get(name, name)):
+            return getattr(module, _RENAMED.get(name, name))
+    raise AttributeError(not_offered(f"{__name__}.{name}"))

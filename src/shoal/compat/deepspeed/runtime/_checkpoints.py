@@ -1,0 +1,70 @@
+"""DeepSpeed's folders of tags, with Shoal's saves inside."""
+
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from shoal.checkpoint.commit import sync_folder
+from shoal.checkpoint.finding import as_folder
+from shoal.checkpoint.loading import Loaded
+from shoal.checkpoint.matching import Request
+from shoal.checkpoint.model_folder import untied
+from shoal.compat.driver import Driver, Folder
+from shoal.errors import CheckpointError, describe_names
+
+
+def save_tag(
+    driver: Driver, root: Folder, tag: str, extra: Any, as_latest: bool, with_frozen: bool
+) -> None:
+    driver.save(as_folder(root) / tag, extra, with_frozen)
+    if as_latest:
+        write = partial(_replace, as_folder(root) / "latest", lambda path: path.write_text(tag))
+        driver.on_first_rank("save_checkpoint()", write)
+
+
+def load_tag(driver: Driver, root: Folder, tag: str | None, request: Request) -> Loaded | None:
+    folder = as_folder(root) / (tag or "")
+    loaded = driver.load(folder, request)
+    if tag and not loaded and (as_folder(root) / "latest").exists():
+        raise CheckpointError(f"{root} has checkpoints, and none with the tag {tag!r}.")
+    if driver.engine.rank == 0 and not loaded:
+        warnings.warn(f"Nothing was loaded, as {folder} holds no checkpoint.", stacklevel=3)
+    if driver.engine.rank == 0 and loaded and loaded.missing:
+        warnings.warn(f"{loaded.path} lacks {describe_names(loaded.missing)}.", stacklevel=3)
+    return loaded
+
+
+def save_weights(driver: Driver, path: Path, with_frozen: bool) -> None:
+    joined = driver.joined_weights(with_frozen)
+
+    def write(draft: Path) -> None:
+        weights = joined or driver.weights(with_frozen)
+        if path.suffix == ".safetensors":
+            tensors = {name: each.contiguous() for name, each in untied(weights).items()}
+            save_file(tensors, draft, {"format": "pt"})
+        else:
+            torch.save(weights, draft)
+
+    if driver.shards_weights:
+        driver.on_first_rank("save_16bit_model()", partial(_replace, path, write))
+    elif driver.engine.rank == 0:  # Then scripts may call it on that rank alone.
+        _replace(path, write)
+
+
+def _replace(path: Path, write: Callable[[Path], object]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.unfinished")
+    try:
+        write(draft)
+        with open(draft, "rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+        sync_folder(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)

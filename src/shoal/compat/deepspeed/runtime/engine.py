@@ -1,0 +1,333 @@
+"""The engine that `initialize` returns. It counts micro-batches, and Shoal's does the rest."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from shoal.checkpoint.finding import as_folder
+from shoal.checkpoint.matching import Request
+from shoal.compat.config import translation
+from shoal.compat.config.batch import Batch
+from shoal.compat.config.keys import STAGE
+from shoal.compat.config.settings import GUIDE, Settings
+from shoal.compat.deepspeed import comm
+from shoal.compat.deepspeed._missing import explain_others, not_offered
+from shoal.compat.deepspeed.runtime import _checkpoints
+from shoal.compat.deepspeed.runtime._optimizer import EngineOptimizer
+from shoal.compat.deepspeed.runtime.dataloader import DeepSpeedDataLoader
+from shoal.compat.driver import Driver, Folder, run_backward
+from shoal.config import require_integer
+from shoal.errors import CheckpointError, ConfigError, ShoalError
+
+_COUNTS = "deepspeed_counts"  # Their key in a save's extra.
+
+# The engines that have made a forward pass with gradients since the last backward call.
+_in_graph: weakref.WeakValueDictionary[int, "DeepSpeedEngine"] = weakref.WeakValueDictionary()
+_engines: weakref.WeakValueDictionary[int, "DeepSpeedEngine"] = weakref.WeakValueDictionary()
+
+
+class DeepSpeedEngine(nn.Module):
+    """What it does not define is the model's."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer | None,
+        scheduler: Any,
+        settings: Settings,
+        batch: Batch,
+        collate_fn: Any,
+    ) -> None:
+        super().__init__()
+        on_gpu = translation.has_gpu()
+        config = translation.engine_config(settings, on_gpu, comm.seconds_to_wait())
+        self._driver = driver = Driver(module, optimizer, config)
+        self._autocast = translation.autocast_dtype(settings, on_gpu)
+        driver.scale_losses(translation.scale_rules(settings), self._autocast == torch.float16)
+        self._settings, self._batch, self._clip_norm = settings, batch, config.clip_norm
+        self._is_boundary: bool | None = None
+        self._was_applied, self._backward_calls = False, 0
+
+        self.module, self.config, self.device = module, settings.contents, driver.engine.device
+        self.optimizer = EngineOptimizer(driver) if optimizer else None
+        self.basic_optimizer, self.lr_scheduler = optimizer, scheduler
+        self.collate_fn, self.training_dataloader = collate_fn, None
+        self.global_rank, self.local_rank = driver.engine.rank, comm.get_local_rank()
+        self.world_size = driver.engine.world_size
+        self.dp_world_size = self.world_size // settings.partners
+        self.mp_world_size, self.data_parallel_group = settings.partners, dist.group.WORLD
+        if settings.partners > 1:
+            self.data_parallel_group = driver.engine.mesh.get_group("data")
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        _engines[id(driver)] = self
+
+    def __getattr__(self, name: str) -> Any:
+        module = vars(self).get("_modules", {}).get("module")
+        if name == "module" and module is not None:
+            return module
+        try:
+            return getattr(module, name)
+        except AttributeError:
+            raise AttributeError(
+                f"The model has no attribute {name!r}. {not_offered(f'engine.{name}')}"
+            ) from None
+
+    @property
+    def lr_scheduler(self) -> Any:
+        return self._scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Any) -> None:
+        self._driver.set_scheduler(scheduler)
+        self._scheduler = scheduler
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        if self.optimizer and torch.is_grad_enabled():
+            _in_graph[id(self)] = self
+        if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
+            inputs, named = tree_map_only(Tensor, _as_half, (inputs, named))
+        with torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext():
+            return self.module(*inputs, **named)
+
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
+        """Returns the loss, divided by the accumulation steps if `scale_wrt_gas`."""
+        divisor = self._batch.accumulation if scale_wrt_gas else 1
+        ranks = self.dp_world_size if self._settings["gradient_allreduce_op"] == "mean" else 1
+        drivers = dict.fromkeys(engine._driver for engine in (self, *_in_graph.values()))
+        if not retain_graph:
+            _in_graph.clear()
+        run_backward(loss, list(drivers), 1 / (divisor * ranks), retain_graph)
+        self._backward_calls += 1
+        is_last = self.is_gradient_accumulation_boundary()
+        self._driver.keeps_gradients = self.zero_optimization_stage() >= 2 and not is_last
+        return loss.detach() / divisor
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Call it after every backward call. It updates only at the end of an accumulation."""
+        self._was_applied = False
+        if self.is_gradient_accumulation_boundary():
+            stats = self._driver.step(self._clip_norm, lr_kwargs)
+            self._was_applied = not stats.skipped
+            self.skipped_steps += stats.skipped
+            self.global_steps += 1
+            counted = self._batch.micro * self.dp_world_size * self._backward_calls
+            self.global_samples += self._batch.total if self._is_managed else counted
+            self._backward_calls = 0
+            if self._driver.loss_scale.is_exhausted:
+                raise ShoalError(
+                    f"The gradient is not finite at the lowest loss scale, {stats.loss_scale}, "
+                    "so training has diverged. Lower the learning rate, or use bf16."
+                )
+        self.micro_steps += 1
+
+    def generate(self, inputs: Tensor | None = None, **options: Any) -> Any:
+        """The model's or, under a `hybrid_engine`, the engine's, which all ranks call."""
+        if not self._settings["hybrid_engine.enabled"]:
+            return self.module.generate(*[inputs] * (inputs is not None), **options)  # type: ignore[operator]
+        prompts = options.pop("input_ids", inputs)
+        is_plain = options.get("do_sample") and options.get("num_beams", 1) == 1
+        samples = options.pop("num_return_sequences", 1) if is_plain else 1
+        return self._driver.engine.generate(prompts, samples=samples, **options)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._driver.zero_grad()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """It changes nothing, as the engine decides when gradients travel."""
+        yield
+
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None
+    ) -> None:
+        self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
+
+    def empty_partition_cache(self) -> None:
+        """There is nothing to do, as no gathered weight outlasts its pass."""
+
+    def destroy(self) -> None:
+        _in_graph.pop(id(self), None)
+        self._driver.close()
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will update."""
+        if self._is_boundary is not None:
+            return self._is_boundary
+        return not self._is_managed or (self.micro_steps + 1) % self._batch.accumulation == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        self._is_boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        require_integer("train_batch_size", train_batch_size, least=1)
+        steps, rest = divmod(train_batch_size, at_once := self._batch.micro * self.dp_world_size)
+        if rest:
+            raise ConfigError(f"train_batch_size must be a multiple of {at_once}.")
+        self._batch = Batch(train_batch_size, self._batch.micro, steps)
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        require_integer("micro_batch_size", micro_batch_size, least=1)
+        steps = self._batch.accumulation
+        self._batch = Batch(micro_batch_size * steps * self.dp_world_size, micro_batch_size, steps)
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
+    ) -> Any:
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            raise ConfigError("The data must be a dataset with a length. Load a stream yourself.")
+        if data_sampler is None:
+            replica = self.global_rank // self.mp_world_size
+            data_sampler = DistributedSampler(
+                dataset, self.dp_world_size, replica, route == "train"
+            )
+        return DeepSpeedDataLoader(
+            dataset,
+            batch_size or self._batch.micro,
+            sampler=data_sampler,
+            num_workers=num_local_io_workers or 0,
+            collate_fn=collate_fn or self.collate_fn,
+            pin_memory=pin_memory and self.device.type == "cuda",
+            drop_last=self._settings["dataloader_drop_last"],
+        )
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """All ranks call it."""
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        counts = [self.global_steps, self.global_samples, self.skipped_steps]
+        extra = {**(client_state or {}), _COUNTS: counts}
+        with_frozen = not exclude_frozen_parameters
+        _checkpoints.save_tag(self._driver, save_dir, name, extra, save_latest, with_frozen)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Any = None,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """The save's path and client state, or two Nones if there is none. All ranks call it."""
+        if custom_load_fn:
+            raise CheckpointError(f"Shoal cannot load through a custom_load_fn. {GUIDE}")
+        request = Request(
+            strict=load_module_strict,
+            weights_only=load_module_only,
+            optimizers=load_optimizer_states,
+            schedulers=load_lr_scheduler_states,
+        )
+        name = None if tag is None else str(tag)
+        if not (loaded := _checkpoints.load_tag(self._driver, load_dir, name, request)):
+            return None, None
+        client_state = dict(loaded.extra) if isinstance(loaded.extra, dict) else {}
+        if not (counts := client_state.pop(_COUNTS, None)):  # DeepSpeed's save, or a native one.
+            samples = client_state.get("global_samples", loaded.step * self._batch.total)
+            counts = [loaded.step, samples, client_state.pop("skipped_steps", 0)]
+        if not load_module_only:
+            self.global_steps, self.global_samples, self.skipped_steps = counts
+        self.micro_steps -= self.micro_steps % self._batch.accumulation  # Those gradients are gone.
+        return str(loaded.path), client_state
+
+    def save_16bit_model(
+        self,
+        save_dir: Folder,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Saves the weights in the dtype that they compute in. All ranks call it."""
+        path = as_folder(save_dir) / save_filename
+        _checkpoints.save_weights(self._driver, path, not exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def train_batch_size(self) -> int:
+        return self._batch.total
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._batch.micro
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._batch.accumulation
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        return self._batch
+
+    def gradient_clipping(self) -> float:
+        return self._clip_norm or 0.0
+
+    def steps_per_print(self) -> Any:
+        return self._settings["steps_per_print"]
+
+    def get_lr(self) -> list[float]:
+        return list(map(float, self._of_groups("lr")))
+
+    def get_mom(self) -> list[Any]:
+        return self._of_groups("betas", "momentum")
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the latest update, before clipping."""
+        return self._driver.latest.grad_norm if self._driver.latest else None
+
+    def was_step_applied(self) -> bool:
+        return self._was_applied
+
+    def zero_optimization_stage(self) -> int:
+        return int(self._settings[STAGE])
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
+
+    def fp16_enabled(self) -> bool:
+        return bool(self._settings["fp16.enabled"])
+
+    def bfloat16_enabled(self) -> bool:
+        return bool(self._settings["bf16.enabled"])
+
+    @property
+    def _is_managed(self) -> bool:
+        return bool(self._settings["managed_gradient_accumulation"])
+
+    def _of_groups(self, *names: str) -> list[Any]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [next((group[name] for name in names if name in group), 0.0) for group in groups]
+
+
+def is_mid_accumulation(driver: Driver) -> bool:
+    return id(driver) in _engines and not _engines[id(driver)].is_gradient_accumulation_boundary()
+
+
+def _as_half(value: Tensor) -> Tensor:
+    return value.half() if value.is_floating_point() else value
+
+
+explain_others(globals())

@@ -1,0 +1,11 @@
+"""The schedules, where DeepSpeed has them."""
+
+from shoal.compat.config.building import SCHEDULES
+from shoal.compat.deepspeed._missing import explain_others
+from shoal.optim.schedules import LRRangeTest, OneCycle, WarmupCosineLR, WarmupDecayLR, WarmupLR
+
+__all__ = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
+
+VALID_LR_SCHEDULES = list(SCHEDULES)
+
+explain_others(globals())

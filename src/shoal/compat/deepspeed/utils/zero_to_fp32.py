@@ -1,0 +1,36 @@
+"""Reads a checkpoint's weights in one process, whether DeepSpeed or Shoal saved it."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from shoal.checkpoint.finding import as_folder, find_save, open_save
+from shoal.checkpoint.values import read_all
+from shoal.compat.deepspeed._missing import explain_others
+from shoal.compat.driver import Folder
+from shoal.errors import CheckpointError
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: Folder, tag: str | None = None
+) -> dict[str, Any]:
+    folder = as_folder(checkpoint_dir) / (tag or "")
+    if not (path := find_save(folder, None)):
+        raise CheckpointError(f"{folder} holds no checkpoint.")
+    with open_save(path) as snapshot:
+        state = read_all(snapshot.model)
+    return {
+        name: value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+        for name, value in state.items()
+    }
+
+
+def load_state_dict_from_zero_checkpoint(
+    model: nn.Module, checkpoint_dir: Folder, tag: str | None = None
+) -> nn.Module:
+    """For a model that no engine has."""
+    model.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag))
+    return model
+
+
+explain_others(globals())

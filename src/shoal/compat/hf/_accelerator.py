@@ -1,0 +1,371 @@
+"""An `Accelerator` that gives each optimizer, with the models that it trains, an engine."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+import torch.distributed as dist
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import recursively_apply
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
+from torch import Tensor, nn
+
+from shoal.checkpoint.matching import Request
+from shoal.comm import job
+from shoal.compat.config import translation
+from shoal.compat.config.batch import resolve_batch
+from shoal.compat.config.keys import ACCUMULATION, MICRO, TOTAL
+from shoal.compat.config.settings import Settings
+from shoal.compat.driver import Driver, drivers_of, run_backward
+from shoal.compat.hf._optimizer import EngineOptimizer
+from shoal.compat.hf._stand_ins import build_optimizer, build_scheduler
+from shoal.config import Config
+from shoal.errors import CheckpointError, ConfigError, ShoalError
+from shoal.optim.loss_scale import ScaleRules
+from shoal.stack.schedulers import find_task
+
+
+def join_on_cpu(timeout: float) -> None:
+    """Before Accelerate does, so that its own collectives use Shoal's backend too."""
+    if "WORLD_SIZE" in os.environ or find_task():
+        team = job.join(timeout)
+        os.environ.setdefault("LOCAL_RANK", str(team.host.local_rank))
+
+
+class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """`shoal_config` is a `shoal.Config`, or a DeepSpeed config as a dict or a path."""
+
+    gradient_accumulation_steps: int
+    scaler: Any
+    _counted_as_one = 1  # Ranks, for a loader that is being prepared.
+
+    def __init__(self, *args: Any, shoal_config: Any = None, **options: Any) -> None:
+        if plugin := options.pop("deepspeed_plugin", None):
+            shoal_config = shoal_config or plugin.deepspeed_config
+        if len(args) < 5 and (options.get("cpu") or not translation.has_gpu()):
+            options["cpu"] = True
+            join_on_cpu(getattr(shoal_config, "timeout", translation.default_timeout()))
+        super().__init__(*args, **options)
+        self.take_over(shoal_config, translation.default_timeout())
+        if settings := self.settings:
+            steps = self.gradient_accumulation_steps
+            is_implied = settings["elasticity.enabled"] or (settings[TOTAL] and settings[MICRO])
+            if (is_implied or settings[ACCUMULATION]) and steps == 1:
+                steps = settings[ACCUMULATION] or resolve_batch(settings, self.num_processes)[2]
+            settings.fill({ACCUMULATION: (steps, "gradient_accumulation_steps")}, [ACCUMULATION])
+            self.gradient_accumulation_steps = steps
+
+    def take_over(self, config: Any, timeout: float) -> None:
+        """Completes an instance that Accelerate has set up."""
+        self._check_state()
+        is_native = isinstance(config, Config | None)
+        self._source = None if is_native else config
+        self._config = (config or Config(timeout=timeout)) if is_native else None
+        self._timeout, self._is_preparing, self._has_warned = timeout, False, False
+        self._scales_losses, self.scaler = self.scaler is not None, None
+        self.read_settings()
+        if (self.settings or self._config).precision != "auto":  # type: ignore[union-attr]
+            self.native_amp = False
+
+    def read_settings(self) -> None:
+        """Afresh, with "auto" open again."""
+        self.settings = None if self._source is None else Settings(self._source)
+        if self.settings:
+            self._match_precision(self.settings)
+            self.settings.check(self.device.type == "cuda")
+
+    @property
+    def partners(self) -> int:
+        """The ranks that get the same samples."""
+        config = self._config
+        if config:
+            return config.tensor_parallel * config.sequence_parallel
+        return self.settings.partners if self.settings else 1
+
+    @property
+    def num_processes(self) -> int:
+        return int(super().num_processes // self._counted_as_one)
+
+    @property
+    def process_index(self) -> int:
+        return int(super().process_index // self._counted_as_one)
+
+    @property
+    def drivers(self) -> list[Driver]:
+        return [optimizer.driver for optimizer in self._optimizers if optimizer.driver]
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        sizes = [each.batch_size for each in args if getattr(each, "batch_size", None)]
+        if self.settings and sizes and any(hasattr(each, "parameters") for each in args):
+            self._check_batch(self.settings, sizes[0])
+        self._is_preparing = True
+        try:
+            prepared = super().prepare(*self._make_dummies(args), device_placement=device_placement)
+        finally:
+            self._is_preparing = False
+        self._start_engines()
+        return prepared
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
+        # That mode adds autocast and compilation, and leaves out DDP.
+        prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        self._start_engines()
+        return prepared
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        if not isinstance(optimizer, EngineOptimizer):
+            optimizer = EngineOptimizer(optimizer)
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        self._start_engines()
+        return optimizer
+
+    def prepare_data_loader(self, *args: Any, **options: Any) -> Any:
+        if self.partners > 1:
+            self.dataloader_config.dispatch_batches = False  # That would go by ranks.
+        self._counted_as_one = self.partners
+        try:
+            return super().prepare_data_loader(*args, **options)
+        finally:
+            self._counted_as_one = 1
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        if self.partners > 1 and self.step_scheduler_with_optimizer:
+            raise ConfigError(
+                "Accelerate would step the scheduler once for each rank of a split model. Leave it "
+                "out of prepare(), and step it once for each update."
+            )
+        return super().prepare_scheduler(scheduler)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
+        if not self.drivers or len(self.drivers) < len(self._optimizers):
+            raise ShoalError(
+                "backward() needs each optimizer and its model to go through prepare()."
+            )
+        weight = 1 / (self.gradient_accumulation_steps * self.num_processes // self.partners)
+        run_backward(loss, self.drivers, weight, retain_graph)
+        if not self._has_warned and self.num_processes > 1:
+            self._has_warned = True
+            if any(
+                p.grad is not None for model in self._plain_models() for p in model.parameters()
+            ):
+                warnings.warn(
+                    "A model got gradients, and its optimizer has not been through prepare(), so "
+                    "they are not summed over the ranks. Prepare that too, or freeze the model.",
+                    stacklevel=2,
+                )
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Tensor:
+        """Returns the norm. The clipping itself is a part of the step."""
+        given = set(map(id, parameters))
+        optimizers = [o for o in self._optimizers if o.driver and _covers(given, o)]
+        if norm_type != 2 or not optimizers:
+            raise ShoalError("Shoal clips by the L2 norm of all that a prepared optimizer trains.")
+        if not self.sync_gradients:
+            return torch.tensor(math.nan)
+        norms = [optimizer.driver.norm() for optimizer in optimizers]
+        total = math.hypot(*norms)
+        for optimizer, norm in zip(optimizers, norms, strict=True):
+            if math.isfinite(max_norm) and self._fixes_clipping():
+                if max_norm != optimizer.usual_limit and self.is_main_process:
+                    warnings.warn(
+                        f"The config's clipping, {optimizer.usual_limit or 'none'}, overrides that "
+                        f"of clip_grad_norm_(), {max_norm}. Take it out of one of them.",
+                        stacklevel=2,
+                    )
+            elif math.isfinite(max_norm):
+                optimizer.limit = max_norm * ((norm + 1e-6) / (total + 1e-6))
+        return torch.tensor(total, device=self.device)
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        raise ShoalError("Shoal clips only by norm. Use clip_grad_norm_().")
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """The engine does so as each gradient arrives."""
+
+    def gather(self, tensor: Any) -> Any:
+        self.meet()
+        gathered = super().gather(tensor)
+
+        def once_for_each_replica(rows: Tensor) -> Any:
+            return rows.unflatten(0, (self.num_processes, -1))[:: self.partners].flatten(0, 1)
+
+        return recursively_apply(once_for_each_replica, gathered) if self.partners > 1 else gathered
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        self.meet()
+        return super().gather_for_metrics(input_data, use_gather_object)
+
+    def pad_across_processes(self, *args: Any, **options: Any) -> Any:
+        self.meet()
+        return super().pad_across_processes(*args, **options)
+
+    def reduce(self, *args: Any, **options: Any) -> Any:
+        self.meet()
+        return super().reduce(*args, **options)
+
+    def wait_for_everyone(self) -> None:
+        self.meet()
+        super().wait_for_everyone()
+
+    def meet(self) -> None:
+        for driver in self.drivers:
+            driver.meet()
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        drivers = drivers_of(model.parameters())
+        if drivers and (joined := drivers[0].joined_weights(with_frozen=True)):
+            return joined
+        state = super().get_state_dict(model, unwrap)  # It fetches sharded weights.
+        self.meet()
+        return state
+
+    def save_state(self, *args: Any, **options: Any) -> Any:
+        def save(_: Any, __: Any, folder: str) -> None:
+            for number, driver in enumerate(drivers):
+                driver.save(_folder_of(folder, number), None)
+
+        with self._without_engines() as drivers, self.register_save_state_pre_hook(save):
+            return super().save_state(*args, **options)
+
+    def load_state(self, *args: Any, **options: Any) -> Any:
+        def load(_: Any, folder: str) -> None:
+            for number, driver in enumerate(drivers):
+                theirs = Path(folder, "pytorch_model" + f"_{number}" * bool(number))  # DeepSpeed's.
+                path = theirs if theirs.is_dir() else _folder_of(folder, number)
+                if not driver.load(path, Request()):
+                    raise CheckpointError(f"{folder} has no state that Shoal or DeepSpeed saved.")
+
+        with self._without_engines() as drivers, self.register_load_state_pre_hook(load):
+            return super().load_state(*args, **options)
+
+    @contextmanager
+    def _without_engines(self) -> Iterator[list[Driver]]:
+        """Hides from Accelerate what the engines save for themselves."""
+        self.meet()
+        drivers, before = self.drivers, (self._models, self._optimizers)  # type: ignore[has-type]
+        self._models, self._optimizers = self._plain_models(), list[Any]()
+        try:
+            yield drivers
+        finally:
+            self._models, self._optimizers = before
+
+    def _plain_models(self) -> list[nn.Module]:
+        return [model for model in self._models if not drivers_of(model.parameters())]
+
+    def _start_engines(self) -> None:
+        if self._is_preparing:
+            return
+        for optimizer in (each for each in self._optimizers if not each.driver):
+            held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            models = [m for m in self._models if not held.isdisjoint(map(id, m.parameters()))]
+            if models:
+                self._start_engine(
+                    optimizer, models[0] if len(models) == 1 else nn.ModuleList(models)
+                )
+        for model in self._plain_models() if self.device_placement else ():
+            model.to(self.device)
+
+    def _start_engine(self, optimizer: EngineOptimizer, model: nn.Module) -> None:
+        if set(drivers_of(model.parameters())) & set(self.drivers):
+            raise ConfigError("A model can have only one optimizer here. Give that several groups.")
+        on_gpu, settings = self.device.type == "cuda", self.settings
+        if settings:
+            config = translation.engine_config(settings, on_gpu, self._timeout)
+            rules = translation.scale_rules(settings)
+            if settings["gradient_allreduce_op"] == "sum" or settings["torch_autocast.enabled"]:
+                raise ConfigError(
+                    f'{settings.origin}: gradient_allreduce_op "sum" and torch_autocast work only '
+                    "with initialize(). For autocast, use mixed_precision and no DeepSpeed config."
+                )
+            for section in {"optimizer", "scheduler"} - settings.built:
+                settings.drop(section, f"the {section} is the script's business")
+            if self.is_main_process and not self.drivers:
+                settings.report()
+        else:
+            assert self._config
+            config, rules = self._config, ScaleRules()
+        config = config if on_gpu else replace(config, device="cpu")
+        optimizer.driver = Driver(model, optimizer.optimizer, config)
+        optimizer.driver.scale_losses(rules, self._scales_losses)
+        is_open = settings and settings.is_auto("gradient_clipping")
+        optimizer.usual_limit = None if is_open else config.clip_norm
+
+    def _check_batch(self, settings: Settings, size: int) -> None:
+        micro = size // self.num_processes if self.split_batches else size
+        steps = self.gradient_accumulation_steps
+        values = {
+            MICRO: (micro, "the loader's"),
+            TOTAL: (
+                micro * steps * self.num_processes // self.partners,
+                "the batch over all ranks",
+            ),
+        }
+        settings.fill(values, binding=[] if settings["elasticity.enabled"] else values)
+
+    def _fixes_clipping(self) -> bool:
+        if self.settings:
+            return self.settings.gives("gradient_clipping")
+        return bool(self._config and self._config.clip_norm)
+
+    def _match_precision(self, settings: Settings) -> None:
+        asked = {
+            f"{name}.enabled": (self.mixed_precision == name, name) for name in ("fp16", "bf16")
+        }
+        settings.fill(asked, binding=[key for key, (is_on, _) in asked.items() if is_on])
+        for key, (is_on, name) in asked.items():
+            if is_on:
+                settings.set(key, True, f"from {name}")
+
+    def _check_state(self) -> None:
+        others = self.state.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
+        if others or getattr(self, "parallelism_config", None):
+            raise ConfigError(
+                "Accelerate is set up for DeepSpeed, FSDP or another way to shard. Take that from "
+                "the arguments and the launcher's config, and give a DeepSpeed config to "
+                "shoal.compat.hf.TrainingArguments(deepspeed=...), or as shoal_config=."
+            )
+        ranks = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
+        if int(ranks) != self.num_processes:
+            raise ConfigError(
+                f"The job has {ranks} ranks, and Accelerate sees {self.num_processes}. On the CPU, "
+                "use shoal.compat.hf.TrainingArguments, or pass use_cpu=True."
+            )
+
+    def _make_dummies(self, args: tuple[Any, ...]) -> list[Any]:
+        """Builds from the config what Accelerate's stand-ins ask for."""
+        settings, made = self.settings, dict[int, Any]()
+        models = nn.ModuleList(
+            each for each in (*self._models, *args) if isinstance(each, nn.Module)
+        )
+        for each in args:
+            if isinstance(each, DummyOptim):
+                made[id(each)] = self.prepare_optimizer(build_optimizer(settings, models, each))
+        for each in (each for each in args if isinstance(each, DummyScheduler)):
+            optimizer = made.get(id(each.optimizer), each.optimizer)
+            scheduler = build_scheduler(settings, optimizer, each)
+            # As under DeepSpeed, it moves once for each update, and not once for each rank.
+            made[id(each)] = AcceleratedScheduler(scheduler, self._optimizers, split_batches=True)
+            vars(scheduler).setdefault("_step_count", 0)  # Accelerate counts there.
+            self._schedulers.append(made[id(each)])
+        return [made.get(id(each), each) for each in args]
+
+
+def _covers(given: set[int], optimizer: Any) -> bool:
+    trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    return given.issuperset(map(id, trained))
+
+
+def _folder_of(folder: str, number: int) -> Path:
+    return Path(folder, f"shoal-{number}")

@@ -1,0 +1,141 @@
+"""The engine's settings."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Literal
+
+from shoal.errors import ConfigError
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offload:
+    """What is kept off the device that the model computes on.
+
+    Attributes:
+        optimizer: "host" keeps masters, gradient sums and the optimizer's state in host memory,
+            and updates them there. "disk" does so too, but keeps the state in a file in `folder`.
+        folder: For "disk". It should be on a fast local disk.
+        weights: Keeps the shards of the weights in host memory, in stage 3. Trained weights
+            go only if the optimizer does.
+        activations: Moves what forward saves for backward to host memory, block by block.
+    """
+
+    optimizer: Literal["host", "disk"] | None = None
+    folder: str | os.PathLike[str] | None = None
+    weights: bool = False
+    activations: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("optimizer", self.optimizer, (None, "host", "disk"))
+        require_choice("weights", self.weights, (False, True))
+        require_choice("activations", self.activations, (False, True))
+        if self.optimizer == "disk" and not (
+            isinstance(self.folder, str | os.PathLike) and self.folder
+        ):
+            raise ConfigError(
+                f"folder must be the path of a folder on a fast disk, not {self.folder!r}."
+            )
+        if self.optimizer != "disk" and self.folder is not None:
+            raise ConfigError("folder is only for optimizer='disk'. Set that, or leave folder out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """How an `Engine` trains. Ranks must agree on all but timeouts, folders and GPUs.
+
+    Attributes:
+        stage: The ZeRO stage: 1 shards optimizer state, 2 gradients too, and 3 weights too. In
+            shared memory every stage takes the memory of stage 3.
+        placement: Where weights and gradients live. "shared" is memory that all ranks map, and
+            "partitioned" is each rank's own. "auto" shares on the CPUs of one host.
+        device: Where the model computes: "cpu", "cuda" for this rank's GPU, or "cuda:N".
+            "auto" takes a GPU if there is one.
+        precision: "fp32", "bf16" and "fp16" cast the floating-point parameters, never the buffers.
+            "auto" keeps each one's dtype. Trained 16-bit weights have fp32 masters.
+        reproducible: Whether gradients are summed in a fixed order, which gives the same bits on
+            any number of ranks. "auto" is on for the CPU, and off for GPUs.
+        clip_norm: The largest L2 norm of a step's whole gradient, or None for no clipping.
+        reduce: "mean" divides the weighted sum of gradients by the sum of weights. "sum" does not.
+        seed: Decides the order of samples, the dropout under `batches`, and what `init` draws.
+        timeout: The seconds that a rank waits for another before it raises `RankFailure`.
+        offload: What is kept in host memory or on disk.
+        tensor_parallel: How many ranks share the features of each layer.
+        sequence_parallel: How many share the tokens of each sequence.
+        expert_parallel: How many share the experts of each block.
+        tp_plan: For `tensor_parallel`, the style of each module, by a name in which `*` stands for
+            any one part. The default is the model's own.
+    """
+
+    stage: int = 3
+    placement: Literal["auto", "shared", "partitioned"] = "auto"
+    device: "str | torch.device" = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    reproducible: Literal["auto"] | bool = "auto"
+    clip_norm: float | None = None
+    reduce: Literal["mean", "sum"] = "mean"
+    seed: int = 0
+    timeout: float = 600
+    offload: Offload | None = None
+    tensor_parallel: int = 1
+    sequence_parallel: int = 1
+    expert_parallel: int = 1
+    tp_plan: Mapping[str, str] | None = field(default=None, hash=False)
+
+    @property
+    def degrees(self) -> tuple[int, int, int]:
+        return self.tensor_parallel, self.sequence_parallel, self.expert_parallel
+
+    def __post_init__(self) -> None:
+        require_choice("stage", self.stage, (0, 1, 2, 3))
+        require_choice("placement", self.placement, ("auto", "shared", "partitioned"))
+        if not re.fullmatch(r"cuda:[0-9]{1,4}", str(self.device)):
+            require_choice("device", str(self.device), ("auto", "cpu", "cuda"))
+        require_choice("precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        require_choice("reproducible", self.reproducible, ("auto", True, False))
+        require_choice("reduce", self.reduce, ("mean", "sum"))
+        require_integer("seed", self.seed, least=0)
+        for name in ("tensor_parallel", "sequence_parallel", "expert_parallel"):
+            require_integer(name, getattr(self, name), least=1)
+        plan = {} if self.tp_plan is None else self.tp_plan
+        if not isinstance(plan, Mapping) or not all(isinstance(name, str) for name in plan):
+            raise ConfigError(
+                f"tp_plan must be a dict from names of modules to styles, not {plan!r}."
+            )
+        if self.clip_norm is not None and not _is_positive(self.clip_norm):
+            raise ConfigError(
+                f"clip_norm must be a number above 0, or None for no clipping, "
+                f"not {self.clip_norm!r}."
+            )
+        if not _is_positive(self.timeout) or math.isinf(self.timeout):
+            raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
+        if not isinstance(self.offload, Offload | None):
+            raise ConfigError(f"offload must be a shoal.Offload or None, not {self.offload!r}.")
+        if self.placement == "shared" and str(self.device).startswith("cuda"):
+            raise ConfigError("GPUs cannot share memory. Use placement='auto', or device='cpu'.")
+        if self.offload and self.offload.weights and self.stage != 3:
+            raise ConfigError(
+                f"In stage {self.stage} the device holds all weights. To offload them, use stage=3."
+            )
+
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    # True equals 1, but `stage=True` and `reproducible=1` are both slips.
+    if not any(value == c and isinstance(value, bool) == isinstance(c, bool) for c in choices):
+        *others, last = map(repr, choices)
+        raise ConfigError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
+
+
+def require_integer(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0

@@ -1,0 +1,1 @@
+"""Generates text with the weights that are being trained."""

@@ -1,0 +1,211 @@
+"""Adam, AdamW and SGD on flat shards.
+
+On the host, one native pass scales, clips, updates and rounds. On a GPU, torch's kernels do.
+"""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from shoal import _native
+from shoal.optim import kernels
+from shoal.optim.rule import (
+    NATIVE_DTYPES,
+    Cut,
+    Group,
+    Rule,
+    Shard,
+    Source,
+    State,
+    StateArray,
+    master_dtype,
+)
+from shoal.optim.stores import Store
+
+
+@dataclass
+class _State:
+    steps: int = 0
+    arrays: dict[str, Any] = field(default_factory=dict)  # The store's, under torch's names.
+
+
+class FusedRule(Rule):
+    cut = Cut.ANYWHERE
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(optimizer)
+        self._states: dict[nn.Parameter, _State] = {}
+
+    @abstractmethod
+    def array_names(self, group: Group) -> list[str]:
+        """In the order that the kernels take them."""
+
+    @abstractmethod
+    def _run(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
+        """`steps` counts the updates that the state has seen, this one included."""
+
+    @abstractmethod
+    def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
+        """`arrays` are the masters, the gradients, and then each array of the states."""
+
+    def state_arrays(self, group: Group) -> int:
+        return len(self.array_names(group))
+
+    def keep_state_of(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
+        self._store, self._spans = store, spans
+        for group, parameter in self.held():
+            earlier, span = self.optimizer.state.pop(parameter, None), spans.get(parameter)
+            if earlier and span:
+                dtype, part = master_dtype(parameter.dtype), slice(span.start, span.stop)
+                arrays = {
+                    name: store.keep(earlier[name].to_dense().flatten()[part].to(dtype))
+                    for name in self.array_names(group)
+                    if earlier.get(name) is not None
+                }
+                self._states[parameter] = _State(int(earlier.get("step", bool(arrays))), arrays)
+
+    def state_of(self, parameter: nn.Parameter) -> State:
+        state = self._states.get(parameter)
+        if not state or not state.steps:
+            return {}
+        span = self._spans[parameter]
+        arrays = {name: StateArray(self._store, each, span) for name, each in state.arrays.items()}
+        return {"step": state.steps, **arrays}
+
+    def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
+        """Arrays that exist are written over, so the state is never in memory twice."""
+        wanted = []
+        for parameter, saved in states.items():
+            state = self._states.setdefault(parameter, _State())
+            names = [name for name, value in saved.items() if isinstance(value, Source)]
+            state.steps = int(saved.get("step", bool(names)))
+            size, dtype = len(self._spans[parameter]), master_dtype(parameter.dtype)
+            wanted.append((state, names, torch.empty(size, dtype=dtype, device="meta")))
+        self._allocate_missing(wanted)
+        arrays = [(p, name) for p in states for name in self._states[p].arrays]
+        for number, part, (array,) in self._store.visit(
+            [[self._states[parameter].arrays[name]] for parameter, name in arrays]
+        ):
+            parameter, name = arrays[number]
+            if source := states[parameter].get(name):
+                source.read_into(self._spans[parameter][part], array)
+            else:
+                array.zero_()
+
+    def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
+        work = [
+            (group, shards[parameter], self._states.setdefault(parameter, _State()))
+            for group, parameter in self.held()
+            if parameter in shards
+        ]
+        self._allocate_missing(
+            [(state, self.array_names(group), shard.master) for group, shard, state in work]
+        )
+        states = []
+        for group, _, state in work:
+            states.append([state.arrays[name] for name in self.array_names(group)])
+            state.steps += bool(states[-1])
+        alike: dict[object, list[tuple[Group, int, Shard, list[Tensor]]]] = defaultdict(list)
+        for number, part, arrays in self._store.visit(states):
+            group, shard, state = work[number]
+            if not kernels.is_native(shard.master):
+                key = id(group), state.steps, shard.weight.dtype
+                alike[key].append((group, state.steps, shard, arrays))
+                continue
+            master, weight, gradient = shard.master[part], shard.weight[part], shard.gradient[part]
+            update = _native.Update(
+                NATIVE_DTYPES[weight.dtype],
+                master.data_ptr(),
+                weight.data_ptr(),
+                gradient.data_ptr(),
+                -scale if group.get("maximize") else scale,
+                [*(array.data_ptr() for array in arrays), 0, 0, 0][:3],
+            )
+            self._run(update, len(master), group, state.steps)
+        for batch in alike.values():
+            self._update_in_torch(batch, scale)
+
+    @torch.no_grad()
+    def _update_in_torch(
+        self, batch: list[tuple[Group, int, Shard, list[Tensor]]], scale: float
+    ) -> None:
+        group, steps, first, _ = batch[0]
+        rows = [(shard.master, shard.gradient, *arrays) for _, _, shard, arrays in batch]
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        torch._foreach_mul_(columns[1], -scale if group.get("maximize") else scale)
+        self._run_in_torch(columns, group, steps)
+        if first.weight is not first.master:
+            torch._foreach_copy_([shard.weight for _, _, shard, _ in batch], columns[0])
+
+    def _allocate_missing(self, wanted: list[tuple[_State, list[str], Tensor]]) -> None:
+        missing = [
+            (state, name, like)
+            for state, names, like in wanted
+            for name in names
+            if name not in state.arrays
+        ]
+        zeros = self._store.allocate([like for _, _, like in missing])
+        for (state, name, _), array in zip(missing, zeros, strict=True):
+            state.arrays[name] = array
+
+
+class AdamRule(FusedRule):
+    @property
+    def kind(self) -> str:
+        return "AdamW" if self.optimizer.defaults["decoupled_weight_decay"] else "Adam"
+
+    def array_names(self, group: Group) -> list[str]:
+        return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else [])]
+
+    def _run(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
+        decoupled, steps = bool(group["decoupled_weight_decay"]), _as_corrected(group, steps)
+        settings = _native.AdamSettings(**self._numbers(group), decoupled=decoupled, step=steps)
+        _native.adam(update, settings, count, torch.get_num_threads())
+
+    def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
+        masters, gradients, means, squares, maxima = [*arrays, []][:5]
+        counts = masters[0].new_full(
+            (len(masters),), _as_corrected(group, steps) - 1, dtype=torch.float32
+        )
+        settings: dict[str, Any] = self._numbers(group) | {"fused": True, "maximize": False}
+        settings |= {name: bool(group.get(name)) for name in ("amsgrad", "decoupled_weight_decay")}
+        adam(masters, gradients, means, squares, maxima, list(counts), **settings)
+
+    def _numbers(self, group: Group) -> dict[str, float]:
+        beta1, beta2 = map(float, group["betas"])
+        return _floats(group, "lr", "eps", "weight_decay") | {"beta1": beta1, "beta2": beta2}
+
+
+class SgdRule(FusedRule):
+    def array_names(self, group: Group) -> list[str]:
+        return ["momentum_buffer"] if group["momentum"] else []
+
+    def _run(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
+        numbers = _floats(group, "lr", "momentum", "dampening", "weight_decay")
+        nesterov = bool(group["nesterov"])
+        settings = _native.SgdSettings(**numbers, nesterov=nesterov, first_step=steps == 1)
+        _native.sgd(update, settings, count, torch.get_num_threads())
+
+    def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
+        masters, gradients, velocities = [*arrays, []][:3]
+        settings: dict[str, Any] = _floats(group, "lr", "momentum", "dampening", "weight_decay")
+        settings |= {"nesterov": bool(group["nesterov"]), "fused": True, "maximize": False}
+        if steps == 1:  # Torch does not dampen the first gradient.
+            settings["dampening"] = 0.0
+        sgd(masters, gradients, list(velocities), **settings)
+
+
+def _as_corrected(group: Group, steps: int) -> int:
+    """After so many steps that no bias is left, Adam corrects for none."""
+    return steps if group.get("bias_correction", True) else 1 << 50
+
+
+def _floats(group: Group, *names: str) -> dict[str, float]:
+    return {name: float(group[name]) for name in names}

@@ -1,0 +1,48 @@
+"""Arithmetic on flat, contiguous tensors: the native loops on the host, and torch's on a GPU."""
+
+import torch
+from torch import Tensor
+
+from shoal import _native
+from shoal.optim.rule import NATIVE_DTYPES
+
+NATIVE_DEVICES = {"cpu"}  # Tests empty it, to run on the CPU what a GPU runs.
+
+
+def is_native(tensor: Tensor) -> bool:
+    return tensor.device.type in NATIVE_DEVICES
+
+
+def accumulate(total: Tensor, values: Tensor, weight: float, fresh: bool) -> None:
+    """Adds `weight` times `values` to `total`, or to zeros if `fresh`, in the total's dtype."""
+    if is_native(total):
+        addresses, threads = (total.data_ptr(), values.data_ptr()), torch.get_num_threads()
+        dtype = NATIVE_DTYPES[values.dtype]
+        _native.accumulate(dtype, *addresses, weight, fresh, total.numel(), threads)
+    elif not fresh:
+        total.add_(values, alpha=weight)
+    elif weight == 1:
+        total.copy_(values)
+    else:
+        total.copy_(values).mul_(weight)
+
+
+def square_blocks(total: Tensor, squares: Tensor) -> None:
+    """Writes each block's sum of squares. It sets aside nothing of the size of `total`."""
+    if is_native(total):
+        addresses, threads = (total.data_ptr(), squares.data_ptr()), torch.get_num_threads()
+        _native.square_blocks(NATIVE_DTYPES[total.dtype], *addresses, len(total), threads)
+        return
+    whole, rest = divmod(len(total), _native.BLOCK)
+    if whole:
+        blocks = total[: whole * _native.BLOCK].view(whole, -1)
+        squares[:whole] = torch.linalg.vector_norm(blocks, dim=1)
+    if rest:
+        squares[whole] = torch.linalg.vector_norm(total[-rest:])
+    squares.square_()
+
+
+def sum_in_order(squares: Tensor) -> float:
+    if is_native(squares):
+        return _native.sum_in_order(squares.data_ptr(), len(squares))
+    return squares.sum().item()

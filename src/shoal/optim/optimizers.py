@@ -1,0 +1,213 @@
+"""An engine's optimizers and schedulers: which rule serves each, and what is refused."""
+
+import hashlib
+import warnings
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn, optim
+
+from shoal.errors import ConfigError, ShoalError
+from shoal.optim import algorithms
+from shoal.optim.fused import AdamRule, SgdRule
+from shoal.optim.rule import Cut, Rule, Shard
+from shoal.optim.stores import Store
+from shoal.optim.whole import WholeRule
+
+_FUSED = {
+    optim.Adam: AdamRule,
+    optim.AdamW: AdamRule,
+    algorithms.Adam: AdamRule,
+    optim.SGD: SgdRule,
+}
+# These treat each parameter alone, so different ranks can update different parameters.
+_PER_PARAMETER = {
+    optim.ASGD,
+    optim.Adadelta,
+    optim.Adafactor,
+    optim.Adagrad,
+    optim.Adamax,
+    optim.Muon,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    algorithms.Lamb,
+    algorithms.Lion,
+    algorithms.MuonWithAdam,
+}
+_REFUSED = {
+    optim.LBFGS: "it evaluates the loss again inside its step. Use another optimizer",
+    optim.SparseAdam: "gradients are summed densely. Use Adam, which takes sparse ones here",
+}
+
+
+class Optimizers:
+    def __init__(self, optimizers: Any, schedulers: Any) -> None:
+        self.rules = [_choose_rule(optimizer) for optimizer in _as_list(optimizers)]
+        self.schedulers = _as_list(schedulers)
+        self._members = self._list_members()
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._updating = False
+        for scheduler in self.schedulers:
+            self._check_scheduler(scheduler)
+
+    def take_over(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
+        """From here on this rank has the state of `spans` alone, and only `update` steps."""
+        for rule in self.rules:
+            rule.keep_state_of(spans, store)
+            self._hooks += [
+                rule.optimizer.register_step_pre_hook(self._refuse_step),
+                rule.optimizer.register_state_dict_pre_hook(_refuse_state),
+                rule.optimizer.register_load_state_dict_pre_hook(_refuse_state),
+            ]
+
+    def release(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for rule in self.rules:
+            rule.optimizer.state.clear()
+        self.rules, self.schedulers = [], []
+
+    def check_unchanged(self) -> None:
+        if self._list_members() != self._members:
+            raise ShoalError(
+                "The optimizer's parameters changed after the Engine was made. Give it every "
+                "parameter at the start, and freeze those that must wait."
+            )
+        for rule in self.rules:
+            _refuse_step_hooks(rule.optimizer, ours={hook.id for hook in self._hooks})
+
+    def describe(self) -> dict[str, str]:
+        """What the ranks must agree on at the start. Each will keep a part of its own state."""
+        samples = [
+            value.to_dense().flatten()[:64].tolist()
+            for rule in self.rules
+            for _, parameter in rule.held()
+            if (state := rule.optimizer.state.get(parameter)) and state.get("step", 1)
+            for value in state.values()
+            if isinstance(value, Tensor) and not value.is_meta
+        ]
+        return {
+            "the optimizer": ", ".join(type(rule.optimizer).__name__ for rule in self.rules),
+            "the number of schedulers": str(len(self.schedulers)),
+            "the optimizer's state": f"one with digest {digest(samples)}" if samples else "empty",
+        }
+
+    def settings(self) -> dict[str, str]:
+        """The hyperparameters, which must be the same on every rank that updates a shard."""
+        return {
+            f"{key!r} of group {index} of optimizer {number}": text
+            for number, rule in enumerate(self.rules)
+            if rule.cut is not Cut.NOWHERE
+            for index, group in enumerate(rule.optimizer.param_groups)
+            for key, value in group.items()
+            if key != "params" and (text := _describe_setting(value))
+        }
+
+    def learning_rate(self) -> float:
+        rate = self.rules[0].optimizer.param_groups[0].get("lr")
+        return float("nan" if rate is None else rate)
+
+    def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
+        self._updating = True
+        try:
+            for rule in self.rules:
+                rule.update(shards, scale)
+        finally:
+            self._updating = False
+
+    def advance_schedules(self, arguments: dict[str, Any]) -> None:
+        for rule in self.rules:
+            # Torch's schedulers warn unless they see this mark of a step.
+            vars(rule.optimizer)["_opt_called"] = True
+        for scheduler in self.schedulers:
+            scheduler.step(**arguments)
+
+    def _list_members(self) -> list[int]:
+        return [id(parameter) for rule in self.rules for _, parameter in rule.held()]
+
+    def _check_scheduler(self, scheduler: Any) -> None:
+        name = type(scheduler).__name__
+        if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+            raise ConfigError(
+                f"{name} needs a metric, so the engine cannot advance it. Leave it out of Engine() "
+                "and call scheduler.step(engine.all_reduce(metric, 'mean')) on every rank."
+            )
+        if not callable(getattr(scheduler, "step", None)) or isinstance(scheduler, optim.Optimizer):
+            raise ConfigError(f"scheduler must be a learning-rate scheduler, not a {name}.")
+        ours = [rule.optimizer for rule in self.rules]
+        if not ours or getattr(scheduler, "optimizer", ours[0]) not in ours:
+            raise ConfigError(
+                f"The {name} schedules an optimizer that the Engine was not given. Pass both."
+            )
+
+    def _refuse_step(self, *_: object) -> None:
+        if not self._updating:
+            raise ShoalError("This optimizer belongs to an Engine. Call engine.step() instead.")
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _choose_rule(optimizer: object) -> Rule:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, optim.Optimizer):
+        raise ConfigError(
+            f"optimizer must be a torch.optim.Optimizer, a list of them or None, not a {name}. "
+            "The call is Engine(model, optimizer, config)."
+        )
+    for refused, reason in _REFUSED.items():
+        if isinstance(optimizer, refused):
+            raise ConfigError(f"{name} cannot be sharded: {reason}.")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise ConfigError(f"A sharded step has no gradient. Make the {name} not differentiable.")
+    _refuse_step_hooks(optimizer, ours=set())
+    # A subclass may step in any way, unless it says itself that it does not.
+    kind = vars(type(optimizer)).get("steps_like", type(optimizer))
+    if kind in _FUSED:
+        return _FUSED[kind](optimizer)
+    if kind in _PER_PARAMETER:
+        return WholeRule(optimizer, Cut.BETWEEN_PARAMETERS)
+    return WholeRule(optimizer, Cut.NOWHERE)
+
+
+def warn_of_unsharded(rules: Sequence[Rule]) -> None:
+    for rule in rules:
+        if rule.cut is Cut.NOWHERE:
+            warnings.warn(
+                f"{type(rule.optimizer).__name__} may keep statistics across parameters, so rank 0 "
+                "runs all of its step while the others wait. Torch's own are shared out.",
+                stacklevel=4,
+            )
+
+
+def _refuse_step_hooks(optimizer: optim.Optimizer, ours: set[int]) -> None:
+    if {*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks} - ours:
+        raise ConfigError(
+            f"The {type(optimizer).__name__} has step hooks, which would see only a part of the "
+            "step. Remove them, and do their work before or after engine.step()."
+        )
+
+
+def _refuse_state(*_: object) -> NoReturn:
+    raise ShoalError(
+        "This optimizer's state is spread over the ranks of an Engine, so it has no state dict. "
+        "Use engine.save() and engine.load(), or load a state dict before the Engine is made."
+    )
+
+
+def _describe_setting(value: object) -> str:
+    """Empty for what is not a plain hyperparameter."""
+    if isinstance(value, Tensor):
+        return repr(value.tolist())
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_describe_setting, value))
+    return str(value) if isinstance(value, Real | str) else ""

@@ -1,0 +1,210 @@
+"""Where the state of the fused rules is kept: in memory, or in a file."""
+
+import errno
+import fcntl
+import mmap
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.errors import ConfigError, ShoalError, describe_bytes
+
+WINDOW = 4 << 20  # The bytes of one array that are read or written at a time.
+PAGE = 4096  # Direct I/O needs offsets and lengths that it divides.
+
+_CACHE_LINE = 64
+_MOST_ARRAYS = 3
+
+
+class Store(ABC):
+    @abstractmethod
+    def allocate(self, likes: Sequence[Tensor]) -> list[Any]:
+        """An array of zeros like each of these flat tensors."""
+
+    @abstractmethod
+    def keep(self, values: Tensor) -> Any:
+        """An array with a copy of these."""
+
+    @abstractmethod
+    def visit(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
+        """Goes through each state's arrays in parts. What the caller writes to those is kept."""
+
+    @abstractmethod
+    def read(self, array: Any, part: range) -> Iterator[Tensor]:
+        """Goes through those elements in runs, each of which lasts until the next is asked for."""
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the garbage collector would not."""
+
+
+class MemoryStore(Store):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def allocate(self, likes: Sequence[Tensor]) -> list[Tensor]:
+        if self._device.type != "cpu" or not likes:
+            return [torch.zeros_like(like, device=self._device) for like in likes]
+        sizes = [_round_up(like.nbytes, _CACHE_LINE) for like in likes]
+        zeros, arrays, offset = private_pages(sum(sizes)), [], 0
+        for like, size in zip(likes, sizes, strict=True):
+            arrays.append(torch.frombuffer(zeros, dtype=like.dtype, count=len(like), offset=offset))
+            offset += size
+        return arrays
+
+    def keep(self, values: Tensor) -> Tensor:
+        return values.to(self._device, copy=True)
+
+    def visit(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
+        for number, arrays in enumerate(states):
+            yield number, slice(None), list(arrays)
+
+    def read(self, array: Tensor, part: range) -> Iterator[Tensor]:
+        yield array[part.start : part.stop]
+
+
+class _Extent(NamedTuple):
+    offset: int
+    length: int
+    dtype: torch.dtype
+
+
+class _Window(NamedTuple):
+    state: int
+    extents: Sequence[_Extent]
+    part: slice
+
+
+class DiskStore(Store):
+    """The file has no name, so it goes when the process does, however that ends.
+
+    While the caller works on one window, a thread writes back the one before and reads the next.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], expected_bytes: int) -> None:
+        self._folder = os.path.expanduser(folder)
+        self._used = self._reserved = 0
+        try:
+            os.makedirs(self._folder, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot offload to {self._folder}: {error.strerror}. Give Offload another folder."
+            ) from None
+        try:
+            self._reserve(expected_bytes, ConfigError)
+        except ConfigError:
+            self._file.close()
+            raise
+        # The page cache would hold in memory just what is meant to leave it.
+        self._is_direct = False
+        with suppress(OSError):
+            fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
+            self._is_direct = True
+        self._rooms = [[private_pages(WINDOW) for _ in range(_MOST_ARRAYS)] for _ in range(2)]
+
+    def allocate(self, likes: Sequence[Tensor]) -> list[_Extent]:
+        extents = []
+        for like in likes:
+            extents.append(_Extent(self._used, len(like), like.dtype))
+            self._used += _round_up(like.nbytes, PAGE)
+        self._reserve(self._used, ShoalError)
+        return extents
+
+    def keep(self, values: Tensor) -> _Extent:
+        (extent,) = self.allocate([values])
+        for _, part, (array,) in self.visit([[extent]]):
+            array.copy_(values[part])
+        return extent
+
+    def visit(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
+        yield from ((number, slice(None), []) for number, each in enumerate(states) if not each)
+        windows = [
+            _Window(number, extents, slice(start, min(start + step, extents[0].length)))
+            for number, extents in enumerate(states)
+            if extents and (step := WINDOW // extents[0].dtype.itemsize)
+            for start in range(0, extents[0].length, step)
+        ]
+        with ThreadPoolExecutor(1, "shoal-disk") as disk:
+
+            def queue(transfer: Any, at: int) -> list[Future[None]]:
+                if at == len(windows):
+                    return []
+                return [disk.submit(self._move, transfer, windows[at], self._rooms[at % 2])]
+
+            pending = queue(os.preadv, 0)
+            for at, (state, extents, part) in enumerate(windows):
+                awaited, pending = pending, queue(os.preadv, at + 1)
+                # The last write may still be under way. It is from the other rooms.
+                awaited.pop(0).result()
+                arrays = [
+                    torch.frombuffer(room, dtype=extent.dtype, count=part.stop - part.start)
+                    for extent, room in zip(extents, self._rooms[at % 2], strict=False)
+                ]
+                yield state, part, arrays
+                for write in awaited:
+                    write.result()
+                pending += queue(os.pwritev, at)
+            for write in pending:
+                write.result()
+        if not self._is_direct:
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def read(self, array: _Extent, part: range) -> Iterator[Tensor]:
+        step, rooms = WINDOW // array.dtype.itemsize, self._rooms[0]
+        for start in range(part.start - part.start % step, part.stop, step):
+            stop = min(start + step, part.stop)
+            self._move(os.preadv, _Window(0, [array], slice(start, stop)), rooms)
+            window = torch.frombuffer(rooms[0], dtype=array.dtype, count=stop - start)
+            yield window[max(part.start - start, 0) :]
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _move(self, transfer: Any, window: _Window, rooms: list[mmap.mmap]) -> None:
+        for extent, room in zip(window.extents, rooms, strict=False):
+            width = extent.dtype.itemsize
+            offset = extent.offset + window.part.start * width
+            size, done = _round_up((window.part.stop - window.part.start) * width, PAGE), 0
+            with self._explaining(ShoalError):
+                while done < size:
+                    memory = [memoryview(room)[done:size]]
+                    if not (count := transfer(self._file.fileno(), memory, offset + done)):
+                        raise OSError(errno.EIO, "the file has been cut short")
+                    done += count
+
+    def _reserve(self, size: int, kind: type[ShoalError]) -> None:
+        """So that a full disk is found at the start, and not in the middle of an update."""
+        if size > self._reserved:
+            self._reserved, start = size, self._reserved
+            with self._explaining(kind):
+                os.posix_fallocate(self._file.fileno(), start, size - start)
+
+    @contextmanager
+    def _explaining(self, kind: type[ShoalError]) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise kind(
+                f"Cannot keep {describe_bytes(self._reserved)} of this rank's optimizer state in "
+                f"{self._folder}: {error.strerror}. Make room, or give Offload another folder."
+            ) from None
+
+
+def private_pages(size: int) -> mmap.mmap:
+    zeros = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # A forked data worker would otherwise keep a copy of every page that a step writes.
+    zeros.madvise(mmap.MADV_DONTFORK)
+    with suppress(OSError):  # A kernel built without huge pages.
+        zeros.madvise(mmap.MADV_HUGEPAGE)
+    return zeros
+
+
+def _round_up(size: int, unit: int) -> int:
+    return size + -size % unit

@@ -1,0 +1,1 @@
+"""Splits one model across ranks: its layers, its sequences and its experts."""

@@ -1,0 +1,96 @@
+"""A causal language model's loss, with each rank holding the logits of a few tokens at a time."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
+from torch.utils.checkpoint import checkpoint
+
+from shoal.parallel import collectives
+from shoal.parallel.mesh import Axis
+from shoal.parallel.surgery import Surgery
+
+CHUNK = 1 << 24  # Logits.
+_IGNORED = -100
+
+
+def add_chunked_loss(surgery: Surgery, model: Any, axis: Axis) -> None:
+    """Other kinds of model compute theirs as ever, on every rank."""
+    if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        return
+    latest: list[Any] = []
+
+    def run_base(forward: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        output = forward(*args, **named)
+        latest[:] = [output] * len(latest)
+        return output
+
+    def run_model(forward: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        if named.get("labels") is None:
+            return forward(*args, **named)
+        if not _has_plain_loss(model, forward):
+            warnings.warn(
+                f"{type(model).__name__} has a loss of its own, which cannot be computed in "
+                "chunks. So every rank of a sequence holds all of its logits.",
+                stacklevel=1,
+            )
+            return forward(*args, **named)
+        labels, latest[:] = named.pop("labels"), [None]
+        run = partial(forward, *args, **named | {"return_dict": True})
+        try:
+            output = run(logits_to_keep=1)
+        finally:
+            states = latest.pop()
+        ignored, targets = named.get("ignore_index", _IGNORED), named.get("shift_labels")
+        targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
+        kind = type(states)
+
+        def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:
+            logits = _run_head(model.base_model, run, kind(last_hidden_state=rows[None]))
+            return cross_entropy(logits[0].float(), wanted, ignore_index=ignored, reduction="sum")
+
+        hidden, width = states[0], output.logits.shape[-1]
+        total = _sum_losses(of_chunk, hidden, targets.to(hidden.device), width, axis)
+        count = named.get("num_items_in_batch")
+        return type(output)(loss=total / ((targets != ignored).sum() if count is None else count))
+
+    surgery.wrap(model.base_model, run_base)
+    surgery.wrap(model, run_model)
+
+
+def _has_plain_loss(model: Any, forward: Callable[..., Any]) -> bool:
+    return (
+        getattr(forward, "__module__", "").startswith("transformers.")
+        and getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
+        and not any(value for name, value in vars(model.config).items() if "z_loss" in name)
+    )
+
+
+def _run_head(base: Any, run_model: Callable[..., Any], states: Any) -> Tensor:
+    """The model's own way from hidden states to logits, with whatever scaling or capping it has."""
+    real, base.forward = base.forward, lambda *_, **__: states
+    try:
+        logits: Tensor = run_model(logits_to_keep=0).logits
+    finally:
+        base.forward = real
+    return logits
+
+
+def _sum_losses(
+    of_chunk: Callable[..., Tensor], hidden: Tensor, targets: Tensor, width: int, axis: Axis
+) -> Tensor:
+    runs = axis.divide(targets.numel())
+    ours = slice(runs[axis.rank].start, runs[axis.rank].stop)
+    count = -(-len(runs[0]) * width // CHUNK)  # The same on every rank.
+    rows, wanted = (
+        each[ours].tensor_split(count) for each in (hidden.flatten(0, 1), targets.flatten())
+    )
+    losses = [
+        checkpoint(of_chunk, *chunk, use_reentrant=False) if count > 1 else of_chunk(*chunk)
+        for chunk in zip(rows, wanted, strict=True)
+    ]
+    return collectives.fan_out(collectives.add_up(torch.stack(losses).sum(), axis), axis)

@@ -1,0 +1,42 @@
+"""Puts a model under a placement, having split it first if the config says so."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import nn
+
+from shoal.comm.channel import Channel
+from shoal.config import Config
+from shoal.optim.rule import Rule
+from shoal.parallel.split import MARK, Split
+from shoal.sharding import sharded_model
+from shoal.sharding.gradients import Sharing
+from shoal.sharding.initial import Init, InitialWeights
+from shoal.sharding.setting import Setting
+from shoal.sharding.sharded_model import ShardedModel, examine, is_claimed
+
+
+def place(
+    model: nn.Module,
+    rules: Sequence[Rule],
+    config: Config,
+    setting: Setting,
+    init: Init,
+    channel: Channel,
+) -> tuple[Split | None, ShardedModel]:
+    specs = examine(model, rules, config, setting, channel)
+    if max(config.degrees) == 1:
+        source = partial(InitialWeights, model, specs, init, config.seed, channel)
+        return None, ShardedModel(model, config, setting, channel, specs, source, Sharing())
+    split = Split(model, specs, rules, config, setting.device, channel)
+    slices, team = split.cut(init), split.mesh.team
+    return split, ShardedModel(
+        model, config, setting, team, split.specs, lambda _: slices, split.sharing
+    )
+
+
+def take_back(model: nn.Module) -> None:
+    """Makes whole a model whose engine was dropped. All ranks call it."""
+    sharded_model.take_back(model)
+    if (split := vars(model).get(MARK)) and not is_claimed(model):
+        split.make_whole()

@@ -1,0 +1,1 @@
+"""Where a step's time, arithmetic and memory go. `Engine.profile` is the way in."""

@@ -1,0 +1,85 @@
+"""One rank's time, as a row of *segments*, each spent in one phase and at most one module."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from shoal import _native
+from shoal.phases import Phase
+from shoal.sharding.partitioned.coordinator import in_backward
+
+Segment = tuple[int, Phase, str | None]  # Its end in nanoseconds, its phase and its module.
+
+
+class Timeline:
+    def __init__(self, device: torch.device, count_steps: Callable[[], int], room: int) -> None:
+        """It keeps `room` segments. The totals cover all."""
+        self._device, self._count_steps, self._room = device, count_steps, room
+        self._thread = threading.get_ident()
+        self.phases: list[Phase] = ["other"]
+        self.module: str | None = None
+        self.totals: Counter[tuple[Phase, str | None]] = Counter()
+        self.segments: list[Segment] = []
+        self.step_ends: list[tuple[int, int]] = []  # Each step's number, and when it ended.
+        self._origin, self._last, self._waited = time.perf_counter_ns(), 0, _native.time_waited()
+
+    @property
+    def is_ours(self) -> bool:
+        """Other threads, such as that of a background save, do not hold up the step."""
+        return threading.get_ident() == self._thread or in_backward()
+
+    @property
+    def is_computing(self) -> bool:
+        return self.phases[-1] in ("forward", "backward")
+
+    @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        if not self.is_ours or self.phases[-1] == "waiting":
+            yield
+            return
+        module = self.module
+        self.enter(phase)
+        try:
+            yield
+        finally:
+            self.leave()
+            self.module = module
+        if phase == "update":
+            self.step_ends.append((self._count_steps(), self._last))
+
+    def enter(self, phase: Phase) -> None:
+        self.cut()
+        self.phases.append(phase)
+
+    def leave(self) -> None:
+        self.cut()
+        self.phases.pop()
+
+    def move_to(self, module: str | None) -> None:
+        if module != self.module:
+            self.cut()
+            self.module = module
+
+    def cut(self) -> None:
+        """Ends a segment. What it spent in the native core's waits is put at its end."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        now, waited = time.perf_counter_ns() - self._origin, _native.time_waited()
+        busy_until = max(self._last, now - (waited - self._waited))
+        self._add(busy_until, self.phases[-1], self.module if self.is_computing else None)
+        self._add(now, "waiting", None)
+        self._waited = waited
+
+    def _add(self, end: int, phase: Phase, module: str | None) -> None:
+        if end == self._last:
+            return
+        self.totals[phase, module] += end - self._last
+        if self.segments and self.segments[-1] == (self._last, phase, module):
+            self.segments.pop()
+        if len(self.segments) < self._room:
+            self.segments.append((end, phase, module))
+        self._last = end

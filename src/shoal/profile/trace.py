@@ -1,0 +1,63 @@
+"""The timelines in Chrome's trace format, which Perfetto opens."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.profile.results import Profile
+from shoal.profile.timeline import Segment
+
+
+@dataclass(frozen=True)
+class Lane:
+    segments: Sequence[Segment]
+    step_ends: Sequence[tuple[int, int]]
+
+    def spans(self) -> Iterator[tuple[int, int, str, str | None]]:
+        """Each segment, with its start."""
+        start = 0
+        for end, phase, module in self.segments:
+            yield start, end, phase, module
+            start = end
+
+
+def make_trace(profile: Profile, lanes: Sequence[Lane]) -> dict[str, Any]:
+    """A process for each rank, with one row of steps, one of phases and one of modules."""
+    events: list[dict[str, Any]] = []
+    for rank, lane in enumerate(lanes):
+        name = f"rank {rank} on {profile.ranks[rank].host}"
+        events.append({"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": name}})
+        # Viewers add a start and a length in floating point, so whole microseconds nest safely.
+        events += [
+            {
+                "ph": "X",
+                "name": label,
+                "pid": rank + 1,
+                "tid": rank + 1,
+                "ts": start // 1000,
+                "dur": end // 1000 - start // 1000,
+            }
+            for start, end, label in _nest(lane, profile.modules[""].kind)
+            if end // 1000 > start // 1000
+        ]
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _nest(lane: Lane, model: str) -> Iterator[tuple[int, int, str]]:
+    """Outer spans come before those inside them."""
+    ends = [end for _, end in lane.step_ends]
+    pieces = []
+    for start, end, phase, module in lane.spans():
+        first, last = bisect.bisect_right(ends, start), bisect.bisect_left(ends, end)
+        for step, edges in enumerate(itertools.pairwise([start, *ends[first:last], end]), first):
+            pieces.append((step, phase, *edges, module))
+    for step, of_step in itertools.groupby(pieces, key=lambda piece: piece[0]):
+        inside = list(of_step)
+        label = f"step {lane.step_ends[step][0]}" if step < len(ends) else "after the last step"
+        yield inside[0][2], inside[-1][3], label if ends else "profile"
+        for phase, of_phase in itertools.groupby(inside, key=lambda piece: piece[1]):
+            run = list(of_phase)
+            yield run[0][2], run[-1][3], phase
+            yield from ((a, b, name or model) for _, _, a, b, name in run if name is not None)

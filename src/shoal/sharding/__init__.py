@@ -1,0 +1,1 @@
+"""Where weights and gradients live, and how they get there."""

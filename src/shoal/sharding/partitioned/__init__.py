@@ -1,0 +1,1 @@
+"""The placement for ranks that cannot share memory: ZeRO, on torch.distributed."""

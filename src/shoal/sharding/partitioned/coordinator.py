@@ -1,0 +1,343 @@
+"""Lets ranks that do different things make the same collectives. One serves all engines.
+
+Ranks go through *rounds*. In each, every rank posts a *request* on the host: the units whose
+weights it wants, and a bucket of gradients that it *offers*. Then all serve the union, in one
+order. A request is posted a block ahead of need and collected later, so agreeing ranks never wait
+for it. A rank with nothing to ask for keeps taking part in three places:
+
+- At the end of a forward or backward *pass*, while others are in one like it. So ranks that make
+  as many passes leave them in the same round, whatever their routes, and the user's own
+  collectives may follow.
+- In a call that all ranks make, until all have arrived.
+- At the end of its process or process group, if others may still need its weights.
+"""
+
+import atexit
+import enum
+import itertools
+import json
+import os
+import threading
+import warnings
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shoal.comm import endings
+from shoal.comm.channel import Channel
+from shoal.comm.peers import Peers
+from shoal.comm.team import Team
+from shoal.errors import RankFailure, ShoalError, describe_ranks
+from shoal.phases import phase
+from shoal.sharding.tensors import outside_modes
+
+WARN_AFTER = 60.0  # Seconds of waiting in a pass.
+
+_ADVICE = (
+    "A rank serves the others only inside the model's passes and the engine's calls. If ranks "
+    "have done different work, call engine.barrier() before a collective of your own."
+)
+
+
+class Doing(enum.IntEnum):
+    OTHER = 0
+    FORWARD = 1
+    BACKWARD = 2
+    AFTER_FORWARD = 3
+    AFTER_BACKWARD = 4
+    MEETING = 5
+
+
+_AFTER = {Doing.FORWARD: Doing.AFTER_FORWARD, Doing.BACKWARD: Doing.AFTER_BACKWARD}
+
+
+class Offer(NamedTuple):
+    engine: int
+    bucket: int
+    late: bool
+    turn: int
+    slots: int  # A bit for each slot of the bucket that has a gradient.
+
+
+class _Request(NamedTuple):
+    doing: int
+    wants: list[tuple[int, int]]  # By engine and unit.
+    offer: Offer | None
+    floors: dict[int, int]  # By engine, the lowest turn that the rank may still offer.
+    unneeded: list[int]  # The engines whose weights it will never want again.
+
+
+@dataclass
+class Transfer:
+    """Collectives under way, and what is to be done once they have ended."""
+
+    works: Sequence[Any]
+    then: Callable[[], None] | None = None
+
+    def wait(self) -> None:
+        works, then, self.works, self.then = self.works, self.then, (), None
+        for work in works:
+            work.wait()
+        if then:
+            then()
+
+
+class Weights(Protocol):
+    def serve(self, unit: int, wanted: bool) -> Transfer: ...
+    def forget(self) -> None: ...
+
+
+class Sums(Protocol):
+    turn: int
+
+    def is_early(self, offer: Offer) -> bool: ...
+    def serve(self, offers: Mapping[int, Offer], ours: Tensor | None) -> Transfer: ...
+    def move_floors(self, floors: list[int]) -> Transfer | None: ...
+
+
+class Coordinator:
+    def __init__(self, channel: Channel) -> None:
+        self._team, self._timeout = channel.team, channel.timeout
+        self._control = self._team.new_group(channel.timeout)
+        self.peers = Peers(channel)
+        self.weights: dict[int, Weights] = {}
+        self.sums: dict[int, Sums] = {}
+        self.unneeded: set[int] = set()
+        self._numbers = itertools.count()
+        self._request_bytes = 192
+        self._offers: deque[tuple[Offer, Tensor]] = deque()
+        self._posted: tuple[Any, Tensor, dict[int, Sums]] | None = None
+        self._transfers: deque[Transfer] = deque()
+        self._passes: list[Doing] = []
+        self._talked = self._offered = False  # In this pass, and since the last request.
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._has_left = self._is_idle = False
+        for group in self._team.groups:
+            group.before_shutdown = self.leave
+        self._team.on_arrival = self.settle
+        atexit.register(self.leave)  # Ahead of the end of the process groups.
+        endings.watch(self)
+
+    def admit(self, most_slots: int) -> int:
+        """A number for a new engine. All ranks call it, in a meeting."""
+        self._request_bytes += 48 + most_slots // 3
+        return next(self._numbers)
+
+    @property
+    def in_pass(self) -> bool:
+        return bool(self._passes)
+
+    @contextmanager
+    def guard(self, doing: str, timeout: float) -> Iterator[None]:
+        """Wraps all communication. A rank that fails in it is out of step for good."""
+        self._team.check()
+        if timeout != self._timeout:
+            self._timeout = timeout
+            for group in self._team.groups:
+                group.endpoint.maker.timeout = timeout
+        try:
+            with outside_modes(), phase("communication"):
+                yield
+        except RankFailure as failure:
+            self._team.lose(failure)
+            late = "did not arrive" in str(failure) and not self._is_idle
+            raise self._team.failure(f"{doing}. {_ADVICE[:-1]}" if late else doing) from None
+        except BaseException as error:
+            self._team.abort(error)
+            raise
+
+    def begin_pass(self, kind: Doing, talks: bool) -> None:
+        if not self.in_pass:
+            self._thread = threading.get_ident()
+        elif self._thread != threading.get_ident() and not in_backward():
+            error = ShoalError("Two threads are running partitioned models. Call them from one.")
+            self._team.abort(error)
+            raise error
+        self._talked = talks or (self.in_pass and self._talked)
+        self._passes.append(kind)
+
+    def end_pass(self, timeout: float, completed: bool = True) -> None:
+        if not self._passes:
+            return
+        kind = self._passes[0]
+        try:
+            if completed and self._talked and len(self._passes) == 1:
+                with self.guard(f"the end of a {kind.name.lower()} pass", timeout):
+                    self._serve_until(_AFTER[kind], lambda states: kind not in states)
+        finally:
+            self._passes.pop()
+
+    def ask(self, engine: int, units: Sequence[int]) -> None:
+        """Posts a request, which the next `collect` serves."""
+        self.collect()
+        self._post([(engine, unit) for unit in units])
+
+    def offer(self, offer: Offer, buffer: Tensor) -> None:
+        """Queues a bucket of gradients. The next requests carry it."""
+        self._offers.append((offer, buffer))
+
+    def hurry_offers(self) -> None:
+        """Makes rounds for the offers, unless requests for weights are carrying them off."""
+        if self._offered or len(self._offers) > 2:
+            self.collect()
+            while len(self._offers) > 1:
+                self._post([])
+                self.collect()
+            if self._offers:
+                self._post([])
+        else:
+            self._offered = True
+
+    def collect(self) -> list[int]:
+        """Serves the posted round, if there is one. Returns what each rank is doing."""
+        if not self._posted:
+            return []
+        (work, table, serving), self._posted = self._posted, None
+        with phase("waiting"):
+            self._await_requests(work)
+        requests = [_decode(row.tobytes()) for row in table.numpy()]
+        self.finish_transfers()  # So that no more than a round's buffers are ever under way.
+        self._serve_wants(requests)
+        self._serve_offers(requests, serving)
+        for engine in set.intersection(*(set(request.unneeded) for request in requests)):
+            self.weights.pop(engine)
+            self.unneeded.remove(engine)
+        return [request.doing for request in requests]
+
+    def finish_transfers(self) -> None:
+        while self._transfers:
+            self._transfers.popleft().wait()
+
+    def settle(self, call: str, timeout: float) -> None:
+        """Serves the others until all are here, and all that was offered has been added."""
+        with self.guard(call, timeout):
+            self._serve_until(Doing.MEETING, lambda states: set(states) == {Doing.MEETING})
+            self.finish_transfers()
+            self._passes.clear()  # Ctrl-C ends a forward pass without its hooks.
+            for weights in self.weights.values():
+                weights.forget()  # Ranks that hold other units would need other rounds.
+
+    def abort(self, error: BaseException) -> None:
+        self._team.abort(error)
+
+    def leave(self) -> None:
+        atexit.unregister(self.leave)
+        endings.forget(self)
+        _coordinators.pop(self._team, None)
+        has_left, self._has_left = self._has_left, True
+        if not has_left and os.getpid() == self._pid and self.weights and self._team.size > 1:
+            endings.leave_all_but([self._team, *(group.endpoint for group in self._team.groups)])
+            with suppress(ShoalError):
+                self.settle("its exit", self._timeout)
+
+    def _serve_until(self, doing: Doing, done: Callable[[list[int]], bool]) -> None:
+        self.collect()
+        while True:
+            self._post([], None if self._offers else doing)
+            busy = bool(self._offers)
+            if done(self.collect()) and not busy:
+                return
+
+    def _post(self, wants: list[tuple[int, int]], doing: Doing | None = None) -> None:
+        serving = dict(self.sums)  # The garbage collector may close an engine at any time.
+        self._offers = deque(entry for entry in self._offers if entry[0].engine in serving)
+        floors = {engine: sums.turn for engine, sums in serving.items()}
+        for offer, _ in self._offers:
+            floors[offer.engine] = min(offer.turn, floors[offer.engine])
+        doing = doing or (self._passes[0] if self._passes else Doing.OTHER)
+        first = self._offers[0][0] if self._offers else None
+        request = _Request(doing, wants, first, floors, sorted(self.unneeded))
+        text = _encode(request).ljust(self._request_bytes)
+        assert len(text) == self._request_bytes
+        table = torch.empty(self._team.size, len(text), dtype=torch.uint8, device="cpu")
+        ours = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        self._posted = self._control.all_gather_single(table, ours), table, serving
+        self._talked, self._offered, self._is_idle = True, False, doing is Doing.MEETING
+
+    def _await_requests(self, work: Any) -> None:
+        if self._timeout > WARN_AFTER and not self._is_idle:
+            with suppress(ShoalError):  # A failure is raised again below.
+                work.wait(timedelta(seconds=WARN_AFTER))
+            if not work.is_completed():
+                warnings.warn(
+                    f"Rank {self._team.rank} has waited {WARN_AFTER:g} s for the other ranks. "
+                    + _ADVICE,
+                    stacklevel=1,
+                )
+        work.wait()
+
+    def _serve_wants(self, requests: list[_Request]) -> None:
+        ours = requests[self._team.rank].wants
+        for engine, unit in dict.fromkeys(want for request in requests for want in request.wants):
+            wanted = (engine, unit) in ours
+            self._begin(self.weights[engine].serve(unit, wanted), wanted)
+
+    def _serve_offers(self, requests: list[_Request], serving: dict[int, Sums]) -> None:
+        offers = {rank: request.offer for rank, request in enumerate(requests) if request.offer}
+        for engine in {offer.engine for offer in offers.values()}:
+            if gone := [r for r, request in enumerate(requests) if engine not in request.floors]:
+                raise RankFailure(
+                    f"{describe_ranks(gone).capitalize()} closed an engine, or exited while others "
+                    "waited in it. Every rank must make the same calls.",
+                    gone,
+                )
+        for engine, sums in serving.items():
+            if all(engine in request.floors for request in requests):
+                self._begin(sums.move_floors([request.floors[engine] for request in requests]))
+        early = {rank for rank, offer in offers.items() if serving[offer.engine].is_early(offer)}
+        states = [request.doing for request in requests]
+        stuck = {Doing.MEETING, *(after for kind, after in _AFTER.items() if kind in states)}
+        waiting = {rank for rank, state in enumerate(states) if state in stuck}
+        if len(early | waiting) == len(requests):
+            early.clear()  # The turns that they wait for will not come until they have gone on.
+        alike: dict[tuple[int, int, bool], dict[int, Offer]] = defaultdict(dict)
+        for rank in sorted(offers.keys() - early):
+            alike[offers[rank][:3]][rank] = offers[rank]
+        for (engine, _, _), group in alike.items():
+            ours = self._offers.popleft()[1] if self._team.rank in group else None
+            self._begin(serving[engine].serve(group, ours), ours is not None)
+
+    def _begin(self, transfer: Transfer | None, ours: bool = True) -> None:
+        if transfer:
+            self._transfers.append(transfer)
+        if not ours:  # Each rank may ask for another unit, and there is no room for them all.
+            self.finish_transfers()
+
+
+_coordinators: weakref.WeakKeyDictionary[Team, Coordinator] = weakref.WeakKeyDictionary()
+
+
+def find_coordinator(channel: Channel) -> Coordinator:
+    """All ranks call it, in a meeting."""
+    if channel.team not in _coordinators:
+        _coordinators[channel.team] = Coordinator(channel)
+    return _coordinators[channel.team]
+
+
+def in_backward() -> bool:
+    """On a GPU, backward runs on a thread of autograd's."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def _encode(request: _Request) -> bytes:
+    doing, wants, offer, floors, unneeded = request
+    in_hex = offer and [*offer[:-1], hex(offer.slots)]  # Python limits the digits of a decimal.
+    return json.dumps([doing, wants, in_hex, floors, unneeded]).encode()
+
+
+def _decode(text: bytes) -> _Request:
+    doing, wants, offer, floors, unneeded = json.loads(text)
+    return _Request(
+        doing,
+        [(engine, unit) for engine, unit in wants],
+        offer and Offer._make([*offer[:-1], int(offer[-1], 16)]),
+        {int(engine): floor for engine, floor in floors.items()},
+        unneeded,
+    )

@@ -1,0 +1,204 @@
+"""The partitioned placement: ZeRO's stages 0 to 3, as settings of one implementation."""
+
+import functools
+import operator
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal import _native
+from shoal.comm.channel import Channel
+from shoal.optim.rule import Shard
+from shoal.sharding import heap
+from shoal.sharding.initial import Source
+from shoal.sharding.partitioned import buffers
+from shoal.sharding.partitioned.coordinator import Doing, find_coordinator
+from shoal.sharding.partitioned.ordered_sums import OrderedSums
+from shoal.sharding.partitioned.plan import Plan
+from shoal.sharding.partitioned.scattered_sums import LocalSums, ScatteredSums
+from shoal.sharding.partitioned.sharded_weights import ShardedWeights
+from shoal.sharding.partitioned.shards import Shards
+from shoal.sharding.partitioned.sums import NEVER, Sums
+from shoal.sharding.partitioned.unit_cache import UnitCache
+from shoal.sharding.partitioned.whole_weights import WholeWeights
+from shoal.sharding.placement import Fill, Gradient, Placement, Reduced, check_shapes
+from shoal.sharding.released import placeholder
+from shoal.sharding.saved import Offloader
+from shoal.sharding.tensors import replace_data
+from shoal.sharding.visits import Visitor, Visits
+
+
+class PartitionedPlacement(Placement):
+    def __init__(self, channel: Channel, plan: Plan, model: nn.Module, source: Source) -> None:
+        self._channel, self._plan = channel, plan
+        self._parameters = parameters = list(model.parameters())
+        self._coordinator = coordinator = find_coordinator(channel)
+        coordinator.peers.connect(plan.device, channel)
+        self._engine = coordinator.admit(max((len(b.slots) for b in plan.buckets), default=0))
+        self.spans, self.takes_repeats = plan.spans(), not plan.ordered
+        self.parts = plan.layout.parts(plan.rank)
+        wholes = {index: range(spec.size) for index, spec in enumerate(plan.layout.specs)}
+        self.kept = self.parts if plan.shards_weights else wholes
+
+        self._shards = Shards(plan, coordinator.peers)
+        self._weights: WholeWeights | ShardedWeights
+        visitors: list[Visitor] = [Offloader(plan.device)] if plan.offload.activations else []
+        if plan.shards_weights:
+            shared = coordinator, self._engine, channel.timeout
+            cache = UnitCache(plan, self._shards, *shared)
+            self._weights = ShardedWeights(plan, cache, parameters, *shared)
+            visitors.append(self._weights)
+        else:
+            self._weights = WholeWeights(plan, self._shards, parameters)
+        self._fill(source)
+        self._visits = Visits(model, visitors) if visitors else None
+        if self._visits and isinstance(self._weights, ShardedWeights):
+            self._weights.on_whole = self._visits.remove
+
+        kind = OrderedSums if plan.ordered else LocalSums if plan.sums_locally else ScatteredSums
+        self._sums: Sums = kind(plan, parameters, coordinator, channel, self._engine)
+        coordinator.sums[self._engine] = self._sums
+        self._stepped: list[int] = []
+        self._updates: dict[int, Shard | None] = {}
+        self._calls = self._steps = 0
+        self._keeps_heap = plan.device.type == "cpu" and any(b.role.updated for b in plan.buckets)
+        if self._keeps_heap:
+            heap.prepare_for_step(1)
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self._calls += 1
+        self._coordinator.begin_pass(Doing.BACKWARD, self._sums.begin_backward())
+        completed = False
+        try:
+            yield
+            self._sums.offer_all()
+            completed = True
+        finally:
+            self._coordinator.end_pass(self._channel.timeout, completed)
+
+    def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
+        self._channel.team.check()
+        self._sums.add(index, gradient, weight, late)
+
+    def advance(self, turn: int) -> None:
+        self._sums.advance(turn)
+
+    def gather_reports(self, report: Any) -> list[Any]:
+        self._sums.advance(NEVER)
+        self._coordinator.settle(self._channel.doing, self._channel.timeout)
+        ours = [report, hex(self._sums.arrived), self._calls]
+        reports, arrivals, calls = zip(*self._channel.gather(ours), strict=True)
+        arrived = functools.reduce(operator.or_, (int(bits, 16) for bits in arrivals))
+        self._stepped = [i for i, bit in enumerate(bin(arrived)[:1:-1]) if bit == "1"]
+        self._sums.expect_calls(max(calls))
+        return list(reports)
+
+    def discard(self) -> None:
+        self._sums.reset()
+        self._calls = 0
+
+    def reduce(self) -> Reduced:
+        with self._guard():
+            norm = self._sums.complete(self._stepped)
+            for index in set(self._stepped) - self._updates.keys():
+                self._updates[index] = self._cut_out(index)
+        return Reduced({i: shard for i in self._stepped if (shard := self._updates[i])}, norm)
+
+    def updating(self) -> AbstractContextManager[None]:
+        return self._weights.updating()
+
+    def end_step(self) -> None:
+        with self._guard():
+            self._shards.publish(sorted({self._plan.places[index][0] for index in self._stepped}))
+            self._weights.note_update(self._stepped)
+        self.discard()
+        self._steps += 1
+        if self._keeps_heap:
+            heap.prepare_for_step(self._steps + 1)
+
+    def check_intact(self) -> None:
+        if self._visits:
+            self._visits.unwind()
+        self._weights.check_intact()
+
+    def read_all(self) -> list[Tensor]:
+        copies: dict[int, Tensor] = {}
+        with self._guard():
+            for number, bucket in enumerate(self._plan.buckets):
+                whole = self._shards.read(number)
+                copies |= {s.index: s.shaped(whole).clone() for s in bucket.slots}
+        return [copies[index] for index in range(len(copies))]
+
+    def read_part(self, index: int) -> Tensor:
+        number, _, slot = self._plan.places[index]
+        return slot.within(
+            self._shards.own_shard(number), self._plan.shard(self._plan.buckets[number])
+        )
+
+    def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
+        for number in {self._plan.places[index][0] for index in mastered}:
+            if self._plan.buckets[number].has_masters:
+                self._shards.for_update(number)
+        try:
+            for index in indices:
+                self._shards.overwrite(index, fill)
+        finally:
+            self._weights.note_update(indices)
+
+    @contextmanager
+    def gathered(self, writable: bool, call: str) -> Iterator[None]:
+        with self._weights.gathered(writable):
+            yield
+            if writable:
+                with self._channel.call(call):
+                    with self._channel.together():
+                        check_shapes(self._parameters, self._plan.layout.specs)
+                    with self._guard():
+                        for number in range(len(self._plan.buckets)):
+                            self._shards.keep_edits(number, self._parameters)
+                self._weights.note_update(range(len(self._parameters)))
+
+    def memory_held(self) -> dict[str, int]:
+        on_device, on_host = self._plan.memory_needs()
+        return on_device | on_host
+
+    def make_whole(self) -> None:
+        self._weights.make_whole()
+
+    def close(self) -> None:
+        del self._coordinator.sums[self._engine], self._sums
+        self._updates.clear()
+        for arrays in self._shards.arrays:
+            arrays.weight = arrays.master = None
+        buffers.empty_pool()
+        if self._visits and not self._plan.shards_weights:
+            self._visits.remove()
+
+    def _fill(self, source: Source) -> None:
+        """Frees the old values as it goes, so that the model never exists twice."""
+        specs, host = self._plan.layout.specs, torch.device("cpu")
+        for index, parameter in enumerate(self._parameters):
+            parameter.grad = None
+            if self._plan.rank != 0 and source.is_rank_zeros(index):
+                replace_data(parameter, placeholder(specs[index].shape, parameter.dtype, host))
+        _native.release_freed_memory()
+        with self._guard():
+            self._shards.fill(source, self._weights.adopt)
+
+    def _cut_out(self, index: int) -> Shard | None:
+        number, _, slot = self._plan.places[index]
+        weights, masters = self._shards.for_update(number)  # Every rank makes a thawed master.
+        if index not in self.spans:
+            return None
+        updated = self._plan.updated(self._plan.buckets[number])
+        weight = slot.within(weights, updated)
+        master = weight if masters is weights else slot.within(masters, updated)
+        total = slot.within(self._sums.of_bucket(number), updated)
+        return Shard(self.spans[index].start, weight, master, total)
+
+    def _guard(self) -> AbstractContextManager[None]:
+        return self._coordinator.guard(self._channel.doing, self._channel.timeout)

@@ -1,0 +1,140 @@
+"""The weights and masters of the shared placement: one copy, which every rank maps.
+
+Only the engine writes to that copy. The model's parameters lie in a copy-on-write view of it, so
+an edit by the user, even through `.data`, stays on its rank and can be found, kept or dropped.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from shoal import _native
+from shoal.comm.channel import Channel
+from shoal.sharding.initial import Source
+from shoal.sharding.layout import Layout, Role
+from shoal.sharding.placement import check_shapes, undone_edit
+from shoal.sharding.shared.arena import Arena, trained_first
+from shoal.sharding.shared.private_view import PrivateView
+from shoal.sharding.tensors import have_same_bits, place_of, replace_data
+
+
+class SharedWeights:
+    def __init__(
+        self,
+        channel: Channel,
+        layout: Layout,
+        parameters: Sequence[nn.Parameter],
+        source: Source,
+    ) -> None:
+        self._channel, self._layout, self._parameters = channel, layout, parameters
+        self._indices = range(len(parameters))
+        self._arena = Arena(channel, layout.buckets, lambda bucket: bucket.dtype)
+        with_masters = trained_first(bucket for bucket in layout.buckets if bucket.has_masters)
+        self._master_arena = Arena(channel, with_masters, lambda bucket: bucket.master_dtype)
+        self.weights = [self._arena.array(index) for index in self._indices]
+        self.masters = list(self.weights)
+        self._open_view()
+        self._fill(source)
+
+    def wake(self, index: int, span: range | None) -> None:
+        """Gives a thawed parameter its master, of which this rank fills `span`."""
+        if index in self._master_arena and self.masters[index] is self.weights[index]:
+            self._master_arena.commit(index)
+            self.masters[index] = self._master_arena.array(index)
+            if span:
+                part = slice(span.start, span.stop)
+                self.masters[index][part] = self.weights[index][part]
+
+    def note_update(self, indices: Sequence[int]) -> None:
+        """We write behind autograd's back, and it must still refuse a graph of the old weights."""
+        torch.autograd.graph.increment_version([self._parameters[index] for index in indices])
+
+    def check_intact(self) -> None:
+        touched = self._touched()
+        edited = [index for index in touched if not self._has_shared_values(index)]
+        if touched:
+            self._restore()
+        if edited:
+            self.note_update(edited)
+            raise undone_edit(self._layout.specs[index].name for index in edited)
+
+    @contextmanager
+    def editing(self, call: str) -> Iterator[None]:
+        """Keeps rank 0's edits, unless the block raises."""
+        try:
+            yield
+            with self._channel.call(call):
+                with self._channel.together():
+                    check_shapes(self._parameters, self._layout.specs)
+                    for index in self._moved():
+                        # The user may hold the tensor that `.data` was, as a backup.
+                        self._views[index].copy_(self._views[index].clone())
+                if self._channel.rank == 0:
+                    self._keep_edits()
+                self._channel.barrier()
+        finally:
+            self._restore()
+            self.note_update(self._indices)
+
+    def _fill(self, source: Source) -> None:
+        """Goes a unit at a time, and frees the old values, so the model never exists twice."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        if self._channel.rank != 0:
+            self._bind(self._indices)
+            _native.release_freed_memory()
+        for unit in self._layout.units:
+            mastered = [b for b in unit.buckets if b.has_masters and b.role is Role.TRAINED]
+            with self._channel.together():
+                self._arena.commit_through(unit.buckets)
+                self._master_arena.commit_through(mastered)
+            for slot in (slot for bucket in mastered for slot in bucket.slots):
+                self.wake(slot.index, None)
+            for index in (slot.index for bucket in unit.buckets for slot in bucket.slots):
+                filler = 0 if source.is_rank_zeros(index) else index % self._channel.size
+                if filler == self._channel.rank:
+                    self.masters[index].copy_(source.read(index, range(len(self.masters[index]))))
+                    self.weights[index].copy_(self.masters[index])
+                self._bind([index])
+            _native.release_freed_memory()
+        self._channel.barrier()
+
+    def _open_view(self) -> None:
+        self._view = PrivateView(self._arena.segment)
+        self._views = [
+            self._arena.array(index, self._view.segment).view(spec.shape)
+            for index, spec in enumerate(self._layout.specs)
+        ]
+
+    def _bind(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            replace_data(self._parameters[index], self._views[index])
+
+    def _restore(self) -> None:
+        if self._moved():
+            self._open_view()  # The old one stays as it is, for whoever still has tensors in it.
+            self._bind(self._indices)
+        else:
+            self._view.drop_writes()
+
+    def _moved(self) -> list[int]:
+        return [
+            i for i in self._indices if place_of(self._parameters[i]) != place_of(self._views[i])
+        ]
+
+    def _touched(self) -> list[int]:
+        return sorted({*self._moved(), *self._view.written(self._views)})
+
+    def _has_shared_values(self, index: int) -> bool:
+        shape = self._layout.specs[index].shape
+        return have_same_bits(self._parameters[index], self.weights[index].view(shape))
+
+    def _keep_edits(self) -> None:
+        """Writes only the elements that changed, as the masters of the rest hold more bits."""
+        for index in self._touched():
+            edited, weight = self._parameters[index].detach().flatten(), self.weights[index]
+            if (master := self.masters[index]) is not weight:
+                master.copy_(torch.where(edited != weight, edited, master))
+            weight.copy_(edited)

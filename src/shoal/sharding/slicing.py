@@ -1,0 +1,62 @@
+"""Which part of a full tensor a rank computes with, when the model is split."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangular part of a full tensor."""
+
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """The local tensor is the `runs` of each dimension, joined. A fused weight has several."""
+
+    full_shape: tuple[int, ...]
+    runs: tuple[tuple[range, ...], ...]
+
+    @staticmethod
+    def whole(shape: tuple[int, ...]) -> "Slicing":
+        return Slicing(shape, tuple((range(size),) for size in shape))
+
+    def cut(self, dimension: int, runs: tuple[range, ...]) -> "Slicing":
+        return Slicing(self.full_shape, (*self.runs[:dimension], runs, *self.runs[dimension + 1 :]))
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(sum(map(len, runs)) for runs in self.runs)
+
+    def boxes(self) -> Iterator[tuple[Box, Box]]:
+        """Each in the full tensor, and in the local one."""
+        placed = [
+            zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False)
+            for runs in self.runs
+        ]
+        for sides in itertools.product(*placed):
+            shape = tuple(len(run) for run, _ in sides)
+            full, local = tuple(run.start for run, _ in sides), tuple(at for _, at in sides)
+            yield Box(full, shape), Box(local, shape)
+
+    def take(self, full: Tensor, first: int = 0) -> Tensor:
+        """The local part, of the dimensions from `first` on. It may be a view."""
+        for dimension, runs in list(enumerate(self.runs))[first:]:
+            parts = [full.narrow(dimension, run.start, len(run)) for run in runs]
+            full = parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
+        return full
+
+    def put(self, local: Tensor, full: Tensor) -> None:
+        for outer, inner in self.boxes():
+            full[_index(outer)] = local[_index(inner)]
+
+
+def _index(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(box.offset, box.shape, strict=True))

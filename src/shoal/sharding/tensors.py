@@ -1,0 +1,89 @@
+"""What the placements need to do to a tensor's memory, and to know of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """The user's modes and transforms must neither see our buffers nor mark them."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+    ):
+        yield
+
+
+def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
+    """Gives a parameter other memory. It stays the same object, which the optimizer knows."""
+    if not parameter.is_meta and not data.is_meta:
+        parameter.data = data
+        return
+    replacement = nn.Parameter(data, parameter.requires_grad)
+    replacement.__class__ = type(parameter)
+    vars(replacement).update(vars(parameter))
+    hooks = parameter._backward_hooks
+    torch.utils.swap_tensors(parameter, replacement)
+    if hooks:
+        parameter._backward_hooks = hooks
+
+
+def place_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.permute(tensor.dim_order()).is_contiguous()
+
+
+def is_held_elsewhere(tensor: Tensor) -> bool:
+    """Whether any other tensor uses its storage."""
+    # The two users that are always there are the tensor and the storage's Python object.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    return not first.numel() or torch.equal(
+        *(tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in (first, second))
+    )
+
+
+def checksum(blocks: Tensor) -> Tensor:
+    """Of flat, whole blocks. It stays on the device, so taking it does not wait for a GPU."""
+    return (blocks.view(torch.int64) if len(blocks) else blocks.long()).sum()
+
+
+def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A value that no initialiser leaves, so that one which misses a tensor is found out."""
+    return torch.full(shape, _blank_value(dtype), dtype=dtype, device="cpu")
+
+
+def is_blank(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((tensor == _blank_value(tensor.dtype)).all())
+
+
+def _blank_value(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point or dtype.is_complex:
+        return float("nan")
+    return False if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Afterwards each module has its own mode again."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

@@ -1,0 +1,1 @@
+"""What this host offers, and what is installed on it. Nothing here imports torch."""

@@ -1,0 +1,96 @@
+"""Brings each rank's report to the first. It needs no torch, which may be what is broken."""
+
+import hashlib
+import json
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+from shoal.errors import ConfigError
+from shoal.stack.doctor.comparison import LARGEST_REPORT, parse_report
+from shoal.stack.doctor.report import Report
+from shoal.stack.interfaces import listen
+from shoal.stack.schedulers import find_task
+
+PATIENCE = 60.0
+_PORTS = 8  # The job's own port is the launcher's, so the first free one after it serves.
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int
+    size: int
+    host: str
+    port: int
+
+    @property
+    def ports(self) -> range:
+        first = self.port + 1 if self.port + _PORTS < 1 << 16 else self.port - _PORTS
+        return range(first, first + _PORTS)
+
+    @property
+    def greeting(self) -> bytes:
+        """The first rank speaks first, so that no report goes to a stranger."""
+        return hashlib.sha256(f"shoal doctor {self.size} {self.port}".encode()).digest()
+
+
+def find_job(environment: Mapping[str, str] = os.environ) -> Job | None:
+    """None unless a launcher has started this process as one of several."""
+    names = ("RANK", "WORLD_SIZE", "MASTER_PORT")
+    numbers = [environment.get(name, "") for name in names]
+    if all(re.fullmatch("[0-9]{1,6}", each) for each in numbers) and "MASTER_ADDR" in environment:
+        rank, size, port = map(int, numbers)
+        return Job(rank, size, environment["MASTER_ADDR"], port) if size > 1 else None
+    task = find_task(environment)
+    return Job(task.rank, task.size, *task.meeting_point()) if task else None
+
+
+@contextmanager
+def collect(job: Job, own: Report) -> Iterator[dict[int, Report]]:
+    """On rank 0: the reports that came in time. The others wait until the block ends."""
+    reports, deadline = {0: own}, time.monotonic() + PATIENCE
+    with ExitStack() as connections:
+        listener = connections.enter_context(_listen(job))
+        while len(reports) < job.size and (left := deadline - time.monotonic()) > 0:
+            listener.settimeout(left)
+            with suppress(OSError, ValueError):
+                peer = connections.enter_context(listener.accept()[0])
+                peer.settimeout(min(left, 10))
+                peer.sendall(job.greeting)
+                with peer.makefile("rb") as stream:
+                    rank, _, text = stream.readline(LARGEST_REPORT).partition(b" ")
+                if 0 < int(rank) < job.size:
+                    reports[int(rank)] = parse_report(text)
+        yield dict(sorted(reports.items()))
+
+
+def hand_in(job: Job, report: Report) -> None:
+    """Returns once rank 0 has printed, as a launcher may end the job when one rank ends."""
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        for port in job.ports:
+            with suppress(OSError), socket.create_connection((job.host, port), 2) as peer:
+                if peer.recv(len(job.greeting), socket.MSG_WAITALL) == job.greeting:
+                    peer.settimeout(2 * PATIENCE)
+                    peer.sendall(f"{job.rank} {json.dumps(report.as_json())}\n".encode())
+                    peer.recv(1)
+                    return
+        time.sleep(0.2)
+    raise ConfigError(
+        f"Rank {job.rank} could not reach rank 0 at {job.host}, ports {job.ports[0]} to "
+        f"{job.ports[-1]}, in {PATIENCE:g} s. Open them in the firewall, or run "
+        "`shoal doctor --json` on each host and compare with --diff."
+    )
+
+
+def _listen(job: Job) -> socket.socket:
+    for port in job.ports:
+        try:
+            return listen(job.host, port)
+        except OSError as error:
+            reason = error.strerror
+    raise ConfigError(f"Rank 0 cannot listen at {job.host}:{job.ports[0]} or after it: {reason}.")

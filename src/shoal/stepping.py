@@ -1,0 +1,140 @@
+"""The step: the ranks agree that it is sound, complete the gradient, and update."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shoal.checkpoint.run import Run
+from shoal.comm.channel import encode_problem
+from shoal.comm.values import exact_sum
+from shoal.config import Config
+from shoal.data.position import note_step
+from shoal.errors import MismatchError, ShoalError, describe_by_rank
+from shoal.optim.optimizers import digest
+from shoal.optim.rule import Shard
+from shoal.parallel.split import Split
+from shoal.phases import phase
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepStats:
+    """What one step did. It is the same on every rank."""
+
+    step: int  # How many steps have been taken, with this one.
+    loss: float  # Reduced as the gradient is. NaN if no rank called backward.
+    grad_norm: float  # Before clipping.
+    lr: float  # What the first parameter group used in this step.
+    skipped: bool  # The gradient was not finite, so weights and schedule stayed as they were.
+    loss_scale: float  # What the losses were multiplied by for fp16's sake, or else 1.
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A step's gradient, to which no more can be added."""
+
+    shards: dict[int, Shard]  # Of the sum, which has yet to be divided.
+    divisor: float
+    norm: float
+    loss: float
+
+
+class Stepper:
+    def __init__(self, run: Run, config: Config, split: Split | None, ordered: bool) -> None:
+        self._run, self._split, self._ordered = run, split, ordered
+        self._takes_mean = config.reduce == "mean"
+        self.count = 0
+
+    def settle(self) -> Settled:
+        """All ranks call it. Until the step, it gives the same again."""
+        gradients = self._run.model.gradients
+        if not gradients.settled:
+            terms = self._gather_terms()
+            reduced = self._run.model.placement.reduce()
+            if self._split and self._run.channel.inner:
+                parts = self._run.model.placement.parts
+                norm = self._split.combine(reduced.shards, parts, exact=self._ordered)
+                reduced = replace(reduced, norm=norm)
+            divisor = (
+                exact_sum(weight for weight, _ in terms) if terms and self._takes_mean else 1.0
+            )
+            loss = exact_sum(weight * loss for weight, loss in terms) if terms else math.nan
+            gradients.settled = Settled(
+                reduced.shards, divisor, reduced.norm / divisor, loss / divisor
+            )
+        settled: Settled = gradients.settled
+        return settled
+
+    def update(self, clip_norm: float | None) -> StepStats:
+        """All ranks call it, and then `conclude`."""
+        model, optimizers = self._run.model, self._run.optimizers
+        with phase("communication"):
+            settled = self.settle()
+        model.gradients.settled, skipped = None, not math.isfinite(settled.norm)
+        rate = optimizers.learning_rate()
+        if not skipped:
+            # As torch's clip_grad_norm_ has it.
+            clip = min(1.0, (clip_norm or math.inf) / (settled.norm + 1e-6))
+            shards = {model.parameters[index]: shard for index, shard in settled.shards.items()}
+            with model.placement.updating():
+                optimizers.update(shards, clip / settled.divisor)
+        with phase("communication"):
+            model.placement.end_step()
+            model.share_statistics()
+        self.count += 1
+        return StepStats(
+            step=self.count,
+            loss=settled.loss,
+            grad_norm=settled.norm,
+            lr=rate,
+            skipped=skipped,
+            loss_scale=self._run.loss_scale.value,
+        )
+
+    def conclude(self, stats: StepStats, schedule: dict[str, Any]) -> None:
+        """The part of a step that needs no other rank. `schedule` goes to the schedulers."""
+        note_step()
+        is_routine = self._run.loss_scale.update(overflowed=stats.skipped)
+        if not stats.skipped:
+            self._run.optimizers.advance_schedules(schedule)
+        elif self._run.channel.rank == 0 and not is_routine:
+            warnings.warn("A step was skipped, as its gradient is not finite.", stacklevel=4)
+
+    def _gather_terms(self) -> list[tuple[float, float]]:
+        """All ranks' weights and losses. If any rank refuses the step, all drop it and raise."""
+        sharded, channel, optimizers = self._run.model, self._run.channel, self._run.optimizers
+        problem = None
+        try:
+            sharded.check_intact()
+            sharded.gradients.check_sound()
+            optimizers.check_unchanged()
+        except ShoalError as error:
+            problem = error
+        sharded.gradients.end_turn()
+        settings = optimizers.settings()
+        own_terms = [(weight, loss.item()) for weight, loss in sharded.gradients.terms]
+        report = [encode_problem(problem), digest(settings), self._run.position.latest, own_terms]
+        sharded.gradients.clear()
+        reports = sharded.placement.gather_reports(report)
+        problems, digests, batches, terms = zip(
+            *(channel.gather(report) if channel.inner else reports), strict=True
+        )
+        if self._split and not any(problems):
+            try:
+                self._split.check_partners(terms)
+            except MismatchError:
+                sharded.placement.discard()
+                raise
+            terms = terms[:: self._split.mesh.partners.size]
+
+        if any(problems) or len(set(digests)) > 1 or len(set(batches) - {""}) > 1:
+            sharded.placement.discard()
+            channel.raise_any(problems, problem)
+            channel.require_same(
+                settings, "hyperparameters", "Change them, and step schedulers, on every rank."
+            )
+            raise MismatchError(
+                f"The ranks are at different batches:\n{describe_by_rank(batches)}\n"
+                "Every rank must call batches() alike, with the whole dataset."
+            )
+        return [term for ranks_terms in terms for term in ranks_terms]

@@ -1,0 +1,140 @@
+"""Torchrun's agent, changed to give ranks the time to report a failure, or to save."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+
+from shoal.tasks import rank_main
+from shoal.tasks.outcome import Outcome, explain_failure
+from shoal.tasks.rank_main import Report
+from shoal.tasks.rendezvous import Rendezvous
+from shoal.tasks.rounds import Rounds
+
+_GRACE_SECONDS = 3.0  # After a failure, for the other ranks to hear of it and clean up.
+_STOP_SECONDS = 600.0  # After SIGTERM.
+_POLL_SECONDS = 0.05
+
+
+class Agent(LocalElasticAgent):
+    def __init__(self, ranks: int, folder: Path, rendezvous: Rendezvous) -> None:
+        self._rounds = Rounds(rendezvous, _say)
+        spec = WorkerSpec(
+            role="shoal",
+            local_world_size=ranks,
+            rdzv_handler=self._rounds,
+            entrypoint=sys.executable,
+            args=("-P", "-m", rank_main.__name__, str(folder)),
+            max_restarts=rendezvous.restarts,
+            monitor_interval=_POLL_SECONDS,
+        )
+        super().__init__(spec, DefaultLogsSpecs(log_dir=str(folder / "logs")))
+        self._folder = folder
+        self.exit_codes: dict[int, int] = {}  # Of the ranks that ended by themselves.
+        self._patience = _STOP_SECONDS
+
+    def explain(self) -> Outcome:
+        return explain_failure(self.exit_codes, self.reports())
+
+    def reports(self) -> dict[int, Report]:
+        ranks = (worker.global_rank for worker in self.get_worker_group().workers)
+        return {rank: report for rank in ranks if (report := Report.read(self._folder, rank))}
+
+    def suspend(self, *_: object) -> None:
+        """Passes on Ctrl-Z. The ranks are in sessions of their own, out of the terminal's reach."""
+        self.signal_ranks(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        self.signal_ranks(signal.SIGCONT)
+
+    def signal_ranks(self, number: signal.Signals) -> None:
+        for worker in self.get_worker_group().workers:
+            if worker.id is not None:
+                with suppress(ProcessLookupError):
+                    os.killpg(worker.id, number)
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        # Torchrun would end the others at once, before they could raise RankFailure.
+        self._note_exits()
+        # A rank that has raised may never exit, if one of its threads does not.
+        has_failed = any(self.exit_codes.values()) or self.reports()
+        if has_failed or (self._remaining_restarts and self._rounds.has_ended_elsewhere()):
+            self._wait_for_ranks()
+            ended_by_themselves = dict(self.exit_codes)
+            self.signal_ranks(signal.SIGTERM)
+            self.signal_ranks(signal.SIGCONT)
+            self._wait_for_ranks()
+            self.signal_ranks(signal.SIGKILL)
+            self.exit_codes = ended_by_themselves
+            return RunResult(state=WorkerState.FAILED)
+        if len(self.exit_codes) < len(worker_group.workers):
+            return RunResult(state=worker_group.state)
+        result: RunResult = super()._monitor_workers(worker_group)
+        return result
+
+    def _rendezvous(self, worker_group: WorkerGroup) -> None:
+        super()._rendezvous(worker_group)
+        # A spare has missed some.
+        self._remaining_restarts = worker_group.spec.max_restarts - self._rounds.number
+
+    def _restart_workers(self, worker_group: WorkerGroup) -> None:
+        count = f"{self._rounds.number + 1} of {worker_group.spec.max_restarts}"
+        _say(f"{self.explain().explanation}\nshoal: Restarting ({count}).")
+        super()._restart_workers(worker_group)
+
+    def _stop_workers(self, worker_group: WorkerGroup, *_: object, **__: object) -> None:
+        super()._shutdown()
+        for worker in worker_group.workers:
+            worker.id = None  # Another process may get it.
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        self.exit_codes = {}
+        Report.clear(self._folder)
+        pids: dict[int, Any] = super()._start_workers(worker_group)
+        return pids
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, *_: Any, **__: Any) -> None:
+        """Torchrun's 30 s are too few for a last save. Any other signal ends the wait."""
+        patience, self._patience = self._patience, _GRACE_SECONDS
+        if self._pcontext and death_sig == signal.SIGTERM:
+            previous_handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            try:
+                self._pcontext.close(death_sig, int(patience))
+            finally:
+                signal.signal(signal.SIGTERM, previous_handler)
+        super()._shutdown(death_sig)
+
+    def _exit_barrier(self) -> None:
+        """Ranks need the store only to begin, so no host need wait for another to end."""
+
+    def _wait_for_ranks(self) -> None:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while len(self.exit_codes) < len(self.get_worker_group().workers):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(_POLL_SECONDS)
+            self._note_exits()
+
+    def _note_exits(self) -> None:
+        for worker in self.get_worker_group().workers:
+            if worker.global_rank not in self.exit_codes:
+                # WNOWAIT leaves the process for torchrun to reap.
+                ending = os.waitid(os.P_PID, worker.id, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                if ending:
+                    sign = 1 if ending.si_code == os.CLD_EXITED else -1
+                    self.exit_codes[worker.global_rank] = sign * ending.si_status
+
+
+def _say(news: str) -> None:
+    print(f"shoal: {news}", file=sys.stderr)

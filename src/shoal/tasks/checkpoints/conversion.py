@@ -1,0 +1,162 @@
+"""Exports a checkpoint as a Hugging Face folder or for DCP, a tensor at a time."""
+
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.checkpoint import model_folder
+from shoal.checkpoint.commit import sync_folder
+from shoal.checkpoint.finding import open_save
+from shoal.checkpoint.hugging_face import lora_names
+from shoal.checkpoint.snapshot import Snapshot, plain_name
+from shoal.checkpoint.stored import Stored
+from shoal.checkpoint.tensor_files import Part
+from shoal.checkpoint.values import name_dtype
+from shoal.errors import CheckpointError, describe_names
+from shoal.sharding.weight_files import bare_name
+from shoal.tasks.checkpoints.inspection import require_save
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_CONFIGS = ("config.json", "generation_config.json")
+
+
+def export(source: Path, target: Path, step: int | None, dtype: str | None, as_dcp: bool) -> int:
+    """Returns the step."""
+    with open_save(require_save(source, step), step) as snapshot:
+        taken = ("*.distcp", ".metadata") if as_dcp else (model_folder.PATTERN,)
+        with _staged(target, taken) as folder, snapshot.files.parsing(""):
+            snapshot.check_files(0, 1)
+            if snapshot.left_out:
+                warnings.warn(
+                    f"The save has no frozen weights, such as {snapshot.left_out[0]!r}, and so "
+                    "neither has the export.",
+                    stacklevel=1,
+                )
+            cast = partial(_choose_dtype, snapshot, DTYPES[dtype] if dtype else None)
+            if as_dcp:
+                from shoal.tasks.checkpoints.dcp_writing import write_dcp  # It is slow to import.
+
+                write_dcp(snapshot, folder, cast, convert)
+            else:
+                _write_hugging_face(snapshot, folder, cast, target)
+        return snapshot.step
+
+
+def convert(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+    converted = values.to(dtype)
+    if converted is not values and (converted.isinf() & values.isfinite()).any():
+        raise CheckpointError(f"{name!r} has values too large for {dtype}. Choose another --dtype.")
+    return converted
+
+
+def _choose_dtype(snapshot: Snapshot, asked: torch.dtype | None, name: str) -> torch.dtype:
+    """Buffers keep theirs, as they do in training."""
+    own: torch.dtype = snapshot.model[name].dtype
+    is_cast = own.is_floating_point and own.itemsize > 1 and name not in snapshot.buffers
+    return asked if asked and is_cast else own
+
+
+def _write_hugging_face(
+    snapshot: Snapshot, folder: Path, cast: Callable[[str], torch.dtype], target: Path
+) -> None:
+    tensors = {name: value for name, value in snapshot.model.items() if isinstance(value, Stored)}
+    if not tensors:
+        raise CheckpointError(f"{snapshot.files.folder} holds no weights.")
+    if others := snapshot.model.keys() - tensors.keys():
+        warnings.warn(f"Left out, as they are no tensors: {describe_names(others)}.", stacklevel=1)
+    readers: dict[str, Callable[[], Iterable[Tensor]]] = {
+        name: tensor.windows for name, tensor in model_folder.untied(tensors).items()
+    }
+    configs, rename = snapshot.hugging_face.get("files", {}), plain_name
+    if (layers := snapshot.hugging_face.get("lora")) is not None:
+        if _can_merge(layers, tensors):
+            rename = bare_name
+            for layer, how in layers.items():
+                base, down, up = lora_names(layer)
+                readers[base] = partial(_merge, tensors[base], tensors[down], tensors[up], **how)
+                del readers[down], readers[up]
+        else:
+            configs = {}
+            warnings.warn(
+                "The adapter is not plain LoRA, so it is not merged, and the names are PEFT's. "
+                "Build the PEFT model, and give this folder to Engine(init=...).",
+                stacklevel=1,
+            )
+    elif not configs and not (target / _CONFIGS[0]).exists():
+        warnings.warn(
+            "The checkpoint has no config.json. For from_pretrained, copy the model's beside the "
+            "weights.",
+            stacklevel=1,
+        )
+
+    def chunks(name: str) -> Iterator[Tensor]:
+        return (convert(name, values, cast(name)) for values in readers[name]())
+
+    parts = [
+        Part(rename(n), cast(n), tensors[n].shape, range(tensors[n].size), partial(chunks, n))
+        for n in readers
+    ]
+    model_folder.write_model(folder, parts)
+    sizes = Counter[str]()
+    for part in parts:
+        sizes[name_dtype(part.dtype)] += len(part.run) * part.dtype.is_floating_point
+    for name in (name for name in _CONFIGS if name in configs):
+        contents = json.loads(configs[name])
+        if (target / name).exists():
+            warnings.warn(f"{target / name} was there already, and stays.", stacklevel=1)
+            continue
+        contents |= {"dtype": sizes.most_common(1)[0][0]} if name == _CONFIGS[0] else {}
+        (folder / name).write_text(json.dumps(contents, indent=2))
+
+
+def _can_merge(layers: dict[str, Any], tensors: dict[str, Stored]) -> bool:
+    uses = Counter(map(id, tensors.values()))
+    merged = {name for layer in layers for name in lora_names(layer)}
+    rest = tensors.keys() - merged
+    return (
+        bool(layers)
+        and all(name in tensors and uses[id(tensors[name])] == 1 for name in merged)
+        and not any(".lora_" in name or "default" in name.split(".") for name in rest)
+    )
+
+
+def _merge(base: Stored, down: Stored, up: Stored, scale: float, transposed: bool) -> list[Tensor]:
+    change = up.read().float() @ down.read().float() * scale
+    return [(base.read() + (change.T if transposed else change)).contiguous().view(-1)]
+
+
+@contextmanager
+def _staged(target: Path, taken: Iterable[str]) -> Iterator[Path]:
+    """A folder whose files go to `target` once all are written."""
+    if found := next((path for pattern in taken for path in target.glob(pattern)), None):
+        raise CheckpointError(f"{found} would be replaced. Remove it, or export to another folder.")
+    is_new = not target.exists()
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=target))
+        try:
+            yield folder
+            # What a reader opens first comes last.
+            for name in sorted(os.listdir(folder), key=lambda n: n.endswith(("json", "metadata"))):
+                (folder / name).rename(target / name)
+            sync_folder(target)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                if is_new:
+                    target.rmdir()  # If it is still empty.
+    except OSError as error:
+        reason = "it is a file" if target.is_file() else error.strerror
+        raise CheckpointError(f"Cannot write to {target}: {reason}.") from None

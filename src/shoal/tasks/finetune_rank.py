@@ -1,0 +1,187 @@
+"""One rank of `shoal train`. Its argument is the folder that `finetune` prepared."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from shoal.compat.config import building, translation
+from shoal.compat.config.settings import Settings
+from shoal.compat.driver import scale_losses
+from shoal.config import Config
+from shoal.engine import Engine, StepStats
+from shoal.errors import ShoalError
+from shoal.optim.loss_scale import ScaleRules
+from shoal.tasks import pretrained
+from shoal.tasks.export import export, export_save
+from shoal.tasks.notes import show_warnings_as_notes
+from shoal.tasks.output import Output
+from shoal.tasks.progress import Recorder, recording
+from shoal.tasks.recipe import Recipe
+from shoal.tasks.resuming import Saves
+from shoal.tasks.samples import SavedSamples, collate, count_targets
+
+_AXES = ("tensor", "sequence", "expert")
+
+
+def main(folder: Path) -> None:
+    recipe, leads = Recipe.read(folder), os.environ["RANK"] == "0"
+    training, held_out = SavedSamples(folder / "training"), SavedSamples(folder / "held-out")
+    steps, output = recipe.count_steps(len(training)), Output(recipe.output)
+
+    show_warnings_as_notes()
+    torch.manual_seed(recipe.seed)
+    model = pretrained.build_model(recipe, with_weights=leads)
+    optimizer = make_optimizer(model, recipe)
+    scheduler = make_scheduler(optimizer, recipe, steps)
+    engine = Engine(model, optimizer, make_config(recipe), scheduler=scheduler, init=recipe.weights)
+    scale_losses(engine, _scale_rules(recipe))
+
+    saves = Saves(engine, output.checkpoints, recipe)
+    metrics = output.metrics_file(resumes=engine.step_count > 0)
+    board = output.tensorboard_folder(saves.memo["began"]) if recipe.tensorboard else None
+    if leads and engine.step_count:
+        print(f"Going on from step {engine.step_count}, which is saved in {output.checkpoints}")
+    with (
+        recording(engine.step_count, steps, metrics, board) if leads else nullcontext() as recorder
+    ):
+        _train(engine, model, recipe, training, held_out, recorder, saves)
+    if engine.step_count < steps:
+        if os.environ["LOCAL_RANK"] == "0":
+            print(f"Saved step {engine.step_count}. The same command goes on from there.")
+        sys.exit(128 + signal.SIGTERM)
+    if is_split := recipe.tensor_parallel * recipe.expert_parallel > 1:
+        saves.save()  # No rank has a whole tensor, but the checkpoint does.
+    if leads:  # The others serve their shards until this rank has ended.
+        try:
+            if is_split:
+                export_save(model, output.checkpoints, output.staging, recipe.precision)
+            elif recipe.weights:
+                export(model, output.staging)
+            else:
+                engine.close()
+                pretrained.save_model(model, recipe, output.staging)
+            output.publish(metrics)
+        except (OSError, SafetensorError) as error:
+            raise ShoalError(f"Cannot save the model in {output.folder}: {error}") from None
+
+
+def make_config(recipe: Recipe) -> Config:
+    config = Config(timeout=recipe.timeout)
+    if recipe.config is not None:
+        on_gpu = translation.has_gpu()
+        config = translation.engine_config(Settings(recipe.config), on_gpu, recipe.timeout)
+    degrees = {f"{axis}_parallel": getattr(recipe, f"{axis}_parallel") for axis in _AXES}
+    return replace(
+        config, **degrees, precision=recipe.precision, clip_norm=recipe.clip_norm, seed=recipe.seed
+    )
+
+
+def make_optimizer(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if building.has(settings := Settings(recipe.config or {}), "optimizer"):
+        return building.build_optimizer(settings, model, trained)
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=recipe.learning_rate)
+
+
+def make_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, steps: int) -> Any:
+    if building.has(settings := Settings(recipe.config or {}), "scheduler"):
+        return building.build_scheduler(settings, optimizer)
+    return torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: recipe.rate_factor(done, steps)
+    )
+
+
+def _scale_rules(recipe: Recipe) -> ScaleRules:
+    is_configured = recipe.config is not None and recipe.precision == "fp16"
+    return translation.scale_rules(Settings(recipe.config)) if is_configured else ScaleRules()
+
+
+def _train(
+    engine: Engine,
+    model: Any,
+    recipe: Recipe,
+    training: SavedSamples,
+    held_out: SavedSamples,
+    recorder: Recorder | None,
+    saves: Saves,
+) -> None:
+    steps = recipe.count_steps(len(training))
+    eval_every = recipe.eval_every or -(-steps // 4)
+    if held_out and not engine.step_count:
+        first_loss = _evaluate(engine, model, held_out, recipe)
+        if recorder:
+            recorder.record_start(first_loss)
+    batches = engine.batches(
+        training, recipe.batch_size, recipe.micro_batch_size, epochs=None, collate_fn=collate
+    )
+    for stats, all_tokens, seconds in _take_steps(engine, model, batches, steps, recipe):
+        due = held_out and (stats.step % eval_every == 0 or stats.step == steps)
+        eval_loss = _evaluate(engine, model, held_out, recipe) if due else None
+        if recorder:
+            recorder.record_step(stats, all_tokens, seconds, eval_loss)
+        skipped_in_a_row = saves.memo["skipped in a row"] + 1 if stats.skipped else 0
+        saves.memo["skipped in a row"] = skipped_in_a_row
+        gives_up = skipped_in_a_row >= 3 or (stats.skipped and stats.step == steps)
+        # While fp16's loss scale can still come down, a skipped step is routine.
+        if skipped_in_a_row == steps or (
+            gives_up and stats.loss_scale <= _scale_rules(recipe).least
+        ):
+            raise ShoalError(
+                f"Training diverged: the gradient of step {stats.step} is not finite. No model "
+                "was saved. Try a lower --lr."
+            )
+        if stats.step < steps and saves.after_step():
+            return
+
+
+def _take_steps(
+    engine: Engine, model: Any, batches: Iterator[Any], steps: int, recipe: Recipe
+) -> Iterator[tuple[StepStats, float, float]]:
+    """With each step's tokens and seconds."""
+
+    def take_step() -> tuple[StepStats, float, float]:
+        started, tokens = time.perf_counter(), 0
+        for batch in next(batches):
+            engine.backward(model(**batch, use_cache=False).loss, weight=count_targets(batch))
+            tokens += batch["input_ids"].numel()
+        return engine.step(), engine.all_reduce(tokens), time.perf_counter() - started
+
+    # The first two steps also make the optimizer's state, and grow the heap.
+    profiled = min(engine.step_count + 2, steps - 1) if recipe.profile else None
+    while engine.step_count < steps:
+        if engine.step_count != profiled:
+            yield take_step()
+            continue
+        with engine.profile(folder := Output(recipe.output).profile) as profile:
+            step = take_step()
+        if engine.rank == 0:
+            print(f"\n{profile}\n\nThe page and the trace are in {folder}.\n")
+        yield step
+
+
+def _evaluate(engine: Engine, model: Any, samples: SavedSamples, recipe: Recipe) -> float:
+    total, targets = 0.0, 0
+    model.eval()
+    with torch.no_grad():
+        for batch in engine.eval_batches(samples, recipe.micro_batch_size, collate_fn=collate):
+            total += model(**batch, use_cache=False).loss.item() * count_targets(batch)
+            targets += count_targets(batch)
+    model.train()
+    return engine.all_reduce(total) / engine.all_reduce(targets)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,99 @@
+"""Shows and records a run as it goes: a progress bar, `metrics.jsonl` and TensorBoard."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from shoal.engine import StepStats
+
+_LOG_SECONDS = 10  # Between lines, where there is no terminal to draw a bar on.
+
+
+class Recorder:
+    def __init__(self, first: int, steps: int, metrics: TextIO, bar: Progress, board: Any) -> None:
+        self._first, self._steps = first, steps
+        self._metrics, self._bar, self._board = metrics, bar, board
+        self._task = bar.add_task("", total=steps, completed=first)
+        self._started, self._logged = time.monotonic(), -math.inf
+        self._for_next_line: dict[str, float] = {}
+
+    def record_start(self, eval_loss: float) -> None:
+        self._bar.console.print(f"before training: held-out loss {eval_loss:.4f}")
+        self._for_next_line = {"initial_eval_loss": eval_loss}
+        self._started = time.monotonic()
+        if self._board:
+            self._board.add_scalar("eval_loss", eval_loss, 0)
+
+    def record_step(
+        self, stats: StepStats, tokens: float, seconds: float, eval_loss: float | None
+    ) -> None:
+        scalars = {
+            "loss": stats.loss,
+            "grad_norm": stats.grad_norm,
+            "lr": stats.lr,
+            "tokens_per_second": tokens / seconds,
+            **({} if eval_loss is None else {"eval_loss": eval_loss}),
+        }
+        # JSON has no NaN.
+        line = {
+            k: v if math.isfinite(v) else None for k, v in (scalars | self._for_next_line).items()
+        }
+        self._for_next_line = {}
+        print(
+            json.dumps({"step": stats.step, **line, "skipped": stats.skipped}), file=self._metrics
+        )
+        for name, value in scalars.items() if self._board else ():
+            self._board.add_scalar(name, value, stats.step)
+
+        now = time.monotonic()
+        pace = (now - self._started) / (stats.step - self._first)
+        left = timedelta(seconds=round(pace * (self._steps - stats.step)))
+        status = f"loss {stats.loss:.3f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=stats.step, description=status)
+        where = f"step {stats.step}/{self._steps}"
+        if self._bar.disable and (now - self._logged > _LOG_SECONDS or stats.step == self._steps):
+            self._logged = now
+            self._bar.console.print(f"{where}: {status}")
+        if eval_loss is not None:
+            self._bar.console.print(f"{where}: held-out loss {eval_loss:.4f}")
+
+
+@contextmanager
+def recording(
+    first: int, steps: int, metrics: Path, tensorboard: Path | None
+) -> Iterator[Recorder]:
+    """`first` steps are done already. What was recorded of later ones is dropped."""
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+    with ExitStack() as stack:
+        board = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            purged = first + 1 if first else None
+            board = stack.enter_context(SummaryWriter(str(tensorboard), purge_step=purged))
+        file = stack.enter_context(metrics.open("a", buffering=1))
+        file.truncate(_length_through(first, metrics))
+        bar = Progress(
+            *columns, console=console, disable=not console.is_terminal, refresh_per_second=2
+        )
+        yield Recorder(first, steps, file, stack.enter_context(bar), board)
+
+
+def _length_through(step: int, metrics: Path) -> int:
+    """A crash may have cut the last line short."""
+    length = 0
+    with metrics.open("rb") as lines, suppress(ValueError, LookupError, TypeError):
+        for line in lines:
+            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                break
+            length += len(line)
+    return length

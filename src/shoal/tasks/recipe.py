@@ -1,0 +1,97 @@
+"""The settings of a fine-tuning run, as the launcher hands them to its ranks."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+_OF_CONFIG = ("optimizer", "scheduler")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str
+    output: str
+    steps: int | None
+    epochs: int
+    batch_size: int
+    micro_batch_size: int
+    sequence_length: int
+    learning_rate: float
+    schedule: str
+    warmup_steps: int | None
+    weight_decay: float
+    clip_norm: float | None
+    precision: Literal["fp32", "bf16", "fp16"]
+    lora_rank: int | None
+    activation_checkpointing: bool
+    eval_every: int | None
+    save_every: int | None
+    tensorboard: bool
+    profile: bool
+    seed: int
+    timeout: float
+    tensor_parallel: int
+    sequence_parallel: int
+    expert_parallel: int
+    weights: str | None = None  # The folder from which each rank can read its own part of them.
+    config: dict[str, Any] | None = None  # DeepSpeed's, as far as it has been filled in.
+    data: str = ""  # A digest of the samples.
+
+    def write(self, folder: Path) -> None:
+        (folder / "recipe.json").write_text(json.dumps(asdict(self)))
+
+    @staticmethod
+    def read(folder: Path) -> "Recipe":
+        return Recipe(**json.loads((folder / "recipe.json").read_text()))
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """What a run cannot change when it resumes, by the options that set it."""
+        return {
+            "--model": str(path.resolve()) if (path := Path(self.model)).is_dir() else self.model,
+            "--steps": self.steps,
+            "--epochs": self.epochs,
+            "--batch-size": self.batch_size,
+            "--seq-len": self.sequence_length,
+            "--lr": self.learning_rate,
+            "--schedule": self.schedule,
+            "--warmup-steps": self.warmup_steps,
+            "--weight-decay": self.weight_decay,
+            "--clip-norm": self.clip_norm or 0,
+            "--precision": self.precision,
+            "--lora-rank": self.lora_rank,
+            "--seed": self.seed,
+            "data": self.data,
+            **{f"the {part} of --config": (self.config or {}).get(part) for part in _OF_CONFIG},
+        }
+
+    @property
+    def partners(self) -> int:
+        """The ranks that get the same samples."""
+        return self.tensor_parallel * self.sequence_parallel
+
+    @property
+    def fewest_ranks(self) -> int:
+        return self.tensor_parallel * math.lcm(self.sequence_parallel, self.expert_parallel)
+
+    @property
+    def micro_batches(self) -> int:
+        return math.ceil(self.batch_size / self.micro_batch_size)
+
+    def count_steps(self, samples: int) -> int:
+        return self.steps or self.epochs * math.ceil(samples / self.batch_size)
+
+    def rate_factor(self, steps_done: int, steps: int) -> float:
+        """The share of the peak learning rate that the next step gets. No step gets 0."""
+        warmup = steps // 10 if self.warmup_steps is None else self.warmup_steps
+        if steps_done < warmup:
+            return (steps_done + 1) / (warmup + 1)
+        progress = (steps_done - warmup) / max(steps - warmup, 1)
+        factors = {
+            "constant": 1.0,
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        }
+        return factors[self.schedule]
