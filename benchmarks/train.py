@@ -1,0 +1,237 @@
+"""Times a training step, and measures its memory, in Shoal and its peers on this host.
+
+Each round starts every contestant afresh, in an order that rotates, and times a few steps of each.
+docs/benchmarks.md has the method and the figures.
+"""
+
+import argparse
+import json
+import os
+import select
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch.distributed import TCPStore
+
+from shoal.stack.cores import divide_cores, find_cores
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import namespaces
+
+# Shoal keeps freed memory and uses huge pages. Anyone can, so the closest rivals run both ways.
+TUNED = {
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    "MALLOC_MMAP_MAX_": "0",
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+CONTESTANTS = {
+    "shoal": ("Shoal", "shoal", {}),
+    "stage3": ("Shoal, partitioned stage 3", "stage3", {}),
+    "stage2": ("Shoal, partitioned stage 2", "stage2", {}),
+    "floor": ("floor", "floor", {}),
+    "floor-tuned": ("floor, tuned", "floor", TUNED),
+    "plain": ("one process", "plain", {}),
+    "plain-tuned": ("one process, tuned", "plain", TUNED),
+    "ddp": ("DDP", "ddp", {}),
+    "fsdp2": ("FSDP2", "fsdp2", {}),
+    "fsdp2-shoal": ("FSDP2 over the shoal backend", "fsdp2", {}),
+    "zero2": ("DeepSpeed ZeRO-2", "zero2", {}),
+    "zero3": ("DeepSpeed ZeRO-3", "zero3", {}),
+}
+ON_CPUS = {"model": "HuggingFaceTB/SmolLM2-135M", "ranks": 2, "lengths": [128, 512]}
+ON_CPUS["only"] = list(CONTESTANTS)
+ON_GPUS = {
+    "model": "24x2048",
+    "lengths": [1024, 4096],
+    "only": ["stage3", "stage2", "ddp", "fsdp2"],
+}
+APART = {"only": ["stage3", "floor", "fsdp2"]}
+SAMPLE_SECONDS = 0.02
+
+
+@dataclass
+class Figures:
+    """One contestant's, by sequence length. Each round adds a list of times and a peak."""
+
+    seconds: dict = field(default_factory=lambda: defaultdict(list))
+    peaks: dict = field(default_factory=lambda: defaultdict(list))
+    losses: dict = field(default_factory=dict)
+
+    def time(self, length):
+        return statistics.median(time for times in self.seconds[length] for time in times)
+
+    def memory(self, phase):
+        return statistics.median(self.peaks[phase]) / 1e9
+
+
+def proportional_memory(pid):
+    """PSS, which divides each shared page among the processes that map it."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    except ProcessLookupError:
+        return 0
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss:"))
+
+
+def start_ranks(key, options, port, pipe, log):
+    _, kind, environment = CONTESTANTS[key]
+    shares = divide_cores(find_cores(), 1 if kind == "plain" else options.ranks)
+    script, processes = Path(__file__).with_name("train_contestants.py"), []
+    for rank, share in enumerate(shares):
+        task = {"kind": kind, "model": options.model, "lengths": options.lengths, "pipe": pipe}
+        task |= {"steps": options.steps, "batch": options.ranks, "cpus": share.cpus}
+        backend = "nccl" if options.gpu else "shoal" if key == "fsdp2-shoal" else "gloo"
+        task |= {"backend": backend, "gpu": options.gpu}
+        job = dict.fromkeys(["RANK", "LOCAL_RANK"], rank)
+        job |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], len(shares))
+        job |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], share.threads)
+        job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+        job |= {"TORCHELASTIC_USE_AGENT_STORE": True}
+        # DeepSpeed compiles its shared-memory all-reduce with the ninja beside this Python.
+        job["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        variables = {**os.environ, **environment, **{k: str(v) for k, v in job.items()}}
+        command = [sys.executable, script, json.dumps(task)]
+        if options.apart:
+            command = ["ip", "netns", "exec", options.hosts[rank], *command]
+            variables |= {"MASTER_ADDR": namespaces.FIRST, "GLOO_SOCKET_IFNAME": "eth0"}
+            variables["HF_HUB_OFFLINE"] = "1"  # A namespace has no route out.
+            del variables["TORCHELASTIC_USE_AGENT_STORE"]
+        processes.append(
+            subprocess.Popen(command, env=variables, pass_fds=[pipe], stdout=log, stderr=log)
+        )
+    return processes
+
+
+def follow(processes, news, figures, on_gpu):
+    """Reads rank 0's news, and samples memory whenever it asks."""
+    watching, peaks = None, defaultdict(int)
+    while not any(process.poll() for process in processes):
+        if select.select([news], [], [], SAMPLE_SECONDS if watching else 1)[0]:
+            if not (line := news.readline()):
+                break
+            item = json.loads(line)
+            if watching and on_gpu:
+                peaks[watching] = max(peaks[watching], item["peak"])
+            watching = item["watch"]
+            if "seconds" in item:
+                figures.seconds[item["length"]].append(item["seconds"])
+                figures.losses[item["length"]] = item["loss"]
+        if watching and not on_gpu:
+            total = sum(proportional_memory(process.pid) for process in processes)
+            peaks[watching] = max(peaks[watching], total)
+    for phase, peak in peaks.items():
+        figures.peaks[phase].append(peak)
+
+
+def run_once(key, options, figures):
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        "127.0.0.1", port, 1, True, timedelta(minutes=10), master_listen_fd=listener.detach()
+    )
+    reading, writing = os.pipe()
+    with tempfile.TemporaryFile("w+") as log, open(reading, "rb", buffering=0) as news:
+        processes = start_ranks(key, options, store.port, writing, log)
+        os.close(writing)
+        try:
+            follow(processes, news, figures, options.gpu)
+            if any(p.poll() for p in processes) or any(p.wait() for p in processes):
+                log.seek(0)
+                sys.exit(f"{key} failed:\n{log.read()[-4000:]}")
+        finally:
+            for process in processes:
+                process.kill()
+            for leftover in Path("/dev/shm").glob(f"deepspeed_*_127.0.0.1_{port}_*"):
+                leftover.unlink()
+
+
+def report(results, options):
+    for length in options.lengths:
+        print(f"\n{length} tokens per rank, {options.ranks} ranks, {options.model}\n")
+        print("| | s/step | rounds | ÷ floor | ÷ tuned floor | GB | ÷ FSDP2 | GB loading | loss |")
+        print("|---" * 9 + "|")
+        for key, figures in results.items():
+            time, memory = figures.time(length), figures.memory(length)
+            medians = [statistics.median(times) for times in figures.seconds[length]]
+            cells = [
+                CONTESTANTS[key][0],
+                f"{time:#.3g}",
+                f"{min(medians):#.3g} to {max(medians):#.3g}",
+                *(
+                    f"{time / results[floor].time(length):.2f}" if floor in results else ""
+                    for floor in ("floor", "floor-tuned")
+                ),
+                f"{memory:.2f}",
+                f"{memory / results['fsdp2'].memory(length):.2f}" if "fsdp2" in results else "",
+                f"{figures.memory('loading'):.2f}",
+                f"{figures.losses[length]:.4f}",
+            ]
+            print(f"| {' | '.join(cells)} |")
+
+
+def plot(results, options):
+    import matplotlib
+
+    matplotlib.use("Agg")
+    from matplotlib import pyplot
+
+    length = options.lengths[0]
+    keys = [key for key in results if not key.startswith("floor")]  # A floor trains no model.
+    keys.sort(key=lambda key: results[key].time(length), reverse=True)
+    names = [CONTESTANTS[key][0] for key in keys]
+    colours = ["tab:blue" if name.startswith("Shoal") else "silver" for name in names]
+    figure, panels = pyplot.subplots(1, 2, figsize=(10, 3.4), sharey=True, layout="constrained")
+    measures = {"seconds per step": Figures.time, "GB, all ranks": Figures.memory}
+    for axes, (label, measure) in zip(panels, measures.items(), strict=True):
+        bars = axes.barh(names, [measure(results[key], length) for key in keys], color=colours)
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.set_xlabel(f"{label} (lower is better)")
+        axes.spines[["top", "right"]].set_visible(False)
+    model = options.model.rpartition("/")[2]
+    figure.suptitle(f"{model} in fp32 on {options.ranks} ranks, {length} tokens each")
+    figure.savefig(options.plot, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a name on the Hub, or blocks and width, as in 24x2048")
+    parser.add_argument("--ranks", type=int)
+    parser.add_argument("--lengths", type=int, nargs="+")
+    parser.add_argument("--gpu", action="store_true", help="a rank on each GPU, over NCCL")
+    parser.add_argument(
+        "--apart", action="store_true", help="a network namespace for each rank, and a cached model"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps per round and length")
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS)
+    parser.add_argument("--plot", help="a PNG file for the shortest length")
+    options = parser.parse_args()
+    if options.gpu and not torch.cuda.is_available():
+        parser.error("there is no GPU here")
+    usual = ON_GPUS | {"ranks": torch.cuda.device_count()} if options.gpu else ON_CPUS
+    for name, value in (usual | (APART if options.apart else {})).items():
+        setattr(options, name, getattr(options, name) or value)
+    options.hosts = options.apart and namespaces.make(options.ranks)
+    options.lengths.sort()  # A heap that has grown for a long sequence would hide a short one's.
+
+    results = {key: Figures() for key in options.only}
+    for number in range(options.rounds):
+        shift = number * len(options.only) // options.rounds
+        for key in options.only[shift:] + options.only[:shift]:
+            print(f"round {number + 1} of {options.rounds}: {key}", file=sys.stderr)
+            run_once(key, options, results[key])
+    report(results, options)
+    if options.plot:
+        plot(results, options)
+
+
+if __name__ == "__main__":
+    main()

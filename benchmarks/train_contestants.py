@@ -1,0 +1,219 @@
+"""One rank of one contestant in train.py. Each `make_*` returns a function that takes one step."""
+
+import json
+import os
+import re
+import sys
+import time
+from functools import partial
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shoal
+import shoal.comm
+
+RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+TASK = json.loads(sys.argv[1])
+DEVICE = torch.device("cuda", RANK) if TASK["gpu"] else torch.device("cpu")
+RATE = 1e-5
+
+
+class Decoder(nn.Module):
+    """A model of any size, with random weights, that needs neither a network nor transformers."""
+
+    _no_split_modules = ("TransformerEncoderLayer",)
+
+    def __init__(self, blocks, width):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = nn.Embedding(256, width), nn.Linear(width, 256)
+        options = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, width // 64, 4 * width, **options)
+            for _ in range(blocks)
+        )
+
+    def forward(self, input_ids, **_):
+        hidden = self.embedding(input_ids[:, :-1])
+        mask = nn.Transformer.generate_square_subsequent_mask(hidden.shape[1], hidden.device)
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        logits = self.head(nn.functional.normalize(hidden, dim=-1)).flatten(0, 1)
+        return {"loss": nn.functional.cross_entropy(logits, input_ids[:, 1:].flatten())}
+
+
+def shape_of(name):
+    """The blocks and width of a model such as "24x2048", or None for one of Hugging Face's."""
+    match = re.fullmatch(r"(\d+)x(\d+)", name)
+    return match and tuple(map(int, match.groups()))
+
+
+def build(name, with_weights=True):
+    with torch.device("cpu" if with_weights else "meta"):
+        if shape := shape_of(name):
+            return Decoder(*shape)
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        if with_weights:
+            return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(name), dtype=torch.float32
+        )
+
+
+def load(name):
+    return build(name).to(DEVICE)
+
+
+def tokenize(name, text):
+    if shape_of(name):
+        return list(text.encode())
+    from transformers import AutoTokenizer, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    return AutoTokenizer.from_pretrained(name)(text)["input_ids"]
+
+
+def loss_of(model, tokens):
+    return model(input_ids=tokens, labels=tokens, use_cache=False)["loss"]
+
+
+def plain_steps(model, parameters):
+    optimizer = torch.optim.AdamW(parameters, lr=RATE, fused=True)
+
+    def step(tokens):
+        loss = loss_of(model, tokens)
+        loss.backward()
+        optimizer.step()
+        model.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def make_plain(name):
+    model = load(name)
+    return plain_steps(model, model.parameters())
+
+
+def make_floor(name):
+    model, shares = load(name), [[] for _ in range(WORLD)]
+    for parameter in sorted(model.parameters(), key=torch.numel, reverse=True):
+        min(shares, key=lambda share: sum(map(torch.numel, share))).append(parameter)
+    return plain_steps(model, shares[RANK])
+
+
+def make_shoal(name, **settings):
+    model = build(name, with_weights=RANK == 0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
+    engine = shoal.Engine(model, optimizer, shoal.Config(device=DEVICE, **settings))
+
+    def step(tokens):
+        loss = loss_of(model, tokens)
+        engine.backward(loss)
+        engine.step()
+        return loss.item()
+
+    return step
+
+
+def make_ddp(name):
+    model = torch.nn.parallel.DistributedDataParallel(load(name), gradient_as_bucket_view=True)
+    return plain_steps(model, model.parameters())
+
+
+def make_fsdp2(name):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = load(name), init_device_mesh(DEVICE.type, (WORLD,))
+    for module in model.modules():
+        if type(module).__name__ in model._no_split_modules:
+            fully_shard(module, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return plain_steps(model, model.parameters())
+
+
+def make_zero(name, stage):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    model = load(name)
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0,
+        "zero_optimization": {"stage": stage},
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(tokens):
+        loss = loss_of(engine, tokens)
+        engine.backward(loss)
+        engine.step()
+        return loss.item()
+
+    return step
+
+
+MAKERS = {
+    "plain": make_plain,
+    "floor": make_floor,
+    "shoal": make_shoal,
+    **{f"stage{n}": partial(make_shoal, placement="partitioned", stage=n) for n in range(4)},
+    "ddp": make_ddp,
+    "fsdp2": make_fsdp2,
+    "zero2": lambda name: make_zero(name, 2),
+    "zero3": lambda name: make_zero(name, 3),
+}
+
+
+def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu):
+    def tell(**news):
+        if gpu:  # The peak since the last news, on all GPUs.
+            dist.all_reduce(peak := torch.tensor(torch.cuda.max_memory_allocated(), device=DEVICE))
+            torch.cuda.reset_peak_memory_stats()
+            news["peak"] = peak.item()
+        dist.barrier()
+        if RANK == 0:
+            os.write(pipe, json.dumps(news).encode() + b"\n")
+
+    os.sched_setaffinity(0, cpus)
+    if gpu:
+        torch.cuda.set_device(DEVICE)
+        torch.set_float32_matmul_precision("high")
+    dist.init_process_group(backend)
+    text = "".join(topics.values())[: 8 * batch * sum(lengths) * (steps + 3)]
+    stream = torch.tensor(tokenize(model, text), device=DEVICE)
+    tell(watch="loading")
+    step = MAKERS[kind](model)
+
+    for length in lengths:
+        wanted = (steps + 3) * batch * length
+        batches = stream.repeat(wanted // len(stream) + 1)[:wanted].view(steps + 3, batch, length)
+        batches = batches[:, RANK::WORLD].contiguous()
+        tell(watch=length)
+        for tokens in batches[:2]:
+            step(tokens)
+        # Reading a process's memory slows it down, so that is not done in the timed steps.
+        tell(watch=None)
+        results = []
+        for tokens in batches[2:-1]:
+            started = time.perf_counter()
+            loss = step(tokens)
+            if gpu:
+                torch.cuda.synchronize()
+            results.append((time.perf_counter() - started, loss))
+        tell(watch=length)
+        step(batches[-1])
+        dist.all_reduce(means := torch.tensor(results, dtype=torch.float64, device=DEVICE) / WORLD)
+        tell(watch=None, length=length, seconds=means[:, 0].tolist(), loss=means[-1, 1].item())
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(**TASK)
