@@ -1,0 +1,1 @@
+"""For maintainers. None of it is in the wheel."""

@@ -1,0 +1,1 @@
+"""Writes the workflows and the easyconfig from versions.toml."""

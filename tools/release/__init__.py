@@ -1,0 +1,1 @@
+"""The release train, on plain git. docs/releasing.md describes it."""
