@@ -1,0 +1,117 @@
+# Each target first installs what it needs into $(VENV). CONTRIBUTING.md lists them.
+PYTHON ?= python3
+VENV ?= .venv
+version = $(shell $(PYTHON) -c 'import tomllib; print(tomllib.load(open("versions.toml", "rb"))$(1))')
+TORCH := $(call version,["development_torch"])
+$(if $(TORCH),,$(error Shoal needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11))
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+CXX_FILES := $(wildcard csrc/*.* csrc/*/*.* tests/*.cpp)
+NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
+ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
+
+.PHONY: test test-all pytest test-torch-range stress torch-suite deepspeed-suite doctor-suite lint \
+	format generate check-generated dist check-packages demo benchmark clean
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
+
+test-all: lint check-generated pytest
+
+pytest: $(VENV)/has-dev
+	$(BIN)/pytest --numprocesses 2 $(PYTEST_ARGS)
+
+test-torch-range: test-torch-$(call version,["torch"][0]["version"]) \
+	test-torch-$(call version,["torch"][-1]["version"])
+
+test-torch-%:
+	$(MAKE) pytest VENV=build/torch-$* TORCH=$*
+
+# The protocol of the collectives, on threads, under each sanitizer.
+stress: stress-thread stress-address
+
+SANITIZERS_thread := thread
+SANITIZERS_address := address,undefined
+stress-%: $(VENV)/torch-$(TORCH)
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/$@ -G Ninja \
+		--log-level=WARNING -DCMAKE_CXX_FLAGS="-O1 -g -fsanitize=$(SANITIZERS_$*) -fno-sanitize-recover=all"
+	$(BIN)/cmake --build build/$@
+	build/$@/stress
+
+torch-suite: $(VENV)/has-dev
+	$(BIN)/python tests/torch_suite.py 2
+	$(BIN)/python tests/torch_suite.py 3
+
+# One script under the real DeepSpeed and under Shoal.
+deepspeed-suite: $(VENV)/has-benchmark
+	$(BIN)/python tests/deepspeed_suite.py
+
+doctor-suite: $(VENV)/has-dev
+	$(PYTHON) -m venv build/cuda
+	build/cuda/bin/pip install --quiet torch==$(call version,["torch"][-1]["version"])
+	$(BIN)/python tests/real_stack.py build/cuda
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(PYTHON) -m tools.generate --check
+
+format: $(VENV)/has-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+generate:
+	$(PYTHON) -m tools.generate
+
+check-generated: build/tools/ready $(ACTIONLINT)
+	$(PYTHON) -m tools.generate --check
+	build/tools/bin/python -m tools.check_easyconfig
+	PATH="$(dir $(ACTIONLINT)):$$PATH" actionlint .github/workflows/*.yml
+
+# The wheel is built from the sdist, which so is known to be whole.
+dist: build/tools/ready
+	rm -rf dist
+	build/tools/bin/python -m build
+
+check-packages: dist
+	$(PYTHON) -m tools.check_packages $(TORCH)
+
+demo: $(VENV)/has-train
+	$(BIN)/shoal train --model HuggingFaceTB/SmolLM2-135M -n 2 --output runs/demo \
+		--steps 24 --batch-size 4 --micro-batch-size 2 --seq-len 128 --lr 2e-4 --eval-samples 16
+
+benchmark: $(VENV)/has-benchmark
+	$(BIN)/python benchmarks/collectives.py --plot docs/all-reduce.png
+	$(BIN)/python benchmarks/train.py --plot docs/training.png
+	$(BIN)/python benchmarks/checkpoint.py --rounds 7
+	$(BIN)/python benchmarks/trainer.py
+	$(BIN)/python benchmarks/parallel.py
+	$(BIN)/shoal run -n 2 benchmarks/profiling.py
+
+clean:
+	rm -rf .venv build dist
+
+$(abspath build/actionlint/bin/actionlint):
+	@command -v micromamba >/dev/null || { echo "Install actionlint, or micromamba to fetch it."; exit 1; }
+	micromamba create --yes --quiet --prefix $(abspath build/actionlint) --channel conda-forge actionlint shellcheck
+
+build/tools/ready: tools/requirements.txt
+	$(PYTHON) -m venv build/tools
+	build/tools/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+$(VENV)/torch-$(TORCH):
+	rm -f $(VENV)/torch-*
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==$(TORCH) scikit-build-core nanobind cmake ninja
+	touch $@
+
+# The stem names one of the package's extras. Without isolation, a rebuild is incremental.
+$(VENV)/has-%: $(VENV)/torch-$(TORCH) pyproject.toml $(NATIVE)
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) torch==$(TORCH) --no-build-isolation \
+		--config-settings=build-dir=$(VENV)/build --editable '.[$*]'
+	touch $@

@@ -1,0 +1,52 @@
+"""Runs the `shoal` command as a user does."""
+
+import io
+import os
+import subprocess
+import sys
+import warnings
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+
+import psutil
+import pytest
+import ranks
+
+from shoal.cli import main
+
+SHOAL = [sys.executable, "-m", "shoal"]
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
+ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def shoal(*arguments, **options):
+    command = [*SHOAL, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=150, env=ENVIRONMENT, **options
+    )
+
+
+def in_process(*arguments):
+    """The exit code and all output, from a process that has already imported torch."""
+
+    def call(rank):
+        sys.argv, said = ["shoal", *map(str, arguments)], io.StringIO()
+        warnings.resetwarnings()
+        with redirect_stdout(said), redirect_stderr(said), pytest.raises(SystemExit) as end:
+            main()
+        code = end.value.code
+        return (1, f"{said.getvalue()}{code}") if isinstance(code, str) else (code, said.getvalue())
+
+    return ranks.run(call, 1)[0]
+
+
+@contextmanager
+def running(*arguments):
+    """Yields the launcher, with its output in pipes, and ends it if the test does not."""
+    command = [*SHOAL, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with psutil.Popen(command, text=True, env=ENVIRONMENT, **pipes) as launcher:
+        try:
+            yield launcher
+        finally:
+            if launcher.poll() is None:
+                launcher.kill()

@@ -1,0 +1,47 @@
+import os
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("toys", "ranks", "groups", "collective_cases")
+
+# The fork server does not inherit sys.path before it imports the helpers.
+HELPERS = [str(Path(__file__).parent), str(Path(__file__).parent / "saved")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*HELPERS, os.environ.get("PYTHONPATH")]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            if cases[item.function] % 10:
+                item.add_marker("slow")
+            cases[item.function] += 1
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("it needs a CUDA device")
+
+
+@pytest.fixture(params=["shared", "partitioned"])
+def placement(request, monkeypatch):
+    """Runs a test once for each placement."""
+    import ranks
+
+    monkeypatch.setitem(ranks.AUTOMATIC, "placement", request.param)
+    return request.param
+
+
+@pytest.fixture
+def small_disk(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("disk")
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "shoal-test", folder]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)

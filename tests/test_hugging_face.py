@@ -1,0 +1,214 @@
+"""The Trainer and the Accelerator, against the stock ones in one process."""
+
+import json
+import os
+import warnings
+
+import accelerate
+import peft
+import pytest
+import ranks
+import small_models
+import torch
+import toys
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+
+import shoal
+from shoal.compat import hf
+
+BATCH = 6
+AUTO = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"},
+    "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "eps", "betas"], "auto")},
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": dict.fromkeys(["warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto"),
+    },
+}
+
+
+def run(function, size):
+    def as_launched(rank):
+        warnings.simplefilter("ignore")
+        os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return function(rank)
+
+    return ranks.run(as_launched, size)
+
+
+def samples(count):
+    """With different numbers of targets."""
+    rows = toys.sentences(count, length=9)
+    targets = [
+        row.masked_fill(torch.arange(9) < number % 7, -100) for number, row in enumerate(rows)
+    ]
+    return [{"input_ids": r, "labels": t} for r, t in zip(rows, targets, strict=True)]
+
+
+def make_trainer(package, folder, lora=False, kind="", trainer=None, **options):
+    torch.manual_seed(0)
+    model = small_models.with_lora(small_models.llama()) if lora else small_models.llama()
+    usual = {"learning_rate": 0.01, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_steps": 7}
+    usual |= {"max_grad_norm": 0.5, "warmup_steps": 2, "logging_steps": 1, "save_steps": 4}
+    usual["gradient_accumulation_steps"] = BATCH // int(os.environ["WORLD_SIZE"])
+    args = getattr(package, f"{kind}TrainingArguments")(
+        folder,
+        use_cpu=package is transformers,
+        disable_tqdm=True,
+        per_device_train_batch_size=1,
+        per_device_eval_batch_size=1,
+        **usual | options,
+    )
+    data = {"train_dataset": samples(3 * BATCH), "eval_dataset": samples(42)[::7]}
+    return getattr(package, f"{kind}Trainer")(model, args, **data, **(trainer or {}))
+
+
+def train(package, folder, size, resume=None, **options):
+    def work(rank):
+        trainer = make_trainer(package, folder, **options)
+        trainer.train(resume)
+        trainer.save_model(folder / "final")
+        lines = [line for line in trainer.state.log_history if "grad_norm" in line]
+        figures = [[line[key] for key in ("loss", "grad_norm", "learning_rate")] for line in lines]
+        return torch.tensor(figures), trainer.evaluate()["eval_loss"]
+
+    return *run(work, size)[0], load_file(next((folder / "final").glob("*.safetensors")))
+
+
+def assert_alike(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_two_ranks_match_the_stock_trainer_and_resume_on_three(tmp_path, placement, lora):
+    expected = train(transformers, tmp_path / "stock", 1, lora=lora)
+    assert_alike(train(hf, tmp_path / "two", 2, lora=lora), expected)
+    for source in ("two", "stock"):
+        resume = str(tmp_path / source / "checkpoint-4")
+        assert_alike(train(hf, tmp_path / "three", 3, resume, lora=lora), expected)
+    if lora:
+        assert peft.PeftModel.from_pretrained(small_models.llama(), tmp_path / "two/checkpoint-4")
+        manifest = json.loads(next(tmp_path.glob("two/*-4/shoal/*/manifest.json")).read_text())
+        assert all("lora_" in name for name in manifest["model"])
+
+
+def test_a_deepspeed_config_is_filled_from_the_arguments(tmp_path):
+    options = {"deepspeed": AUTO, "bf16": True, "warmup_steps": 4, "max_steps": 8}
+    figures, _, weights = unbroken = train(hf, tmp_path / "a", 2, **options)
+    rates = [0, 0, 0.005, 0.007925, 0.01, 0.01, 0.0075, 0.005]
+    assert figures[:, 2].tolist() == pytest.approx(rates, abs=1e-6)
+    assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
+    resumed = train(hf, tmp_path / "b", 2, str(tmp_path / "a/checkpoint-4"), **options)
+    toys.assert_same_tensors(resumed[2], unbroken[2])
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    def work(rank):
+        with pytest.raises(shoal.ConfigError, match="The job has 2 ranks, and Accelerate sees 1"):
+            hf.Trainer(small_models.llama(), transformers.TrainingArguments(tmp_path))
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        with pytest.raises(shoal.ConfigError, match=r"clipping is 2.0, and max_grad_norm is 0.5"):
+            make_trainer(hf, tmp_path, deepspeed=AUTO | {"gradient_clipping": 2})
+
+    run(work, 2)
+
+
+@pytest.mark.sweep
+def test_a_subclass_generates_and_ends_with_its_best_model(tmp_path, placement):
+    class Diverging(transformers.Seq2SeqTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **others):
+            result = super().compute_loss(model, inputs, return_outputs, **others)
+            return -result if model.training and self.state.global_step >= 2 else result
+
+    def work(rank, base):
+        package = transformers if base is None else hf
+        package.OurTrainer = Diverging if base is None else type("Ours", (base, Diverging), {})
+        package.OurTrainingArguments = package.Seq2SeqTrainingArguments
+        options = {"save_steps": 2, "eval_steps": 2, "eval_strategy": "steps", "warmup_steps": 0}
+        folder = tmp_path / package.__name__
+        trainer = make_trainer(package, folder, kind="Our", load_best_model_at_end=True, **options)
+        trainer.train()
+        assert trainer.state.best_global_step == 2
+        trainer.args.predict_with_generate, trainer.model.config.pad_token_id = True, 0
+        tokens = trainer.predict(samples(6), max_length=14, pad_token_id=0, eos_token_id=3)
+        return tokens.predictions.clip(0).tolist()
+
+    expected = run(lambda rank: work(rank, None), 1)
+    assert run(lambda rank: work(rank, hf.TrainerMixin), 2) == expected * 2
+
+
+def loop(accelerator, model, optimizer, loader, scheduler, epochs):
+    norms = []
+    for batch in (batch for _ in range(epochs) for batch in loader):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch).square().mean())
+            if accelerator.sync_gradients:
+                norms.append(accelerator.clip_grad_norm_(model.parameters(), 0.1))
+            optimizer.step(), scheduler.step(), optimizer.zero_grad()
+    return norms
+
+
+def start(package, steps, dummies=False, **options):
+    torch.manual_seed(0)
+    accelerator = package.Accelerator(gradient_accumulation_steps=steps, cpu=True, **options)
+    model = nn.Sequential(nn.Linear(40, 40), nn.Linear(40, 40))
+    loader = torch.utils.data.DataLoader(torch.randn(24, 40), batch_size=2)
+    if dummies:
+        optimizer = hf.DummyOptim(model.parameters(), lr=0.1, eps=1e-6, betas=(0.9, 0.99))
+        scheduler = hf.DummyScheduler(optimizer, total_num_steps=6, warmup_num_steps=2)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+        # Accelerate steps it once for each rank.
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, accelerator.num_processes, 0.9)
+    return accelerator, *accelerator.prepare(model, optimizer, loader, scheduler)
+
+
+def test_the_accelerator_matches_the_stock_one_and_resumes(tmp_path, placement):
+    def work(package, steps, epochs, load=False, save=False):
+        accelerator, model, *rest = start(package, steps)
+        load and accelerator.load_state(tmp_path)
+        norms = loop(accelerator, model, *rest, epochs)
+        save and accelerator.save_state(tmp_path)
+        return norms, {k: v.clone() for k, v in accelerator.get_state_dict(model).items()}
+
+    (expected,) = run(lambda _: work(accelerate, 4, 2), 1)
+    assert_alike(run(lambda _: work(hf, 2, 2), 2)[0], expected)
+    run(lambda _: work(hf, 2, 1, save=True), 2)
+    assert_alike(run(lambda _: work(hf, 2, 1, load=True), 2)[0][1], expected[1])
+
+
+def test_the_accelerator_builds_what_its_stand_ins_ask_for():
+    def work(rank):
+        accelerator, model, optimizer, *rest = start(hf, 2, dummies=True, shoal_config=AUTO)
+        loop(accelerator, model, optimizer, *rest, 1)
+        return optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"]
+
+    assert run(work, 2)[0] == (0.1, (0.9, 0.99))
+
+
+@pytest.mark.sweep
+def test_a_callback_on_one_rank_a_second_run_with_other_arguments_and_a_merge(tmp_path, placement):
+    class Sampling(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.is_world_process_zero:
+                model.generate(input_ids=toys.sentences(1), max_new_tokens=2, pad_token_id=0)
+
+    def work(rank):
+        options = {"deepspeed": AUTO, "max_steps": 2, "trainer": {"callbacks": [Sampling()]}}
+        trainer, rates = make_trainer(hf, tmp_path, lora=True, **options), []
+        for trainer.args.learning_rate in (0.5, 0.25):
+            trainer.train()
+            rates.append(trainer.lr_scheduler.max_lrs)
+            trainer.release_model()
+        return rates, type(trainer.model.merge_and_unload()).__name__
+
+    assert run(work, 2)[1] == ([[0.5], [0.25]], "LlamaForCausalLM")

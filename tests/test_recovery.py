@@ -1,0 +1,198 @@
+"""Jobs that are stopped, crash or lose a host, and go on."""
+
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+import saves
+import small_models
+import torch
+import toys
+from commands import ENVIRONMENT, SHOAL, in_process, running, shoal
+from namespaces import FIRST
+from ranks import wait_until
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_hosts import on_hosts
+from test_run_command import write
+from test_train_command import TEXT, metrics
+
+# Its arguments are the folder, and a line of Python that runs before each step.
+SCRIPT = """
+import hashlib, os, sys, time, torch, shoal
+torch.set_num_threads(1)
+torch.manual_seed(0)
+model = torch.nn.Sequential(*(torch.nn.Linear(40, 40) for _ in range(3)))
+engine = shoal.Engine(model, torch.optim.AdamW(model.parameters()), shoal.Config(device="cpu"))
+data, attempt = torch.randn(40, 40), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+engine.load(sys.argv[1])
+first = engine.step_count
+for micro_batches in engine.batches(data, 8, 2):
+    exec(sys.argv[2])
+    for batch in micro_batches:
+        engine.backward(model(batch).square().mean())
+    engine.step()
+    engine.save(sys.argv[1], keep=1)
+weights = b"".join(value.numpy().tobytes() for value in engine.state_dict().values())
+print(attempt, first, engine.world_size, hashlib.md5(weights).hexdigest())
+"""
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("script"), SCRIPT)
+
+
+@pytest.fixture(scope="module")
+def digest(script):
+    command = [sys.executable, script, script.parent / "unbroken", ""]
+    return subprocess.check_output(command, env=ENVIRONMENT, text=True, timeout=100).split()[-1]
+
+
+@pytest.mark.slow
+def test_ranks_restart_after_an_error_and_after_a_kill(script, digest, tmp_path):
+    fault = (
+        "if (attempt, engine.step_count, engine.rank) == (0, 1, 0): 1 / 0\n"
+        "if (attempt, engine.step_count, engine.rank) == (1, 3, 1): os.kill(os.getpid(), 9)"
+    )
+    result = shoal("run", "-n", 2, "--max-restarts", 3, script, tmp_path, fault)
+    assert (result.returncode, result.stdout) == (0, f"2 3 2 {digest}\n" * 2), result.stderr
+    first, second, rest = result.stderr.split("shoal: Restarting")
+    assert "ZeroDivisionError" in first and rest == " (2 of 3).\n"
+    assert "Rank 1 was killed by SIGKILL" in second and "ZeroDivisionError" not in second
+
+
+def test_restarts_run_out(tmp_path):
+    result = shoal("run", "-n", 1, "--max-restarts", 2, write(tmp_path, "exit(7)"))
+    assert result.returncode == 7 and result.stderr.count("exited with code 7") == 3
+
+
+def on_three_hosts(script, folder, fault, *options):
+    command = [*SHOAL, "run", "-n", 1, "--hosts", 3, "--rendezvous", FIRST, *options]
+    return [*command, "--max-restarts", 1, script, folder, fault]
+
+
+# The launcher takes its ranks with it.
+LOSE_HOST = "if os.environ.get('DOOMED') and engine.step_count == 2: os.kill(os.getppid(), 9)"
+
+
+@pytest.mark.slow
+def test_the_job_goes_on_with_fewer_hosts(script, digest, tmp_path):
+    command = on_three_hosts(script, tmp_path, f"{LOSE_HOST}; time.sleep(9)")
+    results = on_hosts((0, command, {}), (1, command, {"DOOMED": "1"}), (2, command, {}))
+    for code, output, said in results[::2]:
+        assert (code, output) == (0, f"1 2 2 {digest}\n"), said
+        assert "Restarting (1 of 1)" in said and "Going on with 2 of the 3 hosts" in said
+
+
+@pytest.mark.slow
+def test_a_host_that_comes_back_takes_part_again(script, digest, tmp_path):
+    command = on_three_hosts(script, tmp_path, f"{LOSE_HOST}; time.sleep(9)", "--min-hosts", 3)
+    twice = ["sh", "-c", 'DOOMED=1 "$@"; exec "$@"', "sh", *command]
+    for code, output, said in on_hosts((0, command, {}), (1, twice, {}), (2, command, {})):
+        assert (code, output) == (0, f"1 2 3 {digest}\n"), said
+
+
+# Rank 1 fails twice. The second time, it begins before the first host goes, and fails after.
+UNHEARD_FAILURES = """
+import os, socket, sys, time
+is_restart, begun = os.environ["TORCHELASTIC_RESTART_COUNT"] == "1", __file__ + ".begun"
+if os.environ["RANK"] == "0":
+    while not os.path.exists(begun):
+        time.sleep(0.05)
+    os.kill(os.getppid(), 9)
+if is_restart:
+    open(begun, "w").close()
+    while socket.socket().connect_ex((sys.argv[1], 29500)) == 0:
+        time.sleep(0.05)
+exit(5)
+"""
+
+
+@pytest.mark.slow
+def test_a_host_whose_ranks_hear_nothing_restarts_too_and_none_can_without_the_first(tmp_path):
+    command = [*SHOAL, "run", "-n", 1, "--hosts", 2, "--rendezvous", FIRST]
+    command += ["--max-restarts", 2, write(tmp_path, UNHEARD_FAILURES), FIRST]
+    (_, _, first), (code, _, second) = on_hosts((0, command, {}), (1, command, {}))
+    assert "A rank on another host has failed" in first
+    assert code == 1 and f"The first host, at {FIRST}:29500, has gone" in second
+
+
+STEPS = 150
+
+
+@pytest.fixture(scope="module")
+def training(tmp_path_factory):
+    """The command, but for its output folder and its ranks."""
+    folder = tmp_path_factory.mktemp("training")
+    torch.manual_seed(0)
+    small_models.llama(vocabulary=257, attention_dropout=0.1).save_pretrained(folder)
+    small_models.byte_tokenizer().save_pretrained(folder)
+    (folder / "fox.txt").write_text(TEXT)
+    options = ["--seq-len", 32, "--steps", STEPS, "--batch-size", 3, "--threads", 1, "--lr", 0.003]
+    return ["train", "--model", folder, "--data", folder / "fox.txt", *options, "--tensorboard"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(training):
+    output = training[2] / "unbroken"
+    assert shoal(*training, "--output", output, "-n", 1).returncode == 0
+    return output
+
+
+def await_step(output, step):
+    file = output / "metrics.jsonl"
+    wait_until(lambda: file.exists() and file.read_text().count("\n") >= step, limit=100)
+
+
+def assert_same_run(output, unbroken):
+    toys.assert_same_tensors(*(load_file(f / "model.safetensors") for f in (output, unbroken)))
+    assert [line["loss"] for line in metrics(output)] == [x["loss"] for x in metrics(unbroken)]
+    assert saves.names_in(output) == saves.names_in(unbroken)
+    (board,) = output.glob("tensorboard/*")
+    events = EventAccumulator(str(board)).Reload().Scalars("loss")
+    assert [event.step for event in events] == list(range(1, STEPS + 1))
+
+
+@pytest.mark.slow
+def test_shoal_train_goes_on_after_sigterm_and_a_crash_on_other_ranks(training, unbroken, tmp_path):
+    command = [*training, "--output", tmp_path]
+    with running(*command, "-n", 2) as launcher:
+        await_step(tmp_path, 5)
+        for process in (launcher, *launcher.children()):  # As Slurm does it.
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        output, said = launcher.communicate(timeout=60)
+    assert (launcher.returncode, said) == (143, "shoal: Stopped by SIGTERM.\n")
+    stopped = len(metrics(tmp_path))
+    assert f"Saved step {stopped}. The same command goes on" in output
+
+    code, said = in_process(*command, "--lr", 0.5, "--seq-len", 16)
+    assert code == 1 and "had --seq-len 32, --lr 0.003, other samples (from" in said
+
+    with running(*command, "-n", 3, "--save-every", 10, "--max-restarts", 1) as launcher:
+        await_step(tmp_path, stopped + 25)
+        launcher.children()[1].kill()
+        output, said = launcher.communicate(timeout=100)
+    assert launcher.returncode == 0 and "Restarting (1 of 1)" in said
+    resumed = [int(line.split()[4][:-1]) for line in output.splitlines() if "Going on" in line]
+    assert resumed[0] == stopped and resumed[1] > stopped + 10
+    assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.slow
+def test_a_save_that_fails_does_not_stop_shoal_train(training, unbroken, tmp_path, small_disk):
+    (small_disk / "filler").write_bytes(bytes(1_000_000))
+    (tmp_path / "checkpoints").symlink_to(small_disk)
+    result = shoal(*training, "--output", tmp_path, "-n", 1, "--save-every", 50)
+    assert result.returncode == 0 and result.stderr.count("Training goes on") == 2
+    (tmp_path / "checkpoints").unlink()
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_shoal_train_leaves_the_checkpoints_of_a_script_alone(training, tmp_path):
+    saves.write(tmp_path / "checkpoints", steps=1)
+    code, said = in_process(*training, "--output", tmp_path)
+    assert code == 1 and "did not write" in said

@@ -1,0 +1,175 @@
+"""`shoal train`, on a toy model."""
+
+import json
+import shutil
+
+import pytest
+import small_models
+import torch
+import toys
+from commands import in_process, shoal
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from shoal.tasks.output import Output
+
+TEXT = "the quick brown fox jumps over the lazy dog. " * 40
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    small_models.llama(vocabulary=257, attention_dropout=0.1).save_pretrained(folder)
+    small_models.byte_tokenizer().save_pretrained(folder)
+    (folder.parent / "fox.txt").write_text(TEXT)
+    return folder
+
+
+def train(model, output, *options):
+    usual = ["--seq-len", 32, "--steps", 12, "--lr", 0.01, "--threads", 1]
+    return shoal("train", "--model", model, "--output", output, *usual, *options)
+
+
+def metrics(output):
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def loss_of(folder):
+    tokens = AutoTokenizer.from_pretrained(folder)(TEXT[:32], return_tensors="pt")["input_ids"]
+    return AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss.item()
+
+
+@pytest.fixture(scope="module")
+def trained(model):
+    output = model.parent / "trained"
+    result = train(model, output, "--data", model.parent / "fox.txt", "-n", 2, "--tensorboard")
+    assert result.returncode == 0, result.stderr
+    assert "tokens/s" in result.stdout and "held-out loss" in result.stdout
+    return output
+
+
+def test_it_learns_and_records(model, trained):
+    lines = metrics(trained)
+    assert [line["step"] for line in lines] == list(range(1, 13))
+    assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"] - 1
+    assert loss_of(trained) == pytest.approx(lines[-1]["eval_loss"], abs=0.3)
+    board = EventAccumulator(str(next(trained.glob("tensorboard/*")))).Reload()
+    assert [e.value for e in board.Scalars("loss")] == pytest.approx([x["loss"] for x in lines])
+
+
+@pytest.mark.slow
+def test_other_ranks_give_the_same_model_even_under_a_profile(model, trained, tmp_path):
+    result = train(model, tmp_path, "--data", model.parent / "fox.txt", "-n", 3, "--profile")
+    assert result.returncode == 0 and "is the slowest" in result.stdout
+    assert {path.name for path in tmp_path.glob("profile/*")} == {"profile.html", "trace.json"}
+    weights = (AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (tmp_path, trained))
+    toys.assert_same_tensors(*weights)
+
+
+@pytest.mark.slow
+def test_lora_in_bf16_on_text_and_chats_replaces_an_earlier_result(model, trained, tmp_path):
+    output, chats = shutil.copytree(trained, tmp_path / "out"), tmp_path / "chats.jsonl"
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "fox"}]
+    chats.write_text(json.dumps({"messages": messages}))
+    options = ["--lora-rank", 4, "--precision", "bf16", "--activation-checkpointing", "-n", 2]
+    data = ["--data", model.parent / "fox.txt", chats, "--micro-batch-size", 3]
+    result = train(model, output, *data, *options)
+    assert result.returncode == 0, result.stderr
+    assert loss_of(trained) + 0.3 < loss_of(output) < loss_of(model) - 0.1
+    assert metrics(output) != metrics(trained) and not list(output.glob("*unfinished*"))
+    assert (output / "adapter/adapter_model.safetensors").exists()
+    assert AutoTokenizer.from_pretrained(output).chat_template
+
+
+@pytest.mark.slow
+def test_a_failed_run_leaves_the_earlier_result(model, trained, tmp_path):
+    output = shutil.copytree(trained, tmp_path / "out")
+    before = contents(output)
+    result = train(model, output, "--lr", 1e30, "-n", 2, "--eval-samples", 0)
+    assert result.returncode == 1 and result.stderr.count("Training diverged") == 1
+    assert "Traceback" not in result.stderr
+    assert before.items() <= contents(output).items()
+
+
+def refusal(*arguments):
+    code, said = in_process("train", *arguments)
+    assert code
+    return said
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--data", "nowhere.txt"], "Cannot read the data file nowhere.txt"),
+        (["--model", "./nowhere"], "is not a folder"),
+        (["--seq-len", 129], "takes 128 tokens at most"),
+        (["--batch-size", 0], "Invalid value"),
+        (["--lr", "nan"], "Invalid value"),
+        (["--timeout", 0], "timeout must be"),
+        (["--text-field", "body"], "none was given"),
+        (["--eval-every", 1, "--eval-samples", 0], "nothing to evaluate"),
+        (["--steps", 1, "--epochs", 1], "not both"),
+        (["--eval-samples", 10**6], "leaves nothing to train on"),
+    ],
+)
+def test_bad_options(model, tmp_path, options, words):
+    output = tmp_path / "out"
+    assert words in refusal("--model", model, "--seq-len", 32, "--output", output, *options)
+    assert not output.exists()
+
+
+def enlarge(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 10**10}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "Cannot load"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "safetensors weights"),
+        (enlarge, "too large for this host"),
+    ],
+)
+def test_bad_models(model, tmp_path, damage, words):
+    damage(copy := shutil.copytree(model, tmp_path / "model"))
+    assert words in refusal("--model", copy, "--seq-len", 32, "--output", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_bad_outputs(model, tmp_path):
+    start = ["--model", model, "--seq-len", 32, "--output"]
+    assert "itself" in refusal(*start, model)
+    foreign = shutil.copytree(model, tmp_path / "foreign")
+    (foreign / "metrics.jsonl").write_text("{}")
+    assert "did not write" in refusal(*start, foreign)
+    assert "it is a file" in refusal(*start, model / "config.json")
+    with Output(tmp_path).claimed(0):
+        assert "Another run" in refusal(*start, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_deepspeed_config_decides_what_it_gives_and_options_fill_the_rest(model, tmp_path):
+    config = {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": 2,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "Lamb", "params": {"lr": "auto"}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 2}},
+        "steps_per_print": 1,
+    }
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    start = ["--model", model, "--config", path, "--seq-len", 32, "--output", tmp_path / "out"]
+    assert "bf16.enabled is true, and --precision" in refusal(*start, "--precision", "fp32")
+    assert "Leave out --schedule" in refusal(*start, "--schedule", "linear")
+    assert "must be a multiple of" in refusal(*start, "--batch-size", 6, "-n", 2)
+    result = shoal("train", *start, "--steps", 4, "--lr", 0.25, "-n", 2)
+    assert result.returncode == 0 and result.stderr.count("steps_per_print") == 1
+    assert [line["lr"] for line in metrics(tmp_path / "out")] == [0, 0, 0.25, 0.25]
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"
