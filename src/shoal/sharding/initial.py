@@ -34,18 +34,31 @@ class InitialWeights:
         seed: int,
         channel: Channel,
         parts: Mapping[int, range] | None,
+        parameters: Sequence[nn.Parameter] | None = None,
     ) -> None:
-        """All ranks call it. With `parts`, this rank will read only those of the parameters."""
-        self._model, self._specs, self._seed = model, specs, seed
-        self._parameters = list(model.parameters())
+        """All ranks call it. With `parts`, this rank will read only those of the parameters.
+
+        `parameters` are what `specs` describe: the model's, then any others, which keep rank 0's
+        values.
+        """
+        self._model, self._seed = model, seed
+        own = list(model.parameters())
+        self._parameters = own if parameters is None else list(parameters)
+        self._specs = specs[: len(own)]
         self._files: WeightFiles | None = None
         self._keys: dict[int, str] = {}
         self._kept: dict[Tensor, Tensor] = {}
         self._parts = parts if callable(init) else None
-        on_meta = [index for index, parameter in enumerate(self._parameters) if parameter.is_meta]
+        on_meta = [index for index, parameter in enumerate(own) if parameter.is_meta]
         # What the function makes from nothing, every rank makes for itself.
         self._piecewise = set(channel.gather(on_meta)[0] if self._parts is not None else [])
         with channel.together():
+            others = zip(specs[len(own) :], self._parameters[len(own) :], strict=True)
+            if channel.rank == 0 and (empty := [spec.name for spec, p in others if p.is_meta]):
+                raise ConfigError(
+                    f"{describe_names(empty)} are on the meta device and outside the model, so "
+                    "init cannot give them values. Build them on the CPU."
+                )
             self._open(init)
             if channel.rank == 0 or self._piecewise:
                 with _seeded(seed):
@@ -115,7 +128,8 @@ class InitialWeights:
             self._kept = pieces.kept
             with torch.no_grad(), pieces.standing_in(), _seeded(self._seed):
                 model.apply(init)  # type: ignore[arg-type]
-            if list(map(id, model.parameters())) != list(map(id, self._parameters)):
+            own = self._parameters[: len(self._specs)]
+            if list(map(id, model.parameters())) != list(map(id, own)):
                 raise ConfigError("init replaced a parameter. It must fill them in place.")
         tensors = dict([*model.named_parameters(), *model.named_buffers(remove_duplicate=False)])
         tensors = {name: self._kept.get(tensor, tensor) for name, tensor in tensors.items()}
