@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -136,6 +137,53 @@ def test_nohup_and_ctrl_z(tmp_path):
         wait_until(lambda: rank.status() == launcher.status() == psutil.STATUS_STOPPED)
         launcher.resume()
         assert launcher.wait(20) == 0
+
+
+# It saves when the test lets it, and says which signals it got and whether its child lives.
+SAVING = """
+import os, signal, subprocess, sys, time
+got, child = [], subprocess.Popen(["sleep", "100"])
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda number, _: got.append(number))
+print(os.getpid())
+while not got:
+    time.sleep(0.01)
+print("saving")
+while not os.path.exists(__file__ + ".saved"):
+    time.sleep(0.01)
+print(*got, child.poll() is None or got == [signal.SIGINT])
+sys.exit(128 + got[0])
+"""
+
+
+@contextmanager
+def saving_after(number, folder):
+    with running("run", "-n", 2, write(folder, SAVING)) as launcher:
+        processes = [psutil.Process(int(launcher.stdout.readline())) for _ in range(2)]
+        launcher.send_signal(number)
+        assert [launcher.stdout.readline() for _ in processes] == ["saving\n"] * 2
+        yield launcher
+        assert launcher.wait(20) == 128 + number
+        assert launcher.stderr.read() == f"shoal: Stopped by {number.name}.\n"
+        assert all(map(has_ended, processes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 31), (signal.SIGTERM, 0)])
+def test_ranks_get_a_signal_once_and_have_time_to_save(tmp_path, number, seconds):
+    with saving_after(number, tmp_path) as launcher:
+        launcher.terminate()
+        with pytest.raises(psutil.TimeoutExpired):
+            launcher.wait(seconds)  # Torchrun would have killed them after 30.
+        (tmp_path / "script.py.saved").touch()
+        assert launcher.stdout.read() == f"{number} True\n" * 2
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_ends_the_wait_for_a_save(tmp_path, first):
+    with saving_after(first, tmp_path) as launcher:
+        launcher.send_signal(signal.SIGINT)
 
 
 def test_the_local_rank_can_be_an_argument(tmp_path):

@@ -15,17 +15,18 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 
 from shoal.tasks import rank_main
 from shoal.tasks.outcome import Outcome, explain_failure
 from shoal.tasks.rank_main import Report
-from shoal.tasks.rendezvous import Rendezvous
+from shoal.tasks.rendezvous import Rendezvous, wait_for
 from shoal.tasks.rounds import Rounds
 
 _GRACE_SECONDS = 3.0  # After a failure, for the other ranks to hear of it and clean up.
-_STOP_SECONDS = 600.0  # After SIGTERM.
+_STOP_SECONDS = 600.0  # After a signal, for a last save. Torchrun's 30 are too few.
 _POLL_SECONDS = 0.05
+_FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 
 
 class Agent(LocalElasticAgent):
@@ -43,7 +44,7 @@ class Agent(LocalElasticAgent):
         super().__init__(spec, DefaultLogsSpecs(log_dir=str(folder / "logs")))
         self._folder = folder
         self.exit_codes: dict[int, int] = {}  # Of the ranks that ended by themselves.
-        self._patience = _STOP_SECONDS
+        self._signals: list[int] = []  # Those that have asked the launcher to stop.
 
     def explain(self) -> Outcome:
         return explain_failure(self.exit_codes, self.reports())
@@ -63,6 +64,14 @@ class Agent(LocalElasticAgent):
             if worker.id is not None:
                 with suppress(ProcessLookupError):
                     os.killpg(worker.id, number)
+
+    def _invoke_run(self, *arguments: Any, **options: Any) -> RunResult:
+        try:
+            result: RunResult = super()._invoke_run(*arguments, **options)
+        except SignalException as stop:
+            self._stop_ranks(stop.sigval)
+            raise
+        return result
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         # Torchrun would end the others at once, before they could raise RankFailure.
@@ -102,18 +111,36 @@ class Agent(LocalElasticAgent):
         self.exit_codes = {}
         Report.clear(self._folder)
         pids: dict[int, Any] = super()._start_workers(worker_group)
+        for number in (signal.SIGTERM, signal.SIGHUP, *_FROM_KEYBOARD):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, self._on_signal)
         return pids
 
-    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, *_: Any, **__: Any) -> None:
-        """Torchrun's 30 s are too few for a last save. Any other signal ends the wait."""
-        patience, self._patience = self._patience, _GRACE_SECONDS
-        if self._pcontext and death_sig == signal.SIGTERM:
-            previous_handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            try:
-                self._pcontext.close(death_sig, int(patience))
-            finally:
-                signal.signal(signal.SIGTERM, previous_handler)
-        super()._shutdown(death_sig)
+    def _on_signal(self, number: int, _: object) -> None:
+        """Raises only once, where torchrun's handler would break off the wait for a last save."""
+        self._signals.append(number)
+        if len(self._signals) == 1:
+            raise SignalException("The launcher was stopped.", signal.Signals(number))
+
+    def _stop_ranks(self, number: signal.Signals) -> None:
+        """Passes the signal on once, and waits for the ranks to end or for another Ctrl-C."""
+        handlers = getattr(self._pcontext, "subprocess_handlers", {})
+        ranks = [handler.proc for handler in handlers.values()]
+        time.sleep(_POLL_SECONDS)  # Wrappers such as `timeout` deliver one signal twice.
+        self._signals[:] = [number]
+        if number == signal.SIGTERM:
+            for rank in ranks:  # Not their data workers, whose death would break off a save.
+                rank.terminate()
+        else:
+            self.signal_ranks(number)  # With their children, as a terminal does.
+
+        def is_over() -> bool:
+            is_urgent = not _FROM_KEYBOARD.isdisjoint(self._signals[1:])
+            return is_urgent or all(rank.poll() is not None for rank in ranks)
+
+        news = "Waiting for the ranks to end. Ctrl-C stops them at once." * sys.stderr.isatty()
+        wait_for(is_over, news, _say, _STOP_SECONDS)
+        self.signal_ranks(signal.SIGKILL)
 
     def _exit_barrier(self) -> None:
         """Ranks need the store only to begin, so no host need wait for another to end."""
