@@ -6,6 +6,7 @@ import pytest
 import small_models
 
 from shoal import ConfigError
+from shoal.compat.config.reading import read_config
 from shoal.tasks import samples, text_files
 from shoal.tasks.text_files import Document, read_documents
 
@@ -46,10 +47,14 @@ def test_files_as_people_save_them(tmp_path, name, how):
     assert [document.content for document in read_documents(tmp_path / name)] == expected
 
 
-def test_windows_1252_is_read_with_a_note(tmp_path):
-    (tmp_path / "a.txt").write_bytes(TEXTS[0].encode("cp1252"))
-    with pytest.warns(match="Windows-1252"):
-        assert read_documents(tmp_path / "a.txt")[0].content == TEXTS[0]
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Crème", "cp1252"), ("Łódź", "cp1250"), ("日本語", "shift_jis")]
+)
+@pytest.mark.parametrize("read", [read_documents, read_config])
+def test_a_legacy_code_page_is_never_guessed(tmp_path, read, text, encoding):
+    (tmp_path / "a.json").write_bytes(f'{{\n"text": "{text}"}}'.encode(encoding))
+    with pytest.raises(ConfigError, match=r"a\.json:2: .*save it again as UTF-8"):
+        read(tmp_path / "a.json")
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,18 @@
 """Reads training data: plain text, and JSON or JSON Lines with a text field or chat messages."""
 
-import codecs
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shoal.errors import ConfigError, describe_bytes, describe_names
+from shoal.text import decode_text
 
 MAX_FILE_BYTES = 10**9
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".xlsx"}
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it begins with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
 _GAP = re.compile(r"[\s\ufeff]*")  # Joining files leaves byte order marks between records.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -71,47 +63,13 @@ def _read_text(path: Path) -> str:
         raise ConfigError(
             f"{path} is over the limit of {describe_bytes(MAX_FILE_BYTES)} a file. Split it."
         )
-    text = _decode(raw, path).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = decode_text(raw, path).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ConfigError(
             f"{path}:{line}: this is binary data, not text. Unpack the file, or save it as UTF-8."
         )
     return text
-
-
-def _decode(raw: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    head = raw[:4096]
-    for name, highs, lows in [
-        ("utf-16-le", head[1::2], head[::2]),
-        ("utf-16-be", head[::2], head[1::2]),
-    ]:
-        if encoding is None and highs.count(0) > len(head) / 8 > 16 * lows.count(0):
-            encoding = name
-    try:
-        return raw.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding is None and b"\0" in raw:
-            return raw.decode("latin-1")  # The caller says that it is binary.
-        if encoding is None and (text := _as_western(raw)) is not None:
-            warnings.warn(f"{path} is not UTF-8, and was read as Windows-1252.", stacklevel=2)
-            return text
-        before = error.object[: error.start].decode(error.encoding, errors="replace")
-        raise ConfigError(
-            f"{path}:{before.count(chr(10)) + 1}: this is not valid {error.encoding.upper()}. "
-            "Save the file again as UTF-8."
-        ) from None
-
-
-def _as_western(raw: bytes) -> str | None:
-    """The text, if it has just the odd accent or curly quote and no sign of damaged UTF-8."""
-    if not raw.decode("utf-8", errors="ignore").isascii() or re.search(rb"[\x80-\xff]{4}", raw):
-        return None
-    try:
-        return raw.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
 
 
 def _looks_like_records(text: str, text_field: str) -> bool:

@@ -12,6 +12,7 @@ from shoal.checkpoint.foreign.archives import read_archive
 from shoal.checkpoint.snapshot import SavedGroup, SavedOptimizer, SavedScheduler, Snapshot, State
 from shoal.checkpoint.stored import Stored, as_count, as_shape
 from shoal.errors import CheckpointError
+from shoal.text import decode_text
 
 _MODEL = "mp_rank_00_model_states.pt"
 _OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_[0-9]+_mp_rank_00_optim_states\.pt")
@@ -43,9 +44,8 @@ def find_latest(root: Path) -> Path | None:
     if not name:
         return None
     with closing(Files(root, "Give the folder of the tag that you mean.")) as files:
-        text = files.read(name, 0, min(files.size(name), 1024))
-        wide = text.startswith((b"\xff\xfe", b"\xfe\xff"))  # As PowerShell's echo writes it.
-        tag = text.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip().rstrip("/")
+        raw = files.read(name, 0, min(files.size(name), 1024))
+        tag = decode_text(raw, root / name, CheckpointError).strip().rstrip("/")
         is_inside = root in (root / tag).parents and ".." not in Path(tag).parts
         if not (is_inside and os.path.isdir(root / tag)):
             raise files.damaged(name, f"names the tag {tag[:80]!r}, which is not in that folder")

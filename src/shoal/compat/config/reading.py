@@ -1,7 +1,6 @@
 """Gets a config's contents from a dict, a file or base64."""
 
 import base64
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any
 import hjson
 
 from shoal.errors import ConfigError
+from shoal.text import decode_text
 
 MOST_BYTES = 1 << 20
 MOST_DEPTH = 16
@@ -54,10 +54,7 @@ def _parse(raw: bytes, name: str) -> Mapping[str, Any]:
             section[key] = value
         return section
 
-    # Bytes that are no UTF-8 can only be in comments or paths, where they do no harm.
-    encoding = json.detect_encoding(raw)
-    text = raw.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
-    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", decode_text(raw, name))
     try:
         contents = hjson.loads(text, object_pairs_hook=refuse_repeats)
     except hjson.HjsonDecodeError as error:

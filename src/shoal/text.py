@@ -1,0 +1,17 @@
+"""Turns the bytes of a file that a user wrote into text, for every reader."""
+
+import json
+
+from shoal.errors import ConfigError, ShoalError
+
+
+def decode_text(raw: bytes, name: object, error_type: type[ShoalError] = ConfigError) -> str:
+    """Reads UTF-8, UTF-16 and UTF-32. A legacy code page can only be guessed, so it is refused."""
+    try:
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        raise error_type(
+            f"{name}:{line}: this is not valid {error.encoding.upper()}. If the file is text, save "
+            "it again as UTF-8."
+        ) from None
