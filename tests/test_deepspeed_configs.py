@@ -37,7 +37,7 @@ def checked(config, on_gpu=False):
     return settings
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_an_untidy_file_reads_like_a_clean_one(tmp_path, encoding, ending):
     (path := tmp_path / "ds.json").write_bytes(UNTIDY.replace("\n", ending).encode(encoding))
@@ -88,6 +88,8 @@ def zero(**section):
         *((zero(zenflow={"topk_ratio": ratio}), "above 0 and below 1") for ratio in (0, 1)),
         *((zero(zenflow={"update_interval": steps}), "1 or more") for steps in (0, -1)),
         ({"gradient_allreduce_op": "max"}, 'must be "mean" or "sum", not "max"'),
+        ({"gradient_allreduce_op": "auto"}, 'is "auto", and nothing fills that in'),
+        ({"torch_autocast": {"enabled": "auto"}}, 'is "auto", and nothing fills that in'),
         ({"gradient_clipping": True}, "must be a number"),
         ({"fp16": True}, "fp16 must be a section"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "Choose one"),
@@ -100,17 +102,70 @@ def test_what_is_invalid_or_lacking_is_refused_by_name(config, words):
         checked(config)
 
 
-def test_idle_keys_are_reported_together_and_unknown_ones_with_the_nearest():
-    config = zero(stage3_param_persitance_threshold=1e5, reduce_bucket_size=5e8, grad_hooks=True)
-    config["zero_optimization"] |= {"sub_group_size": 0, "allgather_bucket_size": 0}
-    config |= {"gradient_cliping": 0.5, "stage": 3, "fp16": {"enabled": False, "hysteresis": 1}}
+def having(path):
+    """A config with one more key, whose sections are divided by slashes."""
+    config = inner = {"train_batch_size": 4, "optimizer": {"type": "Adam"}}
+    *sections, name = path.split("/")
+    for section in sections:
+        inner = inner.setdefault(section, {})
+    inner[name] = 1
+    return config
+
+
+NEAR_MISSES = {
+    "gradient_cliping": "gradient_clipping",
+    "grad_clip": "gradient_clipping",
+    "zero_optimisation": "zero_optimization",
+    "ZeRO-Optimization": "zero_optimization",
+    "zeroOptimization": "zero_optimization",
+    "train_bacth_size": "train_batch_size",
+    "micro_batch_size_per_gpu": keys.MICRO,
+    "float16": "fp16",
+    "bf16_enabled": "bf16.enabled",
+    "bfloat16/enable": "bf16.enabled",
+    "amp/enable": "amp.enabled",
+    "lr_scheduler": "scheduler",
+    "optimizer/parms": "optimizer.params",
+    "zero_optimization/satge": keys.STAGE,
+    "zero_optimization/offload_optimizer/devise": f"{keys.OFFLOAD_OPTIMIZER}.device",
+    "stage": keys.STAGE,
+    "zero_stage": keys.STAGE,
+    "offload_optimiser": keys.OFFLOAD_OPTIMIZER,
+    "loss_scale": "fp16.loss_scale",
+    "weight_decay": "optimizer.params.weight_decay",
+    "optimizer/lr": "optimizer.params.lr",
+    "optimizer/scheduler": "scheduler",
+    "zero_optimization/gradient_clipping": "gradient_clipping",
+    "activation_checkpointing/gradient_clipping": "gradient_clipping",
+    "deepspeed/zero_optimization": "zero_optimization",
+}
+
+
+@pytest.mark.parametrize(("path", "meant"), NEAR_MISSES.items())
+def test_a_near_miss_is_refused_with_the_right_spelling(path, meant):
+    with pytest.raises(ConfigError) as refusal:
+        Settings(having(path))
+    assert f" {path.replace('/', '.')}: did you mean {meant}?" in str(refusal.value)
+
+
+def test_any_key_with_a_letter_left_out_or_in_upper_case_is_refused():
+    for key in keys.KEYS:
+        section, dot, name = key.rpartition(".")
+        for wrong in [name.upper(), *[name[:2] + name[3:]] * (len(name) > 4)]:
+            with pytest.raises(ConfigError, match=re.escape(f"did you mean {key}?")):
+                Settings(having((section + dot).replace(".", "/") + wrong))
+
+
+def test_idle_keys_are_reported_together_and_a_scripts_own_one_by_one():
+    own = ["gradient_checkpointing", "eval_batch_size", "eval_micro_batch_size_per_gpu", "seed"]
+    own += ["batch_size", "data", "version", "fp32", "steps", "state", "model_parallel_size"]
+    config = zero(reduce_bucket_size=5e8, sub_group_size=0, allgather_bucket_size=0)
+    config |= {"fp16": {"enabled": False, "hysteresis": 1}, "_gradient_cliping": 1, keys.TOTAL: 4}
+    config["autotuning"] = {"max_train_batch_size": 8, "arg_mappings": {keys.MICRO: "--size"}}
     with pytest.warns(UserWarning) as caught:
-        checked(config).report()
+        checked(config | dict.fromkeys(own, 1)).report()
     *unknown, idle = (str(each.message) for each in caught)
-    assert unknown[0].endswith("mean zero_optimization.stage3_param_persistence_threshold?")
-    assert "zero_optimization.grad_hooks is no key" in unknown[1]
-    assert unknown[2].endswith("mean gradient_clipping?")
-    assert unknown[3].endswith("mean zero_optimization.stage?")
+    assert unknown == [f"the config: {name} is no key of DeepSpeed's." for name in own]
     assert "reduce_bucket_size" in idle and "fp16.hysteresis: fp16.enabled is false" in idle
 
 
@@ -262,3 +317,6 @@ def test_the_command_explains_each_key_and_the_memory(tmp_path):
     assert "GPU  " in in_process("config", path, "--model", tmp_path, "--device", "cuda")[1]
     code, said = in_process("config", path, "-n", 3)
     assert code == 1 and "train_batch_size is 16, and must be a multiple" in said
+    path.write_text(json.dumps(config | {"gradient_cliping": 0.5}))
+    code, said = in_process("config", path)
+    assert code == 1 and "did you mean gradient_clipping?" in said

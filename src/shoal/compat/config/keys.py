@@ -216,6 +216,15 @@ KEYS: dict[str, Applied | Idle | Lacking] = {
 ARGUMENTS = ("optimizer.params", "scheduler.params")
 SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""} | {*ARGUMENTS}
 
+# These decide how a run trains, no caller has a value for them, and DeepSpeed takes no default.
+NEVER_AUTO = (
+    "managed_gradient_accumulation",
+    "gradient_allreduce_op",
+    "dataloader_drop_last",
+    "torch_autocast",
+    "elasticity",
+)
+
 _PREFIXED = """prefetch_bucket_size param_persistence_threshold model_persistence_threshold
     max_live_parameters max_reuse_distance gather_16bit_weights_on_model_save
     module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential"""

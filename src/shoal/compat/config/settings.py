@@ -6,11 +6,11 @@ import functools
 import json
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.compat.config import keys, kinds
+from shoal.compat.config import keys, kinds, spelling
 from shoal.compat.config.keys import KEYS, OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS, STAGE
 from shoal.compat.config.reading import is_comment, read_config
 from shoal.errors import ConfigError
@@ -43,6 +43,7 @@ class Settings:
         self.entries: dict[str, Entry] = {}
         self.built: set[str] = set()  # The sections that something has been made from.
         self._read_section(self.contents, "", "")
+        self._refuse_near_misses()
 
     def __getitem__(self, key: str) -> Any:
         """The default if the config leaves the key open."""
@@ -155,7 +156,7 @@ class Settings:
             if entry.verdict is Verdict.IDLE:
                 idle[entry.note].append(entry.written)
             elif entry.verdict is Verdict.UNKNOWN:
-                warnings.warn(f"{self.origin}: {entry.written} {entry.note}", stacklevel=3)
+                warnings.warn(f"{self.origin}: {entry.written} {entry.note}.", stacklevel=3)
         if idle:
             lines = (f"\n  {', '.join(names)}: {reason}" for reason, names in idle.items())
             warnings.warn(
@@ -205,6 +206,8 @@ class Settings:
             verdict, note = Verdict.REFUSED, f"needs {known.feature}, which Shoal lacks"
             if is_auto or known.is_off(value):
                 verdict, note = Verdict.IDLE, "it is off"
+        elif is_auto and known and key.partition(".")[0] in keys.NEVER_AUTO:
+            raise self.error(written, 'is "auto", and nothing fills that in. Write its value.')
         elif known or key.rpartition(".")[0] in keys.ARGUMENTS:
             verdict, note = (
                 Verdict.AUTO if is_auto else Verdict.APPLIED,
@@ -212,8 +215,24 @@ class Settings:
             )
             value = self.clean(written, known.kind, value) if known and not is_auto else value
         else:
-            verdict, note = Verdict.UNKNOWN, f"is no key of DeepSpeed's.{_suggest_key(key)}"
+            verdict, note = Verdict.UNKNOWN, "is no key of DeepSpeed's"
         self.entries[key] = Entry(written, value, verdict, note)
+
+    def _refuse_near_misses(self) -> None:
+        unknown = {key for key, entry in self.entries.items() if entry.verdict is Verdict.UNKNOWN}
+        given, misses = self.entries.keys() - unknown, list[tuple[str, str]]()
+        for key, entry in self.entries.items():
+            if key in unknown and (meant := spelling.find_meant(key, given)):
+                misses.append((entry.written, meant))
+            elif entry.verdict is not Verdict.APPLIED:
+                hidden = spelling.find_hidden(key, entry.value, given)
+                misses += [(f"{entry.written}.{name}", meant) for name, meant in hidden]
+        if misses:
+            lines = (f"\n  {written}: did you mean {meant}?" for written, meant in misses)
+            raise ConfigError(
+                f"{self.origin} has keys that are misspelt or in the wrong section:{''.join(lines)}"
+                "\nCorrect them. If a key is your script's own, begin its name with _."
+            )
 
     def _check_zenflow(self, key: str, section: Any) -> None:
         for name, kind in keys.ZENFLOW.items() if key.endswith(".zenflow") else ():
@@ -226,18 +245,11 @@ def show(value: Any) -> str:
     return shown if len(shown) <= 60 else f"{shown[:59]}…"
 
 
-def suggest(name: str, known: Iterable[str], form: Callable[[str], str] = str.lower) -> str:
+def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest name, if any is near."""
-    by_form = {form(each): each for each in reversed(list(known))}
-    nearest = difflib.get_close_matches(form(name)[:200], by_form, n=1, cutoff=0.65)
+    by_form = {each.lower(): each for each in reversed(list(known))}
+    nearest = difflib.get_close_matches(name.lower()[:200], by_form, n=1, cutoff=0.65)
     return f" Did you mean {by_form[nearest[0]]}?" if nearest else ""
-
-
-def _suggest_key(key: str) -> str:
-    """It may be misspelt, or in the wrong section."""
-    names = [*KEYS, *sorted(keys.SECTIONS), *keys.ALIASES, *keys.SWITCHES]
-    names.sort(key=lambda name: name.rpartition(".")[0] != key.rpartition(".")[0])
-    return suggest(key, names, lambda name: name.rpartition(".")[2].lower())
 
 
 def _is_auto(value: Any) -> bool:
