@@ -17,6 +17,7 @@ from shoal._native import Kind
 from shoal.comm.backend import Group
 from shoal.comm.tensors import dtype_name, element_of
 from shoal.errors import ConfigError, ShoalError, describe_bytes, describe_ranks
+from shoal.stack.limits import check_segment_size
 from shoal.stack.memory import available_memory
 
 __all__ = ["SymmetricTensor", "empty"]
@@ -162,6 +163,7 @@ class _HostMemory:
         )
         if self._anyone(stride * size > available_memory()):
             raise _too_large(stride * size)
+        check_segment_size(start + stride * size)
         segment = host.share(start + stride * size)
         if self._anyone(not _commit(segment, start + stride * host.rank, stride, unit)):
             raise _too_large(stride * size)

@@ -19,6 +19,7 @@ from shoal.errors import (
     describe_error,
     describe_ranks,
 )
+from shoal.stack.limits import check_segment_size
 
 _OUR_FILES = (os.path.dirname(errors.__file__) + os.sep, contextlib.__file__)
 
@@ -102,8 +103,11 @@ class Channel:
     def share(self, size: int) -> _native.Segment:
         """`size` bytes of zeros that every rank maps. They take no memory until committed."""
         # The others take theirs after a meeting, which names a missing rank as a socket cannot.
-        segment = self.team.host.share(size) if self.rank == 0 else None
-        self.barrier()
+        segment = None
+        with self.together():
+            if self.rank == 0:
+                check_segment_size(size)
+                segment = self.team.host.share(size)
         return segment or self.team.host.share(size)
 
     @contextmanager

@@ -21,6 +21,7 @@ from shoal.comm import backend, diagnosis
 from shoal.comm.hosts import Host
 from shoal.errors import MismatchError, RankFailure, describe_by_rank, describe_error
 from shoal.phases import phase
+from shoal.stack.limits import check_segment_size
 
 _PATIENCE = "Config(timeout=...)"
 _SIZE_BYTES = 8
@@ -145,8 +146,8 @@ class HostTeam(Team):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        segment = host.share(_native.Team.segment_size(self.size))
-        self.native = _native.Team(segment, self.rank, self.size)
+        check_segment_size(size := _native.Team.segment_size(self.size))
+        self.native = _native.Team(host.share(size), self.rank, self.size)
 
     def leave(self) -> None:
         if os.getpid() == self._pid:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shoal.errors import ConfigError, ShoalError, describe_bytes
+from shoal.stack.limits import explain_file_limit
 
 WINDOW = 4 << 20  # The bytes of one array that are read or written at a time.
 PAGE = 4096  # Direct I/O needs offsets and lengths that it divides.
@@ -191,9 +192,10 @@ class DiskStore(Store):
         try:
             yield
         except OSError as error:
+            otherwise = f"{error.strerror}. Make room, or give Offload another folder"
             raise kind(
                 f"Cannot keep {describe_bytes(self._reserved)} of this rank's optimizer state in "
-                f"{self._folder}: {error.strerror}. Make room, or give Offload another folder."
+                f"{self._folder}: {explain_file_limit(error) or otherwise}."
             ) from None
 
 
