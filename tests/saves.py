@@ -63,7 +63,8 @@ def weights_in(folder):
 
 
 def names_in(folder):
-    return sorted(path.name for path in folder.iterdir())
+    """But for claims, which a rank that is killed leaves behind."""
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith(".claim-"))
 
 
 def latest(folder):

@@ -22,7 +22,7 @@ from ranks import wait_until
 
 import shoal
 from shoal import CheckpointError
-from shoal.checkpoint import commit
+from shoal.checkpoint import commit, manifest
 
 # Every call with which a save changes the disk.
 OPERATIONS = [
@@ -162,9 +162,9 @@ def test_a_rank_that_gives_up_at_any_point_of_anothers_commit_spoils_no_save(tmp
             break_down()
 
         def give_up_and_tell(*given):
-            has_given_up = give_up(*given)
+            failure = give_up(*given)
             flag("failed").touch()
-            return has_given_up
+            return failure
 
         if rank == 0:
             before_operations(interrupt)
@@ -189,7 +189,7 @@ def test_a_rank_that_gives_up_at_any_point_of_anothers_commit_spoils_no_save(tmp
 
     reported = ranks.run(save, 2)
     loaded = ranks.run(load, 1)[0]
-    assert loaded == sorted(loaded) and set(loaded) == {1, 2}
+    assert loaded == [2] * len(folders)
     assert reported == [loaded, loaded]
 
 
@@ -211,7 +211,7 @@ def test_a_waiting_rank_commits_if_no_writer_saw_all_receipts(tmp_path, fails):
 
         commit.Draft.commit_if_complete = only_while_waiting
         if fails:
-            commit.sync_folder = break_down
+            manifest.merge = break_down
         engine.save(tmp_path, wait=False, keep=1)
         engine.close()
 
@@ -223,8 +223,8 @@ def test_a_waiting_rank_commits_if_no_writer_saw_all_receipts(tmp_path, fails):
     saves.assert_resumes(tmp_path, weights, 1 if fails else 2)
 
 
-@pytest.mark.parametrize("can_remove", [True, False])
-def test_a_rename_that_reports_an_error_and_yet_happens_spoils_no_save(tmp_path, can_remove):
+@pytest.mark.parametrize("happens", [True, False])
+def test_a_rename_that_reports_an_error_and_may_yet_happen_spoils_no_save(tmp_path, happens):
     """As on NFS. The other rank comes to commit after this one has given up."""
     folder, failed = tmp_path / "run", tmp_path / "failed"
     weights = saves.write(folder, steps=2)
@@ -238,8 +238,10 @@ def test_a_rename_that_reports_an_error_and_yet_happens_spoils_no_save(tmp_path,
         if rank == 0:
             commit.Draft.write = lambda *given: (wait_until(failed.exists), write(*given))
         else:
-            os.rename = lambda *given: (rename(*given), break_down())
-            os.unlink = os.unlink if can_remove else break_down
+            os.rename = lambda old, new: (
+                (happens or new.suffix != ".receipt") and rename(old, new),
+                break_down(),
+            )
         engine.save(folder, wait=False, keep=1)
         try:
             engine.close()
@@ -247,19 +249,16 @@ def test_a_rename_that_reports_an_error_and_yet_happens_spoils_no_save(tmp_path,
             failed.touch()
 
     other, victim = ranks.outcomes(work, 2)
-    if can_remove:
-        assert "failed: on rank 1, Input/output error. Earlier" in str(other.error)
-        assert "failed: Input/output error. Earlier" in str(victim.error)
-    else:
-        assert other is None and "may have failed: Input/output error" in str(victim.error)
-    saves.assert_resumes(folder, weights, 1 if can_remove else 2)
+    assert "may have failed: Input/output error" in str(victim.error)
+    assert other is None if happens else "on rank 1, Input/output error" in str(other.error)
+    saves.assert_resumes(folder, weights, 2 if happens else 1)
 
 
 def test_a_rank_that_cannot_even_write_its_reason_is_named_at_once(tmp_path):
     def work(rank):
         _, engine = saves.start()
         if rank == 1:
-            os.fsync = os.truncate = pathlib.Path.write_text = break_down
+            os.fsync = os.unlink = pathlib.Path.write_text = break_down
         engine.save(tmp_path, wait=False)
         engine.close()
 
@@ -273,21 +272,24 @@ def test_a_save_whose_name_is_not_synced_says_so_and_replaces_none(tmp_path):
     def work(rank):
         _, engine = saves.start()
         sync = commit.sync_folder
-        commit.sync_folder = lambda path: break_down() if path == tmp_path else sync(path)
+        commit.sync_folder = lambda path: (break_down if any(path.glob("*.json")) else sync)(path)
         engine.save(tmp_path, keep=1)
 
     for error in ranks.errors(work, 2):
         assert "is saved, but may not outlast a crash" in str(error)
-    assert saves.names_in(tmp_path) == ["step-00000000.2", "step-00000001.1"]
+    assert [save.path.name for save in commit.list_saves(tmp_path)] == [
+        "step-00000001.1",
+        "step-00000000.2",
+    ]
 
 
 @pytest.mark.parametrize("call", ["save", "load"])
 def test_an_engine_waits_for_anothers_background_save_to_its_folder(tmp_path, call):
     def work(rank):
-        (_, first), (_, second), write = saves.start(), saves.start(), commit.Draft.write
-        commit.Draft.write = lambda *given: (time.sleep(0.3 * rank), write(*given))
+        (_, first), write = saves.start(), commit.Draft.write
+        commit.Draft.write = lambda *given: (time.sleep(0.5 * rank), write(*given))
         first.save(tmp_path, extra="first", wait=False)
-        loaded = getattr(second, call)(tmp_path)
+        loaded = getattr(saves.start()[1], call)(tmp_path)
         first.close()
         assert call == "save" or loaded.extra == "first"
 
@@ -296,29 +298,34 @@ def test_an_engine_waits_for_anothers_background_save_to_its_folder(tmp_path, ca
 
 
 def test_all_is_synced_before_the_commit_and_that_before_anything_is_removed(tmp_path):
-    saves.write(tmp_path, steps=1)
+    saves.write(tmp_path, steps=1, size=1)
 
     def save(rank):
         _, engine = saves.start()
         log = []
 
         def note(name, subject, *_):
-            if name in ("fsync", "rename"):
-                path = os.readlink(f"/proc/self/fd/{subject}") if name == "fsync" else subject
-                log.append(f"{name} {os.path.basename(path).partition('-')[0]}")
+            path = os.readlink(f"/proc/self/fd/{subject}") if name == "fsync" else str(subject)
+            if name in ("fsync", "rename") or path.endswith((".json", ".safetensors")):
+                log.append(f"{name} {os.path.basename(path)}")
 
         before_operations(note)
         engine.save(tmp_path, keep=1)
         return log
 
     assert ranks.run(save, 1)[0] == [
-        "fsync rank",
-        "rename 0.unfinished",
-        "fsync manifest.json",
-        "fsync .step",
-        "rename .step",
         f"fsync {tmp_path.name}",
-        "rename step",
+        "fsync rank-00000.safetensors",
+        "rename 0.unfinished",
+        "fsync 0.manifest",
+        "fsync step-00000000.2",
+        "rename 0.manifest",
+        "fsync step-00000000.2",
+        f"fsync {tmp_path.name}",  # The older save has its trash mark.
+        "unlink manifest.json",
+        "fsync step-00000001.1",
+        "unlink rank-00000.safetensors",
+        f"fsync {tmp_path.name}",
     ]
 
 
@@ -361,7 +368,7 @@ def test_one_ranks_failure_in_the_background_is_raised_on_all_at_the_next_call(t
         engine.close() if call == "close" else getattr(engine, call)(tmp_path)
 
     for error in ranks.errors(work, 3):
-        assert isinstance(error, CheckpointError) and "File too large" in str(error)
+        assert isinstance(error, CheckpointError) and "`ulimit -f` limits" in str(error)
     saves.assert_resumes(tmp_path, weights, 1)
 
 
@@ -375,7 +382,7 @@ def test_training_goes_on_while_the_disk_is_busy(tmp_path, placement):
         engine.save(tmp_path, extra=extra, wait=False)
         extra["seen"].append(2), extra["best"].zero_()
         saves.step(model, engine)
-        assert not list(tmp_path.glob("step-*"))
+        assert not commit.list_saves(tmp_path)
         engine.barrier()
         may_write.set()
         loaded = engine.load(tmp_path)

@@ -1,11 +1,15 @@
-"""The commit protocol: a save appears under its name whole and on the disk, or not at all.
+"""The commit protocol: a save counts once it is whole and on the disk, and not before.
 
-Rank 0 makes a draft. Each rank writes its file there, syncs it, and leaves a receipt. The rank that
-then finds all receipts writes the manifest and renames the draft. No rank waits for another, so a
-background thread can do all this with no collective, whatever the rest of the job does meanwhile.
+Rank 0 makes a hidden draft, and then the folder of the save. Each rank writes its file in that
+folder, syncs it, and leaves a receipt in the draft. A rank that then finds all receipts merges them
+into the manifest, and moves that one file into the save, which commits it. No rank waits for
+another, so a background thread can do all this with no collective.
 
-A receipt can be removed only once, which settles a race between a commit and a rank that gives up:
-the commit removes all receipts before the rename, and a rank its own before it spoils its file.
+A draft, or the trash mark of a save that is being removed, says that the save of its name may lack
+its manifest. Any other save without one is damaged.
+
+Mounts of object stores cannot rename a folder atomically, or create a file exclusively, so neither
+is relied on. Ranks that commit at once write the same bytes, and a file with a receipt stays as is.
 """
 
 import errno
@@ -13,16 +17,17 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.checkpoint import manifest
+from shoal.checkpoint import claims, manifest
 from shoal.checkpoint.tensor_files import Part, write_fully, write_tensors
+from shoal.errors import CheckpointError
 
 SAVE = re.compile(r"step-([0-9]{1,18})\.([0-9]{1,18})")
-_LEFTOVER = re.compile(rf"\.{SAVE.pattern}\.(draft|trash)-[0-9a-f]{{16}}")
+_MARK = re.compile(rf"\.{SAVE.pattern}\.(draft|trash)-[0-9a-f]{{16}}")
 _LONGEST_REASON = 4096
 
 
@@ -32,34 +37,53 @@ class Save(NamedTuple):
     path: Path
 
 
+class Failure(NamedTuple):
+    reason: str
+    is_final: bool  # Whether no rank can commit the save any more.
+
+
 def list_saves(root: Path) -> list[Save]:
-    """Oldest first."""
-    matches = filter(None, map(SAVE.fullmatch, os.listdir(root)))
+    """Those that were committed, oldest first."""
+    matches = filter(None, map(SAVE.fullmatch, list_finished(root)))
     return sorted(Save(int(match[2]), int(match[1]), root / match[0]) for match in matches)
 
 
-def make_root(root: Path) -> None:
-    if not root.is_dir():
-        make_root(root.parent)
-        root.mkdir(exist_ok=True)
-        sync_folder(root.parent)
+def list_finished(root: Path) -> set[str]:
+    """The names in a folder, without the saves that are being written or removed."""
+    names = os.listdir(root)
+    marked = {_save_of(root / name) for name in names if _MARK.fullmatch(name)}
+    return set(names) - {save.name for save in marked if not _has_manifest(save)}
+
+
+def make_root(root: Path) -> list[Path]:
+    """Returns the folders that it made, innermost first."""
+    if root.is_dir():
+        return []
+    made = make_root(root.parent)
+    root.mkdir(exist_ok=True)
+    sync_folder(root.parent)
+    return [root, *made]
 
 
 def begin_draft(root: Path, step: int) -> str:
     """Clears away what earlier saves left unfinished, and returns the name of a new draft."""
-    _remove_leftovers(root)
-    generation = max((save.generation for save in list_saves(root)), default=0) + 1
-    name = f".step-{step:08d}.{generation}.draft-{secrets.token_hex(8)}"
-    (root / name).mkdir()
-    return name
+    # Those count too: a rank of a job that is being killed may yet write under such a name.
+    matches = (SAVE.fullmatch(name) or _MARK.fullmatch(name) for name in os.listdir(root))
+    generation = max((int(match[2]) for match in matches if match), default=0) + 1
+    _clear_leftovers(root)
+    save = root / f"step-{step:08d}.{generation}"
+    (draft := _new_mark(save, "draft")).mkdir()
+    save.mkdir()
+    return draft.name
 
 
 def remove_saves(root: Path) -> None:
-    """And the folder too, if it holds nothing else."""
+    """Of a job that has ended. And the folder too, if it holds nothing else."""
     with suppress(OSError):
-        _remove_leftovers(root)
+        _clear_leftovers(root)
         for save in list_saves(root):
             _remove(save.path)
+        claims.remove_all(root)
         root.rmdir()
 
 
@@ -68,97 +92,94 @@ class Draft:
 
     def __init__(self, path: Path, rank: int, ranks: int, keep: int | None) -> None:
         self.path, self._rank, self._ranks, self._keep = path, rank, ranks, keep
-        self.final = path.with_name(_save_name(path))
-        self.file = path / manifest.file_of(rank)
-        self.is_unsynced = False  # This rank has renamed the draft, and a crash might undo that.
-        self._unfinished = path / f"{rank}.unfinished"
-        self._others_may_commit = self._was_committed = False
+        self.final = _save_of(path)
+        self.is_unsynced = False  # This rank has committed, and a crash might undo that.
+        self._file = self.final / manifest.file_of(rank)
+        self._may_have_receipt = self._was_committed = False
 
     def join(self) -> None:
-        self.file.touch(exist_ok=False)
+        self._own("joined").touch(exist_ok=False)
 
     def write(self, parts: Sequence[Part], state: manifest.Json) -> None:
-        with open(self.file, "r+b", buffering=0) as file:
+        if self._rank == 0:
+            sync_folder(self.final.parent)
+        with open(self._file, "xb", buffering=0) as file:
             written = write_tensors(file.fileno(), parts)
-        self._unfinished.write_bytes(manifest.make_receipt(self._rank, parts, written, state))
-        self._others_may_commit = True  # On NFS, a rename that reports an error may have happened.
-        self._unfinished.rename(self._receipt(self._rank))
+        unfinished = self._own("unfinished")
+        unfinished.write_bytes(manifest.make_receipt(self._rank, parts, written, state))
+        self._may_have_receipt = True  # On NFS, a rename that reports an error may have happened.
+        unfinished.rename(self._own("receipt"))
 
     def commit_if_complete(self) -> None:
-        receipts = [self._receipt(rank) for rank in range(self._ranks)]
+        receipts = [f"{rank}.receipt" for rank in range(self._ranks)]
         try:
             # Unlike a look for one name, a listing makes NFS ask the server.
-            if not {receipt.name for receipt in receipts} <= set(os.listdir(self.path)):
+            names = set(os.listdir(self.path))
+            # To leave it to a rank that has begun only saves work.
+            if not names.issuperset(receipts) or any(n.endswith(".manifest") for n in names):
                 return
-            file = open(self.path / manifest.NAME, "xb", buffering=0)  # noqa: SIM115
-        except (FileExistsError, FileNotFoundError):
-            return  # Another rank was first.
-        self._others_may_commit = False
-        try:
-            with file:
-                write_fully(file.fileno(), manifest.merge([path.read_bytes() for path in receipts]))
-                os.fsync(file.fileno())
-            for receipt in receipts:
-                receipt.unlink()
+            self._commit(receipts)
         except FileNotFoundError:
-            raise OSError(errno.ENOENT, self.find_failure() or "another rank gave up") from None
-        sync_folder(self.path)
-        self.is_unsynced = True
-        self.path.rename(self.final)
-        sync_folder(self.final.parent)
-        self.is_unsynced = False
+            if not self.is_committed():  # Or else another rank was first, and is tidying up.
+                raise
+            shutil.rmtree(self.path, ignore_errors=True)
+            return
+        shutil.rmtree(self.path, ignore_errors=True)
         self._prune()
 
     def is_committed(self) -> bool:
         """Once it is, it stays so, even if a later save replaces it."""
-        with suppress(FileNotFoundError):
-            self._was_committed |= self.final.name in os.listdir(self.final.parent)
+        self._was_committed = self._was_committed or _has_manifest(self.final)
         return self._was_committed
 
-    def give_up(self, reason: str) -> bool:
-        """Frees this rank's share of the disk, and tells the ranks that ask `find_failure`.
-
-        It does neither, and returns False, if it cannot keep another rank from committing.
-        """
-        if self._others_may_commit and not self._take_back_receipt():
-            return False
-        self.free_share()
-        with suppress(OSError):  # A full disk may have no room for a new file, or for the reason.
-            self.file.write_text(reason)
+    def give_up(self, reason: str) -> Failure:
+        """Tells the ranks that ask `find_failure`, and frees this rank's share if that is safe."""
+        is_final = not self._may_have_receipt
+        if is_final:
+            self.free_share()
         with suppress(OSError):
-            self.file.rename(self.path / f"{self._rank}.failed")
-        return True
+            self._own("manifest").unlink()
+        with suppress(OSError):  # A full disk may have no room for a new file, or for the reason.
+            self._own("joined").write_text(reason)
+        with suppress(OSError):
+            self._own("joined").rename(self._own("failed" if is_final else "stopped"))
+        return Failure(reason, is_final)
 
     def free_share(self) -> None:
-        """Only once a rank has given up."""
+        """Only after a failure that is final."""
         with suppress(OSError):
-            os.truncate(self.file, 0)
+            self._file.unlink()
 
-    def find_failure(self) -> str | None:
+    def find_failure(self) -> Failure | None:
         try:
             for name in sorted(os.listdir(self.path)):
-                if name.endswith(".failed"):
+                rank, _, kind = name.partition(".")
+                if kind in ("failed", "stopped"):
                     with open(self.path / name, errors="replace") as file:
-                        reason = file.read(_LONGEST_REASON)
-                    if not reason or "\0" in reason:  # It may still hold the tensors.
-                        reason = "it could not write"
-                    return f"on rank {name.removesuffix('.failed')}, {reason}"
+                        reason = file.read(_LONGEST_REASON) or "it could not write"
+                    return Failure(f"on rank {rank}, {reason}", kind == "failed")
         except FileNotFoundError:
-            return None if self.is_committed() else "something else has removed its draft"
+            if not self.is_committed():
+                return Failure("something else has removed its draft", is_final=False)
         return None
 
     def discard(self) -> None:
-        _remove(self.path)
+        """Removes the save too, unless it is committed."""
+        _clear(self.path)
 
-    def _take_back_receipt(self) -> bool:
-        for path in (self._unfinished, self._receipt(self._rank)):
-            with suppress(OSError):
-                path.unlink()
-                return True
-        return False
+    def _commit(self, receipts: Sequence[str]) -> None:
+        with open(self._own("manifest"), "wb", buffering=0) as file:
+            texts = [(self.path / name).read_bytes() for name in receipts]
+            write_fully(file.fileno(), manifest.merge(texts))
+            os.fsync(file.fileno())
+        sync_folder(self.final)
+        self.is_unsynced = True
+        self._own("manifest").rename(self.final / manifest.NAME)
+        sync_folder(self.final)
+        self.is_unsynced = False
 
-    def _receipt(self, rank: int) -> Path:
-        return self.path / f"{rank}.receipt"
+    def _own(self, kind: str) -> Path:
+        return self.path / f"{self._rank}.{kind}"
 
     def _prune(self) -> None:
         saves = list_saves(self.final.parent)
@@ -166,7 +187,7 @@ class Draft:
         kept = sorted(latest_of_step.values())[-(self._keep or len(saves)) :]
         for save in saves:
             if save not in kept and save.path != self.final:
-                _remove(save.path, must=True)
+                _remove(save.path)
 
 
 def sync_folder(path: Path) -> None:
@@ -180,19 +201,62 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def _save_name(path: Path) -> str:
-    match = SAVE.search(path.name)
-    assert match
-    return match[0]
+@contextmanager
+def explaining(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise CheckpointError(f"Cannot save in {root}: {reason}.") from None
 
 
-def _remove_leftovers(root: Path) -> None:
-    for name in filter(_LEFTOVER.fullmatch, os.listdir(root)):
-        _remove(root / name)
+def _has_manifest(save: Path) -> bool:
+    try:
+        return manifest.NAME in os.listdir(save)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
-def _remove(path: Path, must: bool = False) -> None:
-    """Takes away the name first, so that a half-removed folder is never read or committed."""
-    trash = path.with_name(f".{_save_name(path)}.trash-{secrets.token_hex(8)}")
-    with suppress(FileNotFoundError if must else OSError):
-        shutil.rmtree(path.rename(trash), ignore_errors=True)
+def _new_mark(save: Path, kind: str) -> Path:
+    return save.with_name(f".{save.name}.{kind}-{secrets.token_hex(8)}")
+
+
+def _save_of(mark: Path) -> Path:
+    return mark.with_name(mark.name[1:].rpartition(".")[0])
+
+
+def _remove(save: Path) -> None:
+    """Takes away the manifest first, so that a half-removed save is never read."""
+    if save.is_symlink() or not save.is_dir():
+        save.unlink(missing_ok=True)
+        return
+    (mark := _new_mark(save, "trash")).touch()
+    sync_folder(save.parent)
+    # Another rank may have been first. A save that is protected from writing stays whole.
+    with suppress(FileNotFoundError, PermissionError):
+        (save / manifest.NAME).unlink()
+    _clear(mark)
+
+
+def _clear_leftovers(root: Path) -> None:
+    for name in filter(_MARK.fullmatch, os.listdir(root)):
+        _clear(root / name)
+
+
+def _clear(mark: Path) -> None:
+    """Removes its save, unless that is committed, and then the mark. The next save tries again."""
+    save, is_folder = _save_of(mark), mark.is_dir()
+    with suppress(OSError):
+        # A rank of a job that is ending may still be at work. Once the receipts are gone, and then
+        # any manifest that it has made of them meanwhile, it cannot commit.
+        for _ in range(2 * is_folder):
+            for name in os.listdir(mark):
+                (mark / name).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            sync_folder(save)  # So that no crash brings the manifest back, or takes it away.
+        if not _has_manifest(save):
+            shutil.rmtree(save, ignore_errors=True)
+            if save.exists():  # As on NFS, while another job reads its files.
+                return
+            sync_folder(save.parent)
+        (os.rmdir if is_folder else os.unlink)(mark)

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from shoal.checkpoint import manifest, model_folder
-from shoal.checkpoint.commit import SAVE, list_saves
+from shoal.checkpoint.commit import SAVE, list_finished, list_saves
 from shoal.checkpoint.files import Files
 from shoal.checkpoint.foreign import dcp, deepspeed
 from shoal.checkpoint.snapshot import Snapshot
@@ -114,7 +114,7 @@ def _search(root: Path, depth: int) -> Iterator[Path]:
 
 
 def _list_folders(root: Path) -> list[Path]:
-    shown = (path for path in root.iterdir() if path.name[0] != ".")
+    shown = (root / name for name in list_finished(root) if name[0] != ".")
     return sorted(path for path in shown if path.is_dir() and os.access(path, os.R_OK))
 
 
