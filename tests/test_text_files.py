@@ -8,7 +8,8 @@ import small_models
 from shoal import ConfigError
 from shoal.compat.config.reading import read_config
 from shoal.tasks import samples, text_files
-from shoal.tasks.text_files import Document, read_documents
+from shoal.tasks.documents import Document
+from shoal.tasks.text_files import read_documents
 
 TEXTS = ["Crème brûlée,\n\nplease.", "Second “text”\u2028here"]
 CHAT = [
@@ -101,25 +102,6 @@ def test_a_bad_file(tmp_path, monkeypatch, name, text, words):
 def test_texts_are_joined_and_cut_with_nothing_lost(monkeypatch):
     monkeypatch.setattr(samples, "_PIECE", 8)
     tokenizer = small_models.byte_tokenizer()
-    made = samples.tokenize([Document("", text) for text in TEXTS], tokenizer, 16)
+    made = samples.SampleMaker(tokenizer, 16).make([Document("", text) for text in TEXTS])
     assert [sample.shape[1] for sample in made] == [16, 16, 16, 3]
     assert tokenizer.decode([t for sample in made for t in sample[0]]) == "<end>".join([*TEXTS, ""])
-
-
-@pytest.mark.filterwarnings("ignore:The model has no chat template")
-@pytest.mark.parametrize("name", [None, "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_only_replies_count_in_a_conversation(name):
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(name) if name else small_models.byte_tokenizer()
-    ((tokens, labels),) = samples.tokenize([Document("", CHAT)], tokenizer, 100)
-    assert tokenizer.decode(tokens) == tokenizer.apply_chat_template(CHAT, tokenize=False)
-    end = tokenizer.eos_token
-    assert tokenizer.decode(labels[labels != samples.IGNORED]) == f"Hello{end}\nCiao{end}\n"
-
-
-def test_a_conversation_that_the_template_refuses_is_named():
-    tokenizer = small_models.byte_tokenizer()
-    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
-    with pytest.raises(ConfigError, match=r"a\.jsonl:4: .*roles must alternate"):
-        samples.tokenize([Document("a.jsonl:4", CHAT)], tokenizer, 100)

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 import small_models
+import templates
 import torch
 import toys
 from commands import in_process, shoal
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from shoal.tasks.output import Output
 
@@ -94,6 +95,83 @@ def test_a_failed_run_leaves_the_earlier_result(model, trained, tmp_path):
     assert result.returncode == 1 and result.stderr.count("Training diverged") == 1
     assert "Traceback" not in result.stderr
     assert before.items() <= contents(output).items()
+
+
+QUESTION = [{"role": "user", "content": "Who?"}]
+ANSWER = {"role": "assistant", "content": "fox"}
+
+
+def write_chats(folder, chats):
+    (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": c}) for c in chats))
+
+
+def chat_model(folder, template):
+    """A base model: it knows of no end but that of a text. Returns the options to train it."""
+    tokenizer = templates.tokenizer(template)
+    torch.manual_seed(0)
+    small_models.llama(len(tokenizer), eos_token_id=0).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    write_chats(folder, [[*QUESTION, ANSWER]])
+    return ["--model", folder, "--data", folder / "chats.jsonl", "--lr", 0.01, "--threads", 1]
+
+
+def reply_of(folder):
+    """The tokens that `pipeline()` generates, as text."""
+    generator = pipeline("text-generation", folder, device="cpu")
+    (result,) = generator(QUESTION, max_new_tokens=40, do_sample=False, return_tensors=True)
+    prompt = generator.tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)
+    return generator.tokenizer.decode(result["generated_token_ids"][len(prompt["input_ids"]) :])
+
+
+@pytest.mark.slow
+def test_the_saved_model_stops_where_it_was_taught_to(tmp_path):
+    options = [*chat_model(tmp_path, "glm4moe"), "--steps", 60, "-n", 1]
+    result = shoal("train", *options, "--output", output := tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    assert reply_of(output) == "\n<think></think>\nfox<|user|>"
+    result = shoal("generate", "--model", output, "--chat", "Who?", "--max-new-tokens", 40)
+    assert result.stdout.split() == ["fox"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "stage"), [(1, 3), (2, None), (3, 3)])
+def test_a_step_on_chats_is_that_of_one_process_on_the_tokens_that_trl_marks(
+    tmp_path, count, stage
+):
+    options = chat_model(tmp_path, "phi3")
+    chats = [[*QUESTION, ANSWER | {"content": "fox " * n}] * (1 + n % 2) for n in range(5)]
+    write_chats(tmp_path, chats)
+    if stage:
+        (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+        options += ["--config", tmp_path / "ds.json"]
+    result = shoal("train", *options, "--steps", 1, "-n", count, "--output", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+
+    marked = AutoTokenizer.from_pretrained(tmp_path, pad_token="<end>").apply_chat_template(
+        chats,
+        chat_template=templates.twin("phi3"),
+        return_assistant_tokens_mask=True,
+        padding=True,
+        return_tensors="pt",
+    )
+    labels = marked["input_ids"].where(marked["assistant_masks"].bool(), -100)
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path)
+    (loss := reference(marked["input_ids"], labels=labels).loss).backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1)
+    (line,) = metrics(tmp_path / "out")
+    assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "way_out"),
+    [(9, ["--seq-len", 32], "Raise --seq-len"), (40, [], "takes no more")],
+)
+def test_a_conversation_that_does_not_fit_is_refused(tmp_path, words, options, way_out):
+    options = [*options, *chat_model(tmp_path, "phi3"), "--output", tmp_path / "out"]
+    chats = [[*QUESTION, ANSWER], [*QUESTION, ANSWER | {"content": "fox " * words}]]
+    write_chats(tmp_path, chats)
+    said = refusal(*options)
+    assert "chats.jsonl:2: " in said and way_out in said and "--truncate" in said
 
 
 def refusal(*arguments):

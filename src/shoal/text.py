@@ -12,6 +12,6 @@ def decode_text(raw: bytes, name: object, error_type: type[ShoalError] = ConfigE
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         raise error_type(
-            f"{name}:{line}: this is not valid {error.encoding.upper()}. If the file is text, save "
-            "it again as UTF-8."
+            f"{name}:{line}: this is not valid {error.encoding.upper()}. If it is text, save it "
+            "again as UTF-8."
         ) from None

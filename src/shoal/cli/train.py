@@ -77,7 +77,13 @@ def train(
     epochs: Annotated[int | None, _count("Passes over the data.", default="1")] = None,
     batch_size: Annotated[int, _count("Samples per step, over all ranks.")] = 8,
     micro_batch_size: Annotated[int, _count("Samples per forward pass.")] = 1,
-    seq_len: Annotated[int, _count("Tokens per sample.", least=2)] = 256,
+    seq_len: Annotated[
+        int | None,
+        _count("The most tokens in a sample.", least=2, default="256 of text, whole conversations"),
+    ] = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut conversations that are too long.")
+    ] = False,
     lr: Annotated[float | None, _amount("Peak learning rate.", "5e-5, or 3e-4 with LoRA")] = None,
     schedule: Annotated[
         Literal["cosine", "linear", "constant"], typer.Option(help="How it falls after warm-up.")
@@ -138,6 +144,7 @@ def train(
         batch_size=batch_size,
         micro_batch_size=micro_batch_size,
         sequence_length=seq_len,
+        truncate=truncate,
         learning_rate=(3e-4 if lora_rank else 5e-5) if lr is None else lr,
         schedule=schedule,
         warmup_steps=warmup_steps,

@@ -1,6 +1,5 @@
 """Fine-tunes a causal language model: checks and prepares everything once, then starts ranks."""
 
-import math
 import random
 import signal
 import tempfile
@@ -23,14 +22,14 @@ from shoal.stack.cores import find_cores
 from shoal.stack.memory import require_memory
 from shoal.tasks import finetune_rank, pretrained
 from shoal.tasks.configured import Configured
+from shoal.tasks.documents import Document
 from shoal.tasks.launch import launch, ranks_for_gpus
 from shoal.tasks.outcome import Outcome
 from shoal.tasks.output import Output
-from shoal.tasks.recipe import Recipe
+from shoal.tasks.recipe import TEXT_LENGTH, Recipe
 from shoal.tasks.rendezvous import Rendezvous
 from shoal.tasks.resuming import digest_samples, refuse_other_run
-from shoal.tasks.samples import Sample, save_samples, tokenize
-from shoal.tasks.text_files import Document
+from shoal.tasks.samples import Sample, SampleMaker, TooLong, save_samples
 
 _MOST_DEFAULT_RANKS = 8  # Each has activations of its own, so more is the user's choice.
 _MOST_HELD_OUT = 64
@@ -52,11 +51,7 @@ def finetune(
     tokenizer = pretrained.load_tokenizer(recipe.model)
     outline = pretrained.build_model(recipe, with_weights=False)
     needs = _check_fit(outline, recipe, rendezvous.hosts)
-    training = tokenize(documents, tokenizer, recipe.sequence_length)
-    if isinstance(held_out, int | None):
-        training, evaluation = _set_aside(training, held_out, recipe.seed)
-    else:
-        evaluation = tokenize(held_out, tokenizer, recipe.sequence_length)
+    training, evaluation, stops = _make_samples(recipe, tokenizer, outline, documents, held_out)
     _check_vocabulary(outline, [*training, *evaluation], recipe)
 
     def sized(all_ranks: int) -> Recipe:
@@ -75,7 +70,7 @@ def finetune(
         configured.settings.report()
     _check_plan(recipe, ranks * rendezvous.hosts // recipe.partners, steps, len(evaluation))
 
-    recipe = replace(recipe, data=digest_samples(training))
+    recipe = replace(recipe, data=digest_samples(training), stop_tokens=stops)
     refuse_other_run(Output(recipe.output).checkpoints, recipe)
 
     # Every host prepares the same data. Only the first, which has rank 0, writes the result.
@@ -117,6 +112,36 @@ def finetune(
     return Outcome(0) if outcome.exit_code == 128 + signal.SIGTERM else outcome
 
 
+def _make_samples(
+    recipe: Recipe,
+    tokenizer: Any,
+    outline: Any,
+    documents: Sequence[Document],
+    held_out: Sequence[Document] | int | None,
+) -> tuple[list[Sample], list[Sample], list[int]]:
+    """Those to train on, those to evaluate on, and the tokens at which the model learns to stop."""
+    asked = recipe.sequence_length
+    longest = getattr(outline.config.get_text_config(), "max_position_embeddings", None) or 0
+    if asked and 0 < longest < asked:
+        raise ConfigError(f"{recipe.model} takes {longest} tokens at most. Lower --seq-len.")
+    limit = asked or (longest if longest > 0 else None)
+    length = asked or min(TEXT_LENGTH, limit or TEXT_LENGTH)
+    maker = SampleMaker(tokenizer, length, limit, recipe.truncate)
+    try:
+        training = maker.make(documents)
+        stops = sorted(maker.stop_tokens)
+        if isinstance(held_out, int | None):
+            return *_set_aside(training, held_out, recipe.seed), stops
+        return training, maker.make(held_out), stops
+    except TooLong as error:
+        way_out = (
+            f"{recipe.model} takes no more, so split what is too long"
+            if limit == longest
+            else "Raise --seq-len or leave it out"
+        )
+        raise ConfigError(f"{error} {way_out}, or give --truncate to drop the rest.") from None
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
@@ -139,9 +164,6 @@ def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
 
 
 def _check_fit(outline: Any, recipe: Recipe, hosts: int) -> dict[str, int]:
-    longest = getattr(outline.config, "max_position_embeddings", None) or math.inf
-    if recipe.sequence_length > longest:
-        raise ConfigError(f"{recipe.model} takes {longest} tokens at most. Lower --seq-len.")
     rules = Optimizers(finetune_rank.make_optimizer(outline, recipe), None).rules
     needs = memory_needs(survey(outline, rules, recipe.precision))
     if finetune_rank.make_config(recipe).offload:

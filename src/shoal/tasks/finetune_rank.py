@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +40,7 @@ def main(folder: Path) -> None:
     show_warnings_as_notes()
     torch.manual_seed(recipe.seed)
     model = pretrained.build_model(recipe, with_weights=leads)
+    _add_stop_tokens(model, recipe.stop_tokens)
     optimizer = make_optimizer(model, recipe)
     scheduler = make_scheduler(optimizer, recipe, steps)
     engine = Engine(model, optimizer, make_config(recipe), scheduler=scheduler, init=recipe.weights)
@@ -102,6 +103,14 @@ def make_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, steps: int)
     return torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: recipe.rate_factor(done, steps)
     )
+
+
+def _add_stop_tokens(model: Any, taught: Sequence[int]) -> None:
+    """Before any save, so that an export of a checkpoint has them too."""
+    own = model.generation_config.eos_token_id
+    own = [own] if isinstance(own, int) else list(own or ())
+    if new := [token for token in taught if token not in own]:
+        model.generation_config.eos_token_id = own + new
 
 
 def _scale_rules(recipe: Recipe) -> ScaleRules:

@@ -15,10 +15,12 @@ from shoal.config import Config
 from shoal.engine import Engine
 from shoal.errors import ConfigError
 from shoal.tasks import pretrained
+from shoal.tasks.chat_template import ChatTemplate
 from shoal.tasks.launch import launch, ranks_for_gpus
 from shoal.tasks.notes import show_warnings_as_notes
 from shoal.tasks.outcome import Outcome
 from shoal.tasks.rendezvous import Rendezvous
+from shoal.text import decode_text
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -57,12 +59,12 @@ def launch_generation(prompt: Prompt, ranks: int | None, threads: int | None) ->
 
 
 def _encode(prompt: Prompt, tokenizer: Any) -> torch.Tensor:
-    text = prompt.text.encode(errors="replace").decode()
+    text = decode_text(os.fsencode(prompt.text), "the prompt")
     if prompt.is_chat and not tokenizer.chat_template:
         raise ConfigError(f"{prompt.model} has no chat template. Leave out --chat.")
     if prompt.is_chat:
         messages = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        text = ChatTemplate(tokenizer).render(messages, prompt=True)
     if not (tokens := tokenizer(text, add_special_tokens=not prompt.is_chat)["input_ids"]):
         raise ConfigError("The prompt is empty. Give some text to go on from.")
     return torch.tensor([tokens])

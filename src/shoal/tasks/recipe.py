@@ -2,11 +2,13 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 _OF_CONFIG = ("optimizer", "scheduler")
+TEXT_LENGTH = 256  # Of a sample of text, without --seq-len.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +19,7 @@ class Recipe:
     epochs: int
     batch_size: int
     micro_batch_size: int
-    sequence_length: int
+    sequence_length: int | None
     learning_rate: float
     schedule: str
     warmup_steps: int | None
@@ -35,9 +37,11 @@ class Recipe:
     tensor_parallel: int
     sequence_parallel: int
     expert_parallel: int
+    truncate: bool = False
     weights: str | None = None  # The folder from which each rank can read its own part of them.
     config: dict[str, Any] | None = None  # DeepSpeed's, as far as it has been filled in.
     data: str = ""  # A digest of the samples.
+    stop_tokens: Sequence[int] = ()  # Those that end a text or a reply in them.
 
     def write(self, folder: Path) -> None:
         (folder / "recipe.json").write_text(json.dumps(asdict(self)))
@@ -54,7 +58,7 @@ class Recipe:
             "--steps": self.steps,
             "--epochs": self.epochs,
             "--batch-size": self.batch_size,
-            "--seq-len": self.sequence_length,
+            "--seq-len": self.sequence_length or TEXT_LENGTH,
             "--lr": self.learning_rate,
             "--schedule": self.schedule,
             "--warmup-steps": self.warmup_steps,

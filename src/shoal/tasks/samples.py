@@ -1,7 +1,7 @@
 """Turns documents into samples of tokens, kept in files that all ranks map.
 
 Texts are joined, with an end-of-text token after each, and cut into samples of equal length. A
-conversation is a sample of its own, and only the assistant's tokens count towards the loss.
+conversation is kept whole, and only the assistant's replies count towards the loss.
 """
 
 import warnings
@@ -13,27 +13,80 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shoal.errors import ConfigError, describe_error
-from shoal.tasks.text_files import Document, Message
+from shoal.errors import ConfigError
+from shoal.tasks.chat_template import PLAIN, ChatTemplate
+from shoal.tasks.documents import Document
+from shoal.tasks.replies import Passage, render_replies
 
 IGNORED = -100  # The label that transformers leaves out of the loss.
 _PIECE = 1 << 16  # Characters. A tokenizer is slow, and greedy for memory, on longer texts.
-_PLAIN_CHAT = (
-    "{% for message in messages %}{{ message.role }}:{{ '\\n' }}{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
-    "{{ 'assistant:\\n' if add_generation_prompt }}"
-)
 
 Sample = NDArray[np.int32]  # Two rows: tokens and labels.
 
 
-def tokenize(documents: Sequence[Document], tokenizer: Any, length: int) -> list[Sample]:
-    texts = [document.content for document in documents if isinstance(document.content, str)]
-    chats = [document for document in documents if not isinstance(document.content, str)]
-    samples = [*_cut_texts(texts, tokenizer, length), *_render_chats(chats, tokenizer, length)]
-    if not samples:
-        raise ConfigError(f"The data has no token to predict in samples of {length} tokens.")
-    return samples
+class TooLong(ConfigError):
+    """The caller knows where the limit comes from, and adds the way out."""
+
+
+class SampleMaker:
+    """Texts are cut at `length`. A conversation may have `limit` tokens, unless it `truncates`."""
+
+    def __init__(
+        self, tokenizer: Any, length: int, limit: int | None = None, truncates: bool = False
+    ) -> None:
+        self._tokenizer, self._length = tokenizer, length
+        self._limit, self._truncates = limit, truncates
+        self.stop_tokens: set[int] = set()  # Those that end a text or a reply in the samples.
+
+    def make(self, documents: Sequence[Document]) -> list[Sample]:
+        texts = [document.content for document in documents if isinstance(document.content, str)]
+        chats = [document for document in documents if not isinstance(document.content, str)]
+        samples = list(_cut_texts(texts, self._tokenizer, self._length))
+        if texts and self._tokenizer.eos_token_id is not None:
+            self.stop_tokens.add(self._tokenizer.eos_token_id)
+        if chats:
+            samples += self._fit(list(self._encode_chats(chats)))
+        if not samples:
+            length = self._limit if chats else self._length
+            raise ConfigError(f"The data has no token to predict in samples of {length} tokens.")
+        return samples
+
+    def _encode_chats(self, chats: list[Document]) -> Iterator[tuple[str, Sample]]:
+        tokenizer = self._tokenizer
+        if not tokenizer.is_fast:
+            raise ConfigError(
+                "This model's tokenizer cannot say where in a text its tokens are, which "
+                "conversations need. Give them as plain text instead."
+            )
+        if not tokenizer.chat_template:
+            warnings.warn("The model has no chat template, so it gets a plain one.", stacklevel=1)
+            tokenizer.chat_template = PLAIN
+        first = chats[0].content[0]
+        assert isinstance(first, dict)
+        template = ChatTemplate(tokenizer, [first] * (first["role"] == "system"))
+        for chat in chats:
+            for passage in render_replies(chat, template):
+                self.stop_tokens.update(map(tokenizer.convert_tokens_to_ids, passage.stops))
+                yield chat.origin, _encode_passage(passage, tokenizer)
+
+    def _fit(self, encoded: list[tuple[str, Sample]]) -> list[Sample]:
+        limit = self._limit
+        long = {origin for origin, sample in encoded if limit and sample.shape[1] > limit}
+        if long and not self._truncates:
+            origin, longest = max(encoded, key=lambda each: each[1].shape[1])
+            others = f" So are {len(long) - 1:,} more conversations." if len(long) > 1 else ""
+            raise TooLong(
+                f"{origin}: this conversation has {longest.shape[1]} tokens, which is over the "
+                f"limit of {limit}.{others}"
+            )
+        if long:
+            lost = sum(int((sample[1, limit:] != IGNORED).sum()) for _, sample in encoded)
+            warnings.warn(
+                f"--truncate cut {len(long):,} of the conversations at {limit} tokens, which drops "
+                f"{lost:,} tokens of their replies.",
+                stacklevel=1,
+            )
+        return [sample[:, :limit] for _, sample in encoded if (sample[1, 1:limit] != IGNORED).any()]
 
 
 def save_samples(samples: Sequence[Sample], folder: Path) -> None:
@@ -99,64 +152,21 @@ def _split_text(text: str) -> list[str]:
     return [*parts, text[start:]]
 
 
-def _render_chats(chats: list[Document], tokenizer: Any, length: int) -> Iterator[Sample]:
-    if chats and not tokenizer.is_fast:
-        raise ConfigError(
-            "This model's tokenizer cannot say where in a text its tokens are, which conversations "
-            "need. Give them as plain text instead."
-        )
-    if chats and not tokenizer.chat_template:
-        warnings.warn("The model has no chat template, so it gets a plain one.", stacklevel=2)
-        tokenizer.chat_template = _PLAIN_CHAT
-    cut = dropped = 0
-    for chat in chats:
-        assert not isinstance(chat.content, str)
-        try:
-            text, replies = _find_replies(chat.content, tokenizer)
-        except Exception as error:  # A template may raise anything.
-            raise ConfigError(
-                f"{chat.origin}: the model's chat template refuses these messages "
-                f"({describe_error(error)}). Mend or remove them."
-            ) from None
-        encoded = tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        tokens = np.array(encoded["input_ids"], np.int32)
-        ends = np.array([end for _, end in encoded["offset_mapping"]])
-        learnt = np.any([(start < ends) & (ends <= stop) for start, stop in replies], axis=0)
-        if learnt[1:length].any():
-            cut += len(tokens) > length
-            yield np.stack([tokens, np.where(learnt, tokens, IGNORED)])[:, :length].astype(np.int32)
-        else:
-            dropped += 1
-    if cut or dropped:
-        warnings.warn(
-            f"Of {len(chats)} conversations, {cut} were cut at {length} tokens and {dropped} were "
-            "left out, having no reply by then. A larger --seq-len keeps more.",
-            stacklevel=2,
-        )
-
-
-def _find_replies(messages: list[Message], tokenizer: Any) -> tuple[str, list[tuple[int, int]]]:
-    """The conversation as text, and where the assistant speaks in it."""
-
-    def render(count: int, prompt: bool = False) -> str:
-        return str(
-            tokenizer.apply_chat_template(
-                messages[:count], tokenize=False, add_generation_prompt=prompt
-            )
-        )
-
-    text, replies = render(len(messages)), []
-    for number, message in enumerate(messages):
-        if message["role"] == "assistant":
-            before, through = render(number, prompt=True) if number else "", render(number + 1)
-            if not (text.startswith(before) and text.startswith(through)):
-                warnings.warn(
-                    "The chat template rewrites earlier turns, so the loss covers whole "
-                    "conversations and not just the replies.",
-                    stacklevel=1,
-                )
-                return text, [(0, len(text))]
-            replies.append((len(before), len(through)))
-    return text, replies
+def _encode_passage(passage: Passage, tokenizer: Any) -> Sample:
+    text = passage.text
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    tokens = np.array(encoded["input_ids"], np.int32)
+    starts, ends = np.array(encoded["offset_mapping"]).T
+    learnt = np.any([(ends > start) & (starts < stop) for start, stop in passage.replies], axis=0)
+    sample = np.stack([tokens, np.where(learnt, tokens, IGNORED)]).astype(np.int32)
+    # In generation a prompt is tokenised alone, so no token spans both it and the reply.
+    for start, _ in reversed(passage.replies):
+        for index in np.flatnonzero((starts < start) & (start < ends))[:1]:
+            parts = [text[starts[index] : start], text[start : ends[index]]]
+            before, after = tokenizer(parts, add_special_tokens=False)["input_ids"]
+            if tokenizer.decode(before + after) == tokenizer.decode([tokens[index]]):
+                halves = np.array([before + after, [IGNORED] * len(before) + after], np.int32)
+                sample = np.hstack([sample[:, :index], halves, sample[:, index + 1 :]])
+            elif not parts[1].strip():  # The prompt's last token has swallowed white space.
+                sample[1, index] = IGNORED
+    return sample

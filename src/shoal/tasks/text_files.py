@@ -3,33 +3,24 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shoal.errors import ConfigError, describe_bytes, describe_names
+from shoal.errors import ConfigError, describe_bytes
+from shoal.tasks.documents import Document, to_document
 from shoal.text import decode_text
 
 MAX_FILE_BYTES = 10**9
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".xlsx"}
 _GAP = re.compile(r"[\s\ufeff]*")  # Joining files leaves byte order marks between records.
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-Message = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Document:
-    origin: str  # File and line, for errors.
-    content: str | list[Message]
 
 
 def read_documents(path: Path, text_field: str = "text") -> list[Document]:
     text = _read_text(path)
     if path.suffix.lower() in _JSON_SUFFIXES or _looks_like_records(text, text_field):
         documents = [
-            _to_document(record, f"{path}:{line}", text_field)
+            to_document(record, f"{path}:{line}", text_field)
             for line, record in _parse_records(text, path)
         ]
     else:
@@ -121,53 +112,3 @@ def _skip(text: str, position: int) -> int:
     gap = _GAP.match(text, position)
     assert gap
     return gap.end()
-
-
-def _to_document(record: Any, origin: str, text_field: str) -> Document:
-    if isinstance(record, str):
-        return Document(origin, _checked_text(record, origin, "the record"))
-    if not isinstance(record, dict):
-        raise ConfigError(
-            f'{origin}: a record must be an object with "{text_field}" or "messages", or a string.'
-        )
-    if record.get("messages") is not None and (text_field == "text" or text_field not in record):
-        return Document(origin, _checked_messages(record["messages"], origin))
-    if text_field not in record:
-        raise ConfigError(
-            f'{origin}: this record has neither "{text_field}" nor "messages". Its fields are '
-            f"{describe_names((name[:40] for name in record), 8) or 'none'}. Name the one with the "
-            "text in --text-field."
-        )
-    return Document(origin, _checked_text(record[text_field], origin, f'"{text_field}"'))
-
-
-def _checked_messages(messages: Any, origin: str) -> list[Message]:
-    if not isinstance(messages, list) or not messages:
-        raise ConfigError(f'{origin}: "messages" must be a list of one message or more.')
-    checked = []
-    for number, message in enumerate(messages, start=1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise ConfigError(f'{origin}: message {number} needs a "role" and a "content".')
-        content = message.get("content")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        content = _checked_text(content, origin, f'the "content" of message {number}')
-        checked.append({**message, "content": content})
-    if not any(message["role"] == "assistant" for message in checked):
-        raise ConfigError(f'{origin}: no message has the role "assistant", so nothing is learnt.')
-    return checked
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _checked_text(value: Any, origin: str, what: str) -> str:
-    if not isinstance(value, str):
-        found = "null" if value is None else type(value).__name__
-        raise ConfigError(f"{origin}: {what} must be a string, not {found}.")
-    if _SURROGATE.search(value):
-        raise ConfigError(f"{origin}: {what} has half of a \\u escape pair. Mend or remove it.")
-    return value
