@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import commands
@@ -22,7 +23,7 @@ from ranks import wait_until
 
 import shoal
 from shoal import CheckpointError
-from shoal.checkpoint import commit, manifest
+from shoal.checkpoint import commit, manifest, saving
 
 # Every call with which a save changes the disk.
 OPERATIONS = [
@@ -390,6 +391,21 @@ def test_training_goes_on_while_the_disk_is_busy(tmp_path, placement):
         toys.assert_same_tensors(engine.state_dict(), weights)
 
     ranks.run(work, 2)
+
+
+def test_a_background_save_with_no_memory_for_its_copy_is_made_at_once(tmp_path):
+    def work(rank):
+        model, engine = saves.start()
+        saves.step(model, engine)
+        if rank == 1:
+            saving.available_memory = lambda: 0
+        with pytest.warns(match="lacks the memory") if rank == 0 else nullcontext():
+            engine.save(tmp_path, wait=False)
+        assert commit.list_saves(tmp_path)
+        return engine.state_dict()
+
+    weights = ranks.run(work, 2)[0]
+    toys.assert_same_tensors(saves.weights_in(tmp_path), weights)
 
 
 @pytest.mark.slow

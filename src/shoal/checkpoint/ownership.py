@@ -87,7 +87,8 @@ class Ownership:
         # A folder that cannot be written to can still be loaded from. A save will say why not.
         with suppress(OSError):
             latest = find_save(root, step)
-            is_run = commit.list_saves(root) if latest else True  # Not one save, or a foreign one.
+            # Not the folder of one save, nor one that another program has written.
+            is_run = not latest or (latest != root and commit.SAVE.fullmatch(latest.name))
             if is_run and (os.access(root, os.W_OK) or not root.exists()):
                 try:
                     yield from self._acquire(root)

@@ -161,7 +161,7 @@ class Saver:
 
     def claim_to_resume(self, folder: Any, request: Request) -> None:
         """Refuses a load from another running job's folder, if this one trains. All call it."""
-        if self._run.optimizers.rules and not request.weights_only:
+        if self._run.optimizers.rules and request.optimizers and not request.weights_only:
             with self._channel.together():
                 root = as_folder(folder)
                 if request.step is not None:
