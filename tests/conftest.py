@@ -1,4 +1,5 @@
 import os
+import secrets
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -11,6 +12,8 @@ pytest.register_assert_rewrite("toys", "ranks", "groups", "collective_cases")
 # The fork server does not inherit sys.path before it imports the helpers.
 HELPERS = [str(Path(__file__).parent), str(Path(__file__).parent / "saved")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*HELPERS, os.environ.get("PYTHONPATH")]))
+# Or a job on several hosts would make one in the real home.
+os.environ["SHOAL_SECRET"] = secrets.token_hex(32)
 
 
 @pytest.hookimpl(tryfirst=True)

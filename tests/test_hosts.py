@@ -45,13 +45,14 @@ print(engine.world_size, os.environ.get("LOCAL_RANK"), hashlib.md5(weights).hexd
 
 def on_hosts(*jobs):
     """Runs each (host, command, variables) at once. Gives their exit codes and output."""
-    clean = {k: v for k, v in ENVIRONMENT.items() if k != "GLOO_SOCKET_IFNAME"}
+    usual = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": None}
     with ExitStack() as stack:
         processes = []
         for host, command, variables in jobs:
             command = ["ip", "netns", "exec", groups.namespaces()[host], *map(str, command)]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            processes.append(subprocess.Popen(command, env=clean | variables, **pipes))
+            environment = {k: v for k, v in (usual | variables).items() if v is not None}
+            processes.append(subprocess.Popen(command, env=environment, **pipes))
             stack.callback(processes[-1].kill)
         outputs = [process.communicate(timeout=150) for process in processes]
     return [(p.returncode, *output) for p, output in zip(processes, outputs, strict=True)]

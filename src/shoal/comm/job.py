@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 import shoal
 from shoal import _native
-from shoal.comm import backend, endings
+from shoal.comm import backend, endings, stores
 from shoal.comm.hosts import find_host, fresh_keys
 from shoal.comm.network.team import NetworkTeam
 from shoal.comm.team import HostTeam, Team
 from shoal.errors import ConfigError, RankFailure, describe_by_rank
-from shoal.stack.interfaces import interface_towards
+from shoal.stack.interfaces import interface_towards, keep_to_loopback
 from shoal.stack.schedulers import Task, find_task
 
 # A team lasts as long as torch's default process group.
@@ -74,8 +74,8 @@ def _form_team(
     store: dist.Store, rank: int, size: int, timeout: float, is_part: bool = False
 ) -> Team:
     host = find_host(store, rank, size, timeout, "Engine()")
-    first = os.environ.get("MASTER_ADDR") if len(host.hosts) > 1 else None
-    if first and (interface := interface_towards(first)):
+    first = os.environ.get("SHOAL_MASTER_ADDR", os.environ.get("MASTER_ADDR"))
+    if len(host.hosts) > 1 and first and (interface := interface_towards(first)):
         # Gloo would go by the host's name, which often resolves to loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     team = HostTeam(host) if len(host.hosts) == 1 else NetworkTeam(host, store, timeout)
@@ -118,7 +118,7 @@ def _start_process_group(timeout: float) -> Team:
         store, rank, size = dist.HashStore(), 0, 1
     else:
         try:
-            store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+            store, rank, size = stores.rendezvous(timeout)
         except ValueError as error:
             raise ConfigError(
                 f"WORLD_SIZE is set, but this rank cannot join a job: {error}. Start the script "
@@ -127,7 +127,7 @@ def _start_process_group(timeout: float) -> Team:
     store = fresh_keys(store, "teams", rank, size)
     team = _form_team(store, rank, size, timeout)
     if isinstance(team, HostTeam):  # Nothing need listen beyond this host.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.update(keep_to_loopback())
     store = dist.PrefixStore("group", store)
     dist.init_process_group(backend.NAME, store=store, rank=rank, world_size=size, timeout=limit)
     atexit.register(_end_process_group, weakref.ref(_world()), os.getpid())

@@ -2,11 +2,13 @@
 
 import fcntl
 import ipaddress
+import os
 import socket
 from contextlib import suppress
 
 from shoal.errors import ConfigError
 
+LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
 
@@ -27,6 +29,29 @@ def listen(host: str, port: int) -> socket.socket:
     if is_loopback(str(address[0])) and not is_loopback(host):
         address = ("", port)  # The others know this host by another address.
     return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+
+
+def listen_everywhere(port: int) -> socket.socket:
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(
+        ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+    )
+
+
+def is_listening(host: str, port: int) -> bool:
+    """Asked before torch's store is, whose attempts are deaf to Ctrl-C and log every failure."""
+    try:
+        socket.create_connection((host, port), timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+def keep_to_loopback() -> dict[str, str]:
+    """The variables that make Gloo and NCCL listen there alone, unless the user has chosen."""
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    return {name: os.environ.get(name, "lo") for name in names}
 
 
 def interface_towards(host: str) -> str | None:

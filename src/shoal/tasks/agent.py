@@ -94,6 +94,8 @@ class Agent(LocalElasticAgent):
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
         super()._rendezvous(worker_group)
+        assert worker_group.group_rank is not None and worker_group.group_world_size
+        self._rounds.confirm(worker_group.group_rank, worker_group.group_world_size)
         # A spare has missed some.
         self._remaining_restarts = worker_group.spec.max_restarts - self._rounds.number
 

@@ -40,8 +40,7 @@ def launch(
         threads = int(asked)
     shares = divide_cores(find_cores(), ranks, threads)
     environment = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(shares[0].threads))
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", rendezvous.interface):
-        environment["GLOO_SOCKET_IFNAME"] = interface
+    environment |= rendezvous.variables
     if strict_mkl:
         environment["MKL_CBWR"] = "AUTO,STRICT"
     earlier = ranks * ((rendezvous.task and rendezvous.task.local_rank) or 0)

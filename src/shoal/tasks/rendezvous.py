@@ -1,22 +1,30 @@
 """How the launchers of a job find one another.
 
 All run the same command. The one that can listen at the job's address is the first, and holds the
-store in which torchrun's agents, and then the ranks, meet.
+store in which torchrun's agents, and then the ranks, meet. The others reach it only by proving the
+job's secret.
 """
 
 import errno
+import os
 import re
-import socket
 import time
 import uuid
 from collections.abc import Callable
-from datetime import timedelta
+from functools import partial
 
-import torch.distributed as dist
-
+from shoal.comm import stores
+from shoal.comm.stores import JobStore
 from shoal.errors import ConfigError
-from shoal.stack.interfaces import interface_towards, listen
+from shoal.stack.interfaces import (
+    LOOPBACK,
+    interface_towards,
+    is_listening,
+    keep_to_loopback,
+    listen,
+)
 from shoal.stack.schedulers import DEFAULT_PORT, find_task
+from shoal.stack.secret import find_secret
 
 PATIENCE = 600  # Seconds for all hosts to come.
 _POLL_SECONDS = 0.1
@@ -41,7 +49,7 @@ class Rendezvous:
         if self.hosts == 1 and address:
             raise ConfigError("--rendezvous is for a job on several hosts. Give --hosts too.")
         if self.hosts == 1:
-            self.task, (self.host, self.port) = None, ("127.0.0.1", 0)
+            self.task, (self.host, self.port) = None, (LOOPBACK, 0)
         elif address:
             self.host, self.port = _parse(address)
         elif task:
@@ -51,6 +59,7 @@ class Rendezvous:
                 f"--hosts {hosts} needs --rendezvous HOST[:PORT], the address of the first host. "
                 "Run the same command on every host."
             )
+        self._secret = find_secret() if address or self.host != LOOPBACK else None
         self._store = self._listen()
         self.is_first = self._store is not None
 
@@ -59,18 +68,25 @@ class Rendezvous:
         return f"{self.host}:{self.port}"
 
     @property
-    def interface(self) -> str | None:
-        return interface_towards(self.host)
+    def variables(self) -> dict[str, str]:
+        """For the ranks. Their MASTER_ADDR and MASTER_PORT are on loopback, wherever they are."""
+        variables = {"SHOAL_MASTER_ADDR": self.host, "SHOAL_MASTER_PORT": str(self.port)}
+        if not self._secret:
+            return variables | keep_to_loopback()
+        if interface := os.environ.get("GLOO_SOCKET_IFNAME", interface_towards(self.host)):
+            variables["GLOO_SOCKET_IFNAME"] = interface
+        return variables
 
-    def connect(self, say: Callable[[str], None]) -> dist.TCPStore:
+    def connect(self, say: Callable[[str], None]) -> JobStore:
         """Waits for the first host, and returns its store."""
-        if not self._store and not wait_for(self.is_listening, f"Waiting for {self.address}.", say):
+        is_served = partial(stores.is_served, self.host, self.port, self._secret)
+        if not self._store and not wait_for(is_served, f"Waiting for {self.address}.", say):
             raise ConfigError(
-                f"Nothing has listened at {self.address} for {PATIENCE} s. Start the same command "
+                f"No job has answered at {self.address} for {PATIENCE} s. Start the same command "
                 "on that host, and check that no firewall blocks the port."
             )
         store = self._store or self.open_store(self.port)
-        if (agreed := store.get("shoal/terms").decode()) != self._terms:
+        if (agreed := store.client.get("shoal/terms").decode()) != self._terms:
             raise ConfigError(
                 f"The job at {self.address} is for {agreed}, and this one is for {self._terms}. "
                 "Run the same command on every host, or give this job another port."
@@ -78,27 +94,20 @@ class Rendezvous:
         return store
 
     def is_listening(self) -> bool:
-        # The store's own attempts are deaf to Ctrl-C, and log every failure.
-        try:
-            socket.create_connection((self.host, self.port), timeout=5).close()
-        except OSError:
-            return False
-        return True
+        return is_listening(self.host, self.port)
 
-    def open_store(self, port: int) -> dist.TCPStore:
-        return dist.TCPStore(self.host, port, timeout=_limit())
+    def open_store(self, port: int) -> JobStore:
+        return stores.reach(self.host, port, self._secret, PATIENCE)
 
-    def serve_store(self, port: int = 0) -> dist.TCPStore:
+    def serve_store(self, port: int = 0) -> JobStore:
         """On the job's address alone, where torch's own would listen on every interface."""
-        listener = listen(self.host, port)
-        port = listener.getsockname()[1]
-        return dist.TCPStore(self.host, port, 1, True, _limit(), master_listen_fd=listener.detach())
+        return stores.serve(listen(self.host, port), self._secret, PATIENCE)
 
     @property
     def _terms(self) -> str:
         return f"{self.hosts} hosts" + f" and {self.restarts} restarts" * bool(self.restarts)
 
-    def _listen(self) -> dist.TCPStore | None:
+    def _listen(self) -> JobStore | None:
         try:
             store = self.serve_store(self.port)
         except OSError as error:
@@ -106,8 +115,8 @@ class Rendezvous:
                 return None
             raise ConfigError(f"Cannot listen at {self.address}: {error}") from None
         self.port = store.port
-        store.set("shoal/terms", self._terms)
-        store.set("shoal/run", uuid.uuid4().hex)
+        store.client.set("shoal/terms", self._terms)
+        store.client.set("shoal/run", uuid.uuid4().hex)
         return store
 
 
@@ -116,10 +125,6 @@ def lost(error: Exception) -> ConfigError:
         "The hosts lost one another before the ranks began. See what the others printed. "
         f"({str(error).splitlines()[0]})"
     )
-
-
-def _limit() -> timedelta:
-    return timedelta(seconds=PATIENCE)
 
 
 def _parse(address: str) -> tuple[str, int]:

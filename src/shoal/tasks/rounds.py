@@ -25,7 +25,8 @@ _LOOK_SECONDS = 1.0
 class Rounds(StaticTCPRendezvous):
     def __init__(self, rendezvous: Rendezvous, say: Callable[[str], None]) -> None:
         self._job, self._say = rendezvous, say
-        self._board = rendezvous.connect(say)
+        self._first_store = self._round_store = rendezvous.connect(say)
+        self._board = self._first_store.client
         run = self._board.get("shoal/run").decode()
         super().__init__(rendezvous.host, rendezvous.port, 0, rendezvous.hosts, run, PATIENCE)
         self.number = -1
@@ -44,11 +45,18 @@ class Rounds(StaticTCPRendezvous):
         size, port = self._close() if job.is_first else self._await_closing()
         if size < job.hosts:
             self._say(f"Going on with {size} of the {job.hosts} hosts.")
-        if not job.is_first:
-            self._store = job.open_store(port) if self.number else self._board
-        assert self._store
-        store = dist.PrefixStore(self.run_id, self._store)
-        return RendezvousInfo(store, place, size, RendezvousStoreInfo(job.host, port))
+        if self.number and not job.is_first:
+            self._round_store = job.open_store(port)
+        client = self._round_store.client
+        store = dist.PrefixStore(self.run_id, client)
+        return RendezvousInfo(store, place, size, RendezvousStoreInfo(client.host, client.port))
+
+    def confirm(self, place: int, size: int) -> None:
+        """This host has its ranks. The first waits for all, or a short job could end before."""
+        self._board.set(self._key(f"ranked {place}"), "")  # Unlike `add`, it needs no answer.
+        if self._job.is_first:
+            keys = [self._key(f"ranked {other}") for other in range(size)]
+            wait_for(lambda: self._board.check(keys), "", self._say, LAST_CALL_SECONDS)
 
     def has_ended_elsewhere(self) -> bool:
         """Whether another host has called for the next round."""
@@ -92,9 +100,10 @@ class Rounds(StaticTCPRendezvous):
         self._await_hosts(has_enough)
         size = min(self._board.add(self._key("joined"), _CLOSED) - _CLOSED + 1, job.hosts)
         # Ranks would find their predecessors' keys in a store that had served a round.
-        store = self._store = job.serve_store() if self.number else self._board
-        self._board.set(self._key("plan"), json.dumps([size, store.port]))
-        return size, store.port
+        if self.number:
+            self._round_store = job.serve_store()
+        self._board.set(self._key("plan"), json.dumps([size, self._round_store.port]))
+        return size, self._round_store.port
 
     def _await_closing(self) -> tuple[int, int]:
         self._await_hosts(lambda: self._board.check([self._key("plan")]))

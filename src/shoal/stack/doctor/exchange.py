@@ -1,20 +1,21 @@
 """Brings each rank's report to the first. It needs no torch, which may be what is broken."""
 
-import hashlib
 import json
 import os
 import re
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from shoal.errors import ConfigError
+from shoal.stack import handshake, tunnel
 from shoal.stack.doctor.comparison import LARGEST_REPORT, parse_report
 from shoal.stack.doctor.report import Report
-from shoal.stack.interfaces import listen
-from shoal.stack.schedulers import find_task
+from shoal.stack.interfaces import LOOPBACK, is_loopback, listen
+from shoal.stack.schedulers import find_task, is_on_one_host
+from shoal.stack.secret import Secret, find_secret
 
 PATIENCE = 60.0
 _PORTS = 8  # The job's own port is the launcher's, so the first free one after it serves.
@@ -33,18 +34,23 @@ class Job:
         return range(first, first + _PORTS)
 
     @property
-    def greeting(self) -> bytes:
-        """The first rank speaks first, so that no report goes to a stranger."""
-        return hashlib.sha256(f"shoal doctor {self.size} {self.port}".encode()).digest()
+    def service(self) -> str:
+        return f"doctor of {self.size} ranks from {self.port}"
+
+    def find_secret(self) -> Secret:
+        """On one host, the handshake serves only to find this job among the ports."""
+        return Secret(b"", "use") if is_loopback(self.host) else find_secret()
 
 
 def find_job(environment: Mapping[str, str] = os.environ) -> Job | None:
     """None unless a launcher has started this process as one of several."""
-    names = ("RANK", "WORLD_SIZE", "MASTER_PORT")
-    numbers = [environment.get(name, "") for name in names]
-    if all(re.fullmatch("[0-9]{1,6}", each) for each in numbers) and "MASTER_ADDR" in environment:
+    prefix = "SHOAL_" * ("SHOAL_MASTER_ADDR" in environment)  # The others lead to a tunnel.
+    numbers = [environment.get(name, "") for name in ("RANK", "WORLD_SIZE", f"{prefix}MASTER_PORT")]
+    host = environment.get(f"{prefix}MASTER_ADDR")
+    if host and all(re.fullmatch("[0-9]{1,6}", each) for each in numbers):
         rank, size, port = map(int, numbers)
-        return Job(rank, size, environment["MASTER_ADDR"], port) if size > 1 else None
+        host = LOOPBACK if is_on_one_host(size, environment) else host
+        return Job(rank, size, host, port) if size > 1 else None
     task = find_task(environment)
     return Job(task.rank, task.size, *task.meeting_point()) if task else None
 
@@ -54,13 +60,14 @@ def collect(job: Job, own: Report) -> Iterator[dict[int, Report]]:
     """On rank 0: the reports that came in time. The others wait until the block ends."""
     reports, deadline = {0: own}, time.monotonic() + PATIENCE
     with ExitStack() as connections:
-        listener = connections.enter_context(_listen(job))
+        secret, listener = job.find_secret(), connections.enter_context(listen(LOOPBACK, 0))
+        proxy = tunnel.proxy(_listen(job), listener.getsockname()[1], job.service, secret)
+        connections.enter_context(closing(proxy))
         while len(reports) < job.size and (left := deadline - time.monotonic()) > 0:
             listener.settimeout(left)
             with suppress(OSError, ValueError):
                 peer = connections.enter_context(listener.accept()[0])
                 peer.settimeout(min(left, 10))
-                peer.sendall(job.greeting)
                 with peer.makefile("rb") as stream:
                     rank, _, text = stream.readline(LARGEST_REPORT).partition(b" ")
                 if 0 < int(rank) < job.size:
@@ -70,15 +77,23 @@ def collect(job: Job, own: Report) -> Iterator[dict[int, Report]]:
 
 def hand_in(job: Job, report: Report) -> None:
     """Returns once rank 0 has printed, as a launcher may end the job when one rank ends."""
-    deadline = time.monotonic() + PATIENCE
+    secret, deadline = job.find_secret(), time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
+        refusal = None
         for port in job.ports:
-            with suppress(OSError), socket.create_connection((job.host, port), 2) as peer:
-                if peer.recv(len(job.greeting), socket.MSG_WAITALL) == job.greeting:
+            try:
+                with handshake.connect(job.host, port, job.service, secret, 2) as peer:
                     peer.settimeout(2 * PATIENCE)
                     peer.sendall(f"{job.rank} {json.dumps(report.as_json())}\n".encode())
-                    peer.recv(1)
+                    with suppress(ConnectionError):
+                        peer.recv(1)
                     return
+            except handshake.WrongSecret as error:
+                refusal = error  # Rank 0 may have found this port taken.
+            except (OSError, handshake.OtherService):
+                pass
+        if refusal:
+            raise refusal
         time.sleep(0.2)
     raise ConfigError(
         f"Rank {job.rank} could not reach rank 0 at {job.host}, ports {job.ports[0]} to "

@@ -1,0 +1,73 @@
+"""The secret that the hosts of a job share: a variable, or else a file that the first run makes."""
+
+import os
+import secrets
+import stat
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shoal.errors import ConfigError
+
+VARIABLE = "SHOAL_SECRET"
+_SHORTEST, _LONGEST = 16, 1024  # In bytes. A short one could be guessed from a recorded proof.
+
+
+@dataclass(frozen=True)
+class Secret:
+    key: bytes = field(repr=False)
+    source: str
+
+
+def find_secret() -> Secret:
+    if VARIABLE in os.environ:
+        remedy = "Set it to the output of `openssl rand -hex 32`, the same on every host"
+        return _checked(os.environb[VARIABLE.encode()], VARIABLE, f"{remedy}, or unset it.")
+    try:
+        path = Path.home() / ".shoal" / "secret"
+        if not path.exists():
+            _create(path)
+        return _read(path)
+    except ConfigError:
+        raise
+    except (OSError, RuntimeError) as error:  # The second is for a user who has no home.
+        raise ConfigError(
+            f"A job on several hosts needs a secret, and ~/.shoal/secret cannot be read or made "
+            f"({error}). Set {VARIABLE} to the same random text on every host."
+        ) from None
+
+
+def _create(path: Path) -> None:
+    """Hosts that share a home start at once. A link is whole or absent, and only one succeeds."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Its mode is 600.
+        print(secrets.token_hex(32), file=draft, flush=True)
+        os.fsync(draft.fileno())
+        with suppress(FileExistsError):
+            os.link(draft.name, path)
+
+
+def _read(path: Path) -> Secret:
+    remedy = "Delete it, and the next run makes a new one for you to copy to the other hosts."
+    mode = path.stat().st_mode
+    if not stat.S_ISREG(mode):
+        raise ConfigError(f"{path} should hold the job's secret, and is not a file. {remedy}")
+    if mode & 0o077:
+        raise ConfigError(
+            f"{path} holds the job's secret, and other users have access to it (its mode is "
+            f"{stat.S_IMODE(mode):o}). Run `chmod 600 {path}`. If they may have read it, replace "
+            "it on every host."
+        )
+    with path.open("rb") as file:
+        return _checked(file.read(_LONGEST + 1), str(path), remedy)
+
+
+def _checked(text: bytes, source: str, remedy: str) -> Secret:
+    key = text.strip()
+    if len(key) < _SHORTEST or len(text) > _LONGEST:
+        fault = "too long" if len(text) > _LONGEST else "too short" if key else "empty"
+        raise ConfigError(
+            f"The secret in {source} is {fault}: it needs {_SHORTEST} to {_LONGEST} bytes. {remedy}"
+        )
+    return Secret(key, source)
