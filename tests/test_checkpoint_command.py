@@ -19,6 +19,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import shoal
+from shoal.compat import deepspeed
 
 checkpoint = partial(in_process, "checkpoint")
 
@@ -146,6 +147,33 @@ def test_torch_goes_on_from_an_export_for_dcp(saved, tmp_path):
 
     torch.testing.assert_close(ranks.run(resume, 2)[0], saved[1][3], atol=2e-6, rtol=0)
     saves.assert_resumes(tmp_path, saved[1], 2)
+
+
+def test_an_export_that_would_lack_a_part_is_made_only_on_request(tmp_path):
+    def save(rank):
+        model = nn.Linear(2, 2)
+        model.bias.requires_grad_(False)
+        config = {"train_batch_size": 1, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
+        engine, *_ = deepspeed.initialize(model=model, config=config)
+        engine.save_checkpoint(tmp_path / "run", exclude_frozen_parameters=True)
+
+    ranks.run(save, 1)
+    code, said = checkpoint("export", tmp_path / "run", out := tmp_path / "out")
+    assert code == 1 and "lacks the frozen weights 'bias'" in said and not out.exists()
+    assert checkpoint("export", tmp_path / "run", out, "--partial")[0] == 0
+    assert load_file(out / "model.safetensors").keys() == {"weight"}
+
+    unnamed = next(case for case in CASES if case.startswith("stage0"))
+    code, said = checkpoint("export", DEEPSPEED / unnamed, tmp_path / "dcp", "--format", "dcp")
+    assert code == 1 and "optimizer's state" in said and "--partial" in said
+
+
+def test_an_export_never_goes_beside_another_models_config(tmp_path):
+    ranks.run(lambda rank: shoal.Engine(small_models.llama()).save(tmp_path / "run"), 1)
+    small_models.llama(rms_norm_eps=0.1).config.save_pretrained(out := tmp_path / "out")
+    code, said = checkpoint("export", tmp_path / "run", out)
+    assert code == 1 and "config.json is not the checkpoint's" in said
+    assert saves.names_in(out) == ["config.json"]
 
 
 def test_values_that_a_dtype_cannot_hold_are_refused(tmp_path):

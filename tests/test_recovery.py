@@ -1,11 +1,18 @@
 """Jobs that are stopped, crash or lose a host, and go on."""
 
+import re
+import shutil
+import signal
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import ranks
 import saves
 import small_models
 import torch
@@ -17,7 +24,10 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_hosts import on_hosts
 from test_run_command import write
-from test_train_command import TEXT, metrics
+from test_train_command import TEXT, chat_model, metrics, reply_of
+
+from shoal import CheckpointError
+from shoal.tasks import progress, resuming
 
 # Its arguments are the folder, and a line of Python that runs before each step.
 SCRIPT = """
@@ -183,13 +193,100 @@ def test_shoal_train_goes_on_after_sigterm_and_a_crash_on_other_ranks(training, 
 
 
 @pytest.mark.slow
-def test_a_save_that_fails_does_not_stop_shoal_train(training, unbroken, tmp_path, small_disk):
+def test_ctrl_c_saves_a_model_that_exports_whole_and_keeps_a_second_run_out(tmp_path):
+    command = ["train", *chat_model(tmp_path, "gemma"), "--output", output := tmp_path / "out"]
+    command += ["--steps", 10**6, "--warmup-steps", 0, "--batch-size", 2, "-n", 2]
+    with running(*command) as launcher:
+        await_step(output, 60)
+        code, said = in_process(*command, "--lr", 0.5)
+        assert code == 1 and f"Another run (process {launcher.pid} " in said
+        launcher.send_signal(signal.SIGINT)
+        printed, said = launcher.communicate(timeout=60)
+    assert launcher.returncode == 130 and said.endswith("shoal: Stopped by SIGINT.\n")
+    stopped = len(metrics(output))
+    assert f"Saved step {stopped}. The same command goes on" in printed
+
+    assert in_process("checkpoint", "export", output / "checkpoints", tmp_path / "export")[0] == 0
+    assert reply_of(tmp_path / "export") == "fox<end_of_turn>"
+
+    with running(*command) as launcher:
+        await_step(output, stopped + 1)
+        launcher.send_signal(signal.SIGINT)
+        assert f"Going on from step {stopped}," in launcher.communicate(timeout=60)[0]
+
+
+@pytest.fixture
+def state_home(tmp_path_factory, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    return Path(ENVIRONMENT["XDG_STATE_HOME"])
+
+
+@pytest.mark.slow
+def test_two_failed_saves_stop_shoal_train_and_it_goes_on_from_where_it_kept_its_state(
+    training, unbroken, tmp_path, small_disk, state_home
+):
     (small_disk / "filler").write_bytes(bytes(1_000_000))
     (tmp_path / "checkpoints").symlink_to(small_disk)
-    result = shoal(*training, "--output", tmp_path, "-n", 1, "--save-every", 50)
-    assert result.returncode == 0 and result.stderr.count("Training goes on") == 2
+    command = [*training, "--output", tmp_path, "--save-every", 50]
+    result = shoal(*command, "-n", 2)
+    assert result.returncode == 1 and result.stderr.count("It is tried again") == 1
+    kept = re.search(rf"Step \d+ is saved in ({state_home}\S+) instead", result.stderr)
+    assert kept[0].startswith(f"Step {len(metrics(tmp_path))} ")
+
     (tmp_path / "checkpoints").unlink()
+    result = shoal(*command, "-n", 3)
+    assert result.returncode == 0 and f"which is saved in {kept[1]}" in result.stdout
     assert_same_run(tmp_path, unbroken)
+    assert not list(state_home.iterdir())
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_up_does_not_cost_shoal_train_its_model(
+    training, unbroken, small_disk, state_home
+):
+    # There is room for the model at the start, and the run's logs then take some of it.
+    room = (unbroken / "model.safetensors").stat().st_size + 8192
+    (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+    result = shoal(*training, "--output", small_disk, "-n", 1)
+    (kept,) = state_home.glob("*/model")
+    assert result.returncode == 1 and f"It is in {kept} instead" in result.stderr
+    toys.assert_same_tensors(*(load_file(f / "model.safetensors") for f in (kept, unbroken)))
+    assert (kept / "tokenizer.json").read_bytes() == (unbroken / "tokenizer.json").read_bytes()
+
+
+def test_metrics_wait_for_room_on_the_disk(small_disk):
+    with progress.recording(0, 2, small_disk / "metrics.jsonl", None) as recorder:
+        with suppress(OSError):
+            (small_disk / "filler").write_bytes(bytes(2_000_000))
+        for step in (1, 2):
+            stats = SimpleNamespace(step=step, loss=1.0, grad_norm=1.0, lr=0.1, skipped=False)
+            assert not metrics(small_disk)
+            recorder.record_step(stats, 10, 1.0, None)
+            (small_disk / "filler").unlink(missing_ok=True)
+    assert [line["step"] for line in metrics(small_disk)] == [1, 2]
+
+
+def test_a_failed_save_is_tried_again_soon_and_one_that_succeeds_makes_up_for_it(tmp_path):
+    def train(rank):
+        model, engine = saves.start()
+        recipe = SimpleNamespace(identity={"run": str(tmp_path)}, save_every=3)
+        keeper = resuming.Saves(engine, folder := tmp_path / "run", recipe, tmp_path / "none")
+        resuming.RETRY_SECONDS, real_save, tried = 0, engine.save, []
+
+        def save(*arguments, **options):
+            tried.append(engine.step_count)
+            if engine.step_count % 3 == 0:
+                raise CheckpointError("The disk is away.")
+            real_save(*arguments, **options)
+
+        engine.save = save
+        warnings.filterwarnings("ignore", "The disk is away")
+        for _ in range(8):
+            saves.step(model, engine)
+            assert not keeper.after_step()
+        return tried, saves.latest(folder).stem
+
+    assert ranks.run(train, 2) == [([3, 4, 6, 7], "step-00000007")] * 2
 
 
 def test_shoal_train_leaves_the_checkpoints_of_a_script_alone(training, tmp_path):

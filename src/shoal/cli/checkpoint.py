@@ -62,10 +62,13 @@ def export(
         Literal["safetensors", "dcp"],
         typer.Option(help="A Hugging Face folder, or torch.distributed.checkpoint with optimizer."),
     ] = "safetensors",
+    partial: Annotated[
+        bool, typer.Option("--partial", help="Export even if a part must be left out.")
+    ] = False,
 ) -> None:
     """Write a checkpoint's model for other tools, in little memory."""
     from shoal.tasks.checkpoints import conversion
 
     show_warnings_as_notes()
-    exported = conversion.export(source, target, step, dtype, as_dcp=format == "dcp")
+    exported = conversion.export(source, target, step, dtype, format == "dcp", partial)
     print(f"Exported step {exported} to {target}")

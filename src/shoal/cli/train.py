@@ -116,7 +116,7 @@ def train(
     ] = None,
     save_every: Annotated[
         int | None,
-        _count("Steps between checkpoints. 0: only on SIGTERM.", least=0, default="10 minutes"),
+        _count("Steps between checkpoints. 0: only when stopped.", least=0, default="10 minutes"),
     ] = None,
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also log to OUTPUT/tensorboard.")

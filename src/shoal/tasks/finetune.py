@@ -20,7 +20,7 @@ from shoal.sharding.shared.placement import memory_needs
 from shoal.sharding.survey import survey
 from shoal.stack.cores import find_cores
 from shoal.stack.memory import require_memory
-from shoal.tasks import finetune_rank, pretrained
+from shoal.tasks import finetune_rank, pretrained, rescue
 from shoal.tasks.configured import Configured
 from shoal.tasks.documents import Document
 from shoal.tasks.launch import launch, ranks_for_gpus
@@ -71,12 +71,12 @@ def finetune(
     _check_plan(recipe, ranks * rendezvous.hosts // recipe.partners, steps, len(evaluation))
 
     recipe = replace(recipe, data=digest_samples(training), stop_tokens=stops)
-    refuse_other_run(Output(recipe.output).checkpoints, recipe)
 
     # Every host prepares the same data. Only the first, which has rank 0, writes the result.
     output = Output(recipe.output) if rendezvous.is_first else None
     claim = output.claimed(needs["weights"]) if output else nullcontext()
     with claim, tempfile.TemporaryDirectory(prefix="shoal-") as name:
+        refuse_other_run(Output(recipe.output).checkpoints, recipe)
         weights = pretrained.fetch_weights(recipe.model)
         if pretrained.holds_as_named(weights, outline):
             recipe = replace(recipe, weights=str(weights))
@@ -90,6 +90,7 @@ def finetune(
         recipe.write(folder)
         save_samples(training, folder / "training")
         save_samples(evaluation, folder / "held-out")
+        tokenizer.save_pretrained(folder / "tokenizer")
         trained = sum(p.numel() for p in outline.parameters() if p.requires_grad)
         where = f" of each of {rendezvous.hosts} hosts" if rendezvous.hosts > 1 else ""
         say(
@@ -104,12 +105,14 @@ def finetune(
             output.mark_as_ours()
         program = finetune_rank.__name__
         outcome = launch(program, [name], ranks, rendezvous, is_module=True, threads=threads)
-        # A SIGTERM that comes after the last step stops nothing.
+        # A signal that comes after the last step stops nothing.
         if not output or not output.is_published:
             return outcome
-        remove_saves(output.checkpoints)
+        rescued = filter(rescue.is_ours, rescue.list_rescue_folders(recipe))
+        for saves in (output.checkpoints, *rescued):
+            remove_saves(saves)
     say(f"Saved the model and metrics.jsonl in {output.folder}")
-    return Outcome(0) if outcome.exit_code == 128 + signal.SIGTERM else outcome
+    return Outcome(0) if outcome.exit_code - 128 in (signal.SIGINT, signal.SIGTERM) else outcome
 
 
 def _make_samples(

@@ -1,7 +1,7 @@
 """One rank of `shoal train`. Its argument is the folder that `finetune` prepared."""
 
 import os
-import signal
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -18,9 +18,9 @@ from shoal.compat.config.settings import Settings
 from shoal.compat.driver import scale_losses
 from shoal.config import Config
 from shoal.engine import Engine, StepStats
-from shoal.errors import ShoalError
+from shoal.errors import CheckpointError, ShoalError
 from shoal.optim.loss_scale import ScaleRules
-from shoal.tasks import pretrained
+from shoal.tasks import pretrained, rescue
 from shoal.tasks.export import export, export_save
 from shoal.tasks.notes import show_warnings_as_notes
 from shoal.tasks.output import Output
@@ -46,11 +46,11 @@ def main(folder: Path) -> None:
     engine = Engine(model, optimizer, make_config(recipe), scheduler=scheduler, init=recipe.weights)
     scale_losses(engine, _scale_rules(recipe))
 
-    saves = Saves(engine, output.checkpoints, recipe)
+    saves = Saves(engine, output.checkpoints, recipe, folder / "tokenizer")
     metrics = output.metrics_file(resumes=engine.step_count > 0)
     board = output.tensorboard_folder(saves.memo["began"]) if recipe.tensorboard else None
     if leads and engine.step_count:
-        print(f"Going on from step {engine.step_count}, which is saved in {output.checkpoints}")
+        print(f"Going on from step {engine.step_count}, which is saved in {saves.latest}")
     with (
         recording(engine.step_count, steps, metrics, board) if leads else nullcontext() as recorder
     ):
@@ -58,21 +58,41 @@ def main(folder: Path) -> None:
     if engine.step_count < steps:
         if os.environ["LOCAL_RANK"] == "0":
             print(f"Saved step {engine.step_count}. The same command goes on from there.")
-        sys.exit(128 + signal.SIGTERM)
-    if is_split := recipe.tensor_parallel * recipe.expert_parallel > 1:
-        saves.save()  # No rank has a whole tensor, but the checkpoint does.
-    if leads:  # The others serve their shards until this rank has ended.
+        sys.exit(128 + saves.stop_signal)
+    is_split = recipe.tensor_parallel * recipe.expert_parallel > 1
+    if is_split or not recipe.weights:
+        # Only a checkpoint has a split model's tensors whole, or outlasts the engine.
+        saves.save_somewhere()
+    if not leads:  # They serve their shards until rank 0 has ended.
+        return
+    try:
+        if is_split:
+            export_save(model, saves.latest, output.staging, recipe.precision)
+        elif recipe.weights:
+            export(model, output.staging)
+        else:
+            engine.close()
+            pretrained.save_model(model, recipe, output.staging)
+        assert recorder
+        recorder.write_lines()
+        output.publish(metrics)
+    except (OSError, SafetensorError, CheckpointError) as error:
+        way_out = f"Mend the cause, and the same command goes on from {saves.latest}."
+        if recipe.weights and not is_split and (kept := _rescue_model(model, recipe, folder)):
+            way_out = f"It is in {kept} instead."
+        raise ShoalError(f"Cannot save the model in {output.folder}: {error}\n{way_out}") from None
+
+
+def _rescue_model(model: Any, recipe: Recipe, prepared: Path) -> Path | None:
+    for place in filter(rescue.make_private, rescue.list_rescue_folders(recipe)):
         try:
-            if is_split:
-                export_save(model, output.checkpoints, output.staging, recipe.precision)
-            elif recipe.weights:
-                export(model, output.staging)
-            else:
-                engine.close()
-                pretrained.save_model(model, recipe, output.staging)
-            output.publish(metrics)
-        except (OSError, SafetensorError) as error:
-            raise ShoalError(f"Cannot save the model in {output.folder}: {error}") from None
+            shutil.copytree(prepared / "tokenizer", place / "model", dirs_exist_ok=True)
+            export(model, place / "model")
+        except (OSError, SafetensorError):
+            shutil.rmtree(place / "model", ignore_errors=True)
+        else:
+            return place / "model"
+    return None
 
 
 def make_config(recipe: Recipe) -> Config:

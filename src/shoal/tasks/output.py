@@ -1,13 +1,15 @@
 """A run's output folder. What an earlier run left there stays until this one has succeeded."""
 
-import fcntl
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from shoal.checkpoint.claims import Claim, Taken
+from shoal.checkpoint.commit import make_root
 from shoal.checkpoint.model_folder import PATTERN as _WEIGHTS
 from shoal.errors import ConfigError, describe_bytes
 
@@ -48,29 +50,22 @@ class Output:
     @contextmanager
     def claimed(self, model_bytes: int) -> Iterator[None]:
         """Checks that the result can be saved here, and keeps other runs out."""
-        created = not self.folder.exists()
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.folder, os.O_RDONLY)
+            claim = Claim(self.folder.resolve(), make_root(self.folder))
+            for _ in claim.acquire():
+                pass
+        except Taken as rival:
+            raise ConfigError(
+                f"Another run ({rival}) is writing to {self.folder}. Choose another --output."
+            ) from None
         except OSError as error:
             raise self._unwritable(error) from None
         try:
-            with suppress(OSError):  # Some network file systems have no locks.
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise ConfigError(
-                        f"Another run is writing to {self.folder}. Choose another --output."
-                    ) from None
-            try:
-                self._prepare(model_bytes)
-                yield
-            finally:
-                shutil.rmtree(self.staging, ignore_errors=True)
-                if created and not any(self.folder.iterdir()):
-                    self.folder.rmdir()
+            self._prepare(model_bytes)
+            yield
         finally:
-            os.close(lock)
+            shutil.rmtree(self.staging, ignore_errors=True)
+            claim.release()
 
     def publish(self, metrics: Path) -> None:
         """Moves the staged model in. Once the old one is touched, only renames remain to do."""
@@ -81,17 +76,18 @@ class Output:
                 os.fsync(contents.fileno())
         names = {path.name for path in staged}
         old = [*self.folder.glob(_WEIGHTS), *self.folder.glob("chat_template.jinja")]
-        old_adapter = self.folder / ".old-adapter"
-        if (self.folder / "adapter").exists():
-            shutil.rmtree(old_adapter, ignore_errors=True)
-            (self.folder / "adapter").rename(old_adapter)
+        # A folder cannot be renamed onto another.
+        replaced = Path(tempfile.mkdtemp(prefix=".replaced-", dir=self.folder))
+        for name in ("adapter", "additional_chat_templates"):
+            with suppress(FileNotFoundError):
+                (self.folder / name).rename(replaced / name)
         for path in staged:
             path.replace(self.folder / path.name)
         metrics.replace(self._metrics)
         for path in old:
             if path.name not in names:
                 path.unlink()
-        shutil.rmtree(old_adapter, ignore_errors=True)
+        shutil.rmtree(replaced, ignore_errors=True)
 
     def _prepare(self, model_bytes: int) -> None:
         taken = self.has_model or any(

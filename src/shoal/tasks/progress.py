@@ -3,11 +3,12 @@
 import json
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -18,12 +19,13 @@ _LOG_SECONDS = 10  # Between lines, where there is no terminal to draw a bar on.
 
 
 class Recorder:
-    def __init__(self, first: int, steps: int, metrics: TextIO, bar: Progress, board: Any) -> None:
+    def __init__(self, first: int, steps: int, metrics: Path, bar: Progress, board: Any) -> None:
         self._first, self._steps = first, steps
         self._metrics, self._bar, self._board = metrics, bar, board
         self._task = bar.add_task("", total=steps, completed=first)
         self._started, self._logged = time.monotonic(), -math.inf
         self._for_next_line: dict[str, float] = {}
+        self._unwritten = b""
 
     def record_start(self, eval_loss: float) -> None:
         self._bar.console.print(f"before training: held-out loss {eval_loss:.4f}")
@@ -47,12 +49,26 @@ class Recorder:
             k: v if math.isfinite(v) else None for k, v in (scalars | self._for_next_line).items()
         }
         self._for_next_line = {}
-        print(
-            json.dumps({"step": stats.step, **line, "skipped": stats.skipped}), file=self._metrics
-        )
-        for name, value in scalars.items() if self._board else ():
-            self._board.add_scalar(name, value, stats.step)
+        text = json.dumps({"step": stats.step, **line, "skipped": stats.skipped})
+        self._unwritten += f"{text}\n".encode()
+        # A full disk must not end the run here. A save finds it too, and keeps the state.
+        with suppress(OSError):
+            self.write_lines()
+        with suppress(OSError):
+            self._show(stats, tokens, seconds, eval_loss)
+        with suppress(OSError):
+            for name, value in scalars.items() if self._board else ():
+                self._board.add_scalar(name, value, stats.step)
 
+    def write_lines(self) -> None:
+        """What cannot be written is kept for the next call."""
+        with self._metrics.open("ab", buffering=0) as file:
+            while self._unwritten:
+                self._unwritten = self._unwritten[file.write(self._unwritten) :]
+
+    def _show(
+        self, stats: StepStats, tokens: float, seconds: float, eval_loss: float | None
+    ) -> None:
         now = time.monotonic()
         pace = (now - self._started) / (stats.step - self._first)
         left = timedelta(seconds=round(pace * (self._steps - stats.step)))
@@ -79,13 +95,21 @@ def recording(
             from torch.utils.tensorboard import SummaryWriter
 
             purged = first + 1 if first else None
-            board = stack.enter_context(SummaryWriter(str(tensorboard), purge_step=purged))
-        file = stack.enter_context(metrics.open("a", buffering=1))
-        file.truncate(_length_through(first, metrics))
+            board = SummaryWriter(str(tensorboard), purge_step=purged)
+            stack.callback(_close, board)
+        with metrics.open("a") as file:
+            file.truncate(_length_through(first, metrics))
         bar = Progress(
             *columns, console=console, disable=not console.is_terminal, refresh_per_second=2
         )
-        yield Recorder(first, steps, file, stack.enter_context(bar), board)
+        yield Recorder(first, steps, metrics, stack.enter_context(bar), board)
+
+
+def _close(board: Any) -> None:
+    try:
+        board.close()
+    except OSError as error:
+        warnings.warn(f"TensorBoard's log is incomplete: {error.strerror}.", stacklevel=1)
 
 
 def _length_through(step: int, metrics: Path) -> int:

@@ -3,20 +3,24 @@
 import signal
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 
+from shoal.checkpoint.commit import list_saves
 from shoal.checkpoint.finding import find_save, open_save
 from shoal.engine import Engine
 from shoal.errors import CheckpointError, ConfigError
+from shoal.tasks import rescue, tokenizer_files
 from shoal.tasks.recipe import Recipe
 from shoal.tasks.samples import Sample
 
 SAVE_SECONDS = 600
+RETRY_SECONDS = 30
 _KEEP = 2
-_NOTHING, _SAVE, _STOP = range(3)
 
 
 def digest_samples(samples: list[Sample]) -> str:
@@ -55,37 +59,96 @@ def _describe(option: str, value: object) -> str:
 
 
 class Saves:
-    """One rank's. Making it loads the latest save, and from then on SIGTERM only asks for one."""
+    """One rank's. Making it loads the latest save. From then on, SIGINT and SIGTERM ask for one."""
 
-    def __init__(self, engine: Engine, folder: Path, recipe: Recipe) -> None:
+    def __init__(self, engine: Engine, folder: Path, recipe: Recipe, tokenizer: Path) -> None:
         self._engine, self._folder, self._every = engine, folder, recipe.save_every
-        loaded = engine.load(folder)
+        self._rescue_folders = rescue.list_rescue_folders(recipe)
+        self.latest = self._find_furthest()  # The folder with the latest save.
+        loaded = engine.load(self.latest)
         fresh = {"identity": recipe.identity, "began": time.time(), "skipped in a row": 0}
         self.memo: dict[str, Any] = loaded.extra if loaded else fresh
-        self._latest, self._is_stopping = time.monotonic(), False
-        signal.signal(signal.SIGTERM, self._note_signal)
+        self.memo |= tokenizer_files.pack(tokenizer)
+        self.stop_signal = 0
+        self._saved_step, self._tried_at = engine.step_count, time.monotonic()
+        self._has_failed = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._note_signal)
 
     def after_step(self) -> bool:
         """Saves if any rank finds it due. Returns whether the run is to stop here."""
+        waited = time.monotonic() - self._tried_at
         if self._every is None:
-            is_due = time.monotonic() - self._latest > SAVE_SECONDS
+            is_due = waited > SAVE_SECONDS
         else:
             is_due = self._every > 0 and self._engine.step_count % self._every == 0
-        wish = _STOP if self._is_stopping else _SAVE if is_due else _NOTHING
-        if (agreed := self._engine.all_reduce(wish, "max")) == _NOTHING:
-            return False
+        is_due |= self._has_failed and waited > RETRY_SECONDS
+        # A signal's number outranks a save that is merely due.
+        agreed = int(self._engine.all_reduce(self.stop_signal or int(is_due), "max"))
+        if agreed > 1:
+            self.stop_signal = agreed
+            self.save_somewhere()
+        elif agreed:
+            self._save_and_go_on()
+        return agreed > 1
+
+    def save_somewhere(self) -> None:
+        """For a run that ends here, and so cannot try again later."""
+        if self._try(self._folder) and (failure := self._try(self._folder)):
+            self._rescue(failure)
+            self._warn(f"{failure} Step {self._saved_step} is saved in {self.latest} instead.")
+
+    def _save_and_go_on(self) -> None:
+        failure = self._try(self._folder)
+        if failure and self._has_failed:
+            self._rescue(failure)
+            raise CheckpointError(
+                f"{failure} That was the second failure in a row, so the run has stopped. Step "
+                f"{self._saved_step} is saved in {self.latest} instead. Mend the cause or give "
+                "another --output, and the same command goes on from there."
+            )
+        if failure:
+            self._warn(f"{failure} It is tried again within {RETRY_SECONDS} seconds.")
+        self._has_failed, self._tried_at = bool(failure), time.monotonic()
+
+    def _rescue(self, failure: CheckpointError) -> None:
+        for folder in self._rescue_folders:
+            is_made = self._engine.all_reduce(int(rescue.make_private(folder)), "min")
+            if is_made and not self._try(folder):
+                return
+        for folder in filter(rescue.is_ours, self._rescue_folders):
+            with suppress(OSError):
+                folder.rmdir()  # If it is empty.
+        places = ", ".join(dict.fromkeys(str(folder.parent) for folder in self._rescue_folders))
+        raise CheckpointError(
+            f"{failure} None of {places} could take the save either, so the run has stopped. Mend "
+            f"the cause, and the same command goes on from step {self._saved_step}."
+        )
+
+    def _try(self, folder: Path) -> CheckpointError | None:
         try:
-            self.save()
+            self._engine.save(folder, extra=self.memo, keep=_KEEP)
         except CheckpointError as error:
-            if agreed == _STOP:
-                raise
-            if self._engine.rank == 0:  # To stop would lose the very work that a save is to keep.
-                warnings.warn(f"{error} Training goes on.", stacklevel=1)
-        self._latest = time.monotonic()
-        return agreed == _STOP
+            return error
+        self.latest, self._saved_step = folder, self._engine.step_count
+        return None
 
-    def save(self) -> None:
-        self._engine.save(self._folder, extra=self.memo, keep=_KEEP)
+    def _find_furthest(self) -> Path:
+        """A rescued save counts if every rank sees it, and it is beyond those in the output."""
+        steps = [_latest_step(self._folder)]
+        steps += [_latest_step(f) if rescue.is_ours(f) else 0 for f in self._rescue_folders]
+        seen = self._engine.all_reduce(torch.tensor(steps), "min")
+        return [self._folder, *self._rescue_folders][int(seen.argmax())]
 
-    def _note_signal(self, *_: object) -> None:
-        self._is_stopping = True
+    def _warn(self, text: str) -> None:
+        if self._engine.rank == 0:
+            with suppress(OSError):  # The log may be on the same full disk.
+                warnings.warn(text, stacklevel=1)
+
+    def _note_signal(self, number: int, _: object) -> None:
+        self.stop_signal = self.stop_signal or number
+
+
+def _latest_step(folder: Path) -> int:
+    saves = list_saves(folder) if folder.is_dir() else []
+    return saves[-1].step if saves else 0

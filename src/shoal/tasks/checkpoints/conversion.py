@@ -1,7 +1,6 @@
 """Exports a checkpoint as a Hugging Face folder or for DCP, a tensor at a time."""
 
 import json
-import os
 import shutil
 import tempfile
 import warnings
@@ -25,6 +24,7 @@ from shoal.checkpoint.tensor_files import Part
 from shoal.checkpoint.values import name_dtype
 from shoal.errors import CheckpointError, describe_names
 from shoal.sharding.weight_files import bare_name
+from shoal.tasks import tokenizer_files
 from shoal.tasks.checkpoints.inspection import require_save
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,18 +32,23 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CONFIGS = ("config.json", "generation_config.json")
 
 
-def export(source: Path, target: Path, step: int | None, dtype: str | None, as_dcp: bool) -> int:
+def export(
+    source: Path,
+    target: Path,
+    step: int | None,
+    dtype: str | None,
+    as_dcp: bool,
+    allows_partial: bool = False,
+) -> int:
     """Returns the step."""
     with open_save(require_save(source, step), step) as snapshot:
         taken = ("*.distcp", ".metadata") if as_dcp else (model_folder.PATTERN,)
         with _staged(target, taken) as folder, snapshot.files.parsing(""):
             snapshot.check_files(0, 1)
-            if snapshot.left_out:
-                warnings.warn(
-                    f"The save has no frozen weights, such as {snapshot.left_out[0]!r}, and so "
-                    "neither has the export.",
-                    stacklevel=1,
-                )
+            for gap, way_out in _find_gaps(snapshot, as_dcp):
+                if not allows_partial:
+                    raise CheckpointError(f"{gap} {way_out}, or export the rest with --partial.")
+                warnings.warn(gap, stacklevel=1)
             cast = partial(_choose_dtype, snapshot, DTYPES[dtype] if dtype else None)
             if as_dcp:
                 from shoal.tasks.checkpoints.dcp_writing import write_dcp  # It is slow to import.
@@ -52,6 +57,18 @@ def export(source: Path, target: Path, step: int | None, dtype: str | None, as_d
             else:
                 _write_hugging_face(snapshot, folder, cast, target)
         return snapshot.step
+
+
+def _find_gaps(snapshot: Snapshot, as_dcp: bool) -> Iterator[tuple[str, str]]:
+    """What the export would lack, and how to get a whole one."""
+    again = "Load the save into an engine and save it again"
+    if snapshot.left_out:
+        yield f"The save lacks the frozen weights {describe_names(snapshot.left_out)}.", again
+    if as_dcp and any(group.unnamed for each in snapshot.optimizers for group in each.groups):
+        yield "DCP cannot hold the optimizer's state, which does not name its weights.", again
+    others = [name for name, value in snapshot.model.items() if not isinstance(value, Stored)]
+    if others and not as_dcp:
+        yield f"Safetensors holds only tensors, not {describe_names(others)}.", "Use --format dcp"
 
 
 def convert(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -74,8 +91,6 @@ def _write_hugging_face(
     tensors = {name: value for name, value in snapshot.model.items() if isinstance(value, Stored)}
     if not tensors:
         raise CheckpointError(f"{snapshot.files.folder} holds no weights.")
-    if others := snapshot.model.keys() - tensors.keys():
-        warnings.warn(f"Left out, as they are no tensors: {describe_names(others)}.", stacklevel=1)
     readers: dict[str, Callable[[], Iterable[Tensor]]] = {
         name: tensor.windows for name, tensor in model_folder.untied(tensors).items()
     }
@@ -89,6 +104,8 @@ def _write_hugging_face(
                 del readers[down], readers[up]
         else:
             configs = {}
+            if (target / _CONFIGS[0]).exists():  # With it, from_pretrained would load no weight.
+                raise _in_the_way(target / _CONFIGS[0])
             warnings.warn(
                 "The adapter is not plain LoRA, so it is not merged, and the names are PEFT's. "
                 "Build the PEFT model, and give this folder to Engine(init=...).",
@@ -108,17 +125,36 @@ def _write_hugging_face(
         Part(rename(n), cast(n), tensors[n].shape, range(tensors[n].size), partial(chunks, n))
         for n in readers
     ]
+    files = _model_files(configs, parts)
+    tokenizer = tokenizer_files.unpack(snapshot.extra)
+    for name, contents in (files | tokenizer).items():
+        if (target / name).exists() and (target / name).read_bytes() != contents:
+            raise _in_the_way(target / name)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(contents)
     model_folder.write_model(folder, parts)
+    if files and not tokenizer and not any(target.glob("tokenizer*")):
+        warnings.warn(
+            "The checkpoint has no tokenizer. If the model has one, save it beside the weights.",
+            stacklevel=1,
+        )
+
+
+def _model_files(configs: dict[str, str], parts: list[Part]) -> dict[str, bytes]:
     sizes = Counter[str]()
     for part in parts:
         sizes[name_dtype(part.dtype)] += len(part.run) * part.dtype.is_floating_point
-    for name in (name for name in _CONFIGS if name in configs):
-        contents = json.loads(configs[name])
-        if (target / name).exists():
-            warnings.warn(f"{target / name} was there already, and stays.", stacklevel=1)
-            continue
-        contents |= {"dtype": sizes.most_common(1)[0][0]} if name == _CONFIGS[0] else {}
-        (folder / name).write_text(json.dumps(contents, indent=2))
+    files = {name: json.loads(configs[name]) for name in _CONFIGS if name in configs}
+    if _CONFIGS[0] in files:
+        files[_CONFIGS[0]]["dtype"] = sizes.most_common(1)[0][0]
+    return {name: json.dumps(contents, indent=2).encode() for name, contents in files.items()}
+
+
+def _in_the_way(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is not the checkpoint's, and would be read with its weights. Remove it, or "
+        "export to another folder."
+    )
 
 
 def _can_merge(layers: dict[str, Any], tensors: dict[str, Stored]) -> bool:
@@ -149,7 +185,9 @@ def _staged(target: Path, taken: Iterable[str]) -> Iterator[Path]:
         try:
             yield folder
             # What a reader opens first comes last.
-            for name in sorted(os.listdir(folder), key=lambda n: n.endswith(("json", "metadata"))):
+            names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+            for name in sorted(names, key=lambda n: n.name.endswith(("json", "metadata"))):
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).rename(target / name)
             sync_folder(target)
         finally:

@@ -54,9 +54,8 @@ def write_dcp(
         "model": {plain_name(name): weight(name, value) for name, value in snapshot.model.items()},
         "step": snapshot.step,
     }
-    if any(group.unnamed for optimizer in snapshot.optimizers for group in optimizer.groups):
-        warnings.warn("The optimizer is left out, as it does not name its weights.", stacklevel=1)
-    elif snapshot.optimizers:
+    is_named = not any(group.unnamed for each in snapshot.optimizers for group in each.groups)
+    if snapshot.optimizers and is_named:
         contents["optimizer"] = later(_describe_optimizers(snapshot))
     for number, scheduler in enumerate(snapshot.schedulers):
         contents[f"scheduler{number or ''}"] = read_all(scheduler.state)
