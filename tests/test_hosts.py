@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import groups
@@ -22,6 +23,7 @@ from transformers import AutoModelForCausalLM
 
 import shoal
 from shoal.checkpoint import model_folder
+from shoal.comm import job as joining
 from shoal.stack.schedulers import find_task, first_host
 from shoal.tasks import export, rendezvous
 from shoal.tasks.rounds import Rounds
@@ -138,11 +140,37 @@ def test_what_schedulers_say():
     assert (in_slurm.rank, in_slurm.meeting_point()[0]) == (1, "a")
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def test_the_first_host_does_not_start_before_the_others_have_their_ranks():
+    address = free_address()
+    first, second = (Rounds(rendezvous.Rendezvous(2, address), print) for _ in range(2))
+    with ThreadPoolExecutor() as pool:
+        assert [each.rank for each in pool.map(Rounds.next_rendezvous, (first, second))] == [0, 1]
+        start = pool.submit(first.confirm, 0, 2)
+        assert not wait([start], 0.3).done
+        second.confirm(1, 2)
+        start.result(10)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("RANK", "", "RANK is not set"), ("RANK", "2", "no rank 2 of 2"), ("MASTER_PORT", "x", "'x'")],
+)
+def test_variables_that_describe_no_job(monkeypatch, name, value, words):
+    usual = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "4000"}
+    for item in (usual | {name: value}).items():
+        monkeypatch.setenv(*item)
+    with pytest.raises(shoal.ConfigError, match=f"{words}.*Start the script with `shoal run`"):
+        joining._start_process_group(1)
+
+
 def test_hosts_that_do_not_meet_are_told_why(monkeypatch):
     monkeypatch.setattr(rendezvous, "PATIENCE", 0.5)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    first = rendezvous.Rendezvous(3, address)
+    first = rendezvous.Rendezvous(3, address := free_address())
     mistakes = {
         "needs --rendezvous": lambda: rendezvous.Rendezvous(2),
         "Give --hosts too": lambda: rendezvous.Rendezvous(None, address),
