@@ -14,6 +14,8 @@ import toys
 import shoal
 from shoal import CheckpointError
 from shoal.checkpoint import loading
+from shoal.checkpoint.commit import remove_saves
+from shoal.checkpoint.finding import open_save
 
 FILE, MANIFEST = "rank-00001.safetensors", "manifest.json"
 
@@ -86,6 +88,14 @@ def test_every_rank_names_the_file_and_how_to_ask_for_an_older_step(original, tm
             assert f"{saves.latest(folder) / name} {words}" in message
             assert "pass step=1 to load()" in message
     saves.assert_resumes(folders[0], original[1], 1, step=1)
+
+
+def test_a_save_that_its_job_removes_under_a_reader_is_not_called_damaged(original, tmp_path):
+    folder = shutil.copytree(original[0], tmp_path / "run")
+    with open_save(saves.latest(folder)) as snapshot:
+        remove_saves(folder)
+        with pytest.raises(CheckpointError, match="was removed while it was being read"):
+            snapshot.check_files(0, 1)
 
 
 def test_no_byte_of_any_file_can_change_unnoticed(original, tmp_path):

@@ -41,6 +41,11 @@ class Files:
             os.close(self._open.popitem()[1])
 
     def damaged(self, name: str, problem: str) -> CheckpointError:
+        if not os.path.lexists(self.folder):
+            return CheckpointError(
+                f"{self.folder} was removed while it was being read, as happens when a running job "
+                "keeps only its latest saves. Try again, or have that job keep more."
+            )
         return CheckpointError(f"{self.folder / name} {problem}. {self.advice}")
 
     @contextmanager
