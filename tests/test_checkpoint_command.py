@@ -82,8 +82,16 @@ def test_mistakes(saved, tmp_path):
         lambda: small_models.with_lora(small_models.llama()),
         lambda: small_models.with_lora(small_models.gpt2()),
         lambda: small_models.with_lora(small_models.llama()).get_base_model(),
+        lambda: small_models.with_lora(small_models.mixtral()),
     ],
-    ids=["llama", "mixtral", "lora", "lora on transposed weights", "injected lora"],
+    ids=[
+        "llama",
+        "mixtral",
+        "lora",
+        "lora on transposed weights",
+        "injected lora",
+        "lora on experts",
+    ],
 )
 def test_an_export_is_a_hugging_face_model(tmp_path, build):
     tokens = toys.sentences(2)

@@ -30,21 +30,31 @@ def describe(model: nn.Module) -> dict[str, Any]:
     return {"files": texts} | ({"lora": _describe_lora(model)} if has_adapter else {})
 
 
-def lora_names(layer: str) -> tuple[str, str, str]:
+def lora_names(layer: str, how: dict[str, Any]) -> tuple[str, str, str]:
     """Of the frozen weight, and of the two factors."""
-    return tuple(  # type: ignore[return-value]
-        f"{layer}.{part}.weight"
-        for part in ("base_layer", f"lora_A.{_ADAPTER}", f"lora_B.{_ADAPTER}")
-    )
+    base = how.get("weight", "base_layer.weight")
+    down, up = (f"{layer}.lora_{factor}.{_ADAPTER}.weight" for factor in "AB")
+    return f"{layer}.{base}", down, up
 
 
 def _describe_lora(model: nn.Module) -> dict[str, Any]:
     """Only the layers whose change is the plain product of two matrices."""
     layers: dict[str, Any] = dict(model.named_modules())
     return {
-        plain_name(name): {"scale": layer.scaling[_ADAPTER], "transposed": layer.fan_in_fan_out}
+        plain_name(name): _describe_layer(layer)
         for name, layer in layers.items()
         if _ADAPTER in getattr(layer, "lora_A", ())
         and isinstance(layer.lora_A[_ADAPTER], nn.Linear)
         and _ADAPTER not in getattr(layer, "lora_variant", ())
     }
+
+
+def _describe_layer(layer: Any) -> dict[str, Any]:
+    how = {"scale": layer.scaling[_ADAPTER], "transposed": layer.fan_in_fan_out}
+    if not hasattr(layer, "parameter_name"):
+        return how
+    # PEFT wraps a module once for each parameter that it adapts, such as a stack of experts.
+    path = next(name for name, inner in layer.named_modules() if inner is layer.get_base_layer())
+    if layer.num_experts > 1:
+        how["transposed"] = not getattr(layer, "_did_swap_in_out_features", False)
+    return how | {"weight": f"{path}.{layer.parameter_name}", "experts": layer.num_experts}

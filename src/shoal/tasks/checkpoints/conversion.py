@@ -99,8 +99,8 @@ def _write_hugging_face(
         if _can_merge(layers, tensors):
             rename = bare_name
             for layer, how in layers.items():
-                base, down, up = lora_names(layer)
-                readers[base] = partial(_merge, tensors[base], tensors[down], tensors[up], **how)
+                base, down, up = lora_names(layer, how)
+                readers[base] = partial(_merge, tensors[base], tensors[down], tensors[up], how)
                 del readers[down], readers[up]
         else:
             configs = {}
@@ -159,7 +159,7 @@ def _in_the_way(path: Path) -> CheckpointError:
 
 def _can_merge(layers: dict[str, Any], tensors: dict[str, Stored]) -> bool:
     uses = Counter(map(id, tensors.values()))
-    merged = {name for layer in layers for name in lora_names(layer)}
+    merged = {name for layer, how in layers.items() for name in lora_names(layer, how)}
     rest = tensors.keys() - merged
     return (
         bool(layers)
@@ -168,9 +168,13 @@ def _can_merge(layers: dict[str, Any], tensors: dict[str, Stored]) -> bool:
     )
 
 
-def _merge(base: Stored, down: Stored, up: Stored, scale: float, transposed: bool) -> list[Tensor]:
-    change = up.read().float() @ down.read().float() * scale
-    return [(base.read() + (change.T if transposed else change)).contiguous().view(-1)]
+def _merge(base: Stored, down: Stored, up: Stored, how: dict[str, Any]) -> list[Tensor]:
+    """For a stack of experts, `down` has their rows in blocks, and `up` their columns in turn."""
+    experts = how.get("experts", 1)
+    downs = down.read().float().unflatten(0, (experts, -1))
+    ups = up.read().float().unflatten(1, (-1, experts)).permute(2, 0, 1)
+    change = ups @ downs * how["scale"]
+    return [base.read().view(-1) + (change.mT if how["transposed"] else change).reshape(-1)]
 
 
 @contextmanager
