@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import sys
 from functools import partial
 
 import psutil
@@ -126,6 +127,7 @@ BAD_INITS = {
     "has no .safetensors file": lambda folder: folder,
     "not a readable safetensors file": truncated,
     "no tensor for '0.bias'": lambda folder: write(folder, {"0.bias": None}),
+    "no tensor for '1.running_var'": lambda folder: write(folder, {"1.running_var": None}),
     r"'0.bias' has shape \(3,\)": lambda folder: write(folder, {"0.bias": torch.ones(3)}),
     "is in both": lambda folder: write(write(folder, name="a.safetensors"), name="b.safetensors"),
     "'[01].weight', '[01].bias'.* got no values": lambda folder: lambda module: None,
@@ -141,6 +143,29 @@ def test_bad_init(tmp_path, words):
             shoal.Engine(on_meta(normed), init=init)
 
     ranks.run(build, 2)
+
+
+def test_rebuilding_a_buffer_leaves_real_values_alone():
+    def build(rank):
+        model = normed()
+        model[1].weight.data.fill_(3), model[1].running_mean.fill_(2)
+        model[1].running_var = model[1].running_var.to("meta")
+        state = shoal.Engine(model).state_dict()
+        return [state[f"1.{name}"].mean() for name in ("weight", "running_mean", "running_var")]
+
+    assert ranks.run(build, 2)[1] == [3, 2, 1]
+
+
+def test_init_of_a_recurrent_layer_needs_no_transformers(tmp_path):
+    plain, inputs = nn.LSTM(3, 4), torch.randn(5, 3)
+    safetensors.torch.save_file(plain.state_dict(), tmp_path / "model.safetensors")
+
+    def load(rank):
+        sys.modules.update({name: None for name in sys.modules if name.startswith("transformers")})
+        shoal.Engine(model := on_meta(lambda: nn.LSTM(3, 4)), init=tmp_path).close()
+        return copy.deepcopy(model)(inputs)[0].detach()
+
+    torch.testing.assert_close(ranks.run(load, 2)[1], plain(inputs)[0])
 
 
 def test_a_buffer_that_nothing_can_rebuild_is_named(tmp_path):

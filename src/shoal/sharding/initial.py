@@ -1,7 +1,6 @@
 """Where a model's first weights come from: rank 0's copy, safetensors files or a function."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -13,9 +12,11 @@ from shoal.comm.channel import Channel
 from shoal.comm.values import copy_from_rank_zero
 from shoal.errors import ConfigError, describe_names
 from shoal.sharding.layout import Spec
+from shoal.sharding.meta_tensors import drop_weak_references, materialise, rebuild, set_buffer
 from shoal.sharding.piecewise_init import FINISHED, Pieces
-from shoal.sharding.tensors import blank, is_blank, replace_data
-from shoal.sharding.weight_files import WeightFiles
+from shoal.sharding.stored_weights import StoredWeights
+from shoal.sharding.tensors import is_blank
+from shoal.sharding.weight_files import LazyTensor
 
 Init = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 
@@ -45,8 +46,7 @@ class InitialWeights:
         own = list(model.parameters())
         self._parameters = own if parameters is None else list(parameters)
         self._specs = specs[: len(own)]
-        self._files: WeightFiles | None = None
-        self._keys: dict[int, str] = {}
+        self._stored: dict[int, LazyTensor] = {}
         self._kept: dict[Tensor, Tensor] = {}
         self._parts = parts if callable(init) else None
         on_meta = [index for index, parameter in enumerate(own) if parameter.is_meta]
@@ -59,81 +59,85 @@ class InitialWeights:
                     f"{describe_names(empty)} are on the meta device and outside the model, so "
                     "init cannot give them values. Build them on the CPU."
                 )
-            self._open(init)
-            if channel.rank == 0 or self._piecewise:
-                with _seeded(seed):
-                    self._complete(init, channel.rank)
+            _refuse_stray_meta_tensors(model)
+            drop_weak_references(model)
+            if isinstance(init, str | os.PathLike):
+                files = StoredWeights(init, model)
+                self._stored = {i: files.found[p] for i, p in enumerate(own) if p in files.found}
+                if channel.rank == 0:
+                    self._complete_from(files)
+            elif callable(init):
+                if channel.rank == 0 or self._piecewise:
+                    self._run(init, channel.rank)
+            elif init is not None:
+                raise ConfigError(
+                    "init must be a safetensors file or folder, or a function that initialises a "
+                    f"module, not a {type(init).__name__}."
+                )
+            elif channel.rank == 0:
+                self._complete_as_built()
 
     def is_rank_zeros(self, index: int) -> bool:
         """Whether only rank 0 can read the parameter."""
-        return index not in self._keys and index not in self._piecewise
+        return index not in self._stored and index not in self._piecewise
 
     def read(self, index: int, span: range) -> Tensor:
-        """Some elements of a flattened parameter. Of a file, no others are touched."""
+        """Some elements of a flattened parameter. Unless it is converted, no others are read."""
         parameter = self._parameters[index]
         if parameter in self._kept:
             return self._kept.pop(parameter)
-        whole = self._files.read(self._keys[index]) if self._files and index in self._keys else None
-        return (parameter.detach() if whole is None else whole).reshape(-1)[span.start : span.stop]
+        whole = self._stored[index].read() if index in self._stored else parameter.detach()
+        return whole.reshape(-1)[span.start : span.stop]
 
-    def _open(self, init: Init) -> None:
-        model, specs = self._model, self._specs
-        _refuse_stray_meta_tensors(model)
-        if isinstance(init, str | os.PathLike):
-            self._files = WeightFiles(init, getattr(model, "base_model_prefix", ""))
-            found = {i: self._files.find(spec.names, spec.shape) for i, spec in enumerate(specs)}
-            self._keys = {index: key for index, key in found.items() if key}
-        elif init is not None and not callable(init):
-            raise ConfigError(
-                "init must be a safetensors file or folder, or a function that initialises a "
-                f"module, not a {type(init).__name__}."
-            )
-
-    def _complete(self, init: Init, rank: int) -> None:
-        model, files = self._model, self._files
-        left = [(i, spec) for i, spec in enumerate(self._specs) if i not in self._keys]
-        missing = [spec.name for i, spec in left if self._parameters[i].is_meta and spec.size]
-        if missing and init is None:
+    def _complete_as_built(self) -> None:
+        on_meta = {name: p for name, p in self._model.named_parameters() if p.is_meta}
+        if missing := [name for name, parameter in on_meta.items() if parameter.numel()]:
             raise ConfigError(
                 f"{describe_names(missing)} of rank 0's model are on the meta device and have no "
                 "values. Pass init: a safetensors file or folder, or a function of a module."
             )
-        if files and (missing or not self._keys):
-            absent = describe_names(missing or [spec.name for _, spec in left])
-            raise ConfigError(
-                f"{files.path} has no tensor for {absent}. Its unused tensors are "
-                f"{describe_names(sorted(files.unused)) or 'none'}. Check that it holds this "
-                "model, and build off the meta device what it lacks."
-            )
-        blanks = _rebuild_meta_buffers(model)
-        blanks, spans = blanks if rank == 0 else [], {}
-        for index, spec in left:
-            if (parameter := self._parameters[index]).is_meta and self._parts is not None:
-                spans[parameter] = self._parts[index] if index in self._piecewise else range(0)
-            elif parameter.is_meta:
-                replace_data(parameter, blank(spec.shape, parameter.dtype))
-            else:
-                continue
-            blanks.append(spec.name)
-        if files:
-            _load_buffers(model, files)
-            if left and files.unused:
-                warnings.warn(
-                    f"{files.path} has no tensor for {describe_names(s.name for _, s in left)}, "
-                    f"and {describe_names(sorted(files.unused))} in it went unused.",
-                    stacklevel=5,
-                )
-        elif callable(init):
-            pieces = Pieces(model, spans, {self._parameters[i]: spec.unit for i, spec in left})
-            self._kept = pieces.kept
-            with torch.no_grad(), pieces.standing_in(), _seeded(self._seed):
-                model.apply(init)  # type: ignore[arg-type]
-            own = self._parameters[: len(self._specs)]
-            if list(map(id, model.parameters())) != list(map(id, own)):
-                raise ConfigError("init replaced a parameter. It must fill them in place.")
+        self._require_values(self._rebuild([*on_meta, *_meta_buffers(self._model)]))
+
+    def _complete_from(self, files: StoredWeights) -> None:
+        """Gives values to all but the parameters that the files have."""
+        files.require_complete()
+        files.require_equal_ties()
+        model = self._model
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        stored = {name: files.found[each] for name, each in buffers.items() if each in files.found}
+        materialise(model, [name for name in stored if buffers[name].is_meta])
+        for name, values in stored.items():
+            model.get_buffer(name).detach().copy_(values.read())
+        left = [name for name, p in model.named_parameters() if p.is_meta and p not in files.found]
+        self._require_values(self._rebuild([*left, *_meta_buffers(model)]))
+
+    def _run(self, init: Callable[[nn.Module], object], rank: int) -> None:
+        model, own = self._model, self._parameters[: len(self._specs)]
+        buffers = self._rebuild(_meta_buffers(model))
+        on_meta = {i: spec.name for i, spec in enumerate(self._specs) if own[i].is_meta}
+        spans = {}
+        if self._parts is None:
+            materialise(model, on_meta.values())
+        else:
+            spans = {own[i]: self._parts[i] if i in self._piecewise else range(0) for i in on_meta}
+        pieces = Pieces(model, spans, {own[i]: spec.unit for i, spec in enumerate(self._specs)})
+        self._kept = pieces.kept
+        with torch.no_grad(), pieces.standing_in(), _seeded(self._seed):
+            model.apply(init)  # type: ignore[arg-type]
+        if list(map(id, model.parameters())) != list(map(id, own)):
+            raise ConfigError("init replaced a parameter. It must fill them in place.")
+        self._require_values([*(buffers if rank == 0 else ()), *on_meta.values()])
+
+    def _rebuild(self, names: list[str]) -> list[str]:
+        with _seeded(self._seed):
+            rebuild(self._model, names)
+        return names
+
+    def _require_values(self, names: Sequence[str]) -> None:
+        model = self._model
         tensors = dict([*model.named_parameters(), *model.named_buffers(remove_duplicate=False)])
         tensors = {name: self._kept.get(tensor, tensor) for name, tensor in tensors.items()}
-        if unset := [name for name in blanks if name in tensors and is_blank(tensors[name])]:
+        if unset := [name for name in names if name in tensors and is_blank(tensors[name])]:
             raise ConfigError(
                 f"{describe_names(unset)} came from the meta device and got no values. Set them "
                 "in init or in the module's reset_parameters(), or build them on the CPU."
@@ -153,44 +157,13 @@ def share_buffers(model: nn.Module, device: torch.device, channel: Channel) -> N
         is_unfit = is_sparse or buffer.shape != value.shape or not buffer.is_contiguous()
         if buffer.device != device or is_unfit:
             value = value.to_sparse(layout=buffer.layout) if is_sparse else value
-            _set_buffer(model, name, fresh.setdefault(buffer, value.to(device)))
+            set_buffer(model, name, fresh.setdefault(buffer, value.to(device)))
         elif channel.rank:
             buffer.detach().copy_(value)
 
 
-def _rebuild_meta_buffers(model: nn.Module) -> list[str]:
-    """Buffers such as rotary frequencies are in no file, so their modules are asked for them."""
-    fresh: dict[Tensor, Tensor] = {}
-    names = [name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta]
-    for name in names:
-        buffer = model.get_buffer(name)
-        _set_buffer(model, name, fresh.setdefault(buffer, blank(tuple(buffer.shape), buffer.dtype)))
-    for path in dict.fromkeys(name.rpartition(".")[0] for name in names):
-        module = model.get_submodule(path)
-        if not all(parameter.is_meta for parameter in module.parameters()):
-            continue  # Initialising it again would overwrite real weights.
-        if hasattr(module, "reset_parameters"):
-            module.reset_parameters()  # type: ignore[operator]
-            continue
-        parts = path.split(".")
-        ancestors = (model.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1))
-        # The nearest Hugging Face model knows how to initialise each of its modules.
-        if owner := next((a for a in ancestors if hasattr(type(a), "_init_weights")), None):
-            owner._init_weights(module)  # type: ignore[operator]
-    return names
-
-
-def _load_buffers(model: nn.Module, files: WeightFiles) -> None:
-    absent = []
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        path, _, attribute = name.rpartition(".")
-        persistent = attribute not in model.get_submodule(path)._non_persistent_buffers_set
-        if persistent and (key := files.find([name], tuple(buffer.shape))):
-            buffer.detach().copy_(files.read(key))
-        elif persistent:
-            absent.append(name)
-    if absent:
-        warnings.warn(f"{files.path} has no tensor for {describe_names(absent)}.", stacklevel=6)
+def _meta_buffers(model: nn.Module) -> list[str]:
+    return [name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta]
 
 
 def _refuse_stray_meta_tensors(model: nn.Module) -> None:
@@ -201,11 +174,6 @@ def _refuse_stray_meta_tensors(model: nn.Module) -> None:
                     f"{f'{path}.{attribute}'.lstrip('.')!r} is a tensor on the meta device, but "
                     "neither a parameter nor a buffer. Register it, or build it on the CPU."
                 )
-
-
-def _set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
-    path, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(path), attribute, value)
 
 
 @contextmanager

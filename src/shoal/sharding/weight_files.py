@@ -1,12 +1,13 @@
-"""Finds a model's tensors in safetensors files."""
+"""The tensors in safetensors files, and the names under which a model's tensors are stored."""
 
 import json
-import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.errors import ConfigError
 
@@ -15,58 +16,59 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "base_layer", "original_
 _PEFT_PREFIX = "base_model.model."
 
 
-class WeightFiles:
-    def __init__(self, path: str | os.PathLike[str], base_prefix: str) -> None:
-        """`base_prefix` is what a Hugging Face model with a head adds to the names of its base."""
-        self.path, self._base_prefix = Path(path).expanduser(), base_prefix
-        self._entries: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        self.unused: set[str] = set()
-        for file in _list_files(self.path):
-            try:
-                with safe_open(file, "pt") as contents:
-                    shapes = {key: contents.get_slice(key).get_shape() for key in contents.keys()}  # noqa: SIM118
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(
-                    f"{file} is not a readable safetensors file ({error}). Copy or download it "
-                    "again, or convert it: pickled weights are never loaded."
-                ) from None
-            for key, shape in shapes.items():
-                if key in self._entries:
-                    raise ConfigError(
-                        f"{key!r} is in both {self._entries[key][0]} and {file}. Give init the "
-                        "one file that you mean, or a folder with one model in it."
-                    )
-                self._entries[key] = (file, tuple(shape))
-        self.unused = set(self._entries)
+@dataclass(frozen=True, eq=False)
+class LazyTensor:
+    """A tensor that is read only when it is needed, and is not kept."""
 
-    def find(self, names: Iterable[str], shape: tuple[int, ...]) -> str | None:
-        """The key of the tensor that goes by any of `names` in the model."""
-        keys = [key for name in names for key in self._spellings(name) if key in self._entries]
-        if not keys:
-            return None
-        file, stored = self._entries[keys[0]]
-        if stored != shape:
+    like: Tensor  # Its shape and dtype, on the meta device.
+    read: Callable[[], Tensor]
+    keys: tuple[str, ...]  # Of the stored tensors that it is made from.
+
+
+def list_tensors(path: Path, extra_files: Iterable[str] = ()) -> dict[str, LazyTensor]:
+    """Of a file or a folder. `extra_files` are read too, if the folder has them."""
+    tensors: dict[str, LazyTensor] = {}
+    homes: dict[str, Path] = {}
+    extras = [path / name for name in extra_files if (path / name).is_file()]
+    for file in dict.fromkeys([*_list_files(path), *extras]):
+        try:
+            with safe_open(file, "pt") as contents:  # It maps the file, and reads only the header.
+                likes = {key: contents.get_tensor(key).to("meta") for key in contents.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
             raise ConfigError(
-                f"{keys[0]!r} has shape {stored} in {file} and {shape} in the model. Build the "
-                "model with the configuration that these weights were saved with."
-            )
-        self.unused -= set(keys)
-        return keys[0]
+                f"{file} is not a readable safetensors file ({error}). Copy or download it "
+                "again, or convert it: pickled weights are never loaded."
+            ) from None
+        for key, like in likes.items():
+            if homes.setdefault(key, file) != file:
+                raise ConfigError(
+                    f"{key!r} is in both {homes[key]} and {file}. Give init the one file that you "
+                    "mean, or a folder with one model in it."
+                )
+            tensors[key] = LazyTensor(like, partial(_read, file, key), (key,))
+    return tensors
 
-    def read(self, key: str) -> Tensor:
-        # Opened for each tensor, so that the file's pages do not stay mapped.
-        with safe_open(self._entries[key][0], "pt") as contents:
-            tensor: Tensor = contents.get_tensor(key)
-        return tensor
 
-    def _spellings(self, name: str) -> list[str]:
-        bare, prefix = bare_name(name), f"{self._base_prefix}."
-        return [name, bare, bare.removeprefix(prefix), prefix + bare]
+def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and the buffers that belong in a file, under each of their names."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        path, _, attribute = name.rpartition(".")
+        if attribute not in model.get_submodule(path)._non_persistent_buffers_set:
+            tensors[name] = buffer
+    return tensors
 
 
 def bare_name(name: str) -> str:
     bare = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
     return bare.removeprefix(_PEFT_PREFIX)
+
+
+def _read(file: Path, key: str) -> Tensor:
+    # Opened for each tensor, so that the file's pages do not stay mapped.
+    with safe_open(file, "pt") as contents:
+        tensor: Tensor = contents.get_tensor(key)
+    return tensor
 
 
 def _list_files(path: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Saves a Hugging Face model a tensor at a time, so that a sharded one is never whole."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,8 @@ from torch import Tensor
 from shoal.checkpoint.finding import open_save
 from shoal.checkpoint.model_folder import untied, write_model
 from shoal.checkpoint.tensor_files import Part
-from shoal.sharding.weight_files import bare_name
+from shoal.sharding.hf_conversion import to_stored
+from shoal.sharding.weight_files import LazyTensor, bare_name
 from shoal.tasks.checkpoints import conversion
 from shoal.tasks.checkpoints.inspection import require_save
 
@@ -27,25 +29,27 @@ def export_save(model: Any, saves: Path, folder: Path, precision: str) -> None:
 
 @torch.no_grad()
 def export(model: Any, folder: Path) -> None:
-    """With LoRA, saves the merged model, and the adapter in a folder beside it."""
+    """Writes what `save_pretrained` would. LoRA is merged in, and also saved in a folder."""
     state = model.state_dict(keep_vars=True)
     adapter = {name: tensor for name, tensor in state.items() if is_adapter(name)}
     if adapter:
         values = {name: tensor.detach().cpu() for name, tensor in adapter.items()}
         model.save_pretrained(folder / "adapter", state_dict=values, save_embedding_layers=False)
     adapted = {
-        id(layer.get_base_layer().weight): partial(layer.get_delta_weight, "default")
+        id(_adapted_weight(layer)): partial(layer.get_delta_weight, "default")
         for layer in model.modules()
         if "default" in getattr(layer, "lora_A", {})
     }
-    parts = []
+    tensors = {}
     for name, tensor in untied({n: t for n, t in state.items() if n not in adapter}).items():
-        chunks = partial(_read, tensor, adapted.get(id(tensor)))
-        shape, run = tuple(tensor.shape), range(tensor.numel())
-        parts.append(Part(bare_name(name), tensor.dtype, shape, run, chunks))
-    write_model(folder, parts)
-
+        like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        read = partial(_read, tensor, adapted.get(id(tensor)))
+        tensors[bare_name(name)] = LazyTensor(like, read, (name,))
     base = model.get_base_model() if adapter else model
+    with torch.device("meta"):
+        outline = type(base)(copy.deepcopy(base.config))  # Without PEFT's layers.
+    write_model(folder, [_part(key, each) for key, each in to_stored(outline, tensors).items()])
+
     base.config.dtype, base.config.architectures = base.dtype, [type(base).__name__]
     base.config.save_pretrained(folder)
     if base.can_generate():
@@ -56,8 +60,17 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def _read(tensor: Tensor, change: Callable[[], Tensor] | None) -> list[Tensor]:
+def _part(key: str, tensor: LazyTensor) -> Part:
+    like, run = tensor.like, range(tensor.like.numel())
+    shape = tuple(like.shape)
+    return Part(key, like.dtype, shape, run, lambda: [tensor.read().contiguous().view(-1)])
+
+
+def _adapted_weight(layer: Any) -> Any:
+    """PEFT adapts stacked experts, which are no linear layer, by the parameter's name."""
+    return getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+
+
+def _read(tensor: Tensor, change: Callable[[], Tensor] | None) -> Tensor:
     values = tensor.detach()
-    return [
-        (values if change is None else (values + change()).to(values.dtype)).contiguous().view(-1)
-    ]
+    return values if change is None else (values + change()).to(values.dtype)

@@ -1,8 +1,13 @@
 """Finds, builds and saves Hugging Face causal language models. No code in a model is ever run."""
 
+import copy
 import json
+import re
 import textwrap
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +17,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils import cached_file
 
 from shoal.errors import ConfigError, describe_names
-from shoal.sharding.weight_files import WeightFiles
-from shoal.tasks.export import is_adapter
+from shoal.sharding.stored_weights import StoredWeights
+from shoal.sharding.weight_files import persistent_tensors
 from shoal.tasks.recipe import Recipe
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+# Their kernels take the weight of `out_proj` and never call the layer, so PEFT refuses to adapt it.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def load_tokenizer(name: str) -> Any:
@@ -46,15 +54,16 @@ def outline_of(name: str) -> Any:
         raise _unloadable(name, error) from None
 
 
-def fetch_weights(name: str) -> Path:
+def fetch_weights(name: str, download: bool = True) -> Path:
     """Their folder. It downloads them before there are ranks that could time out meanwhile."""
+    fetch = partial(cached_file, name, local_files_only=not download)
     try:
         try:
-            return Path(cached_file(name, "model.safetensors")).parent
+            return Path(fetch("model.safetensors")).parent
         except OSError:
-            index = Path(cached_file(name, "model.safetensors.index.json"))
+            index = Path(fetch("model.safetensors.index.json"))
             for file in set(json.loads(index.read_bytes())["weight_map"].values()):
-                cached_file(name, file)
+                fetch(file)
             return index.parent
     except (OSError, ValueError, KeyError) as error:
         raise ConfigError(
@@ -64,19 +73,12 @@ def fetch_weights(name: str) -> Path:
 
 
 def holds_as_named(folder: Path, outline: Any) -> bool:
-    """Whether the files have every weight under the model's own name, and need no conversion."""
-    names: dict[torch.Tensor, list[str]] = {}
-    for name, parameter in outline.named_parameters(remove_duplicate=False):
-        if not is_adapter(name):
-            names.setdefault(parameter, []).append(name)
-    try:
-        files = WeightFiles(folder, outline.base_model_prefix)
-        # Weights that are tied here and not in the files are for Transformers to sort out.
-        found = [{files.find([name], tuple(p.shape)) for name in names[p]} - {None} for p in names]
-    except ConfigError:
+    """Whether `Engine(init=folder)` can read the files. Quantised ones need `from_pretrained`."""
+    if _is_quantised(outline):
         return False
-    is_quantised = getattr(outline.config, "quantization_config", None)
-    return all(len(keys) == 1 for keys in found) and not is_quantised
+    if absent := StoredWeights(folder, outline).absent():
+        raise _incomplete(outline.name_or_path, absent)
+    return True
 
 
 def causal_model(name: str, dtype: torch.dtype | str, with_weights: bool) -> Any:
@@ -98,13 +100,13 @@ def causal_model(name: str, dtype: torch.dtype | str, with_weights: bool) -> Any
                 )
             with suppress(OSError):  # A model need not have one.
                 model.generation_config = GenerationConfig.from_pretrained(name)
+            _keep_in_fp32(model)
+            with suppress(ConfigError):  # Before the download, the outline need not be exact.
+                _untie_as_stored(model, fetch_weights(name, download=False))
     except Exception as error:
         raise _unloadable(name, error) from None
     if missing := report.get("missing_keys"):
-        raise ConfigError(
-            f"{name} has no weights for {describe_names(sorted(missing))}, which would "
-            "start out random. Give a complete causal language model."
-        )
+        raise _incomplete(name, missing)
     return model
 
 
@@ -120,11 +122,31 @@ def build_model(recipe: Recipe, with_weights: bool) -> Any:
 
 
 def save_model(model: Any, recipe: Recipe, folder: Path) -> None:
-    """As `export` does, for a model whose files Transformers converts. It must be whole."""
+    """As `export` does, for a model that was quantised. It must be whole."""
     if recipe.lora_rank:
         model.save_pretrained(folder / "adapter", save_embedding_layers=False)
         model = model.merge_and_unload()
     model.save_pretrained(folder)
+
+
+def _is_quantised(model: Any) -> bool:
+    return bool(getattr(model.config, "quantization_config", None))
+
+
+def _keep_in_fp32(model: Any) -> None:
+    """`from_pretrained` does so where 16 bits are too few, and `from_config` does not."""
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(model.dtype)]
+    for name, tensor in persistent_tensors(model).items():
+        if tensor.is_floating_point() and any(re.search(each, name) for each in patterns):
+            tensor.data = tensor.data.float()
+
+
+def _untie_as_stored(model: Any, folder: Path) -> None:
+    """As `from_pretrained` does where the config ties weights that the files tell apart."""
+    for names in StoredWeights(folder, model).unequal_ties():
+        for path, _, attribute in (name.rpartition(".") for name in names[1:]):
+            module = model.get_submodule(path)
+            setattr(module, attribute, copy.deepcopy(getattr(module, attribute)))
 
 
 def _add_lora(model: Any, rank: int, with_weights: bool) -> Any:
@@ -135,23 +157,59 @@ def _add_lora(model: Any, rank: int, with_weights: bool) -> Any:
         r=rank,
         lora_alpha=2 * rank,
         target_modules="all-linear",
+        exclude_modules=_unadaptable(model) or None,
         task_type="CAUSAL_LM",
         fan_in_fan_out=transposed,
     )
     with torch.device(model.device):
         model = get_peft_model(model, config)
-    for layer in model.modules() if with_weights and model.device.type == "meta" else ():
-        if "default" in getattr(layer, "lora_A", {}):
+    for layer in model.modules() if with_weights else ():
+        if "default" in getattr(layer, "lora_A", {}) and layer.lora_A["default"].weight.is_meta:
             layer.lora_A.to_empty(device="cpu")
             layer.lora_B.to_empty(device="cpu")
             layer.reset_lora_parameters("default", True)
     return model
 
 
+def _unadaptable(model: Any) -> list[str]:
+    """The linear layers that LoRA cannot wrap, or could not be merged into."""
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+    uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    is_mamba = model.config.model_type in _MAMBAS
+    return [
+        name
+        for name, layer in layers.items()
+        if layer is not model.get_output_embeddings()
+        and (
+            (is_mamba and name.endswith(".out_proj"))
+            or uses[id(layer.weight)] > 1
+            or not _acts_as_linear(layer)
+        )
+    ]
+
+
+def _acts_as_linear(layer: torch.nn.Linear) -> bool:
+    """An architecture's own subclass may be a router, or treat its input in groups."""
+    if not type(layer).__module__.startswith("transformers.models."):
+        return True
+    try:
+        output = layer(layer.weight.new_zeros(3, layer.in_features))
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    return getattr(output, "shape", None) == (3, layer.out_features)
+
+
 def _unloadable(name: str, error: Exception) -> ConfigError:
     return ConfigError(
         f"Cannot load {name} as a causal language model: {_one_line(error)}\n"
         "--model takes a name on the Hugging Face Hub, or a folder with a model and tokenizer."
+    )
+
+
+def _incomplete(name: str, missing: Iterable[str]) -> ConfigError:
+    return ConfigError(
+        f"{name} has no weights for {describe_names(sorted(missing))}, which would start out "
+        "random. Give a complete causal language model."
     )
 
 
