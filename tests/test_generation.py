@@ -1,11 +1,14 @@
 """Generation with the weights that are being trained."""
 
+import architectures
 import families
 import pytest
 import ranks
 import torch
 import toys
 from families import degrees
+
+import shoal
 
 PROMPTS = toys.sentences(4, length=5)
 MASK = (torch.arange(5) >= torch.arange(4)[:, None] % 3).long()
@@ -44,7 +47,7 @@ def test_a_prompt_is_read_once_for_its_samples_and_the_weights_are_gathered_once
         gather, gathers = peers.all_gather, []
         peers.all_gather = lambda *given: gathers.append(1) or gather(*given)
         tokens = engine.generate(PROMPTS[:2], samples=3, timings=timings, **GREEDY)
-        assert shapes == [(2, 4), *[(6, 1)] * 6] and len(gathers) == 3
+        assert shapes == [(2, 5), *[(6, 1)] * 5] and len(gathers) == 3
         assert torch.equal(tokens[:, :5], PROMPTS[[0, 0, 0, 1, 1, 1]])
         assert torch.equal(tokens[::3], engine.generate(PROMPTS[:2], **GREEDY))
         assert min(timings.values()) > 0 and 2 * timings["total"] >= sum(timings.values())
@@ -71,3 +74,49 @@ def test_samples_are_alike_within_a_replica_and_differ_between_replicas_and_call
 
     first, partner, other, _ = ranks.run(work, 4)
     assert first == partner != other and first[0] != first[1] and first[0][0] != first[0][1]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [2, 1, 3])
+def test_samples_of_models_with_a_recurrent_state(size, placement):
+    def work(rank):
+        # RecurrentGemma keeps its state in its modules, and RWKV in a list.
+        for kind, shares in {
+            "qwen3_5_text": 1,
+            "mamba": 1,
+            "recurrent_gemma": 0,
+            "rwkv": 0,
+        }.items():
+            model, plain, rows = architectures.build(kind), architectures.build(kind), []
+            engine = shoal.Engine(model)
+            model.get_input_embeddings().register_forward_hook(
+                lambda _, given, __, rows=rows: rows.append(len(given[0]))
+            )
+            architectures.check_samples(engine, plain)
+            assert not shares or rows == [2, 4, 4]
+
+    ranks.run(work, size)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 2, "num_return_sequences": 2},
+        {"token_type_ids": PROMPTS.flip(0)},
+        {"output_hidden_states": True},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_samples_give_what_repeated_prompts_give(options):
+    def work(rank):
+        plain, (_, engine) = families.build("gpt2").eval(), families.start("gpt2")
+        given = GREEDY | options | {"return_dict_in_generate": True, "output_logits": True}
+        output = engine.generate(PROMPTS, MASK, samples=2, **given)
+        given |= {"input_ids": PROMPTS, "attention_mask": MASK}
+        wanted = plain.generate(
+            **{k: v.repeat_interleave(2, 0) if torch.is_tensor(v) else v for k, v in given.items()}
+        )
+        for part in ("sequences", "logits", "hidden_states"):
+            families.assert_close(output.get(part), wanted.get(part))
+
+    ranks.run(work, 1)

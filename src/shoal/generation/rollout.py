@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor, nn
 from shoal.config import require_integer
 from shoal.data.seeds import derive_seed
 from shoal.errors import ShoalError
+from shoal.generation.shared_prefill import sharing_prefill
+from shoal.sharding.hf_conversion import pretrained_parts
 from shoal.sharding.tensors import in_mode
-
-# With these, `generate` lays out the batch or the cache in its own way.
-_OWN_CACHE = ("num_beams", "num_return_sequences", "cache_implementation", "assistant_model")
 
 
 class Timings:
@@ -26,13 +26,16 @@ class Timings:
             record.update(dict.fromkeys(["gather", "prefill", "decode", "total"], 0.0))
 
     @contextmanager
-    def of(self, phase: str) -> Iterator[None]:
+    def of(self, phase: str, within: str | None = None) -> Iterator[None]:
+        """The time does not count for the phase that it is `within`."""
         started = time.perf_counter()
         yield
         if self._record is not None:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
-            self._record[phase] += 1000 * (time.perf_counter() - started)
+            self._record[phase] += (spent := 1000 * (time.perf_counter() - started))
+            if within:
+                self._record[within] -= spent
 
 
 class Seeds:
@@ -74,35 +77,23 @@ def roll_out(
     if not len(prompts):
         return prompts
     mask = _infer_mask(model, prompts, options) if mask is None else mask.to(prompts.device)
-    with torch.no_grad(), in_mode(model, training=False):
-        if samples > 1 and prompts.shape[1] > 1 and _takes_cache(model, options):
-            with timings.of("prefill"):
-                options = options | _prefill(model, prompts[:, :-1], mask[:, :-1], samples)
-        prompts, mask = (each.repeat_interleave(samples, 0) for each in (prompts, mask))
+    inputs = {"input_ids": prompts, "attention_mask": mask, "use_cache": True} | options
+    for name, value in inputs.items():
+        if isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(prompts):
+            inputs[name] = value.repeat_interleave(samples, 0)
+    with torch.no_grad(), in_mode(model, training=False), ExitStack() as stack:
+        if samples > 1 and (reader := _prompt_reader(model, options)):
+            timed = partial(timings.of, "prefill", within="decode")
+            stack.enter_context(sharing_prefill(reader, len(prompts) * samples, samples, timed))
         with timings.of("decode"):
-            return model.generate(
-                input_ids=prompts, attention_mask=mask, **{"use_cache": True} | options
-            )
+            return model.generate(**inputs)
 
 
-def _takes_cache(model: Any, options: dict[str, Any]) -> bool:
-    has_own = any(_option(model, options, name) not in (None, 1) for name in _OWN_CACHE)
-    is_stateful = getattr(model, "_is_stateful", False) or model.config.is_encoder_decoder
-    return not has_own and not is_stateful and options.get("use_cache", True)
-
-
-def _prefill(model: Any, tokens: Tensor, mask: Tensor, samples: int) -> dict[str, Any]:
-    positions = (mask.long().cumsum(1) - 1).clamp(min=0)
-    output = model(
-        input_ids=tokens,
-        attention_mask=mask,
-        position_ids=positions,
-        use_cache=True,
-        logits_to_keep=1,
-    )
-    name = "cache" if "cache" in output else "past_key_values"  # Transformers has renamed it.
-    output[name].batch_repeat_interleave(samples)
-    return {name: output[name]}
+def _prompt_reader(model: nn.Module, options: Mapping[str, Any]) -> nn.Module | None:
+    """The Transformers model that `generate` calls, unless it goes on from the user's cache."""
+    parts = [part for _, part in pretrained_parts(model)]
+    has_cache = any(options.get(name) is not None for name in ("cache", "past_key_values"))
+    return parts[0] if len(parts) == 1 and not has_cache else None
 
 
 def _infer_mask(model: Any, prompts: Tensor, options: dict[str, Any]) -> Tensor:
