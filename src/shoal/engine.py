@@ -39,6 +39,7 @@ from shoal.sharding.initial import Init
 from shoal.sharding.setting import choose_setting, describe_settings
 from shoal.sharding.sharded_model import ShardedModel
 from shoal.sharding.turns import pass_meeting
+from shoal.sharding.weighting import Weight
 from shoal.stepping import Settled, Stepper, StepStats
 
 __all__ = ["Engine", "Loaded", "Profile", "StepStats", "backward"]
@@ -183,16 +184,17 @@ class Engine:
         def deal() -> Iterator[Any]:
             for share in reader.read(derive_seed(self._config.seed, "evaluation"), start=0):
                 self._channel.team.check()
-                yield from (move(batch, self._device) for _, batch in share.micro_batches)
+                yield from (move(each.contents, self._device) for each in share.micro_batches)
 
         return Repeatable(deal)
 
     def backward(
-        self, loss: Tensor, weight: float | Tensor = 1.0, *, retain_graph: bool = False
+        self, loss: Tensor, weight: float | Tensor | None = None, *, retain_graph: bool = False
     ) -> None:
         """Adds `weight` times the gradient of `loss` to the step, which divides by all weights.
 
-        For a true mean over tokens, pass the number of tokens that `loss` is the mean of.
+        The default is the count that `loss` is the mean of, such as its labelled tokens, so that
+        the step's gradient is that of the whole batch.
         """
         backward(loss, [self], weight, retain_graph=retain_graph)
 
@@ -430,7 +432,7 @@ class Engine:
 def backward(
     loss: Tensor,
     engines: Engine | Iterable[Engine],
-    weight: float | Tensor = 1.0,
+    weight: float | Tensor | None = None,
     *,
     retain_graph: bool = False,
 ) -> None:
@@ -440,12 +442,20 @@ def backward(
         raise ShoalError("shoal.backward() needs the engines to train, as in [engine, other].")
     for engine in named:
         engine._require_usable("backward()", needs_optimizer=True)
-    factor = values.as_number("weight must be one number", weight)
-    check_loss(loss, factor)
+    given = None if weight is None else values.as_number("weight must be one number", weight)
+    check_loss(loss, given)
+    weighed = _infer_weight(loss, named) if given is None else Weight(given)
     scales = (engine._loss_scale.value for engine in named if engine._loss_scale.is_dynamic)
     receivers = [engine._model.gradients for engine in named]
     with phase("backward"):
-        run_backward(loss, receivers, factor, min(scales, default=1.0), retain_graph)
+        run_backward(loss, receivers, weighed, min(scales, default=1.0), retain_graph)
+
+
+def _infer_weight(loss: Tensor, engines: list[Engine]) -> Weight:
+    if len({engine._config.reduce for engine in engines}) > 1:
+        raise ShoalError("Some of these engines take a mean and some a sum, so pass a weight.")
+    weight = engines[0]._model.gradients.infer_weight(loss)
+    return weight if engines[0]._config.reduce == "mean" else Weight(float(weight.value > 0))
 
 
 def _release(sharded: ShardedModel, optimizers: Optimizers) -> None:

@@ -15,6 +15,9 @@ from shoal.optim.optimizers import digest
 from shoal.optim.rule import Shard
 from shoal.parallel.split import Split
 from shoal.phases import phase
+from shoal.sharding.weighting import Weight, find_divisor
+
+_MOST_TWIN_STEPS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,22 +46,18 @@ class Stepper:
     def __init__(self, run: Run, config: Config, split: Split | None, ordered: bool) -> None:
         self._run, self._split, self._ordered = run, split, ordered
         self._takes_mean = config.reduce == "mean"
-        self.count = 0
+        self.count = self._twin_steps = 0
 
     def settle(self) -> Settled:
         """All ranks call it. Until the step, it gives the same again."""
         gradients = self._run.model.gradients
         if not gradients.settled:
-            terms = self._gather_terms()
+            divisor, loss = self._agree()
             reduced = self._run.model.placement.reduce()
             if self._split and self._run.channel.inner:
                 parts = self._run.model.placement.parts
                 norm = self._split.combine(reduced.shards, parts, exact=self._ordered)
                 reduced = replace(reduced, norm=norm)
-            divisor = (
-                exact_sum(weight for weight, _ in terms) if terms and self._takes_mean else 1.0
-            )
-            loss = exact_sum(weight * loss for weight, loss in terms) if terms else math.nan
             gradients.settled = Settled(
                 reduced.shards, divisor, reduced.norm / divisor, loss / divisor
             )
@@ -100,8 +99,8 @@ class Stepper:
         elif self._run.channel.rank == 0 and not is_routine:
             warnings.warn("A step was skipped, as its gradient is not finite.", stacklevel=4)
 
-    def _gather_terms(self) -> list[tuple[float, float]]:
-        """All ranks' weights and losses. If any rank refuses the step, all drop it and raise."""
+    def _agree(self) -> tuple[float, float]:
+        """The divisor, and the sum of losses. If any rank refuses the step, all drop it and raise."""
         sharded, channel, optimizers = self._run.model, self._run.channel, self._run.optimizers
         problem = None
         try:
@@ -119,13 +118,14 @@ class Stepper:
         problems, digests, batches, terms = zip(
             *(channel.gather(report) if channel.inner else reports), strict=True
         )
+        weighed = [[(weight[0], loss) for weight, loss in theirs if weight[0]] for theirs in terms]
         if self._split and not any(problems):
             try:
-                self._split.check_partners(terms)
+                self._split.check_partners(weighed)
             except MismatchError:
                 sharded.placement.discard()
                 raise
-            terms = terms[:: self._split.mesh.partners.size]
+            terms, weighed = terms[:: self._run.partners], weighed[:: self._run.partners]
 
         if any(problems) or len(set(digests)) > 1 or len(set(batches) - {""}) > 1:
             sharded.placement.discard()
@@ -137,4 +137,24 @@ class Stepper:
                 f"The ranks are at different batches:\n{describe_by_rank(batches)}\n"
                 "Every rank must call batches() alike, with the whole dataset."
             )
-        return [term for ranks_terms in terms for term in ranks_terms]
+        try:
+            divisor = find_divisor([Weight(*weight) for theirs in terms for weight, _ in theirs])
+        except ShoalError as error:
+            sharded.placement.discard()
+            channel.raise_on_all(error)
+        self._look_for_twins(weighed)
+        losses = [weight * loss for theirs in weighed for weight, loss in theirs]
+        return divisor if self._takes_mean else 1.0, exact_sum(losses) if losses else math.nan
+
+    def _look_for_twins(self, terms: list[list[tuple[float, float]]]) -> None:
+        """Replicas that keep getting the very same losses have the same samples."""
+        are_twins = len(terms) > 1 and all(theirs == terms[0] for theirs in terms)
+        are_twins &= any(loss for _, loss in terms[0]) and not self._run.position.latest
+        self._twin_steps = self._twin_steps + 1 if are_twins else 0
+        if self._twin_steps == _MOST_TWIN_STEPS and self._run.channel.rank == 0:
+            warnings.warn(
+                f"All ranks have had the same losses for {_MOST_TWIN_STEPS} steps, so they are "
+                "training on the same samples. Use engine.batches(), or give your DataLoader a "
+                "DistributedSampler.",
+                stacklevel=7,
+            )

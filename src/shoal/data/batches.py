@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -28,10 +29,10 @@ class MicroBatches:
 
     def __iter__(self) -> Iterator[Any]:
         with micro_batch_loop() as announce, generators_lent():
-            for number, micro_batch in self._share.micro_batches:
-                announce(number)
-                seed_generators(derive_seed(self._seed, number))
-                yield move(micro_batch, self._device)
+            for micro_batch in self._share.micro_batches:
+                announce(replace(micro_batch))
+                seed_generators(derive_seed(self._seed, micro_batch.number))
+                yield move(micro_batch.contents, self._device)
 
 
 def move(batch: Any, device: torch.device) -> Any:

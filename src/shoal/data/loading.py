@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from shoal.data.seeds import derive_seed, seeded
 from shoal.errors import ConfigError
+from shoal.sharding.turns import MicroBatch
 
 T = TypeVar("T")
 SHUFFLE_BUFFER = 1024  # The samples of a stream from which the next one is drawn.
@@ -23,7 +24,7 @@ class Share:
     """This rank's part of one batch."""
 
     samples: int  # In the whole batch.
-    micro_batches: list[tuple[int, Any]]  # Each with its number in the batch.
+    micro_batches: list[MicroBatch]
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,8 @@ class Reader:
         for number in range(self.rank, -(-len(batch) // self.micro_batch_size), self.ranks):
             first = number * self.micro_batch_size
             with seeded(derive_seed(seed, "load", position + first)):
-                samples = fetch(batch[first : first + self.micro_batch_size])
-                micro_batches.append((number, self.collate(samples)))
+                part = batch[first : first + self.micro_batch_size]
+                micro_batches.append(MicroBatch(number, len(part), self.collate(fetch(part))))
         return Share(len(batch), micro_batches)
 
 

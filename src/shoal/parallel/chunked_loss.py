@@ -56,6 +56,8 @@ def add_chunked_loss(surgery: Surgery, model: Any, axis: Axis) -> None:
         hidden, width = states[0], output.logits.shape[-1]
         total = _sum_losses(of_chunk, hidden, targets.to(hidden.device), width, axis)
         count = named.get("num_items_in_batch")
+        # The engine reads a loss's size from the graph, where a sum over a count is a mean.
+        total = total[None].sum()
         return type(output)(loss=total / ((targets != ignored).sum() if count is None else count))
 
     surgery.wrap(model.base_model, run_base)

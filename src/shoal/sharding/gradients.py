@@ -21,7 +21,8 @@ from shoal.sharding import rows
 from shoal.sharding.layout import Role, Spec
 from shoal.sharding.placement import Gradient, Placement
 from shoal.sharding.survey import untrainable
-from shoal.sharding.turns import Turns
+from shoal.sharding.turns import MicroBatch, Turns, current_micro_batch
+from shoal.sharding.weighting import Weight, infer_weight
 
 _LARGE = 1 << 16  # Elements.
 _backward_calls = 0  # How many calls of `run_backward` are under way.
@@ -51,7 +52,8 @@ class Gradients:
     ) -> None:
         self._sharing = sharing
         self._parameters, self._specs, self._placement = parameters, specs, placement
-        self.terms: list[tuple[float, Tensor]] = []  # Each backward call's weight and loss.
+        self.terms: list[tuple[Weight, Tensor]] = []  # Each backward call's weight and loss.
+        self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest in a loop.
         self.settled: Any = None  # The step's whole gradient, if it has been asked for early.
         self._weight: float | None = None  # Set during a backward call that names this engine.
         self._arrivals, self._loss_scale = 0, 1.0
@@ -102,6 +104,13 @@ class Gradients:
                     "gradients are not kept in `.grad`. Use register_hook() instead."
                 )
 
+    def infer_weight(self, loss: Tensor) -> Weight:
+        micro_batch, (latest, previous) = current_micro_batch(), self._inferred or (None, None)
+        weight = infer_weight(loss, micro_batch, previous if micro_batch is latest else None)
+        if micro_batch and weight.value:
+            self._inferred = micro_batch, weight
+        return weight
+
     @property
     def were_cleared(self) -> bool:
         """Whether the user's code has called zero_grad() on the model or its optimizer."""
@@ -121,7 +130,7 @@ class Gradients:
         """Forgets the step on this rank. The placement must do so too."""
         for parameter in self._parameters:
             parameter.grad = None
-        self.terms, self.settled, self._interrupted = [], None, False
+        self.terms, self.settled, self._inferred, self._interrupted = [], None, None, False
         for record in (self._shown, self._arrived_this_turn, self._late):
             record.clear()
         self._turns.restart()
@@ -151,11 +160,10 @@ class Gradients:
             if not self._parameters[index]._backward_hooks  # These must see the whole gradient.
         }
 
-    def _finish(self, loss: Tensor, weight: float) -> None:
+    def _finish(self) -> None:
         assert self._weight is not None
         for index in list(self._lookups):
             self._on_gradient(index, (None,))
-        self.terms += [(weight, loss)] * bool(weight)
         self._weight = None
         for index in self._arrived_this_turn - self._shown:
             parameter = self._parameters[index]
@@ -238,8 +246,8 @@ class Gradients:
                 raise _grad_was_set(self._specs[index])
 
 
-def check_loss(loss: object, weight: float) -> None:
-    if not 0 <= weight < math.inf:
+def check_loss(loss: object, weight: float | None) -> None:
+    if weight is not None and not 0 <= weight < math.inf:
         raise ShoalError(f"weight must be finite and not negative, but it is {weight}.")
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -247,7 +255,7 @@ def check_loss(loss: object, weight: float) -> None:
 
 
 def run_backward(
-    loss: Tensor, receivers: Sequence[Gradients], weight: float, scale: float, retain_graph: bool
+    loss: Tensor, receivers: Sequence[Gradients], weight: Weight, scale: float, retain_graph: bool
 ) -> None:
     """Backpropagates into `receivers`. Any other engine that the graph reaches drops its part."""
     global _backward_calls
@@ -257,20 +265,22 @@ def run_backward(
         announcements = list(filter(None, (each._sharing.before_backward for each in receivers)))
         for announce in announcements:
             announce()
-        early, late = (weight, 1.0) if announcements else (1.0, weight)
+        early, late = (weight.value, 1.0) if announcements else (1.0, weight.value)
         for receiver in receivers if late else ():
             catchers |= receiver._begin(late, scale)
         with ExitStack() as passes:
             for receiver in receivers:
                 passes.enter_context(receiver._placement.backward())
-            if not late:  # It still keeps pace with the other ranks' passes.
-                return
-            with rows.catching_lookups(loss, catchers):
+            if late:  # Otherwise it only keeps pace with the other ranks' passes.
                 factor = early * scale
-                (loss if factor == 1 else loss.float() * factor).backward(retain_graph=retain_graph)
-            for receiver in receivers:
-                # Reading the loss now would wait for a GPU.
-                receiver._finish(loss.detach().clone(), weight)
+                scaled = loss if factor == 1 else loss.float() * factor
+                with rows.catching_lookups(loss, catchers):
+                    scaled.backward(retain_graph=retain_graph)
+                for receiver in receivers:
+                    receiver._finish()
+        for receiver in receivers if weight.value or weight.sizes else ():
+            # Reading the loss now would wait for a GPU.
+            receiver.terms.append((weight, loss.detach().clone()))
     finally:
         _backward_calls -= 1
         for receiver in receivers:

@@ -46,7 +46,9 @@ def cast_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _own_parameter(module: nn.Module) -> Tensor | None:
-    return next(module.parameters(recurse=is_parametrized(module)), None)
+    """Its first of a floating-point dtype. An integer weight has its scale in another."""
+    parameters = module.parameters(recurse=is_parametrized(module))
+    return next((parameter for parameter in parameters if parameter.is_floating_point()), None)
 
 
 def running_mean(module: nn.Module) -> Tensor | None:

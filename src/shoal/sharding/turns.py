@@ -11,11 +11,21 @@ The position in the loop belongs to the process, as one engine's batches may fee
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 _TURNS_PER_PHASE = 1 << 24  # For each rank.
 
+
+@dataclass(frozen=True)
+class MicroBatch:
+    number: int  # In its batch.
+    samples: int
+    contents: Any
+
+
 _phase = 0
-_micro_batch: int | None = None
+_micro_batch: MicroBatch | None = None
 _followers: weakref.WeakSet["Turns"] = weakref.WeakSet()
 
 
@@ -39,7 +49,8 @@ class Turns:
     def follow(self) -> None:
         phases = max(0, _phase - self._first_phase)
         start = phases * _TURNS_PER_PHASE * self._ranks
-        self._advance(start + (_micro_batch or 0) // self._replicas * self._ranks + self._rank)
+        number = _micro_batch.number if _micro_batch else 0
+        self._advance(start + number // self._replicas * self._ranks + self._rank)
 
     def end_backward(self) -> None:
         if _micro_batch is None:
@@ -54,8 +65,13 @@ class Turns:
             self._on_advance(turn)
 
 
+def current_micro_batch() -> MicroBatch | None:
+    """A new object each time that a loop comes to one."""
+    return _micro_batch
+
+
 @contextmanager
-def micro_batch_loop() -> Iterator[Callable[[int], None]]:
+def micro_batch_loop() -> Iterator[Callable[[MicroBatch], None]]:
     """Gives the function with which the loop announces each micro-batch."""
     global _phase
     _phase += 1
@@ -74,7 +90,7 @@ def pass_meeting() -> None:
         _move_to(None)
 
 
-def _move_to(micro_batch: int | None) -> None:
+def _move_to(micro_batch: MicroBatch | None) -> None:
     # Every engine hears at once, so that no peer waits for a turn that this rank has passed.
     global _micro_batch
     _micro_batch = micro_batch

@@ -1,0 +1,150 @@
+"""What each backward call weighs, so that a step's gradient is that of the whole batch.
+
+A mean over the whole batch is the micro-batches' means, each weighted by its divisor. Ranks add
+weighted gradients as they come and divide once, in the step. So a call has one weight, and the
+step checks that one was enough.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.comm.values import exact_sum
+from shoal.errors import ShoalError
+from shoal.sharding.loss_terms import Reduction, Term, find_terms
+from shoal.sharding.turns import MicroBatch
+
+GIVEN, SUM, UNKNOWN = "a loss with a weight", "a sum", "a loss of unknown size"
+_MIXED, _SCALED = "a mean plus a sum over samples", "a sum times a factor that may make it a mean"
+_ADVICE = (
+    "Pass each call the count that its loss is the mean of, as in "
+    "engine.backward(loss, weight=labelled_tokens) or weight=len(samples)."
+)
+
+
+class Weight(NamedTuple):
+    """Of one backward call."""
+
+    value: float
+    kind: str = GIVEN
+    sizes: Sequence[float] = ()  # The counts that the loss's terms grow with.
+    call: int = 0  # How many calls of its micro-batch came before.
+
+
+def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight | None) -> Weight:
+    """`previous` is that of the latest call in the same micro-batch, which its calls all share."""
+    kind, sizes = _measure(find_terms(loss), micro_batch)
+    if not all(map(math.isfinite, sizes)):  # So is the loss, and the step will be skipped.
+        sizes = [1.0]
+    if previous and all(sizes):
+        return Weight(previous.value, kind, sizes, previous.call + 1)
+    return Weight(sizes[0] if all(sizes) else 0.0, kind, sizes)
+
+
+def find_divisor(weights: Sequence[Weight]) -> float:
+    """Of the sum of all ranks' weighted gradients. Raises if no divisor gives the whole batch's."""
+    weights = [weight for weight in weights if weight.value or any(weight.sizes)]
+    kinds = sorted({weight.kind for weight in weights})
+    if len(weights) > 1 or not all(weight.value for weight in weights):
+        _check_kinds(weights, kinds)
+        _check_proportions(weights)
+    return 1.0 if kinds in ([], [SUM]) else exact_sum(weight.value for weight in weights)
+
+
+def _measure(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, list[float]]:
+    means, sums, hidden = (
+        [term for term in terms if term.reduction is reduction]
+        for reduction in (Reduction.MEAN, Reduction.SUM, Reduction.HIDDEN)
+    )
+    kind = "a mean from " + " and ".join(sorted({term.name for term in means}))
+    sizes = [term.size for term in means]
+    if not micro_batch:
+        return (kind, sizes) if means else (UNKNOWN, [1.0])
+    if sums and len(sums) == len(terms):
+        is_plain = not all(_may_divide(term.factor, micro_batch.samples) for term in sums)
+        return SUM if is_plain else _SCALED, [1.0]
+    if means and not hidden:
+        return _MIXED if sums else kind, sizes
+    # It is a mean over samples or over labels, which is the same while those are in proportion.
+    sizes += [micro_batch.samples, *_count_labels(micro_batch.contents)]
+    return kind if means else UNKNOWN, sizes
+
+
+def _may_divide(factor: float, samples: int) -> bool:
+    share = abs(1 / factor) / samples if 0 < abs(factor) < 1 else 0.5
+    return math.isclose(share, round(share), rel_tol=1e-6)
+
+
+def _count_labels(contents: Any) -> list[int]:
+    """If it does not say which tensors are labels, any may be. Negative integers are padding."""
+    tensors = list(_named_tensors(contents, ""))
+    labels = [entry for entry in tensors if "label" in entry[0] or "target" in entry[0]]
+    return [
+        int((tensor >= 0).sum()) if tensor.dtype == torch.int64 else tensor.numel()
+        for _, tensor in labels or tensors
+        if tensor.ndim and tensor.numel()
+    ]
+
+
+def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _named_tensors(part, str(key))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _named_tensors(part, name)
+
+
+def _check_kinds(weights: Sequence[Weight], kinds: list[str]) -> None:
+    for kind in {_MIXED, _SCALED}.intersection(kinds):
+        raise ShoalError(
+            f"The loss is {kind}, so its micro-batches cannot be combined into the whole batch's. "
+            "Write each term as a mean, or all as sums with Config(reduce='sum'). Or choose a "
+            "weight yourself, as in engine.backward(loss, weight=len(samples))."
+        )
+    firsts = [weight for weight in weights if not weight.call]
+    is_uneven = len({weight.value for weight in firsts}) > 1
+    was_inferred = any(weight.kind != GIVEN and weight.value != 1 for weight in firsts)
+    is_mixed = len({weight.kind for weight in firsts}) > 1 and is_uneven and was_inferred
+    if is_mixed or (SUM in kinds and len(kinds) > 1):
+        raise ShoalError(
+            f"The step's backward calls have losses of different kinds ({'; '.join(kinds)}), and "
+            f"it is unclear how much each should count. {_ADVICE} For equal parts, pass weight=1."
+        )
+
+
+def _check_proportions(weights: Sequence[Weight]) -> None:
+    firsts: dict[tuple[str, int], Weight] = {}
+    for weight in weights:
+        first = firsts.setdefault((weight.kind, weight.call), weight)
+        if weight.kind == GIVEN or (weight.value and _are_in_proportion(first, weight)):
+            continue
+        cause = (
+            "Its size cannot be read from the autograd graph, as under torch.compile or in a "
+            "custom function, and the micro-batches differ in their labels per sample"
+            if weight.kind == UNKNOWN
+            else "It has means over different counts, whose ratio differs between micro-batches"
+        )
+        counts = " against ".join(dict.fromkeys(map(_describe_sizes, (first, weight))))
+        raise ShoalError(
+            f"No weight is known to give the whole batch's gradient of this loss. {cause} "
+            f"({counts}). {_ADVICE}"
+        )
+
+
+def _are_in_proportion(first: Weight, second: Weight) -> bool:
+    ours, theirs = (
+        [size / each.value for size, _ in itertools.groupby(each.sizes)] for each in (first, second)
+    )
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(math.isclose(a, b, rel_tol=1e-5) for a, b in pairs)
+
+
+def _describe_sizes(weight: Weight) -> str:
+    return ":".join(f"{size:g}" for size in weight.sizes[:4])

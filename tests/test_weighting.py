@@ -1,0 +1,211 @@
+"""With no weight, a step is that of one process on the whole batch, whatever the micro-batches."""
+
+import copy
+import warnings
+
+import pytest
+import ranks
+import small_models
+import torch
+import toys
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
+
+import shoal
+
+CLASSES = 11
+
+
+def padded(count=7):
+    """Each sample has another number of labels, and two in a row have none."""
+    tokens = toys.sentences(count, length=6) % CLASSES
+    kept = torch.tensor([5, 2, 0, 0, 6, 1, 3] * count)[:count, None] > torch.arange(6)
+    return [
+        {"input_ids": row, "labels": row.roll(1).where(mask, -100)}
+        for row, mask in zip(tokens, kept, strict=True)
+    ]
+
+
+def tagger():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Embedding(CLASSES, 8), nn.Tanh(), nn.Linear(8, CLASSES))
+
+
+def by_token(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+def masked(logits, labels):
+    return (
+        by_token(logits, labels.abs() % CLASSES, reduction="none") * (labels >= 0).flatten()
+    ).sum()
+
+
+class Opaque(torch.autograd.Function):
+    forward = staticmethod(lambda context, loss: loss.clone())
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
+def penalty(model):
+    return sum(p.square().mean() + p.abs().sum() / 100 for p in model.parameters())
+
+
+LOSSES = {
+    "tokens": lambda x, y, m: by_token(x, y),
+    "tokens, in two dimensions": lambda x, y, m: F.cross_entropy(x.mT, y),
+    "smoothed": lambda x, y, m: by_token(x, y, label_smoothing=0.2),
+    "class weights": lambda x, y, m: by_token(x, y, weight=torch.arange(1.0, CLASSES + 1)),
+    "scaled and cast": lambda x, y, m: (by_token(x, y).double() * 3 / 4).mean().reshape(1),
+    "with a penalty": lambda x, y, m: by_token(x, y) + 0.1 * penalty(m),
+    "two heads": lambda x, y, m: torch.stack([by_token(x, y), by_token(2 * x, y)]).mean(),
+    "masked": lambda x, y, m: masked(x, y) / (y >= 0).sum(),
+    "masked and clamped": lambda x, y, m: masked(x, y) / (y >= 0).sum().clamp(min=1),
+    "selected": lambda x, y, m: x[y >= 0].square().mean(),
+    "squares": lambda x, y, m: F.mse_loss(x, torch.ones_like(x)),
+    "two over samples": lambda x, y, m: F.huber_loss(x, x.detach() * 0) - x[:, 0].mean(),
+    "soft targets": lambda x, y, m: F.cross_entropy(x[:, 0], x[:, 1].detach().softmax(1)),
+    "margins": lambda x, y, m: F.multi_margin_loss(x[:, 0], y[:, 0].abs() % CLASSES),
+    "a sum": lambda x, y, m: by_token(x, y, reduction="sum"),
+    "two sums": lambda x, y, m: masked(x, y) - 0.5 * x.square().sum(),
+}
+
+
+def one_step(loss_of, data, micro_batch_size, build=tagger, **settings):
+    model = build()
+    engine = shoal.Engine(model, toys.sgd(model), shoal.Config(**settings))
+    for batch in next(engine.batches(data, len(data), micro_batch_size, shuffle=False)):
+        losses = loss_of(model, batch)
+        for loss in losses if isinstance(losses, list) else [losses]:
+            engine.backward(loss)
+    stats = engine.step()
+    return engine.state_dict(), stats.loss
+
+
+def whole_batch(loss_of, data, build=tagger):
+    model = build()
+    loss = loss_of(model, default_collate(data))
+    loss.backward()
+    toys.sgd(model).step()
+    return model.state_dict(), loss.item()
+
+
+def of_logits(loss_of):
+    return lambda model, batch: loss_of(model(batch["input_ids"]), batch["labels"], model)
+
+
+def assert_close(actual, expected, name=""):
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5, msg=lambda m: f"{name}: {m}")
+
+
+def test_every_kind_of_loss_on_any_micro_batches_and_ranks(placement):
+    def train(rank):
+        return {
+            (name, size): one_step(of_logits(loss_of), padded(), size)
+            for name, loss_of in LOSSES.items()
+            for size in (1, 2, 7)
+        }
+
+    alone, *others = (ranks.run(train, size, limit=120)[0] for size in (1, 2, 3))
+    for (name, size), result in alone.items():
+        assert_close(result, whole_batch(of_logits(LOSSES[name]), padded()), f"{name} by {size}")
+    for other in others:
+        torch.testing.assert_close(other, alone, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"), [(1, {}), (3, {}), (2, {"sequence_parallel": 2, "stage": 2})]
+)
+def test_a_hugging_face_model_on_padded_labels(placement, size, settings):
+    def build():
+        torch.manual_seed(0)
+        return small_models.llama()
+
+    def loss_of(model, batch):
+        return model(**batch).loss
+
+    actual = ranks.run(lambda rank: one_step(loss_of, padded(), 2, build, **settings), size)[0]
+    assert_close(actual, whole_batch(loss_of, padded(), build))
+
+
+def test_a_loader_of_ones_own(placement):
+    loss_of = of_logits(LOSSES["tokens"])
+
+    def train(rank):
+        model = tagger()
+        engine = shoal.Engine(model, toys.sgd(model))
+        for batch in DataLoader(padded()[rank::2], 2):
+            engine.backward(loss_of(model, batch))
+        loss = engine.step().loss
+        return engine.state_dict(), loss
+
+    assert_close(ranks.run(train, 2)[0], whole_batch(loss_of, padded()))
+
+
+def test_a_hidden_size_is_the_samples_while_each_has_as_many_labels():
+    data = [{"input_ids": row, "labels": row} for row in toys.sentences(7) % CLASSES]
+    hidden = of_logits(lambda x, y, m: Opaque.apply(by_token(x, y)))
+    actual = ranks.run(lambda rank: one_step(hidden, data, 3), 2)[0]
+    assert_close(actual, whole_batch(hidden, data))
+
+
+def test_the_calls_of_one_micro_batch_count_alike():
+    data = [{"input_ids": row, "labels": row} for row in toys.sentences(7) % CLASSES]
+    both = of_logits(lambda x, y, m: [by_token(x, y), m(y)[:, 0].square().mean()])
+    actual = ranks.run(lambda rank: one_step(both, data, 3), 2)[0]
+    assert_close(actual, whole_batch(lambda model, batch: sum(both(model, batch)) / 2, data))
+
+
+REFUSED = {
+    "cannot be read from the autograd graph": lambda x, y, m: Opaque.apply(by_token(x, y)),
+    "means over different counts": lambda x, y, m: by_token(x, y) + x[:, 0].square().mean(),
+    "a mean plus a sum": lambda x, y, m: by_token(x, y) + x.square().sum(),
+    "may make it a mean": lambda x, y, m: x.square().sum() * (1 / len(x)),
+    "different kinds": lambda x, y, m: by_token(x, y) if len(x) == 4 else x.square().mean(),
+}
+
+
+def test_a_loss_that_no_weight_makes_right_is_refused_and_nothing_is_lost(placement):
+    def train(rank):
+        for words, loss_of in REFUSED.items():
+            model = tagger()
+            before, engine = copy.deepcopy(model.state_dict()), shoal.Engine(model, toys.sgd(model))
+            micro_batches = next(engine.batches(padded(), 7, 4, shuffle=False))
+            for batch in micro_batches:
+                engine.backward(of_logits(loss_of)(model, batch))
+            with pytest.raises(shoal.ShoalError, match=f"{words}.*weight="):
+                engine.step()
+            toys.assert_same_tensors(engine.state_dict(), before)
+            for batch in micro_batches:
+                engine.backward(of_logits(loss_of)(model, batch), weight=1)
+            assert engine.step().step == 1
+
+    ranks.run(train, 2)
+
+
+def test_summing_leaves_the_means_as_they_are_but_drops_an_empty_one():
+    loss_of = of_logits(LOSSES["tokens"])
+
+    def in_parts(model, batch):
+        parts = ({k: v[at : at + 2] for k, v in batch.items()} for at in (0, 4, 6))
+        return sum(loss_of(model, part) for part in parts)
+
+    actual = ranks.run(lambda rank: one_step(loss_of, padded(), 2, reduce="sum"), 2)[0]
+    assert_close(actual, whole_batch(in_parts, padded()))
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_ranks_that_train_on_the_same_batches_are_told(is_split):
+    def train(rank):
+        model, engine = toys.start()
+        data = toys.sentences(16)
+        sampler = DistributedSampler(data) if is_split else None
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for batch in DataLoader(data, 2, shuffle=not is_split, sampler=sampler):
+                engine.backward(model(batch))
+                engine.step()
+        return [str(warning.message) for warning in caught]
+
+    told = ranks.run(train, 2)[0]
+    assert len(told) == (not is_split) and all("DistributedSampler" in text for text in told)
