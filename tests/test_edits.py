@@ -21,7 +21,7 @@ def test_gathered_keeps_rank_zeros_edits_once(precision):
         model, engine = toys.start(precision=precision)
         toys.take_step(model, engine)
         block, expected = model.blocks[0], engine.state_dict()
-        expected["blocks.0.up.bias"] = (block.up.bias.detach() + 1).float()
+        expected["blocks.0.up.bias"] += 1
         expected["blocks.0.up.weight"][3] = 0.5
         expected["blocks.0.down.bias"].fill_(2)
         with engine.gathered(writable=True), torch.no_grad():

@@ -46,7 +46,7 @@ def test_nothing_saved_yet_is_none_and_a_wrong_folder_is_an_error(tmp_path):
             (tmp_path / "outer", {}, "folders in it: 'best'"),
             (tmp_path / "output", {}, "folders in it: 'checkpoints'"),
             (tmp_path / "logs", {"step": 3}, "no save of step 3. Nothing is saved there"),
-            (tmp_path / "absent", {"step": 3}, "No such file"),
+            (tmp_path / "unknown", {"step": 3}, "No such file"),
             (tmp_path / "outer" / "best", {"step": 3}, "of step 1, not of step 3"),
             (tmp_path / "logs" / "manifest.json", {}, "is not a folder"),
             ("s3://bucket/run", {}, "path of a folder"),
@@ -178,8 +178,11 @@ def test_other_shapes_ties_optimizers_and_schedulers_are_refused_by_name(tmp_pat
 def test_groups_take_the_settings_that_their_parameters_had(tmp_path):
     def work(rank):
         model = with_parts("a", "b")
-        groups = [{"params": model.a.parameters(), "lr": 0.1}, {"params": model.b.parameters()}]
-        shoal.Engine(model, torch.optim.Adam(groups, lr=0.2)).save(tmp_path)
+        groups = [{"params": layer.parameters()} for layer in model]
+        engine = shoal.Engine(model, optimizer := torch.optim.Adam(groups))
+        for group, rate in zip(optimizer.param_groups, (0.1, 0.2), strict=True):
+            group["lr"] = rate
+        engine.save(tmp_path)
         model = with_parts("a", "b")
         optimizer = torch.optim.Adam([{"params": layer.parameters()} for layer in model[::-1]])
         shoal.Engine(model, optimizer).load(tmp_path)
@@ -357,7 +360,7 @@ def test_format_1_keeps_loading():
         config = shoal.Config(precision="fp16")
         engine = shoal.Engine(model, optimizer, config, scheduler=make_scheduler(optimizer))
         engine._loader.warn_of_changes = lambda: None  # This may be another CPU.
-        loaded = engine.load(f"{SAVED}/format-1")
+        loaded = engine.load(f"{SAVED}/format-1/step-00000003.1")  # The run would be claimed.
         assert (loaded.step, loaded.extra["note"]) == (3, {1: ("a", b"b", float("inf"))})
         actual = {f"saved/{name}": value for name, value in engine.state_dict().items()}
         actual["drawn"], actual["best"] = torch.rand(3), loaded.extra["best"]

@@ -16,7 +16,6 @@ from toys import Net, Training
 
 import shoal
 from shoal.sharding import saved
-from shoal.sharding.partitioned import sharded_weights
 
 
 @pytest.fixture(autouse=True)
@@ -282,15 +281,14 @@ def test_a_copy_that_outlives_a_step_is_a_snapshot_and_goes_when_it_is_dropped()
     ranks.run(train, 2)
 
 
-def test_an_edit_in_forward_that_begins_later_is_found():
+def test_an_edit_in_forward_that_begins_later_is_found_at_once():
     def train(rank):
         model, engine = toys.start()
         layer = model.blocks[1].up
         toys.take_step(model, engine)
         layer.register_forward_pre_hook(lambda _, inputs: (layer.bias.data.zero_(), inputs)[1])
         with pytest.raises(shoal.ShoalError, match=r"'blocks\.1\.up\.bias' changed outside"):
-            for _ in range(sharded_weights.WATCH_EVERY):
-                toys.take_step(model, engine)
+            toys.take_step(model, engine)
 
     ranks.run(train, 2)
 

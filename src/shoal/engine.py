@@ -3,8 +3,9 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, overload
 
 import torch
@@ -14,14 +15,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
+from shoal.checkpoint.finding import as_folder
 from shoal.checkpoint.loading import Loaded, Loader
 from shoal.checkpoint.matching import Rename, Request
-from shoal.checkpoint.run import Run, describe_conditions
+from shoal.checkpoint.run import Initial, Run, describe_conditions
 from shoal.checkpoint.saving import Saver
 from shoal.comm import job, values
 from shoal.comm.channel import Channel
 from shoal.config import Config, require_choice, require_integer
-from shoal.data.batches import Batches, Repeatable, move
+from shoal.data.batches import Batches, Repeatable, move, read_epoch
 from shoal.data.loading import Reader
 from shoal.data.position import Position
 from shoal.data.seeds import derive_seed, seeded
@@ -38,7 +40,8 @@ from shoal.sharding.gradients import check_loss, run_backward
 from shoal.sharding.initial import Init
 from shoal.sharding.setting import choose_setting, describe_settings
 from shoal.sharding.sharded_model import ShardedModel
-from shoal.sharding.turns import pass_meeting
+from shoal.sharding.strays import noting_strays
+from shoal.sharding.turns import current_micro_batch, pass_meeting
 from shoal.sharding.weighting import Weight
 from shoal.stepping import Settled, Stepper, StepStats
 
@@ -79,7 +82,6 @@ class Engine:
         self._config = config = config or Config()
         take_back(model)
         self._channel = channel = Channel(job.join(config.timeout), config.timeout)
-        self._position = Position()
         with channel.call("Engine()"):
             with channel.together():
                 check_degrees(config, channel.size)
@@ -98,11 +100,14 @@ class Engine:
         trained = {spec.dtype for spec in sharded.specs if spec.role.updated}
         computed = {spec.dtype for spec in sharded.specs}
         self._loss_scale = LossScale(is_dynamic=bool(trained) and torch.float16 in computed)
+        self._position = Position(self._optimizers.groups, leads=self.rank == 0)
+        self._loaded_from: Path | None = None
         conditions = describe_conditions(config, setting)
         run = Run(
             channel,
             sharded,
             self._optimizers,
+            Initial(self._optimizers),
             self._position,
             self._loss_scale,
             conditions,
@@ -158,7 +163,8 @@ class Engine:
 
         Every rank passes the whole dataset. The samples, and torch's random numbers inside the
         loop over micro-batches, do not depend on the number of ranks. `epochs=None` never ends.
-        A call goes on where an unfinished one on the same dataset stopped.
+        A call goes on where an unfinished one on the same dataset stopped. After a load, the
+        script's calls give only what the saved run had yet to train on.
         """
         require_integer("batch_size", batch_size, least=1)
         if epochs is not None:
@@ -182,7 +188,7 @@ class Engine:
         )
 
         def deal() -> Iterator[Any]:
-            for share in reader.read(derive_seed(self._config.seed, "evaluation"), start=0):
+            for share in read_epoch(reader, derive_seed(self._config.seed, "evaluation")):
                 self._channel.team.check()
                 yield from (move(each.contents, self._device) for each in share.micro_batches)
 
@@ -232,17 +238,20 @@ class Engine:
         self._require_usable("state_dict()")
         with self._call("state_dict()"):
             join = self._split.join if self._split else lambda _, whole: whole
-            return self._model.state_dict(self._channel, join)
+            return self._model.state_dict(join)
 
-    def gathered(self, writable: bool = False) -> AbstractContextManager[None]:
-        """Inside it the model has its full weights. If `writable`, rank 0's edits are kept."""
+    @contextmanager
+    def gathered(self, writable: bool = False) -> Iterator[None]:
+        """Inside it the model has its full weights.
+
+        If `writable`, rank 0's edits are kept, and 16-bit weights are there as their fp32 masters.
+        """
         self._require_usable("gathered()")
-        if self._channel.inner:
-            raise ShoalError(
-                "No rank of a split model can hold all of it. Read the weights with state_dict(), "
-                "generate with generate(), or close() the engine to get an ordinary model."
-            )
-        return self._model.gathered(bool(writable))
+        self._serve_experts()
+        with self._model.gathered(bool(writable)), ExitStack() as stack:
+            if self._split and self._channel.inner:
+                stack.enter_context(self._split.gathered(bool(writable)))
+            yield
 
     def generate(
         self,
@@ -296,7 +305,10 @@ class Engine:
                 waits for the writing, and raises if that failed.
             keep: Once this save is on the disk, all but the latest `keep` are removed.
         """
-        self._save(dir, extra, bool(wait), keep, with_frozen=True)
+        self._position.note_save()
+        # Between replayed loops, the script asks again for saves that its first run has made.
+        if not (self._position.is_replaying and as_folder(dir) == self._loaded_from):
+            self._save(dir, extra, bool(wait), keep, with_frozen=True)
 
     def load(
         self,
@@ -320,7 +332,8 @@ class Engine:
                 None as the new name leaves a tensor out.
             weights_only: Loads the weights and buffers, and nothing else.
         """
-        return self._load(dir, Request(step, bool(strict), rename, bool(weights_only)))
+        request = Request(step, bool(strict), rename, bool(weights_only))
+        return self._load(dir, request, may_save_there=True)
 
     def profile(self, dir: str | os.PathLike[str] | None = None) -> AbstractContextManager[Profile]:
         """Measures the block that it opens, on all ranks. `dir` gets a page and a trace."""
@@ -332,10 +345,17 @@ class Engine:
     def close(self) -> None:
         """Waits for a background save, and frees gradients and optimizer state.
 
-        The model becomes an ordinary one again. If it is split, all ranks must call this.
+        The model becomes an ordinary one again. If it is split, all ranks must call this. If a
+        step or a load has left it half updated, this raises, and so does any use of its weights.
         """
+        if self._release.alive and self._loader.is_torn:
+            self._model.tear("a load failed halfway")
+        if self._release.alive and self._model.torn:
+            self._release()
+            self._saver.close()
+            self._model.torn.refuse()
         if self._release.alive:
-            self._require_usable("close()", may_be_torn=True)
+            self._require_usable("close()")
             if self._channel.inner:
                 self.barrier()
             self._release()
@@ -364,16 +384,24 @@ class Engine:
         with self._call("save()"):
             self._saver.save(dir, self.step_count, extra, wait, keep, with_frozen)
 
-    def _load(self, dir: Any, request: Request) -> Loaded | None:
+    def _load(self, dir: Any, request: Request, may_save_there: bool = False) -> Loaded | None:
         self._require_usable("load()", may_be_torn=True)
         with self._call("load()"):
             self._saver.await_saves(dir)
+            if may_save_there:
+                self._saver.claim_to_resume(dir, request)
             loaded = self._loader.load(dir, request)
         if loaded:
             self._saver.take_over(dir)
+            self._loaded_from = as_folder(dir)
             self._stepper.count = self.step_count if request.weights_only else loaded.step
             self._loader.warn_of_changes()
         return loaded
+
+    def _claim(self, dir: Any, call: str) -> None:
+        """Keeps other jobs out of a folder in which an adapter makes a folder for each save."""
+        with self._call(call):
+            self._saver.claim_tree(dir)
 
     def _call(self, name: str) -> AbstractContextManager[None]:
         self._serve_experts()
@@ -411,7 +439,14 @@ class Engine:
             workers=int(workers),
             rank=self.rank // self._partners,
             ranks=self.world_size // self._partners,
+            partners=self._partners,
+            in_lockstep=batch_size is not None,
+            all_gather=partial(self._all_gather, "batches()" if batch_size else "eval_batches()"),
         )
+
+    def _all_gather(self, call: str, value: Any) -> list[Any]:
+        with self._call(call):
+            return self._channel.gather(value)
 
     def _require_open(self) -> None:
         if not self._release.alive:
@@ -421,6 +456,9 @@ class Engine:
         self, call: str, needs_optimizer: bool = False, may_be_torn: bool = False
     ) -> None:
         self._require_open()
+        if self._model.torn:
+            self._channel.team.check()
+            self._model.torn.refuse()
         if self._loader.is_torn and not may_be_torn:
             raise ShoalError(f"{call} cannot run, as a load failed halfway. Load again first.")
         if self._model.is_gathered:
@@ -447,8 +485,15 @@ def backward(
     weighed = _infer_weight(loss, named) if given is None else Weight(given)
     scales = (engine._loss_scale.value for engine in named if engine._loss_scale.is_dynamic)
     receivers = [engine._model.gradients for engine in named]
-    with phase("backward"):
-        run_backward(loss, receivers, weighed, min(scales, default=1.0), retain_graph)
+    takes_mean = named[0]._config.reduce == "mean"
+    is_partial = takes_mean and (named[0].world_size > 1 or current_micro_batch() is not None)
+    try:
+        with phase("backward"), noting_strays() if is_partial else nullcontext():
+            run_backward(loss, receivers, weighed, min(scales, default=1.0), retain_graph)
+    except RuntimeError:
+        for engine in named:  # Autograd's own complaint of a shape names no parameter.
+            engine._model.check_shapes()
+        raise
 
 
 def _infer_weight(loss: Tensor, engines: list[Engine]) -> Weight:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from shoal.optim.optimizers import digest
 from shoal.optim.rule import Shard
 from shoal.parallel.split import Split
 from shoal.phases import phase
+from shoal.sharding.torn import interrupt_deferred
 from shoal.sharding.weighting import Weight, find_divisor
 
 _MOST_TWIN_STEPS = 3
@@ -53,7 +55,9 @@ class Stepper:
         gradients = self._run.model.gradients
         if not gradients.settled:
             divisor, loss = self._agree()
-            reduced = self._run.model.placement.reduce()
+            is_shared = self._run.model.placement.shares_weights
+            with self._run.model.changing_weights() if is_shared else nullcontext():
+                reduced = self._run.model.placement.reduce()
             if self._split and self._run.channel.inner:
                 parts = self._run.model.placement.parts
                 norm = self._split.combine(reduced.shards, parts, exact=self._ordered)
@@ -71,15 +75,20 @@ class Stepper:
             settled = self.settle()
         model.gradients.settled, skipped = None, not math.isfinite(settled.norm)
         rate = optimizers.learning_rate()
-        if not skipped:
-            # As torch's clip_grad_norm_ has it.
-            clip = min(1.0, (clip_norm or math.inf) / (settled.norm + 1e-6))
-            shards = {model.parameters[index]: shard for index, shard in settled.shards.items()}
-            with model.placement.updating():
-                optimizers.update(shards, clip / settled.divisor)
+        # As torch's clip_grad_norm_ has it.
+        clip = min(1.0, (clip_norm or math.inf) / (settled.norm + 1e-6))
+        shards = {model.parameters[index]: shard for index, shard in settled.shards.items()}
+        # Other people's optimizers may well fail before they have changed anything.
+        is_watched = self._run.channel.size == 1 and not optimizers.are_fused
+        masters = [shard.master for shard in shards.values()] if is_watched else None
+        with interrupt_deferred(), model.changing_weights(masters):
+            if not skipped:
+                with model.placement.updating():
+                    optimizers.update(shards, clip / settled.divisor)
+            with phase("communication"):
+                model.placement.end_step()
         with phase("communication"):
-            model.placement.end_step()
-            model.share_statistics()
+            model.agree_on_buffers()
         self.count += 1
         return StepStats(
             step=self.count,
@@ -96,11 +105,12 @@ class Stepper:
         is_routine = self._run.loss_scale.update(overflowed=stats.skipped)
         if not stats.skipped:
             self._run.optimizers.advance_schedules(schedule)
+            self._run.optimizers.schedule_steps += 1
         elif self._run.channel.rank == 0 and not is_routine:
             warnings.warn("A step was skipped, as its gradient is not finite.", stacklevel=4)
 
     def _agree(self) -> tuple[float, float]:
-        """The divisor, and the sum of losses. If any rank refuses the step, all drop it and raise."""
+        """The divisor and the summed loss. If any rank refuses the step, all drop it and raise."""
         sharded, channel, optimizers = self._run.model, self._run.channel, self._run.optimizers
         problem = None
         try:
@@ -127,15 +137,22 @@ class Stepper:
                 raise
             terms, weighed = terms[:: self._run.partners], weighed[:: self._run.partners]
 
-        if any(problems) or len(set(digests)) > 1 or len(set(batches) - {""}) > 1:
+        batches, samples = zip(*batches, strict=True)
+        differing = [len(set(each) - {""}) > 1 for each in (digests, batches, samples)]
+        if any(problems) or any(differing):
             sharded.placement.discard()
             channel.raise_any(problems, problem)
             channel.require_same(
                 settings, "hyperparameters", "Change them, and step schedulers, on every rank."
             )
+            what = (
+                f"are at different batches:\n{describe_by_rank(batches)}"
+                if differing[1]
+                else f"have different samples, with the digests:\n{describe_by_rank(samples)}"
+            )
             raise MismatchError(
-                f"The ranks are at different batches:\n{describe_by_rank(batches)}\n"
-                "Every rank must call batches() alike, with the whole dataset."
+                f"The ranks {what}\nEvery rank must call batches() alike, with the whole dataset. "
+                "If it is random, seed it alike on all."
             )
         try:
             divisor = find_divisor([Weight(*weight) for theirs in terms for weight, _ in theirs])
@@ -149,7 +166,7 @@ class Stepper:
     def _look_for_twins(self, terms: list[list[tuple[float, float]]]) -> None:
         """Replicas that keep getting the very same losses have the same samples."""
         are_twins = len(terms) > 1 and all(theirs == terms[0] for theirs in terms)
-        are_twins &= any(loss for _, loss in terms[0]) and not self._run.position.latest
+        are_twins &= any(loss for _, loss in terms[0]) and not self._run.position.latest[0]
         self._twin_steps = self._twin_steps + 1 if are_twins else 0
         if self._twin_steps == _MOST_TWIN_STEPS and self._run.channel.rank == 0:
             warnings.warn(

@@ -1,7 +1,6 @@
 """Lists what one rank writes: its parts of the tensors, and its share of the plain state."""
 
 import dataclasses
-import warnings
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -84,20 +83,33 @@ class Capture:
         run, scale = self._run, self._run.loss_scale
         others = {plain_name(name): value for name, value in run.other_state().items()}
         buffers = set(map(id, run.model.module.buffers()))
-        for name, value in others.items():
-            if id(value) in buffers and value.layout != torch.strided:
-                value = value.to_dense()
-            model[name] = self._encode(value, f"model/{name}")
+        earlier = run.model.buffers_to_save()
+
+        def of_model(name: str, value: Any) -> Any:
+            if id(value) in buffers:
+                value = earlier.get(id(value), value).to_dense()
+            return self._encode(value, f"model/{name}")
+
+        outside = {
+            spec.name: model.pop(spec.name)
+            for spec in run.model.specs
+            if spec.is_outside and spec.name in model
+        }
+        model |= {name: of_model(name, value) for name, value in others.items()}
+        hidden = run.model.buffers.updated_outside_state_dict()
         # An engine with no optimizer may serve batches for which no step is ever taken.
         place = run.position.trained_place if run.optimizers.rules else run.position.place
         return {
             "time": datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
             "conditions": run.conditions,
             "model": model,
+            "outside": outside,
+            "other_buffers": {name: of_model(name, value) for name, value in hidden.items()},
             "left_out": self._left_out,
             "buffers": [name for name, value in others.items() if id(value) in buffers],
             "optimizers": list(map(self._describe_optimizer, run.optimizers.rules)),
             "schedulers": list(map(self._describe_scheduler, run.optimizers.schedulers)),
+            "schedule_steps": run.optimizers.schedule_steps,
             "loss_scale": (
                 {name: getattr(scale, name) for name in _OF_SCALE} if scale.is_dynamic else None
             ),
@@ -108,18 +120,14 @@ class Capture:
 
     def _describe_optimizer(self, rule: Rule) -> Json:
         kind, groups = type(rule.optimizer), []
-        if kind.state_dict is not torch.optim.Optimizer.state_dict:
-            warnings.warn(
-                f"{kind.__name__} has a state_dict() of its own, and only its `state` and "
-                "`param_groups` are saved. Put anything else that it needs in extra.",
-                stacklevel=7,
-            )
         for number, group in enumerate(rule.optimizer.param_groups):
             names = [self._run.names[index][0] for index in self._run.members(group)]
             settings = self._encode(settings_in(group), f"{kind.__name__}/group {number}")
-            groups.append({"parameters": names, "settings": settings})
+            initial = self._encode(self._run.initial.of(group), f"{kind.__name__}/initial {number}")
+            groups.append({"parameters": names, "settings": settings, "initial": initial})
         shared = self._encode(shared_state(rule), f"{kind.__name__}/state")
-        return {"kind": rule.kind, "groups": groups, "shared": shared}
+        own = self._encode(rule.own_entries(), f"{kind.__name__}/state_dict")
+        return {"kind": rule.kind, "groups": groups, "shared": shared, "own": own}
 
     def _describe_scheduler(self, scheduler: Any) -> Json:
         kind = type(scheduler).__name__
@@ -127,7 +135,9 @@ class Capture:
             raise CheckpointError(
                 f"{kind} would start over after a load. Give it state_dict() and load_state_dict()."
             )
-        return {"kind": kind, "state": self._encode(without_code(scheduler.state_dict()), kind)}
+        state = self._encode(without_code(scheduler.state_dict()), kind)
+        initial = self._encode(self._run.initial.of(scheduler), f"{kind}/initial")
+        return {"kind": kind, "state": state, "initial": initial}
 
     def _encode(self, value: Any, path: str) -> Any:
         return encode(value, path, self._keep_whole)

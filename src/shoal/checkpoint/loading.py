@@ -1,10 +1,11 @@
 """Takes the ranks through a load. Each checks all that it will read, and only then do any copy."""
 
 import copy
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from shoal.checkpoint.capture import unpack_generators
 from shoal.checkpoint.finding import as_folder, find_save, open_save
+from shoal.checkpoint.hyperparameters import follow_script
 from shoal.checkpoint.matching import Gaps, ModelMatch, Request
 from shoal.checkpoint.optimizer_matching import OptimizerMatch
 from shoal.checkpoint.run import SEED, Run, shared_state, without_code
@@ -23,7 +25,7 @@ from shoal.checkpoint.stored import WINDOW, Stored, allocate, as_count
 from shoal.checkpoint.values import find_stored, read_all, replace_stored
 from shoal.config import require_integer
 from shoal.data import seeds
-from shoal.data.position import Place
+from shoal.data.position import Call, Place
 from shoal.errors import CheckpointError, describe_error, describe_names
 from shoal.optim.fused import FusedRule
 from shoal.optim.rule import master_dtype
@@ -79,6 +81,8 @@ class Loader:
                 plan.copy()
             self.is_torn = was_torn and weights_only
         self._changes = [] if weights_only else _find_changes(snapshot, run)
+        for note in plan.notes if channel.rank == 0 else ():
+            logging.getLogger("shoal").warning(note)
         gaps, path = plan.gaps, snapshot.files.folder
         return Loaded(
             step=snapshot.step,
@@ -103,9 +107,12 @@ class _Plan:
     """All that one rank is to load."""
 
     def __init__(self, snapshot: Snapshot, run: Run, request: Request) -> None:
-        weights_only = request.weights_only
+        weights_only, self._follows_script = request.weights_only, request.follows_script
+        snapshot = replace(snapshot, model=snapshot.model | snapshot.outside)
         self._snapshot, self._run, self._weights_only = snapshot, run, weights_only
-        self.gaps = Gaps()
+        self.gaps, self.notes = Gaps(), list[str]()
+        steps = snapshot.schedule_steps
+        self._schedule_steps = snapshot.step if steps is None else steps
         self._model = ModelMatch(snapshot, run, request, self.gaps)
         with snapshot.files.parsing(""):
             snapshot.check_files(run.channel.rank, run.channel.size)
@@ -144,8 +151,12 @@ class _Plan:
         for index in self._weights:
             self._check_tie(index, placement.parts[index])
         self.extra, self._others = read_all(snapshot.extra), read_all(self._model.others)
+        self._other_buffers = read_all(snapshot.other_buffers)
         if self._optimizers:
-            self._shared = [(rule, read_all(state)) for rule, state in self._optimizers.shared]
+            self._shared = [
+                (rule, read_all(saved.shared), read_all(saved.own))
+                for rule, saved in self._optimizers.shared
+            ]
             self._generators = self._choose_generators()
             self._place = _read_place(snapshot.position) if snapshot.position else None
             self._loss_scale = copy.copy(self._run.loss_scale)
@@ -170,6 +181,9 @@ class _Plan:
         schedulers = self._optimizers.schedulers if self._optimizers else []
         try:
             self._give(schedulers, {name: self._others[name] for name in self._find_special()})
+            if (match := self._optimizers) and self._follows_script:
+                found = match.settings, match.initial_states, self._schedule_steps
+                self.notes = follow_script(self._run, *found)
         except Exception as error:
             raise CheckpointError(
                 f"A scheduler or module refused its state from {self._snapshot.files.folder}: "
@@ -187,9 +201,11 @@ class _Plan:
         for name in self._others.keys() - self._find_special():
             value, layout = self._others[name], own[name].layout
             own[name].copy_(value if layout == torch.strided else value.to_sparse(layout=layout))
+        run.model.restore_buffers(self._other_buffers)
         if not self._optimizers:
             return
-        for rule, shared in self._shared:
+        for rule, shared, entries in self._shared:
+            rule.load_own_entries(entries)
             for key in shared_state(rule):
                 del rule.optimizer.state[key]
             rule.optimizer.state.update(shared)
@@ -199,13 +215,14 @@ class _Plan:
                 continue
             for parameter, (index, state) in states.items():
                 rule.replace_state({parameter: self._read_whole_state(index, state)})
-        for group, settings in self._optimizers.settings:
+        for group, settings, _ in self._optimizers.settings:
             group.update(settings)
+        run.optimizers.schedule_steps = self._schedule_steps
         vars(run.loss_scale).update(vars(self._loss_scale))
-        if self._place:
-            run.position.restore(self._place)
         if self._generators:
             seeds.set_generator_states(self._generators)
+        if self._place:
+            run.position.restore(self._place)
 
     def _find_special(self) -> list[str]:
         """What a module adds to its state dict besides buffers."""
@@ -270,8 +287,15 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 
 def _read_place(saved: State) -> Place:
-    counts = {name: as_count(value) for name, value in saved.items() if name != "source"}
-    return Place(source=str(saved["source"]), **counts)
+    counts = dict(saved)
+    source, split, first = (
+        counts.pop("source"),
+        counts.pop("split", None),
+        counts.pop("first_call", None),
+    )
+    place = Place(**{name: as_count(value) for name, value in counts.items()})  # type: ignore[arg-type]
+    call = first and Call(list(first["location"]), str(first["source"]), str(first["fingerprint"]))
+    return replace(place, source=str(source), split=split and str(split), first_call=call)
 
 
 def _refuse_gaps(gaps: Gaps, snapshot: Snapshot) -> None:

@@ -20,7 +20,7 @@ from shoal.errors import CheckpointError, describe_bytes
 from shoal.sharding.slicing import Box
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
 OPENING = b'{"format":"shoal","version":'
 
 _FIRST_LINE = re.compile(re.escape(OPENING) + rb'(\d{1,9}),(?:"checksum":"(\w{%d})",\n)?' % DIGITS)
@@ -77,7 +77,7 @@ def read(files: Files) -> Snapshot:
             "needs a newer Shoal",
         )
     is_sealed = first and first[2] == checksum(memoryview(text)[first.end() :]).encode()
-    if not first or not is_sealed or int(first[1]) != VERSION:
+    if not first or not is_sealed or int(first[1]) < 1:
         raise files.damaged(NAME, "has been altered or cut short: it does not match its checksum")
     with files.parsing(NAME):
         return _read_snapshot(files, json.loads(text))
@@ -102,27 +102,39 @@ def _read_snapshot(files: Files, contents: Json) -> Snapshot:
     def by_name(field: str) -> Json:
         return {name: value(encoded) for name, encoded in contents[field].items()}
 
+    def group(entry: Json) -> SavedGroup:
+        initial = value(entry.get("initial"))
+        return SavedGroup(value(entry["settings"]), entry["parameters"], initial=initial)
+
+    if contents["version"] == 1:
+        contents |= {"outside": {}, "other_buffers": {}, "schedule_steps": contents["step"]}
+
     optimizers = [
         SavedOptimizer(
             str(entry["kind"]),
-            [SavedGroup(value(g["settings"]), g["parameters"]) for g in entry["groups"]],
+            list(map(group, entry["groups"])),
             {**value(entry["shared"])},
+            {**value(entry.get("own", {}))},
         )
         for entry in contents["optimizers"]
     ]
     return Snapshot(
         files=files,
-        origin=f"Shoal (format {VERSION}), {len(sizes)}-rank job, {contents['time']}",
+        origin=f"Shoal (format {contents['version']}), {len(sizes)}-rank job, {contents['time']}",
         step=as_count(contents["step"]),
         model=by_name("model"),
+        outside=by_name("outside"),
         buffers=list(contents["buffers"]),
+        other_buffers=by_name("other_buffers"),
         left_out=list(map(str, contents["left_out"])),
         masters={name: find_dtype(dtype) for name, dtype in contents["masters"].items()},
         optimizers=optimizers,
         optimizer_state=by_name("optimizer_state"),
         schedulers=[
-            SavedScheduler(str(s["kind"]), value(s["state"])) for s in contents["schedulers"]
+            SavedScheduler(str(s["kind"]), value(s["state"]), value(s.get("initial")))
+            for s in contents["schedulers"]
         ],
+        schedule_steps=as_count(contents["schedule_steps"]),
         loss_scale=contents["loss_scale"],
         position=contents["position"],
         generators=value(contents["generators"]),

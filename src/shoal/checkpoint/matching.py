@@ -16,7 +16,7 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 @dataclass(frozen=True)
 class Request:
-    """What a load is to take. The last three are for the adapters."""
+    """What a load is to take. The last four are for the adapters."""
 
     step: int | None = None
     strict: bool = True
@@ -25,6 +25,7 @@ class Request:
     optimizers: bool = True
     schedulers: bool = True
     may_lack_frozen: bool = False
+    follows_script: bool = True  # Whether its changes to hyperparameters take effect.
 
 
 @dataclass
@@ -46,6 +47,8 @@ class ModelMatch:
                 self.weights[index] = snapshot.model[found[0]]
                 for source in found:
                     self._check_shape(source, names[0], spec.full_shape)
+            elif spec.is_outside and request.weights_only:
+                continue
             elif run.model.parameters[index].requires_grad or not (
                 request.may_lack_frozen or names[0] in left_out
             ):
@@ -59,7 +62,8 @@ class ModelMatch:
             self.others[name] = snapshot.model[source]
             if isinstance(value, Tensor) and id(value) in buffers:
                 self._check_shape(source, name, tuple(value.shape))
-        gaps.unexpected += sources
+        trains = run.optimizers.rules and not request.weights_only
+        gaps.unexpected += [name for name in sources if trains or name not in snapshot.outside]
         self.mastered = {i for i, names in self.saved_names.items() if names[0] in snapshot.masters}
 
     def _rename_all(self, rename: Rename) -> dict[str, str]:

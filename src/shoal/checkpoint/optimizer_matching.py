@@ -51,9 +51,10 @@ class OptimizerMatch:
     ) -> None:
         self._snapshot, self._run, self._model, self._gaps = snapshot, run, model, gaps
         self.states: list[tuple[Rule, int, State]] = []  # With each parameter's index.
-        self.settings: list[tuple[Group, dict[str, Any]]] = []
-        self.shared: list[tuple[Rule, dict[Any, Any]]] = []
+        self.settings: list[tuple[Group, State, SavedGroup]] = []
+        self.shared: list[tuple[Rule, SavedOptimizer]] = []
         self.schedulers: list[tuple[Any, State]] = []
+        self.initial_states: list[tuple[Any, State | None]] = []  # Of those, in the saved run.
         if not run.optimizers.rules:  # It is for evaluation, and has no use for any of this.
             return
         held = self._find_named() | self._find_unnamed() if request.optimizers else {}
@@ -126,7 +127,7 @@ class OptimizerMatch:
             self._gaps.unexpected += [f"optimizer {other}" for other in sorted(others)]
             return False
         saved = everyone[0][2].optimizer
-        self.shared.append((rule, saved.shared))
+        self.shared.append((rule, saved))
         theirs = iter(group for group in saved.groups if group.names or group.unnamed)
         empty = iter(group for group in saved.groups if not group.names and not group.unnamed)
         in_order = True
@@ -142,7 +143,7 @@ class OptimizerMatch:
             if len({repr(sorted(each.items())) for each in settings}) > 1:
                 self._gaps.missing.append(f"settings of group {number} of {kind}")
             elif settings:
-                self.settings.append((group, settings[0]))
+                self.settings.append((group, settings[0], sources[0]))
             for index in run.members(group):
                 spec = run.model.specs[index]
                 if index in found:
@@ -187,6 +188,7 @@ class OptimizerMatch:
             saved = [each for each in saved if each is not found]
             own = copy.copy(scheduler.state_dict())
             self.schedulers.append((scheduler, own | read_all(found.state)))
+            self.initial_states.append((scheduler, found.initial))
         self._gaps.unexpected += [f"scheduler {each.kind or 'of another kind'}" for each in saved]
 
 

@@ -1,5 +1,6 @@
 """The parts of an engine that a checkpoint takes its state from, and gives it back to."""
 
+import copy
 import platform
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,11 +31,26 @@ _NOT_SETTINGS = {
 }
 
 
+class Initial:
+    """The settings of the groups and the states of the schedulers, as the script made them."""
+
+    def __init__(self, optimizers: Optimizers) -> None:
+        states = {id(group): settings_in(group) for group in optimizers.groups}
+        for scheduler in optimizers.schedulers:
+            if hasattr(scheduler, "state_dict"):
+                states[id(scheduler)] = without_code(scheduler.state_dict())
+        self._states: dict[int, dict[str, Any]] = copy.deepcopy(states)
+
+    def of(self, owner: object) -> dict[str, Any]:
+        return self._states.get(id(owner), {})
+
+
 @dataclass(frozen=True)
 class Run:
     channel: Channel
     model: ShardedModel
     optimizers: Optimizers
+    initial: Initial
     position: Position
     loss_scale: LossScale
     conditions: dict[str, str]  # What equal bits depend on.

@@ -23,6 +23,7 @@ class SavedGroup:
     # those are one flat buffer, so is the state.
     unnamed: Sequence[State] = ()
     masters: Sequence[Stored] | Stored | None = None
+    initial: State | None = None  # The settings that the script gave it, if they are known.
 
 
 @dataclass
@@ -30,12 +31,14 @@ class SavedOptimizer:
     kind: str | None  # The name of its class, which only our own format has.
     groups: list[SavedGroup]
     shared: dict[Any, Any] = field(default_factory=dict)  # State that is of no one parameter.
+    own: State = field(default_factory=dict)  # What its own state dict adds to torch's.
 
 
 @dataclass
 class SavedScheduler:
     kind: str | None
     state: State
+    initial: State | None = None
 
 
 @dataclass(kw_only=True)
@@ -44,12 +47,15 @@ class Snapshot:
     origin: str  # What wrote it.
     step: int
     model: dict[str, Any]  # The names of a tied weight have one value.
+    outside: State = field(default_factory=dict)  # What optimizers hold besides the model's.
     buffers: list[str] = field(default_factory=list)
+    other_buffers: State = field(default_factory=dict)  # Those that are in no state dict.
     left_out: list[str] = field(default_factory=list)  # Frozen weights, on purpose.
     masters: dict[str, torch.dtype] = field(default_factory=dict)  # The dtypes that they stand for.
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     optimizer_state: dict[str, State] = field(default_factory=dict)
     schedulers: list[SavedScheduler] = field(default_factory=list)
+    schedule_steps: int | None = None
     loss_scale: State | None = None
     position: State | None = None
     generators: list[State] = field(default_factory=list)  # By rank.

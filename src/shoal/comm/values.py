@@ -63,10 +63,14 @@ def all_reduce(channel: Channel, value: float | Tensor, op: str, stride: int) ->
 
 def copy_from_rank_zero(channel: Channel, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies of rank 0's tensors. Those of the other ranks are not read."""
-    ours = tensors if channel.rank == 0 else []
-    kinds = channel.gather([_describe(tensor) for tensor in ours])[0]
+    return copy_from_rank(channel, 0, tensors)
+
+
+def copy_from_rank(channel: Channel, source: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+    ours = tensors if channel.rank == source else []
+    kinds = channel.gather([_describe(tensor) for tensor in ours])[source]
     return [
-        _from_bytes(channel.gather_bytes(_to_bytes(ours[i]) if ours else b"")[0], kind)
+        _from_bytes(channel.gather_bytes(_to_bytes(ours[i]) if ours else b"")[source], kind)
         for i, kind in enumerate(kinds)
     ]
 

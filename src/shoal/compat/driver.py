@@ -112,7 +112,8 @@ class Driver:
             for each, _ in views:
                 each.optimizer = self.optimizer
             wanted = request.schedulers and bool(self._run.optimizers.schedulers)
-            loaded = self.engine._load(folder, replace(request, schedulers=wanted))
+            request = replace(request, schedulers=wanted, follows_script=False)
+            loaded = self.engine._load(folder, request)
         finally:
             self._run.optimizers.schedulers = schedulers
             for each, view in views:

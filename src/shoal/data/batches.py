@@ -1,6 +1,5 @@
 """The iterators that `Engine.batches` returns."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,8 +9,10 @@ import torch
 from torch.utils._pytree import tree_map
 
 from shoal.data.loading import Reader, Share
-from shoal.data.position import Place, Position
+from shoal.data.position import Position
+from shoal.data.script import Location
 from shoal.data.seeds import derive_seed, generators_lent, seed_generators
+from shoal.data.streams import read_stream
 from shoal.errors import ConfigError
 from shoal.sharding.turns import micro_batch_loop
 
@@ -72,79 +73,74 @@ class Batches(Repeatable[MicroBatches]):
         position: Position,
         device: torch.device,
     ) -> None:
-        super().__init__(partial(_deal, reader, epochs, seed, position, device))
+        self._site = position.script.call_site()
+        super().__init__(partial(_deal, reader, epochs, seed, position, device, self._site))
         self._reader, self._epochs, self._position = reader, epochs, position
 
     def __len__(self) -> int:
         """The steps that a loop over it would take now."""
-        if self._epochs is None:
+        reader, epochs, position = self._reader, self._epochs, self._position
+        if epochs is None:
             raise TypeError("endless batches have no length")
-        done, start = _resume_point(self._reader, self._epochs, self._position)
-        whole = self._reader.count_batches(0)
-        left = max(self._reader.count_batches(start) + (self._epochs - done - 1) * whole, 0)
-        return left if left or self._position.is_restored else self._epochs * whole
+        whole = reader.count_batches(0)
+        found = position.find_start(position.describe(reader, self._site), reader, epochs)
+        done, start = found if found and epochs else (epochs, 0)
+        left = max(reader.count_batches(start) + (epochs - done - 1) * whole, 0)
+        return left if left or position.is_restored else epochs * whole
 
 
-def _resume_point(reader: Reader, epochs: int | None, position: Position) -> tuple[int, int]:
-    """How many epochs are done, and how many samples of the next."""
-    if epochs == 0 or not position.is_within(reader):
-        return 0, 0
-    done = position.place.epochs_of_call
-    return done if epochs is None else min(done, epochs - 1), position.place.sample
+def read_epoch(
+    reader: Reader, seed: int, start: int = 0, split: str | None = None
+) -> Iterator[Share]:
+    if reader.indexed:
+        return reader.read_indexed(seed, start)
+    return read_stream(reader, seed, start, split)
 
 
 def _deal(
-    reader: Reader, epochs: int | None, seed: int, position: Position, device: torch.device
+    reader: Reader,
+    epochs: int | None,
+    seed: int,
+    position: Position,
+    device: torch.device,
+    site: Location,
 ) -> Iterator[MicroBatches]:
-    while True:
+    has_loaded = False
+    while epochs != 0:
         before, was_restored = position.place.batches, position.is_restored
-        for micro_batches in _deal_epochs(reader, epochs, seed, position, device):
-            yield micro_batches
-            if position.is_restored:  # The loop has loaded a checkpoint.
+        start = position.begin_call(position.describe(reader, site), reader, epochs, has_loaded)
+        for share in _deal_epochs(reader, epochs, seed, position, *start) if start else ():
+            yield MicroBatches(share, derive_seed(seed, "step", position.place.batches), device)
+            if has_loaded := position.is_restored:  # The loop has loaded a checkpoint.
                 break
         else:
             # If the previous call stopped right at its end, this one starts over. But a run that
             # was saved there has nothing left to do.
-            if was_restored or epochs == 0 or position.place.batches != before:
+            if was_restored or position.place.batches != before:
                 return
 
 
 def _deal_epochs(
-    reader: Reader, epochs: int | None, seed: int, position: Position, device: torch.device
-) -> Iterator[MicroBatches]:
-    done, start = _resume_point(reader, epochs, position)
-    if start and isinstance(reader.dataset, Iterator) and position.dataset is reader.dataset:
-        raise ConfigError(
-            "An iterator cannot be read again up to where the last call stopped. Keep what "
-            "batches() returned and go on with that, or give it a dataset that can start over."
-        )
-    begun = position.place.epochs
-    if position.is_restored and position.place.source and not position.is_within(reader):
-        warnings.warn(
-            f"The checkpoint was in the middle of {position.place.source}, and batches() has been "
-            f"given {reader.source}. So it begins a new epoch.",
-            stacklevel=4,
-        )
-    elif position.is_restored and not position.place.source and 1 < (epochs or 0) <= begun:
-        warnings.warn(
-            f"The checkpoint was saved after batches() had run to its end, so these are {epochs} "
-            "more epochs. If the run was finished, skip the loop: see engine.step_count.",
-            stacklevel=4,
-        )
+    reader: Reader, epochs: int | None, seed: int, position: Position, done: int, start: int
+) -> Iterator[Share]:
+    fingerprint = position.fingerprint(reader)
     while epochs is None or done < epochs:
-        epoch = position.place.epochs + (start == 0)
-        for share in reader.read(derive_seed(seed, "epoch", epoch), start):
+        epoch, split = position.place.epochs + (start == 0), position.place.split
+        for share in read_epoch(reader, derive_seed(seed, "epoch", epoch), start, split):
             position.latest = (
                 f"{share.samples} from sample {start} in epoch {epoch} of {reader.source}, in "
-                f"micro-batches of {reader.micro_batch_size}"
+                f"micro-batches of {reader.micro_batch_size}",
+                fingerprint or (f"{share.digest:016x}" if share.digest else ""),
             )
-            start, batches = start + share.samples, position.place.batches + 1
-            position.advance(Place(batches, epoch, reader.source, done, start), reader.dataset)
-            yield MicroBatches(share, derive_seed(seed, "step", batches), device)
+            start += share.samples
+            place = replace(position.place, batches=position.place.batches + 1, epochs=epoch)
+            place = replace(place, source=reader.source, epochs_of_call=done, sample=start)
+            position.advance(replace(place, split=share.split), reader.dataset)
+            yield share
         if start == 0:
             raise ConfigError(
                 f"The dataset gave no batch in epoch {done + 1}. It is empty, is an iterator that "
                 "has been used up, or has less than one batch while drop_last is on."
             )
         done, start = done + 1, 0
-    position.finish_call()
+    position.finish_call(done)

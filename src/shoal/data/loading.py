@@ -1,22 +1,21 @@
-"""Reads one epoch of a dataset, and collates this rank's micro-batches of each batch."""
+"""Collates this rank's micro-batches of each batch, and reads an epoch of an indexed dataset."""
 
 import itertools
-import random
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from shoal.data.digests import digest_sample
 from shoal.data.seeds import derive_seed, seeded
 from shoal.errors import ConfigError
 from shoal.sharding.turns import MicroBatch
 
 T = TypeVar("T")
-SHUFFLE_BUFFER = 1024  # The samples of a stream from which the next one is drawn.
+_PROBES = 8  # The samples in a fingerprint.
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class Share:
 
     samples: int  # In the whole batch.
     micro_batches: list[MicroBatch]
+    split: str = ""  # Among what its stream is split.
+    digest: int = 0  # Of some samples of a stream that all ranks read.
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,11 @@ class Reader:
     drop_last: bool
     collate: Callable[[list[Any]], Any]
     workers: int
-    rank: int
+    rank: int  # With `ranks`, it counts replicas,
     ranks: int
+    partners: int  # which have this many ranks each.
+    in_lockstep: bool  # Whether all ranks take each batch.
+    all_gather: Callable[[Any], list[Any]] | None
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, DataLoader):
@@ -51,16 +55,15 @@ class Reader:
                 f"A {type(self.dataset).__name__} is not a dataset. Give a sequence of samples, "
                 "or an iterable of them."
             )
-        if self.workers > 1 and not self.indexed:
-            warnings.warn(
-                "An iterable dataset gets one worker on each rank, as more would reorder it.",
-                stacklevel=5,
-            )
 
     @property
     def indexed(self) -> bool:
         has_items = hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
         return has_items and not isinstance(self.dataset, IterableDataset)
+
+    @property
+    def is_used_up_by_reading(self) -> bool:
+        return isinstance(self.dataset, Iterator)
 
     @cached_property
     def source(self) -> str:
@@ -80,21 +83,38 @@ class Reader:
         full, rest = divmod(len(self.dataset) - start, self.batch_size)
         return full + (rest > 0 and not self.drop_last)
 
-    def read(self, seed: int, start: int) -> Iterator[Share]:
+    def fingerprint(self) -> str:
+        """Of a few samples. It is empty for a stream, and for samples that differ each time."""
+        # A dataset that opens its files at first use must not do so before the workers fork.
+        is_known = self.indexed and len(self.dataset)
+        return (
+            next(in_workers(_Fingerprint(self.for_workers()), min(self.workers, 1)))
+            if is_known
+            else ""
+        )
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every replica's. All ranks call it."""
+        everyones = self.all_gather(value) if self.all_gather else [value]
+        firsts = everyones[:: self.partners]
+        if any(each != firsts[rank // self.partners] for rank, each in enumerate(everyones)):
+            raise ConfigError(
+                "Ranks that hold parts of one model read different streams from the dataset. Give "
+                'every rank the whole of it, or split it by engine.mesh["data"].'
+            )
+        return firsts
+
+    def for_workers(self) -> "Reader":
+        return replace(self, all_gather=None)
+
+    def read_indexed(self, seed: int, start: int) -> Iterator[Share]:
         """The epoch that `seed` stands for, from sample `start` on."""
-        epoch = (
-            _IndexedEpoch(self, seed, start) if self.indexed else _StreamEpoch(self, seed, start)
-        )
-        if self.workers == 0 and isinstance(epoch, _StreamEpoch):
-            return iter(epoch)
-        loader = DataLoader(
-            epoch,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=self.workers if self.indexed else 1,
-            generator=torch.Generator(),  # Or it would draw from the user's.
-        )
-        return iter(loader)
+        return in_workers(_IndexedEpoch(self.for_workers(), seed, start), self.workers)
+
+    def fetch(self, indices: Sequence[int]) -> Any:
+        if fetch_many := getattr(self.dataset, "__getitems__", None):
+            return fetch_many(indices)
+        return [self.dataset[index] for index in indices]
 
     def deal(
         self, batch: Sequence[T], fetch: Callable[[Sequence[T]], Any], seed: int, position: int
@@ -106,6 +126,32 @@ class Reader:
                 part = batch[first : first + self.micro_batch_size]
                 micro_batches.append(MicroBatch(number, len(part), self.collate(fetch(part))))
         return Share(len(batch), micro_batches)
+
+    def deal_own(self, samples: list[Any], seed: int, position: int) -> Share:
+        """For samples that are all this rank's."""
+        micro_batches = []
+        parts = cut(iter(samples), self.micro_batch_size)
+        for number, part in zip(itertools.count(self.rank, self.ranks), parts, strict=False):
+            with seeded(derive_seed(seed, "load", position, number)):
+                micro_batches.append(MicroBatch(number, len(part), self.collate(part)))
+        return Share(len(samples), micro_batches)
+
+
+class _Fingerprint(Dataset[str]):
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, _: int) -> str:
+        size, digests = len(self._reader.dataset), set()
+        for _ in range(2):
+            with seeded(0):
+                digests.add(
+                    digest_sample(self._reader.fetch(list(range(0, size, -(-size // _PROBES)))))
+                )
+        return f"{digests.pop():016x}" if len(digests) == 1 else ""
 
 
 class _IndexedEpoch(Dataset[Share]):
@@ -122,54 +168,23 @@ class _IndexedEpoch(Dataset[Share]):
     def __getitem__(self, number: int) -> Share:
         position = self._start + number * self._reader.batch_size
         indices = self._order[position : position + self._reader.batch_size].tolist()
-        return self._reader.deal(indices, self._fetch, self._seed, position)
-
-    def _fetch(self, indices: Sequence[int]) -> Any:
-        dataset = self._reader.dataset
-        if fetch_many := getattr(dataset, "__getitems__", None):
-            return fetch_many(indices)
-        return [dataset[index] for index in indices]
+        return self._reader.deal(indices, self._reader.fetch, self._seed, position)
 
 
-class _StreamEpoch(IterableDataset[Share]):
-    """Every rank reads the whole stream, and keeps its share."""
-
-    def __init__(self, reader: Reader, seed: int, start: int) -> None:
-        self._reader, self._seed, self._start = reader, seed, start
-
-    def __iter__(self) -> Iterator[Share]:
-        reader, position = self._reader, self._start
-        samples = self._draw()
-        if reader.shuffle:
-            samples = _shuffled(samples, random.Random(self._seed))
-        samples = itertools.islice(samples, position, None)
-        while batch := list(itertools.islice(samples, reader.batch_size)):
-            if len(batch) < reader.batch_size and reader.drop_last:
-                return
-            yield reader.deal(batch, list, self._seed, position)
-            position += len(batch)
-
-    def _draw(self) -> Iterator[Any]:
-        """A stream that draws random numbers must draw the same ones on every rank."""
-        with seeded(derive_seed(self._seed, "open")):
-            stream = iter(self._reader.dataset)
-        size = self._reader.micro_batch_size
-        for number in itertools.count():
-            with seeded(derive_seed(self._seed, "draw", number)):
-                samples = list(itertools.islice(stream, size))
-            yield from samples
-            if len(samples) < size:
-                return
+def in_workers(dataset: Dataset[T], workers: int) -> Iterator[T]:
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        generator=torch.Generator(),  # Or it would draw from the user's.
+    )
+    return iter(loader)
 
 
-def _shuffled(samples: Iterator[T], generator: random.Random) -> Iterator[T]:
-    buffer = list(itertools.islice(samples, SHUFFLE_BUFFER))
-    for sample in samples:
-        place = generator.randrange(len(buffer))
-        yield buffer[place]
-        buffer[place] = sample
-    generator.shuffle(buffer)
-    yield from buffer
+def cut(samples: Iterator[T], size: int) -> Iterator[list[T]]:
+    while part := list(itertools.islice(samples, size)):
+        yield part
 
 
 def _unchanged(share: Any) -> Any:

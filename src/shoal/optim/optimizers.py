@@ -11,8 +11,8 @@ from torch import Tensor, nn, optim
 
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim import algorithms
-from shoal.optim.fused import AdamRule, SgdRule
-from shoal.optim.rule import Cut, Rule, Shard
+from shoal.optim.fused import AdamRule, FusedRule, SgdRule
+from shoal.optim.rule import Cut, Group, Rule, Shard
 from shoal.optim.stores import Store
 from shoal.optim.whole import WholeRule
 
@@ -51,8 +51,17 @@ class Optimizers:
         self._members = self._list_members()
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._updating = False
+        self.schedule_steps = 0  # How often the schedulers have been advanced.
         for scheduler in self.schedulers:
             self._check_scheduler(scheduler)
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for rule in self.rules for group in rule.optimizer.param_groups]
+
+    @property
+    def are_fused(self) -> bool:
+        return all(isinstance(rule, FusedRule) for rule in self.rules)
 
     def take_over(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
         """From here on this rank has the state of `spans` alone, and only `update` steps."""
@@ -147,6 +156,10 @@ class Optimizers:
     def _refuse_step(self, *_: object) -> None:
         if not self._updating:
             raise ShoalError("This optimizer belongs to an Engine. Call engine.step() instead.")
+
+
+def is_taken_over(optimizer: optim.Optimizer) -> bool:
+    return _refuse_state in optimizer._optimizer_state_dict_pre_hooks.values()
 
 
 def digest(value: object) -> str:

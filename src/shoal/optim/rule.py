@@ -2,7 +2,9 @@
 
 import enum
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -94,10 +96,39 @@ class Rule(ABC):
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
         """For parameters that this rank has a part of. A `Source` stands for a `StateArray`."""
 
+    def own_entries(self) -> State:
+        """What a subclass's `state_dict` adds to torch's."""
+        if type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict:
+            return {}
+        with self._without_state():
+            entries = self.optimizer.state_dict()
+        return {key: entries[key] for key in entries if key not in ("state", "param_groups")}
+
+    def load_own_entries(self, entries: State) -> None:
+        if entries:
+            with self._without_state():
+                self.optimizer.load_state_dict(self.optimizer.state_dict() | entries)
+
     def held(self) -> Iterator[tuple[Group, nn.Parameter]]:
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 yield group, parameter
+
+    @contextmanager
+    def _without_state(self) -> Iterator[None]:
+        """The state and groups are the engine's, and so are the hooks that guard them."""
+        attributes = vars(self.optimizer)
+        hooks = ("_optimizer_state_dict_pre_hooks", "_optimizer_load_state_dict_pre_hooks")
+        ours = {
+            name: attributes[name]
+            for name in ("state", "param_groups", *hooks)
+            if name in attributes
+        }
+        attributes.update({name: defaultdict(dict) for name in ours if name != "param_groups"})
+        try:
+            yield
+        finally:
+            attributes.update(ours)
 
 
 def master_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -14,6 +14,7 @@ from shoal.sharding.gradients import Sharing
 from shoal.sharding.initial import Init, InitialWeights
 from shoal.sharding.setting import Setting
 from shoal.sharding.sharded_model import ShardedModel, examine, is_claimed
+from shoal.sharding.survey import name_parameters
 
 
 def place(
@@ -25,18 +26,18 @@ def place(
     channel: Channel,
 ) -> tuple[Split | None, ShardedModel]:
     specs = examine(model, rules, config, setting, channel)
+    parameters = list(name_parameters(model, rules))
+    shard = partial(ShardedModel, model, parameters, config, setting, channel)
     if max(config.degrees) == 1:
-        source = partial(InitialWeights, model, specs, init, config.seed, channel)
-        return None, ShardedModel(model, config, setting, channel, specs, source, Sharing())
-    split = Split(model, specs, rules, config, setting.device, channel)
-    slices, team = split.cut(init), split.mesh.team
-    return split, ShardedModel(
-        model, config, setting, team, split.specs, lambda _: slices, split.sharing
-    )
+        weights = partial(InitialWeights, model, specs, init, config.seed, channel)
+        return None, shard(specs, lambda parts: weights(parts, parameters), Sharing())
+    split = Split(model, parameters, specs, rules, config, setting.device, channel)
+    slices = split.cut(init)
+    return split, shard(split.specs, lambda _: slices, split.sharing)
 
 
 def take_back(model: nn.Module) -> None:
     """Makes whole a model whose engine was dropped. All ranks call it."""
     sharded_model.take_back(model)
-    if (split := vars(model).get(MARK)) and not is_claimed(model):
+    if (split := vars(model).get(MARK)) and not is_claimed(model.parameters()):
         split.make_whole()

@@ -6,6 +6,7 @@ copy in every team along that axis, and the copies' gradients are combined befor
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,18 +21,20 @@ from shoal.comm.values import exact_sum
 from shoal.config import Config
 from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.optim import kernels
-from shoal.optim.rule import Rule, Shard
+from shoal.optim.rule import Rule, Shard, master_dtype
 from shoal.parallel import collectives
 from shoal.parallel.experts import split_experts
 from shoal.parallel.mesh import Mesh
 from shoal.parallel.sequence import split_sequences
+from shoal.parallel.slices import Slices
 from shoal.parallel.surgery import Division, Surgery, find_pretrained
 from shoal.parallel.tensor import split_layers
 from shoal.sharding.gradients import Sharing
 from shoal.sharding.initial import Init, InitialWeights, share_buffers
 from shoal.sharding.layout import Spec
+from shoal.sharding.placement import check_shapes, undone_edit
 from shoal.sharding.slicing import Slicing
-from shoal.sharding.tensors import replace_data
+from shoal.sharding.tensors import have_same_bits, replace_data
 
 MARK = "_shoal_split"  # The attribute by which a split model leads to its `Split`.
 _SAMPLE = 4096  # About how many elements of each input the ranks of a replica compare.
@@ -48,6 +51,7 @@ class Split:
     def __init__(
         self,
         model: nn.Module,
+        parameters: Sequence[nn.Parameter],
         specs: Sequence[Spec],
         rules: Sequence[Rule],
         config: Config,
@@ -59,7 +63,7 @@ class Split:
         self._model, self._channel, self._device = model, channel, device
         self._whole_specs, self._rules, self._seed = specs, rules, config.seed
         channel.adopt(mesh.team)
-        self._parameters, self._surgery = list(model.parameters()), Surgery(model)
+        self._parameters, self._surgery = parameters, Surgery(model)
         self._ranks = {"tensor": mesh.tensor.rank, "expert": mesh.expert.rank}
         with channel.together():
             if mesh.tensor.size > 1:
@@ -69,8 +73,8 @@ class Split:
             self.escort = split_experts(self._surgery, mesh)
             self._refuse_optimizers()
         pretrained = find_pretrained(model)
-        if pretrained and any(each.cuts for each in self._surgery.divisions.values()):
-            self._surgery.wrap(pretrained[1], _save_whole, "save_pretrained")
+        self._slices = Slices(self._surgery)
+        self._is_taken_apart = False
         if mesh.partners.size > 1:
             self._surgery.wrap(
                 pretrained[1].base_model if pretrained else model, self._check_inputs
@@ -81,12 +85,14 @@ class Split:
     @property
     def sharing(self) -> Sharing:
         announce = self.escort.announce_backward if self.escort else None
-        return Sharing(self.mesh.data.size, self.mesh.sequence.size, announce)
+        return Sharing(
+            self.mesh.data.size, self.mesh.sequence.size, announce, self._slices.check_loss
+        )
 
     def cut(self, init: Init) -> "_SlicedWeights":
         """Leaves each rank its slices. All ranks call it."""
         whole = InitialWeights(
-            self._model, self._whole_specs, init, self._seed, self._channel, None
+            self._model, self._whole_specs, init, self._seed, self._channel, None, self._parameters
         )
         share_buffers(self._model, self._device, self._channel)
         leads = self.mesh.team.rank == 0
@@ -98,8 +104,7 @@ class Split:
                 )
                 if self._channel.rank == 0:
                     values.copy_(parameter.detach())
-                for axis in (self.mesh.tensor, self.mesh.expert) if leads else ():
-                    dist.broadcast(values, group=axis.group, group_src=0)
+                self._send_to_leads(values)
                 local = (
                     spec.slicing.take(values).clone(memory_format=torch.contiguous_format)
                     if leads
@@ -136,6 +141,36 @@ class Split:
                 dist.broadcast(part, group=axis.group, group_src=rank)
                 slicing.put(part, local)
         return local
+
+    @contextmanager
+    def gathered(self, writable: bool) -> Iterator[None]:
+        """Makes the model an ordinary one for a while, once its slices are no longer sharded."""
+        name, parameters, channel = (
+            f"gathered(writable={writable})",
+            self._parameters,
+            self._channel,
+        )
+        slices = {i: parameters[i].data for i, spec in enumerate(self.specs) if spec.is_split}
+        members = list(map(id, self._model.parameters()))
+        try:
+            with channel.call(name):
+                for index, local in slices.items():
+                    parameters[index].data = self.join(index, local).to(local.device)
+            self._surgery.revert()
+            yield
+            with channel.call(f"the end of {name}"):
+                with channel.together():
+                    check_shapes(parameters, self._whole_specs)
+                    if not writable and (edited := list(self._find_edited(slices))):
+                        raise undone_edit(edited)
+                if writable:
+                    self._keep_edits(slices)
+        finally:
+            self._is_taken_apart |= members != list(map(id, self._model.parameters()))
+            for index, local in slices.items():
+                parameters[index].data = local
+            self._surgery.revert()
+            self._surgery.apply()
 
     def make_whole(self) -> None:
         """All ranks call it, once their slices are no longer sharded."""
@@ -217,6 +252,26 @@ class Split:
         loss: Tensor = output.get("logits", output[0]).float().sum()
         return loss
 
+    def _send_to_leads(self, values: Tensor) -> None:
+        """From rank 0 to the first rank of each team."""
+        for axis in (self.mesh.tensor, self.mesh.expert) if self.mesh.team.rank == 0 else ():
+            dist.broadcast(values, group=axis.group, group_src=0)
+
+    def _find_edited(self, slices: Mapping[int, Tensor]) -> Iterator[str]:
+        for index, local in slices.items():
+            spec = self.specs[index]
+            if not have_same_bits(spec.slicing.take(self._parameters[index].data), local):
+                yield spec.name
+
+    def _keep_edits(self, slices: Mapping[int, Tensor]) -> None:
+        """Each team keeps its first rank's edits, so those get rank 0's."""
+        for index, spec in enumerate(self.specs) if self.mesh.team.rank == 0 else ():
+            parameter = self._parameters[index]
+            dtype = master_dtype(spec.dtype) if spec.role.updated else spec.dtype
+            values = torch.empty(spec.full_shape, dtype=dtype, device="cpu").copy_(parameter.data)
+            self._send_to_leads(values)
+            slices.get(index, parameter.data).copy_(spec.slicing.take(values))
+
     def _squares(self, index: int, shard: Shard, part: range) -> Iterator[Tensor]:
         if self.specs[index].is_first_copy and part:
             values = shard.gradient[part.start - shard.start :][: len(part)]
@@ -248,6 +303,11 @@ class Split:
                 )
 
     def _check_inputs(self, forward: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        if self._is_taken_apart:
+            raise ShoalError(
+                "The model's layers were changed inside gathered(), so it cannot run split any "
+                "more. Call engine.close() on all ranks to make it whole."
+            )
         digest = xxhash.xxh3_64()
         for value in (*args, *named.values()):
             # What has a gradient was computed, and so may differ by rounding.
@@ -261,15 +321,6 @@ class Split:
                 'engine.batches and engine.generate, or deal out data by engine.mesh["data"].'
             )
         return forward(*args, **named)
-
-
-def _save_whole(save: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    if named.get("state_dict") is None:
-        raise ShoalError(
-            "This rank has only slices of the weights. Get them whole, on every rank, with "
-            "weights = engine.state_dict(), and call save_pretrained(folder, state_dict=weights)."
-        )
-    return save(*args, **named)
 
 
 class _SlicedWeights:

@@ -43,8 +43,8 @@ class Surgery:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.divisions: dict[nn.Parameter, Division] = {}
-        self._changes: list[tuple[nn.Module, str, Callable[[Any], Any]]] = []
-        self._undo: list[tuple[nn.Module, str, Any]] = []
+        self._changes: list[tuple[Any, str, Callable[[Any], Any]]] = []
+        self._undo: list[tuple[Any, str, Any]] = []
         self._names: dict[nn.Parameter, list[str]] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._names.setdefault(parameter, []).append(name)
@@ -70,7 +70,7 @@ class Surgery:
     def mark_partial(self, parameter: Any) -> None:
         self.divisions.setdefault(parameter, Division()).is_partial = True
 
-    def set(self, module: nn.Module, name: str, value: Any) -> None:
+    def set(self, module: nn.Module | nn.Parameter, name: str, value: Any) -> None:
         self._changes.append((module, name, lambda _: value))
 
     def overlay_config(self, module: nn.Module, **changes: Any) -> None:
@@ -87,7 +87,7 @@ class Surgery:
     def apply(self) -> None:
         for module, name, make in self._changes:
             self._undo.append((module, name, vars(module).get(name, _ABSENT)))
-            vars(module)[name] = make(getattr(module, name))
+            vars(module)[name] = make(getattr(module, name, None))
 
     def revert(self) -> None:
         while self._undo:

@@ -36,6 +36,7 @@ class Sharing:
     copies: int = 1  # How many ranks of the team have each loss.
     # If given, gradients cross to ranks with other weights, and so must be weighted from the start.
     before_backward: Callable[[], None] | None = None
+    check_loss: Callable[[Tensor], None] | None = None
 
 
 class Gradients:
@@ -49,8 +50,11 @@ class Gradients:
         rank: int,
         ranks: int,
         sharing: Sharing,
+        on_turn_end: Callable[[int], None],
     ) -> None:
-        self._sharing = sharing
+        """`on_turn_end` hears of each turn that had a backward call, by its number on this rank."""
+        self._sharing, self._on_turn_end = sharing, on_turn_end
+        self._called_in: int | None = None
         self._parameters, self._specs, self._placement = parameters, specs, placement
         self.terms: list[tuple[Weight, Tensor]] = []  # Each backward call's weight and loss.
         self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest in a loop.
@@ -125,6 +129,9 @@ class Gradients:
             index, total = self._late.popitem()
             self._placement.add(index, Gradient(total), 1.0, late=True)
         self._arrived_this_turn.clear()
+        if self._called_in is not None:
+            self._on_turn_end(self._called_in)
+            self._called_in = None
 
     def clear(self) -> None:
         """Forgets the step on this rank. The placement must do so too."""
@@ -152,7 +159,6 @@ class Gradients:
                 "step first, or call the optimizer's zero_grad()."
             )
         self._check_placeholders()
-        self._turns.follow()
         self._weight, self._arrivals, self._loss_scale = weight, 0, loss_scale
         return {
             self._accumulators[index]: partial(self._on_lookup, index)
@@ -262,6 +268,11 @@ def run_backward(
     _backward_calls += 1
     try:
         catchers: dict[Node, rows.Catcher] = {}
+        for receiver in receivers:
+            if receiver._sharing.check_loss:
+                receiver._sharing.check_loss(loss)
+            receiver._turns.follow()
+            receiver._called_in = receiver._turns.number
         announcements = list(filter(None, (each._sharing.before_backward for each in receivers)))
         for announce in announcements:
             announce()

@@ -22,6 +22,8 @@ from shoal._native import BLOCK
 from shoal.optim.rule import Cut, master_dtype
 from shoal.sharding.slicing import Slicing
 
+OUTSIDE = "optimizer_tensors."  # Begins the name of what an optimizer holds outside the model.
+
 
 class Role(enum.Enum):
     TRAINED = "trained"
@@ -61,6 +63,10 @@ class Spec:
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def is_outside(self) -> bool:
+        return self.name.startswith(OUTSIDE)
 
     @cached_property
     def size(self) -> int:

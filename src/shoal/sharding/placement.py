@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shoal.errors import ShoalError, describe_names
 from shoal.optim import kernels
-from shoal.optim.rule import Shard
+from shoal.optim.rule import Shard, master_dtype
 from shoal.sharding.layout import Spec
 
 EDIT_ADVICE = (
@@ -60,6 +60,7 @@ class Placement(ABC):
     spans: dict[int, range]  # The elements that this rank updates.
     parts: dict[int, range]  # Those in its shards, frozen ones too. No two ranks have the same.
     kept: dict[int, range]  # Those that it must be given in `overwrite`.
+    shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
     takes_repeats = False  # Whether `add` takes all of a turn's gradients as it does the first.
 
     def backward(self) -> AbstractContextManager[None]:
@@ -115,7 +116,10 @@ class Placement(ABC):
 
     @abstractmethod
     def gathered(self, writable: bool, call: str) -> AbstractContextManager[None]:
-        """While all ranks are in it, the model has its full weights. `call` names its end."""
+        """While all ranks are in it, the model has its full weights. `call` names its end.
+
+        If it is `writable`, those that have masters are shown as these, so that no bit is lost.
+        """
 
     @abstractmethod
     def memory_held(self) -> dict[str, int]:
@@ -136,9 +140,17 @@ def undone_edit(names: Iterable[str]) -> ShoalError:
     )
 
 
+def resized_error(names: Iterable[str]) -> ShoalError:
+    return ShoalError(
+        f"The shape of {describe_names(names)} changed after the Engine was made. Resize the model "
+        "first, or close() the engine, resize it, and make a new optimizer and Engine."
+    )
+
+
 def check_shapes(parameters: Sequence[nn.Parameter], specs: Sequence[Spec]) -> None:
     for parameter, spec in zip(parameters, specs, strict=True):
-        if (parameter.shape, parameter.dtype) != (spec.shape, spec.dtype):
+        dtypes = spec.dtype, master_dtype(spec.dtype) if spec.role.updated else spec.dtype
+        if parameter.shape != spec.shape or parameter.dtype not in dtypes:
             raise ShoalError(
                 f"Parameter {spec.name!r} changed its shape or dtype, so the edits were dropped. "
                 "Close the engine, change the model, and make a new engine."

@@ -1,10 +1,11 @@
 """Puts a model under a placement, and takes it out again."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shoal.comm.channel import Channel
@@ -14,19 +15,24 @@ from shoal.config import Config
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim.rule import Rule, master_dtype
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
+from shoal.sharding.averages import widen_averages_of
+from shoal.sharding.batch_norms import BatchNorms
+from shoal.sharding.buffers import Buffers
 from shoal.sharding.gradients import Gradients, Sharing
 from shoal.sharding.initial import Source, share_buffers
 from shoal.sharding.layout import Role, Spec, plan_layout
 from shoal.sharding.partitioned.placement import PartitionedPlacement
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
-from shoal.sharding.placement import Placement
-from shoal.sharding.precision import cast_layer_inputs, running_mean
+from shoal.sharding.placement import Placement, resized_error
+from shoal.sharding.precision import cast_layer_inputs
 from shoal.sharding.released import Released
 from shoal.sharding.room import require_room
 from shoal.sharding.setting import Setting, check_offload
 from shoal.sharding.shared.placement import SharedPlacement
-from shoal.sharding.survey import find_blocks, survey
+from shoal.sharding.survey import find_blocks, name_parameters, survey
+from shoal.sharding.tensors import outside_modes
+from shoal.sharding.torn import Torn
 from shoal.sharding.turns import pass_meeting
 
 _claimed: set[int] = set()  # The ids of the parameters that some engine has.
@@ -36,30 +42,39 @@ class ShardedModel:
     def __init__(
         self,
         model: nn.Module,
+        parameters: Sequence[nn.Parameter],
         config: Config,
         setting: Setting,
-        channel: Channel,
+        everyone: Channel,
         specs: Sequence[Spec],
         find_source: Callable[[Mapping[int, range] | None], Source],
         sharing: Sharing,
     ) -> None:
-        """All ranks of the team call it. `find_source` gets the parts that this rank will read."""
-        self.module, self._channel, self._device = model, channel, setting.device
-        self.parameters = list(model.parameters())
-        self.is_gathered = False
-        self.specs = specs
+        """All ranks call it. `find_source` gets the parts that this rank will read."""
+        self._everyone, self._channel = everyone, (channel := everyone.inner or everyone)
+        self.module, self.parameters, self.specs = model, parameters, specs
+        self._device, self.is_gathered = setting.device, False
+        self.torn: Torn | None = None
         self.placement, self.store = self._place(config, setting, find_source)
         share_buffers(model, self._device, channel)
+        partners = config.tensor_parallel * config.sequence_parallel
+        self._norms = norms = BatchNorms(model, everyone, partners)
+        self.buffers = Buffers(model, norms.modules, everyone)
         self.gradients = Gradients(
-            self.parameters, specs, self.placement, channel.rank, channel.size, sharing
+            parameters, specs, self.placement, channel.rank, channel.size, sharing, norms.end_turn
         )
         self._hooks = [
             block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
         ]
         if config.precision != "auto":
             self._hooks += cast_layer_inputs(model)
-        self._norms = [module for module in model.modules() if running_mean(module) is not None]
         _claimed.update(map(id, self.parameters))
+        self._mastered = [
+            parameter
+            for parameter, spec in zip(parameters, specs, strict=True)
+            if spec.role.updated and master_dtype(spec.dtype) != spec.dtype
+        ]
+        widen_averages_of(model, self._mastered)
 
     def check_intact(self) -> None:
         if not self._has_same_parameters():
@@ -67,11 +82,41 @@ class ShardedModel:
                 "Parameters were added to the model, removed or replaced after the Engine was "
                 "made. Finish the model first, or close the engine and make a new one."
             )
+        self.check_shapes()
         try:
             self.placement.check_intact()
         except ShoalError:
             self.gradients.attach()
             raise
+
+    def check_shapes(self) -> None:
+        """A parameter that was resized stays so, as its module and its config have changed too."""
+        with torch._C.DisableTorchFunctionSubclass():
+            pairs = zip(self.parameters, self.specs, strict=True)
+            resized = [spec.name for parameter, spec in pairs if parameter.shape != spec.shape]
+        if resized:
+            raise resized_error(resized)
+
+    @contextmanager
+    def changing_weights(self, masters: Sequence[Tensor] | None = None) -> Iterator[None]:
+        """Wraps a part of a step in which this rank, or one that is ahead, may be updating.
+
+        A failure in it tears the model, unless all of `masters` are as they were.
+        """
+
+        def sums() -> list[Tensor]:
+            return [each.view(torch.int32).sum(dtype=torch.int32) for each in masters or ()]
+
+        before = sums()
+        try:
+            yield
+        except BaseException:
+            if masters is None or sums() != before:
+                self.tear("a step failed while its weights were being updated")
+            raise
+
+    def tear(self, cause: str) -> None:
+        self.torn = self.torn or Torn(self.parameters, [spec.name for spec in self.specs], cause)
 
     def drop_gradients(self) -> None:
         """All ranks call it."""
@@ -79,25 +124,31 @@ class ShardedModel:
         self.placement.gather_reports(None)
         self.placement.discard()
 
-    def share_statistics(self) -> None:
-        """Gives all ranks rank 0's running statistics, or one with no batches would have none."""
-        if self._norms and self._channel.size > 1:
-            buffers = [buffer for norm in self._norms for buffer in norm.buffers(recurse=False)]
-            values = copy_from_rank_zero(self._channel, buffers)
-            for buffer, value in zip(buffers, values, strict=True):
-                buffer.data.copy_(value)
+    def agree_on_buffers(self) -> None:
+        """All ranks call it."""
+        with outside_modes():
+            self._norms.combine()
+            self.buffers.agree()
 
-    def state_dict(
-        self, everyone: Channel, join: Callable[[int, Tensor], Tensor]
-    ) -> dict[str, Any]:
+    def buffers_to_save(self) -> dict[int, Tensor]:
+        """By their ids, those that the batch under way has changed, as it will be taken again."""
+        is_midway = bool(self.gradients.terms)
+        return self.buffers.at_last_step() | self._norms.at_last_step() if is_midway else {}
+
+    def restore_buffers(self, outside_state_dict: dict[str, Tensor]) -> None:
+        """For when all ranks have given the buffers new values."""
+        self.buffers.restore(outside_state_dict)
+        self._norms.refresh()
+
+    def state_dict(self, join: Callable[[int, Tensor], Tensor]) -> dict[str, Any]:
         """`join` makes a parameter's full tensor from the team's."""
-        with everyone.together():
+        with self._everyone.together():
             self.check_intact()
             state = self.module.state_dict(keep_vars=True)
         wholes = enumerate(self.placement.read_all())
         copies = {id(self.parameters[index]): join(index, values) for index, values in wholes}
         others = [k for k, v in state.items() if isinstance(v, Tensor) and id(v) not in copies]
-        values = copy_from_rank_zero(everyone, [state[name] for name in others])
+        values = copy_from_rank_zero(self._everyone, [state[name] for name in others])
         state.update({name: copies[id(v)] for name, v in state.items() if id(v) in copies})
         state.update(zip(others, values, strict=True))
         return state
@@ -105,25 +156,32 @@ class ShardedModel:
     @contextmanager
     def gathered(self, writable: bool) -> Iterator[None]:
         name = f"gathered(writable={writable})"
+        everyone = self._everyone
         pass_meeting()
-        with self._channel.call(name), self._channel.together():
+        with everyone.call(name), everyone.together():
             self.check_intact()
         self.is_gathered = True
+        # Where it shows masters, layers take the inputs that they always do.
+        hooks = list(cast_layer_inputs(self.module)) if writable and self._mastered else []
         try:
             with self.placement.gathered(writable, f"the end of {name}"):
                 yield
         finally:
             self.is_gathered = False
             self.gradients.attach()
-        with self._channel.call(f"the end of {name}"):
-            with self._channel.together():
+            for hook in hooks:
+                hook.remove()
+        with everyone.call(f"the end of {name}"):
+            with everyone.together():
                 # A model that was taken apart, as by merging LoRA, has left the engine for good.
                 if self._has_same_parameters():
                     self.check_intact()
-            if writable and all(self._channel.gather(self._has_same_parameters())):
-                share_buffers(self.module, self._device, self._channel)
+            if writable and all(everyone.gather(self._has_same_parameters())):
+                share_buffers(self.module, self._device, everyone)
+                self._norms.refresh()
 
     def close(self) -> None:
+        self._norms.close()
         for hook in self._hooks:
             hook.remove()
         self.gradients.close()
@@ -158,13 +216,14 @@ class ShardedModel:
             placement = (
                 SharedPlacement(channel, layout, self.parameters, source, setting.ordered)
                 if setting.is_shared
-                else PartitionedPlacement(channel, plan, model, source)
+                else PartitionedPlacement(channel, plan, model, self.parameters, source)
             )
             undo.pop_all()
         return placement, store
 
     def _has_same_parameters(self) -> bool:
-        return list(map(id, self.module.parameters())) == list(map(id, self.parameters))
+        own = [id(p) for p, s in zip(self.parameters, self.specs, strict=True) if not s.is_outside]
+        return list(map(id, self.module.parameters())) == own
 
 
 def examine(
@@ -172,7 +231,7 @@ def examine(
 ) -> list[Spec]:
     """Checks whatever can be checked before the model changes. All ranks call it."""
     with channel.together():
-        _refuse_claimed(model)
+        _refuse_claimed(name_parameters(model, rules))
         specs = survey(model, rules, config.precision)
         check_offload(setting.offload, model, specs)
     channel.require_same(
@@ -181,10 +240,11 @@ def examine(
     return specs
 
 
-def is_claimed(model: nn.Module) -> bool:
-    if not _claimed.isdisjoint(map(id, model.parameters())):
+def is_claimed(parameters: Iterable[nn.Parameter]) -> bool:
+    identities = list(map(id, parameters))
+    if not _claimed.isdisjoint(identities):
         gc.collect()  # The other engine may be garbage already.
-    return not _claimed.isdisjoint(map(id, model.parameters()))
+    return not _claimed.isdisjoint(identities)
 
 
 def take_back(model: nn.Module) -> None:
@@ -193,6 +253,8 @@ def take_back(model: nn.Module) -> None:
         gc.collect()  # That engine may be garbage already.
     for parameter in model.parameters():
         if isinstance(parameter, Released) and id(parameter) not in _claimed:
+            if isinstance(parameter._keeper, Torn):
+                parameter._keeper.refuse()
             assert isinstance(parameter._keeper, ShardedWeights)
             parameter._keeper.make_whole()
 
@@ -207,8 +269,8 @@ def _open_store(plan: Plan) -> Store:
     return DiskStore(plan.offload.folder, size)
 
 
-def _refuse_claimed(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters() if is_claimed(model) else ():
+def _refuse_claimed(names: dict[nn.Parameter, list[str]]) -> None:
+    for parameter, (name, *_) in names.items() if is_claimed(names) else ():
         if id(parameter) in _claimed:
             raise ConfigError(
                 f"Parameter {name!r} belongs to another Engine. Call close() on that one first, "

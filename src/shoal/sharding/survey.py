@@ -2,14 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import nn
 
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, describe_names
 from shoal.optim.rule import NATIVE_DTYPES, Cut, Group, Rule
-from shoal.sharding.layout import Role, Spec
+from shoal.sharding.layout import OUTSIDE, Role, Spec
 from shoal.sharding.precision import choose_dtypes
 from shoal.sharding.slicing import Slicing
 from shoal.sharding.tensors import is_dense
@@ -18,23 +18,31 @@ REST = ""  # The name of the unit that holds what is in no block.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def survey(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec]:
-    """A spec for each of `model.parameters()`, in that order. Refuses what cannot be sharded."""
+def name_parameters(model: nn.Module, rules: Sequence[Rule]) -> dict[nn.Parameter, list[str]]:
+    """The model's, in its order, and then what the optimizers hold besides."""
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
+    outside = dict.fromkeys(p for rule in rules for _, p in rule.held() if p not in names)
+    return names | {tensor: [f"{OUTSIDE}{number}"] for number, tensor in enumerate(outside)}
+
+
+def survey(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec]:
+    """A spec for each of `name_parameters`, in that order. Refuses what cannot be sharded."""
+    names = name_parameters(model, rules)
     for parameter, (name, *_) in names.items():
         _check_parameter(name, parameter)
     _check_overlaps(names)
     _check_modules(model)
     holders = _find_holders(rules, names)
+    _refuse_outdated(names, holders)
     dtypes = choose_dtypes(model, precision)
     blocks = set(find_blocks(model))
 
     specs = []
     for parameter, aliases in names.items():
         units = {_unit_of(name, blocks) for name in aliases}
-        shape, dtype = tuple(parameter.shape), dtypes[parameter]
+        shape, dtype = tuple(parameter.shape), dtypes.get(parameter, parameter.dtype)
         role, cut, state_arrays = Role.FIXED, Cut.ANYWHERE, 0
         if parameter in holders and dtype in NATIVE_DTYPES:
             rule, group = holders[parameter]
@@ -91,13 +99,6 @@ def _find_holders(
     holders = {}
     for rule in rules:
         for group, parameter in rule.held():
-            if parameter not in names:
-                raise ConfigError(
-                    f"The {type(rule.optimizer).__name__} holds a tensor of shape "
-                    f"{tuple(parameter.shape)} that is not a parameter of the model. Make the "
-                    "optimizer after the last change to the model, and put everything that it "
-                    "trains in the one module that the Engine gets."
-                )
             if parameter in holders:
                 raise ConfigError(
                     f"Parameter {names[parameter][0]!r} is in the optimizers twice, so it would "
@@ -105,6 +106,18 @@ def _find_holders(
                 )
             holders[parameter] = (rule, group)
     return holders
+
+
+def _refuse_outdated(names: dict[nn.Parameter, list[str]], held: Container[nn.Parameter]) -> None:
+    """Both at once are the sign of a layer that was replaced after the optimizer was made."""
+    outside = [tensor for tensor, (name, *_) in names.items() if name.startswith(OUTSIDE)]
+    unheld = [name for p, (name, *_) in names.items() if p.requires_grad and p not in held]
+    if outside and unheld:
+        raise ConfigError(
+            f"The optimizer holds a tensor of shape {tuple(outside[0].shape)} that is not a "
+            f"parameter of the model, and lacks the model's {describe_names(unheld)}. Make the "
+            "optimizer after the last change to the model, and freeze what it is not to train."
+        )
 
 
 def _check_parameter(name: str, parameter: nn.Parameter) -> None:

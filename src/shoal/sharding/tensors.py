@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+import xxhash
 from torch import Tensor, nn
+
+_FOLD, _FOLDED_FROM = 4096, 1 << 20  # Bytes.
 
 
 @contextmanager
@@ -58,6 +61,20 @@ def have_same_bits(first: Tensor, second: Tensor) -> bool:
 def checksum(blocks: Tensor) -> Tensor:
     """Of flat, whole blocks. It stays on the device, so taking it does not wait for a GPU."""
     return (blocks.view(torch.int64) if len(blocks) else blocks.long()).sum()
+
+
+def digest(tensor: Tensor) -> str:
+    """Of any tensor. A large one is folded first, so that little leaves its device."""
+    values = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+    data = values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+    state = xxhash.xxh3_64(str(tensor.shape).encode())
+    if len(data) > _FOLDED_FROM and not data.storage_offset() % 8:
+        folded = len(data) // _FOLD * _FOLD
+        rows = data[:folded].view(torch.int64).view(-1, _FOLD // 8)
+        state.update(torch.cat([rows.sum(0), rows.sum(1)]).cpu().numpy().tobytes())
+        data = data[folded:]
+    state.update(data.cpu().numpy().tobytes())
+    return state.hexdigest()
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -41,6 +41,11 @@ class Turns:
         self.restart()
         _followers.add(self)
 
+    @property
+    def number(self) -> int:
+        """How many of this rank's turns come before the current one."""
+        return self._turn // self._ranks
+
     def restart(self) -> None:
         """For a new step."""
         self._turn = self._rank

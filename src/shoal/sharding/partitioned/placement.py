@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -32,9 +32,15 @@ from shoal.sharding.visits import Visitor, Visits
 
 
 class PartitionedPlacement(Placement):
-    def __init__(self, channel: Channel, plan: Plan, model: nn.Module, source: Source) -> None:
-        self._channel, self._plan = channel, plan
-        self._parameters = parameters = list(model.parameters())
+    def __init__(
+        self,
+        channel: Channel,
+        plan: Plan,
+        model: nn.Module,
+        parameters: Sequence[nn.Parameter],
+        source: Source,
+    ) -> None:
+        self._channel, self._plan, self._parameters = channel, plan, parameters
         self._coordinator = coordinator = find_coordinator(channel)
         coordinator.peers.connect(plan.device, channel)
         self._engine = coordinator.admit(max((len(b.slots) for b in plan.buckets), default=0))
@@ -152,6 +158,8 @@ class PartitionedPlacement(Placement):
     @contextmanager
     def gathered(self, writable: bool, call: str) -> Iterator[None]:
         with self._weights.gathered(writable):
+            if writable:
+                self._show_masters()
             yield
             if writable:
                 with self._channel.call(call):
@@ -188,6 +196,14 @@ class PartitionedPlacement(Placement):
         _native.release_freed_memory()
         with self._guard():
             self._shards.fill(source, self._weights.adopt)
+
+    def _show_masters(self) -> None:
+        with self._guard():
+            for number, bucket in enumerate(self._plan.buckets):
+                if self._shards.has_masters(number):
+                    whole = self._shards.read(number).to(self._plan.device, copy=True)
+                    for slot in bucket.slots:
+                        self._parameters[slot.index].data = slot.alone(whole)
 
     def _cut_out(self, index: int) -> Shard | None:
         number, _, slot = self._plan.places[index]

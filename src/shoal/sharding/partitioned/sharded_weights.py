@@ -18,7 +18,7 @@ from shoal.sharding.partitioned.coordinator import Coordinator, Doing, in_backwa
 from shoal.sharding.partitioned.loans import Edits, Loans, Watched, link
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.unit_cache import Gathered, UnitCache
-from shoal.sharding.placement import undone_edit
+from shoal.sharding.placement import resized_error, undone_edit
 from shoal.sharding.released import placeholder, released_classes
 from shoal.sharding.tensors import (
     have_same_bits,
@@ -27,13 +27,10 @@ from shoal.sharding.tensors import (
     replace_data,
 )
 
-WATCH_EVERY = 16  # Steps.
-
 
 @dataclass
 class _Bound:
     gathered: Gathered
-    versions: list[int]
     watched: list[Watched]
 
 
@@ -57,11 +54,8 @@ class ShardedWeights:
         self._placeholders = [placeholder(s.shape, s.dtype, plan.device) for s in specs]
         self.generations = [0] * len(specs)
         self._bound: dict[int, _Bound] = {}
-        self._modes_seen: set[tuple[int, bool]] = set()
-        self._restless: set[int] = set()  # Units that write to weights, maybe without a change.
         self._edits = Edits()
         self._loans = Loans(self._edits)
-        self._steps = 0
         self._all_bound = False
         self.on_whole: Callable[[], None] = lambda: None
         coordinator.weights[engine] = cache
@@ -87,11 +81,7 @@ class ShardedWeights:
         if torch.is_grad_enabled():
             self._check_modes(number)
         if number is not None:
-            # Checksums find edits through `.data`. They cost a pass, so units take turns.
-            mode = number, torch.is_grad_enabled()
-            is_due = mode not in self._modes_seen or (self._steps + number) % WATCH_EVERY == 0
-            self._pin(number, watch=is_due or number in self._restless)
-            self._modes_seen.add(mode)
+            self._pin(number, watch=True)  # Only checksums find edits through `.data`.
 
     def leave(self, unit: str, completed: bool) -> None:
         if self._all_bound:
@@ -135,6 +125,8 @@ class ShardedWeights:
                 saved.end()
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
+        if values.shape != parameter.shape:
+            raise resized_error([self.name_of(parameter)])
         if not have_same_bits(values.detach(), parameter.detach()):
             self._edits.known.add(self._indices[id(parameter)])
 
@@ -143,7 +135,6 @@ class ShardedWeights:
     def note_update(self, indices: Iterable[int]) -> None:
         for index in indices:
             self.generations[index] += 1
-        self._steps += 1
         self._loans.outdate()
         self._cache.forget()
 
@@ -212,13 +203,12 @@ class ShardedWeights:
         if unit in self._bound:
             return
         gathered = self._cache.get(unit, in_backward())
-        bound = self._bound[unit] = _Bound(gathered, [], [])
+        bound = self._bound[unit] = _Bound(gathered, [])
         with outside_modes():
             for index in self._members[unit]:
                 parameter, weight = self._parameters[index], self._cache.weight(gathered, index)
                 parameter.__class__ = self._classes[index]._ordinary
                 parameter.data = weight
-                bound.versions.append(parameter._version)
                 saved.note_weight(weight, self, index)
                 if watch:
                     number, _, slot = self._plan.places[index]
@@ -231,15 +221,10 @@ class ShardedWeights:
             return
         for watched in bound.watched:
             self._edits.judge(watched)
-        for index, version in zip(self._members[unit], bound.versions, strict=True):
+        for index in self._members[unit]:
             parameter, weight = self._parameters[index], bound.gathered.weights[index]
-            written = parameter._version != version
-            if written and bound.watched:
-                self._restless.add(unit)
-                written = False
             moved = place_of(parameter) != place_of(weight)
-            replaced = moved and not have_same_bits(parameter, weight)
-            if (written or replaced) and not edits_expected:
+            if moved and not edits_expected and not have_same_bits(parameter, weight):
                 self._edits.known.add(index)
             saved.forget_weight(weight)
             parameter.data = self._placeholders[index]
@@ -263,7 +248,6 @@ class ShardedWeights:
 
     def _report_edits(self) -> None:
         if edited := self._edits.take():
-            self._modes_seen.clear()
             self._loans.outdate()
             self._cache.forget()
             raise undone_edit(self._specs[index].name for index in edited)

@@ -115,21 +115,22 @@ class Shards:
     def keep_edits(self, number: int, values: Sequence[Tensor]) -> None:
         """Takes rank 0's `values` of a bucket's parameters. All ranks call it."""
         bucket, arrays = self._plan.buckets[number], self.arrays[number]
-        edited = self._new(bucket.dtype, bucket.size, False).zero_()
+        precise = self._most_precise(number)
+        edited = self._new(precise.dtype, bucket.size, False).zero_()
         for slot in bucket.slots if self._plan.rank == 0 else ():
             slot.shaped(edited).copy_(values[slot.index].detach())
         self._peers.broadcast(edited).wait()
         updated = self._plan.updated(bucket)
         ours = edited[updated.start : updated.stop]
-        if bucket.has_masters and (master := arrays.master) is not None:
-            # Only the elements that changed, as the masters of the rest hold more bits.
-            there = ours.to(master.device)
-            master.copy_(torch.where(there != master.to(bucket.dtype), there, master))
         if arrays.whole is not None:
             arrays.whole.copy_(edited)
-        for array in (arrays.kept, arrays.weight):
+        for array in (precise, arrays.kept, arrays.weight):
             if array is not None:
                 array.copy_(ours)
+
+    def has_masters(self, number: int) -> bool:
+        """A dormant bucket has none until it thaws."""
+        return self._most_precise(number) is not self.arrays[number].kept
 
     def _most_precise(self, number: int) -> Tensor:
         arrays, has_masters = self.arrays[number], self._plan.buckets[number].has_masters

@@ -21,6 +21,8 @@ from shoal.sharding.shared.weights import SharedWeights
 
 
 class SharedPlacement(Placement):
+    shares_weights = True
+
     def __init__(
         self,
         channel: Channel,

@@ -27,7 +27,7 @@ class PrivateView:
         self.segment.remap(shared=False)
 
     def written(self, arrays: list[Tensor]) -> list[int]:
-        """The positions in `arrays`, which lie in this view, of those with a written page."""
+        """The positions in `arrays` of those that lie in this view and have a written page."""
         pages = -(-self.segment.size // mmap.PAGESIZE)
         try:
             with open("/proc/self/pagemap", "rb") as file:
@@ -46,7 +46,7 @@ class PrivateView:
         return [i for i, array in enumerate(arrays) if copied[self._pages_of(array)].any()]
 
     def _pages_of(self, array: Tensor) -> slice:
-        if not array.nbytes:
-            return slice(0)
         offset = array.data_ptr() - self._start
+        if not array.nbytes or not 0 <= offset < self.segment.size:
+            return slice(0)
         return slice(offset // mmap.PAGESIZE, (offset + array.nbytes - 1) // mmap.PAGESIZE + 1)

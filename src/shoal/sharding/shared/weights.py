@@ -64,6 +64,7 @@ class SharedWeights:
     def editing(self, call: str) -> Iterator[None]:
         """Keeps rank 0's edits, unless the block raises."""
         try:
+            self._show_masters()
             yield
             with self._channel.call(call):
                 with self._channel.together():
@@ -103,17 +104,26 @@ class SharedWeights:
 
     def _open_view(self) -> None:
         self._view = PrivateView(self._arena.segment)
+        self._master_view: PrivateView | None = None
         self._views = [
             self._arena.array(index, self._view.segment).view(spec.shape)
             for index, spec in enumerate(self._layout.specs)
         ]
+
+    def _show_masters(self) -> None:
+        if mastered := [i for i in self._indices if self.masters[i] is not self.weights[i]]:
+            self._master_view = PrivateView(self._master_arena.segment)
+            for index in mastered:
+                master = self._master_arena.array(index, self._master_view.segment)
+                self._views[index] = master.view(self._layout.specs[index].shape)
+            self._bind(mastered)
 
     def _bind(self, indices: Sequence[int]) -> None:
         for index in indices:
             replace_data(self._parameters[index], self._views[index])
 
     def _restore(self) -> None:
-        if self._moved():
+        if self._master_view or self._moved():
             self._open_view()  # The old one stays as it is, for whoever still has tensors in it.
             self._bind(self._indices)
         else:
@@ -125,16 +135,14 @@ class SharedWeights:
         ]
 
     def _touched(self) -> list[int]:
-        return sorted({*self._moved(), *self._view.written(self._views)})
+        views = filter(None, (self._view, self._master_view))
+        return sorted({*self._moved(), *(i for view in views for i in view.written(self._views))})
 
     def _has_shared_values(self, index: int) -> bool:
         shape = self._layout.specs[index].shape
         return have_same_bits(self._parameters[index], self.weights[index].view(shape))
 
     def _keep_edits(self) -> None:
-        """Writes only the elements that changed, as the masters of the rest hold more bits."""
         for index in self._touched():
-            edited, weight = self._parameters[index].detach().flatten(), self.weights[index]
-            if (master := self.masters[index]) is not weight:
-                master.copy_(torch.where(edited != weight, edited, master))
-            weight.copy_(edited)
+            self.masters[index].copy_(self._parameters[index].detach().flatten())
+            self.weights[index].copy_(self.masters[index])

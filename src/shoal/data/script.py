@@ -1,0 +1,99 @@
+"""Where in the user's script a loop over batches begins.
+
+After a load, `for epoch in range(3)` goes through the finished epochs again, and
+`for epoch in range(done, 3)` does not. The engine gets the same calls from both, so only the
+loops' own variables tell them apart.
+"""
+
+import dis
+import inspect
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from numbers import Integral
+from types import CodeType, FrameType
+
+import shoal
+
+Location = list[int | str]
+
+_OURS = os.path.dirname(shoal.__file__) + os.sep
+
+
+class Script:
+    def __init__(self) -> None:
+        """Loops around this point, as over the runs of a sweep, are not part of the run."""
+        self._outset = [(frame.f_code, frame.f_lasti) for frame in _stack()]
+
+    def call_site(self) -> Location:
+        """For each function on the way here, which of its caller's calls to it this is.
+
+        Unlike a line number, that stays the same when the script is edited.
+        """
+        frames = [frame for frame, _ in self._frames()]
+        names = [*(frame.f_code.co_name for frame in frames[1:]), "batches"]
+        counts = (
+            _count_mentions(frame.f_code, frame.f_lasti, name)
+            for frame, name in zip(frames, names, strict=False)
+        )
+        return [f"call {count}" for count in counts if count > 1]
+
+    def counters(self) -> Location:
+        """The variables of the `for` loops around here, and any `epoch` of a `while` loop."""
+        values = []
+        for frame, outset in self._frames():
+            names = dict.fromkeys([*_loop_variables(frame.f_code, frame.f_lasti, outset), "epoch"])
+            variables = frame.f_locals
+            values += [variables.get(name) for name in names]
+            # Before Python 3.13 it is a copy, which would keep alive what the function deletes.
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict):
+                variables.clear()
+        return [
+            int(value) if isinstance(value, Integral) else str(value)
+            for value in values
+            if isinstance(value, Integral | str | os.PathLike)
+        ]
+
+    def _frames(self) -> Iterator[tuple[FrameType, int]]:
+        """Those that have moved on since the outset. The first comes with where it was then."""
+        pairs = itertools.zip_longest(_stack(), self._outset, fillvalue=None)
+        moved = itertools.dropwhile(lambda p: p[0] and (p[0].f_code, p[0].f_lasti) == p[1], pairs)
+        for number, (frame, was) in enumerate(moved):
+            if frame:
+                yield frame, was[1] if was and not number and was[0] is frame.f_code else -1
+
+
+def _stack() -> list[FrameType]:
+    """Outermost first, without Shoal's own."""
+    frames = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        frames += [] if frame.f_code.co_filename.startswith(_OURS) else [frame]
+        frame = frame.f_back
+    return frames[::-1]
+
+
+@lru_cache(maxsize=64)
+def _count_mentions(code: CodeType, here: int, name: str) -> int:
+    loads = ("LOAD_METHOD", "LOAD_ATTR") + ("LOAD_NAME", "LOAD_GLOBAL") * (name != "batches")
+    before = (each for each in dis.get_instructions(code) if each.offset < here)
+    return sum(each.opname in loads and each.argval == name for each in before)
+
+
+@lru_cache(maxsize=64)
+def _loop_variables(code: CodeType, here: int, outset: int) -> list[str]:
+    instructions, names = list(dis.get_instructions(code)), []
+    for number, loop in enumerate(instructions):
+        body = range(loop.offset + 1, loop.argval) if loop.opname == "FOR_ITER" else range(0)
+        if here in body and outset not in body:
+            targets = itertools.takewhile(_is_assignment, instructions[number + 1 :])
+            stores = (each.argval for each in targets if each.opname.startswith("STORE"))
+            # From Python 3.13, one instruction may name two variables.
+            names += [name if isinstance(name, str) else name[0] for name in stores]
+    return names
+
+
+def _is_assignment(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith(("STORE", "UNPACK", "EXTENDED_ARG"))
