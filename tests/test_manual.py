@@ -54,7 +54,7 @@ def test_commands_have_the_options(page):
             assert word in known or not word.startswith("-"), line
 
 
-def test_the_readmes_example_trains_and_resumes(tmp_path):
+def test_the_readmes_example_trains_once_however_often_it_is_run(tmp_path):
     example = blocks(ROOT / "README.md", "python")[0].replace('"run"', repr(str(tmp_path)))
 
     def run(rank):
@@ -62,8 +62,8 @@ def test_the_readmes_example_trains_and_resumes(tmp_path):
         dataset = [{"input_ids": row, "labels": row} for row in torch.randint(20, (32, 8))]
         names = {"model": small_models.llama(), "dataset": dataset}
         exec(example, names)
-        return names["stats"]
+        return names["engine"].step_count, names["engine"].state_dict()
 
     first, second = ranks.run(run, 2)[0], ranks.run(run, 3)[0]
-    assert (first.step, second.step) == (2, 4)
-    assert second.loss < first.loss
+    assert first[0] == second[0] == 2
+    torch.testing.assert_close(second[1], first[1], atol=0, rtol=0)
