@@ -76,7 +76,7 @@ DAMAGES = [
     (MANIFEST, lambda path: os.truncate(path, 999), "has been altered or cut short"),
     (MANIFEST, lambda path: os.truncate(path, 1 << 40), "has more than"),
     (MANIFEST, edit(b'"step":2', b'"step":3'), "has been altered"),
-    (MANIFEST, edit(b'"version":1,', b'"version":2,"new":'), "has format version 2"),
+    (MANIFEST, edit(b'"version":', b'"version":999,"new":'), "has format version 999"),
 ]
 
 

@@ -99,6 +99,7 @@ def test_a_mount_that_cannot_rename_a_folder_saves_and_prunes(tmp_path, placemen
     saves.assert_resumes(tmp_path, weights, 3, size=1)
 
 
+@pytest.mark.slow
 def test_a_rank_that_commits_at_any_point_of_anothers_commit_spoils_no_save(tmp_path):
     """As on two hosts, neither of which sees yet that the other has begun."""
     weights = saves.write(tmp_path / "before", steps=1)
