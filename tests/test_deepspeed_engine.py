@@ -321,6 +321,18 @@ def test_tags_of_any_name_keep_their_counts_and_are_all_verified(tmp_path):
     assert (code, said.count("DAMAGED"), said.count("intact")) == (1, 2, 1)
 
 
+def test_a_missing_tag_is_an_error_even_if_no_save_is_the_latest(tmp_path):
+    def work(rank):
+        engine = start(layers(), **ADAM)
+        with pytest.warns(UserWarning, match="Nothing was loaded"):
+            assert engine.load_checkpoint(tmp_path / "run", "best") == (None, None)
+        engine.save_checkpoint(tmp_path / "run", "best", save_latest=False)
+        with pytest.raises(CheckpointError, match="none with the tag 'bset'"):
+            engine.load_checkpoint(tmp_path / "run", "bset")
+
+    ranks.run(work, 1)
+
+
 def test_frozen_weights_can_be_left_out(tmp_path):
     def work(rank):
         (model := layers())[0].requires_grad_(False)

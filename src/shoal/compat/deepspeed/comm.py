@@ -6,7 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shoal.comm import backend, job
+from shoal.comm import backend, job, stores
+from shoal.comm.hosts import fresh_keys
 from shoal.compat.config.translation import default_timeout
 from shoal.compat.deepspeed._missing import not_offered
 from shoal.errors import ConfigError
@@ -39,7 +40,11 @@ def init_distributed(
             os.environ.setdefault("MASTER_PORT", str(distributed_port))
         if init_method or max(rank, world_size) >= 0:
             limit = timedelta(seconds=seconds_to_wait())
-            dist.init_process_group(backend.NAME, init_method, limit, world_size, rank)
+            store, rank, world_size = stores.rendezvous(
+                seconds_to_wait(), init_method or "env://", rank, world_size
+            )
+            store = fresh_keys(store, "deepspeed", rank, world_size)
+            dist.init_process_group(backend.NAME, None, limit, world_size, rank, store)
     team = job.join(seconds_to_wait())
     facts = {"RANK": team.rank, "WORLD_SIZE": team.size, "LOCAL_RANK": team.host.local_rank}
     for name, value in facts.items():

@@ -87,7 +87,11 @@ class GatheredParameters(ContextDecorator):
             for driver in (drivers := drivers_of(self._parameters)):
                 if self._writes:
                     stack.enter_context(driver.editing())
-                elif not self._is_in_forward:  # A weight is fetched when it is read.
+                elif self._is_in_forward or driver._run.model.is_gathered:
+                    continue
+                elif driver._run.channel.inner:  # Its parameters are slices.
+                    stack.enter_context(driver.engine.gathered())
+                else:  # A weight is fetched when it is read.
                     stack.push(lambda failed, *_, meet=driver.meet: None if failed else meet())
             for parameter in self._parameters:
                 if hasattr(parameter, _MARK) and not any(d.holds(parameter) for d in drivers):

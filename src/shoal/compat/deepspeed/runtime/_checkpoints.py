@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from shoal.checkpoint.commit import sync_folder
-from shoal.checkpoint.finding import as_folder
+from shoal.checkpoint.finding import as_folder, list_every_save
 from shoal.checkpoint.loading import Loaded
 from shoal.checkpoint.matching import Request
 from shoal.checkpoint.model_folder import untied
@@ -22,6 +22,8 @@ from shoal.errors import CheckpointError, describe_names
 def save_tag(
     driver: Driver, root: Folder, tag: str, extra: Any, as_latest: bool, with_frozen: bool
 ) -> None:
+    if as_latest:  # Jobs may share a folder if each keeps to tags of its own.
+        driver.engine._claim(root, "save_checkpoint()")
     driver.save(as_folder(root) / tag, extra, with_frozen)
     if as_latest:
         write = partial(_replace, as_folder(root) / "latest", lambda path: path.write_text(tag))
@@ -30,8 +32,11 @@ def save_tag(
 
 def load_tag(driver: Driver, root: Folder, tag: str | None, request: Request) -> Loaded | None:
     folder = as_folder(root) / (tag or "")
+    if not tag:  # A run that goes on from the latest will save there too.
+        with driver.engine._call("load_checkpoint()"):
+            driver.engine._saver.claim_to_resume(root, request)
     loaded = driver.load(folder, request)
-    if tag and not loaded and (as_folder(root) / "latest").exists():
+    if tag and not loaded and as_folder(root).is_dir() and any(list_every_save(as_folder(root))):
         raise CheckpointError(f"{root} has checkpoints, and none with the tag {tag!r}.")
     if driver.engine.rank == 0 and not loaded:
         warnings.warn(f"Nothing was loaded, as {folder} holds no checkpoint.", stacklevel=3)
