@@ -1,5 +1,6 @@
 """The Trainer and the Accelerator, against the stock ones in one process."""
 
+import gc
 import json
 import os
 import warnings
@@ -17,6 +18,7 @@ from torch import nn
 
 import shoal
 from shoal.compat import hf
+from shoal.compat.hf import _accelerator, _arguments
 
 BATCH = 6
 AUTO = {
@@ -34,14 +36,15 @@ AUTO = {
 }
 
 
-def run(function, size):
+def run(function, size, limit=60):
     def as_launched(rank):
+        gc.freeze()  # Each train() collects garbage, which is slow with all of Transformers loaded.
         warnings.simplefilter("ignore")
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return function(rank)
 
-    return ranks.run(as_launched, size)
+    return ranks.run(as_launched, size, limit)
 
 
 def samples(count):
@@ -53,9 +56,11 @@ def samples(count):
     return [{"input_ids": r, "labels": t} for r, t in zip(rows, targets, strict=True)]
 
 
-def make_trainer(package, folder, lora=False, kind="", trainer=None, **options):
+def make_trainer(
+    package, folder, lora=False, kind="", trainer=None, build=small_models.llama, **options
+):
     torch.manual_seed(0)
-    model = small_models.with_lora(small_models.llama()) if lora else small_models.llama()
+    model = small_models.with_lora(build()) if lora else build()
     usual = {"learning_rate": 0.01, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_steps": 7}
     usual |= {"max_grad_norm": 0.5, "warmup_steps": 2, "logging_steps": 1, "save_steps": 4}
     usual["gradient_accumulation_steps"] = BATCH // int(os.environ["WORLD_SIZE"])
@@ -212,3 +217,140 @@ def test_a_callback_on_one_rank_a_second_run_with_other_arguments_and_a_merge(tm
         return rates, type(trainer.model.merge_and_unload()).__name__
 
     assert run(work, 2)[1] == ([[0.5], [0.25]], "LlamaForCausalLM")
+
+
+@pytest.mark.parametrize("kind", ["Accelerator", "Trainer"])
+def test_the_tasks_of_srun_are_ranks_on_a_host_with_a_gpu(tmp_path, kind):
+    class Scale(nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).mean()}
+
+    def work(rank):
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+            del os.environ[name]
+        os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), SLURM_STEP_NUM_TASKS="2")
+        with pytest.raises(shoal.ConfigError, match="The job has 2 ranks, and Accelerate sees 1"):
+            hf.Trainer(Scale(1, 1), transformers.TrainingArguments(tmp_path))
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        _accelerator.has_gpu = _arguments.has_gpu = lambda: True
+        # The CPU and Gloo stand for the GPU and NCCL that Accelerate would find.
+        accelerate.state.get_torch_accelerator_backend = lambda: ("cpu", None)
+        accelerate.state.get_distributed_backend = lambda _: "gloo"
+        nn.init.zeros_((model := Scale(1, 1, bias=False)).weight)
+        rows = [{"x": torch.tensor([value])} for value in (1.0, 2.0, 3.0, 4.0)]
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        if kind == "Trainer":
+            options = {"per_device_train_batch_size": 2, "max_steps": 1, "max_grad_norm": 0}
+            args = hf.TrainingArguments(tmp_path, save_strategy="no", **options)
+            trainer = hf.Trainer(model, args, train_dataset=rows, optimizers=(optimizer, None))
+            trainer.train()
+            return -trainer.accelerator.get_state_dict(model)["weight"].item(), args.should_save
+        accelerator, loader = hf.Accelerator(), torch.utils.data.DataLoader(rows, 2)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        accelerator.backward(model(**next(iter(loader)))["loss"])
+        optimizer.step()
+        return -accelerator.get_state_dict(model)["weight"].item(), accelerator.is_main_process
+
+    assert run(work, 2) == [(2.5, True), (2.5, False)]
+
+
+def test_an_edit_of_a_gradient_before_the_step_is_refused(tmp_path, placement):
+    edits = [
+        lambda weight: weight.grad[:3].zero_(),
+        lambda weight: weight.grad.data.mul_(0),
+        lambda weight: setattr(weight, "grad", None),
+        lambda weight: setattr(weight, "grad", torch.zeros_like(weight)),
+    ]
+
+    class Editing(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            if model.lm_head.weight.grad is not None:
+                self.edit(model.lm_head.weight)
+
+    def work(rank):
+        options = {"max_steps": 1, "warmup_steps": 0, "save_strategy": "no"}
+        trainer = make_trainer(hf, tmp_path, trainer={"callbacks": [hook := Editing()]}, **options)
+        before = {name: value.clone() for name, value in trainer.model.state_dict().items()}
+        for hook.edit in edits:
+            with pytest.raises(shoal.ShoalError, match=r"`\.grad`.*register_hook"):
+                trainer.train()
+            trainer.model.zero_grad()
+        hook.edit = lambda _: trainer.model.zero_grad()  # That skips the update, as in torch.
+        trainer.train()
+        trainer.release_model()
+        toys.assert_same_tensors(trainer.model.state_dict(), before)
+
+    run(work, 2)
+
+
+@pytest.mark.slow
+def test_a_resume_that_would_not_be_exact_fails(tmp_path):
+    def work(rank):
+        def save(package, name, **options):
+            make_trainer(package, tmp_path / name, max_steps=2, save_steps=2, **options).train()
+            return str(tmp_path / name / "checkpoint-2")
+
+        ours, stock = save(hf, "ours"), save(transformers, "stock")
+        with pytest.raises(RuntimeError, match=r"Resume with shoal\.compat\.hf\.Trainer"):
+            make_trainer(transformers, tmp_path).train(ours)
+        assert make_trainer(hf, tmp_path, max_steps=2).train(ours).global_step == 2  # It had ended.
+        with pytest.raises(shoal.CheckpointError, match="has no optimizer state"):
+            make_trainer(hf, tmp_path).train(save(hf, "weights", save_only_model=True))
+        for checkpoint in (ours, stock):
+            halved = {"gradient_accumulation_steps": BATCH // 2, "max_steps": 3}
+            with pytest.raises(shoal.CheckpointError, match="repeated or skipped"):
+                make_trainer(hf, tmp_path, **halved).train(checkpoint)
+            trainer = make_trainer(hf, tmp_path, ignore_data_skip=True, **halved)
+            assert trainer.train(checkpoint).global_step == 3
+
+    run(work, 1)
+
+
+@pytest.mark.slow
+def test_a_subclass_that_makes_its_own_optimizer_resumes_and_gets_the_schedule(tmp_path):
+    class Own(hf.Trainer):
+        def create_optimizer(self):
+            return transformers.Trainer.create_optimizer(self)
+
+    def work(rank):
+        hf.OwnTrainer, hf.OwnTrainingArguments = Own, hf.TrainingArguments
+        (stock := make_trainer(transformers, tmp_path / "stock")).train()
+        trainer = make_trainer(hf, tmp_path, kind="Own")
+        trainer.train(str(tmp_path / "stock/checkpoint-4"))
+        assert_alike(trainer.accelerator.get_state_dict(trainer.model), stock.model.state_dict())
+        trainer.train(str(tmp_path / "stock/checkpoint-4"))  # Now it has an engine.
+        assert_alike(trainer.accelerator.get_state_dict(trainer.model), stock.model.state_dict())
+        config = {"scheduler": AUTO["scheduler"]}
+        (trainer := make_trainer(hf, tmp_path, kind="Own", deepspeed=config, max_steps=1)).train()
+        assert trainer.lr_scheduler.max_lrs == [0.01, 0.01]
+
+    run(work, 1)
+
+
+@pytest.mark.slow
+def test_experts_that_save_pretrained_renames_are_resumed_from_a_stock_checkpoint(tmp_path):
+    def work(rank):
+        stock, ours = (
+            make_trainer(package, tmp_path / package.__name__, build=small_models.mixtral)
+            for package in (transformers, hf)
+        )
+        stock.train()
+        ours.train(str(tmp_path / "transformers/checkpoint-4"))
+        assert_alike(ours.accelerator.get_state_dict(ours.model), stock.model.state_dict())
+
+    run(work, 1)
+
+
+def test_the_accelerator_refuses_what_it_would_get_wrong():
+    def work(rank):
+        for section in ("optimizer", "scheduler"):
+            with pytest.raises(shoal.ConfigError, match=f"{section} would have no effect"):
+                start(hf, 1, shoal_config={section: AUTO[section]})
+        accelerator, model, optimizer, *_ = start(hf, 1)
+        with pytest.raises(shoal.ShoalError, match="save_state"):
+            optimizer.state_dict()
+        other = accelerator.prepare(nn.Linear(40, 1))
+        with pytest.raises(shoal.ShoalError, match="A Linear got gradients"):
+            accelerator.backward(other(model(torch.ones(40))).sum())
+
+    run(work, 2)

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +19,12 @@ from torch import Tensor, nn
 
 from shoal.checkpoint.matching import Request
 from shoal.comm import job
-from shoal.compat.config import translation
+from shoal.compat.config import building, translation
 from shoal.compat.config.batch import resolve_batch
 from shoal.compat.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.config.settings import Settings
-from shoal.compat.driver import Driver, drivers_of, run_backward
+from shoal.compat.driver import drivers_of, run_backward
+from shoal.compat.hf._driver import OptimizerDriver
 from shoal.compat.hf._optimizer import EngineOptimizer
 from shoal.compat.hf._stand_ins import build_optimizer, build_scheduler
 from shoal.config import Config
@@ -32,9 +33,19 @@ from shoal.optim.loss_scale import ScaleRules
 from shoal.stack.schedulers import find_task
 
 
-def join_on_cpu(timeout: float) -> None:
-    """Before Accelerate does, so that its own collectives use Shoal's backend too."""
-    if "WORLD_SIZE" in os.environ or find_task():
+def has_gpu() -> bool:
+    """As Accelerate judges it."""
+    return torch.cuda.is_available()
+
+
+def join_job(on_cpu: bool, timeout: float) -> None:
+    """Before Accelerate does, unless a launcher has prepared all that it needs for GPUs.
+
+    It knows nothing of Slurm, would serve a store with no secret, and on the CPU would use Gloo.
+    """
+    is_launched = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    is_prepared = not on_cpu and is_launched and {"WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
+    if ("WORLD_SIZE" in os.environ or find_task()) and not is_prepared:
         team = job.join(timeout)
         os.environ.setdefault("LOCAL_RANK", str(team.host.local_rank))
 
@@ -45,13 +56,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     gradient_accumulation_steps: int
     scaler: Any
     _counted_as_one = 1  # Ranks, for a loader that is being prepared.
+    # The Trainer sets these two.
+    weigh: Callable[[Tensor], float] | None = None  # What a loss is worth.
+    unpadded: Any = None  # The loader in use, if its last batch may be short on some ranks.
 
     def __init__(self, *args: Any, shoal_config: Any = None, **options: Any) -> None:
         if plugin := options.pop("deepspeed_plugin", None):
             shoal_config = shoal_config or plugin.deepspeed_config
-        if len(args) < 5 and (options.get("cpu") or not translation.has_gpu()):
+        on_cpu = args[4] if len(args) > 4 else options.get("cpu") or not has_gpu()
+        if on_cpu and len(args) <= 4:
             options["cpu"] = True
-            join_on_cpu(getattr(shoal_config, "timeout", translation.default_timeout()))
+        join_job(on_cpu, getattr(shoal_config, "timeout", translation.default_timeout()))
         super().__init__(*args, **options)
         self.take_over(shoal_config, translation.default_timeout())
         if settings := self.settings:
@@ -68,7 +83,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         is_native = isinstance(config, Config | None)
         self._source = None if is_native else config
         self._config = (config or Config(timeout=timeout)) if is_native else None
-        self._timeout, self._is_preparing, self._has_warned = timeout, False, False
+        self._timeout, self._is_preparing = timeout, False
         self._scales_losses, self.scaler = self.scaler is not None, None
         self.read_settings()
         if (self.settings or self._config).precision != "auto":  # type: ignore[union-attr]
@@ -98,8 +113,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return int(super().process_index // self._counted_as_one)
 
     @property
-    def drivers(self) -> list[Driver]:
+    def drivers(self) -> list[OptimizerDriver]:
         return [optimizer.driver for optimizer in self._optimizers if optimizer.driver]
+
+    @property
+    def is_at_short_batch(self) -> bool:
+        return bool(getattr(self.unpadded, "end_of_dataloader", False))
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         sizes = [each.batch_size for each in args if getattr(each, "batch_size", None)]
@@ -152,16 +171,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "backward() needs each optimizer and its model to go through prepare()."
             )
         weight = 1 / (self.gradient_accumulation_steps * self.num_processes // self.partners)
-        run_backward(loss, self.drivers, weight, retain_graph)
-        if not self._has_warned and self.num_processes > 1:
-            self._has_warned = True
-            if any(
-                p.grad is not None for model in self._plain_models() for p in model.parameters()
-            ):
-                warnings.warn(
-                    "A model got gradients, and its optimizer has not been through prepare(), so "
-                    "they are not summed over the ranks. Prepare that too, or freeze the model.",
-                    stacklevel=2,
+        run_backward(loss, self.drivers, self.weigh(loss) if self.weigh else weight, retain_graph)
+        is_scaled = self.weigh or weight != 1 or any(d.loss_scale.value != 1 for d in self.drivers)
+        for model in self._plain_models() if is_scaled else ():
+            if any(parameter.grad is not None for parameter in model.parameters()):
+                raise ShoalError(
+                    f"A {type(model).__name__} got gradients, and its optimizer has not been "
+                    "through prepare(), so they are not averaged over the batch. Prepare that "
+                    "too, or freeze the model with requires_grad_(False)."
                 )
 
     def clip_grad_norm_(
@@ -196,12 +213,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def gather(self, tensor: Any) -> Any:
         self.meet()
-        gathered = super().gather(tensor)
+        gather, is_uneven = super().gather, self.is_at_short_batch
+        if self.partners == 1 and not is_uneven:
+            return gather(tensor)
 
-        def once_for_each_replica(rows: Tensor) -> Any:
-            return rows.unflatten(0, (self.num_processes, -1))[:: self.partners].flatten(0, 1)
+        def once_for_each_replica(rows: Tensor) -> Tensor:
+            rows = torch.atleast_1d(rows)
+            counts = [len(rows)] * self.num_processes
+            if is_uneven:
+                counts = gather(torch.tensor(counts[:1], device=rows.device)).tolist()
+                rows = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+            parts = zip(gather(rows).tensor_split(self.num_processes), counts, strict=True)
+            return torch.cat([part[:count] for part, count in parts][:: self.partners])
 
-        return recursively_apply(once_for_each_replica, gathered) if self.partners > 1 else gathered
+        return recursively_apply(once_for_each_replica, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         self.meet()
@@ -251,7 +276,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             return super().load_state(*args, **options)
 
     @contextmanager
-    def _without_engines(self) -> Iterator[list[Driver]]:
+    def _without_engines(self) -> Iterator[list[OptimizerDriver]]:
         """Hides from Accelerate what the engines save for themselves."""
         self.meet()
         drivers, before = self.drivers, (self._models, self._optimizers)  # type: ignore[has-type]
@@ -289,15 +314,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     f'{settings.origin}: gradient_allreduce_op "sum" and torch_autocast work only '
                     "with initialize(). For autocast, use mixed_precision and no DeepSpeed config."
                 )
-            for section in {"optimizer", "scheduler"} - settings.built:
-                settings.drop(section, f"the {section} is the script's business")
+            for section, dummy in (("optimizer", DummyOptim), ("scheduler", DummyScheduler)):
+                if building.has(settings, section) and section not in settings.built:
+                    raise settings.error(
+                        section,
+                        f"would have no effect. Remove it, or let it replace the script's own: "
+                        f"give the Trainer none, or prepare() a {dummy.__name__} with the model.",
+                    )
             if self.is_main_process and not self.drivers:
                 settings.report()
         else:
             assert self._config
             config, rules = self._config, ScaleRules()
         config = config if on_gpu else replace(config, device="cpu")
-        optimizer.driver = Driver(model, optimizer.optimizer, config)
+        optimizer.driver = OptimizerDriver(model, optimizer.optimizer, config)
         optimizer.driver.scale_losses(rules, self._scales_losses)
         is_open = settings and settings.is_auto("gradient_clipping")
         optimizer.usual_limit = None if is_open else config.clip_norm
@@ -336,11 +366,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "the arguments and the launcher's config, and give a DeepSpeed config to "
                 "shoal.compat.hf.TrainingArguments(deepspeed=...), or as shoal_config=."
             )
-        ranks = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
-        if int(ranks) != self.num_processes:
+        ranks = int(os.environ.get("WORLD_SIZE") or (task.size if (task := find_task()) else 1))
+        ranks = dist.get_world_size() if dist.is_initialized() else ranks
+        if ranks != self.num_processes:
             raise ConfigError(
-                f"The job has {ranks} ranks, and Accelerate sees {self.num_processes}. On the CPU, "
-                "use shoal.compat.hf.TrainingArguments, or pass use_cpu=True."
+                f"The job has {ranks} ranks, and Accelerate sees {self.num_processes}. Use "
+                "shoal.compat.hf.TrainingArguments. With other arguments, start the script with "
+                "`shoal run`, and on the CPU pass use_cpu=True."
             )
 
     def _make_dummies(self, args: tuple[Any, ...]) -> list[Any]:

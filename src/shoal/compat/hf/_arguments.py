@@ -1,12 +1,11 @@
-"""`TrainingArguments` that take `deepspeed=` without DeepSpeed, and find the ranks on a CPU."""
+"""`TrainingArguments` that take `deepspeed=` without DeepSpeed, and find the job's ranks."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
 
-from shoal.compat.config.translation import has_gpu
-from shoal.compat.hf._accelerator import join_on_cpu
+from shoal.compat.hf._accelerator import has_gpu, join_job
 
 
 class _Arguments:
@@ -16,8 +15,7 @@ class _Arguments:
 
     def __post_init__(self) -> None:
         self.use_cpu = self.use_cpu or not has_gpu()
-        if self.use_cpu:
-            join_on_cpu(self.ddp_timeout)
+        join_job(self.use_cpu, self.ddp_timeout)
         config, self.deepspeed = self.deepspeed, None
         super().__post_init__()  # type: ignore[misc]
         self.deepspeed = config

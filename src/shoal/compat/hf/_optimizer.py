@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
-from shoal.compat.driver import Driver, local_optimizer_state
+from shoal.compat.hf._driver import OptimizerDriver
 from shoal.errors import ShoalError
 
 
@@ -14,7 +14,7 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer, device_placement=False)
-        self.driver: Driver | None = None
+        self.driver: OptimizerDriver | None = None
         self.usual_limit: float | None = None
         self.limit: float | None = None  # For the coming step alone.
 
@@ -31,4 +31,16 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             self.limit = None
 
     def state_dict(self) -> Any:
-        return local_optimizer_state(self.driver) if self.driver else super().state_dict()
+        self._require_unsharded()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self._require_unsharded()
+        super().load_state_dict(state_dict)
+
+    def _require_unsharded(self) -> None:
+        if self.driver:
+            raise ShoalError(
+                "This optimizer's state is spread over the ranks. Use the accelerator's "
+                "save_state() and load_state(), or load a whole state dict before prepare()."
+            )

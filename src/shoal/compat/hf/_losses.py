@@ -1,0 +1,156 @@
+"""Makes a Trainer's step that of one process on the whole batch, whatever its loss is a mean of.
+
+Transformers divides by the labels of the whole batch only in models that take that count, and
+multiplies by the ranks in all. Here the model and any subclass see each micro-batch as if it were
+the whole batch. Its loss is then weighted by its own divisor, and the step by the sum of those.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.trainer_pt_utils import find_batch_size
+
+from shoal.comm.values import exact_sum
+from shoal.compat.hf._base import MixinBase
+from shoal.compat.hf._last_batch import stop_padding, without_repeats
+from shoal.errors import ShoalError
+from shoal.sharding.loss_terms import Reduction, find_terms
+from shoal.sharding.turns import MicroBatch
+from shoal.sharding.weighting import Weight, find_divisor, infer_weight
+
+
+class LossMixin(MixinBase):
+    compute_loss_func: Any
+    loss_is_scaled_for_ga: bool | None
+    training_step: Callable[..., Tensor]
+
+    def _inner_training_loop(self, *args: Any, **options: Any) -> Any:
+        if self._scales_itself():
+            return self._stock._inner_training_loop(*args, **options)
+        # On the instance, it comes before a subclass's as well.
+        step = partial(self._take_weighted_step, self.training_step, [])
+        with _replaced(self, training_step=step):
+            return self._stock._inner_training_loop(*args, **options)
+
+    def _run_epoch(self, *args: Any, train_dataloader: Any, **options: Any) -> Any:
+        with self._reading(train_dataloader):
+            return self._stock._run_epoch(*args, train_dataloader=train_dataloader, **options)
+
+    def get_resumed_dataloader(self, *args: Any, **options: Any) -> Any:
+        loader = self._stock.get_resumed_dataloader(*args, **options)
+        if self.accelerator.unpadded is not None:
+            self.accelerator.unpadded = loader
+        return loader
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
+        across = self.args.average_tokens_across_devices and self._scales_itself()
+        with self._reading(dataloader), _replaced(self.args, average_tokens_across_devices=across):
+            return self._stock.evaluation_loop(dataloader, *args, **options)
+
+    def _get_num_items_in_batch(self, *args: Any, **options: Any) -> Any:
+        count = self._stock._get_num_items_in_batch(*args, **options)
+        # It has been divided by the ranks of a replica, of which `gather` counts only one.
+        return count if count is None else count * self.accelerator.partners
+
+    def _take_weighted_step(
+        self,
+        training_step: Callable[..., Tensor],
+        earlier: list[tuple[Weight, float]],
+        model: Any,
+        inputs: Any,
+        num_items_in_batch: Any = None,
+    ) -> Tensor:
+        """Returns the whole step's loss with its last micro-batch, and 0 with the others."""
+        accelerator, counted = self.accelerator, inputs
+        if accelerator.sync_gradients and accelerator.is_at_short_batch:
+            counted = without_repeats(accelerator.unpadded, inputs)
+        inputs = inputs if counted is None else counted
+        weight = Weight(0.0) if counted is None else None
+        if weight is None and self.loss_is_scaled_for_ga is False:
+            weight = Weight(_count_samples(inputs))
+
+        def weigh(loss: Tensor) -> float:
+            nonlocal weight  # Further backward calls on a micro-batch share that of its first.
+            weight = weight or _infer_weight(loss, inputs, labels)
+            return weight.value
+
+        with (
+            _replaced(
+                self.args, gradient_accumulation_steps=1, average_tokens_across_devices=False
+            ),
+            _replaced(self, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
+            _replaced(accelerator, weigh=weigh),
+        ):
+            labels = self._get_num_items_in_batch([inputs], self.args.device)
+            # A model knows best which of its labels count, but a script may rely on the number.
+            is_custom = self.compute_loss_func or self._overrides("compute_loss", "training_step")
+            loss = training_step(model, inputs, labels if is_custom else None)
+        earlier += [(weight, loss.item())] if weight else []
+        whole = self._divide_step(earlier) if accelerator.sync_gradients else 0.0
+        return torch.tensor(whole, device=self.args.device)
+
+    def _divide_step(self, own: list[tuple[Weight, float]]) -> float:
+        """Empties `own`, which has the weight and loss of each micro-batch. Returns the loss."""
+        drivers = self.accelerator.drivers
+        terms = [(Weight(*weight), loss) for weight, loss in drivers[0].of_all_replicas(own)]
+        own.clear()
+        try:
+            divisor = find_divisor([weight for weight, _ in terms])
+        except ShoalError as error:
+            raise ShoalError(
+                "The micro-batches' losses cannot be combined into the whole batch's, as their "
+                "terms are over different or unknown counts. To average them by their samples, set "
+                "trainer.loss_is_scaled_for_ga = False before train()."
+            ) from error
+        for driver in drivers:
+            driver.divisor = divisor
+        return exact_sum(weight.value * loss for weight, loss in terms if weight.value) / divisor
+
+    @contextmanager
+    def _reading(self, loader: Any) -> Iterator[None]:
+        if unpadded := not self._scales_itself():
+            stop_padding(loader)
+        with _replaced(self.accelerator, unpadded=loader if unpadded else None):
+            yield
+
+    def _scales_itself(self) -> bool:
+        """Whether a subclass takes the loss over the whole batch in its own way."""
+        return bool(self.loss_is_scaled_for_ga) or self._overrides("get_batch_samples")
+
+    def _overrides(self, *names: str) -> bool:
+        return any(getattr(type(self), n) is not getattr(transformers.Trainer, n) for n in names)
+
+
+def _infer_weight(loss: Tensor, inputs: Any, labels: Any) -> Weight:
+    """`labels` is the Trainer's count of them, if it takes the loss for a mean over those."""
+    samples = _count_samples(inputs)
+    if any(term.reduction is Reduction.HIDDEN for term in find_terms(loss)):
+        given = inputs.get("labels") if isinstance(inputs, Mapping) else None
+        if labels is None and isinstance(given, Tensor):
+            labels = given.ne(-100).sum()
+        return Weight(float(samples if labels is None else labels))
+    weight = infer_weight(loss, MicroBatch(0, samples, inputs), None)
+    # Some losses divide by 1 where there is no label.
+    return Weight(0.0) if weight.value == 1 and labels == 0 else weight
+
+
+def _count_samples(inputs: Any) -> int:
+    return find_batch_size(inputs) or 1
+
+
+@contextmanager
+def _replaced(owner: object, **values: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
