@@ -48,6 +48,16 @@ def test_a_limit_below_what_the_ranks_need_to_meet_is_named():
         )
 
 
+def test_a_process_group_names_the_limit():
+    def work(rank):
+        set_limit(1_000_000)
+        dist.init_process_group("shoal")
+        dist.barrier()
+
+    for error in ranks.errors(work, 2):
+        assert isinstance(error, ConfigError) and "`ulimit -f` limits a file to 1 MB" in str(error)
+
+
 def test_symmetric_memory_names_the_limit():
     def work(rank):
         dist.init_process_group("shoal")

@@ -244,3 +244,20 @@ def test_bf16_leaves_buffers_alone_and_takes_fp32_inputs():
         assert model[1].weight.dtype == model[1].running_mean.dtype == torch.float32
 
     ranks.run(train, 2)
+
+
+def test_a_reset_of_the_state_is_refused_and_not_ignored():
+    def reset(rank):
+        model = toys.Net()
+        engine = shoal.Engine(model, optimizer := toys.adamw(model))
+        toys.take_step(model, engine)
+        state = optimizer.state
+        for use in (state.clear, state.values, lambda: state[model.head.weight]):
+            with pytest.raises(shoal.ShoalError, match="cannot be read or edited"):
+                use()
+        optimizer.state = {}
+        with pytest.raises(shoal.ShoalError, match="To reset it"):
+            toys.take_step(model, engine)
+        assert toys.take_step(model, engine).step == 2
+
+    ranks.run(reset, 2)

@@ -1,5 +1,6 @@
 """Nothing that looks like the whole, up-to-date model is a slice, rounded or half updated."""
 
+import copy
 import io
 import os
 import signal
@@ -75,16 +76,20 @@ def test_an_averaged_model_follows_the_fp32_average(size):
         engine = shoal.Engine(
             model, torch.optim.SGD(model.parameters(), 1), shoal.Config(precision="bf16")
         )
-        averages = [before, average()]
+        averages, by_hand = [before, average()], copy.deepcopy(model).requires_grad_(False)
         for step in range(11):
             for each in averages:
                 each.update_parameters(model)
+            by_hand.weight.mul_(0.999).add_(model.weight.detach(), alpha=0.001)
             engine.backward(-model.weight.sum() * (step == 0), weight=1)
             engine.step()
-        return [each(torch.ones(1)).item() for each in averages]
+        torch.save(list(model.parameters()), io.BytesIO())
+        engine.close()
+        assert copy.deepcopy(model).weight.dtype == torch.bfloat16
+        return [each(torch.ones(1)).item() for each in (*averages, by_hand)]
 
     for results in ranks.run(follow, size):
-        assert results == pytest.approx([2 - 0.999**10] * 2, abs=1e-6)
+        assert results == pytest.approx([2 - 0.999**10] * 3, abs=2e-4)
 
 
 def test_a_resized_embedding_is_named():
@@ -108,6 +113,9 @@ def test_a_split_model_is_whole_or_refuses(tmp_path, family, size, degrees):
         for save in (model.state_dict, lambda: torch.save(list(model.parameters()), io.BytesIO())):
             with pytest.raises(shoal.ShoalError, match="only slices"):
                 save()
+        if degrees[0] > 1:
+            with pytest.raises(shoal.ShoalError, match="only this rank's heads"):
+                model(batch, output_attentions=True)
         penalty = 1e-9 * sum(p.square().sum() for p in model.parameters())
         with pytest.raises(shoal.ShoalError, match="only a slice"):
             engine.backward(model(batch, labels=batch).loss + penalty)

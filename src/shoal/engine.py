@@ -39,7 +39,6 @@ from shoal.profile.results import Profile
 from shoal.sharding.gradients import check_loss, run_backward
 from shoal.sharding.initial import Init
 from shoal.sharding.setting import choose_setting, describe_settings
-from shoal.sharding.sharded_model import ShardedModel
 from shoal.sharding.strays import noting_strays
 from shoal.sharding.turns import current_micro_batch, pass_meeting
 from shoal.sharding.weighting import Weight
@@ -116,7 +115,7 @@ class Engine:
         self._run, self._stepper = run, Stepper(run, config, self._split, setting.ordered)
         self._rollout_seeds = rollout.Seeds(config.seed, self.rank // self._partners)
         self._saver, self._loader = Saver(run), Loader(run)
-        self._release = weakref.finalize(self, _release, sharded, self._optimizers)
+        self._release = weakref.finalize(self, _release, run, self._loader)
         self._release.atexit = False
         if self.rank == 0 and self.world_size > 1:
             warn_of_unsharded(rules)
@@ -348,21 +347,20 @@ class Engine:
         The model becomes an ordinary one again. If it is split, all ranks must call this. If a
         step or a load has left it half updated, this raises, and so does any use of its weights.
         """
-        if self._release.alive and self._loader.is_torn:
-            self._model.tear("a load failed halfway")
-        if self._release.alive and self._model.torn:
-            self._release()
-            self._saver.close()
-            self._model.torn.refuse()
-        if self._release.alive:
+        if not self._release.alive:
+            return
+        if not (self._model.torn or self._loader.is_torn):
             self._require_usable("close()")
             if self._channel.inner:
                 self.barrier()
-            self._release()
+        self._release()
+        if not self._model.torn:
             self._model.placement.make_whole()
             if self._split:
                 self._split.make_whole()
-            self._saver.close()
+        self._saver.close()
+        if self._model.torn:
+            self._model.torn.refuse()
 
     def _settle(self) -> Settled:
         """Completes the gradient ahead of the step, for an adapter that wants to see it."""
@@ -503,6 +501,8 @@ def _infer_weight(loss: Tensor, engines: list[Engine]) -> Weight:
     return weight if engines[0]._config.reduce == "mean" else Weight(float(weight.value > 0))
 
 
-def _release(sharded: ShardedModel, optimizers: Optimizers) -> None:
-    optimizers.release()
-    sharded.close()
+def _release(run: Run, loader: Loader) -> None:
+    if loader.is_torn:
+        run.model.tear("a load failed halfway")
+    run.optimizers.release()
+    run.model.close()

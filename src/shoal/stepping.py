@@ -123,6 +123,7 @@ class Stepper:
         settings = optimizers.settings()
         own_terms = [(weight, loss.item()) for weight, loss in sharded.gradients.terms]
         report = [encode_problem(problem), digest(settings), self._run.position.latest, own_terms]
+        may_be_twin = sharded.gradients.has_samples and not self._run.position.latest[0]
         sharded.gradients.clear()
         reports = sharded.placement.gather_reports(report)
         problems, digests, batches, terms = zip(
@@ -159,14 +160,14 @@ class Stepper:
         except ShoalError as error:
             sharded.placement.discard()
             channel.raise_on_all(error)
-        self._look_for_twins(weighed)
+        self._look_for_twins(weighed if may_be_twin else [])
         losses = [weight * loss for theirs in weighed for weight, loss in theirs]
         return divisor if self._takes_mean else 1.0, exact_sum(losses) if losses else math.nan
 
     def _look_for_twins(self, terms: list[list[tuple[float, float]]]) -> None:
         """Replicas that keep getting the very same losses have the same samples."""
         are_twins = len(terms) > 1 and all(theirs == terms[0] for theirs in terms)
-        are_twins &= any(loss for _, loss in terms[0]) and not self._run.position.latest[0]
+        are_twins = are_twins and any(loss for _, loss in terms[0])
         self._twin_steps = self._twin_steps + 1 if are_twins else 0
         if self._twin_steps == _MOST_TWIN_STEPS and self._run.channel.rank == 0:
             warnings.warn(

@@ -107,7 +107,11 @@ def _read_snapshot(files: Files, contents: Json) -> Snapshot:
         return SavedGroup(value(entry["settings"]), entry["parameters"], initial=initial)
 
     if contents["version"] == 1:
-        contents |= {"outside": {}, "other_buffers": {}, "schedule_steps": contents["step"]}
+        contents = {
+            "outside": {},
+            "other_buffers": {},
+            "schedule_steps": contents["step"],
+        } | contents
 
     optimizers = [
         SavedOptimizer(

@@ -106,7 +106,7 @@ def without_code(state: Any) -> Any:
 
 def shared_state(rule: Rule) -> dict[Any, Any]:
     """What an optimizer keeps for all parameters together."""
-    return {k: v for k, v in rule.optimizer.state.items() if not isinstance(k, torch.Tensor)}
+    return {k: v for k, v in dict.items(rule.optimizer.state) if not isinstance(k, torch.Tensor)}
 
 
 def _is_code(value: object) -> bool:

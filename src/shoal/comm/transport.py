@@ -7,6 +7,7 @@ from shoal import _native
 from shoal.comm import diagnosis
 from shoal.comm.hosts import Host
 from shoal.errors import ShoalError
+from shoal.stack.limits import check_segment_size
 
 LIMITS = _native.Limits()
 MESSAGES = (_native.Kind.SEND, _native.Kind.RECV)
@@ -40,8 +41,8 @@ class Transport(Protocol):
 def connect(host: Host, timeout: float) -> _native.Communicator:
     """Seats the ranks of a host in a new segment."""
     names = [host.names[rank] for rank in host.ranks]
-    segment = host.share(_native.Communicator.segment_size(len(names), LIMITS))
-    native = _native.Communicator(segment, host.local_rank, names, LIMITS)
+    check_segment_size(size := _native.Communicator.segment_size(len(names), LIMITS))
+    native = _native.Communicator(host.share(size), host.local_rank, names, LIMITS)
     try:
         native.connect(timeout)
     except _native.Broken:

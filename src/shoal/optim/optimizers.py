@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NoReturn
@@ -67,6 +68,8 @@ class Optimizers:
         """From here on this rank has the state of `spans` alone, and only `update` steps."""
         for rule in self.rules:
             rule.keep_state_of(spans, store)
+            if isinstance(rule, FusedRule):
+                rule.optimizer.state = _StateElsewhere()
             self._hooks += [
                 rule.optimizer.register_step_pre_hook(self._refuse_step),
                 rule.optimizer.register_state_dict_pre_hook(_refuse_state),
@@ -77,7 +80,7 @@ class Optimizers:
         for hook in self._hooks:
             hook.remove()
         for rule in self.rules:
-            rule.optimizer.state.clear()
+            rule.optimizer.state = defaultdict(dict)
         self.rules, self.schedulers = [], []
 
     def check_unchanged(self) -> None:
@@ -87,6 +90,9 @@ class Optimizers:
                 "parameter at the start, and freeze those that must wait."
             )
         for rule in self.rules:
+            if isinstance(rule, FusedRule) and type(rule.optimizer.state) is not _StateElsewhere:
+                rule.optimizer.state = _StateElsewhere()
+                _refuse_state()
             _refuse_step_hooks(rule.optimizer, ours={hook.id for hook in self._hooks})
 
     def describe(self) -> dict[str, str]:
@@ -212,9 +218,19 @@ def _refuse_step_hooks(optimizer: optim.Optimizer, ours: set[int]) -> None:
 
 def _refuse_state(*_: object) -> NoReturn:
     raise ShoalError(
-        "This optimizer's state is spread over the ranks of an Engine, so it has no state dict. "
-        "Use engine.save() and engine.load(), or load a state dict before the Engine is made."
+        "This optimizer's state is spread over the ranks of an Engine, so it has no state dict, "
+        "and cannot be read or edited. Use engine.save() and engine.load(), or load a state dict "
+        "before the Engine is made. To reset it, close() the engine and make a new one."
     )
+
+
+class _StateElsewhere(defaultdict[Tensor, Any]):
+    """An empty `optimizer.state` would let a reset of the moments do nothing in silence."""
+
+    __getitem__ = __setitem__ = clear = pop = values = items = _refuse_state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _refuse_state()
 
 
 def _describe_setting(value: object) -> str:

@@ -308,6 +308,13 @@ class Split:
                 "The model's layers were changed inside gathered(), so it cannot run split any "
                 "more. Call engine.close() on all ranks to make it whole."
             )
+        config = getattr(self._model, "config", None)
+        wants_heads = named.get("output_attentions", getattr(config, "output_attentions", False))
+        if wants_heads and self.mesh.tensor.size > 1:
+            raise ShoalError(
+                "output_attentions would give only this rank's heads. Make this call inside "
+                "`with engine.gathered():`."
+            )
         digest = xxhash.xxh3_64()
         for value in (*args, *named.values()):
             # What has a gradient was computed, and so may differ by rounding.

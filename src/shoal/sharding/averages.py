@@ -1,9 +1,6 @@
-"""Keeps an average of 16-bit weights in fp32, where a step of it is not rounded away.
+"""Keeps an average of 16-bit weights in fp32, where a step of it is not rounded away."""
 
-Torch's `AveragedModel` takes both models to have one dtype, and has no hook, so its method is
-wrapped. That changes nothing for a model that no engine trains in 16 bits.
-"""
-
+import copy
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,11 +10,32 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from shoal.optim.rule import master_dtype
 from shoal.sharding.precision import cast_layer_inputs
 
 _NARROW = torch.bfloat16, torch.float16
 _mastered: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+class WideCopy:
+    """Makes deep copies of a weight that `precision` has narrowed come out in fp32 again.
+
+    A copy of the model is how an average begins, and it has no masters.
+    """
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        self._parameter, self._attributes = parameter, vars(parameter)
+        self._attributes["__deepcopy__"] = self
+
+    def __call__(self, memo: dict[int, Any]) -> Any:
+        twin = type(self._parameter).__deepcopy__(self._parameter, memo)
+        twin.data = _widen(twin)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (None,)  # A parameter is pickled with its attributes.
+
+    def remove(self) -> None:
+        self._attributes.pop("__deepcopy__", None)
 
 
 def widen_averages_of(model: nn.Module, parameters: Sequence[nn.Parameter]) -> None:
@@ -36,15 +54,12 @@ class _Widened:
 
 
 def _widen(parameter: Tensor) -> Tensor:
-    return (
-        parameter.detach().to(master_dtype(parameter.dtype))
-        if parameter.dtype in _NARROW
-        else parameter
-    )
+    return parameter.detach().float() if parameter.dtype in _NARROW else parameter.detach()
 
 
 @functools.cache
 def _wrap_update() -> None:
+    """`AveragedModel` takes both models to have one dtype, and has no hook."""
     update = AveragedModel.update_parameters
 
     @functools.wraps(update)

@@ -19,6 +19,7 @@ from shoal.optim.rule import master_dtype
 from shoal.phases import phase
 from shoal.sharding import rows
 from shoal.sharding.layout import Role, Spec
+from shoal.sharding.loss_terms import has_samples
 from shoal.sharding.placement import Gradient, Placement
 from shoal.sharding.survey import untrainable
 from shoal.sharding.turns import MicroBatch, Turns, current_micro_batch
@@ -57,6 +58,7 @@ class Gradients:
         self._called_in: int | None = None
         self._parameters, self._specs, self._placement = parameters, specs, placement
         self.terms: list[tuple[Weight, Tensor]] = []  # Each backward call's weight and loss.
+        self.has_samples = False  # Whether any of those losses depends on samples.
         self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest in a loop.
         self.settled: Any = None  # The step's whole gradient, if it has been asked for early.
         self._weight: float | None = None  # Set during a backward call that names this engine.
@@ -138,6 +140,7 @@ class Gradients:
         for parameter in self._parameters:
             parameter.grad = None
         self.terms, self.settled, self._inferred, self._interrupted = [], None, None, False
+        self.has_samples = False
         for record in (self._shown, self._arrived_this_turn, self._late):
             record.clear()
         self._turns.restart()
@@ -291,6 +294,7 @@ def run_backward(
                     receiver._finish()
         for receiver in receivers if weight.value or weight.sizes else ():
             # Reading the loss now would wait for a GPU.
+            receiver.has_samples = receiver.has_samples or has_samples(loss.grad_fn)
             receiver.terms.append((weight, loss.detach().clone()))
     finally:
         _backward_calls -= 1

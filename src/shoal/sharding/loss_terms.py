@@ -46,7 +46,7 @@ class Term:
 def find_terms(loss: Tensor) -> list[Term]:
     """Terms of the weights alone, such as an L2 penalty, are left out if there are others."""
     terms = _terms_under(loss.grad_fn) if loss.grad_fn else []
-    return terms if len(terms) < 2 else [term for term in terms if _has_samples(term.node)] or terms
+    return terms if len(terms) < 2 else [term for term in terms if has_samples(term.node)] or terms
 
 
 def operation_of(node: Any) -> str:
@@ -148,8 +148,9 @@ def _is_hidden(node: Any) -> bool:
     return function is not None and not function.__module__.startswith("shoal.")
 
 
-def _has_samples(root: Any) -> bool:
-    nodes, seen = [root], {root}
+def has_samples(root: Any) -> bool:
+    """Whether a node's value comes from samples, and not from the weights alone."""
+    nodes, seen = [root] if root else [], {root}
     for node in nodes:
         if _is_hidden(node) or _LAYERS.search(operation_of(node)):
             return True

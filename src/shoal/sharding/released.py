@@ -4,7 +4,6 @@ For as long as that lasts, it has a class that asks a *keeper* for them whenever
 them. Code that gets past the class, as a C++ extension can, finds one NaN in place of all elements.
 """
 
-import copy
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
@@ -82,7 +81,8 @@ class Released(nn.Parameter):
         return format(self.detach(), specification) if specification else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return memo.setdefault(id(self), copy.deepcopy(self._as_ordinary()))
+        twin = self._as_ordinary()
+        return memo.setdefault(id(self), type(twin).__deepcopy__(twin, {}))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_ordinary().__reduce_ex__(protocol)

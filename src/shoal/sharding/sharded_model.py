@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from shoal.comm.channel import Channel
 from shoal.comm.job import check_peers
@@ -15,7 +16,7 @@ from shoal.config import Config
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim.rule import Rule, master_dtype
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
-from shoal.sharding.averages import widen_averages_of
+from shoal.sharding.averages import WideCopy, widen_averages_of
 from shoal.sharding.batch_norms import BatchNorms
 from shoal.sharding.buffers import Buffers
 from shoal.sharding.gradients import Gradients, Sharing
@@ -55,6 +56,11 @@ class ShardedModel:
         self.module, self.parameters, self.specs = model, parameters, specs
         self._device, self.is_gathered = setting.device, False
         self.torn: Torn | None = None
+        narrowed = [
+            parameter
+            for parameter, spec in zip(parameters, specs, strict=True)
+            if spec.dtype.itemsize == 2 < parameter.dtype.itemsize
+        ]
         self.placement, self.store = self._place(config, setting, find_source)
         share_buffers(model, self._device, channel)
         partners = config.tensor_parallel * config.sequence_parallel
@@ -63,7 +69,7 @@ class ShardedModel:
         self.gradients = Gradients(
             parameters, specs, self.placement, channel.rank, channel.size, sharing, norms.end_turn
         )
-        self._hooks = [
+        self._hooks: list[RemovableHandle | WideCopy] = [
             block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
         ]
         if config.precision != "auto":
@@ -75,6 +81,7 @@ class ShardedModel:
             if spec.role.updated and master_dtype(spec.dtype) != spec.dtype
         ]
         widen_averages_of(model, self._mastered)
+        self._hooks += map(WideCopy, narrowed if self._mastered else ())
 
     def check_intact(self) -> None:
         if not self._has_same_parameters():

@@ -4,7 +4,7 @@ An operation on a released parameter gets a copy of it, a *loan*. An edit to a l
 weight never reaches the shards, so it must be reported.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,13 +18,11 @@ from shoal.sharding.tensors import checksum, is_held_elsewhere
 _RECENT = 8  # The loans that are looked at whenever another is made.
 
 
-@dataclass
 class Watched:
-    index: int
-    blocks: Tensor  # The parameter's values, and the padding after them.
-
-    def __post_init__(self) -> None:
-        self.checksum = checksum(self.blocks)
+    def __init__(self, index: int, blocks: Tensor, known: Tensor | None = None) -> None:
+        """`blocks` are the parameter's values and the padding after them, with checksum `known`."""
+        self.index, self.blocks = index, blocks
+        self.checksum = checksum(blocks) if known is None else known
 
 
 class Edits:

@@ -54,6 +54,7 @@ class ShardedWeights:
         self._placeholders = [placeholder(s.shape, s.dtype, plan.device) for s in specs]
         self.generations = [0] * len(specs)
         self._bound: dict[int, _Bound] = {}
+        self._checksums: dict[int, Tensor] = {}  # Of the weights since their last update.
         self._edits = Edits()
         self._loans = Loans(self._edits)
         self._all_bound = False
@@ -135,6 +136,7 @@ class ShardedWeights:
     def note_update(self, indices: Iterable[int]) -> None:
         for index in indices:
             self.generations[index] += 1
+        self._checksums.clear()
         self._loans.outdate()
         self._cache.forget()
 
@@ -213,7 +215,8 @@ class ShardedWeights:
                 if watch:
                     number, _, slot = self._plan.places[index]
                     blocks = slot.blocks_of(gathered.buffers[number])
-                    bound.watched.append(Watched(index, blocks))
+                    bound.watched.append(Watched(index, blocks, self._checksums.get(index)))
+                    self._checksums[index] = bound.watched[-1].checksum
 
     def _unpin(self, unit: int, edits_expected: bool = False) -> None:
         self._cache.pins[unit] = max(self._cache.pins[unit] - 1, 0)  # `enter` may have raised.
