@@ -11,7 +11,7 @@ import ranks
 import saves
 import torch
 import toys
-from specimen import Specimen, inputs, make_optimizer, make_scheduler
+from specimen import Specimen, add_what_format_2_saves, inputs, make_optimizer, make_scheduler
 from torch import nn
 from toys import Net
 
@@ -351,19 +351,25 @@ def test_saving_from_rank_0_alone_is_an_error_and_no_hang(tmp_path, placement):
         assert "rank 0: save()" in str(error) and "Every rank must make these calls" in str(error)
 
 
-def test_format_1_keeps_loading():
-    expected = saves.load_file(f"{SAVED}/format-1/expected.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_keeps_loading(version):
+    expected = saves.load_file(f"{SAVED}/format-{version}/expected.safetensors")
 
     def work(rank):
         model = Specimen(width=23)
         optimizer = make_optimizer(model)
+        temperature = add_what_format_2_saves(model, optimizer) if version > 1 else None
         config = shoal.Config(precision="fp16")
         engine = shoal.Engine(model, optimizer, config, scheduler=make_scheduler(optimizer))
         engine._loader.warn_of_changes = lambda: None  # This may be another CPU.
-        loaded = engine.load(f"{SAVED}/format-1/step-00000003.1")  # The run would be claimed.
+        loaded = engine.load(
+            f"{SAVED}/format-{version}/step-00000003.1"
+        )  # The run would be claimed.
         assert (loaded.step, loaded.extra["note"]) == (3, {1: ("a", b"b", float("inf"))})
         actual = {f"saved/{name}": value for name, value in engine.state_dict().items()}
         actual["drawn"], actual["best"] = torch.rand(3), loaded.extra["best"]
+        if version > 1:
+            actual |= {"temperature": temperature.detach().clone(), "passes": model.passes}
         actual["next batch"] = torch.cat(list(next(engine.batches(range(20), 4, 4))))
         engine.backward(sum(p.float().sum() for p in model.parameters()) / 1024)
         stats = engine.step()

@@ -250,6 +250,26 @@ def test_an_engine_that_starts_the_store_waits_on_after_a_wrong_secret(tmp_path)
             ranks.wait_until(partial(has_ended, psutil.Process(pid)))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("address", [FIRST, "127.0.0.1"])
+def test_deepspeeds_init_method_is_guarded_too(address):
+    hosts, is_spread = groups.namespaces(), address == FIRST
+
+    def work(rank):
+        from shoal.compat import deepspeed
+
+        start_without_launcher(hosts[rank * is_spread], {"GLOO_SOCKET_IFNAME": "eth0"})
+        deepspeed.init_distributed(init_method=f"tcp://{address}:4000", rank=rank, world_size=2)
+        if is_spread:
+            with pytest.raises(handshake.WrongSecret):
+                stores.is_served(FIRST, 4000, THEIRS)
+        else:
+            assert {ip for ip, _ in listeners()} == {"127.0.0.1"}
+        dist.barrier()
+
+    ranks.run(work, 2)
+
+
 # Torch's own rendezvous, as any script may use it. The first round fails.
 PLAIN = """
 import os, psutil, torch, torch.distributed as dist

@@ -35,6 +35,14 @@ def make_optimizer(model):
     return torch.optim.AdamW(groups, lr=0.01, eps=1e-4)
 
 
+def add_what_format_2_saves(model, optimizer):
+    """A buffer that is not persistent, and a tensor outside the model, which it returns."""
+    model.register_buffer("passes", torch.zeros(()), persistent=False)
+    temperature = torch.tensor(0.7, requires_grad=True)
+    optimizer.param_groups[1]["params"].append(temperature)
+    return temperature
+
+
 def make_scheduler(optimizer):
     return torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4], gamma=0.5)
 

@@ -1,7 +1,6 @@
 """One rank's end of a process group. It takes each call to the path that suits its tensors."""
 
 import functools
-import os
 import threading
 import warnings
 import weakref
@@ -177,7 +176,7 @@ class Endpoint:
 
 def _connect_gloo(store: dist.Store, host: Host, timeout: float) -> dist.ProcessGroupGloo:
     rank, size, limit = host.rank, len(host.names), timedelta(seconds=timeout)
-    if len(host.hosts) > 1 or "GLOO_SOCKET_IFNAME" in os.environ:
+    if len(host.hosts) > 1:
         return dist.ProcessGroupGloo(store, rank, size, limit)
     # All ranks have just proved to be on one host, so nothing need listen beyond it.
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
