@@ -211,8 +211,11 @@ def test_ctrl_c_saves_a_model_that_exports_whole_and_keeps_a_second_run_out(tmp_
 
     with running(*command) as launcher:
         await_step(output, stopped + 1)
+        assert any(f"Going on from step {stopped}," in line for line in launcher.stdout)
+        launcher.stdout.close()  # Ctrl-C ends the `tee` of a pipeline too.
         launcher.send_signal(signal.SIGINT)
-        assert f"Going on from step {stopped}," in launcher.communicate(timeout=60)[0]
+        assert launcher.wait(timeout=60) == 130 and "Traceback" not in launcher.stderr.read()
+    assert saves.latest(output / "checkpoints").stem == f"step-{len(metrics(output)):08d}"
 
 
 @pytest.fixture

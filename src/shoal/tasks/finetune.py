@@ -82,8 +82,8 @@ def finetune(
             recipe = replace(recipe, weights=str(weights))
         elif rendezvous.hosts > 1 or torch.cuda.device_count():
             warnings.warn(
-                f"Transformers converts the files of {recipe.model} as it loads them, so rank 0 "
-                "needs room for the whole model at the start and at the end.",
+                f"{recipe.model} is quantised, so rank 0 needs room for the whole model at the "
+                "start and at the end.",
                 stacklevel=1,
             )
         folder = Path(name)

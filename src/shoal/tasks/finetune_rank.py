@@ -24,7 +24,7 @@ from shoal.tasks import pretrained, rescue
 from shoal.tasks.export import export, export_save
 from shoal.tasks.notes import show_warnings_as_notes
 from shoal.tasks.output import Output
-from shoal.tasks.progress import Recorder, recording
+from shoal.tasks.progress import Recorder, recording, say
 from shoal.tasks.recipe import Recipe
 from shoal.tasks.resuming import Saves
 from shoal.tasks.samples import SavedSamples, collate, count_targets
@@ -50,14 +50,14 @@ def main(folder: Path) -> None:
     metrics = output.metrics_file(resumes=engine.step_count > 0)
     board = output.tensorboard_folder(saves.memo["began"]) if recipe.tensorboard else None
     if leads and engine.step_count:
-        print(f"Going on from step {engine.step_count}, which is saved in {saves.latest}")
+        say(f"Going on from step {engine.step_count}, which is saved in {saves.latest}")
     with (
         recording(engine.step_count, steps, metrics, board) if leads else nullcontext() as recorder
     ):
         _train(engine, model, recipe, training, held_out, recorder, saves)
     if engine.step_count < steps:
         if os.environ["LOCAL_RANK"] == "0":
-            print(f"Saved step {engine.step_count}. The same command goes on from there.")
+            say(f"Saved step {engine.step_count}. The same command goes on from there.")
         sys.exit(128 + saves.stop_signal)
     is_split = recipe.tensor_parallel * recipe.expert_parallel > 1
     if is_split or not recipe.weights:
@@ -197,7 +197,7 @@ def _take_steps(
         with engine.profile(folder := Output(recipe.output).profile) as profile:
             step = take_step()
         if engine.rank == 0:
-            print(f"\n{profile}\n\nThe page and the trace are in {folder}.\n")
+            say(f"\n{profile}\n\nThe page and the trace are in {folder}.\n")
         yield step
 
 

@@ -18,6 +18,21 @@ from shoal.engine import StepStats
 _LOG_SECONDS = 10  # Between lines, where there is no terminal to draw a bar on.
 
 
+class _Console(Console):
+    def __init__(self) -> None:
+        super().__init__(markup=False, highlight=False, soft_wrap=True)
+
+    def on_broken_pipe(self) -> None:
+        """Rich would exit. But Ctrl-C also ends a pipeline's `tee`, before the run has saved."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+
+def say(text: str) -> None:
+    with suppress(OSError):
+        _Console().print(text)
+
+
 class Recorder:
     def __init__(self, first: int, steps: int, metrics: Path, bar: Progress, board: Any) -> None:
         self._first, self._steps = first, steps
@@ -87,7 +102,7 @@ def recording(
     first: int, steps: int, metrics: Path, tensorboard: Path | None
 ) -> Iterator[Recorder]:
     """`first` steps are done already. What was recorded of later ones is dropped."""
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = _Console()
     columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
     with ExitStack() as stack:
         board = None
