@@ -6,7 +6,7 @@ prompt, and the logits and the cache are repeated, as beam search repeats a cach
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -22,60 +22,76 @@ def sharing_prefill(
     model: nn.Module, rows: int, samples: int, timed: Callable[[], AbstractContextManager[None]]
 ) -> Iterator[None]:
     """`model` is one of Transformers', which is about to get `rows` rows."""
+    order = torch.arange(rows) // samples
     with ExitStack() as pending:
 
         def narrow(_: nn.Module, args: tuple[Any, ...], inputs: Inputs) -> Any:
             pending.close()  # Only the first pass reads the prompts.
-            cache, once = _find_cache(inputs), _without_repeats(inputs, rows, samples)
-            if args or cache is None or once is None:
+            if args or not inputs.get("use_cache") or not _are_repeats(inputs, order, samples):
                 return None
-            empty, attributes = copy.deepcopy(cache), _tensor_attributes(model)
+            given = _find_cache(inputs)
+            empty, attributes = copy.deepcopy(given), _tensor_attributes(model)
 
             def widen(_: nn.Module, __: Any, output: Any) -> Any:
                 pending.close()
-                if _tensor_attributes(model).keys() != attributes.keys():
-                    # It keeps a state in its modules, as RecurrentGemma does, for too few rows.
-                    vars(cache).update(vars(empty))
+                cache = _find_cache(output)
+                if cache is None or _tensor_attributes(model).keys() != attributes.keys():
+                    # Its state is out of reach: in a list, as for RWKV, or in its modules.
+                    if given is not None:
+                        vars(given).update(vars(empty))
                     return model.forward(**inputs)
-                order = torch.arange(rows, device=output.logits.device) // samples
                 cache.reorder_cache(order)
                 output["logits"] = output.logits[order]
                 return output
 
             pending.enter_context(model.register_forward_hook(widen))
             pending.enter_context(timed())
-            return args, once
+            return args, {name: _firsts(name, value, samples) for name, value in inputs.items()}
 
         hook = model.register_forward_pre_hook(narrow, with_kwargs=True, prepend=True)
         pending.enter_context(hook)
         yield
 
 
-def _find_cache(inputs: Inputs) -> Any:
+def _is_plain_cache(value: object) -> bool:
     """Other kinds, subclasses included, may hold more than `reorder_cache` reaches."""
-    kind = sys.modules["transformers.cache_utils"].DynamicCache
-    return next((value for value in inputs.values() if type(value) is kind), None)
+    return type(value) is sys.modules["transformers.cache_utils"].DynamicCache
 
 
-def _without_repeats(inputs: Inputs, rows: int, samples: int) -> Inputs | None:
-    """None if an input differs between the samples of a prompt, or does not go by rows."""
-    order, once = torch.arange(rows) // samples, {}
-    for name, value in inputs.items():
-        if name.startswith("output_") and value:
-            return None  # There would be more outputs to repeat.
-        for tensor in (each for each in tree_leaves(value) if isinstance(each, Tensor)):
-            # A multimodal model has positions for each of several axes.
-            axis = int(name == "position_ids" and tensor.ndim == 3)
-            if name == "cache_position":
-                once[tensor] = tensor
-                continue
-            if not tensor.ndim or tensor.shape[axis] != rows:
-                return None
-            once[tensor] = tensor.movedim(axis, 0)[::samples].movedim(0, axis).contiguous()
-            if not torch.equal(once[tensor].index_select(axis, order.to(tensor.device)), tensor):
-                return None
-    narrowed: Inputs = tree_map_only(Tensor, once.__getitem__, inputs)
-    return narrowed
+def _find_cache(values: Mapping[str, Any]) -> Any:
+    return next(filter(_is_plain_cache, values.values()), None)
+
+
+def _are_repeats(inputs: Inputs, order: Tensor, samples: int) -> bool:
+    """Whether every input is the same for the samples of a prompt."""
+
+    def is_repeated(name: str, value: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return isinstance(value, int | float | str | None) or _is_plain_cache(value)
+        if (axis := _row_axis(name, value)) is None:
+            return True
+        rows = value.movedim(axis, 0)
+        return len(rows) == len(order) and torch.equal(rows[::samples][order], rows)
+
+    has_more_outputs = any(value for name, value in inputs.items() if name.startswith("output_"))
+    return not has_more_outputs and all(
+        is_repeated(name, each) for name, value in inputs.items() for each in tree_leaves(value)
+    )
+
+
+def _firsts(name: str, value: Any, samples: int) -> Any:
+    def take(tensor: Tensor) -> Tensor:
+        if (axis := _row_axis(name, tensor)) is None:
+            return tensor
+        return tensor.movedim(axis, 0)[::samples].movedim(0, axis).contiguous()
+
+    return tree_map_only(Tensor, take, value)
+
+
+def _row_axis(name: str, tensor: Tensor) -> int | None:
+    if name == "cache_position" or not tensor.ndim:
+        return None
+    return int(name == "position_ids" and tensor.ndim == 3)  # A multimodal model has several sets.
 
 
 def _tensor_attributes(model: nn.Module) -> dict[int, Tensor]:
