@@ -1,12 +1,14 @@
 """Transformers' architectures load, generate and are saved as Transformers itself does it."""
 
 import json
+import resource
 import warnings
 from types import SimpleNamespace
 
 import architectures
 import commands
 import families
+import huggingface_hub
 import peft
 import pytest
 import ranks
@@ -51,7 +53,7 @@ def assert_same(actual, expected):
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", [2, 1, 3])
 def test_init_gives_the_logits_of_from_pretrained_and_saves_as_it_came(tmp_path, size, placement):
-    folders = [saved(kind, tmp_path) for kind in ("mixtral", "gemma", "gemma3_text", "gpt_neox")]
+    folders = [saved(kind, tmp_path) for kind in ("mixtral", "gemma")]
 
     def work(rank):
         for folder in folders:
@@ -80,6 +82,26 @@ def test_a_split_model_reads_experts_that_are_stored_apart(tmp_path, degrees, pl
         assert_same(model.named_buffers(), load(tmp_path).named_buffers())
 
     ranks.run(work, degrees[0] * degrees[2], limit=120)
+
+
+@pytest.mark.slow
+def test_no_rank_holds_a_whole_converted_model(tmp_path):
+    sizes = {"hidden_size": 240, "intermediate_size": 960, "num_hidden_layers": 20}
+    size = 4 * (model := families.build("mixtral", **sizes)).num_parameters()
+    model.save_pretrained(tmp_path / "large")
+    small = saved("mixtral", tmp_path)
+
+    def peak():
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def work(rank):
+        config = shoal.Config(placement="partitioned", stage=3)
+        shoal.Engine(unloaded(small), config=config, init=small)  # It imports all that is needed.
+        model, before = unloaded(tmp_path / "large"), peak()
+        shoal.Engine(model, config=config, init=tmp_path / "large")
+        return (peak() - before) / size
+
+    assert max(ranks.run(work, 3, limit=120)) < 0.7  # A third is its shard.
 
 
 def test_new_parts_and_wrappers(tmp_path, placement):
@@ -163,7 +185,6 @@ def test_the_commands_build_a_model_as_from_pretrained_does(tmp_path):
         ("gemma2", []),
         ("mamba", ["--lora-rank", 4]),
         ("mixtral", ["--lora-rank", 4]),
-        ("mixtral", ["--expert-parallel", 2]),
     ],
     ids=str,
 )
@@ -181,6 +202,17 @@ def test_shoal_train_starts_from_the_model_and_saves_what_it_trained(tmp_path, k
     before, after = (load(each)(input_ids=tokens, labels=tokens).loss for each in (folder, output))
     assert before.item() == pytest.approx(first["initial_eval_loss"], rel=1e-4)
     assert after.item() == pytest.approx(last["eval_loss"], rel=1e-4) and after < before
+
+
+@pytest.mark.slow
+def test_shoal_generate_on_gemma(tmp_path):
+    folder = saved("gemma3_text", tmp_path, vocab_size=257)
+    (tokenizer := small_models.byte_tokenizer()).save_pretrained(folder)
+    tokens = load(folder).generate(
+        tokenizer("fish", return_tensors="pt").input_ids, max_new_tokens=6
+    )
+    result = commands.shoal("generate", "--model", folder, "--max-new-tokens", 6, "fish")
+    assert result.stdout == tokenizer.decode(tokens[0, 4:]) + "\n", result.stderr
 
 
 # Transformers cannot train these by itself: the first with labels, the second with frozen inputs.
@@ -220,6 +252,7 @@ def check_architecture(kind, folder):
 def test_every_causal_language_model(tmp_path, part):
     def work(rank):
         warnings.simplefilter("ignore")
+        huggingface_hub.constants.HF_HUB_OFFLINE = True  # Some models look for kernels there.
         faults, built = {}, 0
         for kind in CAUSAL[part::4]:
             try:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.sharding.hf_conversion import is_pretrained
 from shoal.sharding.tensors import blank, replace_data
 
 
@@ -35,7 +36,7 @@ def rebuild(model: nn.Module, names: Collection[str]) -> None:
     adapters = plain_lora_adapters(model)
 
     def visit(module: Any, path: str, owner: Any) -> None:
-        owner = module if hasattr(type(module), "_init_weights") else owner
+        owner = module if is_pretrained(module) else owner
         for name, child in module._modules.items():
             if (inner := f"{path}.{name}".lstrip(".")) in above:
                 visit(child, inner, owner)

@@ -135,7 +135,10 @@ def _is_quantised(model: Any) -> bool:
 
 def _keep_in_fp32(model: Any) -> None:
     """`from_pretrained` does so where 16 bits are too few, and `from_config` does not."""
-    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(model.dtype)]
+    globs = list(model._keep_in_fp32_modules_strict or ())
+    if model.dtype == torch.float16:
+        globs += model._keep_in_fp32_modules or ()
+    patterns = [glob.replace("*", ".*") for glob in globs]
     for name, tensor in persistent_tensors(model).items():
         if tensor.is_floating_point() and any(re.search(each, name) for each in patterns):
             tensor.data = tensor.data.float()
