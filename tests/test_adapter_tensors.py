@@ -84,7 +84,7 @@ def test_a_tensor_outside_the_model_is_summed_clipped_and_resumed(tmp_path, plac
     run(work, size)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_gathered_parameters_edits_a_split_model_and_keeps_fp32(placement):
     def work(rank):
         torch.manual_seed(0)

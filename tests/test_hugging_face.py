@@ -254,6 +254,7 @@ def test_the_tasks_of_srun_are_ranks_on_a_host_with_a_gpu(tmp_path, kind):
     assert run(work, 2) == [(2.5, True), (2.5, False)]
 
 
+@pytest.mark.sweep
 def test_an_edit_of_a_gradient_before_the_step_is_refused(tmp_path, placement):
     edits = [
         lambda weight: weight.grad[:3].zero_(),

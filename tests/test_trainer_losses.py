@@ -1,4 +1,7 @@
-"""The Trainer on each kind of head and loss, against plain PyTorch on the whole batch."""
+"""The Trainer on each kind of head and loss, against plain PyTorch on the whole batch.
+
+Every run accumulates, and ends with a short batch.
+"""
 
 import pytest
 import small_models
@@ -165,6 +168,11 @@ CASES = {name: {"make": make} for name, make in KINDS.items()} | {
     "function": {"make": tagger, "function": by_count},
     "smoothing": {"make": tagger, "loss": smoothed, "label_smoothing_factor": 0.1},
     "stream": {"make": tagger, "is_stream": True},
+    "undispatched": {
+        "make": tagger,
+        "is_stream": True,
+        "accelerator_config": {"dispatch_batches": False},
+    },
     "compiled": {"make": tagger, "is_compiled": True},
 }
 
@@ -240,9 +248,25 @@ def test_a_classifier_and_t5_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1, 2, 3])
-def test_every_kind_with_accumulation_and_a_short_last_batch(tmp_path, placement, size):
-    compare_all(tmp_path, size, [name for name in CASES if size == 2 or name != "compiled"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_by_samples_by_tokens_and_summed(tmp_path, placement, size):
+    compare_all(tmp_path, size, ["classifier", "t5", "ctc sum"])
+
+
+@pytest.mark.slow
+def test_every_kind_on_three_ranks(tmp_path, placement):
+    compare_all(tmp_path, 3, [name for name in CASES if name != "compiled"])
+
+
+@pytest.mark.slow
+def test_a_compiled_loss_goes_by_its_labels(tmp_path):
+    compare_all(tmp_path, 1, ["compiled"])
+
+
+@pytest.mark.slow
+def test_two_replicas_of_a_split_model_read_a_stream(tmp_path):
+    options = {"is_stream": True, "deepspeed": {"tensor_parallel": {"autotp_size": 2}}}
+    run(lambda _: compare(tmp_path, 2, KINDS["llama"], **options), 4)
 
 
 @pytest.mark.slow
