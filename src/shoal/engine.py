@@ -396,11 +396,6 @@ class Engine:
             self._loader.warn_of_changes()
         return loaded
 
-    def _claim(self, dir: Any, call: str) -> None:
-        """Keeps other jobs out of a folder in which an adapter makes a folder for each save."""
-        with self._call(call):
-            self._saver.claim_tree(dir)
-
     def _call(self, name: str) -> AbstractContextManager[None]:
         self._serve_experts()
         pass_meeting()

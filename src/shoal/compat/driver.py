@@ -50,6 +50,14 @@ class Driver:
     def shards_weights(self) -> bool:
         return any(isinstance(parameter, Released) for parameter in self._run.model.parameters)
 
+    @property
+    def has_slices(self) -> bool:
+        return bool(self._run.channel.inner)
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._run.model.is_gathered
+
     def holds(self, parameter: Tensor) -> bool:
         return id(parameter) in self._run.indices
 
@@ -97,6 +105,15 @@ class Driver:
         _drivers.pop(self._number, None)
         self.engine.close()
 
+    def claim(self, folder: Folder, call: str) -> None:
+        """Keeps other jobs out of a folder in which the adapter makes a folder for each save."""
+        with self.engine._call(call):
+            self.engine._saver.claim_tree(folder)
+
+    def claim_to_resume(self, folder: Folder, request: Request, call: str) -> None:
+        with self.engine._call(call):
+            self.engine._saver.claim_to_resume(folder, request)
+
     def save(self, folder: Folder, extra: Any, with_frozen: bool = True) -> None:
         self.engine._save(folder, extra, True, 1, with_frozen)
 
@@ -136,7 +153,7 @@ class Driver:
 
     def joined_weights(self, with_frozen: bool) -> dict[str, Any] | None:
         """The same for a model that is cut into slices, for which all ranks call it. Else None."""
-        if not self._run.channel.inner:
+        if not self.has_slices:
             return None
         state, casts = self.engine.state_dict(), dict[int, Tensor]()
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
@@ -204,7 +221,7 @@ class Driver:
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Like `gathered(writable=True)`, and it may be nested."""
-        if self._run.model.is_gathered:
+        if self.is_gathered:
             yield
             return
         with self.engine.gathered(writable=True):

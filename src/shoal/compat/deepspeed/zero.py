@@ -87,9 +87,9 @@ class GatheredParameters(ContextDecorator):
             for driver in (drivers := drivers_of(self._parameters)):
                 if self._writes:
                     stack.enter_context(driver.editing())
-                elif self._is_in_forward or driver._run.model.is_gathered:
+                elif self._is_in_forward or driver.is_gathered:
                     continue
-                elif driver._run.channel.inner:  # Its parameters are slices.
+                elif driver.has_slices:
                     stack.enter_context(driver.engine.gathered())
                 else:  # A weight is fetched when it is read.
                     stack.push(lambda failed, *_, meet=driver.meet: None if failed else meet())

@@ -47,7 +47,7 @@ class CheckpointMixin(MixinBase):
         """Another job would replace this one's checkpoints, or rotate them away."""
         assert self._driver
         folder = self._stock._get_output_dir(vars(self).get("_trial"))
-        self._driver.engine._claim(Path(folder, _CLAIM), "train()")
+        self._driver.claim(Path(folder, _CLAIM), "train()")
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         driver = self._driver

@@ -23,7 +23,7 @@ def save_tag(
     driver: Driver, root: Folder, tag: str, extra: Any, as_latest: bool, with_frozen: bool
 ) -> None:
     if as_latest:  # Jobs may share a folder if each keeps to tags of its own.
-        driver.engine._claim(root, "save_checkpoint()")
+        driver.claim(root, "save_checkpoint()")
     driver.save(as_folder(root) / tag, extra, with_frozen)
     if as_latest:
         write = partial(_replace, as_folder(root) / "latest", lambda path: path.write_text(tag))
@@ -33,8 +33,7 @@ def save_tag(
 def load_tag(driver: Driver, root: Folder, tag: str | None, request: Request) -> Loaded | None:
     folder = as_folder(root) / (tag or "")
     if not tag:  # A run that goes on from the latest will save there too.
-        with driver.engine._call("load_checkpoint()"):
-            driver.engine._saver.claim_to_resume(root, request)
+        driver.claim_to_resume(root, request, "load_checkpoint()")
     loaded = driver.load(folder, request)
     if tag and not loaded and as_folder(root).is_dir() and any(list_every_save(as_folder(root))):
         raise CheckpointError(f"{root} has checkpoints, and none with the tag {tag!r}.")
