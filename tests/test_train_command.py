@@ -23,6 +23,7 @@ def model(tmp_path_factory):
     torch.manual_seed(0)
     small_models.llama(vocabulary=257, attention_dropout=0.1).save_pretrained(folder)
     small_models.byte_tokenizer().save_pretrained(folder)
+    (folder / "generation_config.json").write_text('{"temperature": 0.6}')  # Without do_sample.
     (folder.parent / "fox.txt").write_text(TEXT)
     return folder
 
@@ -59,6 +60,8 @@ def test_it_learns_and_records(model, trained):
     assert [line["step"] for line in lines] == list(range(1, 13))
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"] - 1
     assert loss_of(trained) == pytest.approx(lines[-1]["eval_loss"], abs=0.3)
+    generation = json.loads((trained / "generation_config.json").read_text())
+    assert (generation["temperature"], generation["eos_token_id"]) == (0.6, [0])
     board = EventAccumulator(str(next(trained.glob("tensorboard/*")))).Reload()
     assert [e.value for e in board.Scalars("loss")] == pytest.approx([x["loss"] for x in lines])
 

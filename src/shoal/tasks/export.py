@@ -53,7 +53,8 @@ def export(model: Any, folder: Path) -> None:
     base.config.dtype, base.config.architectures = base.dtype, [type(base).__name__]
     base.config.save_pretrained(folder)
     if base.can_generate():
-        base.generation_config.save_pretrained(folder)
+        # Its `save_pretrained` refuses settings that load well, such as an unused temperature.
+        base.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def is_adapter(name: str) -> bool:

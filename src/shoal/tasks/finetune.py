@@ -78,7 +78,7 @@ def finetune(
     with claim, tempfile.TemporaryDirectory(prefix="shoal-") as name:
         refuse_other_run(Output(recipe.output).checkpoints, recipe)
         weights = pretrained.fetch_weights(recipe.model)
-        if pretrained.holds_as_named(weights, outline):
+        if pretrained.loads_in_parts(weights, outline):
             recipe = replace(recipe, weights=str(weights))
         elif rendezvous.hosts > 1 or torch.cuda.device_count():
             warnings.warn(

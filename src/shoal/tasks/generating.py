@@ -49,7 +49,7 @@ def launch_generation(prompt: Prompt, ranks: int | None, threads: int | None) ->
             f"{prompt.model} takes {most} tokens at most, and the prompt has {count}. Shorten it, "
             "or lower --max-new-tokens."
         )
-    if pretrained.holds_as_named(weights := pretrained.fetch_weights(prompt.model), outline):
+    if pretrained.loads_in_parts(weights := pretrained.fetch_weights(prompt.model), outline):
         prompt = replace(prompt, weights=str(weights))
     rendezvous = Rendezvous(1, None)
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:

@@ -72,7 +72,7 @@ def fetch_weights(name: str, download: bool = True) -> Path:
         ) from None
 
 
-def holds_as_named(folder: Path, outline: Any) -> bool:
+def loads_in_parts(folder: Path, outline: Any) -> bool:
     """Whether `Engine(init=folder)` can read the files. Quantised ones need `from_pretrained`."""
     if _is_quantised(outline):
         return False
