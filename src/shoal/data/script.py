@@ -89,9 +89,9 @@ def _loop_variables(code: CodeType, here: int, outset: int) -> list[str]:
         body = range(loop.offset + 1, loop.argval) if loop.opname == "FOR_ITER" else range(0)
         if here in body and outset not in body:
             targets = itertools.takewhile(_is_assignment, instructions[number + 1 :])
-            stores = (each.argval for each in targets if each.opname.startswith("STORE"))
-            # From Python 3.13, one instruction may name two variables.
-            names += [name if isinstance(name, str) else name[0] for name in stores]
+            for target in targets:  # From Python 3.13, one instruction may name two variables.
+                named = target.argval if isinstance(target.argval, tuple) else [target.argval]
+                names += named[: target.opname.count("STORE")]
     return names
 
 

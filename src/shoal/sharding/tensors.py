@@ -65,7 +65,10 @@ def checksum(blocks: Tensor) -> Tensor:
 
 def digest(tensor: Tensor) -> str:
     """Of any tensor. A large one is folded first, so that little leaves its device."""
-    values = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+    if tensor.layout != torch.strided:
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        return digest(entries.indices()) + digest(entries.values())
+    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
     data = values.as_strided((values.numel(),), (1,)).view(torch.uint8)
     state = xxhash.xxh3_64(str(tensor.shape).encode())
     if len(data) > _FOLDED_FROM and not data.storage_offset() % 8:

@@ -57,6 +57,8 @@ def write_dcp(
     is_named = not any(group.unnamed for each in snapshot.optimizers for group in each.groups)
     if snapshot.optimizers and is_named:
         contents["optimizer"] = later(_describe_optimizers(snapshot))
+    if snapshot.outside:
+        contents["outside"] = later(snapshot.outside)
     for number, scheduler in enumerate(snapshot.schedulers):
         contents[f"scheduler{number or ''}"] = read_all(scheduler.state)
     # Into one file, DCP would keep every tensor in memory until the last is written.
