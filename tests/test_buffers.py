@@ -99,3 +99,17 @@ def test_statistics_that_the_script_resets_start_over():
         return means
 
     assert ranks.run(work, 3) == [[7.5, 5]] * 3
+
+
+def test_update_bn_on_every_rank_counts_once():
+    def work(rank):
+        model, engine = toys.start(lambda: nn.BatchNorm1d(3))
+        torch.optim.swa_utils.update_bn(DATA.split(4), model)
+        for batch in next(engine.batches(DATA, 4, 2, shuffle=False)):
+            engine.backward(model(batch).mean())
+        engine.step()
+        return dict(model.named_buffers())
+
+    torch.optim.swa_utils.update_bn(DATA.split(4), plain := nn.BatchNorm1d(3))
+    list(map(plain, DATA[:4].split(2)))
+    torch.testing.assert_close(ranks.run(work, 3), [dict(plain.named_buffers())] * 3)

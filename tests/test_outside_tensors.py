@@ -77,15 +77,15 @@ def test_an_optimizer_that_the_engine_was_not_given_is_refused():
     def train(rank):
         model, (optimizer, other), loss_of, tensors = build()
         engine = shoal.Engine(model, optimizer)
-        with pytest.raises(shoal.ShoalError, match="Give it to the Engine too"):
-            for step in range(2):
-                engine.backward(loss_of(DATA[rank::2][step:]))
+        for step in range(2):
+            engine.backward(loss_of(DATA[rank::2][step:]))
+            engine.step()
+            nn.utils.clip_grad_norm_(tensors[1:3], 0.01)
+            with pytest.raises(shoal.ShoalError, match="Give it to the Engine too"):
                 other.step()
-        for tensor in tensors[1:3]:  # A script that combines the gradients itself may go on.
-            torch.distributed.all_reduce(tensor.grad)
         engine.backward(loss_of(DATA[rank::2]))
-        for tensor in tensors[1:3]:
-            torch.distributed.all_reduce(tensor.grad)
+        other.zero_grad(set_to_none=False)  # As for a discriminator, which has a loss of its own.
+        sum(tensor.sum() for tensor in tensors[1:3]).backward()
         other.step()
 
     ranks.run(train, 2)

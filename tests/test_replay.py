@@ -30,6 +30,7 @@ class Run:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=rate, **options)
         scheduler = scheduler and scheduler(self.optimizer)
         self.engine = shoal.Engine(self.model, self.optimizer, scheduler=scheduler)
+        next(self.engine.batches(OTHER, 2, 2))  # A look at some data.
         self.loaded = self.engine.load(folder)
 
     def train(self, data=DATA, epochs=1, saves_inside=True, **extra):
@@ -68,6 +69,33 @@ def from_the_saved_epoch(run):
         run.save(done=epoch + 1)
 
 
+def from_the_engines_count(run):
+    for _ in range(run.engine.epoch_count, 3):
+        run.train()
+        run.save()
+
+
+def as_many_as_are_left(run):
+    for _ in range(3 - run.engine.epoch_count):
+        run.train(saves_inside=False)
+        run.save()
+
+
+def with_edits_and_snapshots(run):
+    for epoch in range(3):
+        run.train(saves_inside=False)
+        run.engine.save(folder := run.folder.with_name(f"{run.folder.name}-{epoch}"), keep=1)
+        assert [path.name[:13] for path in folder.glob("step-*")] == [f"step-{2 * epoch + 2:08}"]
+        with run.engine.gathered(writable=True), torch.no_grad():
+            run.model.head.weight.mul_(0.5)
+        run.save()
+
+
+def with_new_samples_for_each_epoch(run):
+    for epoch in range(3):
+        run.train(DATA.roll(epoch if run.engine.epoch_count <= epoch else 4, 1), saves_inside=epoch)
+
+
 def while_epochs_are_left(run):
     epoch = run.done()
     while epoch < 3:
@@ -83,6 +111,7 @@ def with_work_between_epochs(run):
         run.save()
         run.optimizer.param_groups[0]["weight_decay"] *= 3
         torch.rand(2)
+        run.save()
 
 
 def two_phases(run):
@@ -109,6 +138,10 @@ SCRIPTS = [
     one_call,
     a_call_for_each_epoch,
     from_the_saved_epoch,
+    from_the_engines_count,
+    as_many_as_are_left,
+    with_edits_and_snapshots,
+    with_new_samples_for_each_epoch,
     while_epochs_are_left,
     with_work_between_epochs,
     two_phases,
@@ -216,6 +249,9 @@ def test_format_1_resumes_at_the_right_sample(tmp_path, saved, start):
 SCHEDULES = {
     "none": (None, None),
     "unchanged": (partial(lr_scheduler.ExponentialLR, gamma=0.9),) * 2,
+    "another function": [
+        partial(lr_scheduler.LambdaLR, lr_lambda=lambda step, n=n: 1 - step / n) for n in (2, 9)
+    ],
     "longer": [partial(lr_scheduler.CosineAnnealingLR, T_max=steps) for steps in (2, 9)],
 }
 
@@ -230,6 +266,9 @@ def test_a_hyperparameter_that_the_script_has_changed_takes_effect(tmp_path, sch
         execute(Run.train, tmp_path, rate=0.1, scheduler=before, eps=1e-3)
         Run(tmp_path, rate=0.1, scheduler=before, eps=1e-3).engine.close()
         assert not told
+        if schedule == "another function":
+            (run := Run(tmp_path, rate=0.1, scheduler=after, eps=1e-3)).engine.close()
+            assert run.optimizer.param_groups[0]["lr"] == 0.1 * (1 - 2 / 9)
         run = Run(tmp_path, rate=0.01, scheduler=after, weight_decay=0.5, eps=1e-3)
         return {k: v for k, v in run.optimizer.param_groups[0].items() if k != "params"}, told
 

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import ranks
 import torch
@@ -155,3 +156,34 @@ def test_the_ranks_of_a_replica_need_one_stream():
 
     first, partner, second, _ = ranks.run(read, 4)
     assert first == partner and sorted(first + second) == list(range(20))
+
+
+@dataclass
+class Augmented(IterableDataset):
+    """With a generator of its own, so that no two readers get the same samples."""
+
+    labels: list
+
+    def __iter__(self):
+        generator = np.random.default_rng()
+        return ({"image": generator.random(3), "label": label} for label in self.labels)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_whole_stream_with_random_changes_of_its_own(workers):
+    labels = torch.randperm(40, generator=torch.Generator().manual_seed(0)).tolist()
+
+    def read(rank):
+        engine, seen = toys.start()[1], []
+        for micro_batches in engine.batches(Augmented(labels), 8, 2, num_workers=workers):
+            seen += numbers(batch["label"] for batch in micro_batches)
+            engine.step()
+        with pytest.raises(shoal.ConfigError, match="unclear whether the dataset splits itself"):
+            next(engine.batches(Augmented(sorted(labels)), 8, 2, num_workers=workers))
+        # Its seeded draws are the same on both ranks, and must not pass for labels.
+        split = ((number, torch.randint(99, ())) for number in range(rank, 40, 2))
+        batches = engine.batches(split, 8, 2, num_workers=workers)
+        return seen, [n for each in batches for n in numbers(batch[0] for batch in each)]
+
+    for shares in zip(*ranks.run(read, 2), strict=True):
+        assert sorted(itertools.chain(*shares)) == sorted(labels)

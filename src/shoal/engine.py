@@ -3,9 +3,8 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, overload
 
 import torch
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
-from shoal.checkpoint.finding import as_folder
+from shoal.checkpoint.finding import has_saves
 from shoal.checkpoint.loading import Loaded, Loader
 from shoal.checkpoint.matching import Rename, Request
 from shoal.checkpoint.run import Initial, Run, describe_conditions
@@ -47,6 +46,10 @@ from shoal.stepping import Settled, Stepper, StepStats
 __all__ = ["Engine", "Loaded", "Profile", "StepStats", "backward"]
 
 Collate = Callable[[list[Any]], Any]
+
+
+class _Dropped(Exception):
+    """Leaves `gathered` as a failure does, so that its edits are not kept."""
 
 
 class Engine:
@@ -100,7 +103,6 @@ class Engine:
         computed = {spec.dtype for spec in sharded.specs}
         self._loss_scale = LossScale(is_dynamic=bool(trained) and torch.float16 in computed)
         self._position = Position(self._optimizers.groups, leads=self.rank == 0)
-        self._loaded_from: Path | None = None
         conditions = describe_conditions(config, setting)
         run = Run(
             channel,
@@ -145,6 +147,11 @@ class Engine:
     def step_count(self) -> int:
         """The steps taken, skipped ones included."""
         return self._stepper.count
+
+    @property
+    def epoch_count(self) -> int:
+        """The epochs that `batches` has finished. A loop over epochs may resume from it."""
+        return self._position.finished_epochs
 
     def batches(
         self,
@@ -247,10 +254,13 @@ class Engine:
         """
         self._require_usable("gathered()")
         self._serve_experts()
-        with self._model.gathered(bool(writable)), ExitStack() as stack:
+        is_made = writable and self._position.note_edit()
+        with suppress(_Dropped), self._model.gathered(bool(writable)), ExitStack() as stack:
             if self._split and self._channel.inner:
                 stack.enter_context(self._split.gathered(bool(writable)))
             yield
+            if is_made:
+                raise _Dropped
 
     def generate(
         self,
@@ -304,9 +314,8 @@ class Engine:
                 waits for the writing, and raises if that failed.
             keep: Once this save is on the disk, all but the latest `keep` are removed.
         """
-        self._position.note_save()
-        # Between replayed loops, the script asks again for saves that its first run has made.
-        if not (self._position.is_replaying and as_folder(dir) == self._loaded_from):
+        # Between finished epochs, a script that is run again asks for saves that it has made.
+        if not (self._position.note_save() and self._all_gather("save()", has_saves(dir))[0]):
             self._save(dir, extra, bool(wait), keep, with_frozen=True)
 
     def load(
@@ -385,13 +394,13 @@ class Engine:
     def _load(self, dir: Any, request: Request, may_save_there: bool = False) -> Loaded | None:
         self._require_usable("load()", may_be_torn=True)
         with self._call("load()"):
+            self._position.note_load()
             self._saver.await_saves(dir)
             if may_save_there:
                 self._saver.claim_to_resume(dir, request)
             loaded = self._loader.load(dir, request)
         if loaded:
             self._saver.take_over(dir)
-            self._loaded_from = as_folder(dir)
             self._stepper.count = self.step_count if request.weights_only else loaded.step
             self._loader.warn_of_changes()
         return loaded
@@ -480,8 +489,9 @@ def backward(
     receivers = [engine._model.gradients for engine in named]
     takes_mean = named[0]._config.reduce == "mean"
     is_partial = takes_mean and (named[0].world_size > 1 or current_micro_batch() is not None)
+    strays = noting_strays(None if named[0].step_count else loss)
     try:
-        with phase("backward"), noting_strays() if is_partial else nullcontext():
+        with phase("backward"), strays if is_partial else nullcontext():
             run_backward(loss, receivers, weighed, min(scales, default=1.0), retain_graph)
     except RuntimeError:
         for engine in named:  # Autograd's own complaint of a shape names no parameter.

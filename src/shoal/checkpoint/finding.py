@@ -26,6 +26,10 @@ def as_folder(folder: object) -> Path:
     return Path(folder).expanduser().absolute()  # A background save outlasts a chdir.
 
 
+def has_saves(folder: object) -> bool:
+    return as_folder(folder).is_dir() and bool(list_saves(as_folder(folder)))
+
+
 def list_steps(root: Path) -> dict[int, Path]:
     """The saves in a folder, with the latest last."""
     steps = {step: _within(tag) for step, tag in deepspeed.list_steps(root).items()}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from shoal.checkpoint.run import Run
 from shoal.checkpoint.snapshot import SavedGroup, State
@@ -37,6 +38,9 @@ def follow_script(
             rescheduled = True
             names = [name for name in changed if "lr" not in name.removesuffix("s").split("_")]
             notes += [_describe(f"{type(scheduler).__name__}'s {n}", *changed[n]) for n in names]
+        elif saved is not None and _has_other_function(scheduler):
+            rescheduled = True
+            notes.append(_describe("its schedule", "one function", "another"))
     for group, settings, source in groups:
         known = {"initial_lr": settings["initial_lr"]} if "initial_lr" in settings else {}
         saved, initial = read_all(source.initial or known), run.initial.of(group)
@@ -55,6 +59,15 @@ def follow_script(
     if rescheduled:
         _reschedule(run, groups, steps)
     return list(dict.fromkeys(notes))
+
+
+def _has_other_function(scheduler: Any) -> bool:
+    """A function is not saved, but the rates that it gave last are."""
+    if type(scheduler) is not LambdaLR:
+        return False
+    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+    rates = [base * function(scheduler.last_epoch) for base, function in pairs]
+    return not _are_same(rates, scheduler.get_last_lr())
 
 
 def _reschedule(run: Run, groups: Sequence[tuple[Group, State, SavedGroup]], steps: int) -> None:

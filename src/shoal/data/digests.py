@@ -1,7 +1,10 @@
 """Tells samples apart by their contents, and finds the streams that have some in common."""
 
+import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Number
 from os import PathLike
 from typing import Any, TypeVar
@@ -14,7 +17,7 @@ from shoal.errors import ConfigError
 
 T = TypeVar("T")
 SKETCH = 1024  # About how many of a stream's samples are remembered.
-_MOST_DEPTH = 8
+_MOST_DEPTH, _MOST_FIELDS = 8, 32
 _MOST_SHARED = 0.02  # Of the samples. Data has duplicates, and samplers pad with them.
 
 
@@ -51,6 +54,48 @@ def _parts(value: Any, depth: int) -> Iterator[bytes]:
 def _fields(value: Any) -> list[Any]:
     slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
     return [*slots, *getattr(value, "__dict__", {}).values()]
+
+
+def digest_fields(samples: Sequence[Any], with_labels: bool) -> list[list[int]]:
+    """The samples' digests and, `with_labels`, a row for each field that is an int or a str."""
+    rows = []
+    for sample in samples:
+        fields = list(sample.values()) if isinstance(sample, Mapping) else sample
+        is_record = with_labels and isinstance(fields, tuple | list) and len(fields) <= _MOST_FIELDS
+        rows.append([digest_sample(sample), *map(_as_label, fields if is_record else ())])
+    return list(map(list, itertools.zip_longest(*rows, fillvalue=0)))
+
+
+def _as_label(value: Any) -> int:
+    with suppress(TypeError):
+        return operator.index(value)
+    return digest_sample(value) if isinstance(value, str) else 0
+
+
+def are_one_stream(heads: Sequence[list[list[int]]], owners: str) -> bool:
+    """By `digest_fields` of their first samples, of which augmentation may have changed a part."""
+    if all(head == heads[0] for head in heads):
+        return True
+    common = [
+        values
+        for values, *others in zip(*heads, strict=False)
+        if all(each == values for each in others) and not _is_periodic(values)
+    ]
+    if any(values != sorted(values) for values in common):
+        return True
+    if common:  # It may number the whole stream's samples, or those of each part.
+        raise ConfigError(
+            f"The {owners} read samples with the same numbers and other contents, so it is unclear "
+            "whether the dataset splits itself. If not, draw its random numbers from the global "
+            "generators of torch, random or NumPy. If it does, number its samples before the split."
+        )
+    return False
+
+
+def _is_periodic(values: list[int]) -> bool:
+    """Or too short to tell."""
+    periods = range(1, len(values) - 3)
+    return len(values) < 12 or any(values[period:] == values[:-period] for period in periods)
 
 
 class Sketch:

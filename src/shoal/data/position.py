@@ -25,13 +25,13 @@ class Call:
     """What a call of `batches` is known by in another run."""
 
     location: Location
-    source: str
+    source: str  # It and the fingerprint are empty if each round of a loop has other data.
     fingerprint: str
 
     def is_like(self, other: "Call") -> bool:
         ours, theirs = ([part for part in call.location if part != 0] for call in (self, other))
         has_same_samples = len({self.fingerprint, other.fingerprint} - {""}) < 2
-        return ours == theirs and self.source == other.source and has_same_samples
+        return ours == theirs and self.source in ("", other.source) and has_same_samples
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Place:
     split: str | None = None  # Among what that epoch's stream is split.
     calls: int = 0  # From `first_call` on. One that goes on from an unfinished one is not counted.
     first_call: Call | None = None
+    saves: int = 0  # Since the latest call ran to its end,
+    edits: int = 0  # and how often the weights have been edited since.
 
 
 class Position:
@@ -58,6 +60,8 @@ class Position:
         self._replayed: int | None = None  # The calls yet to be, once the first has been made.
         self._calls, self._first_call = 0, self.place.first_call
         self._bookmark: _Bookmark | None = None
+        self._saves_made = self._edits_made = 0  # After the last call, and yet to be replayed.
+        self._steps_before = _steps
         self._fingerprinted: tuple[Any, str] = None, ""
 
     @property
@@ -67,9 +71,8 @@ class Position:
         return place if steps == _steps else self.place
 
     @property
-    def is_replaying(self) -> bool:
-        """Whether the script has yet to reach the call in which, or after which, it saved."""
-        return bool(self._replayed)
+    def finished_epochs(self) -> int:
+        return self.place.epochs - bool(self.place.source)
 
     def fingerprint(self, reader: Reader) -> str:
         if self._fingerprinted[0] is not reader.dataset:
@@ -110,15 +113,27 @@ class Position:
         if start:
             self._check_data(reader, start[1])
         if is_first:
-            self._calls, self._first_call = self.place.calls if replayed else 1, call
+            self._calls = self.place.calls if replayed else 1
+            self._first_call = self.place.first_call if replayed else call
         elif not (replayed or is_again or self._is_within(reader)):
             self._calls += 1
+            first = self._first_call
+            if (
+                first
+                and first.location
+                and not first.is_like(replace(call, location=first.location))
+            ):
+                self._first_call = Call(first.location, "", "")
+        if replayed == 1 and not self.place.source:
+            self._saves_made, self._edits_made = self.place.saves, self.place.edits
         return start
 
     def advance(self, place: Place, dataset: Any) -> None:
         self._before_untrained = _steps, self.trained_place
-        self.place = replace(place, calls=self._calls, first_call=self._first_call)
-        self._dataset = dataset
+        self.place = replace(
+            place, calls=self._calls, first_call=self._first_call, saves=0, edits=0
+        )
+        self._dataset, self._saves_made, self._edits_made = dataset, 0, 0
         self.is_restored, self._bookmark = False, None
 
     def finish_call(self, epochs: int) -> None:
@@ -128,11 +143,29 @@ class Position:
         self.place = Place(*counts, "", epochs, calls=self._calls, first_call=self._first_call)
         self._dataset, self.is_restored = None, False
 
-    def note_save(self) -> None:
-        """After the last replayed call, a save is the one that was loaded."""
-        if self._bookmark and self._replayed == 0:
+    def note_save(self) -> bool:
+        """Returns whether the saved run made this save, and with other weights than today's."""
+        if self._replayed:
+            return True
+        if self._bookmark and self._saves_made:
             self._bookmark.go_back()
-            self._bookmark = None
+        self._saves_made = max(self._saves_made - 1, 0)
+        self.place = replace(self.place, saves=self.place.saves + 1)
+        return self._edits_made > 0 and self._saves_made > 0
+
+    def note_edit(self) -> bool:
+        """Returns whether the saved run made this edit, so that the weights have it already."""
+        if self._replayed:
+            return True
+        is_made, self._edits_made = self._edits_made > 0, max(self._edits_made - 1, 0)
+        self.place = replace(self.place, edits=self.place.edits + 1)
+        return is_made
+
+    def note_load(self) -> None:
+        """Calls before it with no step, as for a look at the data, are not the run's."""
+        if self._groups and _steps == self._steps_before and not self.is_restored:
+            self.place, self._dataset, self._replayed = Place(), None, None
+            self._before_untrained = None
 
     def restore(self, place: Place) -> None:
         """Once the optimizers and generators are as they were saved."""
@@ -140,6 +173,7 @@ class Position:
             self._bookmark = _Bookmark(self._groups)
         else:  # The script is under way, and does not start over.
             self._replayed, self._bookmark = 0, None
+        self._saves_made = self._edits_made = 0
         self.place, self.is_restored = place, True
         self.latest, self._before_untrained = ("", ""), None
 
@@ -157,6 +191,7 @@ class Position:
             self.place if self.place.first_call else _count_calls(self.place, call, reader, epochs)
         )
         is_from_the_top = place.first_call and place.first_call.is_like(call)
+        is_from_the_top = is_from_the_top and not self.script.counts_what_is_left()
         return (place, place.calls) if is_from_the_top else (self.place, 0)
 
     def _check_data(self, reader: Reader, start: int) -> None:
@@ -176,9 +211,10 @@ class Position:
         first = self.place.first_call
         if replayed and is_finished and self._leads:
             _log.warning(
-                "The checkpoint has begun %d epoch(s), and batches() passes over those that are "
-                "finished. To train on after the last, raise the number of epochs.",
-                self.place.epochs,
+                "batches() passes over the %d epoch(s) that the checkpoint has finished. To train "
+                "on after the last, raise the epochs. Code between epochs runs again, on the "
+                "loaded weights, unless the loop is over range(engine.epoch_count, epochs).",
+                self.finished_epochs,
             )
         elif first and first.location == call.location and not first.is_like(call) and self._leads:
             _log.warning("batches() has other data than the checkpoint's run began with.")

@@ -19,6 +19,7 @@ import shoal
 
 Location = list[int | str]
 
+_Code = list[dis.Instruction]
 _OURS = os.path.dirname(shoal.__file__) + os.sep
 
 
@@ -39,6 +40,11 @@ class Script:
             for frame, name in zip(frames, names, strict=False)
         )
         return [f"call {count}" for count in counts if count > 1]
+
+    def counts_what_is_left(self) -> bool:
+        """Whether a loop around here is over something like `range(epochs - done)`."""
+        frames = self._frames()
+        return any(_has_difference(each.f_code, each.f_lasti, outset) for each, outset in frames)
 
     def counters(self) -> Location:
         """The variables of the `for` loops around here, and any `epoch` of a `while` loop."""
@@ -84,15 +90,31 @@ def _count_mentions(code: CodeType, here: int, name: str) -> int:
 
 @lru_cache(maxsize=64)
 def _loop_variables(code: CodeType, here: int, outset: int) -> list[str]:
-    instructions, names = list(dis.get_instructions(code)), []
+    names: list[str] = []
+    for _, body in _loops(code, here, outset):
+        for target in itertools.takewhile(_is_assignment, body):
+            # From Python 3.13, one instruction may name two variables.
+            named = target.argval if isinstance(target.argval, tuple) else [target.argval]
+            names += named[: target.opname.count("STORE")]
+    return names
+
+
+def _has_difference(code: CodeType, here: int, outset: int) -> bool:
+    pairs = (pair for head, _ in _loops(code, here, outset) for pair in itertools.pairwise(head))
+    return any(
+        (each.opname, each.argrepr) == ("BINARY_OP", "-") and not isinstance(operand.argval, int)
+        for operand, each in pairs
+    )
+
+
+def _loops(code: CodeType, here: int, outset: int) -> Iterator[tuple[_Code, _Code]]:
+    """The first line and the body of each `for` loop that is around `here`, and not `outset`."""
+    instructions = list(dis.get_instructions(code))
+    lines = [each.positions and each.positions.lineno for each in instructions]
     for number, loop in enumerate(instructions):
         body = range(loop.offset + 1, loop.argval) if loop.opname == "FOR_ITER" else range(0)
         if here in body and outset not in body:
-            targets = itertools.takewhile(_is_assignment, instructions[number + 1 :])
-            for target in targets:  # From Python 3.13, one instruction may name two variables.
-                named = target.argval if isinstance(target.argval, tuple) else [target.argval]
-                names += named[: target.opname.count("STORE")]
-    return names
+            yield instructions[lines.index(lines[number]) : number], instructions[number + 1 :]
 
 
 def _is_assignment(instruction: dis.Instruction) -> bool:

@@ -9,15 +9,23 @@ import math
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
 
-from shoal.data.digests import SKETCH, Sketch, digest_sample, refuse_overlap
+from shoal.data.digests import (
+    SKETCH,
+    Sketch,
+    are_one_stream,
+    digest_fields,
+    digest_sample,
+    refuse_overlap,
+)
 from shoal.data.loading import Reader, Share, cut
-from shoal.data.seeds import derive_seed, seeded
+from shoal.data.seeds import derive_seed, read_generators, seeded
 from shoal.data.workers import InWorkers
 from shoal.errors import ConfigError
 
@@ -32,9 +40,10 @@ def read_stream(reader: Reader, seed: int, start: int, split: str | None) -> Ite
     # Copies of a plain iterator would share the offset of any file that it has open.
     is_plain = reader.is_used_up_by_reading and not isinstance(reader.dataset, Dataset)
     stream = InWorkers(opening, 1 if is_plain else reader.workers) if reader.workers else opening()
-    heads = stream.heads if len(set(stream.heads)) > 1 else stream.heads[:1]
+    heads = stream.heads[:1] if are_one_stream(stream.heads, "workers") else stream.heads
     everyones = reader.gather(heads)
-    by_rank, workers = any(each != everyones[0] for each in everyones), max(map(len, everyones))
+    by_rank = not are_one_stream([list(itertools.chain(*each)) for each in everyones], "ranks")
+    workers, is_exact = max(map(len, everyones)), all(each == heads for each in everyones)
     parts = [f"{reader.ranks} ranks"] * by_rank + [f"{workers} workers"] * (workers > 1)
     found = " and ".join(parts)
     if start and split not in (None, found):
@@ -44,14 +53,14 @@ def read_stream(reader: Reader, seed: int, start: int, split: str | None) -> Ite
             "Finish the epoch as it began, or start over with load(weights_only=True)."
         )
     if not found:
-        return stream.shares()
+        return (replace(share, digest=share.digest * is_exact) for share in stream.shares())
     sketch, samples = Sketch(), stream.samples(len(heads) > 1)
     samples = _read_ahead(map(sketch.add, samples) if by_rank else samples, SKETCH * len(heads))
     if by_rank:
         shares = _deal_own(reader, _in_order(reader, samples, seed), sketch, seed, start)
     else:
         shares = _deal_whole(reader, samples, seed, start)
-    return (replace(share, split=found) for share in shares)
+    return (replace(share, split=found, digest=share.digest * is_exact) for share in shares)
 
 
 class _Stream:
@@ -59,16 +68,38 @@ class _Stream:
 
     def __init__(self, reader: Reader, seed: int, start: int) -> None:
         self._reader, self._seed, self._start = reader, seed, start
-        samples = _draw(reader, seed)
+        self._draws_numbers = False
+        samples = self._draw()
         is_alone = reader.ranks * reader.partners == 1 and reader.workers < 2
         head = list(itertools.islice(samples, 0 if is_alone else _HEAD))
-        self.heads, self._samples = [digest_sample(head)], itertools.chain(head, samples)
+        # A field that comes from the generators is the same in streams that are not.
+        self.heads = [digest_fields(head, with_labels=not self._draws_numbers)]
+        self._samples = itertools.chain(head, samples)
 
     def shares(self, first: int = 0, step: int = 1) -> Iterator[Share]:
         return _deal_whole(self._reader, self._samples, self._seed, self._start, first, step)
 
     def samples(self, are_split: bool = False) -> Iterator[Any]:
         return self._samples
+
+    def _draw(self) -> Iterator[Any]:
+        """A stream that draws random numbers must draw the same ones on every rank."""
+        size = self._reader.micro_batch_size
+        with self._seeded(derive_seed(self._seed, "open"), is_watched=True):
+            stream = iter(self._reader.dataset)
+        for number in itertools.count():
+            with self._seeded(derive_seed(self._seed, "draw", number), number * size < _HEAD):
+                samples = list(itertools.islice(stream, size))
+            yield from samples
+            if len(samples) < size:
+                return
+
+    @contextmanager
+    def _seeded(self, seed: int, is_watched: bool) -> Iterator[None]:
+        with seeded(seed):
+            before = is_watched and digest_sample(read_generators())
+            yield
+            self._draws_numbers |= is_watched and digest_sample(read_generators()) != before
 
 
 def _deal_whole(
@@ -150,18 +181,6 @@ def _divide(count: int, lengths: Sequence[float]) -> list[int]:
     for place, stream in enumerate(live):
         shares[stream] = len(range(place, count, len(live)))
     return shares
-
-
-def _draw(reader: Reader, seed: int) -> Iterator[Any]:
-    """A stream that draws random numbers must draw the same ones on every rank."""
-    with seeded(derive_seed(seed, "open")):
-        stream = iter(reader.dataset)
-    for number in itertools.count():
-        with seeded(derive_seed(seed, "draw", number)):
-            samples = list(itertools.islice(stream, reader.micro_batch_size))
-        yield from samples
-        if len(samples) < reader.micro_batch_size:
-            return
 
 
 def _in_order(reader: Reader, samples: Iterator[T], seed: int) -> Iterator[T]:

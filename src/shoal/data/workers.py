@@ -26,7 +26,7 @@ _END = object()
 
 
 class Stream(Protocol):
-    heads: list[int]  # A digest of its first samples.
+    heads: list[list[list[int]]]  # The digests of its first samples.
 
     def shares(self, first: int, step: int) -> Iterator[Share]: ...
     def samples(self) -> Iterator[Any]: ...

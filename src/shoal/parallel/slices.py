@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shoal.errors import ShoalError
 from shoal.parallel.surgery import Surgery
-from shoal.sharding.loss_terms import inputs_of, operation_of
+from shoal.sharding.loss_terms import operation_of, walk
 
 
 class Slices:
@@ -23,19 +23,18 @@ class Slices:
 
     def check_loss(self, loss: Tensor) -> None:
         """The model's own use of a slice is always behind the collective that completes it."""
-        nodes: list[Any] = [loss.grad_fn] if loss.grad_fn and self._names else []
-        seen = set(nodes)
-        for node in nodes:
+        for node in walk(loss.grad_fn, _is_local) if self._names else ():
             if name := self._names.get(id(getattr(node, "variable", None))):
                 raise ShoalError(
                     f"The loss uses {name!r} directly, as a penalty over model.parameters() does, "
                     "but this rank has only a slice of it. Use the optimizer's weight_decay, or "
                     "add the penalty's gradient with parameter.register_hook()."
                 )
-            if not hasattr(node, "_forward_cls") or operation_of(node) == "_Link":
-                fresh = [each for each in inputs_of(node) if each not in seen]
-                seen.update(fresh)
-                nodes += fresh
+
+
+def _is_local(node: Any) -> bool:
+    """Any custom function but stage 3's may be a collective."""
+    return not hasattr(node, "_forward_cls") or operation_of(node) == "_Link"
 
 
 class _Unpicklable:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shoal.comm import values
 from shoal.comm.channel import Channel
+from shoal.sharding.turns import current_micro_batch
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
@@ -32,7 +33,7 @@ class BatchNorms:
     def refresh(self) -> None:
         """Starts from the statistics as they are."""
         self._records: list[tuple[float, Tensor, Tensor]] = []  # A turn, and before and after it.
-        self._has_run = False
+        self._has_run = self._has_run_apart = False
         if self.modules:
             self._start = self._read()
 
@@ -50,6 +51,8 @@ class BatchNorms:
         """All ranks call it."""
         if not self.modules:
             return
+        if self._has_run_apart and not self._has_run and not self._records:
+            self.refresh()
         self.end_turn(math.inf)  # For passes that no backward call followed.
         start, width = self._start.cpu(), len(self._start)
         ours = [
@@ -139,5 +142,8 @@ def _before_forward(module: nn.Module, inputs: object) -> None:
     if torch.compiler.is_compiling() or not module.training or module not in _owners:
         return
     if (owner := _owners[module]()) and not owner._has_run and not owner._records:
-        owner.refresh()
-        owner._has_run = True
+        # Other passes, such as those of `update_bn`, are edits too.
+        owner._has_run_apart = True
+        if torch.is_grad_enabled() or current_micro_batch():
+            owner.refresh()
+            owner._has_run = True

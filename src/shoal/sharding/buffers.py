@@ -7,6 +7,7 @@ torch's own kernels bypass the version counter.
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from shoal.comm.channel import Channel
@@ -32,12 +33,12 @@ class _Slot:
     def is_persistent(self) -> bool:
         return self.attribute not in self.module._non_persistent_buffers_set
 
-    def write(self, value: Tensor) -> None:
+    def write(self, value: Tensor, device: torch.device) -> None:
         old = self.module._buffers.get(self.attribute)
         if old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
             old.data.copy_(value.to_sparse(layout=old.layout) if old.is_sparse else value)
         else:
-            value = value if old is None else value.to(old.device)
+            value = value.to(device if old is None else old.device)
             self.module.register_buffer(self.attribute, value, self.is_persistent)
 
 
@@ -49,10 +50,12 @@ class _Seen:
 
 
 class Buffers:
-    def __init__(self, model: nn.Module, norms: Collection[nn.Module], channel: Channel) -> None:
+    def __init__(
+        self, model: nn.Module, norms: Collection[nn.Module], channel: Channel, device: torch.device
+    ) -> None:
         """The statistics of `norms` are combined elsewhere."""
-        self._channel, self._norms = channel, set(norms)
-        self._modules = {name: module for name, module in model.named_modules() if module._buffers}
+        self._channel, self._norms, self._device = channel, set(norms), device
+        self._modules = dict(model.named_modules())
         self._updated: set[str] = set()  # Those that have ever changed.
         self.refresh()
 
@@ -62,8 +65,6 @@ class Buffers:
 
     def agree(self) -> None:
         """Each takes the value of the lowest rank that has changed it. All ranks call it."""
-        if not self._modules:
-            return
         changes = {
             name: digest
             for name, slot in self._slots()
@@ -82,7 +83,7 @@ class Buffers:
             ours = [slot.tensor for slot in slots if source == self._channel.rank]
             values = copy_from_rank(self._channel, source, ours) if slots else []
             for slot, value in zip(slots, values, strict=True):
-                slot.write(value)
+                slot.write(value, self._device)
         self._updated |= sources.keys()
         self._seen |= {name: self._see(name, self._find(name).tensor) for name in sources}
 
@@ -103,7 +104,7 @@ class Buffers:
         """Takes what `updated_outside_state_dict` gave, as far as the model has such buffers."""
         for name, slot in self._slots():
             if name in values:
-                slot.write(values[name])
+                slot.write(values[name], self._device)
                 self._updated.add(name)
         self.refresh()
 

@@ -59,6 +59,7 @@ class Gradients:
         self._parameters, self._specs, self._placement = parameters, specs, placement
         self.terms: list[tuple[Weight, Tensor]] = []  # Each backward call's weight and loss.
         self.has_samples = False  # Whether any of those losses depends on samples.
+        self._divisors: set[float] = set()
         self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest in a loop.
         self.settled: Any = None  # The step's whole gradient, if it has been asked for early.
         self._weight: float | None = None  # Set during a backward call that names this engine.
@@ -113,7 +114,10 @@ class Gradients:
     def infer_weight(self, loss: Tensor) -> Weight:
         micro_batch, (latest, previous) = current_micro_batch(), self._inferred or (None, None)
         weight = infer_weight(loss, micro_batch, previous if micro_batch is latest else None)
-        if micro_batch and weight.value:
+        if not weight.is_count:  # A divisor that has ever changed is no constant.
+            self._divisors |= {weight.value} if len(self._divisors) < 2 else set()
+            weight = weight._replace(is_count=len(self._divisors) > 1)
+        if micro_batch and weight.sizes and weight.value:
             self._inferred = micro_batch, weight
         return weight
 

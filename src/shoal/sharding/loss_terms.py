@@ -5,23 +5,26 @@ reduced many values to one, and such a node has kept its divisor for backward.
 """
 
 import enum
+import itertools
 import math
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 _MEAN, _SUM = 1, 2  # Torch's numbers for a loss's `reduction`.
+_SLACK = 1e-3  # A divisor often has an epsilon added.
 _VIEWS = {"Alias", "Clone", "Expand", "Squeeze", "ToCopy", "Unsqueeze", "View", "ReshapeAlias"}
 _LINEAR = _VIEWS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Stack", "Cat", "Select"}
+_LINEAR |= {"NanToNum", "Where"}
 _SUMS = {"Sum", "Nansum"}
 _BY_ROW = {"MultiMarginLoss", "MultilabelMarginLoss"}
 # Samples reach the weights through one of these.
-_LAYERS = re.compile(
-    r"mm$|Mm$|mv$|Mv$|Conv|Embedding|Index|Linear|Rnn|Lstm|(Batch|Layer|Group)Norm"
-)
+_LAYERS = re.compile(r"Conv|Embedding|Index|Linear|Rnn|Lstm|(Batch|Layer|Group)Norm")
+_PRODUCTS = re.compile(r"[Mm][mv]$")  # Or these, with an operand that has no gradient.
 
 
 class Reduction(enum.Enum):
@@ -29,6 +32,7 @@ class Reduction(enum.Enum):
     SUM = enum.auto()
     OTHER = enum.auto()  # Such as a root, or a product of two means.
     HIDDEN = enum.auto()  # Inside torch.compile's graph, or a custom autograd function.
+    PENALTY = enum.auto()  # Of the weights alone, beside a term of the samples.
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class Term:
     node: Any
     reduction: Reduction
     size: float = 1.0  # What a mean was divided by.
-    factor: float = 1.0  # What a sum was multiplied by.
+    factor: float = 1.0  # What a sum was multiplied by. It is NaN if that may have made it a mean.
+    is_count: bool = True  # Whether `size` is known to count what was summed.
 
     @property
     def name(self) -> str:
@@ -44,9 +49,12 @@ class Term:
 
 
 def find_terms(loss: Tensor) -> list[Term]:
-    """Terms of the weights alone, such as an L2 penalty, are left out if there are others."""
     terms = _terms_under(loss.grad_fn) if loss.grad_fn else []
-    return terms if len(terms) < 2 else [term for term in terms if has_samples(term.node)] or terms
+    of_samples = [len(terms) < 2 or has_samples(term.node) for term in terms]
+    return [
+        term if is_of_samples or not any(of_samples) else Term(term.node, Reduction.PENALTY)
+        for term, is_of_samples in zip(terms, of_samples, strict=True)
+    ]
 
 
 def operation_of(node: Any) -> str:
@@ -57,9 +65,20 @@ def inputs_of(node: Any) -> list[Any]:
     return [following for following, _ in node.next_functions if following is not None]
 
 
+def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
+    """Each node of a graph once, nearest first, going on only from those that it `enters`."""
+    nodes, seen = [root] if root else [], {root}
+    for node in nodes:
+        yield node
+        for following in inputs_of(node) if enters(node) else ():
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+
+
 def _terms_under(root: Any) -> list[Term]:
     # A loop, since a sum over many time steps is deeper than Python's stack.
-    terms, seen, pending = [], set(), [(root, [1.0], 1.0)]
+    terms, seen, pending = [], set(), [(root, list[float](), 1.0)]
     while pending:
         node, divisors, factor = pending.pop()
         if node in seen or hasattr(node, "variable"):
@@ -73,18 +92,41 @@ def _terms_under(root: Any) -> list[Term]:
         elif name == "Mean" and _joins_losses(node):
             divisors = [*divisors, math.prod(node._saved_self_sym_sizes)]
         elif name not in _LINEAR and not (name in _SUMS and _joins_losses(node)):
-            terms.append(_divide(replace(_read(node), factor=factor), divisors))
+            terms.append(_scale(_read(node), divisors, factor))
             continue
         pending += [(each, divisors, factor) for each in reversed(inputs_of(node))]
     return terms
 
 
-def _divide(term: Term, divisors: list[float]) -> Term:
-    if term.reduction is Reduction.SUM and len(divisors) > 1:
-        # `clamp(min=1)` is the usual guard of a masked mean against a mask of zeros.
-        is_empty = divisors[-1] == 1 and _is_masked_out(term.node)
-        return Term(term.node, Reduction.MEAN, 0.0 if is_empty else math.prod(divisors))
-    return replace(term, size=term.size * math.prod(divisors))
+def _scale(term: Term, divisors: list[float], factor: float) -> Term:
+    size = math.prod(divisors)
+    if term.reduction is not Reduction.SUM:
+        return replace(term, size=term.size * size)
+    if not divisors:
+        is_normalised = any(map(_adds_up_to_one, _constants_under(term.node)))
+        is_normalised |= any(operation_of(each) == "Div" for each in _scalings_under(term.node))
+        return replace(term, factor=math.nan if is_normalised else factor)
+    counts = _count_summed(term.node)
+    if size == 1 and 0 in counts:  # `clamp(min=1)` is the usual guard against an empty mask.
+        size = 0
+    elif term.name.startswith("NllLoss") and size > counts[0] + _SLACK:
+        return replace(term, factor=factor)  # By the labels of the whole batch, say.
+    is_count = any(abs(size - count) <= _SLACK for count in counts)
+    return Term(term.node, Reduction.MEAN, size, is_count=is_count)
+
+
+def _count_summed(node: Any) -> list[float]:
+    """The counts that a sum may be taken over: of its labels, rows, elements or mask."""
+    shape = getattr(node, "_saved_self_sym_sizes", None)
+    counts: list[float] = []
+    for each in (node, *_scalings_under(node)):
+        if operation_of(each).startswith("NllLoss"):
+            ignored = each._saved_ignore_index
+            ignored -= (ignored >> 63) << 64  # Torch shows it as an unsigned number.
+            counts.append(int((each._saved_target != ignored).sum()))
+            shape = shape or each._saved_target.shape
+    counts += itertools.accumulate(node._saved_self.shape if shape is None else shape, operator.mul)
+    return counts + [mask.sum().item() for mask in _constants_under(node) if mask.ndim]
 
 
 def _read(node: Any) -> Term:
@@ -92,13 +134,14 @@ def _read(node: Any) -> Term:
     if _is_hidden(node):
         return Term(node, Reduction.HIDDEN)
     if name == "Mean":
-        return Term(node, Reduction.MEAN, math.prod(node._saved_self_sym_sizes))
+        share = min(map(_share_kept, _constants_under(node)), default=1.0)
+        return Term(node, Reduction.MEAN, share * math.prod(node._saved_self_sym_sizes))
     if reduction == _MEAN and name.startswith("NllLoss"):  # It leaves out ignored labels.
         return Term(node, Reduction.MEAN, node._saved_total_weight.item())
     if reduction == _MEAN:
         shape = node._saved_self.shape
         return Term(node, Reduction.MEAN, math.prod(shape[:-1] if name in _BY_ROW else shape))
-    if reduction == _SUM or (name in _SUMS and not any(map(_normalises, _scalings_under(node)))):
+    if reduction == _SUM or (name in _SUMS and not any(map(_averages_rows, _scalings_under(node)))):
         return Term(node, Reduction.SUM)
     return Term(node, Reduction.OTHER)
 
@@ -125,22 +168,34 @@ def _joins_losses(node: Any) -> bool:
 
 def _scalings_under(node: Any) -> Iterator[Any]:
     """The nodes that a sum's values come from, as far as they have only been scaled."""
-    nodes = inputs_of(node)
-    for each in nodes:
-        yield each
-        if operation_of(each) in _VIEWS | _SUMS | {"Mul", "Div", "Neg"}:
-            nodes += [following for following in inputs_of(each) if following not in nodes]
+    scalings = _VIEWS | _SUMS | {"Mul", "Div", "Neg"}
+    nodes = walk(node, lambda each: each is node or operation_of(each) in scalings)
+    return itertools.islice(nodes, 1, None)
 
 
-def _normalises(node: Any) -> bool:
-    """Whether a sum over its values may well be a mean."""
+def _averages_rows(node: Any) -> bool:
+    """Whether a sum over its values is no longer one over samples."""
     name = operation_of(node)
-    return name == "Div" or (name == "Mean" and 0 in (getattr(node, "_saved_dim", None) or [0]))
+    is_by_column = name == "Div" and getattr(_constant_of(node), "ndim", 1) > 0
+    return is_by_column or (name == "Mean" and 0 in (getattr(node, "_saved_dim", None) or [0]))
 
 
-def _is_masked_out(node: Any) -> bool:
-    masks = map(_constant_of, _scalings_under(node))
-    return any(mask is not None and not mask.any() for mask in masks)
+def _constants_under(node: Any) -> list[Tensor]:
+    constants = map(_constant_of, _scalings_under(node))
+    return [constant for constant in constants if constant is not None]
+
+
+def _share_kept(mask: Tensor) -> float:
+    """By a mask that has been divided by its own mean. It is 1 for any other constant."""
+    if mask.numel() < 2 or not mask.is_floating_point():
+        return 1.0
+    share = mask.count_nonzero() / mask.numel()
+    is_scaled = ((mask.mean() - 1).abs() < _SLACK) & ((mask.max() * share - 1).abs() < _SLACK)
+    return float(share.where(is_scaled, 1.0))
+
+
+def _adds_up_to_one(weights: Tensor) -> bool:
+    return weights.numel() > 1 and abs(weights.sum().item() - 1) < _SLACK < 1 - weights.max().item()
 
 
 def _is_hidden(node: Any) -> bool:
@@ -150,11 +205,11 @@ def _is_hidden(node: Any) -> bool:
 
 def has_samples(root: Any) -> bool:
     """Whether a node's value comes from samples, and not from the weights alone."""
-    nodes, seen = [root] if root else [], {root}
-    for node in nodes:
-        if _is_hidden(node) or _LAYERS.search(operation_of(node)):
-            return True
-        fresh = [each for each in inputs_of(node) if each not in seen]
-        seen.update(fresh)
-        nodes += fresh
-    return False
+    return any(map(_takes_samples, walk(root)))
+
+
+def _takes_samples(node: Any) -> bool:
+    name, has_constant = operation_of(node), len(inputs_of(node)) < len(node.next_functions)
+    return bool(
+        _is_hidden(node) or _LAYERS.search(name) or (has_constant and _PRODUCTS.search(name))
+    )

@@ -65,7 +65,7 @@ class ShardedModel:
         share_buffers(model, self._device, channel)
         partners = config.tensor_parallel * config.sequence_parallel
         self._norms = norms = BatchNorms(model, everyone, partners)
-        self.buffers = Buffers(model, norms.modules, everyone)
+        self.buffers = Buffers(model, norms.modules, everyone, self._device)
         self.gradients = Gradients(
             parameters, specs, self.placement, channel.rank, channel.size, sharing, norms.end_turn
         )
@@ -245,6 +245,11 @@ def examine(
         _describe(model, specs), "models", "Build the same model and optimizer on every rank."
     )
     return specs
+
+
+def is_taken(tensor: Tensor) -> bool:
+    """By an engine, though that may be garbage already."""
+    return id(tensor) in _claimed
 
 
 def is_claimed(parameters: Iterable[nn.Parameter]) -> bool:

@@ -19,7 +19,9 @@ from shoal.sharding.loss_terms import Reduction, Term, find_terms
 from shoal.sharding.turns import MicroBatch
 
 GIVEN, SUM, UNKNOWN = "a loss with a weight", "a sum", "a loss of unknown size"
-_MIXED, _SCALED = "a mean plus a sum over samples", "a sum times a factor that may make it a mean"
+_MIXED = "a sum over samples plus a mean or a penalty"
+_SCALED = "a sum with a factor that may make it a mean"
+_ZERO = "a sum times zero"
 _ADVICE = (
     "Pass each call the count that its loss is the mean of, as in "
     "engine.backward(loss, weight=labelled_tokens) or weight=len(samples)."
@@ -33,21 +35,28 @@ class Weight(NamedTuple):
     kind: str = GIVEN
     sizes: Sequence[float] = ()  # The counts that the loss's terms grow with.
     call: int = 0  # How many calls of its micro-batch came before.
+    is_count: bool = True  # If not, `value` may be a constant by which a sum was divided.
 
 
 def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight | None) -> Weight:
     """`previous` is that of the latest call in the same micro-batch, which its calls all share."""
-    kind, sizes = _measure(find_terms(loss), micro_batch)
+    terms = find_terms(loss)
+    # Such a term is there to keep parameters in the graph.
+    if terms and not (terms := [each for each in terms if each.factor != 0]):
+        return Weight(1.0, _ZERO)
+    kind, sizes = _measure(terms, micro_batch)
     if not all(map(math.isfinite, sizes)):  # So is the loss, and the step will be skipped.
         sizes = [1.0]
     if previous and all(sizes):
         return Weight(previous.value, kind, sizes, previous.call + 1)
-    return Weight(sizes[0] if all(sizes) else 0.0, kind, sizes)
+    means = [term for term in terms if term.reduction is Reduction.MEAN]
+    is_count = not (micro_batch and means) or any(term.is_count for term in means)
+    return Weight(sizes[0] if all(sizes) else 0.0, kind, sizes, is_count=is_count)
 
 
 def find_divisor(weights: Sequence[Weight]) -> float:
     """Of the sum of all ranks' weighted gradients. Raises if no divisor gives the whole batch's."""
-    weights = [weight for weight in weights if weight.value or any(weight.sizes)]
+    weights = [each for each in weights if (each.value or any(each.sizes)) and each.kind != _ZERO]
     kinds = sorted({weight.kind for weight in weights})
     if len(weights) > 1 or not all(weight.value for weight in weights):
         _check_kinds(weights, kinds)
@@ -64,9 +73,10 @@ def _measure(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, li
     sizes = [term.size for term in means]
     if not micro_batch:
         return (kind, sizes) if means else (UNKNOWN, [1.0])
-    if sums and len(sums) == len(terms):
+    penalties = sum(term.reduction is Reduction.PENALTY for term in terms)
+    if sums and len(sums) + penalties == len(terms):
         is_plain = not all(_may_divide(term.factor, micro_batch.samples) for term in sums)
-        return SUM if is_plain else _SCALED, [1.0]
+        return _MIXED if penalties else SUM if is_plain else _SCALED, [1.0]
     if means and not hidden:
         return _MIXED if sums else kind, sizes
     # It is a mean over samples or over labels, which is the same while those are in proportion.
@@ -76,18 +86,22 @@ def _measure(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, li
 
 def _may_divide(factor: float, samples: int) -> bool:
     share = abs(1 / factor) / samples if 0 < abs(factor) < 1 else 0.5
-    return math.isclose(share, round(share), rel_tol=1e-6)
+    return math.isnan(factor) or math.isclose(share, round(share), rel_tol=1e-6)
 
 
 def _count_labels(contents: Any) -> list[int]:
     """If it does not say which tensors are labels, any may be. Negative integers are padding."""
     tensors = list(_named_tensors(contents, ""))
     labels = [entry for entry in tensors if "label" in entry[0] or "target" in entry[0]]
-    return [
-        int((tensor >= 0).sum()) if tensor.dtype == torch.int64 else tensor.numel()
-        for _, tensor in labels or tensors
-        if tensor.ndim and tensor.numel()
-    ]
+    if any(tensor.ndim > 1 for _, tensor in labels):
+        labels += [entry for entry in tensors if "mask" in entry[0]]
+    return [_count(*entry) for entry in labels or tensors if entry[1].ndim and entry[1].numel()]
+
+
+def _count(name: str, tensor: Tensor) -> int:
+    if tensor.ndim > 1 and ("mask" in name or tensor.dtype == torch.bool):
+        return int(tensor.count_nonzero())
+    return int((tensor >= 0).sum()) if tensor.dtype == torch.int64 else tensor.numel()
 
 
 def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -102,7 +116,9 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def _check_kinds(weights: Sequence[Weight], kinds: list[str]) -> None:
-    for kind in {_MIXED, _SCALED}.intersection(kinds):
+    is_constant = len({each.value for each in weights}) == 1
+    is_constant &= not all(each.is_count for each in weights)
+    for kind in {_MIXED, _SCALED}.intersection([*kinds, *[_SCALED] * is_constant]):
         raise ShoalError(
             f"The loss is {kind}, so its micro-batches cannot be combined into the whole batch's. "
             "Write each term as a mean, or all as sums with Config(reduce='sum'). Or choose a "
