@@ -4,15 +4,14 @@ A script that is run again makes the same calls of `batches` from the top. After
 the saved run had finished are *replayed*: they give no batches.
 """
 
-import copy
 import logging
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shoal.data import seeds
 from shoal.data.loading import Reader
+from shoal.data.replay import Replay
 from shoal.data.script import Location, Script
 from shoal.errors import ConfigError
 
@@ -57,10 +56,8 @@ class Position:
         self._groups, self._leads = groups, leads
         self._dataset: Any = None  # That of the unfinished call.
         self._before_untrained: tuple[int, Place] | None = None
-        self._replayed: int | None = None  # The calls yet to be, once the first has been made.
-        self._calls, self._first_call = 0, self.place.first_call
-        self._bookmark: _Bookmark | None = None
-        self._saves_made = self._edits_made = 0  # After the last call, and yet to be replayed.
+        self._calls, self._first_call = 0, self.place.first_call  # Of this script.
+        self._replay: Replay | None = None
         self._steps_before = _steps
         self._fingerprinted: tuple[Any, str] = None, ""
 
@@ -80,7 +77,7 @@ class Position:
         return self._fingerprinted[1]
 
     def describe(self, reader: Reader, site: Location) -> Call:
-        location = [*site, *self.script.counters()] if self._replayed is None else []
+        location = [*site, *self.script.counters()] if not self._calls else []
         return Call(location, reader.source, self.fingerprint(reader))
 
     def find_start(self, call: Call, reader: Reader, epochs: int | None) -> tuple[int, int] | None:
@@ -99,83 +96,63 @@ class Position:
         self, call: Call, reader: Reader, epochs: int | None, is_again: bool
     ) -> tuple[int, int] | None:
         """As `find_start`. It `is_again` if the loop has loaded a checkpoint."""
-        start, is_first = self.find_start(call, reader, epochs), self._replayed is None
+        start, is_first = self.find_start(call, reader, epochs), not self._calls
         self.place, replayed = self._find_replayed(call, reader, epochs)
-        self._replayed = max(replayed - 1, 0)
-        if is_first:
-            self._report_start(call, replayed, start == (epochs, 0) or start is None)
-        if self._bookmark and (not replayed or (is_first and start and self.place.source)):
-            self._bookmark = None
-        elif self._bookmark:
-            self._bookmark.note_replay()
-            if replayed == 1:
-                self._bookmark.go_back()
+        if self._replay and replayed:
+            self._replay.begin_call(replayed, is_unfinished=bool(self.place.source))
+        else:
+            self._replay = None
         if start:
             self._check_data(reader, start[1])
         if is_first:
+            self._report_start(call, replayed, start in (None, (epochs, 0)))
             self._calls = self.place.calls if replayed else 1
             self._first_call = self.place.first_call if replayed else call
         elif not (replayed or is_again or self._is_within(reader)):
-            self._calls += 1
-            first = self._first_call
-            if (
-                first
-                and first.location
-                and not first.is_like(replace(call, location=first.location))
-            ):
-                self._first_call = Call(first.location, "", "")
-        if replayed == 1 and not self.place.source:
-            self._saves_made, self._edits_made = self.place.saves, self.place.edits
+            self._count_call(call)
         return start
 
     def advance(self, place: Place, dataset: Any) -> None:
         self._before_untrained = _steps, self.trained_place
-        self.place = replace(
-            place, calls=self._calls, first_call=self._first_call, saves=0, edits=0
-        )
-        self._dataset, self._saves_made, self._edits_made = dataset, 0, 0
-        self.is_restored, self._bookmark = False, None
+        place = replace(place, calls=self._calls, first_call=self._first_call)
+        self.place, self._dataset = replace(place, saves=0, edits=0), dataset
+        self.is_restored, self._replay = False, None
 
     def finish_call(self, epochs: int) -> None:
-        if self.place.source:  # The save was made inside this loop.
-            self._bookmark = None
+        if self.place.source:  # Any save that was loaded is from inside this loop.
+            self._replay = None
         counts = self.place.batches, self.place.epochs
         self.place = Place(*counts, "", epochs, calls=self._calls, first_call=self._first_call)
         self._dataset, self.is_restored = None, False
 
     def note_save(self) -> bool:
-        """Returns whether the saved run made this save, and with other weights than today's."""
-        if self._replayed:
-            return True
-        if self._bookmark and self._saves_made:
-            self._bookmark.go_back()
-        self._saves_made = max(self._saves_made - 1, 0)
-        self.place = replace(self.place, saves=self.place.saves + 1)
-        return self._edits_made > 0 and self._saves_made > 0
+        """Returns whether a replay leaves it out."""
+        if self._calls and not self.is_restored:
+            self.place = replace(self.place, saves=self.place.saves + 1)
+        return bool(self._replay and self._replay.skips_save())
 
     def note_edit(self) -> bool:
-        """Returns whether the saved run made this edit, so that the weights have it already."""
-        if self._replayed:
-            return True
-        is_made, self._edits_made = self._edits_made > 0, max(self._edits_made - 1, 0)
-        self.place = replace(self.place, edits=self.place.edits + 1)
-        return is_made
+        """Returns whether a replay leaves it out."""
+        if self._calls and not self.is_restored:
+            self.place = replace(self.place, edits=self.place.edits + 1)
+        return bool(self._replay and self._replay.skips_edit())
 
     def note_load(self) -> None:
         """Calls before it with no step, as for a look at the data, are not the run's."""
         if self._groups and _steps == self._steps_before and not self.is_restored:
-            self.place, self._dataset, self._replayed = Place(), None, None
-            self._before_untrained = None
+            self.place, self._dataset, self._before_untrained, self._calls = Place(), None, None, 0
 
     def restore(self, place: Place) -> None:
         """Once the optimizers and generators are as they were saved."""
-        if self._replayed is None:
-            self._bookmark = _Bookmark(self._groups)
-        else:  # The script is under way, and does not start over.
-            self._replayed, self._bookmark = 0, None
-        self._saves_made = self._edits_made = 0
+        # A script that is under way does not start over.
+        self._replay = None if self._calls else Replay(self._groups, place.saves, place.edits)
         self.place, self.is_restored = place, True
         self.latest, self._before_untrained = ("", ""), None
+
+    def _count_call(self, call: Call) -> None:
+        self._calls, first = self._calls + 1, self._first_call
+        if first and first.location and not first.is_like(replace(call, location=first.location)):
+            self._first_call = Call(first.location, "", "")
 
     def _is_within(self, reader: Reader) -> bool:
         """Whether a call on this data goes on from an unfinished one."""
@@ -185,8 +162,8 @@ class Position:
 
     def _find_replayed(self, call: Call, reader: Reader, epochs: int | None) -> tuple[Place, int]:
         """The place, and how many of its calls the script has yet to make, with this one."""
-        if self._replayed is not None:
-            return self.place, self._replayed
+        if self._calls:
+            return self.place, self._replay.calls if self._replay else 0
         place = (
             self.place if self.place.first_call else _count_calls(self.place, call, reader, epochs)
         )
@@ -218,33 +195,6 @@ class Position:
             )
         elif first and first.location == call.location and not first.is_like(call) and self._leads:
             _log.warning("batches() has other data than the checkpoint's run began with.")
-
-
-class _Bookmark:
-    """What the script may change again between replayed calls, as by stepping a scheduler."""
-
-    def __init__(self, groups: Sequence[dict[str, Any]]) -> None:
-        self._groups, self._generators = groups, dict(seeds.generator_states())
-        self._saved = self._read()
-        self._before: list[dict[str, Any]] | None = None
-
-    def note_replay(self) -> None:
-        """What the script changed before the first is its own choice."""
-        self._before = self._before or self._read()
-
-    def go_back(self) -> None:
-        seeds.set_generator_states(self._generators)
-        for group, before, saved in zip(
-            self._groups, self._before or (), self._saved, strict=False
-        ):
-            changed = (key for key in saved if repr(group.get(key)) != repr(before.get(key)))
-            group.update({key: copy.deepcopy(saved[key]) for key in changed})
-
-    def _read(self) -> list[dict[str, Any]]:
-        return [
-            {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
-            for group in self._groups
-        ]
 
 
 def _count_calls(place: Place, call: Call, reader: Reader, epochs: int | None) -> Place:
