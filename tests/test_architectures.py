@@ -5,6 +5,7 @@ import resource
 import warnings
 from types import SimpleNamespace
 
+import accelerate
 import architectures
 import commands
 import families
@@ -263,3 +264,17 @@ def test_every_causal_language_model(tmp_path, part):
 
     ((faults, built),) = ranks.run(work, 1, limit=550)
     assert not faults and built > 0.85 * len(CAUSAL) / 4
+
+
+def test_a_tie_that_building_on_meta_has_broken_is_named(tmp_path):
+    (whole := small_models.llama()).save_pretrained(tmp_path)
+
+    def work(rank):
+        with accelerate.init_empty_weights():
+            model = small_models.llama()
+        with pytest.raises(shoal.ConfigError, match=r"ties 'lm_head.weight'.*tie_weights\(\)"):
+            shoal.Engine(model, init=tmp_path)
+        model.tie_weights()
+        return shoal.Engine(model, init=tmp_path).state_dict()
+
+    assert_same(ranks.run(work, 1)[0], whole.state_dict())

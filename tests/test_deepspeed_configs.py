@@ -138,6 +138,13 @@ NEAR_MISSES = {
     "zero_optimization/gradient_clipping": "gradient_clipping",
     "activation_checkpointing/gradient_clipping": "gradient_clipping",
     "deepspeed/zero_optimization": "zero_optimization",
+    "zero_optimizer": "zero_optimization",
+    "zero_optimization/zero_stage": "zero_optimization.stage",
+    "gradient_clip_val": "gradient_clipping",
+    "gradient_clipping_norm": "gradient_clipping",
+    "num_gradient_accumulation_steps": "gradient_accumulation_steps",
+    "train_micro_batch_size_per_device": keys.MICRO,
+    "micro_batch_size": keys.MICRO,
 }
 
 

@@ -62,6 +62,14 @@ class StoredWeights:
 
     def require_complete(self) -> None:
         if absent := self.absent():
+            for path, part in self._parts:
+                ties = getattr(part, "all_tied_weights_keys", ())
+                if untied := [name for name in absent if name.removeprefix(path) in ties]:
+                    raise ConfigError(
+                        f"The model's config ties {describe_names(untied)} to another weight, and "
+                        "the model does not, as after init_empty_weights(). Call its tie_weights() "
+                        "before you make the optimizer."
+                    )
             used = {key for stored in self._by_name.values() for key in stored.keys}
             raise ConfigError(
                 f"{self._path} has no tensor for {describe_names(absent)}. Its unused tensors are "

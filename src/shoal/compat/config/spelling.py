@@ -15,6 +15,8 @@ _ARGUMENTS = {
     "scheduler": "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps",
 }
 _SYNONYMS = {"float16": "fp16", "zero": keys.ZERO, f"{keys.ZERO}.offload": keys.OFFLOAD_OPTIMIZER}
+_SYNONYMS["micro_batch_size"] = keys.MICRO
+_FILLERS = {"max", "norm", "num", "val", "valu"}  # As stems.
 # At the top of a config, scripts use these for settings of their own.
 _COMMON = ("device", "dtype", "type", "version", "params", "pin_memory", "model_parallel_size")
 
@@ -30,7 +32,8 @@ def find_meant(key: str, given: Collection[str]) -> str | None:
         return near
     for known, spelling in below.items():  # A weaker sign, which counts only if the key is absent.
         is_applied = known in keys.SECTIONS or isinstance(KEYS.get(known), keys.Applied)
-        if is_applied and _abbreviates(name, spelling) and not _is_given(known, given):
+        is_like = _abbreviates(name, spelling) or _stems(key) == _stems(known)
+        if is_applied and is_like and not _is_given(known, given):
             return known
     arguments = [
         f"{owner}.params.{argument}"
@@ -89,6 +92,11 @@ def _abbreviates(name: str, spelling: str) -> bool:
         any(word == each or (len(word) >= 3 and each.startswith(word)) for each in rest)
         for word in short
     )
+
+
+def _stems(key: str) -> set[str]:
+    """Its words without their endings, so that `gradient_clip_val` has those of the real key."""
+    return {word[:4] for word in _words(key.replace("per_device", "per_gpu"))} - _FILLERS
 
 
 @functools.lru_cache(1024)
