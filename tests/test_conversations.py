@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from datetime import datetime
 
 import pytest
 import small_models
@@ -67,6 +68,7 @@ def trained(tokenizer, messages, **fields):
 def render(name, messages, **options):
     if name.startswith(FOR_IMAGES):
         messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    options["strftime_now"] = datetime(2024, 7, 26).strftime
     return templates.tokenizer(name).apply_chat_template(messages, **options)
 
 
@@ -217,6 +219,25 @@ def test_a_record_passes_options_to_the_template():
     assert found == ["Hello<|im_end|>\n"]
 
 
+@pytest.mark.parametrize(("name", "date"), [("llama3_2", "26 Jul 2024"), ("gptoss", "2024-07-26")])
+def test_samples_do_not_depend_on_the_day(name, date):
+    ((prompt, _),) = trained(templates.tokenizer(name), CHAT[:2])
+    assert date in prompt
+
+
+def test_documents_reach_the_template_whole_or_are_refused():
+    tokenizer, documents = small_models.byte_tokenizer(), [{"title": "Köln", "text": "Wet"}]
+    ((prompt, _),) = trained(tokenizer, CHAT[:2], documents=documents)
+    options = {"documents": documents, "tokenize": False, "add_generation_prompt": True}
+    assert "Wet" in prompt and prompt == tokenizer.apply_chat_template(CHAT[:1], **options)
+
+    listing = "{% for d in documents or [] %}{{ d.title }}{{ d.text }}{% endfor %}"
+    tokenizer.chat_template = listing + templates.source("smollm2")
+    assert trained(tokenizer, CHAT[:2], documents=documents)[0][0].startswith("KölnWet")
+    with pytest.raises(ConfigError, match='leaves out the "body" of entry 2'):
+        make(tokenizer, CHAT, documents=[*documents, {"title": "Bonn", "body": "Drizzle"}])
+
+
 def test_a_conversation_may_begin_with_a_reply():
     assert replies(templates.tokenizer("phi4"), CHAT[1:]) == ["Hello<|im_end|>", "Ciao<|im_end|>"]
 
@@ -230,6 +251,8 @@ def test_a_conversation_may_begin_with_a_reply():
         ("qwen3", [user("a"), calling('{"cut')], {}, '"arguments" of a tool call of message 2'),
         ("qwen3", [user("a"), calling({"a": "\ud83d"})], {}, "half of"),
         ("qwen3", [user("a"), assistant("", function_call={"name": "f"})], {}, "older form"),
+        ("qwen3", CHAT, {"documents": [{"text": "a"}]}, 'leaves out .* "documents"'),
+        ("qwen3", CHAT, {"documents": ["a"]}, "list of objects"),
         ("qwen3", CHAT, {"tools": "weather"}, "list of JSON schemas"),
         ("qwen3", CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set"),
         ("qwen2_5", [user("a") | {"role": "developer"}, *CHAT], {}, "leaves out message 1"),

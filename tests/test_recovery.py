@@ -27,7 +27,7 @@ from test_run_command import write
 from test_train_command import TEXT, chat_model, metrics, reply_of
 
 from shoal import CheckpointError
-from shoal.tasks import progress, resuming
+from shoal.tasks import pretrained, progress, resuming
 
 # Its arguments are the folder, and a line of Python that runs before each step.
 SCRIPT = """
@@ -130,6 +130,27 @@ def test_a_host_whose_ranks_hear_nothing_restarts_too_and_none_can_without_the_f
     assert code == 1 and f"The first host, at {FIRST}:29500, has gone" in second
 
 
+# One host gets Ctrl-C, and the other's rank then ends with the given code.
+INTERRUPTED = """
+import os, signal, sys, time
+if os.environ["RANK"] == sys.argv[1]:
+    signal.signal(2, lambda *_: (open(__file__ + ".stopped", "w"), sys.exit(130)))
+    os.kill(os.getppid(), 2)
+while not os.path.exists(__file__ + ".stopped"):
+    time.sleep(0.05)
+exit(int(sys.argv[2]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("host", "code"), [(1, 1), (0, 130)])
+def test_ctrl_c_on_any_host_ends_a_job_that_may_restart(tmp_path, host, code):
+    command = [*SHOAL, "run", "-n", 1, "--hosts", 2, "--rendezvous", FIRST, "--max-restarts", 1]
+    command += [write(tmp_path, INTERRUPTED), host, code]
+    for ending, _, said in on_hosts((0, command, {}), (1, command, {})):
+        assert ending == 130 and said.endswith("Stopped by SIGINT.\n") and "Restarting" not in said
+
+
 STEPS = 150
 
 
@@ -181,6 +202,13 @@ def test_shoal_train_goes_on_after_sigterm_and_a_crash_on_other_ranks(training, 
 
     code, said = in_process(*command, "--lr", 0.5, "--seq-len", 16)
     assert code == 1 and "had --seq-len 32, --lr 0.003, other samples (from" in said
+    original = (weights := training[2] / "model.safetensors").read_bytes()
+    weights.write_bytes(original[:-4] + bytes(4))
+    try:
+        code, said = in_process(*command)
+    finally:
+        weights.write_bytes(original)
+    assert code == 1 and "had other weights at --model." in said
 
     with running(*command, "-n", 3, "--save-every", 10, "--max-restarts", 1) as launcher:
         await_step(tmp_path, stopped + 25)
@@ -212,9 +240,9 @@ def test_ctrl_c_saves_a_model_that_exports_whole_and_keeps_a_second_run_out(tmp_
     with running(*command) as launcher:
         await_step(output, stopped + 1)
         assert any(f"Going on from step {stopped}," in line for line in launcher.stdout)
-        launcher.stdout.close()  # Ctrl-C ends the `tee` of a pipeline too.
-        launcher.send_signal(signal.SIGINT)
-        assert launcher.wait(timeout=60) == 130 and "Traceback" not in launcher.stderr.read()
+        launcher.stdout.close()  # A terminal that closes takes the output with it.
+        launcher.send_signal(signal.SIGHUP)
+        assert launcher.wait(timeout=60) == 129 and "Traceback" not in launcher.stderr.read()
     assert saves.latest(output / "checkpoints").stem == f"step-{len(metrics(output)):08d}"
 
 
@@ -257,6 +285,32 @@ def test_a_disk_that_fills_up_does_not_cost_shoal_train_its_model(
     assert (kept / "tokenizer.json").read_bytes() == (unbroken / "tokenizer.json").read_bytes()
 
 
+# A host's own places for a rescue, which the others cannot see. $0 is in memory.
+OWN_DISKS = """
+mkdir $0 && mount -t tmpfs own $0 && mount -t tmpfs -o ro own /var/tmp || exit
+mount -t tmpfs own /dev/shm && cd $0 || exit
+XDG_STATE_HOME=$0/state TMPDIR=$0 "$@"
+code=$?; cp -r $0 $0.left; exit $code
+"""
+
+
+@pytest.mark.slow
+def test_hosts_that_share_no_room_for_a_save_keep_the_model(training, tmp_path, small_disk):
+    command = [*training, "--schedule", "constant", "--warmup-steps", 0, "-n", 1]
+    assert in_process(*command, "--steps", 4, "--output", tmp_path / "short")[0] == 0
+    (small_disk / "filler").write_bytes(bytes(1_000_000))
+    (tmp_path / "checkpoints").symlink_to(small_disk)
+    command += ["--output", tmp_path, "--save-every", 2, "--hosts", 2, "--rendezvous", FIRST]
+    jobs = [(n, ["sh", "-c", OWN_DISKS, tmp_path / str(n), *SHOAL, *command], {}) for n in (0, 1)]
+    (code, _, said), (other_code, _, _) = on_hosts(*jobs)
+    assert code == other_code == 1 and "Traceback" not in said, said
+    (kept,) = tmp_path.glob("*.left/**/shoal-rescue-*")
+    assert f"is in {tmp_path}/0/state/{kept.name}/model-step-4 on" in said and "a reboot" in said
+    models = (kept / "model-step-4", tmp_path / "short")
+    toys.assert_same_tensors(*(load_file(f / "model.safetensors") for f in models))
+    assert pretrained.load_tokenizer(str(models[0])).eos_token == "<end>"
+
+
 def test_metrics_wait_for_room_on_the_disk(small_disk):
     with progress.recording(0, 2, small_disk / "metrics.jsonl", None) as recorder:
         with suppress(OSError):
@@ -290,6 +344,22 @@ def test_a_failed_save_is_tried_again_soon_and_one_that_succeeds_makes_up_for_it
         return tried, saves.latest(folder).stem
 
     assert ranks.run(train, 2) == [([3, 4, 6, 7], "step-00000007")] * 2
+
+
+def test_a_hangup_asks_for_a_save_unless_under_nohup(tmp_path):
+    def train(rank):
+        model, engine = saves.start()
+        recipe, stops = SimpleNamespace(identity={"run": str(tmp_path)}, save_every=0), []
+        for inherited in (signal.SIG_IGN, signal.SIG_DFL):
+            signal.signal(signal.SIGHUP, inherited)
+            keeper = resuming.Saves(engine, tmp_path / "run", recipe, tmp_path / "none")
+            saves.step(model, engine)
+            if rank:
+                signal.raise_signal(signal.SIGHUP)
+            stops.append(keeper.after_step())
+        return stops, keeper.stop_signal, saves.latest(tmp_path / "run").stem
+
+    assert ranks.run(train, 2) == [([False, True], signal.SIGHUP, "step-00000002")] * 2
 
 
 def test_shoal_train_leaves_the_checkpoints_of_a_script_alone(training, tmp_path):

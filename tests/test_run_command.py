@@ -186,6 +186,15 @@ def test_ctrl_c_ends_the_wait_for_a_save(tmp_path, first):
         launcher.send_signal(signal.SIGINT)
 
 
+def test_an_error_is_shown_though_the_temporary_folder_has_filled_up(
+    tmp_path, small_disk, monkeypatch
+):
+    monkeypatch.setitem(ENVIRONMENT, "TMPDIR", str(small_disk))
+    script = write(tmp_path, f"open('{small_disk}/filler', 'wb').write(bytes(2_000_000))")
+    said = shoal("run", "-n", 1, script).stderr
+    assert said.startswith("shoal: Rank 0 failed:") and said.count("No space left") == 1
+
+
 def test_the_local_rank_can_be_an_argument(tmp_path):
     script = write(tmp_path, "import sys\nprint(*sys.argv[1:])")
     said = shoal("run", "-n", 2, "--pass-local-rank", script, "x").stdout

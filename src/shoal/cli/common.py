@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -51,7 +52,8 @@ def ranks_option(default: str) -> Any:
 
 def finish(outcome: "Outcome") -> NoReturn:
     if outcome.explanation:
-        print(f"shoal: {outcome.explanation}", file=sys.stderr)
+        with suppress(OSError):  # The terminal may have closed.
+            print(f"shoal: {outcome.explanation}", file=sys.stderr)
     raise typer.Exit(outcome.exit_code)
 
 

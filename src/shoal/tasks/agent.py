@@ -18,7 +18,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 
 from shoal.tasks import rank_main
-from shoal.tasks.outcome import Outcome, explain_failure
+from shoal.tasks.outcome import Outcome, explain_failure, explain_stop
 from shoal.tasks.rank_main import Report
 from shoal.tasks.rendezvous import Rendezvous, wait_for
 from shoal.tasks.rounds import Rounds
@@ -45,8 +45,11 @@ class Agent(LocalElasticAgent):
         self._folder = folder
         self.exit_codes: dict[int, int] = {}  # Of the ranks that ended by themselves.
         self._signals: list[int] = []  # Those that have asked the launcher to stop.
+        self._is_interrupted = False  # By a Ctrl-C that this launcher did not get.
 
     def explain(self) -> Outcome:
+        if self._is_interrupted:
+            return explain_stop(signal.SIGINT, self.reports())
         return explain_failure(self.exit_codes, self.reports())
 
     def reports(self) -> dict[int, Report]:
@@ -86,6 +89,9 @@ class Agent(LocalElasticAgent):
             self._wait_for_ranks()
             self.signal_ranks(signal.SIGKILL)
             self.exit_codes = ended_by_themselves
+            # If the Ctrl-C was on the first host, that may have gone, and only the ranks can tell.
+            if 128 + signal.SIGINT in self.exit_codes.values() or self._rounds.is_interrupted():
+                self._is_interrupted, self._remaining_restarts = True, 0
             return RunResult(state=WorkerState.FAILED)
         if len(self.exit_codes) < len(worker_group.workers):
             return RunResult(state=worker_group.state)
@@ -130,6 +136,8 @@ class Agent(LocalElasticAgent):
         ranks = [handler.proc for handler in handlers.values()]
         time.sleep(_POLL_SECONDS)  # Wrappers such as `timeout` deliver one signal twice.
         self._signals[:] = [number]
+        if ranks and number in _FROM_KEYBOARD:  # A spare leaves without ending the job.
+            self._rounds.interrupt()
         if number == signal.SIGTERM:
             for rank in ranks:  # Not their data workers, whose death would break off a save.
                 rank.terminate()
@@ -166,4 +174,5 @@ class Agent(LocalElasticAgent):
 
 
 def _say(news: str) -> None:
-    print(f"shoal: {news}", file=sys.stderr)
+    with suppress(OSError):  # The terminal may have closed, or the log's disk be full.
+        print(f"shoal: {news}", file=sys.stderr)

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from shoal.tasks.documents import Document, Message
 
 PLAIN = (
     "{% if tools %}tools:{{ '\\n' }}{{ tools | tojson }}{{ '\\n' }}{% endif %}"
+    "{% if documents %}documents:{{ '\\n' }}{{ documents | tojson }}{{ '\\n' }}{% endif %}"
     "{% for message in messages %}{{ message.role }}:{{ '\\n' }}"
     "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
     "{{ message.content }}{% for call in message.tool_calls or [] %}"
@@ -31,6 +33,9 @@ _REASONED = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _QUESTION: Message = {"role": "user", "content": "Question"}
 _REPLY: Message = {"role": "assistant", "content": MARK}
 _CALL_ID = "123456789"  # Mistral's templates want nine characters.
+# What a template gets for today, so that samples are the same on any day and any host. It is the
+# date that Llama's templates print when they have no clock.
+_TODAY = datetime(2024, 7, 26)
 
 
 class Ending(NamedTuple):
@@ -61,7 +66,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], chat: Document | None = None, prompt: bool = False
     ) -> str:
-        """With the tools and options of `chat`, and if `prompt`, the opening of a reply."""
+        """With what `chat` has beside its messages, and if `prompt`, the opening of a reply."""
         if chat and (taken := self._arguments & chat.template_options.keys()):
             # One of them is the template itself, and no code in the data is ever run.
             raise ConfigError(f'"chat_template_kwargs" cannot set {min(taken)!r}. Remove it.')
@@ -161,7 +166,9 @@ class ChatTemplate:
         return False
 
     def _apply(self, messages: list[Message], chat: Document | None, prompt: bool) -> str:
-        options = {"tools": chat.tools, **chat.template_options} if chat else {}
+        options: dict[str, Any] = {"strftime_now": _TODAY.strftime}
+        if chat:
+            options |= {"tools": chat.tools, "documents": chat.sources, **chat.template_options}
         return str(
             self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=prompt, **options

@@ -20,6 +20,7 @@ class Document:
     content: str | list[Message]
     tools: list[dict[str, Any]] | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
+    sources: list[dict[str, Any]] | None = None  # A record's "documents", which replies draw on.
 
 
 def is_trained(message: Message) -> bool:
@@ -69,7 +70,16 @@ def _to_conversation(record: dict[str, Any], origin: str) -> Document:
     options = _unpacked(record.get("chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise ConfigError(f'{origin}: "chat_template_kwargs" must be an object.')
-    return Document(origin, messages, tools or None, options)
+    sources = _unpacked(record.get("documents") or [])
+    if not isinstance(sources, list) or not all(map(_has_text, sources)):
+        raise ConfigError(
+            f'{origin}: "documents" must be a list of objects, such as {{"title": …, "text": …}}.'
+        )
+    return Document(origin, messages, tools or None, options, sources or None)
+
+
+def _has_text(source: Any) -> bool:
+    return isinstance(source, dict) and any(isinstance(value, str) for value in source.values())
 
 
 def _checked_message(message: Any, origin: str, what: str) -> Message:

@@ -1,7 +1,6 @@
 """Fine-tunes a causal language model: checks and prepares everything once, then starts ranks."""
 
 import random
-import signal
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -28,7 +27,7 @@ from shoal.tasks.outcome import Outcome
 from shoal.tasks.output import Output
 from shoal.tasks.recipe import TEXT_LENGTH, Recipe
 from shoal.tasks.rendezvous import Rendezvous
-from shoal.tasks.resuming import digest_samples, refuse_other_run
+from shoal.tasks.resuming import STOP_SIGNALS, digest_samples, refuse_other_run
 from shoal.tasks.samples import Sample, SampleMaker, TooLong, save_samples
 
 _MOST_DEFAULT_RANKS = 8  # Each has activations of its own, so more is the user's choice.
@@ -76,7 +75,6 @@ def finetune(
     output = Output(recipe.output) if rendezvous.is_first else None
     claim = output.claimed(needs["weights"]) if output else nullcontext()
     with claim, tempfile.TemporaryDirectory(prefix="shoal-") as name:
-        refuse_other_run(Output(recipe.output).checkpoints, recipe)
         weights = pretrained.fetch_weights(recipe.model)
         if pretrained.loads_in_parts(weights, outline):
             recipe = replace(recipe, weights=str(weights))
@@ -86,6 +84,8 @@ def finetune(
                 "start and at the end.",
                 stacklevel=1,
             )
+        recipe = replace(recipe, initial_weights=pretrained.digest_weights(weights))
+        refuse_other_run(Output(recipe.output).checkpoints, recipe)
         folder = Path(name)
         recipe.write(folder)
         save_samples(training, folder / "training")
@@ -105,6 +105,7 @@ def finetune(
             output.mark_as_ours()
         program = finetune_rank.__name__
         outcome = launch(program, [name], ranks, rendezvous, is_module=True, threads=threads)
+        rescue.remove_empty_folders(recipe)
         # A signal that comes after the last step stops nothing.
         if not output or not output.is_published:
             return outcome
@@ -112,7 +113,7 @@ def finetune(
         for saves in (output.checkpoints, *rescued):
             remove_saves(saves)
     say(f"Saved the model and metrics.jsonl in {output.folder}")
-    return Outcome(0) if outcome.exit_code - 128 in (signal.SIGINT, signal.SIGTERM) else outcome
+    return Outcome(0) if outcome.exit_code - 128 in STOP_SIGNALS else outcome
 
 
 def _make_samples(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ from shoal.tasks.notes import show_warnings_as_notes
 from shoal.tasks.output import Output
 from shoal.tasks.progress import Recorder, recording, say
 from shoal.tasks.recipe import Recipe
-from shoal.tasks.resuming import Saves
+from shoal.tasks.resuming import NowhereToSave, Saves
 from shoal.tasks.samples import SavedSamples, collate, count_targets
 
 _AXES = ("tensor", "sequence", "expert")
@@ -51,22 +52,23 @@ def main(folder: Path) -> None:
     board = output.tensorboard_folder(saves.memo["began"]) if recipe.tensorboard else None
     if leads and engine.step_count:
         say(f"Going on from step {engine.step_count}, which is saved in {saves.latest}")
-    with (
-        recording(engine.step_count, steps, metrics, board) if leads else nullcontext() as recorder
-    ):
-        _train(engine, model, recipe, training, held_out, recorder, saves)
+    record = recording(engine.step_count, steps, metrics, board) if leads else nullcontext()
+    try:
+        with record as recorder:
+            _train(engine, model, recipe, training, held_out, recorder, saves)
+        if engine.step_count == steps and (recipe.is_split or not recipe.weights):
+            # Only a checkpoint has a split model's tensors whole, or outlasts the engine.
+            saves.save_somewhere()
+    except NowhereToSave as error:
+        raise CheckpointError(f"{error}{_rescue_weights(engine, model, recipe, folder)}") from None
     if engine.step_count < steps:
         if os.environ["LOCAL_RANK"] == "0":
             say(f"Saved step {engine.step_count}. The same command goes on from there.")
         sys.exit(128 + saves.stop_signal)
-    is_split = recipe.tensor_parallel * recipe.expert_parallel > 1
-    if is_split or not recipe.weights:
-        # Only a checkpoint has a split model's tensors whole, or outlasts the engine.
-        saves.save_somewhere()
     if not leads:  # They serve their shards until rank 0 has ended.
         return
     try:
-        if is_split:
+        if recipe.is_split:
             export_save(model, saves.latest, output.staging, recipe.precision)
         elif recipe.weights:
             export(model, output.staging)
@@ -78,21 +80,37 @@ def main(folder: Path) -> None:
         output.publish(metrics)
     except (OSError, SafetensorError, CheckpointError) as error:
         way_out = f"Mend the cause, and the same command goes on from {saves.latest}."
-        if recipe.weights and not is_split and (kept := _rescue_model(model, recipe, folder)):
-            way_out = f"It is in {kept} instead."
+        is_readable = recipe.weights and not recipe.is_split
+        if is_readable and (kept := _rescue_model(model, recipe, folder, "model")):
+            way_out = f"It is in {kept} instead.{rescue.warn_if_in_memory(kept)}"
         raise ShoalError(f"Cannot save the model in {output.folder}: {error}\n{way_out}") from None
 
 
-def _rescue_model(model: Any, recipe: Recipe, prepared: Path) -> Path | None:
-    for place in filter(rescue.make_private, rescue.list_rescue_folders(recipe)):
-        try:
-            shutil.copytree(prepared / "tokenizer", place / "model", dirs_exist_ok=True)
-            export(model, place / "model")
-        except (OSError, SafetensorError):
-            shutil.rmtree(place / "model", ignore_errors=True)
-        else:
-            return place / "model"
-    return None
+def _rescue_weights(engine: Engine, model: Any, recipe: Recipe, prepared: Path) -> str:
+    """They need less room than a save, and no shared folder. Returns what to tell the user."""
+    step, kept = engine.step_count, None
+    with engine.gathered() if recipe.is_split or not recipe.weights else nullcontext():
+        if engine.rank == 0:
+            kept = _rescue_model(model, recipe, prepared, f"model-step-{step}")
+    if engine.rank:
+        engine.barrier()  # They serve their shards, until rank 0's error ends this.
+    if not kept:
+        return ""
+    return (
+        f" The model of step {step}, without the optimizer's state, is in {kept} on "
+        f"{socket.gethostname()}.{rescue.warn_if_in_memory(kept)}"
+    )
+
+
+def _rescue_model(model: Any, recipe: Recipe, prepared: Path, name: str) -> Path | None:
+    def write(folder: Path) -> None:
+        shutil.copytree(prepared / "tokenizer", folder, dirs_exist_ok=True)
+        if recipe.weights:
+            export(model, folder)
+        else:  # With LoRA this is the adapter alone, as a merge would edit the engine's weights.
+            model.save_pretrained(folder)
+
+    return rescue.keep_model(recipe, name, write)
 
 
 def make_config(recipe: Recipe) -> Config:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
@@ -26,6 +27,7 @@ transformers.logging.disable_progress_bar()
 
 # Their kernels take the weight of `out_proj` and never call the layer, so PEFT refuses to adapt it.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 256, 1 << 16
 
 
 def load_tokenizer(name: str) -> Any:
@@ -70,6 +72,22 @@ def fetch_weights(name: str, download: bool = True) -> Path:
             f"Cannot get the safetensors weights of {name}, and pickled ones are never loaded: "
             f"{_one_line(error)}"
         ) from None
+
+
+def digest_weights(folder: Path) -> str:
+    """Of evenly spread blocks of each file, as no host is to read the whole of a large model."""
+    names = ["model.safetensors"]
+    if not (folder / names[0]).exists():
+        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+        names = sorted(set(index["weight_map"].values()))
+    digest = xxhash.xxh3_64()
+    for path in (folder / name for name in names):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_DIGEST_BLOCK_BYTES))
+    return digest.hexdigest()
 
 
 def loads_in_parts(folder: Path, outline: Any) -> bool:

@@ -43,7 +43,8 @@ class Recorder:
         self._unwritten = b""
 
     def record_start(self, eval_loss: float) -> None:
-        self._bar.console.print(f"before training: held-out loss {eval_loss:.4f}")
+        with suppress(OSError):
+            self._bar.console.print(f"before training: held-out loss {eval_loss:.4f}")
         self._for_next_line = {"initial_eval_loss": eval_loss}
         self._started = time.monotonic()
         if self._board:
@@ -117,7 +118,15 @@ def recording(
         bar = Progress(
             *columns, console=console, disable=not console.is_terminal, refresh_per_second=2
         )
-        yield Recorder(first, steps, metrics, stack.enter_context(bar), board)
+        stack.callback(_stop, bar)
+        with suppress(OSError):
+            bar.start()
+        yield Recorder(first, steps, metrics, bar, board)
+
+
+def _stop(bar: Progress) -> None:
+    with suppress(OSError):  # A terminal that has closed must not cost the run its model.
+        bar.stop()
 
 
 def _close(board: Any) -> None:

@@ -22,6 +22,7 @@ import shoal
 from shoal.errors import ConfigError, RankFailure, ShoalError
 
 _PR_SET_PDEATHSIG = 1
+_REPORT_BYTES = 1 << 14
 _PACKAGE = os.path.dirname(shoal.__file__) + os.sep
 
 
@@ -48,10 +49,22 @@ class Report:
     summary: str  # Equal on ranks that failed alike.
     text: str
 
-    def write(self, folder: Path, rank: int) -> None:
+    @staticmethod
+    def reserve(folder: Path, rank: int) -> None:
+        """Takes the room for it ahead, since a full disk is a common cause of failure."""
+        with contextlib.suppress(OSError):
+            (folder / f"{rank}.draft").write_bytes(b" " * _REPORT_BYTES)
+
+    def write(self, folder: Path, rank: int) -> bool:
+        """Returns whether it could."""
         draft = folder / f"{rank}.draft"
-        draft.write_text(json.dumps(asdict(self)))
-        draft.replace(folder / f"{rank}.report")
+        try:
+            with draft.open("r+") as file:
+                file.write(json.dumps(asdict(self)))
+            draft.replace(folder / f"{rank}.report")
+        except OSError:
+            return False
+        return True
 
     @staticmethod
     def read(folder: Path, rank: int) -> "Report | None":
@@ -70,6 +83,7 @@ def main(folder: Path) -> None:
     plan = Plan(**json.loads((folder / "plan.json").read_text()))
     _set_up_process(plan)
     pid, rank = os.getpid(), int(os.environ["RANK"])
+    Report.reserve(folder, rank)
     reported: list[BaseException] = []
 
     def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -83,7 +97,8 @@ def main(folder: Path) -> None:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise
         report = _make_report(error, rank)
-        report.write(folder, rank)
+        if not report.write(folder, rank):
+            raise  # Python shows it, in the launcher's place.
         if isinstance(error, SystemExit):
             sys.exit(report.exit_code)  # Without its message, which the launcher shows.
         reported.append(error)

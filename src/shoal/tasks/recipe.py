@@ -40,6 +40,7 @@ class Recipe:
     truncate: bool = False
     weights: str | None = None  # The folder from which each rank can read its own part of them.
     config: dict[str, Any] | None = None  # DeepSpeed's, as far as it has been filled in.
+    initial_weights: str = ""  # A digest of the model's files.
     data: str = ""  # A digest of the samples.
     stop_tokens: Sequence[int] = ()  # Those that end a text or a reply in them.
 
@@ -68,6 +69,7 @@ class Recipe:
             "--lora-rank": self.lora_rank,
             "--seed": self.seed,
             "data": self.data,
+            "weights": self.initial_weights,
             **{f"the {part} of --config": (self.config or {}).get(part) for part in _OF_CONFIG},
         }
 
@@ -75,6 +77,10 @@ class Recipe:
     def partners(self) -> int:
         """The ranks that get the same samples."""
         return self.tensor_parallel * self.sequence_parallel
+
+    @property
+    def is_split(self) -> bool:
+        return self.tensor_parallel * self.expert_parallel > 1
 
     @property
     def fewest_ranks(self) -> int:

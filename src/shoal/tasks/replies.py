@@ -71,11 +71,32 @@ def _check_context(messages: list[Message], chat: Document, template: ChatTempla
             'the model\'s chat template leaves out "tools". Describe them in a system message '
             "instead, or take a model whose template has tools."
         )
+    _check_sources(marked, chat, template)
     for index, mark in marks.items():
         if mark not in text:
             raise ConfigError(
                 f"the model's chat template leaves out message {index + 1}, whose role is "
                 f"{messages[index]['role']}. Give it another role, or remove it."
+            )
+
+
+def _check_sources(messages: list[Message], chat: Document, template: ChatTemplate) -> None:
+    """Templates differ in the field that they take a document's text from."""
+    if not chat.sources:
+        return
+    marks, marked = {}, []
+    for number, source in enumerate(chat.sources, start=1):
+        lengths = {key: len(value) for key, value in source.items() if isinstance(value, str)}
+        name = "text" if "text" in lengths else max(lengths, key=lengths.__getitem__)
+        marks[number, name] = mark = f"{MARK}d{number}{MARK}"
+        marked.append(source | {name: mark})
+    text = template.render(messages, replace(chat, sources=marked), prompt=True)
+    for (number, name), mark in marks.items():
+        if mark not in text:
+            raise ConfigError(
+                f'the model\'s chat template leaves out the "{name[:40]}" of entry {number} of '
+                '"documents". Put them in a message instead, or take a model whose template has '
+                "documents."
             )
 
 

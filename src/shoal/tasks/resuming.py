@@ -20,7 +20,12 @@ from shoal.tasks.samples import Sample
 
 SAVE_SECONDS = 600
 RETRY_SECONDS = 30
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _KEEP = 2
+
+
+class NowhereToSave(CheckpointError):
+    """All ranks raise it, with the engine intact."""
 
 
 def digest_samples(samples: list[Sample]) -> str:
@@ -39,6 +44,7 @@ def refuse_other_run(folder: Path, recipe: Recipe) -> None:
         saved = snapshot.extra.get("identity") if isinstance(snapshot.extra, dict) else None
     if not isinstance(saved, dict):
         raise ConfigError(f"`shoal train` did not write {path}. Choose another --output.")
+    saved = {"weights": recipe.initial_weights} | saved  # Earlier releases did not note them.
     changes = [
         _describe(name, saved.get(name))
         for name, value in recipe.identity.items()
@@ -55,11 +61,13 @@ def refuse_other_run(folder: Path, recipe: Recipe) -> None:
 def _describe(option: str, value: object) -> str:
     if option == "data":
         return "other samples (from --data and --eval-samples)"
+    if option == "weights":
+        return "other weights at --model"
     return f"no {option}" if value is None else f"{option} {value}"
 
 
 class Saves:
-    """One rank's. Making it loads the latest save. From then on, SIGINT and SIGTERM ask for one."""
+    """One rank's. Making it loads the latest save. From then on, `STOP_SIGNALS` ask for one."""
 
     def __init__(self, engine: Engine, folder: Path, recipe: Recipe, tokenizer: Path) -> None:
         self._engine, self._folder, self._every = engine, folder, recipe.save_every
@@ -72,8 +80,10 @@ class Saves:
         self.stop_signal = 0
         self._saved_step, self._tried_at = engine.step_count, time.monotonic()
         self._has_failed = False
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._note_signal)
+        for number in STOP_SIGNALS:
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+            if not is_under_nohup:
+                signal.signal(number, self._note_signal)
 
     def after_step(self) -> bool:
         """Saves if any rank finds it due. Returns whether the run is to stop here."""
@@ -83,10 +93,11 @@ class Saves:
         else:
             is_due = self._every > 0 and self._engine.step_count % self._every == 0
         is_due |= self._has_failed and waited > RETRY_SECONDS
-        # A signal's number outranks a save that is merely due.
-        agreed = int(self._engine.all_reduce(self.stop_signal or int(is_due), "max"))
+        # A signal outranks a save that is merely due.
+        wish = 128 + self.stop_signal if self.stop_signal else int(is_due)
+        agreed = int(self._engine.all_reduce(wish, "max"))
         if agreed > 1:
-            self.stop_signal = agreed
+            self.stop_signal = agreed - 128
             self.save_somewhere()
         elif agreed:
             self._save_and_go_on()
@@ -96,16 +107,16 @@ class Saves:
         """For a run that ends here, and so cannot try again later."""
         if self._try(self._folder) and (failure := self._try(self._folder)):
             self._rescue(failure)
-            self._warn(f"{failure} Step {self._saved_step} is saved in {self.latest} instead.")
+            self._warn(f"{failure} {self._describe_rescue()}")
 
     def _save_and_go_on(self) -> None:
         failure = self._try(self._folder)
         if failure and self._has_failed:
             self._rescue(failure)
             raise CheckpointError(
-                f"{failure} That was the second failure in a row, so the run has stopped. Step "
-                f"{self._saved_step} is saved in {self.latest} instead. Mend the cause or give "
-                "another --output, and the same command goes on from there."
+                f"{failure} That was the second failure in a row, so the run has stopped. "
+                f"{self._describe_rescue()} Mend the cause or give another --output, and the same "
+                "command goes on from there."
             )
         if failure:
             self._warn(f"{failure} It is tried again within {RETRY_SECONDS} seconds.")
@@ -116,14 +127,16 @@ class Saves:
             is_made = self._engine.all_reduce(int(rescue.make_private(folder)), "min")
             if is_made and not self._try(folder):
                 return
-        for folder in filter(rescue.is_ours, self._rescue_folders):
-            with suppress(OSError):
-                folder.rmdir()  # If it is empty.
         places = ", ".join(dict.fromkeys(str(folder.parent) for folder in self._rescue_folders))
-        raise CheckpointError(
-            f"{failure} None of {places} could take the save either, so the run has stopped. Mend "
-            f"the cause, and the same command goes on from step {self._saved_step}."
+        raise NowhereToSave(
+            f"{failure} None of {places} could take the save from all ranks either, so the run has "
+            f"stopped. Mend the cause, and the same command goes on from step {self._saved_step}."
         )
+
+    def _describe_rescue(self) -> str:
+        if warning := rescue.warn_if_in_memory(self.latest):
+            warning += " The command also looks for it in the working directory."
+        return f"Step {self._saved_step} is saved in {self.latest} instead.{warning}"
 
     def _try(self, folder: Path) -> CheckpointError | None:
         try:

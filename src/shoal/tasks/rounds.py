@@ -9,6 +9,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
@@ -20,6 +21,7 @@ from shoal.tasks.rendezvous import PATIENCE, Rendezvous, wait_for
 LAST_CALL_SECONDS = 15.0  # A host that lives takes up to 7 to hear of a failure and end its ranks.
 _CLOSED = 1 << 30  # Added to the count of a round's hosts, so that any later one sees it is late.
 _LOOK_SECONDS = 1.0
+_INTERRUPTED = "shoal/interrupted"
 
 
 class Rounds(StaticTCPRendezvous):
@@ -62,12 +64,24 @@ class Rounds(StaticTCPRendezvous):
         """Whether another host has called for the next round."""
         if self._job.hosts == 1 or time.monotonic() - self._last_look < _LOOK_SECONDS:
             return False
+        has_ended = self._is_posted(self._key("ended"))
+        self._last_look = time.monotonic()
+        return has_ended
+
+    def interrupt(self) -> None:
+        """Tells the other hosts that the user has stopped the job, so no round is to follow."""
+        with suppress(dist.DistError):
+            if self._job.hosts > 1 and self._job.is_listening():
+                self._board.set(_INTERRUPTED, "")
+
+    def is_interrupted(self) -> bool:
+        return self._job.hosts > 1 and self._is_posted(_INTERRUPTED)
+
+    def _is_posted(self, key: str) -> bool:
         try:
-            return self._job.is_listening() and self._board.check([self._key("ended")])
+            return self._job.is_listening() and self._board.check([key])
         except dist.DistError:  # The first host may have finished its part.
             return False
-        finally:
-            self._last_look = time.monotonic()
 
     def _join(self) -> int:
         """Returns this host's place in the round."""
