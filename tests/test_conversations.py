@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from datetime import datetime
+from unittest import mock
 
 import pytest
 import small_models
@@ -68,8 +69,9 @@ def trained(tokenizer, messages, **fields):
 def render(name, messages, **options):
     if name.startswith(FOR_IMAGES):
         messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-    options["strftime_now"] = datetime(2024, 7, 26).strftime
-    return templates.tokenizer(name).apply_chat_template(messages, **options)
+    with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+        clock.now.return_value = datetime(2024, 7, 26)
+        return templates.tokenizer(name).apply_chat_template(messages, **options)
 
 
 def marked_by_twin(name, messages):

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from string import ascii_letters
 from typing import Any, NamedTuple
 
 from shoal.errors import ConfigError
@@ -36,6 +37,13 @@ _CALL_ID = "123456789"  # Mistral's templates want nine characters.
 # What a template gets for today, so that samples are the same on any day and any host. It is the
 # date that Llama's templates print when they have no clock.
 _TODAY = datetime(2024, 7, 26)
+_DIRECTIVES = [f"%{flag}{letter}" for flag in ("", "-") for letter in ascii_letters]
+# A macro, since Transformers lets only plain data into a template.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{{ part"
+    + "".join(f" | replace('{each}', {_TODAY.strftime(each)!r})" for each in _DIRECTIVES)
+    + " }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
 
 
 class Ending(NamedTuple):
@@ -166,9 +174,12 @@ class ChatTemplate:
         return False
 
     def _apply(self, messages: list[Message], chat: Document | None, prompt: bool) -> str:
-        options: dict[str, Any] = {"strftime_now": _TODAY.strftime}
+        options: dict[str, Any] = {}
         if chat:
-            options |= {"tools": chat.tools, "documents": chat.sources, **chat.template_options}
+            options = {"tools": chat.tools, "documents": chat.sources, **chat.template_options}
+        source = self._tokenizer.get_chat_template(tools=options.get("tools"))
+        if "strftime_now" in source:
+            options["chat_template"] = _FIXED_CLOCK + source
         return str(
             self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=prompt, **options
