@@ -43,7 +43,8 @@ def train(model, engine, folder=None, stop=None):
     return {name: each.clone() for name, each in model.named_buffers() if "cached" not in name}
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [2, 1, 3])
 @pytest.mark.parametrize("build", [Codebook, norms])
 def test_ranks_agree_and_a_resume_goes_on_exactly(tmp_path, build, size):
     def work(rank):

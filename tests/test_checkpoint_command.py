@@ -34,7 +34,7 @@ def test_show(saved):
     code, said = checkpoint("show", saved[0], "--tensors")
     assert code == 0
     for words in [
-        "Shoal (format 1), 2-rank job",
+        "Shoal (format 2), 2-rank job",
         "step       2\n",
         "19 tensors, 93.4 kB: 23,346 float32",
         "AdamW; 186.8 kB of step, exp_avg, exp_avg_sq; lr 0.0081",

@@ -182,6 +182,7 @@ def stop_everywhere(scripts, folder, rank):
     return results
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_is_stopped_after_each_of_its_saves(tmp_path, script):
     ((steps, _),) = ranks.run(partial(stop_everywhere, [script], tmp_path), 1)[0]

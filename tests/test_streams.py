@@ -43,7 +43,8 @@ def numbers(micro_batches):
     return [number for batch in micro_batches for number in batch.tolist()]
 
 
-@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [2, 1, 3])
 def test_training_is_that_of_one_process(placement, size):
     def train(rank):
         results = []

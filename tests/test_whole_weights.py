@@ -18,7 +18,9 @@ import shoal
 from shoal.optim.optimizers import Optimizers
 
 pytestmark = pytest.mark.usefixtures("placement")
-each_size = pytest.mark.parametrize("size", [1, 2, 3])
+each_size = pytest.mark.parametrize(
+    "size", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))]
+)
 
 
 class Quantised(nn.Linear):
@@ -105,6 +107,7 @@ def test_a_resized_embedding_is_named():
 SPLITS = [("llama", 2, (2, 1, 1)), ("llama+lora", 3, (3, 1, 1)), ("mixtral", 4, (1, 1, 2))]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("family", "size", "degrees"), SPLITS, ids=str)
 def test_a_split_model_is_whole_or_refuses(tmp_path, family, size, degrees):
     def work(rank):
@@ -167,6 +170,7 @@ def test_ctrl_c_lets_an_update_complete_and_an_optimizer_that_fails_midway_is_re
             raise MemoryError
 
     def train(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         model, engine = toys.start()
         toys.take_step(model, engine)
         expected, update = engine.state_dict(), Optimizers.update
