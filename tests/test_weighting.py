@@ -71,6 +71,11 @@ LOSSES = {
     "or zero": lambda x, y, m: by_token(x, y) if (y >= 0).any() else x.sum() * 0,
     "with all weights in the graph": lambda x, y, m: by_token(x, y) + 0 * x.sum(),
     "orthogonal": lambda x, y, m: by_token(x, y) + (m[2].weight @ m[2].weight.T).square().sum(),
+    "over all positions": lambda x, y, m: by_token(x, y, reduction="sum") / y.numel(),
+    "over class weights": lambda x, y, m: (
+        by_token(x, y, weight=torch.arange(1.0, CLASSES + 1), reduction="sum")
+        / (y + 1).relu().sum()
+    ),
     "over a constant": lambda x, y, m: by_token(x, y, reduction="sum") / 100,
     "a sum": lambda x, y, m: by_token(x, y, reduction="sum"),
     "two sums": lambda x, y, m: masked(x, y) - 0.5 * x.square().sum(),

@@ -240,7 +240,7 @@ class Engine:
             return values.all_reduce(self._channel, value, op, self._partners)
 
     def state_dict(self) -> dict[str, Any]:
-        """A CPU copy of the full weights (masters, where they exist) and rank 0's buffers."""
+        """A CPU copy of the full weights (masters, where they exist) and of the buffers."""
         self._require_usable("state_dict()")
         with self._call("state_dict()"):
             join = self._split.join if self._split else lambda _, whole: whole

@@ -190,7 +190,8 @@ class Position:
             _log.warning(
                 "batches() passes over the %d epoch(s) that the checkpoint has finished. To train "
                 "on after the last, raise the epochs. Code between epochs runs again, on the "
-                "loaded weights, unless the loop is over range(engine.epoch_count, epochs).",
+                "loaded weights and without its saves and edits, unless the loop is over "
+                "range(engine.epoch_count, epochs).",
                 self.finished_epochs,
             )
         elif first and first.location == call.location and not first.is_like(call) and self._leads:

@@ -109,9 +109,9 @@ def _scale(term: Term, divisors: list[float], factor: float) -> Term:
     counts = _count_summed(term.node)
     if size == 1 and 0 in counts:  # `clamp(min=1)` is the usual guard against an empty mask.
         size = 0
-    elif term.name.startswith("NllLoss") and size > counts[0] + _SLACK:
-        return replace(term, factor=factor)  # By the labels of the whole batch, say.
     is_count = any(abs(size - count) <= _SLACK for count in counts)
+    if term.name.startswith("NllLoss") and not is_count and size > max(counts[:2]):
+        return replace(term, factor=factor)  # By the labels of the whole batch, say.
     return Term(term.node, Reduction.MEAN, size, is_count=is_count)
 
 
@@ -124,6 +124,7 @@ def _count_summed(node: Any) -> list[float]:
             ignored = each._saved_ignore_index
             ignored -= (ignored >> 63) << 64  # Torch shows it as an unsigned number.
             counts.append(int((each._saved_target != ignored).sum()))
+            counts += [each._saved_total_weight.item()] * (each is node)
             shape = shape or each._saved_target.shape
     counts += itertools.accumulate(node._saved_self.shape if shape is None else shape, operator.mul)
     return counts + [mask.sum().item() for mask in _constants_under(node) if mask.ndim]
