@@ -23,7 +23,7 @@ _LINEAR |= {"NanToNum", "Where"}
 _SUMS = {"Sum", "Nansum"}
 _BY_ROW = {"MultiMarginLoss", "MultilabelMarginLoss"}
 # Samples reach the weights through one of these.
-_LAYERS = re.compile(r"Conv|Embedding|Index|Linear|Rnn|Lstm|(Batch|Layer|Group)Norm")
+_LAYERS = re.compile(r"NllLoss|Conv|Embedding|Index|Linear|Rnn|Lstm|(Batch|Layer|Group)Norm")
 _PRODUCTS = re.compile(r"[Mm][mv]$")  # Or these, with an operand that has no gradient.
 
 
