@@ -145,11 +145,8 @@ class Split:
     @contextmanager
     def gathered(self, writable: bool) -> Iterator[None]:
         """Makes the model an ordinary one for a while, once its slices are no longer sharded."""
-        name, parameters, channel = (
-            f"gathered(writable={writable})",
-            self._parameters,
-            self._channel,
-        )
+        name = f"gathered(writable={writable})"
+        parameters, channel = self._parameters, self._channel
         slices = {i: parameters[i].data for i, spec in enumerate(self.specs) if spec.is_split}
         members = list(map(id, self._model.parameters()))
         try:

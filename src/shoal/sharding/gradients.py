@@ -297,8 +297,8 @@ def run_backward(
                 for receiver in receivers:
                     receiver._finish()
         for receiver in receivers if weight.value or weight.sizes else ():
-            # Reading the loss now would wait for a GPU.
             receiver.has_samples = receiver.has_samples or has_samples(loss.grad_fn)
+            # Reading the loss now would wait for a GPU.
             receiver.terms.append((weight, loss.detach().clone()))
     finally:
         _backward_calls -= 1
