@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import ranks
@@ -77,6 +78,11 @@ LOSSES = {
         / (y + 1).relu().sum()
     ),
     "over a constant": lambda x, y, m: by_token(x, y, reduction="sum") / 100,
+    "by position": lambda x, y, m: x.square().mean(0).mean(),
+    "a sum by position": lambda x, y, m: x.square().sum(0).mean(),
+    "sample by sample": lambda x, y, m: sum(row.square().mean() for row in x) / len(x),
+    "head by head": lambda x, y, m: sum(by_token(x * head, y) for head in (1, 2)),
+    "a running total": lambda x, y, m: 0 + by_token(x, y),
     "a sum": lambda x, y, m: by_token(x, y, reduction="sum"),
     "two sums": lambda x, y, m: masked(x, y) - 0.5 * x.square().sum(),
 }
@@ -176,6 +182,8 @@ REFUSED = {
     "a sum with a factor": lambda x, y, m: x.square().sum() / 5,
     "with a factor that": lambda x, y, m: (x[..., 0] * ((y >= 0) / (y >= 0).sum())).sum(),
     "may make it a mean": lambda x, y, m: x.square().sum() * (1 / len(x)),
+    "a mean for each sample": lambda x, y, m: sum(row.square().mean() for row in x),
+    "labels per sample": lambda x, y, m: (x[..., 0].sum(0) / (1 + (y >= 0).sum(0))).mean(),
     "different kinds": lambda x, y, m: by_token(x, y) if len(x) == 4 else x.square().mean(),
 }
 
@@ -196,6 +204,42 @@ def test_a_loss_that_no_weight_makes_right_is_refused_and_nothing_is_lost(placem
             assert engine.step().step == 1
 
     ranks.run(train, 2)
+
+
+def test_a_mean_of_each_samples_mean_is_not_weighted_by_its_labels():
+    def loss_of(model, batch):
+        pairs = zip(batch["input_ids"], batch["labels"], strict=True)
+        return sum(F.cross_entropy(model(x), y) for x, y in pairs) / len(batch["labels"])
+
+    def train(rank):
+        with pytest.raises(shoal.ShoalError, match=r"weight=len\(samples\)"):
+            one_step(loss_of, padded(2), 1)
+
+    ranks.run(train, 2)
+
+
+@pytest.mark.slow
+def test_a_compiled_loss_is_refused_if_it_has_saved_an_uneven_divisor(placement):
+    """No label is negative, so the batch does not show the padding."""
+    data = [sample | {"labels": sample["labels"].relu()} for sample in padded()]
+
+    class Compiled(nn.Sequential):
+        def forward(self, batch, **options):
+            loss_of = torch.compile(by_token, backend="aot_eager")
+            return loss_of(super().forward(batch["input_ids"]), batch["labels"], **options)
+
+    def step(**options):
+        loss_of = partial(Compiled.__call__, **options)
+        return one_step(loss_of, data, 4, lambda: Compiled(*tagger()))
+
+    def train(rank):
+        warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo's own.
+        for options in ({"ignore_index": 0}, {"weight": torch.arange(CLASSES) + 0.3}):
+            with pytest.raises(shoal.ShoalError, match=r"cannot be read.*weight="):
+                step(**options)
+        return step()
+
+    assert_close(ranks.run(train, 2, limit=120)[0], whole_batch(of_logits(LOSSES["tokens"]), data))
 
 
 def test_summing_leaves_the_means_as_they_are_but_drops_an_empty_one():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shoal.errors import ShoalError
 from shoal.parallel.surgery import Surgery
-from shoal.sharding.loss_terms import operation_of, walk
+from shoal.sharding.graph import operation_of, walk
 
 
 class Slices:

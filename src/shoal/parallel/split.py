@@ -21,7 +21,7 @@ from shoal.comm.values import exact_sum
 from shoal.config import Config
 from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.optim import kernels
-from shoal.optim.rule import Rule, Shard, master_dtype
+from shoal.optim.rule import Rule, Shard
 from shoal.parallel import collectives
 from shoal.parallel.experts import split_experts
 from shoal.parallel.mesh import Mesh
@@ -264,8 +264,8 @@ class Split:
         """Each team keeps its first rank's edits, so those get rank 0's."""
         for index, spec in enumerate(self.specs) if self.mesh.team.rank == 0 else ():
             parameter = self._parameters[index]
-            dtype = master_dtype(spec.dtype) if spec.role.updated else spec.dtype
-            values = torch.empty(spec.full_shape, dtype=dtype, device="cpu").copy_(parameter.data)
+            values = torch.empty(spec.full_shape, dtype=spec.precise_dtype, device="cpu")
+            values.copy_(parameter.data)
             self._send_to_leads(values)
             slices.get(index, parameter.data).copy_(spec.slicing.take(values))
 

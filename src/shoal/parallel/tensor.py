@@ -19,6 +19,7 @@ from shoal.parallel.mesh import Axis
 from shoal.parallel.plans import COLUMNS, PARTIAL, WHOLE, Entry, match_plan
 from shoal.parallel.randomness import Fork
 from shoal.parallel.surgery import Surgery
+from shoal.sharding.graph import walk
 
 Forward = Callable[..., Tensor]
 Runs = list[tuple[range, ...]]  # By rank.
@@ -250,9 +251,7 @@ def _refuse_unlisted(
 
 def _refuse_whole_weights(surgery: Surgery, row: str, values: Tensor) -> None:
     """Only a real pass shows what acts inside a region, where gradients are partial."""
-    nodes: list[Any] = [values.grad_fn] if values.grad_fn else []
-    seen = set(nodes)
-    for node in nodes:
+    for node in walk(values.grad_fn, lambda each: _ENTRANCE not in each.metadata):
         weight = getattr(node, "variable", None)
         if (name := surgery.name_of(weight)) and not surgery.is_in_tensor_plan(weight):
             raise ConfigError(
@@ -260,10 +259,6 @@ def _refuse_whole_weights(surgery: Surgery, row: str, values: Tensor) -> None:
                 "each rank would get only a part of its gradient. If it acts on the split "
                 f'features, give its module the style "{PARTIAL}" in tp_plan.'
             )
-        if _ENTRANCE not in node.metadata:
-            fresh = {each for each, _ in node.next_functions if each} - seen
-            seen |= fresh
-            nodes += [each for each, _ in node.next_functions if each in fresh]
 
 
 def _with_bias_once(layer: Any, adds: bool, forward: Forward, values: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class Gradients:
         self._called_in: int | None = None
         self._parameters, self._specs, self._placement = parameters, specs, placement
         self.terms: list[tuple[Weight, Tensor]] = []  # Each backward call's weight and loss.
-        self.has_samples = False  # Whether any of those losses depends on samples.
+        self.has_samples = False  # Whether any of those is of a user's own loader's samples.
         self._divisors: set[float] = set()
         self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest in a loop.
         self.settled: Any = None  # The step's whole gradient, if it has been asked for early.
@@ -297,7 +297,8 @@ def run_backward(
                 for receiver in receivers:
                     receiver._finish()
         for receiver in receivers if weight.value or weight.sizes else ():
-            receiver.has_samples = receiver.has_samples or has_samples(loss.grad_fn)
+            if not (receiver.has_samples or current_micro_batch()):
+                receiver.has_samples = has_samples(loss.grad_fn)
             # Reading the loss now would wait for a GPU.
             receiver.terms.append((weight, loss.detach().clone()))
     finally:

@@ -68,6 +68,11 @@ class Spec:
     def is_outside(self) -> bool:
         return self.name.startswith(OUTSIDE)
 
+    @property
+    def precise_dtype(self) -> torch.dtype:
+        """That of its master, if it may have one."""
+        return master_dtype(self.dtype) if self.role.updated else self.dtype
+
     @cached_property
     def size(self) -> int:
         return math.prod(self.shape)

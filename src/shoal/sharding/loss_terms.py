@@ -9,14 +9,19 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from shoal.sharding import saved
+from shoal.sharding.graph import inputs_of, operation_of, walk
+
 _MEAN, _SUM = 1, 2  # Torch's numbers for a loss's `reduction`.
 _SLACK = 1e-3  # A divisor often has an epsilon added.
+_LARGEST_COUNT = 1 << 31  # A larger number is a seed.
 _VIEWS = {"Alias", "Clone", "Expand", "Squeeze", "ToCopy", "Unsqueeze", "View", "ReshapeAlias"}
 _LINEAR = _VIEWS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Stack", "Cat", "Select"}
 _LINEAR |= {"NanToNum", "Where"}
@@ -42,14 +47,16 @@ class Term:
     size: float = 1.0  # What a mean was divided by.
     factor: float = 1.0  # What a sum was multiplied by. It is NaN if that may have made it a mean.
     is_count: bool = True  # Whether `size` is known to count what was summed.
+    divisors: tuple[float, ...] = ()  # Those that came after the reduction. They are in `size`.
+    is_in_series: bool = False  # Whether `sum` or `torch.stack` has joined it to the loss.
 
     @property
     def name(self) -> str:
         return operation_of(self.node)
 
 
-def find_terms(loss: Tensor) -> list[Term]:
-    terms = _terms_under(loss.grad_fn) if loss.grad_fn else []
+def find_terms(loss: Tensor, samples: int | None = None) -> list[Term]:
+    terms = _terms_under(loss.grad_fn, samples) if loss.grad_fn else []
     of_samples = [len(terms) < 2 or has_samples(term.node) for term in terms]
     return [
         term if is_of_samples or not any(of_samples) else Term(term.node, Reduction.PENALTY)
@@ -57,48 +64,55 @@ def find_terms(loss: Tensor) -> list[Term]:
     ]
 
 
-def operation_of(node: Any) -> str:
-    return str(node.name()).rpartition("::")[2].rpartition("Backward")[0]
+def are_of_one_sample_each(means: list[Term], samples: int) -> bool:
+    """Whether they look like those of `sum(mean_loss(sample) for sample in batch)`."""
+    if len(means) != samples or not means[0].is_in_series:
+        return False
+    picks_sample = partial(_picks_row, samples)
+    if samples == 1:  # `total = 0; total += loss` has the same graph, so it takes more.
+        above = walk(means[0].node, _is_above_model)
+        return 1 in means[0].divisors or any(map(picks_sample, above))
+    first, second = (set(walk(term.node, lambda at: not picks_sample(at))) for term in means[:2])
+    may_be_time_steps = {term.size / math.prod(term.divisors) for term in means} == {samples}
+    return not may_be_time_steps and not any(map(_takes_samples, first & second))
 
 
-def inputs_of(node: Any) -> list[Any]:
-    return [following for following, _ in node.next_functions if following is not None]
+def possible_divisors(hidden: Term) -> list[float]:
+    """The scalars that it has saved for backward: any count, and the last of all."""
+    kept = map(saved.peek, hidden.node._raw_saved_tensors)
+    scalars = [each for each in kept if each is not None and each.ndim == 0]
+    values = [each.item() for each in scalars if each.dtype.itemsize > 1 and not each.is_complex()]
+    # The last may be a sum of class weights. Others that are not whole are scales or statistics.
+    chosen = [value for value in values[:-1] if float(value).is_integer()] + values[-1:]
+    return [value for value in chosen if 0 <= value < _LARGEST_COUNT]
 
 
-def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
-    """Each node of a graph once, nearest first, going on only from those that it `enters`."""
-    nodes, seen = [root] if root else [], {root}
-    for node in nodes:
-        yield node
-        for following in inputs_of(node) if enters(node) else ():
-            if following not in seen:
-                seen.add(following)
-                nodes.append(following)
-
-
-def _terms_under(root: Any) -> list[Term]:
+def _terms_under(root: Any, samples: int | None) -> list[Term]:
     # A loop, since a sum over many time steps is deeper than Python's stack.
-    terms, seen, pending = [], set(), [(root, list[float](), 1.0)]
+    terms, seen, pending = [], set(), [(root, tuple[float, ...](), 1.0, False)]
     while pending:
-        node, divisors, factor = pending.pop()
+        node, divisors, factor, is_in_series = pending.pop()
         if node in seen or hasattr(node, "variable"):
             continue
         seen.add(node)
         name, constant = operation_of(node), _constant_of(node)
         if name == "Div" and constant is not None and len(constant.shape) <= 1 == constant.numel():
-            divisors = [*divisors, abs(constant.item())]
+            divisors += (abs(constant.item()),)
         elif name == "Mul" and constant is not None and constant.numel() == 1:
             factor *= constant.item()
         elif name == "Mean" and _joins_losses(node):
-            divisors = [*divisors, math.prod(node._saved_self_sym_sizes)]
+            divisors += (math.prod(node._saved_self_sym_sizes),)
         elif name not in _LINEAR and not (name in _SUMS and _joins_losses(node)):
-            terms.append(_scale(_read(node), divisors, factor))
+            term = _scale(_read(node, samples), divisors, factor)
+            terms.append(replace(term, divisors=divisors, is_in_series=is_in_series))
             continue
-        pending += [(each, divisors, factor) for each in reversed(inputs_of(node))]
+        # Python's `sum` begins by adding 0.
+        is_in_series |= name == "Stack" or (name == "Add" and len(inputs_of(node)) == 1)
+        pending += [(each, divisors, factor, is_in_series) for each in reversed(inputs_of(node))]
     return terms
 
 
-def _scale(term: Term, divisors: list[float], factor: float) -> Term:
+def _scale(term: Term, divisors: tuple[float, ...], factor: float) -> Term:
     size = math.prod(divisors)
     if term.reduction is not Reduction.SUM:
         return replace(term, size=term.size * size)
@@ -130,13 +144,12 @@ def _count_summed(node: Any) -> list[float]:
     return counts + [mask.sum().item() for mask in _constants_under(node) if mask.ndim]
 
 
-def _read(node: Any) -> Term:
+def _read(node: Any, samples: int | None) -> Term:
     name, reduction = operation_of(node), getattr(node, "_saved_reduction", None)
     if _is_hidden(node):
         return Term(node, Reduction.HIDDEN)
     if name == "Mean":
-        share = min(map(_share_kept, _constants_under(node)), default=1.0)
-        return Term(node, Reduction.MEAN, share * math.prod(node._saved_self_sym_sizes))
+        return _read_mean(node, samples)
     if reduction == _MEAN and name.startswith("NllLoss"):  # It leaves out ignored labels.
         return Term(node, Reduction.MEAN, node._saved_total_weight.item())
     if reduction == _MEAN:
@@ -145,6 +158,36 @@ def _read(node: Any) -> Term:
     if reduction == _SUM or (name in _SUMS and not any(map(_averages_rows, _scalings_under(node)))):
         return Term(node, Reduction.SUM)
     return Term(node, Reduction.OTHER)
+
+
+def _read_mean(node: Any, samples: int | None) -> Term:
+    """It may be a mean over positions, each of which is a mean or a sum over the samples."""
+    size, below = math.prod(node._saved_self_sym_sizes), list(_scalings_under(node))
+    for inner in filter(_reduces_rows, below):
+        rows = inner._saved_self_sym_sizes[0]
+        if operation_of(inner) == "Mean":
+            size *= rows
+        elif rows == samples != size:
+            is_divided = any(operation_of(each) == "Div" for each in below)
+            return Term(node, Reduction.OTHER if is_divided else Reduction.SUM)
+    share = min(map(_share_kept, _constants_under(node)), default=1.0)
+    return Term(node, Reduction.MEAN, share * size)
+
+
+def _reduces_rows(node: Any) -> bool:
+    return operation_of(node) in ("Mean", "Sum") and 0 in (getattr(node, "_saved_dim", None) or ())
+
+
+def _picks_row(rows: int, node: Any) -> bool:
+    """Whether it takes one of that many."""
+    if (name := operation_of(node)) not in ("Select", "Unbind") or node._saved_dim != 0:
+        return False
+    count = node._saved_self_sym_sizes[0] if name == "Select" else len(node._input_metadata)
+    return bool(count == rows)
+
+
+def _is_above_model(node: Any) -> bool:
+    return operation_of(node).startswith("NllLoss") or not _takes_samples(node)
 
 
 def _constant_of(node: Any) -> Tensor | None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shoal.errors import ShoalError, describe_names
 from shoal.optim import kernels
-from shoal.optim.rule import Shard, master_dtype
+from shoal.optim.rule import Shard
 from shoal.sharding.layout import Spec
 
 EDIT_ADVICE = (
@@ -149,7 +149,7 @@ def resized_error(names: Iterable[str]) -> ShoalError:
 
 def check_shapes(parameters: Sequence[nn.Parameter], specs: Sequence[Spec]) -> None:
     for parameter, spec in zip(parameters, specs, strict=True):
-        dtypes = spec.dtype, master_dtype(spec.dtype) if spec.role.updated else spec.dtype
+        dtypes = spec.dtype, spec.precise_dtype
         if parameter.shape != spec.shape or parameter.dtype not in dtypes:
             raise ShoalError(
                 f"Parameter {spec.name!r} changed its shape or dtype, so the edits were dropped. "

@@ -16,6 +16,7 @@ from torch.autograd.graph import Node
 
 from shoal.optim.rule import master_dtype
 from shoal.sharding import saved
+from shoal.sharding.graph import walk
 from shoal.sharding.placement import Gradient
 
 LARGE_TABLE = 1 << 20  # Elements. For a smaller table, the search of the graph costs more.
@@ -68,14 +69,7 @@ def catching_lookups(loss: Tensor, catchers: Mapping[Node, Catcher]) -> Iterator
 
 
 def _find_lookups(loss: Tensor) -> list[Any]:
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = {None, *nodes}
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return [node for node in nodes if type(node).__name__ == "EmbeddingBackward0"]
+    return [node for node in walk(loss.grad_fn) if type(node).__name__ == "EmbeddingBackward0"]
 
 
 def _is_plain(node: Any) -> bool:

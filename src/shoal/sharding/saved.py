@@ -62,6 +62,14 @@ def end() -> None:
     _autograd._pop_saved_tensors_default_hooks()
 
 
+def peek(saved: Any) -> Tensor | None:
+    """The tensor of a node's `_raw_saved_` attribute, unless getting it would take any work."""
+    content = saved.data
+    if saved.unpack_hook is unpack and isinstance(content, _Activation):
+        content = content._content
+    return content if isinstance(content, Tensor) else None
+
+
 def modified_error(what: str) -> RuntimeError:
     return RuntimeError(
         "One of the variables needed for gradient computation has been modified by an inplace "

@@ -78,7 +78,7 @@ class ShardedModel:
         self._mastered = [
             parameter
             for parameter, spec in zip(parameters, specs, strict=True)
-            if spec.role.updated and master_dtype(spec.dtype) != spec.dtype
+            if spec.precise_dtype != spec.dtype
         ]
         widen_averages_of(model, self._mastered)
         self._hooks += map(WideCopy, narrowed if self._mastered else ())

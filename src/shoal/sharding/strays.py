@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal.errors import ShoalError
 from shoal.optim.optimizers import is_taken_over
-from shoal.sharding.loss_terms import walk
+from shoal.sharding.graph import walk
 from shoal.sharding.sharded_model import is_taken
 from shoal.sharding.tensors import digest
 

@@ -15,7 +15,13 @@ from torch import Tensor
 
 from shoal.comm.values import exact_sum
 from shoal.errors import ShoalError
-from shoal.sharding.loss_terms import Reduction, Term, find_terms
+from shoal.sharding.loss_terms import (
+    Reduction,
+    Term,
+    are_of_one_sample_each,
+    find_terms,
+    possible_divisors,
+)
 from shoal.sharding.turns import MicroBatch
 
 GIVEN, SUM, UNKNOWN = "a loss with a weight", "a sum", "a loss of unknown size"
@@ -36,22 +42,32 @@ class Weight(NamedTuple):
     sizes: Sequence[float] = ()  # The counts that the loss's terms grow with.
     call: int = 0  # How many calls of its micro-batch came before.
     is_count: bool = True  # If not, `value` may be a constant by which a sum was divided.
+    scalars: Sequence[float] = ()  # Of hidden terms. One that differs between calls is a count.
+    # If the loss may add each sample's own mean: the count of one, or 0 if nothing divides them.
+    per_sample: float | None = None
 
 
 def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight | None) -> Weight:
     """`previous` is that of the latest call in the same micro-batch, which its calls all share."""
-    terms = find_terms(loss)
+    terms = find_terms(loss, micro_batch.samples if micro_batch else None)
     # Such a term is there to keep parameters in the graph.
     if terms and not (terms := [each for each in terms if each.factor != 0]):
         return Weight(1.0, _ZERO)
     kind, sizes = _measure(terms, micro_batch)
     if not all(map(math.isfinite, sizes)):  # So is the loss, and the step will be skipped.
         sizes = [1.0]
+    weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes)
+    if not micro_batch:
+        return weight
+    hidden = [term for term in terms if term.reduction is Reduction.HIDDEN]
+    weight = weight._replace(scalars=[each for term in hidden for each in possible_divisors(term)])
     if previous and all(sizes):
-        return Weight(previous.value, kind, sizes, previous.call + 1)
+        return weight._replace(value=previous.value, call=previous.call + 1)
     means = [term for term in terms if term.reduction is Reduction.MEAN]
-    is_count = not (micro_batch and means) or any(term.is_count for term in means)
-    return Weight(sizes[0] if all(sizes) else 0.0, kind, sizes, is_count=is_count)
+    if are_of_one_sample_each(means, micro_batch.samples):
+        is_divided = micro_batch.samples in means[0].divisors
+        weight = weight._replace(per_sample=is_divided * sizes[0] / micro_batch.samples)
+    return weight._replace(is_count=not means or any(term.is_count for term in means))
 
 
 def find_divisor(weights: Sequence[Weight]) -> float:
@@ -61,6 +77,7 @@ def find_divisor(weights: Sequence[Weight]) -> float:
     if len(weights) > 1 or not all(weight.value for weight in weights):
         _check_kinds(weights, kinds)
         _check_proportions(weights)
+        _check_means_of_samples(weights)
     return 1.0 if kinds in ([], [SUM]) else exact_sum(weight.value for weight in weights)
 
 
@@ -154,13 +171,30 @@ def _check_proportions(weights: Sequence[Weight]) -> None:
         )
 
 
+def _check_means_of_samples(weights: Sequence[Weight]) -> None:
+    """Only if all micro-batches look so, since in one the terms may be as many by chance."""
+    counts = {weight.per_sample for weight in weights if not weight.call}
+    if None not in counts and (0 in counts or len(counts) > 1):
+        raise ShoalError(
+            "The loss adds up a mean for each sample, so it is unclear whether samples or labels "
+            "should count alike. If it divides by the samples, pass weight=len(samples) to "
+            "engine.backward. If it does not, use Config(reduce='sum') with weight=1."
+        )
+
+
 def _are_in_proportion(first: Weight, second: Weight) -> bool:
+    scalars = zip(first.scalars, second.scalars, strict=False)
+    if not all(a == b or _is_close(a / first.value, b / second.value) for a, b in scalars):
+        return False
     ours, theirs = (
         [size / each.value for size, _ in itertools.groupby(each.sizes)] for each in (first, second)
     )
-    pairs = zip(ours, theirs, strict=False)
-    return len(ours) == len(theirs) and all(math.isclose(a, b, rel_tol=1e-5) for a, b in pairs)
+    return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=1e-5)
 
 
 def _describe_sizes(weight: Weight) -> str:
-    return ":".join(f"{size:g}" for size in weight.sizes[:4])
+    return ":".join(f"{size:g}" for size in [*weight.sizes[:4], *weight.scalars[-1:]])
