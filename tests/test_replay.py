@@ -10,6 +10,7 @@ import ranks
 import torch
 import toys
 from torch.optim import lr_scheduler
+from torch.utils.data import random_split
 
 import shoal
 
@@ -81,6 +82,25 @@ def as_many_as_are_left(run):
         run.save()
 
 
+def as_many_as_a_variable_says(run):
+    done = run.loaded.extra["done"] if run.loaded else 0
+    left = 3 - done
+
+    def loop(count):
+        for epoch in range(count):
+            run.train(saves_inside=False)
+            run.save(done=done + epoch + 1)
+
+    loop(left)
+
+
+def with_a_difference_that_is_not_of_progress(run, total=5, warm_up=2):
+    _ = total - run.engine.step_count
+    epochs = total - warm_up
+    for _ in range(epochs):
+        run.train()
+
+
 def with_edits_and_snapshots(run):
     for epoch in range(3):
         run.train(saves_inside=False)
@@ -140,6 +160,8 @@ SCRIPTS = [
     from_the_saved_epoch,
     from_the_engines_count,
     as_many_as_are_left,
+    as_many_as_a_variable_says,
+    with_a_difference_that_is_not_of_progress,
     with_edits_and_snapshots,
     with_new_samples_for_each_epoch,
     while_epochs_are_left,
@@ -223,6 +245,30 @@ def test_more_epochs_or_other_data_train_on(tmp_path, placement):
             run.save()
 
         assert [execute(tune, tmp_path / "whole")[0] for _ in range(2)] == [8, 8]
+
+    ranks.run(work, 2)
+
+
+DRAWS = {
+    "a split": lambda **source: random_split(DATA, [4, 1], **source)[0],
+    "samples": lambda **source: torch.randint(9, DATA.shape, **source),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_data_that_is_drawn_after_the_load_is_refused_unless_it_is_the_same(tmp_path, draw):
+    def work(rank):
+        def drawn(run):
+            run.train(DRAWS[draw](), epochs=2)
+
+        def seeded(run):
+            run.train(DRAWS[draw](generator=torch.Generator().manual_seed(1)), epochs=2)
+
+        for script in (drawn, seeded):
+            execute(script, tmp_path / script.__name__, saves=1)
+        with pytest.raises(shoal.ConfigError, match=r"before load\(\)"):
+            execute(drawn, tmp_path / "drawn")
+        assert_same(execute(seeded, tmp_path / "seeded"), execute(seeded, tmp_path / "whole"))
 
     ranks.run(work, 2)
 

@@ -97,6 +97,12 @@ class Position:
     ) -> tuple[int, int] | None:
         """As `find_start`. It `is_again` if the loop has loaded a checkpoint."""
         start, is_first = self.find_start(call, reader, epochs), not self._calls
+        if is_first and self._replay and self._is_redrawn(call) and self._replay.has_drawn():
+            raise ConfigError(
+                "The dataset is not the one that the checkpoint's run began with, and the script "
+                "has drawn random numbers since load() restored the generators. Make or split the "
+                "dataset before load(), or give it a generator of its own."
+            )
         self.place, replayed = self._find_replayed(call, reader, epochs)
         if self._replay and replayed:
             self._replay.begin_call(replayed, is_unfinished=bool(self.place.source))
@@ -153,6 +159,15 @@ class Position:
         self._calls, first = self._calls + 1, self._first_call
         if first and first.location and not first.is_like(replace(call, location=first.location)):
             self._first_call = Call(first.location, "", "")
+
+    def _is_redrawn(self, call: Call) -> bool:
+        """Whether the run's first call has as many samples again, but other ones."""
+        first = self.place.first_call
+        if not first or first.location != call.location or first.is_like(call):
+            return False
+        subset, _, whole = call.source.rpartition(" of ")
+        may_be_new_each_round = bool(call.location) and self.place.calls < 2 and not subset
+        return first.source.rpartition(" of ")[2] == whole and not may_be_new_each_round
 
     def _is_within(self, reader: Reader) -> bool:
         """Whether a call on this data goes on from an unfinished one."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shoal.data import seeds
+from shoal.data.digests import digest_sample
 
 Groups = Sequence[dict[str, Any]]
 
@@ -31,6 +32,10 @@ class Replay:
         self._at_first_call = self._at_first_call or self._read() or [{}]
         if calls == 1 and not (is_first and is_unfinished):
             self._go_back()
+
+    def has_drawn(self) -> bool:
+        """Whether the script has drawn random numbers since the load."""
+        return digest_sample(seeds.generator_states()) != digest_sample(self._generators)
 
     def skips_save(self) -> bool:
         """Whether the saved run made this save, and with other weights than today's."""

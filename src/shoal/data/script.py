@@ -20,6 +20,7 @@ import shoal
 Location = list[int | str]
 
 _Code = list[dis.Instruction]
+_PROGRESS = "epoch_count", "step_count", "step", "extra"  # Of an engine, and of what it loaded.
 _OURS = os.path.dirname(shoal.__file__) + os.sep
 
 
@@ -43,8 +44,19 @@ class Script:
 
     def counts_what_is_left(self) -> bool:
         """Whether a loop around here is over something like `range(epochs - done)`."""
-        frames = self._frames()
-        return any(_has_difference(each.f_code, each.f_lasti, outset) for each, outset in frames)
+        progress, left = set(_PROGRESS), set[str]()  # The names of `done`, and of differences.
+        frames = list(self._frames())
+        for (frame, outset), inner in itertools.zip_longest(frames, frames[1:]):
+            for statement, targets in _assignments(frame, inner and inner[0].f_code):
+                operands = _operands(statement)
+                if operands & left or (operands & progress and _subtracts(statement)):
+                    left |= targets
+                elif operands & progress:
+                    progress |= targets
+            heads = (head for head, _ in _loops(frame.f_code, frame.f_lasti, outset))
+            if any(_subtracts(head) or _operands(head) & left for head in heads):
+                return True
+        return False
 
     def counters(self) -> Location:
         """The variables of the `for` loops around here, and any `epoch` of a `while` loop."""
@@ -93,18 +105,46 @@ def _loop_variables(code: CodeType, here: int, outset: int) -> list[str]:
     names: list[str] = []
     for _, body in _loops(code, here, outset):
         for target in itertools.takewhile(_is_assignment, body):
-            # From Python 3.13, one instruction may name two variables.
-            named = target.argval if isinstance(target.argval, tuple) else [target.argval]
-            names += named[: target.opname.count("STORE")]
+            names += _targets(target)
     return names
 
 
-def _has_difference(code: CodeType, here: int, outset: int) -> bool:
-    pairs = (pair for head, _ in _loops(code, here, outset) for pair in itertools.pairwise(head))
+def _assignments(frame: FrameType, callee: CodeType | None) -> Iterator[tuple[_Code, set[str]]]:
+    """The statements so far, with what each assigns to. The last passes `callee` its arguments."""
+    statement: _Code = []
+    for each in dis.get_instructions(frame.f_code):
+        if each.offset >= frame.f_lasti:
+            break
+        statement.append(each)
+        if each.opname.startswith(("STORE", "POP")):
+            yield statement, set(_targets(each))
+            statement = [each]  # It may load the next one's first operand too.
+    if callee:
+        yield statement, set(callee.co_varnames[: callee.co_argcount + callee.co_kwonlyargcount])
+
+
+def _subtracts(code: _Code) -> bool:
+    """Whether it subtracts anything but a constant."""
     return any(
-        (each.opname, each.argrepr) == ("BINARY_OP", "-") and not isinstance(operand.argval, int)
-        for operand, each in pairs
+        each.opname == "BINARY_OP" and "-" in each.argrepr and not isinstance(operand.argval, int)
+        for operand, each in itertools.pairwise(code)
     )
+
+
+def _targets(instruction: dis.Instruction) -> list[str]:
+    return _names(instruction)[: instruction.opname.count("STORE")]
+
+
+def _operands(code: _Code) -> set[str]:
+    return {name for each in code for name in _names(each)[each.opname.count("STORE") :]}
+
+
+def _names(instruction: dis.Instruction) -> list[str]:
+    if not instruction.opname.startswith(("STORE", "LOAD")) or "CONST" in instruction.opname:
+        return []
+    # From Python 3.13, one instruction may name two variables.
+    named = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+    return [name for name in named if isinstance(name, str)]
 
 
 def _loops(code: CodeType, here: int, outset: int) -> Iterator[tuple[_Code, _Code]]:
