@@ -270,18 +270,21 @@ def test_two_replicas_of_a_split_model_read_a_stream(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_evaluation_on_three_ranks_is_that_of_one_process(tmp_path, placement):
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_evaluation_is_that_of_one_process(tmp_path, size):
     def work(rank):
-        torch.manual_seed(0)
-        model, columns = classifier()
-        with torch.no_grad():
-            expected = model(**columns)
-        trainer, rows = make_trainer(tmp_path, 3, model, columns)
-        found = trainer.predict(rows)
-        torch.testing.assert_close(found.predictions, expected.logits.numpy())
-        assert found.metrics["test_loss"] == pytest.approx(expected.loss.item())
+        for name in ("classifier", "stream", "undispatched"):
+            torch.manual_seed(0)
+            model, columns = classifier()
+            with torch.no_grad():
+                expected = model(**columns)
+            options = {key: value for key, value in CASES[name].items() if key != "make"}
+            trainer, _ = make_trainer(tmp_path, size, model, columns, **options)
+            found = trainer.predict(trainer.train_dataset)
+            torch.testing.assert_close(found.predictions, expected.logits.numpy())
+            assert found.metrics["test_loss"] == pytest.approx(expected.loss.item()), name
 
-    run(work, 3)
+    run(work, size)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from shoal.comm.values import exact_sum
 from shoal.compat.hf._base import MixinBase
+from shoal.compat.hf._evaluation import Evaluation
 from shoal.compat.hf._last_batch import stop_padding, without_repeats
 from shoal.errors import ShoalError
 from shoal.sharding.loss_terms import Reduction, find_terms
@@ -28,6 +29,8 @@ class LossMixin(MixinBase):
     compute_loss_func: Any
     loss_is_scaled_for_ga: bool | None
     training_step: Callable[..., Tensor]
+    prediction_step: Callable[..., Any]
+    gather_function: Callable[[Any], Any]
 
     def _inner_training_loop(self, *args: Any, **options: Any) -> Any:
         if self._scales_itself():
@@ -49,7 +52,13 @@ class LossMixin(MixinBase):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         across = self.args.average_tokens_across_devices and self._scales_itself()
-        with self._reading(dataloader), _replaced(self.args, average_tokens_across_devices=across):
+        once = Evaluation(self.accelerator, self.prediction_step, self.gather_function)
+        with (
+            self._reading(dataloader),
+            _replaced(self.args, average_tokens_across_devices=across),
+            _replaced(self, prediction_step=once.prediction_step),
+            _replaced(self, gather_function=once.gather_function),
+        ):
             return self._stock.evaluation_loop(dataloader, *args, **options)
 
     def _get_num_items_in_batch(self, *args: Any, **options: Any) -> Any:
