@@ -180,6 +180,25 @@ def test_an_edit_through_data_is_never_lost_in_silence(where, stage):
     ranks.run(train, 2)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("size", [2, 1, 3])
+def test_one_edited_element_is_found_in_the_step_of_the_edit(placement, size, is_frozen):
+    def train(rank):
+        model, engine = toys.start()
+        layer = model.blocks[1].up.requires_grad_(not is_frozen)
+        for _ in range(3):
+            toys.take_step(model, engine)
+        if rank == size - 1:
+            layer.register_forward_pre_hook(
+                lambda _, inputs: (layer.weight.data[3, 5].add_(1), inputs)[1]
+            )
+        with pytest.raises(shoal.ShoalError, match=r"blocks\.1\..* changed outside the engine"):
+            toys.take_step(model, engine)
+
+    ranks.run(train, size)
+
+
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_gathered_keeps_rank_zeros_edits_in_the_lower_stages(stage, precision):

@@ -303,8 +303,10 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [2, 1, 3])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_a_hyperparameter_that_the_script_has_changed_takes_effect(tmp_path, schedule):
+def test_a_changed_hyperparameter_takes_effect(tmp_path, placement, schedule, size):
     before, after = SCHEDULES[schedule]
 
     def work(rank):
@@ -324,10 +326,11 @@ def test_a_hyperparameter_that_the_script_has_changed_takes_effect(tmp_path, sch
     for _ in range(2):
         optimizer.step()
         scheduler and scheduler.step()
-    (group, told), (other, silence) = ranks.run(work, 2)
-    assert group == other == {name: optimizer.param_groups[0][name] for name in group}
+    (group, told), *others = ranks.run(work, size)
+    assert others == [(group, [])] * (size - 1)
+    assert group == {name: optimizer.param_groups[0][name] for name in group}
     assert "lr from 0.1 to 0.01" in " ".join(told) and "weight_decay" in " ".join(told)
-    assert ("T_max from 2 to 9" in " ".join(told)) == (schedule == "longer") and not silence
+    assert ("T_max from 2 to 9" in " ".join(told)) == (schedule == "longer")
 
 
 class Averaging(torch.optim.SGD):

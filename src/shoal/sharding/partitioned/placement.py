@@ -121,6 +121,8 @@ class PartitionedPlacement(Placement):
         with self._guard():
             self._shards.publish(sorted({self._plan.places[index][0] for index in self._stepped}))
             self._weights.note_update(self._stepped)
+            if self._stepped and isinstance(self._weights, ShardedWeights):
+                self._weights.expect(self._stepped, self._shards.checksums(self._stepped))
         self.discard()
         self._steps += 1
         if self._keeps_heap:

@@ -136,9 +136,13 @@ class ShardedWeights:
     def note_update(self, indices: Iterable[int]) -> None:
         for index in indices:
             self.generations[index] += 1
-        self._checksums.clear()
+            self._checksums.pop(index, None)
         self._loans.outdate()
         self._cache.forget()
+
+    def expect(self, indices: Sequence[int], checksums: Tensor) -> None:
+        """Spares the next forward pass the checksum of each whole weight before its block."""
+        self._checksums.update(zip(indices, checksums.unbind(), strict=True))
 
     def check_intact(self) -> None:
         self._loans.judge_all()

@@ -15,6 +15,7 @@ from shoal.sharding.layout import Bucket, Role
 from shoal.sharding.partitioned import buffers
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.placement import Fill
+from shoal.sharding.tensors import checksum
 
 
 @dataclass
@@ -82,6 +83,17 @@ class Shards:
             return whole, self._peers.all_gather(whole, bucket.bounds, kept)
         whole[shard.start : shard.stop].copy_(kept, non_blocking=True)
         return whole, self._peers.all_gather(whole, bucket.bounds)
+
+    def checksums(self, indices: Sequence[int]) -> Tensor:
+        """Of these parameters' weights, added up from those of the shards. All ranks call it."""
+        parts = []
+        for number, _, slot in (self._plan.places[index] for index in indices):
+            start = slot.offset - self._plan.shard(self._plan.buckets[number]).start
+            stop = start + slot.spec.blocks * _native.BLOCK
+            part = self.arrays[number].kept[max(start, 0) : max(stop, 0)]
+            parts.append(checksum(part).to(self._plan.device))
+        self._peers.all_reduce(totals := torch.stack(parts)).wait()
+        return totals
 
     def read(self, number: int) -> Tensor:
         """The whole bucket on the CPU, from its masters if it has any. All ranks call it."""
