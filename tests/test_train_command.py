@@ -137,7 +137,8 @@ def test_the_saved_model_stops_where_it_was_taught_to(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "stage"), [(1, 3), (2, None), (3, 3)])
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("stage", [None, 3])
 def test_a_step_on_chats_is_that_of_one_process_on_the_tokens_that_trl_marks(
     tmp_path, count, stage
 ):
