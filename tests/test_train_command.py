@@ -8,8 +8,10 @@ import small_models
 import templates
 import torch
 import toys
-from commands import in_process, shoal
+from commands import SHOAL, in_process, shoal
+from namespaces import FIRST
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_hosts import on_hosts, printed
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from shoal.tasks.output import Output
@@ -137,19 +139,19 @@ def test_the_saved_model_stops_where_it_was_taught_to(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [1, 2, 3])
-@pytest.mark.parametrize("stage", [None, 3])
-def test_a_step_on_chats_is_that_of_one_process_on_the_tokens_that_trl_marks(
-    tmp_path, count, stage
-):
+@pytest.mark.parametrize("counts", [[1], [2], [3], [1, 1], [2, 1]], ids=str)
+def test_a_step_on_chats_is_that_of_one_process_on_the_tokens_that_trl_marks(tmp_path, counts):
+    """`counts` are each host's ranks. Only several hosts partition the model."""
     options = chat_model(tmp_path, "phi3")
     chats = [[*QUESTION, ANSWER | {"content": "fox " * n}] * (1 + n % 2) for n in range(5)]
     write_chats(tmp_path, chats)
-    if stage:
-        (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
-        options += ["--config", tmp_path / "ds.json"]
-    result = shoal("train", *options, "--steps", 1, "-n", count, "--output", tmp_path / "out")
-    assert result.returncode == 0, result.stderr
+    command = ["train", *options, "--steps", 1, "--output", tmp_path / "out"]
+    if len(counts) == 1:
+        result = shoal(*command, "-n", *counts)
+        assert result.returncode == 0, result.stderr
+    else:
+        command = [*SHOAL, *command, "--hosts", 2, "--rendezvous", FIRST]
+        printed(on_hosts(*((host, [*command, "-n", n], {}) for host, n in enumerate(counts))))
 
     marked = AutoTokenizer.from_pretrained(tmp_path, pad_token="<end>").apply_chat_template(
         chats,
