@@ -5,8 +5,9 @@ import os
 import subprocess
 import sys
 import warnings
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
+import groups
 import psutil
 import pytest
 import ranks
@@ -50,3 +51,23 @@ def running(*arguments):
         finally:
             if launcher.poll() is None:
                 launcher.kill()
+
+
+def on_hosts(*jobs):
+    """Runs each (host, command, variables) at once. Gives their exit codes and output."""
+    usual = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": None}
+    with ExitStack() as stack:
+        processes = []
+        for host, command, variables in jobs:
+            command = ["ip", "netns", "exec", groups.namespaces()[host], *map(str, command)]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            environment = {k: v for k, v in (usual | variables).items() if v is not None}
+            processes.append(subprocess.Popen(command, env=environment, **pipes))
+            stack.callback(processes[-1].kill)
+        outputs = [process.communicate(timeout=150) for process in processes]
+    return [(p.returncode, *output) for p, output in zip(processes, outputs, strict=True)]
+
+
+def printed(results):
+    assert all(code == 0 for code, _, _ in results), results
+    return sorted(line.split() for _, output, _ in results for line in output.splitlines())

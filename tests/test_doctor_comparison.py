@@ -11,9 +11,8 @@ import ranks
 import stacks
 import torch
 import toys
-from commands import SHOAL, in_process, shoal
+from commands import SHOAL, in_process, on_hosts, shoal
 from namespaces import FIRST
-from test_hosts import on_hosts
 
 from shoal import ConfigError
 from shoal.stack.doctor import exchange

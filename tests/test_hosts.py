@@ -3,11 +3,9 @@
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
 
 import groups
 import pytest
@@ -15,7 +13,7 @@ import ranks
 import small_models
 import torch
 import toys
-from commands import ENVIRONMENT, SHOAL
+from commands import SHOAL, on_hosts, printed
 from namespaces import FIRST
 from test_run_command import write
 from test_train_command import TEXT
@@ -43,26 +41,6 @@ for micro_batches in engine.batches(torch.randn(24, 40), 8, 2):
 weights = b"".join(value.numpy().tobytes() for value in engine.state_dict().values())
 print(engine.world_size, os.environ.get("LOCAL_RANK"), hashlib.md5(weights).hexdigest())
 """
-
-
-def on_hosts(*jobs):
-    """Runs each (host, command, variables) at once. Gives their exit codes and output."""
-    usual = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": None}
-    with ExitStack() as stack:
-        processes = []
-        for host, command, variables in jobs:
-            command = ["ip", "netns", "exec", groups.namespaces()[host], *map(str, command)]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            environment = {k: v for k, v in (usual | variables).items() if v is not None}
-            processes.append(subprocess.Popen(command, env=environment, **pipes))
-            stack.callback(processes[-1].kill)
-        outputs = [process.communicate(timeout=150) for process in processes]
-    return [(p.returncode, *output) for p, output in zip(processes, outputs, strict=True)]
-
-
-def printed(results):
-    assert all(code == 0 for code, _, _ in results), results
-    return sorted(line.split() for _, output, _ in results for line in output.splitlines())
 
 
 @pytest.fixture(scope="module")

@@ -17,12 +17,11 @@ import saves
 import small_models
 import torch
 import toys
-from commands import ENVIRONMENT, SHOAL, in_process, running, shoal
+from commands import ENVIRONMENT, SHOAL, in_process, on_hosts, running, shoal
 from namespaces import FIRST
 from ranks import wait_until
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_hosts import on_hosts
 from test_run_command import write
 from test_train_command import TEXT, chat_model, metrics, reply_of
 

@@ -15,9 +15,9 @@ import ranks
 import stacks
 import torch.distributed as dist
 import toys
-from commands import SHOAL
+from commands import SHOAL, on_hosts, printed
 from namespaces import FIRST
-from test_hosts import mpirun, on_hosts, printed, srun
+from test_hosts import mpirun, srun
 from test_run_command import has_ended, write
 
 from shoal import ConfigError

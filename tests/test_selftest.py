@@ -7,10 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 import ranks
-from commands import ENVIRONMENT, SHOAL, shoal
+from commands import ENVIRONMENT, SHOAL, on_hosts, shoal
 from markdown_it import MarkdownIt
 from namespaces import FIRST
-from test_hosts import on_hosts
 
 from shoal.tasks.selftest import report
 from shoal.tasks.selftest.report import Attempt, Result

@@ -8,10 +8,9 @@ import small_models
 import templates
 import torch
 import toys
-from commands import SHOAL, in_process, shoal
+from commands import SHOAL, in_process, on_hosts, printed, shoal
 from namespaces import FIRST
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_hosts import on_hosts, printed
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from shoal.tasks.output import Output
