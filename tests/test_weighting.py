@@ -44,7 +44,7 @@ def masked(logits, labels):
 
 
 class Opaque(torch.autograd.Function):
-    forward = staticmethod(lambda context, loss: loss.clone())
+    forward = staticmethod(lambda context, loss: context.save_for_backward(loss) or loss.clone())
     backward = staticmethod(lambda context, gradient: gradient)
 
 
@@ -82,6 +82,8 @@ LOSSES = {
     "a sum by position": lambda x, y, m: x.square().sum(0).mean(),
     "sample by sample": lambda x, y, m: sum(row.square().mean() for row in x) / len(x),
     "head by head": lambda x, y, m: sum(by_token(x * head, y) for head in (1, 2)),
+    "view by view": lambda x, y, m: sum(m((y + view) % 5).square().mean() for view in (1, 2)),
+    "stacked heads": lambda x, y, m: torch.stack([x.flatten(), x.flatten() ** 2]).sum(0).mean(),
     "a running total": lambda x, y, m: 0 + by_token(x, y),
     "a sum": lambda x, y, m: by_token(x, y, reduction="sum"),
     "two sums": lambda x, y, m: masked(x, y) - 0.5 * x.square().sum(),
@@ -183,6 +185,9 @@ REFUSED = {
     "with a factor that": lambda x, y, m: (x[..., 0] * ((y >= 0) / (y >= 0).sum())).sum(),
     "may make it a mean": lambda x, y, m: x.square().sum() * (1 / len(x)),
     "a mean for each sample": lambda x, y, m: sum(row.square().mean() for row in x),
+    "for each sample, so": lambda x, y, m: sum(
+        F.mse_loss(x[i], x.detach().sin()[i]) for i in range(len(x))
+    ),
     "labels per sample": lambda x, y, m: (x[..., 0].sum(0) / (1 + (y >= 0).sum(0))).mean(),
     "different kinds": lambda x, y, m: by_token(x, y) if len(x) == 4 else x.square().mean(),
 }
@@ -224,20 +229,31 @@ def test_a_compiled_loss_is_refused_if_it_has_saved_an_uneven_divisor(placement)
     data = [sample | {"labels": sample["labels"].relu()} for sample in padded()]
 
     class Compiled(nn.Sequential):
-        def forward(self, batch, **options):
-            loss_of = torch.compile(by_token, backend="aot_eager")
-            return loss_of(super().forward(batch["input_ids"]), batch["labels"], **options)
+        def forward(self, batch, loss_of):
+            logits = super().forward(batch["input_ids"])
+            return torch.compile(loss_of, backend="aot_eager")(logits, batch["labels"])
 
-    def step(**options):
-        loss_of = partial(Compiled.__call__, **options)
-        return one_step(loss_of, data, 4, lambda: Compiled(*tagger()))
+    def step(loss_of):
+        call = partial(Compiled.__call__, loss_of=loss_of)
+        return one_step(call, data, 4, lambda: Compiled(*tagger()))
+
+    def each(logits, labels):
+        return F.cross_entropy(logits.mT, labels, reduction="none")
+
+    class_weights = torch.arange(CLASSES) + 0.3
+    uneven = [
+        lambda x, y: by_token(x, y, ignore_index=0),
+        lambda x, y: by_token(x, y, weight=class_weights),
+        lambda x, y: (each(x, y) * (y != 0)).sum() / (y != 0).sum(),
+        lambda x, y: each(x, y)[y != 0].mean(),
+    ]
 
     def train(rank):
         warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo's own.
-        for options in ({"ignore_index": 0}, {"weight": torch.arange(CLASSES) + 0.3}):
+        for loss_of in uneven:
             with pytest.raises(shoal.ShoalError, match=r"cannot be read.*weight="):
-                step(**options)
-        return step()
+                step(loss_of)
+        return step(by_token)
 
     assert_close(ranks.run(train, 2, limit=120)[0], whole_batch(of_logits(LOSSES["tokens"]), data))
 

@@ -11,7 +11,6 @@ import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +20,6 @@ from shoal.sharding.graph import inputs_of, operation_of, walk
 
 _MEAN, _SUM = 1, 2  # Torch's numbers for a loss's `reduction`.
 _SLACK = 1e-3  # A divisor often has an epsilon added.
-_LARGEST_COUNT = 1 << 31  # A larger number is a seed.
 _VIEWS = {"Alias", "Clone", "Expand", "Squeeze", "ToCopy", "Unsqueeze", "View", "ReshapeAlias"}
 _LINEAR = _VIEWS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Stack", "Cat", "Select"}
 _LINEAR |= {"NanToNum", "Where"}
@@ -68,23 +66,13 @@ def are_of_one_sample_each(means: list[Term], samples: int) -> bool:
     """Whether they look like those of `sum(mean_loss(sample) for sample in batch)`."""
     if len(means) != samples or not means[0].is_in_series:
         return False
-    picks_sample = partial(_picks_row, samples)
-    if samples == 1:  # `total = 0; total += loss` has the same graph, so it takes more.
-        above = walk(means[0].node, _is_above_model)
-        return 1 in means[0].divisors or any(map(picks_sample, above))
-    first, second = (set(walk(term.node, lambda at: not picks_sample(at))) for term in means[:2])
+    nodes = [term.node for term in means]
+    if samples == 1:  # `total = 0; total += loss` has nearly the same graph.
+        return 1 in means[0].divisors or _is_in_loop_over_rows(nodes[0], 1)
     may_be_time_steps = {term.size / math.prod(term.divisors) for term in means} == {samples}
-    return not may_be_time_steps and not any(map(_takes_samples, first & second))
-
-
-def possible_divisors(hidden: Term) -> list[float]:
-    """The scalars that it has saved for backward: any count, and the last of all."""
-    kept = map(saved.peek, hidden.node._raw_saved_tensors)
-    scalars = [each for each in kept if each is not None and each.ndim == 0]
-    values = [each.item() for each in scalars if each.dtype.itemsize > 1 and not each.is_complex()]
-    # The last may be a sum of class weights. Others that are not whole are scales or statistics.
-    chosen = [value for value in values[:-1] if float(value).is_integer()] + values[-1:]
-    return [value for value in chosen if 0 <= value < _LARGEST_COUNT]
+    return not may_be_time_steps and all(
+        _has_row_as_target(node, samples) or _is_in_loop_over_rows(node, samples) for node in nodes
+    )
 
 
 def _terms_under(root: Any, samples: int | None) -> list[Term]:
@@ -164,10 +152,11 @@ def _read_mean(node: Any, samples: int | None) -> Term:
     """It may be a mean over positions, each of which is a mean or a sum over the samples."""
     size, below = math.prod(node._saved_self_sym_sizes), list(_scalings_under(node))
     for inner in filter(_reduces_rows, below):
-        rows = inner._saved_self_sym_sizes[0]
+        rows, *others = inner._saved_self_sym_sizes
+        is_of_heads = operation_of(inputs_of(inner)[0]) == "Stack"
         if operation_of(inner) == "Mean":
             size *= rows
-        elif rows == samples != size:
+        elif rows == samples and samples not in others and not is_of_heads:
             is_divided = any(operation_of(each) == "Div" for each in below)
             return Term(node, Reduction.OTHER if is_divided else Reduction.SUM)
     share = min(map(_share_kept, _constants_under(node)), default=1.0)
@@ -178,16 +167,17 @@ def _reduces_rows(node: Any) -> bool:
     return operation_of(node) in ("Mean", "Sum") and 0 in (getattr(node, "_saved_dim", None) or ())
 
 
-def _picks_row(rows: int, node: Any) -> bool:
-    """Whether it takes one of that many."""
-    if (name := operation_of(node)) not in ("Select", "Unbind") or node._saved_dim != 0:
+def _has_row_as_target(node: Any, rows: int) -> bool:
+    packed = getattr(node, "_raw_saved_target", None)
+    if packed is None or (target := saved.peek(packed)) is None:
         return False
-    count = node._saved_self_sym_sizes[0] if name == "Select" else len(node._input_metadata)
-    return bool(count == rows)
+    return target.is_contiguous() and target.untyped_storage().nbytes() == rows * target.nbytes
 
 
-def _is_above_model(node: Any) -> bool:
-    return operation_of(node).startswith("NllLoss") or not _takes_samples(node)
+def _is_in_loop_over_rows(node: Any, rows: int) -> bool:
+    above_model = walk(node, lambda each: each is node or not _takes_samples(each))
+    loops = (each for each in above_model if operation_of(each) == "Unbind")
+    return any(each._saved_dim == 0 and len(each._input_metadata) == rows for each in loops)
 
 
 def _constant_of(node: Any) -> Tensor | None:

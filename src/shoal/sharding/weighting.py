@@ -7,20 +7,19 @@ step checks that one was enough.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from shoal.comm.values import exact_sum
 from shoal.errors import ShoalError
+from shoal.sharding.label_counts import count_labels, count_saved
 from shoal.sharding.loss_terms import (
     Reduction,
     Term,
     are_of_one_sample_each,
     find_terms,
-    possible_divisors,
 )
 from shoal.sharding.turns import MicroBatch
 
@@ -42,7 +41,7 @@ class Weight(NamedTuple):
     sizes: Sequence[float] = ()  # The counts that the loss's terms grow with.
     call: int = 0  # How many calls of its micro-batch came before.
     is_count: bool = True  # If not, `value` may be a constant by which a sum was divided.
-    scalars: Sequence[float] = ()  # Of hidden terms. One that differs between calls is a count.
+    saved_counts: Sequence[float] = ()  # Of hidden terms. One that never changes may be no divisor.
     # If the loss may add each sample's own mean: the count of one, or 0 if nothing divides them.
     per_sample: float | None = None
 
@@ -59,8 +58,9 @@ def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight 
     weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes)
     if not micro_batch:
         return weight
-    hidden = [term for term in terms if term.reduction is Reduction.HIDDEN]
-    weight = weight._replace(scalars=[each for term in hidden for each in possible_divisors(term)])
+    hidden = [term.node for term in terms if term.reduction is Reduction.HIDDEN]
+    counts = [count for node in hidden for count in count_saved(node, micro_batch.contents)]
+    weight = weight._replace(saved_counts=counts)
     if previous and all(sizes):
         return weight._replace(value=previous.value, call=previous.call + 1)
     means = [term for term in terms if term.reduction is Reduction.MEAN]
@@ -97,39 +97,13 @@ def _measure(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, li
     if means and not hidden:
         return _MIXED if sums else kind, sizes
     # It is a mean over samples or over labels, which is the same while those are in proportion.
-    sizes += [micro_batch.samples, *_count_labels(micro_batch.contents)]
+    sizes += [micro_batch.samples, *count_labels(micro_batch.contents)]
     return kind if means else UNKNOWN, sizes
 
 
 def _may_divide(factor: float, samples: int) -> bool:
     share = abs(1 / factor) / samples if 0 < abs(factor) < 1 else 0.5
     return math.isnan(factor) or math.isclose(share, round(share), rel_tol=1e-6)
-
-
-def _count_labels(contents: Any) -> list[int]:
-    """If it does not say which tensors are labels, any may be. Negative integers are padding."""
-    tensors = list(_named_tensors(contents, ""))
-    labels = [entry for entry in tensors if "label" in entry[0] or "target" in entry[0]]
-    if any(tensor.ndim > 1 for _, tensor in labels):
-        labels += [entry for entry in tensors if "mask" in entry[0]]
-    return [_count(*entry) for entry in labels or tensors if entry[1].ndim and entry[1].numel()]
-
-
-def _count(name: str, tensor: Tensor) -> int:
-    if tensor.ndim > 1 and ("mask" in name or tensor.dtype == torch.bool):
-        return int(tensor.count_nonzero())
-    return int((tensor >= 0).sum()) if tensor.dtype == torch.int64 else tensor.numel()
-
-
-def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, Mapping):
-        for key, part in value.items():
-            yield from _named_tensors(part, str(key))
-    elif isinstance(value, list | tuple):
-        for part in value:
-            yield from _named_tensors(part, name)
 
 
 def _check_kinds(weights: Sequence[Weight], kinds: list[str]) -> None:
@@ -183,8 +157,8 @@ def _check_means_of_samples(weights: Sequence[Weight]) -> None:
 
 
 def _are_in_proportion(first: Weight, second: Weight) -> bool:
-    scalars = zip(first.scalars, second.scalars, strict=False)
-    if not all(a == b or _is_close(a / first.value, b / second.value) for a, b in scalars):
+    counts = zip(first.saved_counts, second.saved_counts, strict=False)
+    if not all(a == b or _is_close(a / first.value, b / second.value) for a, b in counts):
         return False
     ours, theirs = (
         [size / each.value for size, _ in itertools.groupby(each.sizes)] for each in (first, second)
@@ -197,4 +171,4 @@ def _is_close(first: float, second: float) -> bool:
 
 
 def _describe_sizes(weight: Weight) -> str:
-    return ":".join(f"{size:g}" for size in [*weight.sizes[:4], *weight.scalars[-1:]])
+    return ":".join(f"{size:g}" for size in [*weight.sizes[:4], *weight.saved_counts[-1:]])
