@@ -85,20 +85,19 @@ def as_many_as_are_left(run):
 def as_many_as_a_variable_says(run):
     done = run.loaded.extra["done"] if run.loaded else 0
     left = 3 - done
-
-    def loop(count):
-        for epoch in range(count):
-            run.train(saves_inside=False)
-            run.save(done=done + epoch + 1)
-
-    loop(left)
+    for epoch in range(left):
+        run.train(saves_inside=False)
+        run.save(done=done + epoch + 1)
 
 
 def with_a_difference_that_is_not_of_progress(run, total=5, warm_up=2):
-    _ = total - run.engine.step_count
+    def loop(epochs, progress_bar):
+        for _ in range(epochs):
+            run.train()
+
+    progress_bar = {"total": 6 - run.engine.step_count}
     epochs = total - warm_up
-    for _ in range(epochs):
-        run.train()
+    loop(epochs, progress_bar)
 
 
 def with_edits_and_snapshots(run):
@@ -249,23 +248,44 @@ def test_more_epochs_or_other_data_train_on(tmp_path, placement):
     ranks.run(work, 2)
 
 
+def test_a_loop_that_may_be_over_what_is_left_is_refused(tmp_path):
+    def loop(run, epochs):
+        for _ in range(epochs):
+            run.train()
+
+    def script(run):
+        loop(run, 3 - run.engine.epoch_count)
+
+    def work(rank):
+        execute(script, tmp_path, saves=1)
+        execute(script, tmp_path, saves=2)  # No epoch was finished, so both readings agreed.
+        with pytest.raises(shoal.ConfigError, match=r"range\(engine.epoch_count, epochs\)"):
+            execute(script, tmp_path)
+        assert execute(from_the_engines_count, tmp_path)[0] == 6
+
+    ranks.run(work, 1)
+
+
 DRAWS = {
     "a split": lambda **source: random_split(DATA, [4, 1], **source)[0],
     "samples": lambda **source: torch.randint(9, DATA.shape, **source),
 }
 
 
+@pytest.mark.parametrize("saves", [1, 3])
 @pytest.mark.parametrize("draw", DRAWS)
-def test_data_that_is_drawn_after_the_load_is_refused_unless_it_is_the_same(tmp_path, draw):
+def test_data_that_is_drawn_after_the_load_is_refused_unless_it_is_the_same(tmp_path, draw, saves):
     def work(rank):
-        def drawn(run):
-            run.train(DRAWS[draw](), epochs=2)
+        def drawn(run, **source):
+            data = DRAWS[draw](**source)
+            for _ in range(run.engine.epoch_count, 3):
+                run.train(data)
 
         def seeded(run):
-            run.train(DRAWS[draw](generator=torch.Generator().manual_seed(1)), epochs=2)
+            drawn(run, generator=torch.Generator().manual_seed(1))
 
         for script in (drawn, seeded):
-            execute(script, tmp_path / script.__name__, saves=1)
+            execute(script, tmp_path / script.__name__, saves)
         with pytest.raises(shoal.ConfigError, match=r"before load\(\)"):
             execute(drawn, tmp_path / "drawn")
         assert_same(execute(seeded, tmp_path / "seeded"), execute(seeded, tmp_path / "whole"))

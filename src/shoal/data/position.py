@@ -27,6 +27,11 @@ class Call:
     source: str  # It and the fingerprint are empty if each round of a loop has other data.
     fingerprint: str
 
+    @property
+    def site(self) -> Location:
+        """Its location without the loops' variables."""
+        return [part for part in self.location if str(part).startswith("call ")]
+
     def is_like(self, other: "Call") -> bool:
         ours, theirs = ([part for part in call.location if part != 0] for call in (self, other))
         has_same_samples = len({self.fingerprint, other.fingerprint} - {""}) < 2
@@ -163,10 +168,13 @@ class Position:
     def _is_redrawn(self, call: Call) -> bool:
         """Whether the run's first call has as many samples again, but other ones."""
         first = self.place.first_call
-        if not first or first.location != call.location or first.is_like(call):
+        if not first or first.site != call.site:
+            return False
+        if first.is_like(replace(call, location=first.location)):
             return False
         subset, _, whole = call.source.rpartition(" of ")
-        may_be_new_each_round = bool(call.location) and self.place.calls < 2 and not subset
+        is_second_round = first.location != call.location and self.place.calls < 2
+        may_be_new_each_round = is_second_round and not subset
         return first.source.rpartition(" of ")[2] == whole and not may_be_new_each_round
 
     def _is_within(self, reader: Reader) -> bool:
@@ -183,8 +191,15 @@ class Position:
             self.place if self.place.first_call else _count_calls(self.place, call, reader, epochs)
         )
         is_from_the_top = place.first_call and place.first_call.is_like(call)
-        is_from_the_top = is_from_the_top and not self.script.counts_what_is_left()
-        return (place, place.calls) if is_from_the_top else (self.place, 0)
+        if not is_from_the_top or self.script.counts_what_is_left():
+            return self.place, 0
+        if place.calls > bool(place.source) and self.script.may_count_what_is_left():
+            raise ConfigError(
+                "It is unclear whether the loop around batches() is over all epochs or those that "
+                "are left, as its function is passed a number less the run's progress. Loop "
+                "over range(engine.epoch_count, epochs), with the epochs of the whole run."
+            )
+        return place, place.calls
 
     def _check_data(self, reader: Reader, start: int) -> None:
         if start and reader.is_used_up_by_reading and self._dataset is reader.dataset:

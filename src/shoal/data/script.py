@@ -10,7 +10,7 @@ import inspect
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from numbers import Integral
 from types import CodeType, FrameType
@@ -44,17 +44,18 @@ class Script:
 
     def counts_what_is_left(self) -> bool:
         """Whether a loop around here is over something like `range(epochs - done)`."""
-        progress, left = set(_PROGRESS), set[str]()  # The names of `done`, and of differences.
-        frames = list(self._frames())
-        for (frame, outset), inner in itertools.zip_longest(frames, frames[1:]):
-            for statement, targets in _assignments(frame, inner and inner[0].f_code):
-                operands = _operands(statement)
-                if operands & left or (operands & progress and _subtracts(statement)):
-                    left |= targets
-                elif operands & progress:
-                    progress |= targets
+        return any(
+            _subtracts(head) or _operands(head) & _trace_progress(frame)[0]
+            for frame, outset in self._frames()
+            for head, _ in _loops(frame.f_code, frame.f_lasti, outset)
+        )
+
+    def may_count_what_is_left(self) -> bool:
+        """Whether a loop is over a parameter, and its function is passed such a difference."""
+        for (caller, _), (frame, outset) in itertools.pairwise(self._frames()):
+            parameters = set(inspect.getargs(frame.f_code).args)
             heads = (head for head, _ in _loops(frame.f_code, frame.f_lasti, outset))
-            if any(_subtracts(head) or _operands(head) & left for head in heads):
+            if any(_operands(head) & parameters for head in heads) and _trace_progress(caller)[1]:
                 return True
         return False
 
@@ -63,11 +64,7 @@ class Script:
         values = []
         for frame, outset in self._frames():
             names = dict.fromkeys([*_loop_variables(frame.f_code, frame.f_lasti, outset), "epoch"])
-            variables = frame.f_locals
-            values += [variables.get(name) for name in names]
-            # Before Python 3.13 it is a copy, which would keep alive what the function deletes.
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict):
-                variables.clear()
+            values += _read(frame, names)
         return [
             int(value) if isinstance(value, Integral) else str(value)
             for value in values
@@ -109,18 +106,36 @@ def _loop_variables(code: CodeType, here: int, outset: int) -> list[str]:
     return names
 
 
-def _assignments(frame: FrameType, callee: CodeType | None) -> Iterator[tuple[_Code, set[str]]]:
-    """The statements so far, with what each assigns to. The last passes `callee` its arguments."""
+def _read(frame: FrameType, names: Iterable[str]) -> list[object]:
+    variables = frame.f_locals
+    values = [variables.get(name) for name in names]
+    # Before Python 3.13 it is a copy, which would keep alive what the function deletes.
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict):
+        variables.clear()
+    return values
+
+
+def _trace_progress(frame: FrameType) -> tuple[set[str], bool]:
+    """The variables that come from subtracting the run's progress, as `left = epochs - done` does.
+
+    And whether the call that the frame is in is passed such a number.
+    """
+    progress, left = set(_PROGRESS), set[str]()
     statement: _Code = []
     for each in dis.get_instructions(frame.f_code):
         if each.offset >= frame.f_lasti:
             break
         statement.append(each)
         if each.opname.startswith(("STORE", "POP")):
-            yield statement, set(_targets(each))
+            operands = _operands(statement)
+            if operands & left or (operands & progress and _subtracts(statement)):
+                left.update(_targets(each))
+            elif operands & progress:
+                progress.update(_targets(each))
             statement = [each]  # It may load the next one's first operand too.
-    if callee:
-        yield statement, set(callee.co_varnames[: callee.co_argcount + callee.co_kwonlyargcount])
+    operands = _operands(statement)
+    is_passed = any(isinstance(value, Integral) for value in _read(frame, operands & left))
+    return left, is_passed or bool(operands & progress and _subtracts(statement))
 
 
 def _subtracts(code: _Code) -> bool:
