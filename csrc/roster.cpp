@@ -23,6 +23,7 @@ constexpr auto kSpin = 200us;
 constexpr auto kWakeUp = 3ms;
 constexpr auto kHelperSpin = 40us;  // A helper spins at the expense of its rank's computation.
 constexpr auto kNap = 50ms;         // How often a sleeper looks for dead peers.
+constexpr int kMostAwaited = 100;
 constexpr Bell kBells[] = {Bell::kMeeting, Bell::kMail, Bell::kSignal};
 
 enum class Presence : std::uint32_t { kAbsent, kPresent, kLeft };
@@ -92,6 +93,8 @@ struct Roster::Seat {
   std::atomic<Fault> fault;
   std::atomic<int> pid;
   Text<1024> reason, note;
+  int awaited_count;  // -1 for a collective.
+  int awaited[kMostAwaited];
 };
 
 std::size_t Roster::segment_size(int size) { return sizeof(Header) + sizeof(Seat) * size; }
@@ -271,13 +274,16 @@ void Roster::look_for_faults(const Condition& done, const Awaited& awaited) {
   throw Broken();
 }
 
-void Roster::blame(const Faults& faults, std::string_view reason) {
+void Roster::blame(const Faults& faults, std::string_view reason, const AwaitedRanks& awaited) {
   if (header_->diagnosing.exchange(1) == 0) {
     // Who gives up or exits while another lies dead has most likely heard of it in another group.
     const Faults dead = find_dead();
     for (const auto& [peer, fault] : dead.empty() ? faults : dead) {
-      seats_[peer].reason.set(dead.empty() ? reason : "");
-      seats_[peer].fault = fault;
+      Seat& seat = seats_[peer];
+      seat.reason.set(dead.empty() ? reason : "");
+      seat.awaited_count = awaited ? std::min<int>(awaited->size(), kMostAwaited) : -1;
+      if (awaited) std::copy_n(awaited->begin(), seat.awaited_count, seat.awaited);
+      seat.fault = fault;
     }
   } else {
     // Another is writing its diagnosis, unless it has died in the act.
@@ -302,8 +308,12 @@ int Roster::pid(int peer) const { return seats_[peer].pid; }
 RankStatus Roster::status(int peer) const {
   const Seat& seat = seats_[peer];
   const Fault fault = seat.fault;
-  return {fault, seat.pid, left(peer), fault == Fault::kNone ? "" : seat.reason.get(),
-          seat.note.get()};
+  RankStatus status{fault, seat.pid, left(peer), "", seat.note.get(), {}};
+  if (fault != Fault::kNone) status.reason = seat.reason.get();
+  if (fault == Fault::kGaveUp && seat.awaited_count >= 0) {
+    status.awaited.emplace(seat.awaited, seat.awaited + seat.awaited_count);
+  }
+  return status;
 }
 
 }  // namespace shoal

@@ -10,6 +10,8 @@
 #include <cstring>
 #include <exception>
 #include <functional>
+#include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -55,11 +57,20 @@ struct Broken : std::exception {
   const char* what() const noexcept override { return "a rank has failed"; }
 };
 
+// The user has made a call that cannot work. Python raises it as a ShoalError.
+struct UsageError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// The ranks of a group that a rank waited for. None stands for all those in a collective.
+using AwaitedRanks = std::optional<std::vector<int>>;
+
 struct RankStatus {
   Fault fault;
   int pid;
   bool left;
   std::string reason, note;
+  AwaitedRanks awaited;  // If it gave up.
 };
 
 class Roster {
@@ -114,7 +125,7 @@ class Roster {
 
   // Breaks the roster. The first diagnosis stands: ranks that fail after it are victims.
   // If some ranks are dead, they take the blame in place of `faults`.
-  void blame(const Faults& faults, std::string_view reason = {});
+  void blame(const Faults& faults, std::string_view reason = {}, const AwaitedRanks& awaited = {});
   void abort(std::string_view reason, Fault fault = Fault::kRaised) {
     blame({{rank_, fault}}, reason);
   }

@@ -41,6 +41,7 @@ def assert_named_within_a_second(results, victim, note):
         assert not isinstance(result, ranks.Raised), result.trace
         noticed, failure = result
         assert failure.ranks == [victim]
+        assert [(each.rank, each.cause) for each in failure.faults] == [(victim, "died")]
         assert f"Rank {victim} (pid" in str(failure) and "died" in str(failure)
         assert noticed - float(note.read_text()) < 1
 

@@ -1,6 +1,5 @@
 """What the backend says when ranks disagree, die or stay away."""
 
-import json
 import os
 import signal
 import sys
@@ -290,9 +289,9 @@ def test_a_transfer_that_is_cut_in_half_ends_in_an_error(ending):
 def test_a_late_rank_is_not_called_unreachable_for_the_connection_that_it_then_cuts():
     """Rank 3 times out, their host gives up, and rank 0 loses rank 2 before its own timeout."""
 
-    def status(rank, collectives, *complaint):
-        fault, reason = (Fault.GAVE_UP, json.dumps(complaint)) if complaint else (Fault.NONE, "")
-        return Status(rank, fault, reason=reason, collectives=collectives)
+    def status(rank, collectives, awaited=(), reason=""):
+        fault = Fault.NONE if awaited == () else Fault.GAVE_UP
+        return Status(rank, fault, reason=reason, collectives=collectives, awaited=awaited)
 
     everyone = [status(0, 2, [2], "Connection closed"), status(1, 2), status(2, 1)]
     error = roll_call._judge(dict(enumerate([*everyone, status(3, 2, None, "")])))

@@ -30,11 +30,11 @@ class CallLog {
   std::uint64_t collectives(int peer) const { return pages_[peer].collectives; }
 
   // Oldest first. The slot that the rank may be writing is left out.
-  std::vector<std::string> recent(int peer) const {
+  std::vector<Record> recent(int peer) const {
     const std::uint64_t end = pages_[peer].calls;
-    std::vector<std::string> calls;
+    std::vector<Record> calls;
     for (std::uint64_t number = end - std::min(end, kLength - 1); number < end; ++number) {
-      calls.push_back(pages_[peer].records[number % kLength].describe());
+      calls.push_back(pages_[peer].records[number % kLength]);
     }
     return calls;
   }

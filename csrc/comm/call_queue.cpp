@@ -14,7 +14,7 @@ const std::thread::id kNobody;
 void CallQueue::admit(Call& call) {
   roster_.refuse_if_broken();
   if (runner_ == std::this_thread::get_id()) {
-    throw std::invalid_argument(
+    throw UsageError(
         "a signal handler cannot make a collective while its thread waits in another. Have the "
         "handler set a flag, and act on that in the main loop");
   }

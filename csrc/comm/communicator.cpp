@@ -9,7 +9,7 @@ namespace shoal {
 
 struct alignas(kCacheLine) Communicator::Notice {
   std::atomic<bool> posted;
-  Text<32 << 10> text;
+  Text<256 << 10> text;
 };
 
 // Offsets in the segment.
@@ -43,7 +43,7 @@ Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& n
       queue_(roster_, collectives_),
       mailbox_(roster_, log_, segment.data() + layout.mailbox, limits, names) {
   if (segment.size() != layout.end) {
-    throw std::invalid_argument("the ranks of this host run different builds of Shoal");
+    throw UsageError("The ranks of this host run different builds of Shoal.");
   }
   const std::size_t share = (layout.mailbox - layout.collectives) / names.size();
   segment.commit(layout.collectives + rank * share, share);

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "roster.h"
+
 namespace nb = nanobind;
 
 namespace shoal {
@@ -46,6 +48,9 @@ inline nb::str to_text(std::string_view bytes) {
   return nb::steal<nb::str>(
       PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
 }
+
+// A rank's status, by the names of the fields that Python has for it.
+nb::dict status_fields(const Roster& roster, int peer);
 
 void bind_calls(nb::module_& m);
 void bind_communicator(nb::module_& m);

@@ -48,7 +48,7 @@ std::size_t item(const nb::object& tuple, Py_ssize_t index) {
 }
 
 [[noreturn]] void refuse(const Call& call, const std::string& problem) {
-  throw std::invalid_argument(traits(call.kind).name + ("() " + problem));
+  throw UsageError(traits(call.kind).name + ("() " + problem));
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ class Endpoint {
 
   Communicator& core() const {
     if (forks == forks_) return *core_;
-    throw std::invalid_argument(
+    throw UsageError(
         "A forked child, such as a data worker, cannot use its parent's process group.");
   }
   Roster& roster() const { return core().roster(); }
@@ -128,7 +128,7 @@ struct Shortcut {
           return finished;
         }
       } catch (const Broken&) {
-      } catch (const std::invalid_argument&) {
+      } catch (const UsageError&) {
       }
     }
     return surviving_exit(
@@ -163,15 +163,17 @@ nb::object make_phase(const Endpoint& endpoint, Kind kind, std::vector<Buffer> i
   return nb::cast(call.release(), nb::rv_policy::take_ownership);
 }
 
-nb::tuple status(const Endpoint& endpoint, int peer) {
-  if (peer < 0 || peer >= endpoint.roster().size()) throw nb::index_error("no such rank");
-  const bool alive = endpoint.roster().alive(peer);  // First: a rank leaves before it ends.
-  const RankStatus status = endpoint.roster().status(peer);
+nb::dict status(const Endpoint& endpoint, int peer) {
+  nb::dict fields = status_fields(endpoint.roster(), peer);
   const CallLog& log = endpoint.core().log();
+  const std::vector<Record> records = log.recent(peer);
   nb::list recent;
-  for (const std::string& call : log.recent(peer)) recent.append(to_text(call));
-  return nb::make_tuple(status.fault, status.pid, alive, status.left, to_text(status.reason),
-                        to_text(status.note), log.collectives(peer), recent);
+  for (const Record& record : records) recent.append(to_text(record.describe()));
+  const Kind last = records.empty() ? Kind::kBarrier : records.back().kind;
+  fields["recent"] = recent;
+  fields["is_in_message"] = last == Kind::kSend || last == Kind::kRecv;
+  fields["collectives"] = log.collectives(peer);
+  return fields;
 }
 
 void bind_endpoint(nb::module_& m) {
@@ -212,6 +214,12 @@ void bind_endpoint(nb::module_& m) {
            [](Endpoint& self, nb::bytes reason, Fault fault) {
              self.roster().abort({reason.c_str(), reason.size()}, fault);
            })
+      .def(
+          "give_up",
+          [](Endpoint& self, const AwaitedRanks& awaited, std::string_view cause) {
+            self.roster().blame({{self.roster().rank(), Fault::kGaveUp}}, cause, awaited);
+          },
+          "awaited"_a.none(), "cause"_a)
       .def("set_note", [](Endpoint& self, std::string_view note) { self.roster().set_note(note); })
       .def("post_verdict",
            [](Endpoint& self, std::string_view text) { self.core().post_verdict(text); })

@@ -2,6 +2,7 @@
 // serves every torch.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
@@ -40,11 +41,14 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-void translate_system_error(const std::exception_ptr& thrown, void*) {
+void translate_error(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::system_error& error) {
     PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  } catch (const UsageError& error) {
+    const nb::object type = nb::module_::import_("shoal.errors").attr("ShoalError");
+    PyErr_SetObject(type.ptr(), to_text(error.what()).ptr());
   }
 }
 
@@ -111,12 +115,8 @@ void bind_team(nb::module_& m) {
       .def("abort", [](Team& team, nb::bytes reason) { team.abort(view(reason)); })
       .def("leave", &Team::leave)
       .def_prop_ro("broken", &Team::broken)
-      .def("status", [](const Team& team, int peer) {
-        if (peer < 0 || peer >= team.size()) throw nb::index_error("no such rank");
-        const RankStatus status = team.status(peer);
-        return nb::make_tuple(status.fault, status.pid, to_bytes(team.last_call(peer)),
-                              to_bytes(status.reason));
-      });
+      .def("last_call", [](const Team& team, int peer) { return to_bytes(team.last_call(peer)); })
+      .def("status", [](const Team& team, int peer) { return status_fields(team, peer); });
 }
 
 std::vector<Target> to_targets(const TargetTuples& tuples) {
@@ -200,12 +200,26 @@ void bind_kernels(nb::module_& m) {
 }
 
 }  // namespace
+
+nb::dict status_fields(const Roster& roster, int peer) {
+  if (peer < 0 || peer >= roster.size()) throw nb::index_error("no such rank");
+  nb::dict fields;
+  fields["alive"] = roster.alive(peer);  // First: a rank leaves before it ends.
+  const RankStatus status = roster.status(peer);
+  fields["fault"] = status.fault;
+  fields["pid"] = status.pid;
+  fields["left"] = status.left;
+  fields["reason"] = to_text(status.reason);
+  fields["note"] = to_text(status.note);
+  fields["awaited"] = status.awaited;
+  return fields;
+}
 }  // namespace shoal
 
 NB_MODULE(_native, m) {
   // Tensors over a segment may well outlive the interpreter's clean-up.
   nb::set_leak_warnings(false);
-  nb::register_exception_translator(shoal::translate_system_error);
+  nb::register_exception_translator(shoal::translate_error);
   shoal::bind_segment(m);
   shoal::bind_kernels(m);
   shoal::bind_gradient_sum(m);

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shoal.checkpoint.run import Run
-from shoal.comm.channel import encode_problem
 from shoal.comm.values import exact_sum
 from shoal.config import Config
 from shoal.data.position import note_step
-from shoal.errors import MismatchError, ShoalError, describe_by_rank
+from shoal.errors import MismatchError, ShoalError, describe_by_rank, pack_error
 from shoal.optim.optimizers import digest
 from shoal.optim.rule import Shard
 from shoal.parallel.split import Split
@@ -122,7 +121,12 @@ class Stepper:
         sharded.gradients.end_turn()
         settings = optimizers.settings()
         own_terms = [(weight, loss.item()) for weight, loss in sharded.gradients.terms]
-        report = [encode_problem(problem), digest(settings), self._run.position.latest, own_terms]
+        report = [
+            problem and pack_error(problem),
+            digest(settings),
+            self._run.position.latest,
+            own_terms,
+        ]
         may_be_twin = sharded.gradients.has_samples and not self._run.position.latest[0]
         sharded.gradients.clear()
         reports = sharded.placement.gather_reports(report)

@@ -16,8 +16,9 @@ from shoal.errors import (
     RankFailure,
     ShoalError,
     describe_by_rank,
-    describe_error,
     describe_ranks,
+    pack_error,
+    unpack_error,
 )
 from shoal.stack.limits import check_segment_size
 
@@ -118,19 +119,20 @@ class Channel:
             yield
         except Exception as error:
             failure = error
-        self.raise_any(self.gather(encode_problem(failure)), failure)
+        self.raise_any(self.gather(None if failure is None else pack_error(failure)), failure)
 
     def raise_any(self, problems: Sequence[Any], own: Exception | None) -> None:
         """Raises if any rank has a problem: `own` if there is one, or else a copy of the first."""
         if own is not None:
             self.raise_on_all(own)
         for problem in filter(None, problems):
-            kind, message = problem
+            kind, message, blamed, faults = problem
             ranks = [rank for rank, theirs in enumerate(problems) if theirs == problem]
-            message = f"On {describe_ranks(ranks)}: {message}"
-            self.raise_on_all(
-                getattr(errors, kind)(message) if kind else RankFailure(message, ranks)
+            error = unpack_error(
+                kind, f"On {describe_ranks(ranks)}: {message}", blamed or ranks, faults
             )
+            error.is_from_peer = True
+            self.raise_on_all(error)
 
     def raise_on_all(self, error: Exception) -> NoReturn:
         """For an error that every rank is raising at this point, so that the team stays whole."""
@@ -150,15 +152,6 @@ class Channel:
         else:
             detail = "the same things come in different orders."
         raise MismatchError(f"The ranks have different {subject}: {detail}\n{advice}")
-
-
-def encode_problem(error: Exception | None) -> tuple[str, str] | None:
-    """What `raise_any` needs to know of a rank's error."""
-    if error is None:
-        return None
-    if type(error).__module__ == errors.__name__:
-        return type(error).__name__, str(error)
-    return "", describe_error(error)
 
 
 def _find_user_code() -> str:

@@ -1,14 +1,21 @@
 """Turns what is known of each rank into the error that all ranks raise."""
 
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from shoal import _native
 from shoal._native import Fault
-from shoal.errors import MismatchError, RankFailure, ShoalError, describe_by_rank
+from shoal.errors import (
+    Cause,
+    MismatchError,
+    RankFailure,
+    RankFault,
+    ShoalError,
+    describe_by_rank,
+)
 
 _CALLS_SHOWN = 4
-_PATIENCE = "the timeout of init_process_group() or new_group()"
+_TIMEOUT_SETTING = "the timeout of init_process_group() or new_group()"
 
 
 @dataclass
@@ -24,22 +31,31 @@ class Status:
     note: str = ""
     collectives: int | None = None  # How many it has begun.
     recent: list[str] = field(default_factory=list)
+    is_in_message: bool = False  # Whether its latest call is a send or a receive.
+    awaited: list[int] | None = None  # By a rank that gave up. None stands for a collective.
+
+    def as_fault(self) -> RankFault:
+        cause = Cause.UNREACHABLE if self.fault is Fault.GAVE_UP else Cause[self.fault.name]
+        return RankFault(self.name, cause, self.pid, self.reason)
 
 
 def read_statuses(native: _native.Communicator, names: list[int]) -> list[Status]:
-    return [Status(name, *native.status(peer)) for peer, name in enumerate(names)]
+    return [Status(name, **native.status(peer)) for peer, name in enumerate(names)]
 
 
-def describe_fault(name: int, pid: int, fault: Fault, reason: str, patience: str) -> str:
-    """A sentence on a rank that failed. `patience` says where the timeout is set."""
-    what = {
-        Fault.DIED: "died: it was killed, crashed or ran out of memory.",
-        Fault.EXITED: "exited while others waited for it. Every rank must make the same calls.",
-        Fault.LATE: f"did not arrive in time. If it is only slow, raise {patience}.",
-        Fault.RAISED: f"raised {reason.rstrip('.')}.",
-        Fault.GAVE_UP: f"cannot be reached: {reason.rstrip('.')}.",
-    }[fault]
-    return f"Rank {name} (pid {pid}) {what}" if pid else f"Rank {name} {what}"
+def describe_faults(faults: Iterable[RankFault], timeout_setting: str) -> str:
+    """A sentence for each rank. `timeout_setting` says where the user sets the timeout."""
+    lines = []
+    for rank, cause, pid, detail in faults:
+        what = {
+            Cause.DIED: "died: it was killed, crashed or ran out of memory",
+            Cause.EXITED: "exited while others waited for it. Every rank must make the same calls",
+            Cause.LATE: f"did not arrive in time. If it is only slow, raise {timeout_setting}",
+            Cause.RAISED: f"raised {detail.rstrip('.')}",
+            Cause.UNREACHABLE: f"cannot be reached: {detail.rstrip('.')}",
+        }[cause]
+        lines.append(f"Rank {rank} (pid {pid}) {what}." if pid else f"Rank {rank} {what}.")
+    return "\n".join(lines)
 
 
 def explain(statuses: list[Status]) -> ShoalError:
@@ -47,8 +63,9 @@ def explain(statuses: list[Status]) -> ShoalError:
     if not faulty:
         return ShoalError("This process group has been destroyed.")
     if any(status.fault is Fault.MISMATCHED for status in faulty):
-        table = describe_by_rank({s.name: s.note for s in statuses if s.note})
-        if "\n" not in table:
+        notes = {status.name: status.note for status in statuses if status.note}
+        table = describe_by_rank(notes)
+        if len(set(notes.values())) < 2:
             table += "\nThey differ in the size or dtype of a tensor after the first."
         return MismatchError(
             f"The ranks are in calls that do not match:\n{table}\nEvery rank must make the same "
@@ -61,28 +78,19 @@ def explain(statuses: list[Status]) -> ShoalError:
                 "dtype and size. Messages with one tag arrive in the order they were sent."
             )
 
-    lines = []
-    for status in faulty:
-        lines.append(
-            describe_fault(status.name, status.pid, status.fault, status.reason, _PATIENCE)
-        )
-        if len(faulty) == 1 and len(status.recent) > 1:
-            lines.append("Its latest calls, oldest first:")
-            lines += [f"  {call}" for call in status.recent[-_CALLS_SHOWN:]]
+    faults = [status.as_fault() for status in faulty]
+    lines = [describe_faults(faults, _TIMEOUT_SETTING)]
+    if len(faulty) == 1 and len(faulty[0].recent) > 1:
+        lines.append("Its latest calls, oldest first:")
+        lines += [f"  {call}" for call in faulty[0].recent[-_CALLS_SHOWN:]]
     lines.append("The last call of each rank in this group:")
     lines.append(describe_by_rank({status.name: _last_call(status) for status in statuses}))
-    if any(s.fault is Fault.LATE and _last_call(s).startswith(("send", "recv")) for s in faulty):
+    if any(s.fault is Fault.LATE and s.is_in_message for s in faulty):
         lines.append(
             "A late rank may still be in that call. Then the cause is the rank that it waits for, "
             "or a deadlock, if they wait for each other."
         )
-    return RankFailure("\n".join(lines), [status.name for status in faulty])
-
-
-def causes_in(explanation: str, patience: str) -> str:
-    """What `explain` said without the group's calls, for those who set its timeout elsewhere."""
-    causes = re.split(r"\n(?:Its latest calls|The last call of each rank)", explanation)[0]
-    return causes.replace(_PATIENCE, patience)
+    return RankFailure("\n".join(lines), [fault.rank for fault in faults], faults)
 
 
 def _last_call(status: Status) -> str:

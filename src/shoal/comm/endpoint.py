@@ -90,9 +90,9 @@ class Endpoint:
             return self._begin(call, blocking, outputs, afterwards)
         except _native.Broken:
             raise self.transport.failure() from None
-        except ValueError as error:
+        except ShoalError:
             self.collect_in(None)
-            raise ShoalError(str(error)) from None
+            raise
 
     @property
     def is_busy(self) -> bool:
@@ -107,8 +107,6 @@ class Endpoint:
             function(*args)
         except _native.Broken:
             raise self.transport.failure() from None
-        except ValueError as error:
-            raise ShoalError(str(error)) from None
 
     def abort(self, error: BaseException) -> None:
         """Tells the other ranks that this one cannot go on, and why."""

@@ -23,7 +23,7 @@ from shoal.errors import MismatchError, RankFailure, describe_by_rank, describe_
 from shoal.phases import phase
 from shoal.stack.limits import check_segment_size
 
-_PATIENCE = "Config(timeout=...)"
+_TIMEOUT_SETTING = "Config(timeout=...)"
 _SIZE_BYTES = 8
 _SITE = "\t"  # Parts a call's name, which ranks must share, from its place in their code.
 
@@ -122,20 +122,20 @@ class Team(ABC):
         """Takes as its own the failure of one of its groups. The peers find that themselves."""
         if not self._lost:
             # The group's own calls mean nothing to the user, who made those of the engine.
-            causes = diagnosis.causes_in(str(failure), _PATIENCE)
+            causes = diagnosis.describe_faults(failure.faults, _TIMEOUT_SETTING) or str(failure)
             lasts = {
                 self._last_call(rank)
                 for rank, name in enumerate(self.host.names)
                 if name in failure.ranks
             }
             last = f" {lasts.pop()}" if len(lasts) == 1 else ""
-            self._lost = RankFailure(causes + last, failure.ranks)
+            self._lost = RankFailure(causes + last, failure.ranks, failure.faults)
 
     def failure(self, waiting_in: str = "") -> RankFailure:
         """Says which ranks broke the team, and how."""
         self._lost = self._lost or self._diagnose()
         here = f"\nRank {self.host.names[self.rank]} was in {waiting_in}." if waiting_in else ""
-        return RankFailure(f"{self._lost}{here}", self._lost.ranks)
+        return RankFailure(f"{self._lost}{here}", self._lost.ranks, self._lost.faults)
 
     def _last_call(self, rank: int) -> str:
         return _describe_last(self._last_labels[rank])
@@ -179,15 +179,14 @@ class HostTeam(Team):
         self.native.abort(describe_error(error).encode(errors="replace"))
 
     def _diagnose(self) -> RankFailure:
-        lines = {}
-        for peer in range(self.size):
-            fault, pid, label, reason = self.native.status(peer)
-            if fault is not _native.Fault.NONE:
-                cause = reason.decode(errors="replace")
-                name = self.host.names[peer]
-                what = diagnosis.describe_fault(name, pid, fault, cause, _PATIENCE)
-                lines[name] = f"{what} {_describe_last(label)}"
-        return RankFailure("\n".join(lines.values()), lines)
+        lines, faults = [], []
+        for peer, name in enumerate(self.host.names):
+            status = diagnosis.Status(name, **self.native.status(peer))
+            if status.fault is not _native.Fault.NONE:
+                faults.append(status.as_fault())
+                what = diagnosis.describe_faults(faults[-1:], _TIMEOUT_SETTING)
+                lines.append(f"{what} {_describe_last(self.native.last_call(peer))}")
+        return RankFailure("\n".join(lines), [fault.rank for fault in faults], faults)
 
 
 def _describe_last(label: bytes) -> str:

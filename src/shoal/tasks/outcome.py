@@ -43,7 +43,7 @@ def _first_error(reports: dict[int, Report], with_echoes: bool) -> Outcome | Non
     if not candidates:
         return None
     first = min(candidates, key=lambda report: (report.is_echo, report.time))
-    if first.is_echo or not first.text.startswith("Traceback"):
+    if first.is_echo or not first.has_traceback:
         return Outcome(first.exit_code, first.text)
     alike = describe_ranks(
         rank for rank, other in reports.items() if other.summary == first.summary

@@ -48,6 +48,7 @@ class Report:
     exit_code: int
     summary: str  # Equal on ranks that failed alike.
     text: str
+    has_traceback: bool = False
 
     @staticmethod
     def reserve(folder: Path, rank: int) -> None:
@@ -164,8 +165,8 @@ def _make_report(error: BaseException, rank: int) -> Report:
     trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(hidden)]
     summary = "".join(trace.format_exception_only()).strip()
     text = str(error) if ours and not trace.stack else "".join(trace.format()).strip()
-    passed_on = ours and str(error).startswith("On rank")
-    return Report(time.time(), passed_on or isinstance(error, echoes), 1, summary, text)
+    is_echo = isinstance(error, echoes) or (isinstance(error, ShoalError) and error.is_from_peer)
+    return Report(time.time(), is_echo, 1, summary, text, has_traceback=bool(trace.stack))
 
 
 if __name__ == "__main__":

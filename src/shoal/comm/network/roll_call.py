@@ -16,25 +16,19 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from shoal import _native, errors
+from shoal import _native
 from shoal._native import Fault
 from shoal.comm import diagnosis
 from shoal.comm.diagnosis import Status
 from shoal.comm.hosts import Host
 from shoal.comm.network import wire
 from shoal.comm.network.wire import LinkError, Transfer, Wire
-from shoal.errors import RankFailure, ShoalError
+from shoal.errors import ShoalError, pack_error, unpack_error
 
 PATIENCE = 3.0  # Seconds for a host to answer.
 
 _REPORT_BYTES_PER_RANK = 32 << 10
-_VERDICT_CHARACTERS = 4000
 _SILENCE = "its host does not answer"
-
-
-def give_up(native: _native.Communicator, awaited: list[int] | None, cause: str = "") -> None:
-    """Breaks the roster for a cause that only a roll call can find. None means a collective."""
-    native.abort(json.dumps([awaited and awaited[:100], cause[:200]]).encode(), Fault.GAVE_UP)
 
 
 class RollCall:
@@ -66,9 +60,9 @@ class RollCall:
             ranks = self._host.hosts[other]
             silent = [Status(self._host.names[r], reason=_SILENCE) for r in ranks]
             statuses |= zip(ranks, self._reports.get(other, silent), strict=True)
-        error = _judge(statuses)
-        text, ranks = str(error)[:_VERDICT_CHARACTERS], getattr(error, "ranks", [])[:1000]
-        self._native.post_verdict(json.dumps([type(error).__name__, text, ranks]))
+        kind, message, ranks, faults = pack_error(_judge(statuses))
+        # Cut to fit the room that the segment has for it.
+        self._native.post_verdict(json.dumps([kind, message[:4000], ranks[:1000], faults[:32]]))
 
     def verdict(self) -> ShoalError:
         deadline = time.monotonic() + PATIENCE + 2
@@ -78,8 +72,7 @@ class RollCall:
                 break
             time.sleep(0.01)
         if posted := self._native.verdict():
-            kind, text, ranks = json.loads(posted)
-            return RankFailure(text, ranks) if ranks else getattr(errors, kind)(text)
+            return unpack_error(*json.loads(posted))
         # With no leader to ask the other hosts, this one's view must do.
         statuses = {rank: Status(name) for rank, name in enumerate(self._host.names)}
         statuses |= zip(self._host.ranks, self._read_statuses(), strict=True)
@@ -129,7 +122,7 @@ class RollCall:
                 report[0].fault = Fault.DIED
             self._reports[other] = report
             if any(status.fault is not Fault.NONE for status in report):
-                give_up(self._native, [])
+                self._native.give_up([], "")
 
         return wire.spawn("roll-call", listen)
 
@@ -162,7 +155,7 @@ def _take_complaints(statuses: dict[int, Status]) -> tuple[set[int], dict[int, s
     for rank, status in statuses.items():
         if status.fault is not Fault.GAVE_UP:
             continue
-        peers, cause = json.loads(status.reason)
+        peers, cause = status.awaited, status.reason
         status.fault, status.reason = Fault.NONE, ""
         if peers is None:
             begun = {r: s.collectives for r, s in statuses.items() if s.collectives is not None}

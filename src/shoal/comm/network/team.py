@@ -12,7 +12,7 @@ from shoal.comm import endings
 from shoal.comm.endpoint import Endpoint
 from shoal.comm.hosts import Host
 from shoal.comm.team import Team
-from shoal.errors import RankFailure, ShoalError
+from shoal.errors import RankFailure
 
 _SIZES = struct.Struct("QQ")  # Of the label and the payload.
 _FIRST_BYTES = 1024  # Most messages fit, and then take one all-gather.
@@ -61,7 +61,7 @@ class NetworkTeam(Team):
         self._endpoint.abort(error)
 
     def _diagnose(self) -> RankFailure:
-        failure: ShoalError = self._endpoint.transport.failure()
-        self.lose(RankFailure(str(failure), getattr(failure, "ranks", [])))
+        failure = self._endpoint.transport.failure()
+        self.lose(failure if isinstance(failure, RankFailure) else RankFailure(str(failure)))
         assert self._lost
         return self._lost

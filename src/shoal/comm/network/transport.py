@@ -21,7 +21,7 @@ from shoal.comm.hosts import Host
 from shoal.comm.network import wire
 from shoal.comm.network.collectives import Collectives
 from shoal.comm.network.mail import Mail
-from shoal.comm.network.roll_call import RollCall, give_up
+from shoal.comm.network.roll_call import RollCall
 from shoal.comm.network.wire import LinkError, Wire
 from shoal.comm.transport import MESSAGES
 from shoal.errors import ShoalError, describe_error
@@ -157,7 +157,7 @@ class ManyHosts:
             with suppress(_native.Broken):
                 self._native.watch(_WATCH_SECONDS)
             if time.monotonic() > self._deadline:
-                give_up(self._native, None)
+                self._native.give_up(None, "")
         if self._native.broken:
             self._wire.cut()
             self._roll_call.hold()
@@ -171,7 +171,7 @@ class ManyHosts:
 
     def _give_up(self, awaited: list[int], cause: str) -> None:
         if not self._native.left:  # A rank that leaves cuts its own connections.
-            give_up(self._native, awaited, cause)
+            self._native.give_up(awaited, cause[:200])
 
     def _abort(self, error: BaseException) -> None:
         self._native.abort(describe_error(error).encode(errors="replace"), Fault.RAISED)

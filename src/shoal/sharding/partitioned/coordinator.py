@@ -34,7 +34,7 @@ from shoal.comm import endings
 from shoal.comm.channel import Channel
 from shoal.comm.peers import Peers
 from shoal.comm.team import Team
-from shoal.errors import RankFailure, ShoalError, describe_ranks
+from shoal.errors import Cause, RankFailure, ShoalError, describe_ranks
 from shoal.phases import phase
 from shoal.sharding.tensors import outside_modes
 
@@ -147,7 +147,7 @@ class Coordinator:
                 yield
         except RankFailure as failure:
             self._team.lose(failure)
-            late = "did not arrive" in str(failure) and not self._is_idle
+            late = not self._is_idle and any(each.cause is Cause.LATE for each in failure.faults)
             raise self._team.failure(f"{doing}. {_ADVICE[:-1]}" if late else doing) from None
         except BaseException as error:
             self._team.abort(error)
