@@ -13,12 +13,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(SHOAL_WARNINGS -Wall -Wextra -Wshadow $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 # The core knows nothing of Python or torch.
-add_library(shoal_core STATIC
-  csrc/gradient_sum.cpp csrc/heap.cpp csrc/kernels.cpp csrc/roster.cpp csrc/segment.cpp
-  csrc/team.cpp csrc/threads.cpp
-  csrc/comm/buffer.cpp csrc/comm/call.cpp csrc/comm/call_queue.cpp csrc/comm/collectives.cpp
-  csrc/comm/communicator.cpp csrc/comm/helper.cpp csrc/comm/mailbox.cpp csrc/comm/peer_memory.cpp
-  csrc/comm/reducer.cpp csrc/comm/region.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/platform/*.cpp csrc/shm/*.cpp csrc/comm/*.cpp)
+add_library(shoal_core STATIC ${core_sources} csrc/kernels/kernels.cpp)
 find_package(Threads REQUIRED)
 target_include_directories(shoal_core PUBLIC csrc)
 target_compile_options(shoal_core PRIVATE ${SHOAL_WARNINGS})
@@ -26,7 +22,8 @@ target_link_libraries(shoal_core PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 
 # One source, compiled once per instruction set. Contraction is off, so all give the same bits.
 function(shoal_add_loops name)
-  add_library(loops_${name} OBJECT csrc/loops.cpp csrc/reduce_loops.cpp)
+  add_library(loops_${name} OBJECT csrc/kernels/loops.cpp csrc/kernels/reduce_loops.cpp)
+  target_include_directories(loops_${name} PRIVATE csrc)
   target_compile_definitions(loops_${name} PRIVATE
     SHOAL_LOOPS=${name}_loops SHOAL_COPY=${name}_copy SHOAL_REDUCE_STEPS=${name}_reduce_steps)
   target_compile_options(loops_${name} PRIVATE
@@ -51,7 +48,7 @@ if(SKBUILD)
   target_link_libraries(_native PRIVATE shoal_core)
   install(TARGETS _native LIBRARY DESTINATION shoal)
 else()
-  add_executable(stress tests/stress.cpp)
+  add_executable(stress tests/csrc/stress.cpp)
   target_compile_options(stress PRIVATE ${SHOAL_WARNINGS})
   target_link_libraries(stress PRIVATE shoal_core)
 endif()

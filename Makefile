@@ -6,7 +6,7 @@ TORCH := $(call version,["development_torch"])
 $(if $(TORCH),,$(error Shoal needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11))
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-CXX_FILES := $(wildcard csrc/*.* csrc/*/*.* tests/*.cpp)
+CXX_FILES := $(wildcard csrc/*/*.* tests/csrc/*.cpp)
 NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
@@ -39,17 +39,17 @@ stress-%: $(VENV)/torch-$(TORCH)
 	build/$@/stress
 
 torch-suite: $(VENV)/has-dev
-	$(BIN)/python tests/torch_suite.py 2
-	$(BIN)/python tests/torch_suite.py 3
+	$(BIN)/python -m tests.suites.torch_suite 2
+	$(BIN)/python -m tests.suites.torch_suite 3
 
 # One script under the real DeepSpeed and under Shoal.
 deepspeed-suite: $(VENV)/has-benchmark
-	$(BIN)/python tests/deepspeed_suite.py
+	$(BIN)/python -m tests.suites.deepspeed_suite
 
 doctor-suite: $(VENV)/has-dev
 	$(PYTHON) -m venv build/cuda
 	build/cuda/bin/pip install --quiet torch==$(call version,["torch"][-1]["version"])
-	$(BIN)/python tests/real_stack.py build/cuda
+	$(BIN)/python -m tests.suites.doctor_suite build/cuda
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

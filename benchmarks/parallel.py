@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shoal
-from shoal.parallel import mesh
+from shoal.comm import mesh
 
 NEW_TOKENS, STEP_TOKENS = 48, 128
 # Each part's contestants, with their ranks. Ratios are to the first.

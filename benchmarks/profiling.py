@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shoal
-from shoal import phases
+from shoal._utils import phases
 
 
 def main():

@@ -21,10 +21,10 @@ from pathlib import Path
 import torch
 from torch.distributed import TCPStore
 
-from shoal.stack.cores import divide_cores, find_cores
+from shoal.system.cores import divide_cores, find_cores
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import namespaces
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support import namespaces
 
 # Shoal keeps freed memory and uses huge pages. Anyone can, so the closest rivals run both ways.
 TUNED = {

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.register_assert_rewrite("toys", "ranks", "groups", "collective_cases")
+pytest.register_assert_rewrite("tests.support")
 
 # The fork server does not inherit sys.path before it imports the helpers.
-HELPERS = [str(Path(__file__).parent), str(Path(__file__).parent / "saved")]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*HELPERS, os.environ.get("PYTHONPATH")]))
+PATHS = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 # Or a job on several hosts would make one in the real home.
 os.environ["SHOAL_SECRET"] = secrets.token_hex(32)
 
@@ -34,7 +34,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["shared", "partitioned"])
 def placement(request, monkeypatch):
     """Runs a test once for each placement."""
-    import ranks
+    from tests.support import ranks
 
     monkeypatch.setitem(ranks.AUTOMATIC, "placement", request.param)
     return request.param

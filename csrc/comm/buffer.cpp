@@ -4,7 +4,7 @@
 #include <cstring>
 #include <ranges>
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 namespace shoal {
 namespace {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "comm/buffer.h"
-#include "reduce_loops.h"
-#include "roster.h"
+#include "kernels/reduce_loops.h"
+#include "shm/membership.h"
 
 namespace shoal {
 

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "roster.h"
+#include "shm/membership.h"
 
 namespace shoal {
 

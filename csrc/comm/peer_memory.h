@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "comm/buffer.h"
-#include "roster.h"
+#include "shm/membership.h"
 
 namespace shoal {
 

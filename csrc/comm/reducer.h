@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <span>
 
-#include "reduce_loops.h"
+#include "kernels/reduce_loops.h"
 
 namespace shoal {
 

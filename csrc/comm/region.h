@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "roster.h"
-#include "segment.h"
+#include "platform/segment.h"
+#include "shm/membership.h"
 
 namespace shoal {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "roster.h"
+#include "shm/membership.h"
 
 namespace nb = nanobind;
 

@@ -13,12 +13,12 @@
 #include <system_error>
 #include <tuple>
 
-#include "gradient_sum.h"
-#include "heap.h"
-#include "kernels.h"
+#include "kernels/kernels.h"
+#include "platform/heap.h"
+#include "platform/segment.h"
 #include "python/bindings.h"
-#include "segment.h"
-#include "team.h"
+#include "shm/control_group.h"
+#include "shm/gradient_sum.h"
 
 using namespace nb::literals;
 

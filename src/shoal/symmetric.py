@@ -14,11 +14,12 @@ from torch import Tensor
 
 from shoal import _native
 from shoal._native import Kind
-from shoal.comm.backend import Group
-from shoal.comm.tensors import dtype_name, element_of
-from shoal.errors import ConfigError, ShoalError, describe_bytes, describe_ranks
-from shoal.stack.limits import check_segment_size
-from shoal.stack.memory import available_memory
+from shoal._utils.formatting import describe_bytes, describe_ranks
+from shoal.comm.backend.process_group import Group
+from shoal.comm.backend.tensors import dtype_name, element_of
+from shoal.errors import ConfigError, ShoalError
+from shoal.system.limits import check_segment_size
+from shoal.system.memory import available_memory
 
 __all__ = ["SymmetricTensor", "empty"]
 

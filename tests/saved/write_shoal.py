@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from specimen import Specimen, add_what_format_2_saves, inputs, make_optimizer, make_scheduler
 
 import shoal
-from shoal.checkpoint.manifest import VERSION
+from shoal.checkpoint.format.manifest import VERSION
 
 folder = Path(__file__).parent / f"format-{VERSION}"
 torch.manual_seed(0)

@@ -66,7 +66,7 @@ def _check_package(versions: dict[str, Any], root: Path) -> Iterator[str]:
     for file, text in [
         ("pyproject.toml", f'requires-python = ">={versions["python"][0]}"'),
         ("pyproject.toml", f'"torch>={oldest}"'),
-        ("src/shoal/stack/doctor/version_checks.py", f"OLDEST_TORCH = {_numbers(oldest)}"),
+        ("src/shoal/diagnostics/doctor/version_checks.py", f"OLDEST_TORCH = {_numbers(oldest)}"),
     ]:
         if text not in (root / file).read_text():
             yield f"To agree with versions.toml, {file} must have: {text}"

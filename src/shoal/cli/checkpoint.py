@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from shoal.errors import CheckpointError, describe_bytes
-from shoal.tasks.notes import show_warnings_as_notes
+from shoal._utils.formatting import describe_bytes
+from shoal._utils.logs import show_warnings_as_notes
+from shoal.errors import CheckpointError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -28,7 +29,7 @@ def show(
     tensors: Annotated[bool, typer.Option("--tensors", help="List the model's too.")] = False,
 ) -> None:
     """Say what a checkpoint holds."""
-    from shoal.tasks.checkpoints import inspection
+    from shoal.checkpoint import inspection
 
     for line in inspection.show(folder, step, tensors):
         print(line)
@@ -37,7 +38,7 @@ def show(
 @app.command(no_args_is_help=True)
 def verify(folder: Folder, step: Annotated[int | None, _step("all")] = None) -> None:
     """Check every tensor against its checksums. Exits with 1 if any save is damaged."""
-    from shoal.tasks.checkpoints import inspection
+    from shoal.checkpoint import inspection
 
     is_sound = True
     for path in inspection.list_to_verify(folder, step):
@@ -67,8 +68,8 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint's model for other tools, in little memory."""
-    from shoal.tasks.checkpoints import conversion
+    from shoal.checkpoint.export import exporter
 
     show_warnings_as_notes()
-    exported = conversion.export(source, target, step, dtype, format == "dcp", partial)
+    exported = exporter.export(source, target, step, dtype, format == "dcp", partial)
     print(f"Exported step {exported} to {target}")

@@ -10,7 +10,7 @@ import typer
 from shoal.errors import ConfigError
 
 if TYPE_CHECKING:
-    from shoal.tasks.outcome import Outcome
+    from shoal.launch.outcome import Outcome
 
 MOST_RANKS = 1024
 

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 import typer
 
 from shoal.cli.common import require_extra
-from shoal.compat.config.settings import Settings
 
 
 def config(
@@ -25,9 +24,11 @@ def config(
     ] = None,
 ) -> None:
     """Show what a DeepSpeed config will do, key by key. Exits with 1 if it cannot run."""
+    from shoal.compat.deepspeed.config.settings import Settings
+
     settings = Settings(file)
     require_extra("train", ["transformers"] if model else [])
-    from shoal.tasks.explaining import explain
+    from shoal.diagnostics.config_report import explain
 
     for line in explain(settings, ranks, model, device):
         print(line.encode(errors="backslashreplace").decode())

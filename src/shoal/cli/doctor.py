@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.errors import ConfigError, describe_ranks
+from shoal._utils.formatting import describe_ranks
+from shoal.errors import ConfigError
 
 if TYPE_CHECKING:
-    from shoal.stack.doctor.report import Report
+    from shoal.diagnostics.doctor.report import Report
 
 
 def doctor(
@@ -33,8 +34,8 @@ def doctor(
         raise ConfigError("--diff compares saved reports, so it takes no --python.")
     if diff:
         raise typer.Exit(_compare_files(*diff, as_json))
-    from shoal.stack.doctor import exchange
-    from shoal.stack.doctor.examination import examine
+    from shoal.diagnostics.doctor import exchange
+    from shoal.diagnostics.doctor.examination import examine
 
     job, report = (
         exchange.find_job(),
@@ -50,7 +51,7 @@ def doctor(
 
 
 def _compare_files(first: Path, second: Path, as_json: bool) -> int:
-    from shoal.stack.doctor import comparison
+    from shoal.diagnostics.doctor import comparison
 
     found = comparison.differences(
         {str(path): comparison.read_report(path) for path in (first, second)}
@@ -60,8 +61,8 @@ def _compare_files(first: Path, second: Path, as_json: bool) -> int:
 
 
 def _compare_ranks(reports: dict[int, "Report"], size: int, as_json: bool) -> int:
-    from shoal.stack.doctor import comparison
-    from shoal.stack.doctor.report import FORMAT, Finding, describe_findings
+    from shoal.diagnostics.doctor import comparison
+    from shoal.diagnostics.doctor.report import FORMAT, Finding, describe_findings
 
     hosts = comparison.label_hosts(reports)
     found, findings = comparison.differences(hosts), comparison.find_faults(hosts)

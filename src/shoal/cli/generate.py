@@ -32,7 +32,7 @@ def generate(
     if temperature and not temperature >= 1e-4:
         raise ConfigError("--temperature must be 0, for the likeliest token, or at least 0.0001.")
     require_extra("train", ["transformers"])
-    from shoal.tasks.generating import Prompt, launch_generation
+    from shoal.recipes.generate import Prompt, launch_generation
 
     request = Prompt(model, prompt, chat, max_new_tokens, temperature, top_p, precision, seed)
     finish(launch_generation(request, ranks, threads))

@@ -37,8 +37,8 @@ def run(
     """Run a script on several ranks, each with its own cores or GPU."""
     if not module and not Path(script).is_file():
         raise ConfigError(f"There is no script at {script}. The form is: shoal run -n 2 train.py")
-    from shoal.tasks.launch import launch, ranks_for_gpus
-    from shoal.tasks.rendezvous import Rendezvous
+    from shoal.launch.launcher import launch, ranks_for_gpus
+    from shoal.launch.rendezvous import Rendezvous
 
     rendezvous = Rendezvous(hosts, address, restarts, min_hosts)
     if not (ranks := ranks or ranks_for_gpus(rendezvous)):

@@ -17,6 +17,6 @@ def selftest(
     ] = Path("shoal-selftest"),
 ) -> None:
     """Check collectives, training and checkpoints here, and write a report for a ticket."""
-    from shoal.tasks.selftest.starting import start
+    from shoal.diagnostics.selftest.starting import start
 
     finish(start(output, ranks, hosts, address))

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from shoal._utils.logs import show_warnings_as_notes
 from shoal.cli.common import (
     Address,
     Hosts,
@@ -17,11 +18,9 @@ from shoal.cli.common import (
     ranks_option,
     require_extra,
 )
-from shoal.compat.config.settings import Settings
 from shoal.errors import ConfigError
-from shoal.tasks.notes import show_warnings_as_notes
-from shoal.tasks.recipe import Recipe
-from shoal.tasks.text_files import python_documentation, read_documents
+from shoal.recipes.datasets.text_files import python_documentation, read_documents
+from shoal.recipes.train.recipe import Recipe
 
 
 class SpreadingFiles(TyperCommand):
@@ -164,14 +163,16 @@ def train(
         expert_parallel=expert_parallel,
     )
     show_warnings_as_notes()
+    from shoal.compat.deepspeed.config.settings import Settings
+
     settings = Settings(config) if config else None
     documents, evaluation = (
         [document for path in paths or [] for document in read_documents(path, text_field)]
         for paths in (data, eval_data)
     )
-    from shoal.tasks.configured import Configured
-    from shoal.tasks.finetune import finetune
-    from shoal.tasks.rendezvous import Rendezvous
+    from shoal.launch.rendezvous import Rendezvous
+    from shoal.recipes.train.deepspeed_config import Configured
+    from shoal.recipes.train.finetune import finetune
 
     documents = documents or python_documentation()
     held_out = evaluation or eval_samples

@@ -4,6 +4,6 @@ Importing this package makes `torch.distributed.init_process_group("shoal")` wor
 names of its own.
 """
 
-from shoal.comm.backend import register as _register
+from shoal.comm.backend.process_group import register as _register
 
 _register()

@@ -5,14 +5,8 @@ from dataclasses import dataclass, field
 
 from shoal import _native
 from shoal._native import Fault
-from shoal.errors import (
-    Cause,
-    MismatchError,
-    RankFailure,
-    RankFault,
-    ShoalError,
-    describe_by_rank,
-)
+from shoal._utils.formatting import describe_by_rank
+from shoal.errors import Cause, MismatchError, RankFailure, RankFault, ShoalError
 
 _CALLS_SHOWN = 4
 _TIMEOUT_SETTING = "the timeout of init_process_group() or new_group()"

@@ -20,7 +20,8 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from shoal import _native
-from shoal.errors import RankFailure, describe_ranks
+from shoal._utils.formatting import describe_ranks
+from shoal.errors import RankFailure
 
 _LONGEST_POLL = 0.05
 

@@ -14,10 +14,10 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 
 from shoal.errors import ConfigError
-from shoal.stack import handshake, tunnel
-from shoal.stack.interfaces import LOOPBACK, is_listening, is_loopback, listen, listen_everywhere
-from shoal.stack.schedulers import is_on_one_host
-from shoal.stack.secret import Secret, find_secret
+from shoal.system import handshake, tunnel
+from shoal.system.interfaces import LOOPBACK, is_listening, is_loopback, listen, listen_everywhere
+from shoal.system.schedulers import is_on_one_host
+from shoal.system.secret import Secret, find_secret
 
 _SERVICE = "store"
 _POLL_SECONDS = 0.1

@@ -7,7 +7,7 @@ from shoal import _native
 from shoal.comm import diagnosis
 from shoal.comm.hosts import Host
 from shoal.errors import ShoalError
-from shoal.stack.limits import check_segment_size
+from shoal.system.limits import check_segment_size
 
 LIMITS = _native.Limits()
 MESSAGES = (_native.Kind.SEND, _native.Kind.RECV)

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.checkpoint.loading import Loaded
-from shoal.checkpoint.matching import Request
-from shoal.comm import values
+from shoal.checkpoint.load.loader import Loaded
+from shoal.checkpoint.load.model_match import Request
+from shoal.comm.control import values
 from shoal.config import Config
 from shoal.engine import Engine, backward
+from shoal.engine.step import StepStats
 from shoal.errors import CheckpointError, ConfigError, ShoalError, describe_error
 from shoal.optim.loss_scale import ScaleRules
 from shoal.optim.rule import StateArray
-from shoal.sharding.released import Released
-from shoal.stepping import StepStats
+from shoal.sharding.params.resharded import Released
 
 Folder = str | os.PathLike[str]
 

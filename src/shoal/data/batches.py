@@ -8,13 +8,13 @@ from typing import Any, Self, TypeVar
 import torch
 from torch.utils._pytree import tree_map
 
-from shoal.data.loading import Reader, Share
 from shoal.data.position import Position
+from shoal.data.reader import Reader, Share
 from shoal.data.script import Location
 from shoal.data.seeds import derive_seed, generators_lent, seed_generators
 from shoal.data.streams import read_stream
 from shoal.errors import ConfigError
-from shoal.sharding.turns import micro_batch_loop
+from shoal.sharding.grads.order import micro_batch_loop
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shoal.data.loading import Reader
+from shoal.data.reader import Reader
 from shoal.data.replay import Replay
 from shoal.data.script import Location, Script
 from shoal.errors import ConfigError

@@ -24,7 +24,7 @@ from shoal.data.digests import (
     digest_sample,
     refuse_overlap,
 )
-from shoal.data.loading import Reader, Share, cut
+from shoal.data.reader import Reader, Share, cut
 from shoal.data.seeds import derive_seed, read_generators, seeded
 from shoal.data.workers import InWorkers
 from shoal.errors import ConfigError

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shoal.data.digests import SKETCH, Sketch, refuse_overlap
-from shoal.data.loading import Share, cut, in_workers
+from shoal.data.reader import Share, cut, in_workers
 
 T = TypeVar("T")
 _CHUNK = 32  # The samples that a worker sends at a time.

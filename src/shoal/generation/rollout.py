@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal._utils.tensors import in_mode
 from shoal.config import require_integer
 from shoal.data.seeds import derive_seed
 from shoal.errors import ShoalError
 from shoal.generation.shared_prefill import sharing_prefill
-from shoal.sharding.hf_conversion import pretrained_parts
-from shoal.sharding.tensors import in_mode
+from shoal.hf.models import pretrained_parts
 
 
 class Timings:

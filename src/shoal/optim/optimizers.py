@@ -15,7 +15,7 @@ from shoal.optim import algorithms
 from shoal.optim.fused import AdamRule, FusedRule, SgdRule
 from shoal.optim.rule import Cut, Group, Rule, Shard
 from shoal.optim.stores import Store
-from shoal.optim.whole import WholeRule
+from shoal.optim.whole_parameters import WholeRule
 
 _FUSED = {
     optim.Adam: AdamRule,

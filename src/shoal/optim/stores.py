@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.errors import ConfigError, ShoalError, describe_bytes
-from shoal.stack.limits import explain_file_limit
+from shoal._utils.formatting import describe_bytes
+from shoal.errors import ConfigError, ShoalError
+from shoal.system.limits import explain_file_limit
 
 WINDOW = 4 << 20  # The bytes of one array that are read or written at a time.
 PAGE = 4096  # Direct I/O needs offsets and lengths that it divides.

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 from torch.utils.checkpoint import checkpoint
 
+from shoal.comm.mesh import Axis
 from shoal.parallel import collectives
-from shoal.parallel.mesh import Axis
-from shoal.parallel.surgery import Surgery
+from shoal.parallel.model_patch import Surgery
 
 CHUNK = 1 << 24  # Logits.
 _IGNORED = -100

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.parallel.mesh import Axis
+from shoal.comm.mesh import Axis
 
 
 class _Paired(torch.autograd.Function):

@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.errors import ConfigError, MismatchError, describe_by_rank
+from shoal._utils.formatting import describe_by_rank
+from shoal._utils.tensors import in_mode
+from shoal.comm.mesh import Axis, Mesh
+from shoal.errors import ConfigError, MismatchError
+from shoal.hf.models import find_pretrained
 from shoal.parallel import collectives
-from shoal.parallel.mesh import Axis, Mesh
-from shoal.parallel.surgery import Surgery, find_pretrained
-from shoal.sharding.tensors import in_mode
+from shoal.parallel.model_patch import Surgery
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 

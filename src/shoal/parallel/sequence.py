@@ -17,12 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.comm.mesh import Axis
 from shoal.errors import ConfigError, ShoalError
+from shoal.hf.models import find_pretrained
 from shoal.parallel import collectives
 from shoal.parallel.chunked_loss import add_chunked_loss
-from shoal.parallel.mesh import Axis
-from shoal.parallel.randomness import Fork
-from shoal.parallel.surgery import Overlay, Surgery, find_pretrained
+from shoal.parallel.model_patch import Overlay, Surgery
+from shoal.parallel.rng import Fork
 
 _IMPLEMENTATION = "shoal_sequence"
 _ARGUMENT = "shoal_tokens"  # It travels with the call, so that a recomputation finds it again.

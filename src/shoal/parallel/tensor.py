@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from shoal._utils.autograd_graph import walk
+from shoal.comm.mesh import Axis
 from shoal.errors import ConfigError
 from shoal.parallel import collectives
-from shoal.parallel.mesh import Axis
-from shoal.parallel.plans import COLUMNS, PARTIAL, WHOLE, Entry, match_plan
-from shoal.parallel.randomness import Fork
-from shoal.parallel.surgery import Surgery
-from shoal.sharding.graph import walk
+from shoal.parallel.model_patch import Surgery
+from shoal.parallel.rng import Fork
+from shoal.parallel.tp_plan import COLUMNS, PARTIAL, WHOLE, Entry, match_plan
 
 Forward = Callable[..., Tensor]
 Runs = list[tuple[range, ...]]  # By rank.

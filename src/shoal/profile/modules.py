@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from shoal.hf.models import bare_name
 from shoal.profile.timeline import Timeline
-from shoal.sharding.weight_files import bare_name
 
 _CLAIMED = "shoal_profile"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from shoal.phases import PHASES
+from shoal._utils.phases import PHASES
 from shoal.profile import results
 from shoal.profile.results import Profile
 from shoal.profile.trace import Lane

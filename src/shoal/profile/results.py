@@ -3,9 +3,8 @@
 import statistics
 from dataclasses import dataclass, field
 
-from shoal.errors import describe_bytes
-from shoal.phases import PHASES
-from shoal.tables import printable, table
+from shoal._utils.formatting import describe_bytes, printable, table
+from shoal._utils.phases import PHASES
 
 _NOTICEABLE = 1.1  # A rank stands out if it works this much longer than the others.
 _SHOWN_MODULES = 12

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from shoal import _native
-from shoal.phases import Phase
+from shoal._utils.phases import Phase
 from shoal.sharding.partitioned.coordinator import in_backward
 
 Segment = tuple[int, Phase, str | None]  # Its end in nanoseconds, its phase and its module.

@@ -5,22 +5,15 @@ calls, `gather_reports`, then either `discard` or `reduce` and `end_step`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from shoal.errors import ShoalError, describe_names
 from shoal.optim import kernels
 from shoal.optim.rule import Shard
-from shoal.sharding.layout import Spec
-
-EDIT_ADVICE = (
-    "Edit weights inside `with engine.gathered(writable=True):`, and cast them with "
-    "Config(precision=...)."
-)
 
 # Writes a span of a parameter's elements into a flat tensor, in that tensor's dtype.
 Fill = Callable[[int, range, Tensor], None]
@@ -131,27 +124,3 @@ class Placement(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees all but the weights. It needs no other rank."""
-
-
-def undone_edit(names: Iterable[str]) -> ShoalError:
-    return ShoalError(
-        f"{describe_names(names)} changed outside the engine, and the change has been undone. "
-        + EDIT_ADVICE
-    )
-
-
-def resized_error(names: Iterable[str]) -> ShoalError:
-    return ShoalError(
-        f"The shape of {describe_names(names)} changed after the Engine was made. Resize the model "
-        "first, or close() the engine, resize it, and make a new optimizer and Engine."
-    )
-
-
-def check_shapes(parameters: Sequence[nn.Parameter], specs: Sequence[Spec]) -> None:
-    for parameter, spec in zip(parameters, specs, strict=True):
-        dtypes = spec.dtype, spec.precise_dtype
-        if parameter.shape != spec.shape or parameter.dtype not in dtypes:
-            raise ShoalError(
-                f"Parameter {spec.name!r} changed its shape or dtype, so the edits were dropped. "
-                "Close the engine, change the model, and make a new engine."
-            )

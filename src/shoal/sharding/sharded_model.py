@@ -9,32 +9,34 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from shoal.comm.channel import Channel
-from shoal.comm.job import check_peers
-from shoal.comm.values import copy_from_rank_zero
+from shoal._utils.tensors import outside_modes
+from shoal.comm.control.bootstrap import check_peers
+from shoal.comm.control.channel import Channel
+from shoal.comm.control.values import copy_from_rank_zero
 from shoal.config import Config
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim.rule import Rule, master_dtype
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
-from shoal.sharding.averages import WideCopy, widen_averages_of
-from shoal.sharding.batch_norms import BatchNorms
-from shoal.sharding.buffers import Buffers
-from shoal.sharding.gradients import Gradients, Sharing
-from shoal.sharding.initial import Source, share_buffers
-from shoal.sharding.layout import Role, Spec, plan_layout
+from shoal.sharding.buffers.batch_norms import BatchNorms
+from shoal.sharding.buffers.sync import Buffers
+from shoal.sharding.context import Setting, check_offload
+from shoal.sharding.grads.capture import Gradients, Sharing
+from shoal.sharding.grads.order import pass_meeting
+from shoal.sharding.layout.blocks import find_blocks
+from shoal.sharding.layout.buckets import Role, Spec, plan_layout
+from shoal.sharding.memory_check import require_room
+from shoal.sharding.model_scan import name_parameters, survey
+from shoal.sharding.params.edits import resized_error
+from shoal.sharding.params.initial_weights import Source, share_buffers
+from shoal.sharding.params.precision import cast_layer_inputs
+from shoal.sharding.params.resharded import Released
+from shoal.sharding.params.torn import Torn
+from shoal.sharding.params.weight_averages import WideCopy, widen_averages_of
 from shoal.sharding.partitioned.placement import PartitionedPlacement
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
-from shoal.sharding.placement import Placement, resized_error
-from shoal.sharding.precision import cast_layer_inputs
-from shoal.sharding.released import Released
-from shoal.sharding.room import require_room
-from shoal.sharding.setting import Setting, check_offload
+from shoal.sharding.placement import Placement
 from shoal.sharding.shared.placement import SharedPlacement
-from shoal.sharding.survey import find_blocks, name_parameters, survey
-from shoal.sharding.tensors import outside_modes
-from shoal.sharding.torn import Torn
-from shoal.sharding.turns import pass_meeting
 
 _claimed: set[int] = set()  # The ids of the parameters that some engine has.
 
@@ -139,7 +141,7 @@ class ShardedModel:
 
     def buffers_to_save(self) -> dict[int, Tensor]:
         """By their ids, those that the batch under way has changed, as it will be taken again."""
-        is_midway = bool(self.gradients.terms)
+        is_midway = self.gradients.has_loss
         return self.buffers.at_last_step() | self._norms.at_last_step() if is_midway else {}
 
     def restore_buffers(self, outside_state_dict: dict[str, Tensor]) -> None:

@@ -14,9 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.files import MOST_METADATA_BYTES, Files, memory_of
 from shoal.checkpoint.foreign.pickles import unpickle
-from shoal.checkpoint.stored import Array, Piece, Stored, allocate, as_count, as_shape, whole_box
+from shoal.checkpoint.format.files import MOST_METADATA_BYTES, Files, memory_of
+from shoal.checkpoint.format.stored import (
+    Array,
+    Piece,
+    Stored,
+    allocate,
+    as_count,
+    as_shape,
+    whole_box,
+)
 
 _STORAGES = {
     "torch.DoubleStorage": torch.float64,

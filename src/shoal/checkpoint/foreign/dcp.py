@@ -14,15 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.files import Files
+from shoal._utils.formatting import describe_names
 from shoal.checkpoint.foreign import flat
 from shoal.checkpoint.foreign.archives import read_archive
 from shoal.checkpoint.foreign.pickles import unpickle
-from shoal.checkpoint.snapshot import SavedGroup, SavedOptimizer, SavedScheduler, Snapshot, State
-from shoal.checkpoint.stored import Piece, Stored, as_count, as_shape
-from shoal.checkpoint.values import read_all
-from shoal.errors import CheckpointError, describe_names
-from shoal.sharding.slicing import Box
+from shoal.checkpoint.format.files import Files
+from shoal.checkpoint.format.snapshot import (
+    SavedGroup,
+    SavedOptimizer,
+    SavedScheduler,
+    Snapshot,
+    State,
+)
+from shoal.checkpoint.format.stored import Piece, Stored, as_count, as_shape
+from shoal.checkpoint.format.values import read_all
+from shoal.errors import CheckpointError
+from shoal.sharding.layout.slices import Box
 
 METADATA = ".metadata"
 

@@ -6,13 +6,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from shoal.checkpoint.files import Files
+from shoal._utils.text import decode_text
 from shoal.checkpoint.foreign import flat
 from shoal.checkpoint.foreign.archives import read_archive
-from shoal.checkpoint.snapshot import SavedGroup, SavedOptimizer, SavedScheduler, Snapshot, State
-from shoal.checkpoint.stored import Stored, as_count, as_shape
+from shoal.checkpoint.format.files import Files
+from shoal.checkpoint.format.snapshot import (
+    SavedGroup,
+    SavedOptimizer,
+    SavedScheduler,
+    Snapshot,
+    State,
+)
+from shoal.checkpoint.format.stored import Stored, as_count, as_shape
 from shoal.errors import CheckpointError
-from shoal.text import decode_text
 
 _MODEL = "mp_rank_00_model_states.pt"
 _OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_[0-9]+_mp_rank_00_optim_states\.pt")

@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shoal.checkpoint.snapshot import SavedGroup, State
-from shoal.checkpoint.stored import Piece, Stored, whole_box
+from shoal.checkpoint.format.snapshot import SavedGroup, State
+from shoal.checkpoint.format.stored import Piece, Stored, whole_box
 
 Shape = tuple[int, ...]
 Run = tuple[Stored, range]  # Some elements of a buffer.

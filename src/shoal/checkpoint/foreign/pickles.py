@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from shoal.checkpoint.values import MOST_DEPTH, find_dtype, make_numpy
+from shoal.checkpoint.format.values import MOST_DEPTH, find_dtype, make_numpy
 
 
 class Opaque:

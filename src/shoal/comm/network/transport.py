@@ -20,8 +20,8 @@ from shoal._native import Call, Fault, Kind
 from shoal.comm.hosts import Host
 from shoal.comm.network import wire
 from shoal.comm.network.collectives import Collectives
-from shoal.comm.network.mail import Mail
-from shoal.comm.network.roll_call import RollCall
+from shoal.comm.network.liveness import RollCall
+from shoal.comm.network.point_to_point import Mail
 from shoal.comm.network.wire import LinkError, Wire
 from shoal.comm.transport import MESSAGES
 from shoal.errors import ShoalError, describe_error

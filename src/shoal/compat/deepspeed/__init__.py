@@ -10,8 +10,8 @@ from shoal.compat.deepspeed import (
     utils,
     zero,
 )
+from shoal.compat.deepspeed._initialize import add_config_arguments, initialize
 from shoal.compat.deepspeed._missing import explain_others
-from shoal.compat.deepspeed._starting import add_config_arguments, initialize
 from shoal.compat.deepspeed.accelerator import get_accelerator
 from shoal.compat.deepspeed.comm import init_distributed
 from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine

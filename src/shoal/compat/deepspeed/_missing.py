@@ -4,7 +4,7 @@ import sys
 from importlib.abc import MetaPathFinder
 from typing import Any, NoReturn
 
-from shoal.compat.config.settings import GUIDE
+from shoal.compat.deepspeed.config.settings import GUIDE
 
 _PACKAGE = __name__.rpartition(".")[0]
 

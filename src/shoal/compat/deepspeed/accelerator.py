@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from shoal.comm import backend
-from shoal.compat.config.translation import has_gpu
+from shoal.comm.backend import process_group
 from shoal.compat.deepspeed._missing import explain_others, not_offered
 from shoal.compat.deepspeed.comm import get_local_rank
+from shoal.compat.deepspeed.config.translation import has_gpu
 
 _OF_MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 _IDLE_ON_CPU = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats")
@@ -35,7 +35,7 @@ class _Accelerator:
         return torch.cuda.device_count() or 1
 
     def communication_backend_name(self) -> str:
-        return backend.NAME
+        return process_group.NAME
 
     def is_available(self) -> bool:
         return True

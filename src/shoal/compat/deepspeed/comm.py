@@ -6,10 +6,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shoal.comm import backend, job, stores
+from shoal.comm import stores
+from shoal.comm.backend import process_group
+from shoal.comm.control import bootstrap
 from shoal.comm.hosts import fresh_keys
-from shoal.compat.config.translation import default_timeout
 from shoal.compat.deepspeed._missing import not_offered
+from shoal.compat.deepspeed.config.translation import default_timeout
 from shoal.errors import ConfigError
 
 _RENAMED = {"all_gather_base": "all_gather_into_tensor", "get_world_group": "_get_default_group"}
@@ -44,8 +46,8 @@ def init_distributed(
                 seconds_to_wait(), init_method or "env://", rank, world_size
             )
             store = fresh_keys(store, "deepspeed", rank, world_size)
-            dist.init_process_group(backend.NAME, None, limit, world_size, rank, store)
-    team = job.join(seconds_to_wait())
+            dist.init_process_group(process_group.NAME, None, limit, world_size, rank, store)
+    team = bootstrap.join(seconds_to_wait())
     facts = {"RANK": team.rank, "WORLD_SIZE": team.size, "LOCAL_RANK": team.host.local_rank}
     for name, value in facts.items():
         os.environ.setdefault(name, str(value))

@@ -3,15 +3,15 @@
 import os
 from typing import Any
 
-from shoal.compat.config.batch import (
+from shoal.compat.deepspeed._missing import explain_others
+from shoal.compat.deepspeed.config.batch import (
     ElasticityConfigError,
     ElasticityError,
     ElasticityIncompatibleWorldSize,
     choose_elastic_batch,
     fit_elastic_batch,
 )
-from shoal.compat.config.settings import Settings
-from shoal.compat.deepspeed._missing import explain_others
+from shoal.compat.deepspeed.config.settings import Settings
 from shoal.errors import ConfigError
 
 __all__ = [

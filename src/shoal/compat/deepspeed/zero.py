@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from shoal.compat.config.settings import GUIDE
+from shoal._utils.tensors import replace_data
 from shoal.compat.deepspeed import comm
 from shoal.compat.deepspeed._missing import explain_others
+from shoal.compat.deepspeed.config.settings import GUIDE
 from shoal.compat.driver import drivers_of
 from shoal.errors import ConfigError
-from shoal.sharding.tensors import replace_data
 
 _MARK = "_is_only_on_rank_0"
 

@@ -17,12 +17,12 @@ from accelerate.utils import recursively_apply
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import Tensor, nn
 
-from shoal.checkpoint.matching import Request
-from shoal.comm import job
-from shoal.compat.config import building, translation
-from shoal.compat.config.batch import resolve_batch
-from shoal.compat.config.keys import ACCUMULATION, MICRO, TOTAL
-from shoal.compat.config.settings import Settings
+from shoal.checkpoint.load.model_match import Request
+from shoal.comm.control import bootstrap
+from shoal.compat.deepspeed.config import factories, translation
+from shoal.compat.deepspeed.config.batch import resolve_batch
+from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
+from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.driver import drivers_of, run_backward
 from shoal.compat.hf._driver import OptimizerDriver
 from shoal.compat.hf._optimizer import EngineOptimizer
@@ -30,7 +30,7 @@ from shoal.compat.hf._stand_ins import build_optimizer, build_scheduler
 from shoal.config import Config
 from shoal.errors import CheckpointError, ConfigError, ShoalError
 from shoal.optim.loss_scale import ScaleRules
-from shoal.stack.schedulers import find_task
+from shoal.system.schedulers import find_task
 
 
 def has_gpu() -> bool:
@@ -46,7 +46,7 @@ def join_job(on_cpu: bool, timeout: float) -> None:
     is_launched = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     is_prepared = not on_cpu and is_launched and {"WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
     if ("WORLD_SIZE" in os.environ or find_task()) and not is_prepared:
-        team = job.join(timeout)
+        team = bootstrap.join(timeout)
         os.environ.setdefault("LOCAL_RANK", str(team.host.local_rank))
 
 
@@ -315,7 +315,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     "with initialize(). For autocast, use mixed_precision and no DeepSpeed config."
                 )
             for section, dummy in (("optimizer", DummyOptim), ("scheduler", DummyScheduler)):
-                if building.has(settings, section) and section not in settings.built:
+                if factories.has(settings, section) and section not in settings.built:
                     raise settings.error(
                         section,
                         f"would have no effect. Remove it, or let it replace the script's own: "

@@ -7,10 +7,11 @@ import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.trainer_utils import has_length
 
-from shoal.checkpoint.matching import Request
+from shoal._utils.formatting import describe_names
+from shoal.checkpoint.load.model_match import Request
 from shoal.compat.hf._base import MixinBase
-from shoal.errors import CheckpointError, describe_names
-from shoal.sharding.stored_weights import StoredWeights
+from shoal.errors import CheckpointError
+from shoal.hf.stored_weights import StoredWeights
 
 _FOLDER = "shoal"  # Within a checkpoint.
 _CLAIM = "_shoal"  # Within the output folder. What begins with _ is not pushed to the Hub.

@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from shoal.compat.driver import Driver
 from shoal.config import Config
+from shoal.engine.step import StepStats
 from shoal.errors import ShoalError
-from shoal.sharding.gradients import _Placeholder
-from shoal.stepping import StepStats
+from shoal.sharding.grads.capture import _Placeholder
 
 _WAY_OUT = (
     "To see or change a gradient, use parameter.register_hook(), and to leave a parameter alone, "

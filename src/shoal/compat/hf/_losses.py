@@ -15,14 +15,14 @@ import transformers
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
-from shoal.comm.values import exact_sum
+from shoal.comm.control.values import exact_sum
 from shoal.compat.hf._base import MixinBase
 from shoal.compat.hf._evaluation import Evaluation
 from shoal.compat.hf._last_batch import stop_padding, without_repeats
+from shoal.engine.loss_terms import Reduction, find_terms
+from shoal.engine.loss_weights import Weight, find_divisor, infer_weight
 from shoal.errors import ShoalError
-from shoal.sharding.loss_terms import Reduction, find_terms
-from shoal.sharding.turns import MicroBatch
-from shoal.sharding.weighting import Weight, find_divisor, infer_weight
+from shoal.sharding.grads.order import MicroBatch
 
 
 class LossMixin(MixinBase):

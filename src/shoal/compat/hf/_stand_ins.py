@@ -4,23 +4,23 @@ from typing import Any
 
 from torch import nn
 
-from shoal.compat.config import building
-from shoal.compat.config.settings import Settings
+from shoal.compat.deepspeed.config import factories
+from shoal.compat.deepspeed.config.settings import Settings
 from shoal.errors import ConfigError
 
 
 def build_optimizer(settings: Settings | None, models: nn.Module, dummy: Any) -> Any:
-    if not settings or not building.has(settings, "optimizer"):
+    if not settings or not factories.has(settings, "optimizer"):
         raise ConfigError("A DummyOptim needs a DeepSpeed config with an optimizer section.")
     given = {"lr": dummy.lr, "weight_decay": dummy.weight_decay, **dummy.kwargs}
     settings.fill({f"optimizer.params.{name}": (given[name], name) for name in given})
-    return building.build_optimizer(settings, models, dummy.params)
+    return factories.build_optimizer(settings, models, dummy.params)
 
 
 def build_scheduler(settings: Settings | None, optimizer: Any, dummy: Any) -> Any:
     if dummy.lr_scheduler_callable:
         return dummy.lr_scheduler_callable(optimizer)
-    if not settings or not building.has(settings, "scheduler"):
+    if not settings or not factories.has(settings, "scheduler"):
         raise ConfigError("A DummyScheduler needs a DeepSpeed config with a scheduler section.")
     given = {
         "warmup_min_lr": 0,
@@ -29,4 +29,4 @@ def build_scheduler(settings: Settings | None, optimizer: Any, dummy: Any) -> An
         "total_num_steps": dummy.total_num_steps,
     }
     settings.fill({f"scheduler.params.{name}": (given[name], name) for name in given})
-    return building.build_scheduler(settings, optimizer)
+    return factories.build_scheduler(settings, optimizer)

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
-from shoal.compat.config import building
-from shoal.compat.config.batch import TRIAD, resolve_batch
-from shoal.compat.config.settings import Settings
+from shoal.compat.deepspeed.config import factories
+from shoal.compat.deepspeed.config.batch import TRIAD, resolve_batch
+from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.hf._accelerator import Accelerator
 from shoal.compat.hf._checkpoints import CheckpointMixin
 from shoal.compat.hf._losses import LossMixin
@@ -54,24 +54,24 @@ class TrainerMixin(CheckpointMixin, LossMixin):
             self.accelerator.read_settings()
             _fill_from_arguments(self.accelerator.settings, self.args)
         settings = self.accelerator.settings
-        if settings and is_new and building.has(settings, "optimizer"):
+        if settings and is_new and factories.has(settings, "optimizer"):
             trained = [
                 parameter for parameter in self.model.parameters() if parameter.requires_grad
             ]
-            self.optimizer = building.build_optimizer(settings, self.model, trained)
+            self.optimizer = factories.build_optimizer(settings, self.model, trained)
         self._stock.create_optimizer(*args, **options)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         settings = self.accelerator.settings
-        if settings and self.lr_scheduler is None and building.has(settings, "scheduler"):
+        if settings and self.lr_scheduler is None and factories.has(settings, "scheduler"):
             warmup = max(self.args.get_warmup_steps(num_training_steps), 1)
             values = {
                 "scheduler.params.total_num_steps": (num_training_steps, "the number of steps"),
                 "scheduler.params.warmup_num_steps": (warmup, "warmup_steps"),
             }
             (settings := copy.deepcopy(settings)).fill(values, binding=values)
-            self.lr_scheduler = building.build_scheduler(settings, optimizer or self.optimizer)
+            self.lr_scheduler = factories.build_scheduler(settings, optimizer or self.optimizer)
             self._created_lr_scheduler = True
         return self._stock.create_scheduler(num_training_steps, optimizer)
 

@@ -30,13 +30,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from shoal.comm import endings
-from shoal.comm.channel import Channel
-from shoal.comm.peers import Peers
-from shoal.comm.team import Team
-from shoal.errors import Cause, RankFailure, ShoalError, describe_ranks
-from shoal.phases import phase
-from shoal.sharding.tensors import outside_modes
+from shoal._utils.formatting import describe_ranks
+from shoal._utils.phases import phase
+from shoal._utils.tensors import outside_modes
+from shoal.comm import exit_hooks
+from shoal.comm.control.channel import Channel
+from shoal.comm.control.group import Team
+from shoal.comm.flat_collectives import Peers
+from shoal.errors import Cause, RankFailure, ShoalError
 
 WARN_AFTER = 60.0  # Seconds of waiting in a pass.
 
@@ -123,7 +124,7 @@ class Coordinator:
             group.before_shutdown = self.leave
         self._team.on_arrival = self.settle
         atexit.register(self.leave)  # Ahead of the end of the process groups.
-        endings.watch(self)
+        exit_hooks.watch(self)
 
     def admit(self, most_slots: int) -> int:
         """A number for a new engine. All ranks call it, in a meeting."""
@@ -229,11 +230,11 @@ class Coordinator:
 
     def leave(self) -> None:
         atexit.unregister(self.leave)
-        endings.forget(self)
+        exit_hooks.forget(self)
         _coordinators.pop(self._team, None)
         has_left, self._has_left = self._has_left, True
         if not has_left and os.getpid() == self._pid and self.weights and self._team.size > 1:
-            endings.leave_all_but([self._team, *(group.endpoint for group in self._team.groups)])
+            exit_hooks.leave_all_but([self._team, *(group.endpoint for group in self._team.groups)])
             with suppress(ShoalError):
                 self.settle("its exit", self._timeout)
 

@@ -10,25 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from shoal import _native
-from shoal.comm.channel import Channel
+from shoal._utils.tensors import replace_data
+from shoal.comm.control.channel import Channel
 from shoal.optim.rule import Shard
-from shoal.sharding import heap
-from shoal.sharding.initial import Source
-from shoal.sharding.partitioned import buffers
+from shoal.sharding.params.edits import check_shapes
+from shoal.sharding.params.initial_weights import Source
+from shoal.sharding.params.resharded import placeholder
+from shoal.sharding.params.saved_tensors import Offloader
+from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.coordinator import Doing, find_coordinator
-from shoal.sharding.partitioned.ordered_sums import OrderedSums
+from shoal.sharding.partitioned.forward_hooks import Visitor, Visits
+from shoal.sharding.partitioned.ordered_reducer import OrderedSums
 from shoal.sharding.partitioned.plan import Plan
-from shoal.sharding.partitioned.scattered_sums import LocalSums, ScatteredSums
+from shoal.sharding.partitioned.reducer import NEVER, Sums
+from shoal.sharding.partitioned.replicated_weights import WholeWeights
+from shoal.sharding.partitioned.scatter_reducers import LocalSums, ScatteredSums
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.shards import Shards
-from shoal.sharding.partitioned.sums import NEVER, Sums
 from shoal.sharding.partitioned.unit_cache import UnitCache
-from shoal.sharding.partitioned.whole_weights import WholeWeights
-from shoal.sharding.placement import Fill, Gradient, Placement, Reduced, check_shapes
-from shoal.sharding.released import placeholder
-from shoal.sharding.saved import Offloader
-from shoal.sharding.tensors import replace_data
-from shoal.sharding.visits import Visitor, Visits
+from shoal.sharding.placement import Fill, Gradient, Placement, Reduced
+from shoal.system import heap
 
 
 class PartitionedPlacement(Placement):
@@ -184,7 +185,7 @@ class PartitionedPlacement(Placement):
         self._updates.clear()
         for arrays in self._shards.arrays:
             arrays.weight = arrays.master = None
-        buffers.empty_pool()
+        buffer_pool.empty_pool()
         if self._visits and not self._plan.shards_weights:
             self._visits.remove()
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from shoal.config import Offload
 from shoal.optim.rule import Cut
-from shoal.sharding import offload
-from shoal.sharding.layout import Bucket, Layout, Role, Slot
+from shoal.sharding.layout.buckets import Bucket, Layout, Role, Slot
+from shoal.system import devices
 
 _HOST = torch.device("cpu")
 
@@ -83,7 +83,7 @@ class Plan:
         return _HOST if self.updates_apart else self.device
 
     def to_optimizer(self, values: Tensor) -> Tensor:
-        return offload.to_host(values) if self.updates_apart else values
+        return devices.to_host(values) if self.updates_apart else values
 
     def keeps_on_host(self, bucket: Bucket) -> bool:
         """Weights that are updated on the device must be there."""

@@ -12,20 +12,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from shoal._utils.tensors import have_same_bits, outside_modes, place_of, replace_data
 from shoal.errors import RankFailure, ShoalError
-from shoal.sharding import saved
+from shoal.sharding.params import saved_tensors
+from shoal.sharding.params.edits import resized_error, undone_edit
+from shoal.sharding.params.resharded import placeholder, released_classes
 from shoal.sharding.partitioned.coordinator import Coordinator, Doing, in_backward
-from shoal.sharding.partitioned.loans import Edits, Loans, Watched, link
+from shoal.sharding.partitioned.gathered_copies import Edits, Loans, Watched, link
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.unit_cache import Gathered, UnitCache
-from shoal.sharding.placement import resized_error, undone_edit
-from shoal.sharding.released import placeholder, released_classes
-from shoal.sharding.tensors import (
-    have_same_bits,
-    outside_modes,
-    place_of,
-    replace_data,
-)
 
 
 @dataclass
@@ -94,7 +89,7 @@ class ShardedWeights:
 
     def gather_for_backward(self, index: int, generation: int) -> Tensor:
         if generation != self.generations[index]:
-            raise saved.modified_error(f"parameter {self._specs[index].name!r}")
+            raise saved_tensors.modified_error(f"parameter {self._specs[index].name!r}")
         if not self._give_up.alive:
             return self._parameters[index].detach()
         number, _, slot = self._plan.places[index]
@@ -118,12 +113,12 @@ class ShardedWeights:
 
     @contextmanager
     def lending(self) -> Iterator[None]:
-        installed = saved.begin()
+        installed = saved_tensors.begin()
         try:
             yield
         finally:
             if installed:
-                saved.end()
+                saved_tensors.end()
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         if values.shape != parameter.shape:
@@ -185,7 +180,7 @@ class ShardedWeights:
             self._all_bound = True
             for bound in self._bound.values():
                 for weight in bound.gathered.weights.values():
-                    saved.forget_weight(weight)
+                    saved_tensors.forget_weight(weight)
             self._loans.outdate()
             self._loans = Loans(self._edits)
             self._bound.clear()
@@ -215,7 +210,7 @@ class ShardedWeights:
                 parameter, weight = self._parameters[index], self._cache.weight(gathered, index)
                 parameter.__class__ = self._classes[index]._ordinary
                 parameter.data = weight
-                saved.note_weight(weight, self, index)
+                saved_tensors.note_weight(weight, self, index)
                 if watch:
                     number, _, slot = self._plan.places[index]
                     blocks = slot.blocks_of(gathered.buffers[number])
@@ -233,12 +228,12 @@ class ShardedWeights:
             moved = place_of(parameter) != place_of(weight)
             if moved and not edits_expected and not have_same_bits(parameter, weight):
                 self._edits.known.add(index)
-            saved.forget_weight(weight)
+            saved_tensors.forget_weight(weight)
             parameter.data = self._placeholders[index]
             parameter.__class__ = self._classes[index]
 
     def _check_modes(self, unit: int | None) -> None:
-        if not saved.can_hook():
+        if not saved_tensors.can_hook():
             raise ShoalError(
                 "Stage 3 needs saved-tensor hooks, which torch.func turns off. Make this call "
                 "inside `with engine.gathered():`, or use stage 2."

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from shoal import _native
-from shoal.comm.peers import Peers
-from shoal.sharding import offload
-from shoal.sharding.initial import Source
-from shoal.sharding.layout import Bucket, Role
-from shoal.sharding.partitioned import buffers
+from shoal._utils.tensors import checksum
+from shoal.comm.flat_collectives import Peers
+from shoal.sharding.layout.buckets import Bucket, Role
+from shoal.sharding.params.initial_weights import Source
+from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.placement import Fill
-from shoal.sharding.tensors import checksum
+from shoal.system import devices
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Shards:
             arrays.kept.copy_(values)
             if mastered:
                 home = plan.optimizer_device
-                arrays.master = buffers.allocate(len(values), values.dtype, home).copy_(values)
+                arrays.master = buffer_pool.allocate(len(values), values.dtype, home).copy_(values)
             del values
             for work in self._spread(number):
                 work.wait()
@@ -77,7 +77,7 @@ class Shards:
     def gather(self, number: int) -> tuple[Tensor, Any]:
         """A new buffer on the device, and the collective that fills it with the whole bucket."""
         bucket, kept = self._plan.buckets[number], self.arrays[number].kept
-        whole = buffers.take(bucket.size, bucket.dtype, self._plan.device)
+        whole = buffer_pool.take(bucket.size, bucket.dtype, self._plan.device)
         shard = self._plan.shard(bucket)
         if not self._plan.keeps_on_host(bucket):
             return whole, self._peers.all_gather(whole, bucket.bounds, kept)
@@ -188,5 +188,5 @@ class Shards:
 
     def _new(self, dtype: torch.dtype, length: int, on_host: bool) -> Tensor:
         if on_host:
-            return offload.host_buffer((length,), dtype, self._plan.device)
-        return buffers.allocate(length, dtype, self._plan.device)
+            return devices.host_buffer((length,), dtype, self._plan.device)
+        return buffer_pool.allocate(length, dtype, self._plan.device)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from shoal.sharding.layout.blocks import REST
 from shoal.sharding.partitioned.coordinator import Coordinator, Transfer
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.shards import Shards
-from shoal.sharding.survey import REST
 
 
 @dataclass

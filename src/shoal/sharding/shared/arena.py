@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from shoal import _native
-from shoal.comm.channel import Channel
+from shoal.comm.control.channel import Channel
 from shoal.errors import ConfigError
-from shoal.sharding.layout import Bucket, Role
+from shoal.sharding.layout.buckets import Bucket, Role
 
 
 class Arena:

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shoal.comm.channel import Channel
+from shoal.comm.control.channel import Channel
 from shoal.optim.rule import Shard, master_dtype
-from shoal.sharding import heap
-from shoal.sharding.initial import Source
-from shoal.sharding.layout import Layout, Role, Spec
+from shoal.sharding.layout.buckets import Layout, Role, Spec
+from shoal.sharding.params.initial_weights import Source
 from shoal.sharding.placement import Fill, Gradient, Placement, Reduced
-from shoal.sharding.shared.sums import SharedSums
+from shoal.sharding.shared.reducer import SharedSums
 from shoal.sharding.shared.weights import SharedWeights
+from shoal.system import heap
 
 
 class SharedPlacement(Placement):

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 from shoal import _native
-from shoal.comm.channel import Channel
-from shoal.sharding.initial import Source
-from shoal.sharding.layout import Layout, Role
-from shoal.sharding.placement import check_shapes, undone_edit
+from shoal._utils.tensors import have_same_bits, place_of, replace_data
+from shoal.comm.control.channel import Channel
+from shoal.sharding.layout.buckets import Layout, Role
+from shoal.sharding.params.edits import check_shapes, undone_edit
+from shoal.sharding.params.initial_weights import Source
 from shoal.sharding.shared.arena import Arena, trained_first
 from shoal.sharding.shared.private_view import PrivateView
-from shoal.sharding.tensors import have_same_bits, place_of, replace_data
 
 
 class SharedWeights:

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from shoal.checkpoint.commit import sync_folder
-from shoal.checkpoint.finding import as_folder, list_every_save
-from shoal.checkpoint.loading import Loaded
-from shoal.checkpoint.matching import Request
-from shoal.checkpoint.model_folder import untied
+from shoal._utils.formatting import describe_names
+from shoal.checkpoint.format.commit import sync_folder
+from shoal.checkpoint.format.model_folder import untied
+from shoal.checkpoint.load.loader import Loaded
+from shoal.checkpoint.load.model_match import Request
+from shoal.checkpoint.readers import as_folder, list_every_save
 from shoal.compat.driver import Driver, Folder
-from shoal.errors import CheckpointError, describe_names
+from shoal.errors import CheckpointError
 
 
 def save_tag(

@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from shoal.checkpoint.finding import as_folder
-from shoal.checkpoint.matching import Request
-from shoal.compat.config import translation
-from shoal.compat.config.batch import Batch
-from shoal.compat.config.keys import STAGE
-from shoal.compat.config.settings import GUIDE, Settings
+from shoal.checkpoint.load.model_match import Request
+from shoal.checkpoint.readers import as_folder
 from shoal.compat.deepspeed import comm
 from shoal.compat.deepspeed._missing import explain_others, not_offered
+from shoal.compat.deepspeed.config import translation
+from shoal.compat.deepspeed.config.batch import Batch
+from shoal.compat.deepspeed.config.keys import STAGE
+from shoal.compat.deepspeed.config.settings import GUIDE, Settings
 from shoal.compat.deepspeed.runtime import _checkpoints
 from shoal.compat.deepspeed.runtime._optimizer import EngineOptimizer
 from shoal.compat.deepspeed.runtime.dataloader import DeepSpeedDataLoader

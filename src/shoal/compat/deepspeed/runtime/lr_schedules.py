@@ -1,7 +1,7 @@
 """The schedules, where DeepSpeed has them."""
 
-from shoal.compat.config.building import SCHEDULES
 from shoal.compat.deepspeed._missing import explain_others
+from shoal.compat.deepspeed.config.factories import SCHEDULES
 from shoal.optim.schedules import LRRangeTest, OneCycle, WarmupCosineLR, WarmupDecayLR, WarmupLR
 
 __all__ = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]

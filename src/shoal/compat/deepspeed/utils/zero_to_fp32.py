@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shoal.checkpoint.finding import as_folder, find_save, open_save
-from shoal.checkpoint.values import read_all
+from shoal.checkpoint.format.values import read_all
+from shoal.checkpoint.readers import as_folder, find_save, open_save
 from shoal.compat.deepspeed._missing import explain_others
 from shoal.compat.driver import Folder
 from shoal.errors import CheckpointError

@@ -1,0 +1,56 @@
+// The inner loops, on one thread. loops.cpp is compiled once per instruction set, and each build
+// gives every element the same bits, whether it falls in a vector or in a tail.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/reduce_loops.h"
+
+namespace shoal {
+
+// The gradient norm is summed over blocks of this many elements, and shards are cut between them.
+inline constexpr std::size_t kBlock = 1024;
+
+// A parameter's compute dtype. Its gradient sum, master and optimizer state are float64 if it is,
+// and otherwise float32.
+enum class Dtype { kFloat32, kBfloat16, kFloat64, kFloat16 };
+
+struct AdamSettings {
+  double lr, beta1, beta2, eps, weight_decay;
+  bool decoupled;
+  double step;
+};
+
+struct SgdSettings {
+  double lr, momentum, dampening, weight_decay;
+  bool nesterov;
+  bool first_step;
+};
+
+// The arrays of an update, all of one length.
+struct Update {
+  Dtype dtype;
+  void* master;
+  void* weight;  // Gets the rounded master, if the dtype has 16 bits.
+  const void* gradient;
+  double gradient_scale;  // Averages, clips and, to maximise, negates.
+  void* state[3];         // Adam: both moments and AMSGrad's maximum. SGD: momentum. Or null.
+};
+
+struct Loops {
+  // sum = (fresh ? 0 : sum) + scale * gradient
+  void (*accumulate)(Dtype dtype, void* sum, const void* gradient, double scale, bool fresh,
+                     std::size_t count);
+  // Writes the sum of squares of each block of a gradient sum.
+  void (*square_blocks)(Dtype dtype, const void* sum, double* squares, std::size_t count);
+  void (*adam)(const Update& update, const AdamSettings& settings, std::size_t begin,
+               std::size_t end);
+  void (*sgd)(const Update& update, const SgdSettings& settings, std::size_t begin,
+              std::size_t end);
+  CopyLoop* copy;
+  ReduceSteps (*reduce_steps)(Element element, Op op);
+};
+
+extern const Loops baseline_loops, avx2_loops, avx512_loops;
+
+}  // namespace shoal

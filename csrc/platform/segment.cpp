@@ -1,0 +1,90 @@
+#include "platform/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <system_error>
+
+namespace shoal {
+namespace {
+
+[[noreturn]] void fail(const char* what) {
+  throw std::system_error(errno, std::generic_category(), what);
+}
+
+}  // namespace
+
+int Segment::create(std::size_t size) {
+  const int fd = memfd_create("shoal", MFD_CLOEXEC);
+  if (fd < 0) fail("cannot create shared memory");
+  if (ftruncate(fd, static_cast<off_t>(std::max<std::size_t>(size, 1))) != 0) {
+    const int cause = errno;
+    close(fd);
+    errno = cause;
+    fail("cannot size shared memory");
+  }
+  return fd;
+}
+
+Segment::Segment(int fd) : fd_(fd) {
+  try {
+    struct stat status{};
+    if (fstat(fd, &status) != 0) fail("cannot inspect shared memory");
+    size_ = static_cast<std::size_t>(status.st_size);
+    // A huge page can be mapped only at an address that is aligned like its offset.
+    void* room = mmap(nullptr, size_ + kHugePage, PROT_NONE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED) fail("cannot map shared memory");
+    reserved_ = static_cast<std::byte*>(room);
+    data_ = reserved_ + (-reinterpret_cast<std::uintptr_t>(room) & (kHugePage - 1));
+    remap(true);
+  } catch (...) {
+    if (reserved_) munmap(reserved_, size_ + kHugePage);
+    close(fd);
+    throw;
+  }
+}
+
+Segment::~Segment() {
+  munmap(reserved_, size_ + kHugePage);
+  close(fd_);
+}
+
+void Segment::commit(std::size_t offset, std::size_t size) {
+  // A signal undoes the whole call, so a large one might never finish under a profiler's timer.
+  const std::size_t end = std::min(offset + size, size_);
+  while (offset < end) {
+    const std::size_t length = std::min(kHugePage, end - offset);
+    if (fallocate(fd_, 0, static_cast<off_t>(offset), static_cast<off_t>(length)) == 0) {
+      offset += length;
+    } else if (errno != EINTR) {
+      fail("cannot allocate shared memory");
+    }
+  }
+}
+
+bool Segment::commit_huge_page(std::size_t offset) {
+  if (offset + kHugePage <= size_) {
+    // Distributions turn huge pages off for shared memory, but collapsing is always allowed.
+    // It needs one small page to start from.
+    commit(offset, 1);
+    static_cast<void>(*static_cast<volatile std::byte*>(data_ + offset));
+    if (madvise(data_ + offset, kHugePage, kMadviseCollapse) == 0) return true;
+  }
+  commit(offset, kHugePage);
+  return false;
+}
+
+void Segment::remap(bool shared) {
+  const int flags = MAP_FIXED | MAP_NORESERVE | (shared ? MAP_SHARED : MAP_PRIVATE);
+  if (mmap(data_, size_, PROT_READ | PROT_WRITE, flags, fd_, 0) == MAP_FAILED) {
+    fail("cannot map shared memory");
+  }
+}
+
+}  // namespace shoal

@@ -1,0 +1,252 @@
+#include "shm/gradient_sum.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+#include "platform/threads.h"
+
+namespace shoal {
+namespace {
+
+constexpr GradientSum::Turn kNever = std::numeric_limits<GradientSum::Turn>::max();
+
+std::size_t divide_up(std::size_t count, std::size_t unit) { return (count + unit - 1) / unit; }
+
+std::size_t padded_chunk_count(const std::vector<Target>& targets, std::size_t chunk) {
+  constexpr std::size_t kPerLine = kCacheLine / sizeof(GradientSum::Turn);
+  std::size_t chunks = 0;
+  for (const Target& target : targets) chunks += divide_up(target.count, chunk);
+  return divide_up(chunks, kPerLine) * kPerLine;
+}
+
+// Adds elements [begin, end) of a gradient to its target.
+void add_range(const Target& target, const Gradient& gradient, std::size_t begin, std::size_t end,
+               bool fresh) {
+  const auto add = [&](const void* source, std::size_t offset, std::size_t stop) {
+    void* sum = static_cast<std::byte*>(target.sum) + begin * sum_size(target.dtype);
+    if (source) {
+      const auto* values = static_cast<const std::byte*>(source);
+      loops().accumulate(target.dtype, sum, values + offset * gradient_size(target.dtype),
+                         gradient.scale, fresh, stop - begin);
+    } else if (fresh) {
+      std::memset(sum, 0, (stop - begin) * sum_size(target.dtype));
+    }
+    begin = stop;
+  };
+  if (gradient.row_count > 0) {
+    const std::size_t length = gradient.row_length;
+    const std::int64_t* const last = gradient.rows + gradient.row_count;
+    const auto first_row = static_cast<std::int64_t>(begin / length);
+    for (auto* row = std::lower_bound(gradient.rows, last, first_row); row != last; ++row) {
+      const std::size_t start = static_cast<std::size_t>(*row) * length;
+      if (start >= end) break;
+      if (start > begin) add(gradient.dense, begin, start);
+      const auto position = static_cast<std::size_t>(row - gradient.rows);
+      add(gradient.row_values, position * length + begin - start, std::min(start + length, end));
+    }
+  }
+  add(gradient.dense, begin, end);
+}
+
+}  // namespace
+
+std::size_t GradientSum::segment_size(const std::vector<Target>& targets, std::size_t chunk,
+                                      int ranks) {
+  return padded_chunk_count(targets, chunk) * (ranks * sizeof(Turn) + sizeof(State));
+}
+
+GradientSum::GradientSum(Team& team, Segment& segment, const std::vector<Target>& targets,
+                         std::size_t chunk, bool ordered)
+    : team_(team),
+      chunk_(chunk),
+      ordered_(ordered),
+      row_(padded_chunk_count(targets, chunk)),
+      lowest_turns_(reinterpret_cast<std::atomic<Turn>*>(segment.data())),
+      states_(reinterpret_cast<std::atomic<State>*>(lowest_turns_ + row_ * team.size())) {
+  if (segment.size() < segment_size(targets, chunk, team.size())) {
+    throw std::invalid_argument("the segment is too small for these targets");
+  }
+  std::size_t first_chunk = 0;
+  for (const Target& target : targets) {
+    queues_.push_back({target, first_chunk, divide_up(target.count, chunk)});
+    first_chunk += queues_.back().chunk_count;
+  }
+  reset();
+}
+
+void GradientSum::reset() {
+  for (Queue& queue : queues_) {
+    for (const Parked& parked : queue.parked) added_.push_back(parked.ticket);
+    queue.parked.clear();
+    queue.next_turn = 0;
+  }
+  waiting_.clear();
+  parked_bytes_ = 0;
+  turn_ = static_cast<Turn>(team_.rank());
+  // Relaxed, as the meeting that follows orders these.
+  for (std::size_t chunk = 0; chunk < row_; ++chunk) {
+    lowest_turn(team_.rank(), chunk).store(turn_, std::memory_order_relaxed);
+    if (team_.rank() == 0) states_[chunk].store(State::kEmpty, std::memory_order_relaxed);
+  }
+}
+
+void GradientSum::advance(Turn turn) {
+  if (turn <= turn_) return;
+  turn_ = turn;
+  for (const Queue& queue : queues_) publish(queue, 0, queue.chunk_count);
+  team_.wake_all();
+}
+
+void GradientSum::finish() { advance(kNever); }
+
+GradientSum::Ticket GradientSum::submit(std::size_t target, const Gradient& gradient, int threads) {
+  Queue& queue = queues_.at(target);
+  if (turn_ == kNever || turn_ < queue.next_turn) {
+    throw std::logic_error("this target has no turn left for a gradient");
+  }
+  team_.check();
+  const std::size_t elements =
+      (gradient.dense ? queue.target.count : 0) + gradient.row_count * gradient.row_length;
+  const std::size_t bytes = elements * gradient_size(queue.target.dtype);
+  drain(threads);
+
+  queue.parked.push_back({gradient, turn_, ++tickets_, bytes});
+  queue.next_turn = turn_ + static_cast<Turn>(team_.size());
+  parked_bytes_ += bytes;
+  if (queue.parked.size() == 1 && !add_first_parked(queue, threads)) waiting_.push_back(&queue);
+  return tickets_;
+}
+
+std::vector<GradientSum::Ticket> GradientSum::take_added() { return std::exchange(added_, {}); }
+
+void GradientSum::drain(int threads) {
+  std::erase_if(waiting_, [&](Queue* queue) {
+    while (!queue->parked.empty() && add_first_parked(*queue, threads)) {
+    }
+    return queue->parked.empty();
+  });
+}
+
+bool GradientSum::relieve(std::size_t limit, double patience, int threads) {
+  while (parked_bytes_ > limit) {
+    const std::uint64_t before = progress_;
+    const auto progressed = [&] {
+      drain(threads);
+      return progress_ != before;
+    };
+    if (!team_.wait_briefly(progressed, patience)) return false;
+  }
+  return true;
+}
+
+void GradientSum::flush(double timeout, int threads) {
+  const auto flushed = [&] {
+    drain(threads);
+    return waiting_.empty();
+  };
+  // Of the ranks with a gradient still to add, the one with the lowest turn holds up the rest.
+  const auto holds_up = [&](int peer) {
+    return std::ranges::any_of(waiting_, [&](const Queue* queue) {
+      const std::size_t chunk = queue->first_chunk + queue->parked.front().chunks_added;
+      const Turn turn = lowest_turn(peer, chunk);
+      for (int other = 0; other < team_.size(); ++other) {
+        if (other != peer && other != team_.rank() && holds_back(other, chunk, turn)) return false;
+      }
+      return turn != kNever;
+    });
+  };
+  team_.wait(flushed, holds_up, timeout);
+}
+
+std::vector<std::size_t> GradientSum::filled() const {
+  std::vector<std::size_t> targets;
+  for (std::size_t i = 0; i < queues_.size(); ++i) {
+    const Queue& queue = queues_[i];
+    if (queue.chunk_count > 0 && states_[queue.first_chunk] == State::kFilled) targets.push_back(i);
+  }
+  return targets;
+}
+
+std::atomic<GradientSum::Turn>& GradientSum::lowest_turn(int rank, std::size_t chunk) const {
+  return lowest_turns_[static_cast<std::size_t>(rank) * row_ + chunk];
+}
+
+bool GradientSum::holds_back(int peer, std::size_t chunk, Turn turn) const {
+  // a + b has the bits of b + a, so turns 0 and 1 may go in either order.
+  return ordered_ && turn > 1 && lowest_turn(peer, chunk) < turn;
+}
+
+bool GradientSum::claim(std::size_t chunk, Turn turn, bool& fresh) {
+  // The rank just before this one is the likeliest to be behind, so it is asked first.
+  for (int back = 1; back < team_.size(); ++back) {
+    if (holds_back((team_.rank() + team_.size() - back) % team_.size(), chunk, turn)) return false;
+  }
+  State state = states_[chunk];
+  if (state == State::kBusy || !states_[chunk].compare_exchange_strong(state, State::kBusy)) {
+    return false;
+  }
+  fresh = state == State::kEmpty;
+  return true;
+}
+
+bool GradientSum::add_first_parked(Queue& queue, int threads) {
+  Parked& parked = queue.parked.front();
+  std::vector<bool> fresh;
+  while (parked.chunks_added < queue.chunk_count) {
+    // One chunk per thread at a time: enough to keep them busy, and little for a peer to wait for.
+    const std::size_t first = parked.chunks_added;
+    const std::size_t most = std::min<std::size_t>(queue.chunk_count - first, std::max(threads, 1));
+    fresh.clear();
+    for (bool empty = false; fresh.size() < most &&
+                             claim(queue.first_chunk + first + fresh.size(), parked.turn, empty);) {
+      fresh.push_back(empty);
+    }
+    if (fresh.empty()) return false;
+
+    const std::size_t last = first + fresh.size(), offset = first * chunk_;
+    const std::size_t count = std::min(last * chunk_, queue.target.count) - offset;
+    parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
+      while (begin < end) {
+        const std::size_t index = begin / chunk_, stop = std::min((index + 1) * chunk_, end);
+        add_range(queue.target, parked.gradient, offset + begin, offset + stop, fresh[index]);
+        begin = stop;
+      }
+    });
+
+    for (std::size_t i = first; i < last; ++i) states_[queue.first_chunk + i] = State::kFilled;
+    parked.chunks_added = last;
+    publish(queue, first, last);
+    for (std::size_t i = first; i < last; ++i) wake_next(queue.first_chunk + i);
+    ++progress_;
+  }
+  added_.push_back(parked.ticket);
+  parked_bytes_ -= parked.bytes;
+  queue.parked.pop_front();
+  return true;
+}
+
+void GradientSum::publish(const Queue& queue, std::size_t begin, std::size_t end) {
+  const auto& parked = queue.parked;
+  for (std::size_t i = begin; i < end; ++i) {
+    const std::size_t added = !parked.empty() && i < parked.front().chunks_added ? 1 : 0;
+    const Turn turn = added < parked.size() ? parked[added].turn : std::max(turn_, queue.next_turn);
+    std::atomic<Turn>& flag = lowest_turn(team_.rank(), queue.first_chunk + i);
+    if (flag.load(std::memory_order_relaxed) != turn) flag = turn;
+  }
+}
+
+void GradientSum::wake_next(std::size_t chunk) {
+  if (!ordered_) return team_.wake_all();
+  int next = team_.rank();
+  Turn lowest = kNever;
+  for (int peer = 0; peer < team_.size(); ++peer) {
+    const Turn turn = lowest_turn(peer, chunk);
+    if (peer != team_.rank() && turn < lowest) next = peer, lowest = turn;
+  }
+  if (next != team_.rank()) team_.wake(next);
+}
+
+}  // namespace shoal

@@ -1,0 +1,105 @@
+// Sums the ranks' gradients in shared memory, in turn order, without making backward wait.
+//
+// Rank r of W has the turns r, r + W, r + 2W and so on, and gives each *target* (one parameter's
+// sum) at most one gradient per turn. Targets are cut into *chunks*, so that ranks follow one
+// another through a large one. For every chunk, each rank publishes the lowest turn in which it may
+// still add to it. A gradient whose turn has not come is *parked*, and added by a later call.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "shm/control_group.h"
+
+namespace shoal {
+
+struct Target {
+  void* sum;
+  std::size_t count;
+  Dtype dtype;
+};
+
+// A dense array, or zeros if `dense` is null, in which some rows are replaced by `row_values`.
+struct Gradient {
+  const void* dense;
+  const std::int64_t* rows;  // Ascending, without repeats.
+  const void* row_values;
+  std::size_t row_count, row_length;
+  double scale;
+};
+
+class GradientSum {
+ public:
+  using Turn = std::uint64_t;
+  using Ticket = std::uint64_t;
+
+  static std::size_t segment_size(const std::vector<Target>& targets, std::size_t chunk, int ranks);
+
+  // Unless `ordered`, gradients are added as they arrive. All ranks must meet before the first.
+  GradientSum(Team& team, Segment& segment, const std::vector<Target>& targets, std::size_t chunk,
+              bool ordered);
+
+  // Gives up this rank's turns before `turn`, which is the turn of the gradients that follow.
+  void advance(Turn turn);
+  // Gives up all its remaining turns.
+  void finish();
+
+  // Adds or parks a gradient. Its memory must last until `take_added` returns its ticket.
+  Ticket submit(std::size_t target, const Gradient& gradient, int threads);
+  std::vector<Ticket> take_added();
+
+  // Adds all that can be added now.
+  void drain(int threads);
+  // Waits until at most `limit` bytes are parked. False after `patience` seconds without progress.
+  bool relieve(std::size_t limit, double patience, int threads);
+  // Waits until nothing is parked. Every rank must have called `finish`.
+  void flush(double timeout, int threads);
+
+  // The targets that got a gradient from any rank. Valid once all have flushed.
+  std::vector<std::size_t> filled() const;
+  // Forgets the step. All ranks must meet before and after.
+  void reset();
+
+ private:
+  enum class State : std::uint32_t { kEmpty, kBusy, kFilled };
+  struct Parked {
+    Gradient gradient;
+    Turn turn;
+    Ticket ticket;
+    std::size_t bytes;
+    std::size_t chunks_added = 0;
+  };
+  struct Queue {
+    Target target;
+    std::size_t first_chunk, chunk_count;
+    std::deque<Parked> parked{};
+    Turn next_turn = 0;  // The turn after the latest gradient's.
+  };
+
+  std::atomic<Turn>& lowest_turn(int rank, std::size_t chunk) const;
+  bool holds_back(int peer, std::size_t chunk, Turn turn) const;
+  bool claim(std::size_t chunk, Turn turn, bool& fresh);
+  bool add_first_parked(Queue& queue, int threads);
+  void publish(const Queue& queue, std::size_t begin, std::size_t end);
+  void wake_next(std::size_t chunk);
+
+  Team& team_;
+  const std::size_t chunk_;
+  const bool ordered_;
+  std::size_t row_;  // Chunks in all, padded so that no two ranks write to one cache line.
+  std::atomic<Turn>* lowest_turns_;
+  std::atomic<State>* states_;
+  std::vector<Queue> queues_;
+  std::vector<Queue*> waiting_;
+  std::vector<Ticket> added_;
+  Turn turn_ = 0;
+  Ticket tickets_ = 0;
+  std::size_t parked_bytes_ = 0;
+  std::uint64_t progress_ = 0;  // Grows whenever a chunk is added.
+};
+
+}  // namespace shoal

@@ -1,0 +1,62 @@
+"""Plain tables for a terminal."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+
+def table(rows: Sequence[Sequence[str]], numeric_from: int | None = None) -> str:
+    """The columns from `numeric_from` on are set flush right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    texts = len(widths) if numeric_from is None else numeric_from
+    lines = (
+        "  ".join(
+            cell.ljust(widths[at]) if at < texts else cell.rjust(widths[at])
+            for at, cell in enumerate(row)
+        )
+        for row in cells
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def printable(text: str) -> str:
+    """So that no name can steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def describe_ranks(ranks: Iterable[int]) -> str:
+    """Like "rank 2" or "ranks 0-3, 7"."""
+    numbers = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in numbers:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(parts)}"
+
+
+def describe_by_rank(values: Iterable[object] | Mapping[int, object]) -> str:
+    """A table with a line for each distinct value, naming the ranks that have it."""
+    holders: dict[str, list[int]] = {}
+    for rank, value in values.items() if isinstance(values, Mapping) else enumerate(values):
+        holders.setdefault(str(value), []).append(rank)
+    return "\n".join(f"  {describe_ranks(ranks)}: {value}" for value, ranks in holders.items())
+
+
+def describe_names(names: Iterable[str], most: int = 3) -> str:
+    listed = [repr(name) for name in names]
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def describe_bytes(count: float) -> str:
+    if count < 1e6:
+        return f"{count / 1e3:,.1f} kB"
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
+
+
+def describe_needs(needs: Mapping[str, int]) -> str:
+    """`needs` are bytes by purpose."""
+    parts = ", ".join(f"{name} {describe_bytes(size)}" for name, size in needs.items() if size)
+    return f"It needs {describe_bytes(sum(needs.values()))} of memory before activations ({parts})"

@@ -1,0 +1,1 @@
+"""The files of a checkpoint, the commit protocol, and what every reader returns."""

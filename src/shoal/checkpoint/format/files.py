@@ -1,0 +1,145 @@
+"""The files of one save, open for reading. Whatever goes wrong with one, the error names it."""
+
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from shoal._utils.formatting import describe_bytes
+from shoal.errors import CheckpointError, ShoalError, describe_error
+
+T = TypeVar("T")
+
+MOST_METADATA_BYTES = 256 << 20
+_MOST_OPEN = 256
+_CHECKED_IN_A_RUN = 8  # Enough blocks for the kernel to read ahead.
+# What comes of treating data of one shape as if it had another.
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+class Files:
+    def __init__(self, folder: Path, advice: str) -> None:
+        """`advice` ends the message of every error."""
+        self.folder, self.advice = folder, advice
+        # They stay open, so that a save can be read to its end while another job prunes it.
+        self._open: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._threads = torch.get_num_threads()
+        # Twice the cores, so that half can wait for the disk.
+        self._pool = ThreadPoolExecutor(2 * self._threads, "shoal-read")
+        self._checks: list[Future[None]] | None = None
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+    def damaged(self, name: str, problem: str) -> CheckpointError:
+        if not os.path.lexists(self.folder):
+            return CheckpointError(
+                f"{self.folder} was removed while it was being read, as happens when a running job "
+                "keeps only its latest saves. Try again, or have that job keep more."
+            )
+        return CheckpointError(f"{self.folder / name} {problem}. {self.advice}")
+
+    @contextmanager
+    def parsing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ShoalError:
+            raise
+        except _MALFORMED as error:
+            raise self.damaged(name, f"is malformed ({describe_error(error)[:200]})") from error
+
+    def size(self, name: str) -> int:
+        with self._descriptor(name) as descriptor:
+            return os.fstat(descriptor).st_size
+
+    def read_whole(self, name: str) -> bytes:
+        return self.read(name, 0, self.size(name))
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """For metadata."""
+        if size > MOST_METADATA_BYTES:
+            limit = describe_bytes(MOST_METADATA_BYTES)
+            raise self.damaged(name, f"has more than {limit} of metadata")
+        room = bytearray(size)
+        self.read_into(name, offset, memoryview(room))
+        return bytes(room)
+
+    def read_into(self, name: str, offset: int, room: memoryview) -> None:
+        with self._descriptor(name) as descriptor:
+            while room:
+                if not (count := os.preadv(descriptor, [room], offset)):
+                    raise self.damaged(name, "has been cut short")
+                room, offset = room[count:], offset + count
+
+    def share_out(self, function: Callable[[Sequence[T]], None], items: Sequence[T]) -> None:
+        """Gives each of the rank's threads a run of `items`."""
+        if self._threads == 1 or len(items) < 2:
+            return function(items)
+        step = -(-len(items) // self._threads)
+        runs = [
+            self._pool.submit(function, items[i : i + step]) for i in range(0, len(items), step)
+        ]
+        for error in [run.exception() for run in runs]:
+            if error:
+                raise error
+        return None
+
+    def check(self, function: Callable[[Sequence[T]], None], items: Sequence[T]) -> None:
+        """Like `share_out`, for a function that only reads. Within `checking` it does not wait."""
+        if self._checks is None:
+            return self.share_out(function, items)
+        for start in range(0, len(items), _CHECKED_IN_A_RUN):
+            self._checks.append(self._pool.submit(function, items[start:][:_CHECKED_IN_A_RUN]))
+        return None
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Keeps the disk busy from one tensor to the next. Its end raises the first failure."""
+        self._checks = []
+        try:
+            yield
+            for check in self._checks:
+                check.result()
+        finally:
+            self._checks = None
+
+    @contextmanager
+    def _descriptor(self, name: str) -> Iterator[int]:
+        try:
+            with self._lock:
+                descriptor = self._open[name] if name in self._open else self._open_file(name)
+                if is_kept := name in self._open or len(self._open) < _MOST_OPEN:
+                    self._open[name] = descriptor
+            try:
+                yield descriptor
+            finally:
+                if not is_kept:
+                    os.close(descriptor)
+        except FileNotFoundError:
+            raise self.damaged(name, "is missing") from None
+        except OSError as error:
+            raise self.damaged(name, f"cannot be read: {error.strerror}") from None
+
+    def _open_file(self, name: str) -> int:
+        if "/" in name or "\0" in name:
+            raise self.damaged("", f"refers to {name!r}, which is not one of its own files")
+        descriptor = os.open(self.folder / name, os.O_RDONLY | os.O_NONBLOCK)  # It may be a pipe.
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise self.damaged(name, "is not a regular file")
+        return descriptor
+
+
+def memory_of(flat: Tensor) -> memoryview:
+    """The bytes of a contiguous tensor on the CPU."""
+    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")

@@ -1,0 +1,178 @@
+"""The manifest of a save. `docs/checkpoint-format.md` specifies it.
+
+Each rank describes its own file in a *receipt*, and the manifest is the receipts, merged.
+"""
+
+import itertools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from shoal._utils.formatting import describe_bytes
+from shoal.checkpoint.format.files import MOST_METADATA_BYTES, Files
+from shoal.checkpoint.format.snapshot import SavedGroup, SavedOptimizer, SavedScheduler, Snapshot
+from shoal.checkpoint.format.stored import Piece, Stored, as_count, as_shape, whole_box
+from shoal.checkpoint.format.tensor_files import DIGITS, Blocks, Part, Written, checksum
+from shoal.checkpoint.format.values import decode, find_dtype, name_dtype
+from shoal.errors import CheckpointError
+from shoal.sharding.layout.slices import Box
+
+NAME = "manifest.json"
+VERSION = 2
+OPENING = b'{"format":"shoal","version":'
+
+_FIRST_LINE = re.compile(re.escape(OPENING) + rb'(\d{1,9}),(?:"checksum":"(\w{%d})",\n)?' % DIGITS)
+
+Json = dict[str, Any]
+
+
+def file_of(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def make_receipt(rank: int, parts: Sequence[Part], written: Written, state: Json) -> bytes:
+    tensors: Json = {}
+    for part in parts:
+        offset, checksums = written.places[part.name]
+        run = {"start": part.run.start, "count": len(part.run)}
+        piece: Json = {"file": rank, "offset": offset, **run, "checksums": checksums}
+        piece |= {"box": [part.box.offset, part.box.shape]} if part.box else {}
+        entry = {"dtype": name_dtype(part.dtype), "shape": part.shape, "pieces": []}
+        tensors.setdefault(part.key, entry)["pieces"] += [piece] * bool(part.run)
+    file = {"size": written.size, "header": [len(written.header), checksum(written.header)]}
+    return _dump({"file": file, "tensors": tensors, "state": state})
+
+
+def merge(receipts: Sequence[bytes]) -> bytes:
+    """The receipts come in the order of the ranks. Rank 0's has all that they share."""
+    parsed = [json.loads(receipt) for receipt in receipts]
+    contents = parsed[0]["state"] | {"files": [receipt["file"] for receipt in parsed]}
+    contents["generators"] = [receipt["state"]["generators"] for receipt in parsed]
+    tensors = contents["tensors"] = parsed[0]["tensors"]
+    for receipt in parsed[1:]:
+        contents["optimizer_state"] |= receipt["state"]["optimizer_state"]
+        for key, theirs in receipt["tensors"].items():
+            ours = tensors.setdefault(key, theirs | {"pieces": []})
+            assert (ours["dtype"], ours["shape"]) == (theirs["dtype"], theirs["shape"])
+            ours["pieces"] += theirs["pieces"]
+    rest = _dump(contents)[1:] + b"\n"
+    text = OPENING + f'{VERSION},"checksum":"{checksum(rest)}",\n'.encode() + rest
+    if len(text) > MOST_METADATA_BYTES:
+        raise CheckpointError(
+            f"The manifest would take {describe_bytes(len(text))}, and the limit is "
+            f"{describe_bytes(MOST_METADATA_BYTES)}. Put the large parts of extra in tensors."
+        )
+    return text
+
+
+def read(files: Files) -> Snapshot:
+    text = files.read_whole(NAME)
+    first = _FIRST_LINE.match(text)
+    if first and int(first[1]) > VERSION:
+        raise files.damaged(
+            NAME,
+            f"has format version {int(first[1])}, and this Shoal reads up to {VERSION}, so it "
+            "needs a newer Shoal",
+        )
+    is_sealed = first and first[2] == checksum(memoryview(text)[first.end() :]).encode()
+    if not first or not is_sealed or int(first[1]) < 1:
+        raise files.damaged(NAME, "has been altered or cut short: it does not match its checksum")
+    with files.parsing(NAME):
+        return _read_snapshot(files, json.loads(text))
+
+
+def _read_snapshot(files: Files, contents: Json) -> Snapshot:
+    sizes = [as_count(file["size"]) for file in contents["files"]]
+    extents: dict[int, list[range]] = defaultdict(list)
+    tensors = {
+        key: _read_tensor(files, key, entry, extents) for key, entry in contents["tensors"].items()
+    }
+    # No byte serves two tensors, so together they are no larger than the files.
+    for rank, used in extents.items():
+        used.sort(key=lambda extent: extent.start)
+        overlap = any(one.stop > other.start for one, other in itertools.pairwise(used))
+        if overlap or used[-1].stop > sizes[rank]:
+            raise ValueError(f"pieces overlap in {file_of(rank)}, or lie beyond its end")
+
+    def value(encoded: Any) -> Any:
+        return decode(encoded, tensors)
+
+    def by_name(field: str) -> Json:
+        return {name: value(encoded) for name, encoded in contents[field].items()}
+
+    def group(entry: Json) -> SavedGroup:
+        initial = value(entry.get("initial"))
+        return SavedGroup(value(entry["settings"]), entry["parameters"], initial=initial)
+
+    if contents["version"] == 1:
+        contents = {
+            "outside": {},
+            "other_buffers": {},
+            "schedule_steps": contents["step"],
+        } | contents
+
+    optimizers = [
+        SavedOptimizer(
+            str(entry["kind"]),
+            list(map(group, entry["groups"])),
+            {**value(entry["shared"])},
+            {**value(entry.get("own", {}))},
+        )
+        for entry in contents["optimizers"]
+    ]
+    return Snapshot(
+        files=files,
+        origin=f"Shoal (format {contents['version']}), {len(sizes)}-rank job, {contents['time']}",
+        step=as_count(contents["step"]),
+        model=by_name("model"),
+        outside=by_name("outside"),
+        buffers=list(contents["buffers"]),
+        other_buffers=by_name("other_buffers"),
+        left_out=list(map(str, contents["left_out"])),
+        masters={name: find_dtype(dtype) for name, dtype in contents["masters"].items()},
+        optimizers=optimizers,
+        optimizer_state=by_name("optimizer_state"),
+        schedulers=[
+            SavedScheduler(str(s["kind"]), value(s["state"]), value(s.get("initial")))
+            for s in contents["schedulers"]
+        ],
+        schedule_steps=as_count(contents["schedule_steps"]),
+        loss_scale=contents["loss_scale"],
+        position=contents["position"],
+        generators=value(contents["generators"]),
+        conditions=dict(contents["conditions"]),
+        hugging_face=dict(contents["hugging_face"]),
+        extra=value(contents["extra"]),
+        check_files=partial(_check_files, files, contents["files"]),
+    )
+
+
+def _read_tensor(files: Files, key: str, entry: Json, extents: dict[int, list[range]]) -> Stored:
+    dtype, shape, pieces = find_dtype(entry["dtype"]), as_shape(entry["shape"]), []
+    for piece in entry["pieces"]:
+        rank, offset, start, count = (
+            as_count(piece[field]) for field in ("file", "offset", "start", "count")
+        )
+        extents[rank].append(extent := range(offset, offset + count * dtype.itemsize))
+        array = Blocks(files, file_of(rank), key, extent, dtype.itemsize, piece["checksums"])
+        box = Box(*map(as_shape, piece["box"])) if "box" in piece else whole_box(shape)
+        pieces.append(Piece(box, range(start, start + count), array))
+    return Stored(dtype, shape, pieces)
+
+
+def _check_files(files: Files, entries: Sequence[Json], rank: int, ranks: int) -> None:
+    for number in range(rank, len(entries), ranks):
+        name, entry = file_of(number), entries[number]
+        if (size := files.size(name)) != entry["size"]:
+            what = "been cut short" if size < entry["size"] else "grown"
+            raise files.damaged(name, f"has {what}: it has {size:,} bytes, not {entry['size']:,}")
+        length, expected = entry["header"]
+        if checksum(files.read(name, 0, as_count(length))) != expected:
+            raise files.damaged(name, "has been altered: its header does not match its checksum")
+
+
+def _dump(value: Json) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()

@@ -1,0 +1,72 @@
+"""Between the full tensors of a checkpoint and the slices that the ranks of a split model have."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shoal.checkpoint.format.stored import WINDOW, Piece, Stored, allocate, count_before, whole_box
+from shoal.sharding.layout.slices import Box, Slicing
+
+Chunks = Callable[[], Iterable[Tensor]]
+
+
+def as_boxes(slicing: Slicing, run: range, chunks: Chunks) -> Iterator[tuple[Box, range, Chunks]]:
+    """A run of the local tensor, as a run of each box of the full one."""
+    for outer, inner in slicing.boxes():
+        if own := range(*(count_before(at, inner, slicing.shape) for at in (run.start, run.stop))):
+            yield outer, own, partial(_select, chunks, run.start, inner, slicing.shape)
+
+
+def _select(chunks: Chunks, start: int, box: Box, shape: tuple[int, ...]) -> Iterator[Tensor]:
+    for chunk in (each for whole in chunks() for each in whole.split(WINDOW)):
+        if box.shape != shape:
+            places = torch.arange(start, start + len(chunk), device=chunk.device)
+            inside = torch.ones_like(places, dtype=torch.bool)
+            for axis in (axis for axis in range(len(shape)) if box.shape[axis] != shape[axis]):
+                along = places // math.prod(shape[axis + 1 :]) % shape[axis] - box.offset[axis]
+                inside &= (along >= 0) & (along < box.shape[axis])
+        start += len(chunk)
+        yield chunk if box.shape == shape else chunk[inside]
+
+
+def local_part(stored: Stored, slicing: Slicing) -> Stored:
+    """What has another shape than the full tensor, such as a count, is returned as it is."""
+    if stored.shape != slicing.full_shape or slicing.shape == slicing.full_shape:
+        return stored
+    piece = Piece(whole_box(slicing.shape), range(math.prod(slicing.shape)), _Rows(stored, slicing))
+    return Stored(stored.dtype, slicing.shape, [piece])
+
+
+class _Rows:
+    """Reads the full tensor's rows that the slice crosses, a few at a time."""
+
+    def __init__(self, stored: Stored, slicing: Slicing) -> None:
+        self._stored, self._slicing = stored, slicing
+        self._full, self._local = math.prod(stored.shape[1:]), math.prod(slicing.shape[1:])
+
+    def verify(self, span: range) -> None:
+        for _, full in self._windows(span):
+            self._stored.verify(full)
+
+    def read(self, start: int, out: Tensor) -> None:
+        for first, full in self._windows(range(start, start + len(out))):
+            self._stored.read_into(full, rows := allocate(len(full), out.dtype))
+            values = self._slicing.take(rows.view(-1, *self._stored.shape[1:]), 1).reshape(-1)
+            wanted = values[max(start - first, 0) : start + len(out) - first]
+            out[max(first - start, 0) :][: len(wanted)] = wanted
+
+    def _windows(self, span: range) -> Iterator[tuple[int, range]]:
+        """Where each begins in the local tensor, and its span of the full one."""
+        first, last = span.start // self._local, -(-span.stop // self._local)
+        step, at = max(WINDOW // self._full, 1), 0
+        for run in self._slicing.runs[0]:
+            for row in range(max(first - at, 0), stop := min(last - at, len(run)), step):
+                rows = run[row : min(row + step, stop)]
+                yield (
+                    (at + row) * self._local,
+                    range(rows.start * self._full, rows.stop * self._full),
+                )
+            at += len(run)

@@ -1,0 +1,1 @@
+"""Matches a snapshot to an engine, and copies it into the shards."""

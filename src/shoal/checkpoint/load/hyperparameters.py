@@ -1,0 +1,108 @@
+"""Lets a hyperparameter that the script has changed since a save take effect.
+
+A run changes its own too, as a scheduler does. So a save has the values with which its script made
+the engine, and a load compares those with the ones of the script that loads it.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
+
+from shoal.checkpoint.engine_state import Run
+from shoal.checkpoint.format.snapshot import SavedGroup, State
+from shoal.checkpoint.format.values import read_all
+from shoal.optim.rule import Group
+
+_RATES = ("lr", "initial_lr")
+
+
+def follow_script(
+    run: Run,
+    groups: Sequence[tuple[Group, State, SavedGroup]],
+    schedulers: Sequence[tuple[Any, State | None]],
+    steps: int,
+) -> list[str]:
+    """Edits the settings that each group is to get, and says how.
+
+    The schedulers, which come with their first states in the saved run, have their saved state by
+    now. `steps` is how often they had been advanced.
+    """
+    notes, rescheduled = [], False
+    for scheduler, saved in schedulers:
+        initial = run.initial.of(scheduler)
+        if changed := _find_changes(read_all(saved or {}), initial):
+            rescheduled = True
+            names = [name for name in changed if "lr" not in name.removesuffix("s").split("_")]
+            notes += [_describe(f"{type(scheduler).__name__}'s {n}", *changed[n]) for n in names]
+        elif saved is not None and _has_other_function(scheduler):
+            rescheduled = True
+            notes.append(_describe("its schedule", "one function", "another"))
+    for group, settings, source in groups:
+        known = {"initial_lr": settings["initial_lr"]} if "initial_lr" in settings else {}
+        saved, initial = read_all(source.initial or known), run.initial.of(group)
+        for name, (old, new) in (changed := _find_changes(saved, initial)).items():
+            notes += [_describe(name, old, new)] * (name != "initial_lr" or "lr" not in changed)
+            settings[name] = settings[name] * (new / old) if name == "lr" and old else new
+            if name == "lr" and _are_same(old, read_all(source.settings)["lr"]):
+                settings[name] = copy.deepcopy(new)  # With no rounding.
+        rescheduled |= bool(schedulers) and not changed.keys().isdisjoint(_RATES)
+        if source.initial is None and not known:
+            notes += [
+                f"{name} is {new} in the script, and stays at the checkpoint's {old}, as that does "
+                "not say whether its run had changed it. To change it, set it after load()."
+                for name, (old, new) in _find_changes(settings, initial).items()
+            ]
+    if rescheduled:
+        _reschedule(run, groups, steps)
+    return list(dict.fromkeys(notes))
+
+
+def _has_other_function(scheduler: Any) -> bool:
+    """A function is not saved, but the rates that it gave last are."""
+    if type(scheduler) is not LambdaLR:
+        return False
+    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+    rates = [base * function(scheduler.last_epoch) for base, function in pairs]
+    return not _are_same(rates, scheduler.get_last_lr())
+
+
+def _reschedule(run: Run, groups: Sequence[tuple[Group, State, SavedGroup]], steps: int) -> None:
+    """Takes the script's own schedules as far as the saved ones had come."""
+    before = [(group, dict(group)) for group in run.optimizers.groups]
+    try:
+        for group, settings, _ in groups:
+            rates = {name: value for name, value in run.initial.of(group).items() if name in _RATES}
+            group.update(copy.deepcopy(settings | rates))
+        for scheduler in run.optimizers.schedulers:
+            scheduler.load_state_dict(copy.deepcopy(run.initial.of(scheduler)))
+        for _ in range(steps):
+            run.optimizers.advance_schedules({})
+        for group, settings, _ in groups:
+            settings.update({name: group[name] for name in settings})
+    finally:  # The groups change only once all ranks know that the load will succeed.
+        for group, was in before:
+            group.update(was)
+
+
+def _describe(name: str, old: Any, new: Any) -> str:
+    return f"The script has changed {name} from {old} to {new} since the save. That takes effect."
+
+
+def _find_changes(saved: State, own: State) -> dict[str, tuple[Any, Any]]:
+    common = (name for name in own if name in saved)
+    return {n: (saved[n], own[n]) for n in common if not _are_same(saved[n], own[n])}
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    first, second = (
+        x.tolist() if isinstance(x, Tensor | np.ndarray) else x for x in (first, second)
+    )
+    if type(first) is dict and type(second) is dict:
+        return not _find_changes(first, second)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_are_same, first, second))
+    return bool(first == second or (first != first and second != second))

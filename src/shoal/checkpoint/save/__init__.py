@@ -1,0 +1,1 @@
+"""Writes an engine's state, from all ranks."""

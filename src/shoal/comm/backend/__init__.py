@@ -1,0 +1,1 @@
+"""The "shoal" backend of torch.distributed: a `ProcessGroup` over the native core."""

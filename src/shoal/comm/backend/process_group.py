@@ -1,0 +1,307 @@
+"""The process group that torch.distributed talks to. Each method restates its call for `Endpoint`.
+
+It subclasses `ProcessGroup`, not `Backend`, which before torch 2.14 only C++ can. A method that is
+missing here would run on the Gloo backend that torch needs us to register, so the tests check that
+no public call does.
+"""
+
+# Each method stands for several of torch's overloads.
+# mypy: disable-error-code=override
+
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from shoal._native import Kind
+from shoal.comm.backend.endpoint import Endpoint
+from shoal.comm.backend.work import Batch
+from shoal.errors import ConfigError, ShoalError
+
+NAME = "shoal"
+DEFAULT_TIMEOUT = timedelta(minutes=10)
+
+Tensors = list[Tensor]
+_EVENLY = ()
+_ALL_REDUCE, _AllreduceOptions = Kind.ALL_REDUCE, c10d.AllreduceOptions
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _create(facts: Any, nccl_options: Any) -> "Group":
+    # Only the caller's variables show what else was asked for, and whether a timeout was chosen.
+    request = sys._getframe(1).f_locals
+    for device, name in getattr(request.get("backend_config"), "device_backend_map", {}).items():
+        if name != NAME and (device, name) != ("cuda", "nccl"):
+            raise ConfigError(
+                f"A {NAME} group serves every device, so it cannot leave {device} to {name}. Ask "
+                f'for "{NAME}" alone, which passes CUDA tensors to NCCL.'
+            )
+    chosen = request.get("timeout") is not dist.default_pg_timeout
+    timeout = facts.timeout if chosen else DEFAULT_TIMEOUT
+    return Group(facts, timeout, nccl_options)
+
+
+class Group(dist.ProcessGroup):
+    def __init__(self, facts: Any, timeout: timedelta, nccl_options: Any) -> None:
+        rank, size = facts.group_rank, facts.group_size
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+        if nccl_options is not None and not has_nccl:
+            raise ConfigError("pg_options are passed on to NCCL, which is not available here.")
+        self._store: dist.Store = facts.store
+        self.before_shutdown: Callable[[], None] = lambda: None
+        self.endpoint = Endpoint(facts.store, rank, size, timeout.total_seconds())
+        self._launch = self.endpoint.shortcut.launch
+
+        # Tensors that are not ours go to a plain group over the same backends.
+        self._plain = dist.ProcessGroup(facts.store, rank, size)
+        self._add_backend("cpu", self.BackendType.GLOO, self.endpoint.gloo)
+        self._set_default_backend(self.BackendType.GLOO)
+        self._plain._set_default_backend(self.BackendType.GLOO)
+        if has_nccl:
+            options = nccl_options or dist.ProcessGroupNCCL.Options()
+            options._timeout, options.group_name = timeout, facts.group_id
+            options.global_ranks_in_group = facts.global_ranks_in_group
+            store = dist.PrefixStore("nccl", self.endpoint.store)
+            nccl = dist.ProcessGroupNCCL(store, rank, size, options)
+            self._add_backend("cuda", self.BackendType.NCCL, nccl)
+            self.endpoint.nccl = True
+        self.endpoint.owner = self  # If only C++ held the group, its Python half would die.
+
+    def _add_backend(self, device: str, kind: Any, backend: Any) -> None:
+        for group in (self, self._plain):
+            group._register_backend(torch.device(device), kind, backend)
+
+    def _torch(self, *names: str) -> Any:
+        """The plain group's method, by the first of its names that this torch has."""
+        return next(getattr(self._plain, name) for name in names if hasattr(self._plain, name))
+
+    # Reductions
+
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
+        # The call whose latency matters most, so its usual form skips the helpers.
+        if type(opts) is not _AllreduceOptions or type(tensors) is not list or len(tensors) != 1:
+            given = opts if op is None else op
+            opts, tensors = (
+                _options(_AllreduceOptions, ("op",), (given, timeout), {}),
+                _one(tensors),
+            )
+        work = self._launch(_ALL_REDUCE, tensors, tensors, opts)
+        return work or self._plain.allreduce(tensors, opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
+        opts, tensors = opts or c10d.AllreduceCoalescedOptions(), list(tensors)
+        work = self._launch(_ALL_REDUCE, tensors, tensors, opts)
+        return work or self._plain.allreduce_coalesced(tensors, opts)
+
+    def reduce(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        opts = _options(c10d.ReduceOptions, ("root", "op"), args, kwargs)
+        tensors = _one(tensors)
+        work = self._launch(Kind.REDUCE, tensors, tensors, opts)
+        return work or self._plain.reduce(tensors, opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        opts = _options(c10d.ReduceScatterOptions, ("op",), args, kwargs)
+        outputs, inputs = _one(outputs), _by_rank(inputs)
+        work = self._launch(Kind.REDUCE_SCATTER, inputs, outputs, opts)
+        return work or self._plain.reduce_scatter(outputs, [inputs], opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        opts = opts or c10d.ReduceScatterOptions()
+        return self._launch(Kind.REDUCE_SCATTER, [input], [output], opts, _EVENLY) or self._torch(
+            "reduce_scatter_single", "_reduce_scatter_base"
+        )(output, input, opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Any:
+        opts = opts or c10d.ReduceScatterOptions()
+        names = "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
+        return self._launch(
+            Kind.REDUCE_SCATTER, list(inputs), list(outputs), opts, _EVENLY
+        ) or self._torch(*names)(outputs, inputs, opts)
+
+    # Copies
+
+    def broadcast(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        opts = _options(c10d.BroadcastOptions, ("root",), args, kwargs)
+        tensors = _one(tensors)
+        work = self._launch(Kind.BROADCAST, tensors, tensors, opts)
+        return work or self._plain.broadcast(tensors, opts)
+
+    def allgather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        opts = _options(c10d.AllgatherOptions, (), args, kwargs)
+        outputs, inputs = _by_rank(outputs), _one(inputs)
+        work = self._launch(Kind.ALL_GATHER, inputs, outputs, opts)
+        return work or self._plain.allgather([outputs], inputs, opts)
+
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
+        opts = opts or c10d.AllgatherOptions()
+        flat = [tensor for of_one_rank in outputs for tensor in of_one_rank]
+        work = self._launch(Kind.ALL_GATHER, list(inputs), flat, opts)
+        return work or self._plain.allgather_coalesced(outputs, inputs, opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        opts = opts or c10d.AllgatherOptions()
+        work = self._launch(Kind.ALL_GATHER, [input], [output], opts, None, _EVENLY)
+        return work or self._torch("all_gather_single", "_allgather_base")(output, input, opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Any:
+        opts = opts or c10d.AllgatherOptions()
+        names = "all_gather_single_coalesced", "allgather_into_tensor_coalesced"
+        work = self._launch(Kind.ALL_GATHER, list(inputs), list(outputs), opts, None, _EVENLY)
+        return work or self._torch(*names)(outputs, inputs, opts)
+
+    def gather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        opts = _options(c10d.GatherOptions, ("root",), args, kwargs)
+        outputs, inputs = _by_rank(outputs), _one(inputs)
+        work = self._launch(Kind.GATHER, inputs, outputs, opts)
+        return work or self._plain.gather([outputs] if outputs else [], inputs, opts)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        opts = opts or c10d.GatherOptions()
+        outputs = [output] if opts.rootRank == self.rank() else []
+        work = self._launch(Kind.GATHER, [input], outputs, opts, None, _EVENLY)
+        return work or self._torch("gather_single")(output, input, opts)
+
+    def scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        opts = _options(c10d.ScatterOptions, ("root",), args, kwargs)
+        outputs, inputs = _one(outputs), _by_rank(inputs)
+        work = self._launch(Kind.SCATTER, inputs, outputs, opts)
+        return work or self._plain.scatter(outputs, [inputs] if inputs else [], opts)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any) -> Any:
+        opts = _options(c10d.AllToAllOptions, (), args, kwargs)
+        work = self._launch(Kind.ALL_TO_ALL, list(inputs), list(outputs), opts)
+        return work or self._plain.alltoall(outputs, inputs, opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        opts = _options(c10d.AllToAllOptions, (), args, kwargs)
+        cuts = [list(map(int, sizes)) for sizes in (input_split_sizes, output_split_sizes)]
+        work = self._launch(Kind.ALL_TO_ALL, [input], [output], opts, cuts[0], cuts[1])
+        names = "all_to_all_single", "alltoall_base"
+        return work or self._torch(*names)(output, input, cuts[1], cuts[0], opts)
+
+    # Messages and barriers
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Any:
+        work = self.endpoint.launch(Kind.SEND, _one(tensors), [], None, peer=dstRank, tag=tag)
+        return work or self._plain.send(tensors, dstRank, tag)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Any:
+        work = self.endpoint.launch(Kind.RECV, [], _one(tensors), None, peer=srcRank, tag=tag)
+        return work or self._plain.recv(tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
+        work = self.endpoint.launch(Kind.RECV, [], _one(tensors), None, tag=tag)
+        return work or self._plain.recv_anysource(tensors, tag)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> Any:
+        opts = _options(c10d.BarrierOptions, (), args, kwargs)
+        if self.endpoint.nccl and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()  # NCCL's barrier also waits for the GPU.
+        return self._launch(Kind.BARRIER, [], [], opts)
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every barrier is monitored, and names all the ranks that are missing."""
+        self.barrier(timeout).wait()
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        if device.type == "cuda" and self.endpoint.nccl:
+            self._plain._start_coalescing(device)
+        else:
+            self.endpoint.collect_in([])
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        works = self.endpoint.collect_in(None)
+        if works is None:
+            return self._plain._end_coalescing(device)
+        return Batch(works, self.endpoint.futures)
+
+    # The group itself
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.endpoint.maker.timeout = timeout.total_seconds()
+        self._plain.set_timeout(timeout)
+
+    def abort(self) -> None:
+        self.endpoint.abort(ShoalError("its process group was aborted"))
+        self.endpoint.leave()
+        self._plain.abort()
+
+    def shutdown(self) -> None:
+        self.before_shutdown()
+        self.endpoint.leave()
+        self._plain.shutdown()
+
+    # The names that other versions of torch use.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
+    recvAnysource = recv_anysource
+    start_coalescing = _start_coalescing
+    end_coalescing = _end_coalescing
+
+
+def _options(
+    kind: type, fields: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Torch's methods take an options object, or else some of its `fields` and a timeout."""
+    if args and type(args[0]) is kind:
+        return args[0]
+    if "opts" in kwargs:
+        return kwargs["opts"]
+    names = (*fields, "timeout")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if len(args) > len(names) or not given.keys() <= set(names):
+        raise TypeError(f"This call takes a {kind.__name__}, or else {', '.join(names)}.")
+    options = kind()
+    for name, value in given.items():
+        if value is not None:
+            setattr(options, {"op": "reduceOp", "root": "rootRank"}.get(name, name), value)
+    return options
+
+
+def _one(tensors: Tensor | Sequence[Tensor]) -> Tensors:
+    if type(tensors) is not list:
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if len(tensors) != 1:
+        raise ShoalError(
+            f"This call takes one tensor per rank, and got {len(tensors)}. For several at once, "
+            "use a coalesced call."
+        )
+    return tensors
+
+
+def _by_rank(tensors: Sequence[Any]) -> Tensors:
+    """Torch wraps a list with a tensor for each rank in another list, except in short forms."""
+    nested = len(tensors) == 1 and not isinstance(tensors[0], Tensor)
+    return list(tensors[0] if nested else tensors)

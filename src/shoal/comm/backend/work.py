@@ -1,0 +1,211 @@
+"""The handles that calls return, and the futures behind them."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import profiler
+from torch.futures import Future
+
+from shoal import _native
+from shoal._utils.phases import phase
+from shoal.comm.transport import MESSAGES, Transport
+from shoal.errors import ShoalError
+
+
+class Handle(dist.Work):
+    """Torch's interface, in terms of `wait`, `is_completed` and `result`."""
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except ShoalError as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+
+class Work(Handle):
+    """A call that has been started."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        futures: "Futures",
+        call: _native.Call,
+        results: list[Tensor],
+        afterwards: Callable[[], None] | None,
+    ) -> None:
+        super().__init__()
+        self._transport, self._futures, self.call = transport, futures, call
+        self._results, self._afterwards = results, afterwards
+        self._lock = threading.Lock()
+        self._future: Future[list[Tensor]] | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        limit = timeout.total_seconds() if timeout else math.inf
+        try:
+            if profiler._is_profiler_enabled:
+                with profiler.record_function("shoal:wait"):
+                    finished = self._finish(limit)
+            else:
+                finished = self._finish(limit)
+        except _native.Broken:
+            raise self._transport.failure() from None
+        if not finished:
+            raise ShoalError(
+                f"wait() timed out after {limit:g} s for {self.call.describe()}. The call goes on: "
+                "wait again with no timeout, and any rank that stays away is named."
+            )
+        return True
+
+    def is_completed(self) -> bool:
+        try:
+            return self._finish(0)
+        except _native.Broken:
+            return True
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._results
+
+    def source_rank(self) -> int:
+        self.wait()
+        return self.call.source
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future is None:
+            self._future = self._futures.of(self, self.call.kind not in MESSAGES)
+        return self._future
+
+    def _finish(self, limit: float) -> bool:
+        with phase("communication"):
+            if not self._transport.wait(self.call, limit):
+                return False
+        with self._lock:
+            if self._afterwards:
+                self._afterwards()
+                self._afterwards = None
+        return True
+
+
+class Batch(Handle):
+    """The calls of one coalescing block."""
+
+    def __init__(self, works: list[dist.Work], futures: "Futures") -> None:
+        super().__init__()
+        self._works, self._futures = works, futures
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout or timedelta(0)) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return [tensor for work in self._works for tensor in work.result()]
+
+    def get_future(self) -> Future[list[Tensor]]:
+        return self._futures.of(self, in_order=False)
+
+
+class Finished(Handle):
+    """What every blocking call returns. Making a handle for each would cost as much as the call."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> NoReturn:
+        raise ShoalError("A call made with asyncOp=False keeps no result. Read its tensors.")
+
+    get_future = result
+
+
+class Futures:
+    """Completes futures, which needs the GIL and so a Python thread.
+
+    Collectives finish in order, so one thread at a time waits for them. It hands that duty on
+    before it runs a future's callbacks, as they may make collectives of their own.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[Handle, Future[Any]]] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._spawning = threading.Lock()
+
+    def of(self, work: Handle, in_order: bool) -> Future[list[Tensor]]:
+        finished: Future[Any] = Future()
+        # C++ would take an exception that is set on a future for its value, but not one that a
+        # callback raises.
+        future = finished.then(lambda _: work.result())
+        if work.is_completed():
+            finished.set_result(None)
+        elif in_order:
+            with self._lock:
+                self._waiting.append((work, finished))
+                if len(self._waiting) == 1:
+                    self._spawn(self._complete_first)
+        else:
+            self._spawn(lambda: _complete(work, finished, lambda: None))
+        return future
+
+    def join(self) -> None:
+        while True:
+            with self._spawning:
+                others = self._threads - {threading.current_thread()}
+            if not others:
+                return
+            others.pop().join()
+
+    def _complete_first(self) -> None:
+        def hand_on() -> None:
+            with self._lock:
+                self._waiting.popleft()
+                if self._waiting:
+                    self._spawn(self._complete_first)
+
+        _complete(*self._waiting[0], hand_on)
+
+    def _spawn(self, job: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                job()
+            finally:
+                self._threads.discard(thread)
+
+        thread = threading.Thread(target=run, name="shoal-future", daemon=True)
+        with self._spawning:
+            self._threads.add(thread)
+            thread.start()
+
+
+def _complete(work: Handle, finished: Future[Any], before_callbacks: Callable[[], None]) -> None:
+    with suppress(Exception):  # The future's first callback meets it again.
+        work.wait()
+    before_callbacks()
+    finished.set_result(None)
+
+
+FINISHED = Finished()

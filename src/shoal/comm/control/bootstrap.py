@@ -1,0 +1,152 @@
+"""Joins the job that this process is a rank of, however it was started."""
+
+import atexit
+import os
+import platform
+import warnings
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+import shoal
+from shoal import _native
+from shoal._utils.formatting import describe_by_rank
+from shoal.comm import exit_hooks, stores
+from shoal.comm.backend import process_group
+from shoal.comm.control.group import HostTeam, Team
+from shoal.comm.control.network_group import NetworkTeam
+from shoal.comm.hosts import find_host, fresh_keys
+from shoal.errors import ConfigError, RankFailure
+from shoal.system.interfaces import interface_towards, keep_to_loopback
+from shoal.system.schedulers import Task, find_task
+
+# A team lasts as long as torch's default process group.
+_joined: tuple[weakref.ref[dist.ProcessGroup], Team] | None = None
+
+
+def join(timeout: float) -> Team:
+    """This process's team. Starts torch's default process group too, if the user has not."""
+    global _joined
+    if not dist.is_initialized():
+        team = _start_process_group(timeout)
+    elif _joined and _joined[0]() is _world() and not _is_broken_and_alone(_joined[1]):
+        return _joined[1]
+    else:
+        rank, size = dist.get_rank(), dist.get_world_size()
+        store = fresh_keys(_world().get_group_store(), "teams", rank, size)
+        team = _form_team(store, rank, size, timeout)
+    if _joined:
+        exit_hooks.forget(_joined[1])
+    exit_hooks.watch(team)
+    _joined = (weakref.ref(_world()), team)
+    return team
+
+
+def form_subteam(team: Team, members: list[int], timeout: float) -> Team:
+    """A team of some of the ranks, this one among them. They all call it."""
+    if tuple(members) not in team.subteams:
+        rank, size = members.index(team.rank), len(members)
+        store = fresh_keys(_world().get_group_store(), f"team from {members[:2]}", rank, size)
+        team.subteams[tuple(members)] = subteam = _form_team(
+            store, rank, size, timeout, is_part=True
+        )
+        exit_hooks.watch(subteam)
+    return team.subteams[tuple(members)]
+
+
+def check_peers(module: torch.nn.Module, inputs: object) -> None:
+    """A forward hook, so that a rank deep in a long forward pass hears of a failure at once."""
+    # Without gradients the model stays usable: a survivor may want to evaluate it.
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and _joined:
+        _joined[1].check()
+
+
+def _is_broken_and_alone(team: Team) -> bool:
+    """As after Ctrl-C in a notebook. With no other rank to agree with, it can just start over."""
+    try:
+        team.check()
+    except RankFailure:
+        return team.size == 1
+    return False
+
+
+def _form_team(
+    store: dist.Store, rank: int, size: int, timeout: float, is_part: bool = False
+) -> Team:
+    host = find_host(store, rank, size, timeout, "Engine()")
+    first = os.environ.get("SHOAL_MASTER_ADDR", os.environ.get("MASTER_ADDR"))
+    if len(host.hosts) > 1 and first and (interface := interface_towards(first)):
+        # Gloo would go by the host's name, which often resolves to loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    team = HostTeam(host) if len(host.hosts) == 1 else NetworkTeam(host, store, timeout)
+    try:
+        versions = team.meet("Engine()", "", _describe_versions().encode(), timeout)
+    except _native.Broken:
+        raise team.failure("Engine()") from None
+    if rank == 0 and len(set(versions)) > 1 and not is_part:
+        warnings.warn(
+            f"The ranks run different versions:\n{describe_by_rank(map(bytes.decode, versions))}\n"
+            "Results may differ between them, or the job may hang. Run `shoal doctor` under the "
+            "same launcher to see all that differs.",
+            stacklevel=4,
+        )
+    return team
+
+
+def _describe_versions() -> str:
+    versions = {
+        "Shoal": shoal.__version__,
+        "torch": torch.__version__,
+        "Python": platform.python_version(),
+    }
+    if torch.version.cuda and dist.is_nccl_available():
+        versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _world() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def _start_process_group(timeout: float) -> Team:
+    limit = timedelta(seconds=timeout)
+    store: dist.Store
+    if "WORLD_SIZE" not in os.environ and (task := find_task()):
+        _speak_for(task)
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        store, rank, size = dist.HashStore(), 0, 1
+    else:
+        try:
+            store, rank, size = stores.rendezvous(timeout)
+        except ValueError as error:
+            raise ConfigError(
+                f"WORLD_SIZE is set, but this rank cannot join a job: {error}. Start the script "
+                "with `shoal run` or `torchrun`, or unset WORLD_SIZE to train on one rank."
+            ) from None
+    store = fresh_keys(store, "teams", rank, size)
+    team = _form_team(store, rank, size, timeout)
+    if isinstance(team, HostTeam):  # Nothing need listen beyond this host.
+        os.environ.update(keep_to_loopback())
+    store = dist.PrefixStore("group", store)
+    dist.init_process_group(
+        process_group.NAME, store=store, rank=rank, world_size=size, timeout=limit
+    )
+    atexit.register(_end_process_group, weakref.ref(_world()), os.getpid())
+    return team
+
+
+def _speak_for(task: Task) -> None:
+    """Sets what torchrun would have."""
+    address, port = task.meeting_point()
+    os.environ.update(RANK=str(task.rank), WORLD_SIZE=str(task.size))
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+    if task.local_rank is not None:
+        os.environ.setdefault("LOCAL_RANK", str(task.local_rank))
+
+
+def _end_process_group(group: weakref.ref[dist.ProcessGroup], pid: int) -> None:
+    if os.getpid() == pid and dist.is_initialized() and group() is _world():
+        dist.destroy_process_group()

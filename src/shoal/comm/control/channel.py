@@ -1,0 +1,154 @@
+"""One engine's use of the team: calls that all ranks make, and errors that all ranks raise."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn
+
+from shoal import _native, errors
+from shoal._utils.formatting import describe_by_rank, describe_ranks
+from shoal.comm.control.group import Team
+from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error, unpack_error
+from shoal.system.limits import check_segment_size
+
+_OUR_FILES = (os.path.dirname(errors.__file__) + os.sep, contextlib.__file__)
+
+
+class Channel:
+    def __init__(self, team: Team, timeout: float) -> None:
+        self.team, self.timeout = team, float(timeout)
+        self.rank, self.size = team.rank, team.size
+        self.inner: Channel | None = None  # That of the team, if the model is split.
+        self._owner = ""
+        self._call = self._site = ""
+        self._raised_by_all: BaseException | None = None
+
+    @property
+    def doing(self) -> str:
+        """The call that all ranks are in, and its place in the user's code."""
+        return f"{self._call} at {self._site}"
+
+    def claim_number(self) -> None:
+        """Tells this engine's calls from those of the engines before it. All ranks call it."""
+        self.team.engines_made += 1
+        if self.team.engines_made > 1:
+            self._owner = f" of engine {self.team.engines_made}"
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        """Wraps a call that all ranks make. If this rank alone fails in it, the others are told."""
+        if not self.team.in_call.acquire(blocking=False):
+            raise ShoalError(
+                f"{name} was called while this rank was in another call to an engine. Make the "
+                "calls that all ranks share from one thread, and not from hooks."
+            )
+        try:
+            self._call, self._site = name + self._owner, _find_user_code()
+            for channel in filter(None, (self.inner, self)):
+                channel._call, channel._site = self._call, self._site
+                if channel.team.on_arrival:
+                    channel.team.on_arrival(self.doing, self.timeout)
+                if channel.team.on_arrival or self.inner:
+                    # Ranks in different calls must find out before any collective.
+                    channel.barrier()
+            yield
+        except _native.Broken:
+            raise self._find_failure() from None
+        except BaseException as error:
+            if self.inner and isinstance(error, RankFailure) and error is not self._raised_by_all:
+                self.team.check()  # A partner may have left only because it heard of a failure.
+            if error is not self._raised_by_all and not isinstance(error, MismatchError):
+                self.team.abort(error)
+            raise
+        finally:
+            self._raised_by_all = None
+            self.team.in_call.release()
+
+    def adopt(self, inner: "Channel") -> None:
+        if inner is not self:
+            self.inner, inner._call, inner._site = inner, self._call, self._site
+
+    def _find_failure(self) -> RankFailure:
+        with contextlib.suppress(RankFailure):
+            if self.inner:
+                self.team.check()  # If this one is sound, it was the inner one that broke.
+                self.team.abort(failure := self.inner.team.failure(self.doing))
+                return failure
+        return self.team.failure(self.doing)
+
+    def barrier(self) -> None:
+        self.gather_bytes(b"")
+
+    def gather_bytes(
+        self, payload: bytes, draining: _native.GradientSum | None = None
+    ) -> list[bytes]:
+        return self.team.meet(self._call, self._site, payload, self.timeout, draining)
+
+    def gather(self, value: Any, draining: _native.GradientSum | None = None) -> list[Any]:
+        """Every rank's value, carried as JSON."""
+        return [
+            json.loads(text) for text in self.gather_bytes(json.dumps(value).encode(), draining)
+        ]
+
+    def share(self, size: int) -> _native.Segment:
+        """`size` bytes of zeros that every rank maps. They take no memory until committed."""
+        # The others take theirs after a meeting, which names a missing rank as a socket cannot.
+        segment = None
+        with self.together():
+            if self.rank == 0:
+                check_segment_size(size)
+                segment = self.team.host.share(size)
+        return segment or self.team.host.share(size)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block, which must not meet, raises on any rank, then all raise and may go on."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        self.raise_any(self.gather(None if failure is None else pack_error(failure)), failure)
+
+    def raise_any(self, problems: Sequence[Any], own: Exception | None) -> None:
+        """Raises if any rank has a problem: `own` if there is one, or else a copy of the first."""
+        if own is not None:
+            self.raise_on_all(own)
+        for problem in filter(None, problems):
+            kind, message, blamed, faults = problem
+            ranks = [rank for rank, theirs in enumerate(problems) if theirs == problem]
+            error = unpack_error(
+                kind, f"On {describe_ranks(ranks)}: {message}", blamed or ranks, faults
+            )
+            error.is_from_peer = True
+            self.raise_on_all(error)
+
+    def raise_on_all(self, error: Exception) -> NoReturn:
+        """For an error that every rank is raising at this point, so that the team stays whole."""
+        self._raised_by_all = error
+        raise error
+
+    def require_same(self, facts: dict[str, str], subject: str, advice: str) -> None:
+        """Raises `MismatchError`, with the first fact that differs, unless all ranks agree."""
+        everyones = self.gather(facts)
+        if all(list(theirs.items()) == list(facts.items()) for theirs in everyones):
+            return
+        for key in (key for theirs in everyones for key in theirs):
+            values = [theirs.get(key, "absent") for theirs in everyones]
+            if len(set(values)) > 1:
+                detail = f"{key} is\n{describe_by_rank(values)}"
+                break
+        else:
+            detail = "the same things come in different orders."
+        raise MismatchError(f"The ranks have different {subject}: {detail}\n{advice}")
+
+
+def _find_user_code() -> str:
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OUR_FILES):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

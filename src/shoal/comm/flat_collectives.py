@@ -1,0 +1,111 @@
+"""The collectives that move an engine's flat buffers. All are asynchronous.
+
+A buffer is cut at `bounds`, and rank r's *part* of it is from bounds[r] to bounds[r + 1].
+"""
+
+import itertools
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.comm.control.channel import Channel
+from shoal.comm.control.group import Team
+from shoal.errors import RankFailure
+
+_WATCH_SECONDS = 0.5
+
+# Torch 2.13 renamed these.
+_all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter: Callable[..., Any] = getattr(
+    dist, "reduce_scatter_single", dist.reduce_scatter_tensor
+)
+
+
+class Peers:
+    def __init__(self, channel: Channel) -> None:
+        """All ranks call it."""
+        self.rank, self.size = channel.rank, channel.size
+        self._host = channel.team.new_group(channel.timeout)
+        self._nccl: dict[torch.device, Any] = {}
+
+    def connect(self, device: torch.device, channel: Channel) -> None:
+        """Makes NCCL carry the tensors of a GPU. All ranks call it."""
+        if device.type != "cuda":
+            return
+        identity = str(torch.cuda.get_device_properties(device).uuid)
+        gpus, known = zip(*channel.gather([identity, device in self._nccl]), strict=True)
+        if len(set(gpus)) < self.size:
+            self._nccl.pop(device, None)
+            if self.rank == 0:
+                warnings.warn(
+                    "Some ranks share a GPU, which NCCL refuses, so weights and gradients travel "
+                    "through the host. That is slow: start one rank for each GPU.",
+                    stacklevel=1,
+                )
+        elif not all(known):
+            self._nccl[device] = channel.team.group_over("nccl", channel.timeout)
+            watching = channel.team, self._nccl[device]
+            threading.Thread(target=_watch, args=watching, name="shoal-nccl", daemon=True).start()
+
+    def all_gather(self, whole: Tensor, bounds: Sequence[int], part: Tensor | None = None) -> Any:
+        """Fills `whole` with every rank's `part`, which by default is in its place already."""
+        parts, group = _cut(whole, bounds), self._group(whole)
+        part = parts[self.rank] if part is None else part
+        if _are_even(parts):
+            return _all_gather(whole, part, group, async_op=True)
+        return dist.all_gather(parts, part, group, async_op=True)
+
+    def reduce_scatter(self, whole: Tensor, bounds: Sequence[int]) -> Any:
+        """Leaves in each rank's part the sum of that part over all ranks."""
+        parts, group = _cut(whole, bounds), self._group(whole)
+        if _are_even(parts):
+            return _reduce_scatter(parts[self.rank], whole, group=group, async_op=True)
+        return dist.reduce_scatter(parts[self.rank], parts, group=group, async_op=True)
+
+    def deal(
+        self, whole: Tensor | None, bounds: Sequence[int], dealers: Sequence[int], room: Tensor
+    ) -> tuple[Any, Mapping[int, Tensor]]:
+        """Each of `dealers` sends every rank its part of `whole`. Gives the parts by dealer.
+
+        `room` has a row for each dealer but this rank, whose own part stays where it is.
+        """
+        nothing, rows = room.new_empty(0), iter(room)
+        sends = [nothing] * self.size if whole is None else _cut(whole, bounds)
+        parts = {r: sends[r] if r == self.rank else next(rows) for r in dealers}
+        receives = [parts.get(rank, nothing) for rank in range(self.size)]
+        sends[self.rank] = receives[self.rank] = nothing
+        return dist.all_to_all(receives, sends, self._group(room), async_op=True), parts
+
+    def broadcast(self, whole: Tensor) -> Any:
+        """From rank 0."""
+        return dist.broadcast(whole, group=self._group(whole), async_op=True, group_src=0)
+
+    def all_reduce(self, whole: Tensor) -> Any:
+        return dist.all_reduce(whole, group=self._group(whole), async_op=True)
+
+    def _group(self, tensor: Tensor) -> Any:
+        return self._nccl.get(tensor.device, self._host)
+
+
+def _watch(team: Team, nccl: Any) -> None:
+    """Frees the GPU from collectives that a failed rank will never join, and so the host too."""
+    with suppress(RankFailure):
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            team.check()
+    nccl.abort()
+
+
+def _cut(whole: Tensor, bounds: Sequence[int]) -> list[Tensor]:
+    return list(whole.split([stop - start for start, stop in itertools.pairwise(bounds)]))
+
+
+def _are_even(parts: list[Tensor]) -> bool:
+    return all(len(part) == len(parts[0]) for part in parts)

@@ -1,0 +1,114 @@
+"""`initialize`, and the command-line options that go with it."""
+
+import argparse
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from shoal.compat.deepspeed import comm
+from shoal.compat.deepspeed.config import factories
+from shoal.compat.deepspeed.config.batch import resolve_batch, unfilled
+from shoal.compat.deepspeed.config.settings import GUIDE, Settings, Verdict
+from shoal.compat.deepspeed.config.translation import has_gpu
+from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine
+from shoal.errors import ConfigError
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    model_parameters: Any = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Any = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+) -> tuple[DeepSpeedEngine, Any, Any, Any]:
+    """Returns the engine, its optimizer, a loader of `training_data`, and the scheduler."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError("initialize() needs model=, a torch.nn.Module.")
+    settings = Settings(_choose_config(args, config if config is not None else config_params))
+    settings.check(has_gpu())
+    comm.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    _refuse_model_parallelism(mpu, mesh_param)
+    batch = resolve_batch(settings, dist.get_world_size())
+    if hasattr(args, "local_rank"):
+        args.local_rank = comm.get_local_rank()
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parameters = trained if model_parameters is None else list(model_parameters)
+    if optimizer is not None:
+        settings.drop("optimizer", "the script gave an optimizer of its own")
+        optimizer = optimizer if isinstance(optimizer, Optimizer) else _call(optimizer, parameters)
+    elif factories.has(settings, "optimizer"):
+        optimizer = factories.build_optimizer(settings, model, parameters)
+    if lr_scheduler is not None:
+        settings.drop("scheduler", "the script gave a scheduler of its own")
+        lr_scheduler = lr_scheduler(optimizer) if callable(lr_scheduler) else lr_scheduler
+    elif optimizer is None:
+        settings.drop("scheduler", "there is no optimizer")
+    elif factories.has(settings, "scheduler"):
+        lr_scheduler = factories.build_scheduler(settings, optimizer)
+    _settle_autos(settings)
+    if dist.get_rank() == 0:
+        settings.report()
+
+    engine = DeepSpeedEngine(model, optimizer, lr_scheduler, settings, batch, collate_fn)
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    group = parser.add_argument_group("DeepSpeed")
+    for name in ("deepspeed", "deepscale"):
+        hidden = None if name == "deepspeed" else argparse.SUPPRESS
+        group.add_argument(f"--{name}", action="store_true", help=hidden or "For the script's use.")
+        group.add_argument(f"--{name}_config", help=hidden or "The config file.")
+    return parser
+
+
+def _choose_config(args: Any, config: Any) -> Any:
+    named = getattr(args, "deepspeed_config", None) or getattr(args, "deepscale_config", None)
+    if (named is None) == (config is None):
+        both = "Both were given." if named else "Neither was given."
+        raise ConfigError(f"initialize() needs config=, or else args.deepspeed_config. {both}")
+    return config if named is None else named
+
+
+def _call(make: Any, parameters: list[Any]) -> Any:
+    if not callable(make):
+        raise ConfigError(
+            "optimizer must be a torch.optim.Optimizer, or a function that makes one of the "
+            f"parameters, not a {type(make).__name__}."
+        )
+    return make(parameters)
+
+
+def _refuse_model_parallelism(mpu: Any, mesh_param: Any) -> None:
+    replicas = mpu.get_data_parallel_world_size() if mpu else dist.get_world_size()
+    if replicas != dist.get_world_size() or (mesh_param and mesh_param[0] != replicas):
+        raise ConfigError(
+            f"Shoal cannot follow an mpu or mesh_param. Use tensor_parallel in the config. {GUIDE}"
+        )
+
+
+def _settle_autos(settings: Settings) -> None:
+    """As in DeepSpeed, those that nothing has filled in take their defaults."""
+    if settings.is_auto("gradient_clipping"):
+        raise unfilled(settings, "gradient_clipping")
+    for key, entry in settings.entries.items():
+        if entry.verdict is Verdict.AUTO and settings[key] is not None and dist.get_rank() == 0:
+            warnings.warn(
+                f'{settings.origin}: {entry.written} is "auto", and nothing fills that in, so it '
+                f"is {str(settings[key]).lower()}.",
+                stacklevel=3,
+            )

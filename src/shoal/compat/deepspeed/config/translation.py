@@ -1,0 +1,72 @@
+"""Turns checked settings into the engine's own."""
+
+import os
+from dataclasses import replace
+from typing import Literal
+
+import torch
+
+from shoal.compat.deepspeed.config.keys import (
+    OFFLOAD_OPTIMIZER,
+    OFFLOAD_WEIGHTS,
+    SEQUENCE,
+    STAGE,
+    TENSOR,
+)
+from shoal.compat.deepspeed.config.settings import Settings
+from shoal.config import Config, Offload
+from shoal.errors import ConfigError
+from shoal.optim.loss_scale import ScaleRules
+
+_PLACES: dict[str, Literal["host", "disk"]] = {"cpu": "host", "nvme": "disk"}
+
+
+def has_gpu() -> bool:
+    return torch.cuda.device_count() > 0
+
+
+def default_timeout() -> float:
+    minutes = os.environ.get("DEEPSPEED_TIMEOUT", "10").strip()
+    if not minutes.isdecimal() or not int(minutes):
+        raise ConfigError(f"DEEPSPEED_TIMEOUT must be a whole number of minutes, not {minutes!r}.")
+    return 60.0 * int(minutes)
+
+
+def engine_config(settings: Settings, on_gpu: bool, timeout: float) -> Config:
+    place = _PLACES.get(settings[f"{OFFLOAD_OPTIMIZER}.device"])
+    weights = on_gpu and settings[STAGE] == 3 and settings[f"{OFFLOAD_WEIGHTS}.device"] != "none"
+    if place != "disk":  # Trained weights must be where they are updated.
+        place = "host" if on_gpu and (place or weights) else None
+    folder = settings[f"{OFFLOAD_OPTIMIZER}.nvme_path"] if place == "disk" else None
+    config = Config(
+        stage=settings[STAGE],
+        precision=settings.precision,
+        clip_norm=settings["gradient_clipping"] or None,
+        timeout=timeout,
+        tensor_parallel=settings[TENSOR] or 1,
+        sequence_parallel=settings[SEQUENCE] or 1,
+        offload=Offload(optimizer=place, folder=folder, weights=weights) if place else None,
+    )
+    return config if on_gpu else replace(config, device="cpu")
+
+
+def scale_rules(settings: Settings) -> ScaleRules:
+    if fixed := settings["fp16.loss_scale"]:
+        return ScaleRules(first=fixed, least=fixed, most=fixed)
+    first = 2.0 ** settings["fp16.initial_scale_power"]
+    return ScaleRules(
+        first=first,
+        least=min(settings["fp16.min_loss_scale"] or 2.0**-24, first),
+        most=2.0**64,
+        window=settings["fp16.loss_scale_window"],
+        delay=1,
+        hysteresis=max(settings["fp16.hysteresis"], 1),
+        in_a_row=settings["fp16.consecutive_hysteresis"],
+    )
+
+
+def autocast_dtype(settings: Settings, on_gpu: bool) -> torch.dtype | None:
+    if not settings["torch_autocast.enabled"]:
+        return None
+    name = settings["torch_autocast.dtype"] or ("fp16" if on_gpu else "bf16")
+    return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(name)

@@ -1,0 +1,1 @@
+"""`shoal doctor`, `shoal selftest` and `shoal config`."""

@@ -1,0 +1,82 @@
+"""The counts that a loss may be the mean of, where its autograd graph does not say."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal._utils.autograd_graph import inputs_of, operation_of
+from shoal.sharding.params import saved_tensors
+
+_LARGEST_COUNT = 1 << 31  # A larger number is a seed.
+
+
+def count_labels(batch: Any) -> list[int]:
+    """Negative integers are padding."""
+    return [_count(name, tensor) for name, tensor in _find_labels(batch)]
+
+
+def count_saved(node: Any, batch: Any) -> list[float]:
+    """What a compiled or custom function's backward may divide by, judging by what it has saved."""
+    tensors = [
+        each for each in map(saved_tensors.peek, node._raw_saved_tensors) if each is not None
+    ]
+    labels = [tensor for _, tensor in _find_labels(batch) if tensor.dtype == torch.int64]
+    scalars = [each.item() for each in tensors if not each.ndim and each.dtype != torch.bool]
+    counts = [value for value in scalars if _is_count(value, labels, tensors)]
+    counts += [int(each.sum()) for each in tensors if _is_padding_mask(each, labels)]
+    # Torch does not compile a selection by a mask, so the function gets the selected values.
+    selections = (each for each in inputs_of(node) if operation_of(each) == "Index")
+    return counts + [math.prod(each._input_metadata[0].shape) for each in selections]
+
+
+def _find_labels(batch: Any) -> list[tuple[str, Tensor]]:
+    """If it does not say which tensors are labels, any may be."""
+    tensors = list(_named_tensors(batch, ""))
+    labels = [entry for entry in tensors if "label" in entry[0] or "target" in entry[0]]
+    if any(tensor.ndim > 1 for _, tensor in labels):
+        labels += [entry for entry in tensors if "mask" in entry[0]]
+    return [entry for entry in labels or tensors if entry[1].ndim and entry[1].numel()]
+
+
+def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _named_tensors(part, str(key))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _named_tensors(part, name)
+
+
+def _count(name: str, tensor: Tensor) -> int:
+    if tensor.ndim > 1 and ("mask" in name or tensor.dtype == torch.bool):
+        return int(tensor.count_nonzero())
+    return int((tensor >= 0).sum()) if tensor.dtype == torch.int64 else tensor.numel()
+
+
+def _is_count(value: Any, labels: list[Tensor], tensors: list[Tensor]) -> bool:
+    """Whether it is whole, or the sum of the labels' class weights."""
+    if isinstance(value, complex) or not 0 < value < _LARGEST_COUNT:
+        return False
+    tables = [each for each in tensors if each.ndim == 1 and not each.requires_grad]
+    return value == int(value) or any(
+        math.isclose(value, table[ids[ids >= 0].to(table.device)].sum().item(), rel_tol=1e-4)
+        for ids in labels
+        for table in tables
+        if table.is_floating_point() and len(table) > ids.max()
+    )
+
+
+def _is_padding_mask(mask: Tensor, labels: list[Tensor]) -> bool:
+    """Whether it leaves out one id of the labels, which come last and may have been shifted."""
+    if mask.dtype != torch.bool or not labels or labels[-1].ndim < 2:
+        return False
+    return any(
+        len(ids.flatten()[~mask.flatten().to(ids.device)].unique()) < 2
+        for ids in (labels[-1], labels[-1][:, 1:])
+        if ids.numel() == mask.numel()
+    )

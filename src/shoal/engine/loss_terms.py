@@ -1,0 +1,249 @@
+"""Reads from a loss's autograd graph what it is the mean of.
+
+A loss is taken apart, through additions and scalings, into *terms*. Each ends in the node that
+reduced many values to one, and such a node has kept its divisor for backward.
+"""
+
+import enum
+import itertools
+import math
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from shoal._utils.autograd_graph import inputs_of, operation_of, walk
+from shoal.sharding.params import saved_tensors
+
+_MEAN, _SUM = 1, 2  # Torch's numbers for a loss's `reduction`.
+_SLACK = 1e-3  # A divisor often has an epsilon added.
+_VIEWS = {"Alias", "Clone", "Expand", "Squeeze", "ToCopy", "Unsqueeze", "View", "ReshapeAlias"}
+_LINEAR = _VIEWS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Stack", "Cat", "Select"}
+_LINEAR |= {"NanToNum", "Where"}
+_SUMS = {"Sum", "Nansum"}
+_BY_ROW = {"MultiMarginLoss", "MultilabelMarginLoss"}
+# Samples reach the weights through one of these.
+_LAYERS = re.compile(r"NllLoss|Conv|Embedding|Index|Linear|Rnn|Lstm|(Batch|Layer|Group)Norm")
+_PRODUCTS = re.compile(r"[Mm][mv]$")  # Or these, with an operand that has no gradient.
+
+
+class Reduction(enum.Enum):
+    MEAN = enum.auto()
+    SUM = enum.auto()
+    OTHER = enum.auto()  # Such as a root, or a product of two means.
+    HIDDEN = enum.auto()  # Inside torch.compile's graph, or a custom autograd function.
+    PENALTY = enum.auto()  # Of the weights alone, beside a term of the samples.
+
+
+@dataclass(frozen=True)
+class Term:
+    node: Any
+    reduction: Reduction
+    size: float = 1.0  # What a mean was divided by.
+    factor: float = 1.0  # What a sum was multiplied by. It is NaN if that may have made it a mean.
+    is_count: bool = True  # Whether `size` is known to count what was summed.
+    divisors: tuple[float, ...] = ()  # Those that came after the reduction. They are in `size`.
+    is_in_series: bool = False  # Whether `sum` or `torch.stack` has joined it to the loss.
+
+    @property
+    def name(self) -> str:
+        return operation_of(self.node)
+
+
+def find_terms(loss: Tensor, samples: int | None = None) -> list[Term]:
+    terms = _terms_under(loss.grad_fn, samples) if loss.grad_fn else []
+    of_samples = [len(terms) < 2 or has_samples(term.node) for term in terms]
+    return [
+        term if is_of_samples or not any(of_samples) else Term(term.node, Reduction.PENALTY)
+        for term, is_of_samples in zip(terms, of_samples, strict=True)
+    ]
+
+
+def are_of_one_sample_each(means: list[Term], samples: int) -> bool:
+    """Whether they look like those of `sum(mean_loss(sample) for sample in batch)`."""
+    if len(means) != samples or not means[0].is_in_series:
+        return False
+    nodes = [term.node for term in means]
+    if samples == 1:  # `total = 0; total += loss` has nearly the same graph.
+        return 1 in means[0].divisors or _is_in_loop_over_rows(nodes[0], 1)
+    may_be_time_steps = {term.size / math.prod(term.divisors) for term in means} == {samples}
+    return not may_be_time_steps and all(
+        _has_row_as_target(node, samples) or _is_in_loop_over_rows(node, samples) for node in nodes
+    )
+
+
+def _terms_under(root: Any, samples: int | None) -> list[Term]:
+    # A loop, since a sum over many time steps is deeper than Python's stack.
+    terms, seen, pending = [], set(), [(root, tuple[float, ...](), 1.0, False)]
+    while pending:
+        node, divisors, factor, is_in_series = pending.pop()
+        if node in seen or hasattr(node, "variable"):
+            continue
+        seen.add(node)
+        name, constant = operation_of(node), _constant_of(node)
+        if name == "Div" and constant is not None and len(constant.shape) <= 1 == constant.numel():
+            divisors += (abs(constant.item()),)
+        elif name == "Mul" and constant is not None and constant.numel() == 1:
+            factor *= constant.item()
+        elif name == "Mean" and _joins_losses(node):
+            divisors += (math.prod(node._saved_self_sym_sizes),)
+        elif name not in _LINEAR and not (name in _SUMS and _joins_losses(node)):
+            term = _scale(_read(node, samples), divisors, factor)
+            terms.append(replace(term, divisors=divisors, is_in_series=is_in_series))
+            continue
+        # Python's `sum` begins by adding 0.
+        is_in_series |= name == "Stack" or (name == "Add" and len(inputs_of(node)) == 1)
+        pending += [(each, divisors, factor, is_in_series) for each in reversed(inputs_of(node))]
+    return terms
+
+
+def _scale(term: Term, divisors: tuple[float, ...], factor: float) -> Term:
+    size = math.prod(divisors)
+    if term.reduction is not Reduction.SUM:
+        return replace(term, size=term.size * size)
+    if not divisors:
+        is_normalised = any(map(_adds_up_to_one, _constants_under(term.node)))
+        is_normalised |= any(operation_of(each) == "Div" for each in _scalings_under(term.node))
+        return replace(term, factor=math.nan if is_normalised else factor)
+    counts = _count_summed(term.node)
+    if size == 1 and 0 in counts:  # `clamp(min=1)` is the usual guard against an empty mask.
+        size = 0
+    is_count = any(abs(size - count) <= _SLACK for count in counts)
+    if term.name.startswith("NllLoss") and not is_count and size > max(counts[:2]):
+        return replace(term, factor=factor)  # By the labels of the whole batch, say.
+    return Term(term.node, Reduction.MEAN, size, is_count=is_count)
+
+
+def _count_summed(node: Any) -> list[float]:
+    """The counts that a sum may be taken over: of its labels, rows, elements or mask."""
+    shape = getattr(node, "_saved_self_sym_sizes", None)
+    counts: list[float] = []
+    for each in (node, *_scalings_under(node)):
+        if operation_of(each).startswith("NllLoss"):
+            ignored = each._saved_ignore_index
+            ignored -= (ignored >> 63) << 64  # Torch shows it as an unsigned number.
+            counts.append(int((each._saved_target != ignored).sum()))
+            counts += [each._saved_total_weight.item()] * (each is node)
+            shape = shape or each._saved_target.shape
+    counts += itertools.accumulate(node._saved_self.shape if shape is None else shape, operator.mul)
+    return counts + [mask.sum().item() for mask in _constants_under(node) if mask.ndim]
+
+
+def _read(node: Any, samples: int | None) -> Term:
+    name, reduction = operation_of(node), getattr(node, "_saved_reduction", None)
+    if _is_hidden(node):
+        return Term(node, Reduction.HIDDEN)
+    if name == "Mean":
+        return _read_mean(node, samples)
+    if reduction == _MEAN and name.startswith("NllLoss"):  # It leaves out ignored labels.
+        return Term(node, Reduction.MEAN, node._saved_total_weight.item())
+    if reduction == _MEAN:
+        shape = node._saved_self.shape
+        return Term(node, Reduction.MEAN, math.prod(shape[:-1] if name in _BY_ROW else shape))
+    if reduction == _SUM or (name in _SUMS and not any(map(_averages_rows, _scalings_under(node)))):
+        return Term(node, Reduction.SUM)
+    return Term(node, Reduction.OTHER)
+
+
+def _read_mean(node: Any, samples: int | None) -> Term:
+    """It may be a mean over positions, each of which is a mean or a sum over the samples."""
+    size, below = math.prod(node._saved_self_sym_sizes), list(_scalings_under(node))
+    for inner in filter(_reduces_rows, below):
+        rows, *others = inner._saved_self_sym_sizes
+        is_of_heads = operation_of(inputs_of(inner)[0]) == "Stack"
+        if operation_of(inner) == "Mean":
+            size *= rows
+        elif rows == samples and samples not in others and not is_of_heads:
+            is_divided = any(operation_of(each) == "Div" for each in below)
+            return Term(node, Reduction.OTHER if is_divided else Reduction.SUM)
+    share = min(map(_share_kept, _constants_under(node)), default=1.0)
+    return Term(node, Reduction.MEAN, share * size)
+
+
+def _reduces_rows(node: Any) -> bool:
+    return operation_of(node) in ("Mean", "Sum") and 0 in (getattr(node, "_saved_dim", None) or ())
+
+
+def _has_row_as_target(node: Any, rows: int) -> bool:
+    packed = getattr(node, "_raw_saved_target", None)
+    if packed is None or (target := saved_tensors.peek(packed)) is None:
+        return False
+    return target.is_contiguous() and target.untyped_storage().nbytes() == rows * target.nbytes
+
+
+def _is_in_loop_over_rows(node: Any, rows: int) -> bool:
+    above_model = walk(node, lambda each: each is node or not _takes_samples(each))
+    loops = (each for each in above_model if operation_of(each) == "Unbind")
+    return any(each._saved_dim == 0 and len(each._input_metadata) == rows for each in loops)
+
+
+def _constant_of(node: Any) -> Tensor | None:
+    """The operand of a product or quotient that needs no gradient."""
+    if operation_of(node) not in ("Mul", "Div") or len(inputs_of(node)) != 1:
+        return None
+    if node.next_functions[0][0] is None:
+        value = node._saved_self if operation_of(node) == "Mul" else None
+    else:
+        value = node._saved_other
+    return value if isinstance(value, Tensor | None) else Tensor([value])
+
+
+def _joins_losses(node: Any) -> bool:
+    """Whether a reduction is of values that are each a loss already."""
+    sizes = getattr(node, "_saved_self_sym_sizes", None)
+    if sizes is None or len(sizes) != 1:
+        return sizes == ()
+    stack = inputs_of(node)[0]
+    return operation_of(stack) == "Stack" and sizes[0] > 1
+
+
+def _scalings_under(node: Any) -> Iterator[Any]:
+    """The nodes that a sum's values come from, as far as they have only been scaled."""
+    scalings = _VIEWS | _SUMS | {"Mul", "Div", "Neg"}
+    nodes = walk(node, lambda each: each is node or operation_of(each) in scalings)
+    return itertools.islice(nodes, 1, None)
+
+
+def _averages_rows(node: Any) -> bool:
+    """Whether a sum over its values is no longer one over samples."""
+    name = operation_of(node)
+    is_by_column = name == "Div" and getattr(_constant_of(node), "ndim", 1) > 0
+    return is_by_column or (name == "Mean" and 0 in (getattr(node, "_saved_dim", None) or [0]))
+
+
+def _constants_under(node: Any) -> list[Tensor]:
+    constants = map(_constant_of, _scalings_under(node))
+    return [constant for constant in constants if constant is not None]
+
+
+def _share_kept(mask: Tensor) -> float:
+    """By a mask that has been divided by its own mean. It is 1 for any other constant."""
+    if mask.numel() < 2 or not mask.is_floating_point():
+        return 1.0
+    share = mask.count_nonzero() / mask.numel()
+    is_scaled = ((mask.mean() - 1).abs() < _SLACK) & ((mask.max() * share - 1).abs() < _SLACK)
+    return float(share.where(is_scaled, 1.0))
+
+
+def _adds_up_to_one(weights: Tensor) -> bool:
+    return weights.numel() > 1 and abs(weights.sum().item() - 1) < _SLACK < 1 - weights.max().item()
+
+
+def _is_hidden(node: Any) -> bool:
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith("shoal.")
+
+
+def has_samples(root: Any) -> bool:
+    """Whether a node's value comes from samples, and not from the weights alone."""
+    return any(map(_takes_samples, walk(root)))
+
+
+def _takes_samples(node: Any) -> bool:
+    name, has_constant = operation_of(node), len(inputs_of(node)) < len(node.next_functions)
+    return bool(
+        _is_hidden(node) or _LAYERS.search(name) or (has_constant and _PRODUCTS.search(name))
+    )

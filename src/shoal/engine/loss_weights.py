@@ -1,0 +1,169 @@
+"""What each backward call weighs, so that a step's gradient is that of the whole batch.
+
+A mean over the whole batch is the micro-batches' means, each weighted by its divisor. Ranks add
+weighted gradients as they come and divide once, in the step. So a call has one weight, and the
+step checks that one was enough.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from shoal.comm.control.values import exact_sum
+from shoal.engine.label_counts import count_labels, count_saved
+from shoal.engine.loss_terms import Reduction, Term, are_of_one_sample_each, find_terms
+from shoal.errors import ShoalError
+from shoal.sharding.grads.order import MicroBatch
+
+GIVEN, SUM, UNKNOWN = "a loss with a weight", "a sum", "a loss of unknown size"
+_MIXED = "a sum over samples plus a mean or a penalty"
+_SCALED = "a sum with a factor that may make it a mean"
+_ZERO = "a sum times zero"
+_ADVICE = (
+    "Pass each call the count that its loss is the mean of, as in "
+    "engine.backward(loss, weight=labelled_tokens) or weight=len(samples)."
+)
+
+
+class Weight(NamedTuple):
+    """Of one backward call."""
+
+    value: float
+    kind: str = GIVEN
+    sizes: Sequence[float] = ()  # The counts that the loss's terms grow with.
+    call: int = 0  # How many calls of its micro-batch came before.
+    is_count: bool = True  # If not, `value` may be a constant by which a sum was divided.
+    saved_counts: Sequence[float] = ()  # Of hidden terms. One that never changes may be no divisor.
+    # If the loss may add each sample's own mean: the count of one, or 0 if nothing divides them.
+    per_sample: float | None = None
+
+
+def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight | None) -> Weight:
+    """`previous` is that of the latest call in the same micro-batch, which its calls all share."""
+    terms = find_terms(loss, micro_batch.samples if micro_batch else None)
+    # Such a term is there to keep parameters in the graph.
+    if terms and not (terms := [each for each in terms if each.factor != 0]):
+        return Weight(1.0, _ZERO)
+    kind, sizes = _measure(terms, micro_batch)
+    if not all(map(math.isfinite, sizes)):  # So is the loss, and the step will be skipped.
+        sizes = [1.0]
+    weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes)
+    if not micro_batch:
+        return weight
+    hidden = [term.node for term in terms if term.reduction is Reduction.HIDDEN]
+    counts = [count for node in hidden for count in count_saved(node, micro_batch.contents)]
+    weight = weight._replace(saved_counts=counts)
+    if previous and all(sizes):
+        return weight._replace(value=previous.value, call=previous.call + 1)
+    means = [term for term in terms if term.reduction is Reduction.MEAN]
+    if are_of_one_sample_each(means, micro_batch.samples):
+        is_divided = micro_batch.samples in means[0].divisors
+        weight = weight._replace(per_sample=is_divided * sizes[0] / micro_batch.samples)
+    return weight._replace(is_count=not means or any(term.is_count for term in means))
+
+
+def find_divisor(weights: Sequence[Weight]) -> float:
+    """Of the sum of all ranks' weighted gradients. Raises if no divisor gives the whole batch's."""
+    weights = [each for each in weights if (each.value or any(each.sizes)) and each.kind != _ZERO]
+    kinds = sorted({weight.kind for weight in weights})
+    if len(weights) > 1 or not all(weight.value for weight in weights):
+        _check_kinds(weights, kinds)
+        _check_proportions(weights)
+        _check_means_of_samples(weights)
+    return 1.0 if kinds in ([], [SUM]) else exact_sum(weight.value for weight in weights)
+
+
+def _measure(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, list[float]]:
+    means, sums, hidden = (
+        [term for term in terms if term.reduction is reduction]
+        for reduction in (Reduction.MEAN, Reduction.SUM, Reduction.HIDDEN)
+    )
+    kind = "a mean from " + " and ".join(sorted({term.name for term in means}))
+    sizes = [term.size for term in means]
+    if not micro_batch:
+        return (kind, sizes) if means else (UNKNOWN, [1.0])
+    penalties = sum(term.reduction is Reduction.PENALTY for term in terms)
+    if sums and len(sums) + penalties == len(terms):
+        is_plain = not all(_may_divide(term.factor, micro_batch.samples) for term in sums)
+        return _MIXED if penalties else SUM if is_plain else _SCALED, [1.0]
+    if means and not hidden:
+        return _MIXED if sums else kind, sizes
+    # It is a mean over samples or over labels, which is the same while those are in proportion.
+    sizes += [micro_batch.samples, *count_labels(micro_batch.contents)]
+    return kind if means else UNKNOWN, sizes
+
+
+def _may_divide(factor: float, samples: int) -> bool:
+    share = abs(1 / factor) / samples if 0 < abs(factor) < 1 else 0.5
+    return math.isnan(factor) or math.isclose(share, round(share), rel_tol=1e-6)
+
+
+def _check_kinds(weights: Sequence[Weight], kinds: list[str]) -> None:
+    is_constant = len({each.value for each in weights}) == 1
+    is_constant &= not all(each.is_count for each in weights)
+    for kind in {_MIXED, _SCALED}.intersection([*kinds, *[_SCALED] * is_constant]):
+        raise ShoalError(
+            f"The loss is {kind}, so its micro-batches cannot be combined into the whole batch's. "
+            "Write each term as a mean, or all as sums with Config(reduce='sum'). Or choose a "
+            "weight yourself, as in engine.backward(loss, weight=len(samples))."
+        )
+    firsts = [weight for weight in weights if not weight.call]
+    is_uneven = len({weight.value for weight in firsts}) > 1
+    was_inferred = any(weight.kind != GIVEN and weight.value != 1 for weight in firsts)
+    is_mixed = len({weight.kind for weight in firsts}) > 1 and is_uneven and was_inferred
+    if is_mixed or (SUM in kinds and len(kinds) > 1):
+        raise ShoalError(
+            f"The step's backward calls have losses of different kinds ({'; '.join(kinds)}), and "
+            f"it is unclear how much each should count. {_ADVICE} For equal parts, pass weight=1."
+        )
+
+
+def _check_proportions(weights: Sequence[Weight]) -> None:
+    firsts: dict[tuple[str, int], Weight] = {}
+    for weight in weights:
+        first = firsts.setdefault((weight.kind, weight.call), weight)
+        if weight.kind == GIVEN or (weight.value and _are_in_proportion(first, weight)):
+            continue
+        cause = (
+            "Its size cannot be read from the autograd graph, as under torch.compile or in a "
+            "custom function, and the micro-batches differ in their labels per sample"
+            if weight.kind == UNKNOWN
+            else "It has means over different counts, whose ratio differs between micro-batches"
+        )
+        counts = " against ".join(dict.fromkeys(map(_describe_sizes, (first, weight))))
+        raise ShoalError(
+            f"No weight is known to give the whole batch's gradient of this loss. {cause} "
+            f"({counts}). {_ADVICE}"
+        )
+
+
+def _check_means_of_samples(weights: Sequence[Weight]) -> None:
+    """Only if all micro-batches look so, since in one the terms may be as many by chance."""
+    counts = {weight.per_sample for weight in weights if not weight.call}
+    if None not in counts and (0 in counts or len(counts) > 1):
+        raise ShoalError(
+            "The loss adds up a mean for each sample, so it is unclear whether samples or labels "
+            "should count alike. If it divides by the samples, pass weight=len(samples) to "
+            "engine.backward. If it does not, use Config(reduce='sum') with weight=1."
+        )
+
+
+def _are_in_proportion(first: Weight, second: Weight) -> bool:
+    counts = zip(first.saved_counts, second.saved_counts, strict=False)
+    if not all(a == b or _is_close(a / first.value, b / second.value) for a, b in counts):
+        return False
+    ours, theirs = (
+        [size / each.value for size, _ in itertools.groupby(each.sizes)] for each in (first, second)
+    )
+    return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=1e-5)
+
+
+def _describe_sizes(weight: Weight) -> str:
+    return ":".join(f"{size:g}" for size in [*weight.sizes[:4], *weight.saved_counts[-1:]])

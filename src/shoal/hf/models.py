@@ -1,0 +1,62 @@
+"""Recognises the models of Transformers and PEFT, and the names of their tensors.
+
+Neither library is imported for a model that is not its own.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+# What torch.compile, activation checkpointing and PEFT add to a parameter's name.
+_TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPERS = (*_TORCH_WRAPPERS, "base_layer", "original_module")
+_PEFT_PREFIX = "base_model.model."
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def pretrained_parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost Transformers models in it, each with what its tensors' names begin with."""
+    if is_pretrained(module):
+        yield prefix, module
+        return
+    for name, child in module.named_children():
+        yield from pretrained_parts(child, f"{prefix}{name}.")
+
+
+def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and the buffers that belong in a file, under each of their names."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        path, _, attribute = name.rpartition(".")
+        if attribute not in model.get_submodule(path)._non_persistent_buffers_set:
+            tensors[name] = buffer
+    return tensors
+
+
+def bare_name(name: str) -> str:
+    bare = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return bare.removeprefix(_PEFT_PREFIX)
+
+
+def plain_lora_adapters(model: nn.Module) -> dict[str, object]:
+    """How PEFT initialises each. Others, such as PiSSA, start from the weights that they adapt."""
+    configs = (vars(module).get("peft_config", {}) for module in model.modules())
+    inits = {n: getattr(c, "init_lora_weights", None) for each in configs for n, c in each.items()}
+    return {name: how for name, how in inits.items() if how in (True, False, "gaussian")}
+
+
+def find_pretrained(model: nn.Module) -> tuple[str, Any] | None:
+    """The outermost Hugging Face model in it, with its name."""
+    modules = model.named_modules()
+    return next(((n, m) for n, m in modules if hasattr(type(m), "base_model_prefix")), None)
+
+
+def plain_name(name: str) -> str:
+    """Without torch's wrappers, so that a run may resume without them."""
+    return ".".join(part for part in name.split(".") if part not in _TORCH_WRAPPERS)

@@ -1,0 +1,219 @@
+"""Finds, builds and saves Hugging Face causal language models. No code in a model is ever run."""
+
+import copy
+import json
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from shoal._utils.formatting import describe_names
+from shoal.errors import ConfigError
+from shoal.hf.models import persistent_tensors
+from shoal.hf.stored_weights import StoredWeights
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+# Their kernels take the weight of `out_proj` and never call the layer, so PEFT refuses to adapt it.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 256, 1 << 16
+
+
+def load_tokenizer(name: str) -> Any:
+    """The first thing asked of a model, so it also says whether there is one."""
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
+        raise ConfigError(f"--model {name} is not a folder. Give a model's folder or its Hub name.")
+    try:
+        AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # The hub, JSON and tokenizers each have their own.
+        raise _unloadable(name, error) from None
+    if not tokenizer("a b", add_special_tokens=False)["input_ids"]:
+        raise ConfigError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def outline_of(name: str) -> Any:
+    """Any kind of model, on the meta device."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = getattr(transformers, (config.architectures or [""])[0], None)
+        is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        with torch.device("meta"):
+            return (kind(config) if is_model else AutoModelForCausalLM.from_config(config)).float()  # type: ignore[misc]
+    except Exception as error:
+        raise _unloadable(name, error) from None
+
+
+def fetch_weights(name: str, download: bool = True) -> Path:
+    """Their folder. It downloads them before there are ranks that could time out meanwhile."""
+    fetch = partial(cached_file, name, local_files_only=not download)
+    try:
+        try:
+            return Path(fetch("model.safetensors")).parent
+        except OSError:
+            index = Path(fetch("model.safetensors.index.json"))
+            for file in set(json.loads(index.read_bytes())["weight_map"].values()):
+                fetch(file)
+            return index.parent
+    except (OSError, ValueError, KeyError) as error:
+        raise ConfigError(
+            f"Cannot get the safetensors weights of {name}, and pickled ones are never loaded: "
+            f"{_one_line(error)}"
+        ) from None
+
+
+def digest_weights(folder: Path) -> str:
+    """Of evenly spread blocks of each file, as no host is to read the whole of a large model."""
+    names = ["model.safetensors"]
+    if not (folder / names[0]).exists():
+        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+        names = sorted(set(index["weight_map"].values()))
+    digest = xxhash.xxh3_64()
+    for path in (folder / name for name in names):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_DIGEST_BLOCK_BYTES))
+    return digest.hexdigest()
+
+
+def loads_in_parts(folder: Path, outline: Any) -> bool:
+    """Whether `Engine(init=folder)` can read the files. Quantised ones need `from_pretrained`."""
+    if _is_quantised(outline):
+        return False
+    if absent := StoredWeights(folder, outline).absent():
+        raise _incomplete(outline.name_or_path, absent)
+    return True
+
+
+def causal_model(name: str, dtype: torch.dtype | str, with_weights: bool) -> Any:
+    """Without weights, it is on the meta device."""
+    try:
+        if with_weights:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                name,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        else:
+            config, report = AutoConfig.from_pretrained(name, trust_remote_code=False), {}
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(
+                    config, trust_remote_code=False, **({} if dtype == "auto" else {"dtype": dtype})
+                )
+            with suppress(OSError):  # A model need not have one.
+                model.generation_config = GenerationConfig.from_pretrained(name)
+            _keep_in_fp32(model)
+            with suppress(ConfigError):  # Before the download, the outline need not be exact.
+                _untie_as_stored(model, fetch_weights(name, download=False))
+    except Exception as error:
+        raise _unloadable(name, error) from None
+    if missing := report.get("missing_keys"):
+        raise _incomplete(name, missing)
+    return model
+
+
+def _is_quantised(model: Any) -> bool:
+    return bool(getattr(model.config, "quantization_config", None))
+
+
+def _keep_in_fp32(model: Any) -> None:
+    """`from_pretrained` does so where 16 bits are too few, and `from_config` does not."""
+    globs = list(model._keep_in_fp32_modules_strict or ())
+    if model.dtype == torch.float16:
+        globs += model._keep_in_fp32_modules or ()
+    patterns = [glob.replace("*", ".*") for glob in globs]
+    for name, tensor in persistent_tensors(model).items():
+        if tensor.is_floating_point() and any(re.search(each, name) for each in patterns):
+            tensor.data = tensor.data.float()
+
+
+def _untie_as_stored(model: Any, folder: Path) -> None:
+    """As `from_pretrained` does where the config ties weights that the files tell apart."""
+    for names in StoredWeights(folder, model).unequal_ties():
+        for path, _, attribute in (name.rpartition(".") for name in names[1:]):
+            module = model.get_submodule(path)
+            setattr(module, attribute, copy.deepcopy(getattr(module, attribute)))
+
+
+def add_lora(model: Any, rank: int, with_weights: bool) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    transposed = any(isinstance(module, transformers.Conv1D) for module in model.modules())
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=_unadaptable(model) or None,
+        task_type="CAUSAL_LM",
+        fan_in_fan_out=transposed,
+    )
+    with torch.device(model.device):
+        model = get_peft_model(model, config)
+    for layer in model.modules() if with_weights else ():
+        if "default" in getattr(layer, "lora_A", {}) and layer.lora_A["default"].weight.is_meta:
+            layer.lora_A.to_empty(device="cpu")
+            layer.lora_B.to_empty(device="cpu")
+            layer.reset_lora_parameters("default", True)
+    return model
+
+
+def _unadaptable(model: Any) -> list[str]:
+    """The linear layers that LoRA cannot wrap, or could not be merged into."""
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+    uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    is_mamba = model.config.model_type in _MAMBAS
+    return [
+        name
+        for name, layer in layers.items()
+        if layer is not model.get_output_embeddings()
+        and (
+            (is_mamba and name.endswith(".out_proj"))
+            or uses[id(layer.weight)] > 1
+            or not _acts_as_linear(layer)
+        )
+    ]
+
+
+def _acts_as_linear(layer: torch.nn.Linear) -> bool:
+    """An architecture's own subclass may be a router, or treat its input in groups."""
+    if not type(layer).__module__.startswith("transformers.models."):
+        return True
+    try:
+        output = layer(layer.weight.new_zeros(3, layer.in_features))
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    return getattr(output, "shape", None) == (3, layer.out_features)
+
+
+def _unloadable(name: str, error: Exception) -> ConfigError:
+    return ConfigError(
+        f"Cannot load {name} as a causal language model: {_one_line(error)}\n"
+        "--model takes a name on the Hugging Face Hub, or a folder with a model and tokenizer."
+    )
+
+
+def _incomplete(name: str, missing: Iterable[str]) -> ConfigError:
+    return ConfigError(
+        f"{name} has no weights for {describe_names(sorted(missing))}, which would start out "
+        "random. Give a complete causal language model."
+    )
+
+
+def _one_line(error: Exception) -> str:
+    return textwrap.shorten(str(error), 400) or type(error).__name__

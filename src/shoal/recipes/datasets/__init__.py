@@ -1,0 +1,1 @@
+"""Reads text and conversations, and turns them into samples of tokens."""

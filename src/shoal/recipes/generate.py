@@ -1,0 +1,97 @@
+"""`shoal generate`: the launcher's checks, and as a module, one of its ranks."""
+
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, TextStreamer
+
+from shoal._utils.logs import show_warnings_as_notes
+from shoal._utils.text import decode_text
+from shoal.config import Config
+from shoal.engine import Engine
+from shoal.errors import ConfigError
+from shoal.hf import pretrained
+from shoal.launch.launcher import launch, ranks_for_gpus
+from shoal.launch.outcome import Outcome
+from shoal.launch.rendezvous import Rendezvous
+from shoal.recipes.datasets.chat_template import ChatTemplate
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    model: str
+    text: str
+    is_chat: bool
+    length: int
+    temperature: float
+    top_p: float
+    precision: str
+    seed: int
+    weights: str | None = None  # The folder from which each rank can read its own slice.
+
+
+def launch_generation(prompt: Prompt, ranks: int | None, threads: int | None) -> Outcome:
+    tokenizer = pretrained.load_tokenizer(prompt.model)
+    outline = pretrained.causal_model(prompt.model, _DTYPES[prompt.precision], with_weights=False)
+    count = _encode(prompt, tokenizer).shape[1]
+    if count + prompt.length > (
+        most := getattr(outline.config, "max_position_embeddings", None) or sys.maxsize
+    ):
+        raise ConfigError(
+            f"{prompt.model} takes {most} tokens at most, and the prompt has {count}. Shorten it, "
+            "or lower --max-new-tokens."
+        )
+    if pretrained.loads_in_parts(weights := pretrained.fetch_weights(prompt.model), outline):
+        prompt = replace(prompt, weights=str(weights))
+    rendezvous = Rendezvous(1, None)
+    with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
+        (path := Path(folder, "prompt.json")).write_text(json.dumps(asdict(prompt)))
+        ranks = ranks or ranks_for_gpus(rendezvous) or 1
+        return launch(__name__, [str(path)], ranks, rendezvous, is_module=True, threads=threads)
+
+
+def _encode(prompt: Prompt, tokenizer: Any) -> torch.Tensor:
+    text = decode_text(os.fsencode(prompt.text), "the prompt")
+    if prompt.is_chat and not tokenizer.chat_template:
+        raise ConfigError(f"{prompt.model} has no chat template. Leave out --chat.")
+    if prompt.is_chat:
+        messages = [{"role": "user", "content": text}]
+        text = ChatTemplate(tokenizer).render(messages, prompt=True)
+    if not (tokens := tokenizer(text, add_special_tokens=not prompt.is_chat)["input_ids"]):
+        raise ConfigError("The prompt is empty. Give some text to go on from.")
+    return torch.tensor([tokens])
+
+
+def _run_rank(prompt: Prompt) -> None:
+    show_warnings_as_notes()
+    leads, ranks = os.environ["RANK"] == "0", int(os.environ["WORLD_SIZE"])
+    tokenizer = pretrained.load_tokenizer(prompt.model)
+    model = pretrained.causal_model(
+        prompt.model, _DTYPES[prompt.precision], leads and not prompt.weights
+    )
+    engine = Engine(
+        model, None, Config(tensor_parallel=ranks, seed=prompt.seed), init=prompt.weights
+    )
+    ends = model.generation_config.eos_token_id
+    ends = tokenizer.eos_token_id if ends is None else ends
+    # The model's own penalties and the like would otherwise apply unseen.
+    model.generation_config = GenerationConfig(
+        eos_token_id=ends, pad_token_id=tokenizer.eos_token_id
+    )
+    sampling = {"temperature": prompt.temperature, "top_p": prompt.top_p, "top_k": 0}
+    options: dict[str, Any] = {"do_sample": True, **sampling} if prompt.temperature else {}
+    if leads:
+        options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    engine.generate(_encode(prompt, tokenizer), max_new_tokens=prompt.length, **options)
+
+
+if __name__ == "__main__":
+    _run_rank(Prompt(**json.loads(Path(sys.argv[1]).read_text())))

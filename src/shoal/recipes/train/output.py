@@ -1,0 +1,115 @@
+"""A run's output folder. What an earlier run left there stays until this one has succeeded."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shoal._utils.formatting import describe_bytes
+from shoal.checkpoint.format.claims import Claim, Taken
+from shoal.checkpoint.format.commit import make_root
+from shoal.checkpoint.format.model_folder import PATTERN as _WEIGHTS
+from shoal.errors import ConfigError
+
+
+class Output:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.staging = self.folder / ".unfinished"  # The new model, until all of it is written.
+        self.checkpoints = self.folder / "checkpoints"  # Of a run that has not finished.
+        self.profile = self.folder / "profile"
+        self._mark = self.folder / ".shoal-train"
+        self._metrics = self.folder / "metrics.jsonl"
+        self._pending_metrics = self.folder / "metrics.unfinished.jsonl"
+
+    @property
+    def has_model(self) -> bool:
+        return any(self.folder.glob(_WEIGHTS))
+
+    @property
+    def is_published(self) -> bool:
+        return self.staging.is_dir() and not any(self.staging.iterdir())
+
+    def mark_as_ours(self) -> None:
+        self._mark.write_text("`shoal train --output` may replace the model in this folder.\n")
+
+    def tensorboard_folder(self, began: float) -> Path:
+        """One for each run, so that their curves stay apart."""
+        return (
+            self.folder / "tensorboard" / time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(began))
+        )
+
+    def metrics_file(self, resumes: bool) -> Path:
+        """Where this run writes. It must not overwrite the record of an earlier one."""
+        if resumes and not self._pending_metrics.exists() and not self.has_model:
+            return self._metrics
+        return self._pending_metrics if self._metrics.exists() else self._metrics
+
+    @contextmanager
+    def claimed(self, model_bytes: int) -> Iterator[None]:
+        """Checks that the result can be saved here, and keeps other runs out."""
+        try:
+            claim = Claim(self.folder.resolve(), make_root(self.folder))
+            for _ in claim.acquire():
+                pass
+        except Taken as rival:
+            raise ConfigError(
+                f"Another run ({rival}) is writing to {self.folder}. Choose another --output."
+            ) from None
+        except OSError as error:
+            raise self._unwritable(error) from None
+        try:
+            self._prepare(model_bytes)
+            yield
+        finally:
+            shutil.rmtree(self.staging, ignore_errors=True)
+            claim.release()
+
+    def publish(self, metrics: Path) -> None:
+        """Moves the staged model in. Once the old one is touched, only renames remain to do."""
+        staged = sorted(self.staging.iterdir())
+        for file in (path for path in self.staging.rglob("*") if path.is_file()):
+            shutil.copymode(metrics, file)  # Safetensors ignores the umask.
+            with file.open("rb") as contents:
+                os.fsync(contents.fileno())
+        names = {path.name for path in staged}
+        old = [*self.folder.glob(_WEIGHTS), *self.folder.glob("chat_template.jinja")]
+        # A folder cannot be renamed onto another.
+        replaced = Path(tempfile.mkdtemp(prefix=".replaced-", dir=self.folder))
+        for name in ("adapter", "additional_chat_templates"):
+            with suppress(FileNotFoundError):
+                (self.folder / name).rename(replaced / name)
+        for path in staged:
+            path.replace(self.folder / path.name)
+        metrics.replace(self._metrics)
+        for path in old:
+            if path.name not in names:
+                path.unlink()
+        shutil.rmtree(replaced, ignore_errors=True)
+
+    def _prepare(self, model_bytes: int) -> None:
+        taken = self.has_model or any(
+            (self.folder / n).exists() for n in ("config.json", "adapter", "metrics.jsonl")
+        )
+        if taken and not self._mark.exists():
+            raise ConfigError(
+                f"{self.folder} holds files that `shoal train` did not write and would replace. "
+                "Choose another --output."
+            )
+        shutil.rmtree(self.staging, ignore_errors=True)
+        try:
+            self.staging.mkdir()
+        except OSError as error:
+            raise self._unwritable(error) from None
+        if (free := shutil.disk_usage(self.folder).free) < model_bytes:
+            raise ConfigError(
+                f"The model takes {describe_bytes(model_bytes)}, and the disk of {self.folder} "
+                f"has {describe_bytes(free)} free. Make room, or choose another --output."
+            )
+
+    def _unwritable(self, error: OSError) -> ConfigError:
+        reason = "it is a file" if self.folder.is_file() else error.strerror
+        return ConfigError(f"Cannot write to {self.folder}: {reason}. Choose another --output.")

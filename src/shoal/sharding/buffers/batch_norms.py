@@ -1,0 +1,149 @@
+"""Gives batch norms the running statistics of one process that ran every micro-batch in order.
+
+An update is affine: new = a * old + b. Each micro-batch starts from the statistics of the last
+step, so that its `b` has the same bits on any rank, and the step applies them all in turn.
+"""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.comm.control import values
+from shoal.comm.control.channel import Channel
+from shoal.sharding.grads.order import current_micro_batch
+
+STATISTICS = "running_mean", "running_var", "num_batches_tracked"
+
+_owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref["BatchNorms"]]
+_owners = weakref.WeakKeyDictionary()
+
+
+class BatchNorms:
+    def __init__(self, model: nn.Module, channel: Channel, partners: int) -> None:
+        """The `partners` of a replica have the same samples, so its first rank speaks for all."""
+        self._channel, self._speaks = channel, channel.rank % partners == 0
+        self.modules: list[Any] = [module for module in model.modules() if _is_local(module)]
+        self._hooks = [module.register_forward_pre_hook(_before_forward) for module in self.modules]
+        _owners.update(dict.fromkeys(self.modules, weakref.ref(self)))
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Starts from the statistics as they are."""
+        self._records: list[tuple[float, Tensor, Tensor]] = []  # A turn, and before and after it.
+        self._has_run = self._has_run_apart = False
+        if self.modules:
+            self._start = self._read()
+
+    def end_turn(self, turn: float) -> None:
+        if self.modules:
+            after, count = self._read(), len(self.modules)
+            # A norm that counted no batch has changed only if the script has edited it.
+            is_idle = after[:count] <= self._start[:count]
+            is_idle = torch.cat([is_idle, self._by_statistic(is_idle)])
+            self._start = after.where(is_idle, self._start)
+            self._records.append((turn, self._start, after))
+            self._write(self._start)
+
+    def combine(self) -> None:
+        """All ranks call it."""
+        if not self.modules:
+            return
+        if self._has_run_apart and not self._has_run and not self._records:
+            self.refresh()
+        self.end_turn(math.inf)  # For passes that no backward call followed.
+        start, width = self._start.cpu(), len(self._start)
+        ours = [
+            torch.cat([start.new_tensor([turn]), self._as_update(before.cpu(), after.cpu())])
+            for turn, before, after in self._records
+            if self._speaks and not torch.equal(before, after)
+        ]
+        first = [start.new_zeros(1), start] if self._channel.rank == 0 else []
+        joined = values.concatenate(self._channel, torch.cat([start[:0], *first, *ours]))
+        assert joined is not None
+        (_, *updates), total = joined.view(-1, 1 + width), joined[1 : 1 + width]
+        for update in sorted(updates, key=lambda row: float(row[0])):  # Stable, so then by rank.
+            total = self._apply(total, update[1:])
+        self._write(total)
+        self.refresh()
+
+    def at_last_step(self) -> dict[int, Tensor]:
+        """The values that their buffers had then, by the ids of the buffers."""
+        buffers = self._buffers()
+        parts = self._start.split([each.numel() for each in buffers]) if buffers else ()
+        return {
+            id(buffer): part.view(buffer.shape).to(buffer.dtype)
+            for buffer, part in zip(buffers, parts, strict=True)
+        }
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _buffers(self) -> list[Tensor]:
+        counts = [module.num_batches_tracked for module in self.modules]
+        pairs = ((module.running_mean, module.running_var) for module in self.modules)
+        return [*counts, *(tensor for pair in pairs for tensor in pair)]
+
+    def _read(self) -> Tensor:
+        """Every norm's count of batches, and then every norm's statistics."""
+        buffers, count = self._buffers(), len(self.modules)
+        counts, statistics = torch.stack(buffers[:count]), torch.cat(buffers[count:])
+        return torch.cat([counts.double(), statistics.detach().double()])
+
+    def _write(self, flat: Tensor) -> None:
+        tensors = [buffer.data.view(-1) for buffer in self._buffers()]
+        torch._foreach_copy_(tensors, flat.to(tensors[0].device).split(list(map(len, tensors))))
+
+    def _as_update(self, start: Tensor, record: Tensor) -> Tensor:
+        """The batches that it counted, and its `b` before any division by all batches so far."""
+        count = len(self.modules)
+        batches = record[:count] - start[:count]
+        kept, divisor = self._coefficients(start[:count], batches)
+        return torch.cat([batches, record[count:] * divisor - start[count:] * kept])
+
+    def _apply(self, total: Tensor, update: Tensor) -> Tensor:
+        count = len(self.modules)
+        kept, divisor = self._coefficients(total[:count], update[:count])
+        statistics = (total[count:] * kept + update[count:]) / divisor
+        return torch.cat([total[:count] + update[:count], statistics])
+
+    def _coefficients(self, before: Tensor, batches: Tensor) -> tuple[Tensor, Tensor]:
+        """For each statistic. With no momentum it is a plain average of all batches."""
+        rows = [
+            (1.0, 1.0)
+            if added <= 0
+            else (seen, seen + added)
+            if module.momentum is None
+            else ((1 - module.momentum) ** added, 1.0)
+            for module, seen, added in zip(
+                self.modules, before.tolist(), batches.tolist(), strict=True
+            )
+        ]
+        kept, divisor = self._by_statistic(before.new_tensor(rows)).T
+        return kept, divisor
+
+    def _by_statistic(self, by_norm: Tensor) -> Tensor:
+        widths = [2 * len(module.running_mean) for module in self.modules]
+        repeats = torch.tensor(widths, device=by_norm.device)
+        return by_norm.repeat_interleave(repeats, dim=0, output_size=sum(widths))
+
+
+def _is_local(module: nn.Module) -> bool:
+    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    counts = getattr(module, "num_batches_tracked", None) is not None
+    return is_norm and counts and not isinstance(module, nn.SyncBatchNorm)
+
+
+def _before_forward(module: nn.Module, inputs: object) -> None:
+    """The script may have edited the statistics since the step."""
+    if torch.compiler.is_compiling() or not module.training or module not in _owners:
+        return
+    if (owner := _owners[module]()) and not owner._has_run and not owner._records:
+        # Other passes, such as those of `update_bn`, are edits too.
+        owner._has_run_apart = True
+        if torch.is_grad_enabled() or current_micro_batch():
+            owner.refresh()
+            owner._has_run = True

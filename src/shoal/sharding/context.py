@@ -1,0 +1,98 @@
+"""Turns the "auto" settings into choices, and refuses those that cannot work together."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from shoal._utils.formatting import describe_ranks
+from shoal.comm.hosts import Host
+from shoal.config import Config, Offload
+from shoal.errors import ConfigError
+from shoal.optim.rule import Cut, Rule
+from shoal.sharding.layout.blocks import find_blocks
+from shoal.sharding.layout.buckets import Role, Spec
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    is_shared: bool
+    ordered: bool
+    offload: Offload
+    in_lockstep: bool  # Whether ranks also wait for one another inside the model.
+
+
+def choose_setting(config: Config, host: Host, rules: Sequence[Rule]) -> Setting:
+    device, offload = _choose_device(config, host), config.offload or Offload()
+    if config.placement == "shared" and len(host.hosts) > 1:
+        parts = "; ".join(map(describe_ranks, host.hosts))
+        raise ConfigError(
+            f"The ranks cannot all share memory, as they are on different hosts ({parts}). Use "
+            "placement='auto', or start all ranks as one user in one network namespace."
+        )
+    check_offloadable(offload, rules)
+    to_host = offload.optimizer == "host" or offload.weights or offload.activations
+    if to_host and device.type == "cpu" and host.rank == 0:
+        warnings.warn(
+            "Offload to the host saves nothing, as the model computes there. On the CPU, only "
+            "optimizer='disk' frees memory, so drop optimizer='host', weights and activations.",
+            stacklevel=3,
+        )
+    could_share = device.type == "cpu" and len(host.hosts) == 1
+    is_shared = could_share and config.placement != "partitioned"
+    ordered = device.type == "cpu" if config.reproducible == "auto" else config.reproducible
+    return Setting(device, is_shared, ordered, offload, max(config.degrees) > 1)
+
+
+def describe_settings(config: Config, setting: Setting) -> dict[str, str]:
+    """The settings that all ranks must share."""
+    settings = vars(config) | {"device": setting.device.type}
+    del settings["timeout"], settings["offload"]
+    for name in ("optimizer", "weights", "activations"):
+        settings[f"the offload of {name}"] = getattr(setting.offload, name)
+    return {name: str(value) for name, value in settings.items()}
+
+
+def check_offloadable(offload: Offload, rules: Sequence[Rule]) -> None:
+    for rule in rules if offload.optimizer else ():
+        if rule.cut is not Cut.ANYWHERE:
+            raise ConfigError(
+                f"The state of {type(rule.optimizer).__name__} cannot be offloaded. Use Adam, "
+                "AdamW or SGD, or do not offload the optimizer."
+            )
+
+
+def check_offload(offload: Offload, model: nn.Module, specs: Sequence[Spec]) -> None:
+    if offload.activations and not find_blocks(model):
+        raise ConfigError(
+            "Activations are offloaded block by block, and this model has no repeated blocks. Put "
+            "its layers in a ModuleList, or leave Offload's activations off."
+        )
+    if offload.weights and not offload.optimizer and all(s.role is Role.TRAINED for s in specs):
+        raise ConfigError(
+            "Trained weights must be where they are updated, and this model has no others. To "
+            "offload them, give Offload an optimizer too: 'host' or 'disk'."
+        )
+
+
+def _choose_device(config: Config, host: Host) -> torch.device:
+    name, count = str(config.device), torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and (config.placement == "shared" or count == 0)):
+        return torch.device("cpu")
+    # Ranks in containers of their own are each alone on a host, and may still see every GPU.
+    local_rank = os.environ.get("LOCAL_RANK", "")
+    index = (int(local_rank) if local_rank.isdigit() else host.local_rank) % max(count, 1)
+    if torch.cuda.is_initialized():  # The user may have chosen one.
+        index = torch.cuda.current_device() or index
+    index = int(name.partition(":")[2] or index)
+    if index >= count:
+        raise ConfigError(
+            f"device is {name!r}, and torch sees {count} GPU{'s' * (count != 1)} here. Check the "
+            "driver, torch's build and CUDA_VISIBLE_DEVICES, or use device='cpu'."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

@@ -1,0 +1,1 @@
+"""Takes gradients from autograd, and decides the order in which they are summed."""

@@ -1,0 +1,89 @@
+"""Gradients that touch a few rows of a large table.
+
+Torch gives an embedding a dense gradient: it zeroes a whole table to fill a few rows, and if the
+weight is tied it adds two such tables. Here the lookup's gradient is caught before that.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from shoal._utils.autograd_graph import walk
+from shoal.optim.rule import master_dtype
+from shoal.sharding.params import saved_tensors
+from shoal.sharding.placement import Gradient
+
+LARGE_TABLE = 1 << 20  # Elements. For a smaller table, the search of the graph costs more.
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The gradient of some rows, in any order and with repeats."""
+
+    rows: Tensor
+    values: Tensor
+
+
+Catcher = Callable[[Lookup], None]
+
+
+def combine(gradient: Tensor | None, lookups: list[Lookup]) -> Gradient:
+    """The sum of what autograd delivered, dense or sparse, and of what was caught."""
+    if gradient is not None and gradient.layout != torch.strided:
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            lookups, gradient = [*lookups, Lookup(gradient._indices()[0], gradient._values())], None
+        else:
+            gradient = gradient.to_dense()
+    dense = None if gradient is None else gradient.detach().resolve_neg().contiguous()
+    if not lookups:
+        return Gradient(dense)
+    rows, places = torch.cat([lookup.rows.long() for lookup in lookups]).unique(return_inverse=True)
+    values = torch.cat([lookup.values.detach() for lookup in lookups])
+    wide = master_dtype(values.dtype)
+    if dense is None:
+        sums = values.new_zeros((len(rows), *values.shape[1:]), dtype=wide)
+    else:
+        sums = dense.index_select(0, rows).to(wide)
+    return Gradient(dense, rows, sums.index_add_(0, places, values.to(wide)).to(values.dtype))
+
+
+@contextmanager
+def catching_lookups(loss: Tensor, catchers: Mapping[Node, Catcher]) -> Iterator[None]:
+    """While it is entered, diverts the lookups in tables whose accumulators have `catchers`."""
+    handles = [
+        node.register_prehook(partial(_divert, node, catchers[node.next_functions[0][0]]))
+        for node in (_find_lookups(loss) if catchers else ())
+        if node.next_functions[0][0] in catchers and _is_plain(node)
+    ]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _find_lookups(loss: Tensor) -> list[Any]:
+    return [node for node in walk(loss.grad_fn) if type(node).__name__ == "EmbeddingBackward0"]
+
+
+def _is_plain(node: Any) -> bool:
+    # Activation checkpointing lets a saved tensor be unpacked only once.
+    repeatable = node._raw_saved_indices.unpack_hook in (None, saved_tensors.unpack)
+    return repeatable and not node._saved_scale_grad_by_freq
+
+
+def _divert(node: Any, catch: Catcher, gradients: tuple[Tensor | None, ...]) -> tuple[None] | None:
+    if gradients[0] is None:
+        return None
+    rows = node._saved_indices.flatten()
+    values = gradients[0].reshape(len(rows), gradients[0].shape[-1])
+    # Torch shows the padding index -1, which means none, as an unsigned number.
+    kept = rows != (node._saved_padding_idx if node._saved_padding_idx < 1 << 63 else -1)
+    catch(Lookup(rows[kept], values[kept]))
+    return (None,)

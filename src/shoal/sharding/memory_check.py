@@ -1,0 +1,43 @@
+"""Refuses a model that cannot fit, before anything is allocated for it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from shoal._utils.formatting import describe_bytes, describe_needs
+from shoal.comm.control.channel import Channel
+from shoal.errors import ConfigError
+from shoal.system.memory import require_memory
+
+_ADVICE = "Train fewer parameters (as LoRA does), use more {}, or offload the optimizer's state."
+
+
+def require_room(
+    on_device: dict[str, int],
+    on_host: dict[str, int],
+    device: torch.device,
+    parameters: Sequence[nn.Parameter],
+    channel: Channel,
+) -> None:
+    """All ranks call it, each with the bytes that it needs for each purpose."""
+    # The ranks' own copies are about to be freed. One that maps a file frees nothing, but we
+    # cannot tell, and must not refuse a model that would fit.
+    own: Counter[torch.device] = Counter()
+    for parameter in parameters:
+        own[parameter.device] += parameter.nbytes
+    ours = on_device | on_host if device.type == "cpu" else on_host
+    everyones = channel.gather([ours, own[torch.device("cpu")]])
+    neighbours = [everyones[rank] for rank in channel.team.host.ranks]
+    needs = {purpose: sum(theirs.get(purpose, 0) for theirs, _ in neighbours) for purpose in ours}
+    with channel.together():
+        require_memory(needs, _ADVICE.format("hosts"), sum(freed for _, freed in neighbours))
+        if device.type == "cuda":
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            available = torch.cuda.mem_get_info(device)[0] + cached + own[device]
+            if sum(on_device.values()) > available:
+                raise ConfigError(
+                    f"The model is too large for {device}. {describe_needs(on_device)}, and "
+                    f"{describe_bytes(available)} is available. {_ADVICE.format('GPUs')}"
+                )

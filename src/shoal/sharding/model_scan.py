@@ -1,0 +1,137 @@
+"""Reads a model and its optimizers into the specs that a layout is made from."""
+
+import itertools
+from collections.abc import Container, Sequence
+
+import torch
+from torch import nn
+
+from shoal._utils.formatting import describe_names
+from shoal._utils.tensors import is_dense
+from shoal.errors import ConfigError
+from shoal.optim.rule import NATIVE_DTYPES, Cut, Group, Rule
+from shoal.sharding.layout.blocks import REST, find_blocks
+from shoal.sharding.layout.buckets import OUTSIDE, Role, Spec
+from shoal.sharding.layout.slices import Slicing
+from shoal.sharding.params.precision import choose_dtypes, untrainable
+
+
+def name_parameters(model: nn.Module, rules: Sequence[Rule]) -> dict[nn.Parameter, list[str]]:
+    """The model's, in its order, and then what the optimizers hold besides."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    outside = dict.fromkeys(p for rule in rules for _, p in rule.held() if p not in names)
+    return names | {tensor: [f"{OUTSIDE}{number}"] for number, tensor in enumerate(outside)}
+
+
+def survey(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec]:
+    """A spec for each of `name_parameters`, in that order. Refuses what cannot be sharded."""
+    names = name_parameters(model, rules)
+    for parameter, (name, *_) in names.items():
+        _check_parameter(name, parameter)
+    _check_overlaps(names)
+    _check_modules(model)
+    holders = _find_holders(rules, names)
+    _refuse_outdated(names, holders)
+    dtypes = choose_dtypes(model, precision)
+    blocks = set(find_blocks(model))
+
+    specs = []
+    for parameter, aliases in names.items():
+        units = {_unit_of(name, blocks) for name in aliases}
+        shape, dtype = tuple(parameter.shape), dtypes.get(parameter, parameter.dtype)
+        role, cut, state_arrays = Role.FIXED, Cut.ANYWHERE, 0
+        if parameter in holders and dtype in NATIVE_DTYPES:
+            rule, group = holders[parameter]
+            role = Role.TRAINED if parameter.requires_grad else Role.DORMANT
+            cut, state_arrays = rule.cut, rule.state_arrays(group)
+        elif parameter in holders:
+            if parameter.requires_grad:
+                raise untrainable(aliases[0], dtype)
+            role = Role.UNTRAINABLE
+        specs.append(
+            Spec(
+                names=tuple(aliases),
+                unit=units.pop() if len(units) == 1 else REST,
+                shape=shape,
+                slicing=Slicing.whole(shape),
+                dtype=dtype,
+                role=role,
+                cut=cut,
+                state_arrays=state_arrays,
+            )
+        )
+    return specs
+
+
+def _unit_of(name: str, blocks: set[str]) -> str:
+    ancestors = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
+    return next((path for path in ancestors if path in blocks), REST)
+
+
+def _find_holders(
+    rules: Sequence[Rule], names: dict[nn.Parameter, list[str]]
+) -> dict[nn.Parameter, tuple[Rule, Group]]:
+    holders = {}
+    for rule in rules:
+        for group, parameter in rule.held():
+            if parameter in holders:
+                raise ConfigError(
+                    f"Parameter {names[parameter][0]!r} is in the optimizers twice, so it would "
+                    "be updated twice. List it once."
+                )
+            holders[parameter] = (rule, group)
+    return holders
+
+
+def _refuse_outdated(names: dict[nn.Parameter, list[str]], held: Container[nn.Parameter]) -> None:
+    """Both at once are the sign of a layer that was replaced after the optimizer was made."""
+    outside = [tensor for tensor, (name, *_) in names.items() if name.startswith(OUTSIDE)]
+    unheld = [name for p, (name, *_) in names.items() if p.requires_grad and p not in held]
+    if outside and unheld:
+        raise ConfigError(
+            f"The optimizer holds a tensor of shape {tuple(outside[0].shape)} that is not a "
+            f"parameter of the model, and lacks the model's {describe_names(unheld)}. Make the "
+            "optimizer after the last change to the model, and freeze what it is not to train."
+        )
+
+
+def _check_parameter(name: str, parameter: nn.Parameter) -> None:
+    if nn.parameter.is_lazy(parameter):
+        raise ConfigError(f"Parameter {name!r} has no shape yet. Run the model once first.")
+    if type(parameter.data) is not torch.Tensor or parameter.layout != torch.strided:
+        raise ConfigError(
+            f"Parameter {name!r} is not a plain dense tensor. Give the Engine the model before "
+            "any other library shards or quantises it."
+        )
+    if parameter.device.type not in ("cpu", "cuda", "meta"):
+        raise ConfigError(
+            f"Parameter {name!r} is on {parameter.device}, and Shoal trains on the CPU or on CUDA. "
+            "Leave the model on the CPU, and the Engine moves it."
+        )
+
+
+def _check_overlaps(names: dict[nn.Parameter, list[str]]) -> None:
+    extents = sorted(
+        (parameter.data_ptr(), parameter.nbytes, aliases[0])
+        for parameter, aliases in names.items()
+        if parameter.numel() and not parameter.is_meta and is_dense(parameter)
+    )
+    for (start, size, name), (next_start, _, next_name) in itertools.pairwise(extents):
+        if next_start < start + size:
+            raise ConfigError(
+                f"{name!r} and {next_name!r} are two parameters over the same memory, and would "
+                "come apart. Tie them as one parameter, as in `head.weight = embedding.weight`."
+            )
+
+
+def _check_modules(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise ConfigError("The Engine replaces DistributedDataParallel. Pass the bare model.")
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ConfigError(
+                f"{name or 'The model'!r} has max_norm, which rewrites weights during forward "
+                "while other ranks read them. Normalise its output instead."
+            )

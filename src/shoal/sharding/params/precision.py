@@ -1,0 +1,64 @@
+"""Decides each parameter's compute dtype, and lets a cast model take its usual inputs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+from shoal.errors import ConfigError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_dtypes(model: nn.Module, precision: str) -> dict[nn.Parameter, torch.dtype]:
+    dtypes = {parameter: parameter.dtype for parameter in model.parameters()}
+    if precision in _DTYPES:
+        dtypes |= {p: _DTYPES[precision] for p in dtypes if p.is_floating_point()}
+        for module in model.modules():
+            # Torch needs these to match their statistics, which are buffers and so never cast.
+            if (statistics := running_mean(module)) is not None:
+                dtypes |= dict.fromkeys(module.parameters(recurse=False), statistics.dtype)
+    return dtypes
+
+
+def cast_layer_inputs(model: nn.Module) -> Iterator[RemovableHandle]:
+    """Torch's layers refuse inputs of another dtype, such as data or a sum with an fp32 buffer."""
+    for module in model.modules():
+        is_layer = any(
+            base.__module__.startswith("torch.nn.modules.") and base is not nn.Module
+            for base in type(module).__mro__
+        )
+        if is_layer and _own_parameter(module) is not None and running_mean(module) is None:
+            yield module.register_forward_pre_hook(cast_inputs, with_kwargs=True)
+
+
+def cast_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    dtype = getattr(_own_parameter(module), "dtype", None)
+    if len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) == dtype:
+        return None
+    return tree_map_only(
+        Tensor,
+        lambda value: value.to(dtype) if value.is_floating_point() else value,
+        (args, kwargs),
+    )
+
+
+def _own_parameter(module: nn.Module) -> Tensor | None:
+    """Its first of a floating-point dtype. An integer weight has its scale in another."""
+    parameters = module.parameters(recurse=is_parametrized(module))
+    return next((parameter for parameter in parameters if parameter.is_floating_point()), None)
+
+
+def running_mean(module: nn.Module) -> Tensor | None:
+    return module.running_mean if isinstance(module, nn.modules.batchnorm._NormBase) else None
+
+
+def untrainable(name: str, dtype: torch.dtype) -> ConfigError:
+    return ConfigError(
+        f"Parameter {name!r} is {dtype}, and only floats of 16, 32 or 64 bits can be trained. "
+        "Freeze it, or cast real-valued weights with Config(precision='bf16') or 'fp32'."
+    )

@@ -1,0 +1,190 @@
+"""Decides what becomes of the tensors that autograd saves for backward.
+
+A gathered weight is saved as a reference, so that its buffer can go and backward gathers it anew.
+An activation may move to the host. No memory is ever freed under a tensor that someone still has,
+so whatever escapes these hooks costs memory and cannot crash.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shoal.sharding.layout.blocks import REST
+from shoal.system.devices import HostCopy
+
+SMALLEST_OFFLOADED = 64 << 10  # Bytes.
+
+_autograd: Any = torch._C._autograd
+_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+class Gatherer(Protocol):
+    generations: list[int]  # How often each parameter has changed.
+
+    def gather_for_backward(self, index: int, generation: int) -> Tensor: ...
+
+
+_weights: dict[int, tuple[Gatherer, int]] = {}  # By the address of their storage.
+_offloaders: list["Offloader"] = []  # Of the forward passes under way.
+
+
+def note_weight(tensor: Tensor, gatherer: Gatherer, index: int) -> None:
+    """Its storage, which the caller keeps alive until `forget_weight`, holds that parameter."""
+    _weights[_address(tensor)] = gatherer, index
+
+
+def forget_weight(tensor: Tensor) -> None:
+    _weights.pop(_address(tensor), None)
+
+
+def can_hook() -> bool:
+    """Not inside `torch.func.grad` and its like."""
+    return bool(_autograd._saved_tensors_hooks_is_enabled())
+
+
+def begin() -> bool:
+    """Installs the hooks, if they are needed. Then `end` must follow."""
+    if not torch.is_grad_enabled() or not can_hook():
+        return False
+    theirs = _autograd._top_saved_tensors_default_hooks(True)
+    if theirs is None:
+        _autograd._push_saved_tensors_default_hooks(_pack, unpack)
+    elif theirs[1] is not unpack:
+        _autograd._push_saved_tensors_default_hooks(partial(_pass_on, theirs[0]), theirs[1])
+    return theirs is None or theirs[1] is not unpack
+
+
+def end() -> None:
+    _autograd._pop_saved_tensors_default_hooks()
+
+
+def peek(saved: Any) -> Tensor | None:
+    """The tensor of a node's `_raw_saved_` attribute, unless getting it would take any work."""
+    content = saved.data
+    if saved.unpack_hook is unpack and isinstance(content, _Activation):
+        content = content._content
+    return content if isinstance(content, Tensor) else None
+
+
+def modified_error(what: str) -> RuntimeError:
+    return RuntimeError(
+        "One of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: {what}."
+    )
+
+
+class _View(NamedTuple):
+    """How a tensor lies in its storage. Kernels and compiled graphs rely on the very strides."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_View":
+        return _View(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def over(self, memory: Tensor) -> Tensor:
+        if memory.dtype != self.dtype:
+            memory = memory.view(-1).view(self.dtype)
+        return memory.as_strided(self.shape, self.strides, memory.storage_offset() + self.offset)
+
+
+class _Weight(NamedTuple):
+    gatherer: Gatherer
+    parameter: int
+    generation: int
+    view: _View
+
+    def load(self) -> Tensor:
+        return self.view.over(self.gatherer.gather_for_backward(self.parameter, self.generation))
+
+
+class _Activation:
+    """With hooks installed, autograd no longer looks for edits in place, so this does."""
+
+    __slots__ = ("__weakref__", "_content", "_version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._content: Tensor | tuple[HostCopy, _View] = tensor.detach()
+        self._version = tensor._version
+
+    def move_to_host(self, stream: torch.cuda.Stream | None, moved: dict[int, HostCopy]) -> None:
+        tensor = self._content
+        if isinstance(tensor, Tensor) and tensor._version == self._version:
+            if _address(tensor) not in moved:
+                moved[_address(tensor)] = HostCopy(tensor, stream)
+            self._content = moved[_address(tensor)], _View.of(tensor)
+
+    def load(self) -> Tensor:
+        tensor = self._content
+        if not isinstance(tensor, Tensor):
+            copy, view = tensor
+            return view.over(copy.fetch(view.dtype))
+        if tensor._version != self._version:
+            raise modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+        return tensor
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _pack(tensor: Tensor) -> _Weight | _Activation:
+    plain = torch._C._has_storage(tensor) and not tensor.is_conj() and not tensor.is_neg()
+    if plain and (place := _weights.get(_address(tensor))):
+        gatherer, index = place
+        return _Weight(gatherer, index, gatherer.generations[index], _View.of(tensor))
+    activation = _Activation(tensor)
+    if plain and _offloaders:
+        _offloaders[-1].consider(tensor, activation)
+    return activation
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def unpack(packed: _Weight | _Activation) -> Tensor:
+    return packed.load()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _pass_on(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """To the hook of activation checkpointing, say. That may keep a parameter, whose data go."""
+    return pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor)
+
+
+class Offloader:
+    """As a block begins, it moves to the host all that was saved up to the end of the one before.
+
+    So the last block's activations, which backward needs first, stay on the device.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._saved: list[weakref.ref[_Activation]] = []
+        self._ripe = 0
+
+    def consider(self, tensor: Tensor, activation: _Activation) -> None:
+        is_activation = type(tensor) is Tensor and not isinstance(tensor._base, nn.Parameter)
+        size = tensor.untyped_storage().nbytes() if is_activation else 0
+        # A small part of a large tensor, such as the data set, would move it all and free nothing.
+        if tensor.device == self._device and SMALLEST_OFFLOADED <= size <= 8 * tensor.nbytes:
+            self._saved.append(weakref.ref(activation))
+
+    def enter(self, unit: str) -> None:
+        _offloaders.append(self)
+        if unit != REST:
+            ripe, self._saved, self._ripe = self._saved[: self._ripe], self._saved[self._ripe :], 0
+            activations = [activation for each in ripe if (activation := each())]
+            moved: dict[int, HostCopy] = {}
+            for activation in activations:
+                activation.move_to_host(self._stream, moved)
+
+    def leave(self, unit: str, completed: bool) -> None:
+        _offloaders.pop()
+        if self not in _offloaders:
+            self._saved.clear()
+        if unit != REST or not self._saved:
+            self._ripe = len(self._saved)

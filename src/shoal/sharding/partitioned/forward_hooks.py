@@ -1,0 +1,92 @@
+"""Forward hooks that tell a placement where a pass has got to.
+
+They sit on each block, and on the modules above the blocks, which stand for the rest of the model.
+The hooks are plain functions, so a copy or a pickle of the model carries no placement with it.
+"""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from shoal.sharding.layout.blocks import REST, find_blocks
+from shoal.sharding.params import saved_tensors
+
+_EAGER = (
+    "Shoal gathers weights or offloads activations between blocks. Drop fullgraph=True, or compile "
+    "each block by itself"
+)
+
+
+class Visitor(Protocol):
+    def enter(self, unit: str) -> None: ...
+    def leave(self, unit: str, completed: bool) -> None: ...
+
+
+class Visits:
+    def __init__(self, model: nn.Module, visitors: Sequence[Visitor]) -> None:
+        self._visitors = visitors
+        # The modules that have been entered and not left, each with the error that was being
+        # handled then, and whether it installed the hooks on saved tensors.
+        self._entered: list[tuple[int, str, BaseException | None, bool]] = []
+        self._hooks = []
+        for module, unit in _find_stops(model).items():
+            _stops[module] = self, unit
+            self._hooks.append(module.register_forward_pre_hook(_enter, prepend=True))
+            self._hooks.append(module.register_forward_hook(_leave, always_call=True))
+
+    def enter(self, module: nn.Module, unit: str) -> None:
+        self._entered.append((id(module), unit, sys.exception(), saved_tensors.begin()))
+        for visitor in self._visitors:
+            visitor.enter(unit)
+
+    def leave(self, module: nn.Module) -> None:
+        # Torch calls this even if a hook ahead of `enter` raised.
+        if self._entered and self._entered[-1][0] == id(module):
+            self._pop(completed=sys.exception() is self._entered[-1][2])
+
+    def unwind(self) -> None:
+        """Torch calls no hook when Ctrl-C ends a pass."""
+        while self._entered:
+            self._pop(completed=False)
+
+    def remove(self) -> None:
+        self.unwind()
+        for hook in self._hooks:
+            hook.remove()
+        for module in [module for module, (visits, _) in _stops.items() if visits is self]:
+            del _stops[module]
+
+    def _pop(self, completed: bool) -> None:
+        _, unit, _, installed = self._entered.pop()
+        if installed:
+            saved_tensors.end()
+        for visitor in reversed(self._visitors):
+            visitor.leave(unit, completed)
+
+
+_stops: weakref.WeakKeyDictionary[nn.Module, tuple[Visits, str]] = weakref.WeakKeyDictionary()
+
+
+@torch.compiler.disable(reason=_EAGER)  # type: ignore[untyped-decorator]
+def _enter(module: nn.Module, inputs: Any) -> None:
+    if stop := _stops.get(module):
+        stop[0].enter(module, stop[1])
+
+
+@torch.compiler.disable(reason=_EAGER)  # type: ignore[untyped-decorator]
+def _leave(module: nn.Module, inputs: Any, outputs: Any) -> None:
+    if stop := _stops.get(module):
+        stop[0].leave(module)
+
+
+def _find_stops(model: nn.Module) -> dict[nn.Module, str]:
+    blocks = find_blocks(model)
+    paths = {name.rsplit(".", up)[0] for name in blocks for up in range(1, name.count(".") + 1)}
+    above = [model, *(model.get_submodule(path) for path in sorted(paths))]
+    if type(model).forward is nn.Module.forward:  # It only holds the models that are called.
+        above += model.children()
+    return dict.fromkeys(above, REST) | {block: name for name, block in blocks.items()}

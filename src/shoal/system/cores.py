@@ -1,0 +1,99 @@
+"""Which cores this process may use, and how ranks divide them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from shoal.system.cgroups import limiting_folders, read
+
+T = TypeVar("T")
+Core = tuple[int, ...]  # The logical CPUs of one physical core.
+
+
+@dataclass(frozen=True)
+class Cores:
+    nodes: list[list[Core]]  # By NUMA node.
+    quota: float | None  # The CPUs' worth of time that the control group allows.
+
+    @property
+    def usable(self) -> int:
+        """How many threads can run at once, each on a physical core."""
+        count = sum(map(len, self.nodes))
+        return count if self.quota is None else max(1, min(count, int(self.quota)))
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of the host."""
+
+    cpus: list[int]
+    threads: int
+
+
+def find_cores(root: Path = Path("/"), allowed: Iterable[int] | None = None) -> Cores:
+    cpus = set(os.sched_getaffinity(0) if allowed is None else allowed)
+    system = root / "sys/devices/system"
+    node_of = {
+        cpu: int(folder.name.removeprefix("node"))
+        for folder in system.glob("node/node[0-9]*")
+        for cpu in _parse_list(read(folder / "cpulist"))
+    }
+    nodes: dict[int, set[Core]] = {}
+    for cpu in cpus:
+        siblings = _parse_list(read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
+        nodes.setdefault(node_of.get(cpu, 0), set()).add(tuple(sorted({cpu} | siblings & cpus)))
+    return Cores([sorted(nodes[node]) for node in sorted(nodes)], _find_quota(root))
+
+
+def divide_cores(cores: Cores, ranks: int, threads: int | None = None) -> list[Share]:
+    """Gives each rank its own cores, and all the same number of threads, as equal bits need."""
+    everything = [core for node in cores.nodes for core in node]
+    if ranks * (threads or 1) > len(everything):
+        # Some must share, and the kernel balances that better than a fixed choice could.
+        return [Share(_cpus(everything), threads or 1)] * ranks
+    parts = _divide_by_node(cores.nodes, ranks)
+    if min(map(len, parts)) < (threads or 1):
+        parts = _split(everything, ranks)
+    threads = threads or max(1, min(min(map(len, parts)), cores.usable // ranks))
+    if cores.usable * 2 <= len(everything):
+        # Under so small a quota the host is shared, and other jobs would pick the same cores.
+        return [Share(_cpus(everything), threads)] * ranks
+    return [Share(_cpus(part), threads) for part in parts]
+
+
+def _divide_by_node(nodes: list[list[Core]], ranks: int) -> list[list[Core]]:
+    if len(nodes) % ranks == 0:
+        return [[core for node in part for core in node] for part in _split(nodes, ranks)]
+    if ranks % len(nodes) == 0:
+        return [part for node in nodes for part in _split(node, ranks // len(nodes))]
+    # Keeping to whole nodes would leave cores idle, which costs more than remote memory does.
+    return _split([core for node in nodes for core in node], ranks)
+
+
+def _split(items: Sequence[T], parts: int) -> list[list[T]]:
+    edges = [len(items) * part // parts for part in range(parts + 1)]
+    return [list(items[edges[part] : edges[part + 1]]) for part in range(parts)]
+
+
+def _cpus(cores: list[Core]) -> list[int]:
+    return sorted(cpu for core in cores for cpu in core)
+
+
+def _parse_list(text: str) -> set[int]:
+    """Reads the kernel's lists, such as "0-3,8"."""
+    spans = [part.split("-") for part in text.split(",") if part]
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _find_quota(root: Path) -> float | None:
+    quotas = []
+    for folder in limiting_folders("cpu", root):
+        allowed, period = read(folder / "cpu.max").split() or (
+            read(folder / "cpu.cfs_quota_us"),
+            read(folder / "cpu.cfs_period_us"),
+        )
+        if allowed.isdigit():
+            quotas.append(int(allowed) / int(period))
+    return min(quotas, default=None)

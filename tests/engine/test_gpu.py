@@ -1,0 +1,27 @@
+"""The checks of gpu_checks.py."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests import gpu_checks
+
+
+def run(*arguments):
+    command = [sys.executable, gpu_checks.__file__, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", gpu_checks.CHECKS)
+def test_on_a_gpu(name):
+    assert run(name) == [f"passed: {name}"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(920)
+def test_the_same_checks_pass_on_the_cpu():
+    assert len(run("--device", "cpu")) == len(gpu_checks.CHECKS)
