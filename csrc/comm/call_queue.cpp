@@ -12,7 +12,7 @@ const std::thread::id kNobody;
 }  // namespace
 
 void CallQueue::admit(Call& call) {
-  roster_.refuse_if_broken();
+  membership_.refuse_if_broken();
   if (runner_ == std::this_thread::get_id()) {
     throw UsageError(
         "a signal handler cannot make a collective while its thread waits in another. Have the "
@@ -48,14 +48,14 @@ bool CallQueue::wait(Call& call, double limit) {
     return true;
   }
   if (!call.finished()) helper_.wake();
-  const auto start = Roster::Clock::now();
+  const auto start = Membership::Clock::now();
   for (std::chrono::duration<double> left{limit}; !call.finished();) {
     if (left.count() <= 0) return false;
     changed_.wait_for(lock, std::min<decltype(left)>(left, 50ms));
     lock.unlock();
-    roster_.check_signals();
+    membership_.check_signals();
     lock.lock();
-    left = decltype(left){limit} - (Roster::Clock::now() - start);
+    left = decltype(left){limit} - (Membership::Clock::now() - start);
   }
   if (call.state == Call::State::kFailed) throw Broken();
   return true;
@@ -69,13 +69,13 @@ void CallQueue::complete(Call& call, std::unique_lock<std::mutex>& lock) {
         run_first(lock);
       } else if (changed_.wait_for(lock, 50ms) == std::cv_status::timeout && !interruption) {
         lock.unlock();
-        roster_.check_signals();
+        membership_.check_signals();
         lock.lock();
       }
     } catch (const std::exception& error) {
       // Once the roster is broken, what is left of the queue fails at once.
       if (!lock) lock.lock();
-      if (!roster_.broken()) roster_.abort(error.what());
+      if (!membership_.broken()) membership_.abort(error.what());
       if (!interruption) interruption = std::current_exception();
     }
   }
@@ -93,7 +93,7 @@ void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
     if (call.state == Call::State::kNew) collectives_.open(call);
     collectives_.finish(call);
   } catch (const std::exception& error) {
-    if (!roster_.broken()) roster_.abort(error.what());
+    if (!membership_.broken()) membership_.abort(error.what());
     failure = std::current_exception();
   }
   lock.lock();
@@ -118,13 +118,13 @@ void CallQueue::help() {
 void CallQueue::close() {
   std::unique_lock lock(mutex_);
   if (runner_ == std::this_thread::get_id()) {  // A signal handler is ending the group.
-    roster_.blame({{roster_.rank(), Fault::kExited}});
+    membership_.blame({{membership_.rank(), Fault::kExited}});
   } else {
     while (!calls_.empty()) {
       helper_.wake();
       changed_.wait_for(lock, 50ms);
       lock.unlock();
-      roster_.check_signals();
+      membership_.check_signals();
       lock.lock();
     }
   }

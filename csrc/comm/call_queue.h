@@ -11,8 +11,8 @@ namespace shoal {
 
 class CallQueue {
  public:
-  CallQueue(Roster& roster, Collectives& collectives)
-      : roster_(roster), collectives_(collectives), helper_([this] { help(); }) {}
+  CallQueue(Membership& membership, Collectives& collectives)
+      : membership_(membership), collectives_(collectives), helper_([this] { help(); }) {}
 
   // Whether it returns or throws, the call has finished.
   void run(Call& call);
@@ -30,7 +30,7 @@ class CallQueue {
   void run_first(std::unique_lock<std::mutex>& lock);
   void help();
 
-  Roster& roster_;
+  Membership& membership_;
   Collectives& collectives_;
   std::mutex mutex_;
   std::condition_variable changed_;

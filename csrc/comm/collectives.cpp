@@ -46,11 +46,12 @@ std::size_t Collectives::bytes(int size, const Limits& limits) {
   return 2 * size * slot_stride(size, limits);
 }
 
-Collectives::Collectives(Roster& roster, CallLog& log, std::byte* memory, const Limits& limits)
-    : roster_(roster),
+Collectives::Collectives(Membership& membership, CallLog& log, std::byte* memory,
+                         const Limits& limits)
+    : membership_(membership),
       log_(log),
-      rank_(roster.rank()),
-      size_(roster.size()),
+      rank_(membership.rank()),
+      size_(membership.size()),
       limits_(limits),
       slot_bytes_(slot_bytes(size_, limits)),
       slot_stride_(slot_stride(size_, limits)),
@@ -77,7 +78,7 @@ void Collectives::publish() {
   for (int peer = 0; peer < size_; ++peer) {
     if (slot(peer, round_).round != round_) return;
   }
-  roster_.wake_all();  // The last to arrive wakes the rest.
+  membership_.wake_all();  // The last to arrive wakes the rest.
 }
 
 void Collectives::await_peers(const Call& call) {
@@ -87,7 +88,7 @@ void Collectives::await_peers(const Call& call) {
     while (arrived < size_ && !missing(arrived)) ++arrived;
     return arrived == size_;
   };
-  if (!all_arrived()) roster_.wait(std::ref(all_arrived), missing, call.timeout);
+  if (!all_arrived()) membership_.wait(std::ref(all_arrived), missing, call.timeout);
 }
 
 void Collectives::meet(const Call& call) {
@@ -110,7 +111,7 @@ bool Collectives::is_worth_reading(const Call& call, std::size_t longest) const 
 }
 
 void Collectives::open(Call& call) {
-  roster_.refuse_if_broken();
+  membership_.refuse_if_broken();
   if (!call.phase) log_.add(call.record);
   call.protect_inputs();
 
@@ -168,9 +169,9 @@ void Collectives::require_agreement(const Call& call) {
     same &= slot(peer, round_).signature == slot(0, round_).signature;
   }
   if (same && balance == 0) return;
-  roster_.set_note(call.describe());
+  membership_.set_note(call.describe());
   meet(call);
-  roster_.abort("", Fault::kMismatched);
+  membership_.abort("", Fault::kMismatched);
   throw Broken();
 }
 
@@ -347,13 +348,13 @@ void Collectives::run_in_place(const Call& call, bool mapped) {
       } else if (mapped) {
         output->write(0, output->size(), reinterpret_cast<std::byte*>(offered_[peer]), store_);
       } else {
-        read_peer(roster_, peer, offered_[peer], *output);
+        read_peer(membership_, peer, offered_[peer], *output);
       }
     }
   } else {
     reduce_mapped(call);
   }
-  roster_.refuse_if_broken();  // A peer that gave up may have changed its tensor under us.
+  membership_.refuse_if_broken();  // A peer that gave up may have changed its tensor under us.
   meet(call);
 }
 

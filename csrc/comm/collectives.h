@@ -27,7 +27,7 @@ class Collectives {
  public:
   static std::size_t bytes(int size, const Limits& limits);
 
-  Collectives(Roster& roster, CallLog& log, std::byte* memory, const Limits& limits);
+  Collectives(Membership& membership, CallLog& log, std::byte* memory, const Limits& limits);
 
   void allow_direct() { direct_allowed_ = true; }
   bool is_small(const Call& call) const;
@@ -67,7 +67,7 @@ class Collectives {
   void reduce_mapped(const Call& call);
   void reduce(const Buffer& input, const Buffer* output, Range range);
 
-  Roster& roster_;
+  Membership& membership_;
   CallLog& log_;
   const int rank_, size_;
   const Limits limits_;

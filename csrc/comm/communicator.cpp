@@ -17,7 +17,7 @@ struct Communicator::Layout {
   std::size_t notice, log, collectives, mailbox, end;
 
   Layout(int size, const Limits& limits)
-      : notice(Roster::segment_size(size)),
+      : notice(Membership::segment_size(size)),
         log(notice + sizeof(Notice)),
         collectives(round_up(log + CallLog::bytes(size), 4096)),
         mailbox(collectives + Collectives::bytes(size, limits)),
@@ -36,12 +36,12 @@ Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& n
 Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& names,
                            const Limits& limits, std::function<void()> check_signals,
                            const Layout& layout)
-    : roster_(segment, rank, static_cast<int>(names.size()), std::move(check_signals)),
+    : membership_(segment, rank, static_cast<int>(names.size()), std::move(check_signals)),
       notice_(reinterpret_cast<Notice*>(segment.data() + layout.notice)),
       log_(segment.data() + layout.log, rank),
-      collectives_(roster_, log_, segment.data() + layout.collectives, limits),
-      queue_(roster_, collectives_),
-      mailbox_(roster_, log_, segment.data() + layout.mailbox, limits, names) {
+      collectives_(membership_, log_, segment.data() + layout.collectives, limits),
+      queue_(membership_, collectives_),
+      mailbox_(membership_, log_, segment.data() + layout.mailbox, limits, names) {
   if (segment.size() != layout.end) {
     throw UsageError("The ranks of this host run different builds of Shoal.");
   }
@@ -51,16 +51,16 @@ Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& n
 
 Communicator::~Communicator() {
   // Or a helper could wait for a peer for as long as the timeout.
-  if (!closed_) roster_.blame({{roster_.rank(), Fault::kExited}});
+  if (!closed_) membership_.blame({{membership_.rank(), Fault::kExited}});
 }
 
 void Communicator::connect(double timeout) {
   const auto gather = [&]<class T>(T ours) {
-    std::vector<T> all(roster_.size());
+    std::vector<T> all(membership_.size());
     Call call;
     call.kind = Kind::kAllGather;
-    call.rank = roster_.rank();
-    call.size = roster_.size();
+    call.rank = membership_.rank();
+    call.size = membership_.size();
     call.timeout = timeout;
     call.phase = true;
     call.inputs.emplace_back(reinterpret_cast<std::byte*>(&ours), sizeof ours);
@@ -78,9 +78,9 @@ void Communicator::connect(double timeout) {
   const volatile std::uint64_t secret = std::uint64_t{random()} << 32 | random();
   const auto probes = gather(Probe{reinterpret_cast<std::uintptr_t>(&secret), secret});
   int readable = 1;
-  for (int peer = 0; peer < roster_.size(); ++peer) {
+  for (int peer = 0; peer < membership_.size(); ++peer) {
     std::uint64_t found = 0;
-    readable &= try_read_peer(roster_, peer, probes[peer].address, &found, sizeof found) &&
+    readable &= try_read_peer(membership_, peer, probes[peer].address, &found, sizeof found) &&
                 found == probes[peer].secret;
   }
   direct_ = std::ranges::min(gather(readable)) == 1;
@@ -111,7 +111,7 @@ void Communicator::close() {
     Communicator& communicator;
     ~Leaving() {
       communicator.mailbox_.close();
-      communicator.roster_.leave();
+      communicator.membership_.leave();
     }
   } leaving{*this};
   queue_.close();

@@ -29,7 +29,7 @@ class Communicator {
   // Finishes the collectives that were started, drops unfinished messages, and leaves.
   void close();
 
-  Roster& roster() { return roster_; }
+  Membership& membership() { return membership_; }
   CallLog& log() { return log_; }
   const Collectives& collectives() const { return collectives_; }
   bool direct() const { return direct_; }
@@ -46,7 +46,7 @@ class Communicator {
                std::function<void()> check_signals, const Layout& layout);
   void refuse_if_closed() const;
 
-  Roster roster_;
+  Membership membership_;
   Notice* notice_;
   CallLog log_;
   Collectives collectives_;

@@ -33,7 +33,7 @@ void Helper::run() {
   using namespace std::chrono_literals;
   constexpr int kDozes = 4;
 
-  Roster::become_helper();
+  Membership::become_helper();
   pthread_setname_np(pthread_self(), "shoal-helper");
   std::unique_lock lock(mutex_);
   for (int idle = 0; !stopped_;) {

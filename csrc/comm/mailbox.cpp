@@ -42,12 +42,12 @@ std::size_t Mailbox::bytes(int size, const Limits& limits) {
   return (sizeof(Ring) + ring_bytes(size, limits)) * size * size;
 }
 
-Mailbox::Mailbox(Roster& roster, CallLog& log, std::byte* memory, const Limits& limits,
+Mailbox::Mailbox(Membership& membership, CallLog& log, std::byte* memory, const Limits& limits,
                  std::vector<int> names)
-    : roster_(roster),
+    : membership_(membership),
       log_(log),
-      rank_(roster.rank()),
-      size_(roster.size()),
+      rank_(membership.rank()),
+      size_(membership.size()),
       limits_(limits),
       ring_bytes_(ring_bytes(size_, limits)),
       memory_(memory),
@@ -71,7 +71,7 @@ Buffer Mailbox::bytes_at(Ring& which, std::uint64_t position, std::size_t size) 
 
 void Mailbox::start(Call& call) {
   std::unique_lock lock(mutex_);
-  roster_.refuse_if_broken();
+  membership_.refuse_if_broken();
   if (!call.phase) log_.add(call.record);
   ++pending_;
   if (call.kind == Kind::kSend) {
@@ -93,7 +93,7 @@ void Mailbox::start(Call& call) {
   lock.unlock();
   if (call.finished()) return;
   helper_.nudge();
-  roster_.wake(rank_, Bell::kMail);  // A thread that already waits has new work.
+  membership_.wake(rank_, Bell::kMail);  // A thread that already waits has new work.
 }
 
 bool Mailbox::wait(Call& call, double limit) {
@@ -111,18 +111,18 @@ bool Mailbox::wait(Call& call, double limit) {
     return call.finished();
   };
   if (limit != kForever) {
-    if (!done() && !(limit > 0 && roster_.wait_briefly(done, limit, Bell::kMail))) {
-      roster_.look_for_faults(done, call.root);
+    if (!done() && !(limit > 0 && membership_.wait_briefly(done, limit, Bell::kMail))) {
+      membership_.look_for_faults(done, call.root);
     }
     return call.finished();
   }
-  roster_.wait_for_one(done, call.root, call.timeout, Bell::kMail);
+  membership_.wait_for_one(done, call.root, call.timeout, Bell::kMail);
   return true;
 }
 
 void Mailbox::help() {
   try {
-    roster_.wait_briefly(
+    membership_.wait_briefly(
         [this] {
           if (pending_ == 0 || waiters_ > 0 || closed_) return true;
           progress();
@@ -136,7 +136,7 @@ void Mailbox::help() {
 
 void Mailbox::close() {
   closed_ = true;
-  roster_.wake(rank_, Bell::kMail);
+  membership_.wake(rank_, Bell::kMail);
   helper_.stop();
   const std::lock_guard lock(mutex_);  // A waiter may be in the middle of a copy.
 }
@@ -151,7 +151,7 @@ void Mailbox::progress() {
       for (int peer = 0; peer < size_; ++peer) moved |= receive_from(peer) | send_to(peer);
     }
   } catch (const std::exception& error) {
-    if (!roster_.broken()) roster_.abort(error.what());
+    if (!membership_.broken()) membership_.abort(error.what());
     closed_ = true;  // A packet is half handled.
     throw;
   }
@@ -160,7 +160,7 @@ void Mailbox::progress() {
 void Mailbox::finish(Call& call) {
   --pending_;
   call.state = Call::State::kDone;
-  if (waiters_ > 0) roster_.wake(rank_, Bell::kMail);
+  if (waiters_ > 0) membership_.wake(rank_, Bell::kMail);
 }
 
 bool Mailbox::send_to(int peer) {
@@ -168,7 +168,7 @@ bool Mailbox::send_to(int peer) {
   bool moved = false;
   while (!outbox.empty() && send_next(peer, outbox.front(), ring(rank_, peer))) {
     moved = true;
-    roster_.wake(peer, Bell::kMail);
+    membership_.wake(peer, Bell::kMail);
     const Transfer transfer = outbox.front();
     if (transfer.type == Type::kData && transfer.done < transfer.call->inputs[0].size()) continue;
     outbox.pop_front();
@@ -230,7 +230,7 @@ bool Mailbox::receive_from(int peer) {
     bytes_at(from, position, sizeof packet).read(0, sizeof packet, bytes_of(packet));
     handle(peer, packet, bytes_at(from, position + sizeof packet, packet.size));
     from.read = position += packet.span();
-    roster_.wake(peer, Bell::kMail);
+    membership_.wake(peer, Bell::kMail);
   }
   return start < end;
 }
@@ -274,8 +274,8 @@ void Mailbox::deliver(Call& call, const Arrival& arrival, const Buffer& payload)
     const auto row = [&](int rank, const Record& record) {
       return "  rank " + std::to_string(names_[rank]) + ": " + record.describe();
     };
-    roster_.abort(row(arrival.sender, envelope.record) + "\n" + row(rank_, call.record),
-                  Fault::kUnmatched);
+    membership_.abort(row(arrival.sender, envelope.record) + "\n" + row(rank_, call.record),
+                      Fault::kUnmatched);
     throw Broken();
   }
 

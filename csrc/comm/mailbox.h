@@ -24,7 +24,7 @@ class Mailbox {
   static std::size_t bytes(int size, const Limits& limits);
 
   // `names` are the ranks as error messages call them.
-  Mailbox(Roster& roster, CallLog& log, std::byte* memory, const Limits& limits,
+  Mailbox(Membership& membership, CallLog& log, std::byte* memory, const Limits& limits,
           std::vector<int> names);
   ~Mailbox() { close(); }
 
@@ -76,7 +76,7 @@ class Mailbox {
   void finish(Call& call);
   void help();
 
-  Roster& roster_;
+  Membership& membership_;
   CallLog& log_;
   const int rank_, size_;
   const Limits limits_;

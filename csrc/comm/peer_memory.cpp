@@ -7,47 +7,48 @@
 
 namespace shoal {
 
-bool try_read_peer(const Roster& roster, int peer, std::uintptr_t address, void* to,
+bool try_read_peer(const Membership& membership, int peer, std::uintptr_t address, void* to,
                    std::size_t size) {
   // One call moves 2 GiB at most.
   for (std::size_t done = 0; done < size;) {
     const iovec ours{static_cast<std::byte*>(to) + done, size - done};
     const iovec theirs{reinterpret_cast<void*>(address + done), size - done};
-    const ssize_t moved = process_vm_readv(roster.pid(peer), &ours, 1, &theirs, 1, 0);
+    const ssize_t moved = process_vm_readv(membership.pid(peer), &ours, 1, &theirs, 1, 0);
     if (moved <= 0) return false;
     done += static_cast<std::size_t>(moved);
   }
   return true;
 }
 
-static void read_peer(Roster& roster, int peer, std::uintptr_t address, std::byte* to,
+static void read_peer(Membership& membership, int peer, std::uintptr_t address, std::byte* to,
                       std::size_t size) {
-  const int error = try_read_peer(roster, peer, address, to, size) ? 0 : errno;
+  const int error = try_read_peer(membership, peer, address, to, size) ? 0 : errno;
   // Orders the read before the checks, for the peer says that it gives up before it frees.
 #if !defined(__SANITIZE_THREAD__)
   std::atomic_thread_fence(std::memory_order_acquire);
 #endif
-  if (roster.left(peer)) roster.blame({{peer, Fault::kExited}});
-  roster.refuse_if_broken();
+  if (membership.left(peer)) membership.blame({{peer, Fault::kExited}});
+  membership.refuse_if_broken();
   if (error == 0) return;
   // A dying process loses its memory a little before it is seen to be dead.
-  roster.wait_briefly([] { return false; }, error == ESRCH ? 10 : 1);
-  roster.abort("an error while reading a peer's tensor: " + std::generic_category().message(error));
+  membership.wait_briefly([] { return false; }, error == ESRCH ? 10 : 1);
+  membership.abort("an error while reading a peer's tensor: " +
+                   std::generic_category().message(error));
   throw Broken();
 }
 
-void read_peer(Roster& roster, int peer, std::uintptr_t address, const Buffer& to) {
+void read_peer(Membership& membership, int peer, std::uintptr_t address, const Buffer& to) {
   constexpr std::size_t kRelay = 256 << 10;
   std::vector<std::byte> relay;
   for (const Buffer::Block& block : to.blocks()) {
     if (std::byte* const place = to.adjacent(block.position, block.size)) {
-      read_peer(roster, peer, address + block.position, place, block.size);
+      read_peer(membership, peer, address + block.position, place, block.size);
       continue;
     }
     relay.resize(kRelay);
     for (std::size_t done = 0; done < block.size; done += kRelay) {
       const std::size_t length = std::min(kRelay, block.size - done);
-      read_peer(roster, peer, address + block.position + done, relay.data(), length);
+      read_peer(membership, peer, address + block.position + done, relay.data(), length);
       to.write(block.position + done, length, relay.data());
     }
   }

@@ -26,9 +26,9 @@ Region::Place Region::locate(const std::byte* address) {
   return {found->second->id_, found->second->segment_.data()};
 }
 
-Region::Region(Segment& segment, Roster& roster, std::uint64_t id)
-    : segment_(segment), roster_(roster), id_(id), taken_(roster.size() * kChannels) {
-  if (segment.size() < signal_bytes(roster.size())) {
+Region::Region(Segment& segment, Membership& membership, std::uint64_t id)
+    : segment_(segment), membership_(membership), id_(id), taken_(membership.size() * kChannels) {
+  if (segment.size() < signal_bytes(membership.size())) {
     throw std::invalid_argument("the segment is too small");
   }
   const std::lock_guard lock(registry.mutex);
@@ -42,20 +42,21 @@ Region::~Region() {
 }
 
 std::atomic<std::uint64_t>& Region::counter(int sender, int receiver, int channel) const {
-  return reinterpret_cast<Line*>(segment_.data())[sender * roster_.size() + receiver].sent[channel];
+  return reinterpret_cast<Line*>(segment_.data())[sender * membership_.size() + receiver]
+      .sent[channel];
 }
 
 void Region::signal(int peer, int channel) {
-  roster_.refuse_if_broken();
-  ++counter(roster_.rank(), peer, channel);
-  roster_.wake(peer, Bell::kSignal);
+  membership_.refuse_if_broken();
+  ++counter(membership_.rank(), peer, channel);
+  membership_.wake(peer, Bell::kSignal);
 }
 
 void Region::wait_signal(int peer, int channel, double timeout) {
-  roster_.refuse_if_broken();
-  const std::atomic<std::uint64_t>& sent = counter(peer, roster_.rank(), channel);
+  membership_.refuse_if_broken();
+  const std::atomic<std::uint64_t>& sent = counter(peer, membership_.rank(), channel);
   const std::uint64_t number = ++taken_[peer * kChannels + channel];
-  roster_.wait_for_one([&] { return sent >= number; }, peer, timeout, Bell::kSignal);
+  membership_.wait_for_one([&] { return sent >= number; }, peer, timeout, Bell::kSignal);
 }
 
 }  // namespace shoal

@@ -26,7 +26,7 @@ class Region {
   static Place locate(const std::byte* address);
 
   // All ranks give the same `id`, which is not 0.
-  Region(Segment& segment, Roster& roster, std::uint64_t id);
+  Region(Segment& segment, Membership& membership, std::uint64_t id);
   ~Region();
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
@@ -46,7 +46,7 @@ class Region {
   std::atomic<std::uint64_t>& counter(int sender, int receiver, int channel) const;
 
   Segment& segment_;
-  Roster& roster_;
+  Membership& membership_;
   std::uint64_t id_;
   std::vector<std::atomic<std::uint64_t>> taken_;
 };

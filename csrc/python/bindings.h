@@ -50,7 +50,7 @@ inline nb::str to_text(std::string_view bytes) {
 }
 
 // A rank's status, by the names of the fields that Python has for it.
-nb::dict status_fields(const Roster& roster, int peer);
+nb::dict status_fields(const Membership& membership, int peer);
 
 void bind_calls(nb::module_& m);
 void bind_communicator(nb::module_& m);

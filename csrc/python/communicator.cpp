@@ -35,7 +35,7 @@ class Endpoint {
     throw UsageError(
         "A forked child, such as a data worker, cannot use its parent's process group.");
   }
-  Roster& roster() const { return core().roster(); }
+  Membership& membership() const { return core().membership(); }
 
   void start(nb::handle_t<TensorCall> held) {
     TensorCall& call = *nb::inst_ptr<TensorCall>(held);
@@ -61,7 +61,7 @@ class Endpoint {
       core_->close();
     }
     // If a signal handler is closing it, the thread beneath is still in the collectives.
-    const bool dropped_mail = roster().left(roster().rank());
+    const bool dropped_mail = membership().left(membership().rank());
     drop_if([&](const Call& call) {
       return call.finished() || (dropped_mail && !traits(call.kind).collective);
     });
@@ -93,7 +93,7 @@ class Endpoint {
     const auto gil = take_gil();
     if (PyErr_CheckSignals() == 0) return;
     nb::python_error error;
-    core_->roster().abort(nb::type_name(error.type()).c_str());
+    core_->membership().abort(nb::type_name(error.type()).c_str());
     throw error;
   }
 
@@ -105,7 +105,7 @@ class Endpoint {
 
 // Makes the usual collective, a blocking one on plain tensors, with no Python in between: that
 // would double the time of a small one. All else, errors too, is left to `general`.
-struct Shortcut {
+struct FastPath {
   const CallMaker& maker;
   Endpoint& endpoint;
   nb::object general, finished;
@@ -136,12 +136,12 @@ struct Shortcut {
   }
 };
 
-void bind_shortcut(nb::module_& m) {
-  nb::class_<Shortcut>(m, "Shortcut")
+void bind_fast_path(nb::module_& m) {
+  nb::class_<FastPath>(m, "FastPath")
       .def(nb::init<const CallMaker&, Endpoint&, nb::object, nb::object, nb::dict>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
-      .def_rw("open", &Shortcut::open)
-      .def("launch", &Shortcut::launch, "kind"_a, "inputs"_a, "outputs"_a, "options"_a,
+      .def_rw("open", &FastPath::open)
+      .def("launch", &FastPath::launch, "kind"_a, "inputs"_a, "outputs"_a, "options"_a,
            "input_cut"_a.none() = nb::none(), "output_cut"_a.none() = nb::none());
 }
 
@@ -151,8 +151,8 @@ nb::object make_phase(const Endpoint& endpoint, Kind kind, std::vector<Buffer> i
   auto call = std::make_unique<TensorCall>();
   call->phase = true;
   call->kind = call->record.kind = kind;
-  call->rank = endpoint.roster().rank();
-  call->size = endpoint.roster().size();
+  call->rank = endpoint.membership().rank();
+  call->size = endpoint.membership().size();
   call->root = root;
   call->tag = tag;
   call->element = element;
@@ -164,7 +164,7 @@ nb::object make_phase(const Endpoint& endpoint, Kind kind, std::vector<Buffer> i
 }
 
 nb::dict status(const Endpoint& endpoint, int peer) {
-  nb::dict fields = status_fields(endpoint.roster(), peer);
+  nb::dict fields = status_fields(endpoint.membership(), peer);
   const CallLog& log = endpoint.core().log();
   const std::vector<Record> records = log.recent(peer);
   nb::list recent;
@@ -201,32 +201,36 @@ void bind_endpoint(nb::module_& m) {
            "element"_a = Element::kOpaque, "op"_a = Op::kNone, "factor"_a = 1.0)
       .def("log",
            [](Endpoint& self, const TensorCall& call) { self.core().log().add(call.record); })
-      .def("check", [](Endpoint& self) { self.roster().check(); })
+      .def("check", [](Endpoint& self) { self.membership().check(); })
       .def(
           "watch",
           [](Endpoint& self, double seconds) {
-            Roster& roster = self.roster();
-            const auto over = [&] { return roster.broken() || roster.left(roster.rank()); };
-            roster.sleep_until(over, seconds, Bell::kSignal);
+            Membership& membership = self.membership();
+            const auto over = [&] {
+              return membership.broken() || membership.left(membership.rank());
+            };
+            membership.sleep_until(over, seconds, Bell::kSignal);
           },
           WithoutGil())
       .def("abort",
            [](Endpoint& self, nb::bytes reason, Fault fault) {
-             self.roster().abort({reason.c_str(), reason.size()}, fault);
+             self.membership().abort({reason.c_str(), reason.size()}, fault);
            })
       .def(
           "give_up",
           [](Endpoint& self, const AwaitedRanks& awaited, std::string_view cause) {
-            self.roster().blame({{self.roster().rank(), Fault::kGaveUp}}, cause, awaited);
+            self.membership().blame({{self.membership().rank(), Fault::kGaveUp}}, cause, awaited);
           },
           "awaited"_a.none(), "cause"_a)
-      .def("set_note", [](Endpoint& self, std::string_view note) { self.roster().set_note(note); })
+      .def("set_note",
+           [](Endpoint& self, std::string_view note) { self.membership().set_note(note); })
       .def("post_verdict",
            [](Endpoint& self, std::string_view text) { self.core().post_verdict(text); })
       .def("verdict", [](Endpoint& self) { return self.core().verdict(); })
       .def("status", status)
-      .def_prop_ro("broken", [](Endpoint& self) { return self.roster().broken(); })
-      .def_prop_ro("left", [](Endpoint& self) { return self.roster().left(self.roster().rank()); })
+      .def_prop_ro("broken", [](Endpoint& self) { return self.membership().broken(); })
+      .def_prop_ro("left",
+                   [](Endpoint& self) { return self.membership().left(self.membership().rank()); })
       .def_prop_ro("busy", &Endpoint::busy)
       .def_prop_ro("direct", [](Endpoint& self) { return self.core().direct(); })
       .def("path_counts", [](Endpoint& self) {
@@ -265,7 +269,7 @@ void bind_region(nb::module_& m) {
       .def(
           "__init__",
           [](Region* self, Segment& segment, Endpoint& endpoint, std::uint64_t id) {
-            new (self) Region(segment, endpoint.roster(), id);
+            new (self) Region(segment, endpoint.membership(), id);
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def_static("signal_bytes", &Region::signal_bytes)
@@ -292,7 +296,7 @@ void bind_region(nb::module_& m) {
 void bind_communicator(nb::module_& m) {
   pthread_atfork(nullptr, nullptr, [] { ++forks; });
   bind_endpoint(m);
-  bind_shortcut(m);
+  bind_fast_path(m);
   bind_region(m);
 }
 

@@ -72,7 +72,7 @@ void bind_segment(nb::module_& m) {
       .def_prop_ro("size", &Segment::size);
 }
 
-void bind_team(nb::module_& m) {
+void bind_control_group(nb::module_& m) {
   m.attr("MESSAGE_BYTES") = kMessageBytes;
   nb::exception<Broken>(m, "Broken");
   nb::enum_<Fault>(m, "Fault")
@@ -84,25 +84,25 @@ void bind_team(nb::module_& m) {
       .value("MISMATCHED", Fault::kMismatched)
       .value("UNMATCHED", Fault::kUnmatched)
       .value("GAVE_UP", Fault::kGaveUp);
-  nb::class_<Team>(m, "Team")
+  nb::class_<ControlGroup>(m, "ControlGroup")
       .def(
           "__init__",
-          [](Team* self, Segment& segment, int rank, int size) {
-            new (self) Team(segment, rank, size, check_signals);
+          [](ControlGroup* self, Segment& segment, int rank, int size) {
+            new (self) ControlGroup(segment, rank, size, check_signals);
           },
           nb::keep_alive<1, 2>())
-      .def_static("segment_size", &Team::segment_size)
+      .def_static("segment_size", &ControlGroup::segment_size)
       .def(
           "exchange",
-          [](Team& team, nb::bytes call, nb::bytes payload, double timeout, GradientSum* draining,
-             int threads) {
+          [](ControlGroup& group, nb::bytes call, nb::bytes payload, double timeout,
+             GradientSum* draining, int threads) {
             std::function<void()> meanwhile;
             if (draining) meanwhile = [=] { draining->drain(threads); };
             const std::string_view call_text = view(call), payload_text = view(payload);
             std::vector<Message> messages;
             {
               GilReleased released;
-              messages = team.exchange(call_text, payload_text, timeout, meanwhile);
+              messages = group.exchange(call_text, payload_text, timeout, meanwhile);
             }
             nb::list result;
             for (const Message& message : messages) {
@@ -111,12 +111,14 @@ void bind_team(nb::module_& m) {
             return result;
           },
           "call"_a, "payload"_a, "timeout"_a, "draining"_a.none(), "threads"_a)
-      .def("check", &Team::check)
-      .def("abort", [](Team& team, nb::bytes reason) { team.abort(view(reason)); })
-      .def("leave", &Team::leave)
-      .def_prop_ro("broken", &Team::broken)
-      .def("last_call", [](const Team& team, int peer) { return to_bytes(team.last_call(peer)); })
-      .def("status", [](const Team& team, int peer) { return status_fields(team, peer); });
+      .def("check", &ControlGroup::check)
+      .def("abort", [](ControlGroup& group, nb::bytes reason) { group.abort(view(reason)); })
+      .def("leave", &ControlGroup::leave)
+      .def_prop_ro("broken", &ControlGroup::broken)
+      .def("last_call",
+           [](const ControlGroup& group, int peer) { return to_bytes(group.last_call(peer)); })
+      .def("status",
+           [](const ControlGroup& group, int peer) { return status_fields(group, peer); });
 }
 
 std::vector<Target> to_targets(const TargetTuples& tuples) {
@@ -129,9 +131,9 @@ void bind_gradient_sum(nb::module_& m) {
   nb::class_<GradientSum>(m, "GradientSum")
       .def(
           "__init__",
-          [](GradientSum* self, Team& team, Segment& segment, const TargetTuples& targets,
+          [](GradientSum* self, ControlGroup& group, Segment& segment, const TargetTuples& targets,
              std::size_t chunk, bool ordered) {
-            new (self) GradientSum(team, segment, to_targets(targets), chunk, ordered);
+            new (self) GradientSum(group, segment, to_targets(targets), chunk, ordered);
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def_static("segment_size",
@@ -201,11 +203,11 @@ void bind_kernels(nb::module_& m) {
 
 }  // namespace
 
-nb::dict status_fields(const Roster& roster, int peer) {
-  if (peer < 0 || peer >= roster.size()) throw nb::index_error("no such rank");
+nb::dict status_fields(const Membership& membership, int peer) {
+  if (peer < 0 || peer >= membership.size()) throw nb::index_error("no such rank");
   nb::dict fields;
-  fields["alive"] = roster.alive(peer);  // First: a rank leaves before it ends.
-  const RankStatus status = roster.status(peer);
+  fields["alive"] = membership.alive(peer);  // First: a rank leaves before it ends.
+  const RankStatus status = membership.status(peer);
   fields["fault"] = status.fault;
   fields["pid"] = status.pid;
   fields["left"] = status.left;
@@ -223,13 +225,13 @@ NB_MODULE(_native, m) {
   shoal::bind_segment(m);
   shoal::bind_kernels(m);
   shoal::bind_gradient_sum(m);
-  shoal::bind_team(m);
+  shoal::bind_control_group(m);
   shoal::bind_calls(m);
   shoal::bind_communicator(m);
   m.def("keep_freed_memory", shoal::keep_freed_memory, "grow"_a);
   m.def("use_huge_pages", shoal::use_huge_pages, shoal::WithoutGil());
-  m.def("time_waits", shoal::Roster::time_waits);
-  m.def("time_waited", shoal::Roster::time_waited);
+  m.def("time_waits", shoal::Membership::time_waits);
+  m.def("time_waited", shoal::Membership::time_waited);
   m.def("merge_slivers", shoal::merge_slivers);
   m.def("release_freed_memory", shoal::release_freed_memory);
 }

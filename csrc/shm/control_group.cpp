@@ -5,7 +5,7 @@
 
 namespace shoal {
 
-struct Team::Desk {
+struct ControlGroup::Desk {
   alignas(kCacheLine) std::atomic<std::uint64_t> sent;
   // Two slots suffice: a rank sends message n + 2 only after all have read message n.
   struct alignas(kCacheLine) {
@@ -14,18 +14,20 @@ struct Team::Desk {
   } slots[2];
 };
 
-std::size_t Team::segment_size(int size) {
-  return Roster::segment_size(size) + sizeof(Desk) * size;
+std::size_t ControlGroup::segment_size(int size) {
+  return Membership::segment_size(size) + sizeof(Desk) * size;
 }
 
-Team::Team(Segment& segment, int rank, int size, std::function<void()> check_signals)
-    : Roster(segment, rank, size, std::move(check_signals)),
-      desks_(reinterpret_cast<Desk*>(segment.data() + Roster::segment_size(size))) {
+ControlGroup::ControlGroup(Segment& segment, int rank, int size,
+                           std::function<void()> check_signals)
+    : Membership(segment, rank, size, std::move(check_signals)),
+      desks_(reinterpret_cast<Desk*>(segment.data() + Membership::segment_size(size))) {
   if (segment.size() < segment_size(size)) throw std::invalid_argument("the segment is too small");
 }
 
-std::vector<Message> Team::exchange(std::string_view call, std::string_view payload, double timeout,
-                                    const std::function<void()>& meanwhile) {
+std::vector<Message> ControlGroup::exchange(std::string_view call, std::string_view payload,
+                                            double timeout,
+                                            const std::function<void()>& meanwhile) {
   if (payload.size() > kMessageBytes) throw std::length_error("the message exceeds its slot");
   refuse_if_broken();
   const std::uint64_t number = ++sent_;
@@ -59,7 +61,7 @@ std::vector<Message> Team::exchange(std::string_view call, std::string_view payl
   return messages;
 }
 
-std::string Team::last_call(int peer) const {
+std::string ControlGroup::last_call(int peer) const {
   return desks_[peer].slots[desks_[peer].sent % 2].call.get();
 }
 

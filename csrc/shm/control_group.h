@@ -12,11 +12,11 @@ struct Message {
   std::string payload;
 };
 
-class Team : public Roster {
+class ControlGroup : public Membership {
  public:
   static std::size_t segment_size(int size);
 
-  Team(Segment& segment, int rank, int size, std::function<void()> check_signals);
+  ControlGroup(Segment& segment, int rank, int size, std::function<void()> check_signals);
 
   // Every rank's message, once all have sent one. `meanwhile` runs whenever this rank is awake.
   std::vector<Message> exchange(std::string_view call, std::string_view payload, double timeout,

@@ -11,12 +11,12 @@
 namespace shoal {
 namespace {
 
-constexpr GradientSum::Turn kNever = std::numeric_limits<GradientSum::Turn>::max();
+constexpr GradientSum::MicroStep kNever = std::numeric_limits<GradientSum::MicroStep>::max();
 
 std::size_t divide_up(std::size_t count, std::size_t unit) { return (count + unit - 1) / unit; }
 
 std::size_t padded_chunk_count(const std::vector<Target>& targets, std::size_t chunk) {
-  constexpr std::size_t kPerLine = kCacheLine / sizeof(GradientSum::Turn);
+  constexpr std::size_t kPerLine = kCacheLine / sizeof(GradientSum::MicroStep);
   std::size_t chunks = 0;
   for (const Target& target : targets) chunks += divide_up(target.count, chunk);
   return divide_up(chunks, kPerLine) * kPerLine;
@@ -55,18 +55,18 @@ void add_range(const Target& target, const Gradient& gradient, std::size_t begin
 
 std::size_t GradientSum::segment_size(const std::vector<Target>& targets, std::size_t chunk,
                                       int ranks) {
-  return padded_chunk_count(targets, chunk) * (ranks * sizeof(Turn) + sizeof(State));
+  return padded_chunk_count(targets, chunk) * (ranks * sizeof(MicroStep) + sizeof(State));
 }
 
-GradientSum::GradientSum(Team& team, Segment& segment, const std::vector<Target>& targets,
+GradientSum::GradientSum(ControlGroup& group, Segment& segment, const std::vector<Target>& targets,
                          std::size_t chunk, bool ordered)
-    : team_(team),
+    : membership_(group),
       chunk_(chunk),
       ordered_(ordered),
       row_(padded_chunk_count(targets, chunk)),
-      lowest_turns_(reinterpret_cast<std::atomic<Turn>*>(segment.data())),
-      states_(reinterpret_cast<std::atomic<State>*>(lowest_turns_ + row_ * team.size())) {
-  if (segment.size() < segment_size(targets, chunk, team.size())) {
+      lowest_micro_steps_(reinterpret_cast<std::atomic<MicroStep>*>(segment.data())),
+      states_(reinterpret_cast<std::atomic<State>*>(lowest_micro_steps_ + row_ * group.size())) {
+  if (segment.size() < segment_size(targets, chunk, group.size())) {
     throw std::invalid_argument("the segment is too small for these targets");
   }
   std::size_t first_chunk = 0;
@@ -79,44 +79,44 @@ GradientSum::GradientSum(Team& team, Segment& segment, const std::vector<Target>
 
 void GradientSum::reset() {
   for (Queue& queue : queues_) {
-    for (const Parked& parked : queue.parked) added_.push_back(parked.ticket);
-    queue.parked.clear();
-    queue.next_turn = 0;
+    for (const Deferred& deferred : queue.deferred) added_.push_back(deferred.ticket);
+    queue.deferred.clear();
+    queue.next_micro_step = 0;
   }
   waiting_.clear();
-  parked_bytes_ = 0;
-  turn_ = static_cast<Turn>(team_.rank());
+  deferred_bytes_ = 0;
+  micro_step_ = static_cast<MicroStep>(membership_.rank());
   // Relaxed, as the meeting that follows orders these.
   for (std::size_t chunk = 0; chunk < row_; ++chunk) {
-    lowest_turn(team_.rank(), chunk).store(turn_, std::memory_order_relaxed);
-    if (team_.rank() == 0) states_[chunk].store(State::kEmpty, std::memory_order_relaxed);
+    lowest_micro_step(membership_.rank(), chunk).store(micro_step_, std::memory_order_relaxed);
+    if (membership_.rank() == 0) states_[chunk].store(State::kEmpty, std::memory_order_relaxed);
   }
 }
 
-void GradientSum::advance(Turn turn) {
-  if (turn <= turn_) return;
-  turn_ = turn;
+void GradientSum::advance(MicroStep micro_step) {
+  if (micro_step <= micro_step_) return;
+  micro_step_ = micro_step;
   for (const Queue& queue : queues_) publish(queue, 0, queue.chunk_count);
-  team_.wake_all();
+  membership_.wake_all();
 }
 
 void GradientSum::finish() { advance(kNever); }
 
 GradientSum::Ticket GradientSum::submit(std::size_t target, const Gradient& gradient, int threads) {
   Queue& queue = queues_.at(target);
-  if (turn_ == kNever || turn_ < queue.next_turn) {
+  if (micro_step_ == kNever || micro_step_ < queue.next_micro_step) {
     throw std::logic_error("this target has no turn left for a gradient");
   }
-  team_.check();
+  membership_.check();
   const std::size_t elements =
       (gradient.dense ? queue.target.count : 0) + gradient.row_count * gradient.row_length;
   const std::size_t bytes = elements * gradient_size(queue.target.dtype);
   drain(threads);
 
-  queue.parked.push_back({gradient, turn_, ++tickets_, bytes});
-  queue.next_turn = turn_ + static_cast<Turn>(team_.size());
-  parked_bytes_ += bytes;
-  if (queue.parked.size() == 1 && !add_first_parked(queue, threads)) waiting_.push_back(&queue);
+  queue.deferred.push_back({gradient, micro_step_, ++tickets_, bytes});
+  queue.next_micro_step = micro_step_ + static_cast<MicroStep>(membership_.size());
+  deferred_bytes_ += bytes;
+  if (queue.deferred.size() == 1 && !add_first_deferred(queue, threads)) waiting_.push_back(&queue);
   return tickets_;
 }
 
@@ -124,20 +124,20 @@ std::vector<GradientSum::Ticket> GradientSum::take_added() { return std::exchang
 
 void GradientSum::drain(int threads) {
   std::erase_if(waiting_, [&](Queue* queue) {
-    while (!queue->parked.empty() && add_first_parked(*queue, threads)) {
+    while (!queue->deferred.empty() && add_first_deferred(*queue, threads)) {
     }
-    return queue->parked.empty();
+    return queue->deferred.empty();
   });
 }
 
 bool GradientSum::relieve(std::size_t limit, double patience, int threads) {
-  while (parked_bytes_ > limit) {
+  while (deferred_bytes_ > limit) {
     const std::uint64_t before = progress_;
     const auto progressed = [&] {
       drain(threads);
       return progress_ != before;
     };
-    if (!team_.wait_briefly(progressed, patience)) return false;
+    if (!membership_.wait_briefly(progressed, patience)) return false;
   }
   return true;
 }
@@ -150,15 +150,16 @@ void GradientSum::flush(double timeout, int threads) {
   // Of the ranks with a gradient still to add, the one with the lowest turn holds up the rest.
   const auto holds_up = [&](int peer) {
     return std::ranges::any_of(waiting_, [&](const Queue* queue) {
-      const std::size_t chunk = queue->first_chunk + queue->parked.front().chunks_added;
-      const Turn turn = lowest_turn(peer, chunk);
-      for (int other = 0; other < team_.size(); ++other) {
-        if (other != peer && other != team_.rank() && holds_back(other, chunk, turn)) return false;
+      const std::size_t chunk = queue->first_chunk + queue->deferred.front().chunks_added;
+      const MicroStep micro_step = lowest_micro_step(peer, chunk);
+      for (int other = 0; other < membership_.size(); ++other) {
+        if (other != peer && other != membership_.rank() && holds_back(other, chunk, micro_step))
+          return false;
       }
-      return turn != kNever;
+      return micro_step != kNever;
     });
   };
-  team_.wait(flushed, holds_up, timeout);
+  membership_.wait(flushed, holds_up, timeout);
 }
 
 std::vector<std::size_t> GradientSum::filled() const {
@@ -170,19 +171,22 @@ std::vector<std::size_t> GradientSum::filled() const {
   return targets;
 }
 
-std::atomic<GradientSum::Turn>& GradientSum::lowest_turn(int rank, std::size_t chunk) const {
-  return lowest_turns_[static_cast<std::size_t>(rank) * row_ + chunk];
+std::atomic<GradientSum::MicroStep>& GradientSum::lowest_micro_step(int rank,
+                                                                    std::size_t chunk) const {
+  return lowest_micro_steps_[static_cast<std::size_t>(rank) * row_ + chunk];
 }
 
-bool GradientSum::holds_back(int peer, std::size_t chunk, Turn turn) const {
+bool GradientSum::holds_back(int peer, std::size_t chunk, MicroStep micro_step) const {
   // a + b has the bits of b + a, so turns 0 and 1 may go in either order.
-  return ordered_ && turn > 1 && lowest_turn(peer, chunk) < turn;
+  return ordered_ && micro_step > 1 && lowest_micro_step(peer, chunk) < micro_step;
 }
 
-bool GradientSum::claim(std::size_t chunk, Turn turn, bool& fresh) {
+bool GradientSum::claim(std::size_t chunk, MicroStep micro_step, bool& fresh) {
   // The rank just before this one is the likeliest to be behind, so it is asked first.
-  for (int back = 1; back < team_.size(); ++back) {
-    if (holds_back((team_.rank() + team_.size() - back) % team_.size(), chunk, turn)) return false;
+  for (int back = 1; back < membership_.size(); ++back) {
+    if (holds_back((membership_.rank() + membership_.size() - back) % membership_.size(), chunk,
+                   micro_step))
+      return false;
   }
   State state = states_[chunk];
   if (state == State::kBusy || !states_[chunk].compare_exchange_strong(state, State::kBusy)) {
@@ -192,16 +196,16 @@ bool GradientSum::claim(std::size_t chunk, Turn turn, bool& fresh) {
   return true;
 }
 
-bool GradientSum::add_first_parked(Queue& queue, int threads) {
-  Parked& parked = queue.parked.front();
+bool GradientSum::add_first_deferred(Queue& queue, int threads) {
+  Deferred& deferred = queue.deferred.front();
   std::vector<bool> fresh;
-  while (parked.chunks_added < queue.chunk_count) {
+  while (deferred.chunks_added < queue.chunk_count) {
     // One chunk per thread at a time: enough to keep them busy, and little for a peer to wait for.
-    const std::size_t first = parked.chunks_added;
+    const std::size_t first = deferred.chunks_added;
     const std::size_t most = std::min<std::size_t>(queue.chunk_count - first, std::max(threads, 1));
     fresh.clear();
-    for (bool empty = false; fresh.size() < most &&
-                             claim(queue.first_chunk + first + fresh.size(), parked.turn, empty);) {
+    for (bool empty = false; fresh.size() < most && claim(queue.first_chunk + first + fresh.size(),
+                                                          deferred.micro_step, empty);) {
       fresh.push_back(empty);
     }
     if (fresh.empty()) return false;
@@ -211,42 +215,44 @@ bool GradientSum::add_first_parked(Queue& queue, int threads) {
     parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
       while (begin < end) {
         const std::size_t index = begin / chunk_, stop = std::min((index + 1) * chunk_, end);
-        add_range(queue.target, parked.gradient, offset + begin, offset + stop, fresh[index]);
+        add_range(queue.target, deferred.gradient, offset + begin, offset + stop, fresh[index]);
         begin = stop;
       }
     });
 
     for (std::size_t i = first; i < last; ++i) states_[queue.first_chunk + i] = State::kFilled;
-    parked.chunks_added = last;
+    deferred.chunks_added = last;
     publish(queue, first, last);
     for (std::size_t i = first; i < last; ++i) wake_next(queue.first_chunk + i);
     ++progress_;
   }
-  added_.push_back(parked.ticket);
-  parked_bytes_ -= parked.bytes;
-  queue.parked.pop_front();
+  added_.push_back(deferred.ticket);
+  deferred_bytes_ -= deferred.bytes;
+  queue.deferred.pop_front();
   return true;
 }
 
 void GradientSum::publish(const Queue& queue, std::size_t begin, std::size_t end) {
-  const auto& parked = queue.parked;
+  const auto& deferred = queue.deferred;
   for (std::size_t i = begin; i < end; ++i) {
-    const std::size_t added = !parked.empty() && i < parked.front().chunks_added ? 1 : 0;
-    const Turn turn = added < parked.size() ? parked[added].turn : std::max(turn_, queue.next_turn);
-    std::atomic<Turn>& flag = lowest_turn(team_.rank(), queue.first_chunk + i);
-    if (flag.load(std::memory_order_relaxed) != turn) flag = turn;
+    const std::size_t added = !deferred.empty() && i < deferred.front().chunks_added ? 1 : 0;
+    const MicroStep micro_step = added < deferred.size()
+                                     ? deferred[added].micro_step
+                                     : std::max(micro_step_, queue.next_micro_step);
+    std::atomic<MicroStep>& flag = lowest_micro_step(membership_.rank(), queue.first_chunk + i);
+    if (flag.load(std::memory_order_relaxed) != micro_step) flag = micro_step;
   }
 }
 
 void GradientSum::wake_next(std::size_t chunk) {
-  if (!ordered_) return team_.wake_all();
-  int next = team_.rank();
-  Turn lowest = kNever;
-  for (int peer = 0; peer < team_.size(); ++peer) {
-    const Turn turn = lowest_turn(peer, chunk);
-    if (peer != team_.rank() && turn < lowest) next = peer, lowest = turn;
+  if (!ordered_) return membership_.wake_all();
+  int next = membership_.rank();
+  MicroStep lowest = kNever;
+  for (int peer = 0; peer < membership_.size(); ++peer) {
+    const MicroStep micro_step = lowest_micro_step(peer, chunk);
+    if (peer != membership_.rank() && micro_step < lowest) next = peer, lowest = micro_step;
   }
-  if (next != team_.rank()) team_.wake(next);
+  if (next != membership_.rank()) membership_.wake(next);
 }
 
 }  // namespace shoal

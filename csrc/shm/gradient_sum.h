@@ -34,17 +34,17 @@ struct Gradient {
 
 class GradientSum {
  public:
-  using Turn = std::uint64_t;
+  using MicroStep = std::uint64_t;
   using Ticket = std::uint64_t;
 
   static std::size_t segment_size(const std::vector<Target>& targets, std::size_t chunk, int ranks);
 
   // Unless `ordered`, gradients are added as they arrive. All ranks must meet before the first.
-  GradientSum(Team& team, Segment& segment, const std::vector<Target>& targets, std::size_t chunk,
-              bool ordered);
+  GradientSum(ControlGroup& group, Segment& segment, const std::vector<Target>& targets,
+              std::size_t chunk, bool ordered);
 
-  // Gives up this rank's turns before `turn`, which is the turn of the gradients that follow.
-  void advance(Turn turn);
+  // Gives up this rank's turns before `micro_step`, which is the turn of the gradients that follow.
+  void advance(MicroStep micro_step);
   // Gives up all its remaining turns.
   void finish();
 
@@ -66,9 +66,9 @@ class GradientSum {
 
  private:
   enum class State : std::uint32_t { kEmpty, kBusy, kFilled };
-  struct Parked {
+  struct Deferred {
     Gradient gradient;
-    Turn turn;
+    MicroStep micro_step;
     Ticket ticket;
     std::size_t bytes;
     std::size_t chunks_added = 0;
@@ -76,29 +76,29 @@ class GradientSum {
   struct Queue {
     Target target;
     std::size_t first_chunk, chunk_count;
-    std::deque<Parked> parked{};
-    Turn next_turn = 0;  // The turn after the latest gradient's.
+    std::deque<Deferred> deferred{};
+    MicroStep next_micro_step = 0;  // The turn after the latest gradient's.
   };
 
-  std::atomic<Turn>& lowest_turn(int rank, std::size_t chunk) const;
-  bool holds_back(int peer, std::size_t chunk, Turn turn) const;
-  bool claim(std::size_t chunk, Turn turn, bool& fresh);
-  bool add_first_parked(Queue& queue, int threads);
+  std::atomic<MicroStep>& lowest_micro_step(int rank, std::size_t chunk) const;
+  bool holds_back(int peer, std::size_t chunk, MicroStep micro_step) const;
+  bool claim(std::size_t chunk, MicroStep micro_step, bool& fresh);
+  bool add_first_deferred(Queue& queue, int threads);
   void publish(const Queue& queue, std::size_t begin, std::size_t end);
   void wake_next(std::size_t chunk);
 
-  Team& team_;
+  ControlGroup& membership_;
   const std::size_t chunk_;
   const bool ordered_;
   std::size_t row_;  // Chunks in all, padded so that no two ranks write to one cache line.
-  std::atomic<Turn>* lowest_turns_;
+  std::atomic<MicroStep>* lowest_micro_steps_;
   std::atomic<State>* states_;
   std::vector<Queue> queues_;
   std::vector<Queue*> waiting_;
   std::vector<Ticket> added_;
-  Turn turn_ = 0;
+  MicroStep micro_step_ = 0;
   Ticket tickets_ = 0;
-  std::size_t parked_bytes_ = 0;
+  std::size_t deferred_bytes_ = 0;
   std::uint64_t progress_ = 0;  // Grows whenever a chunk is added.
 };
 

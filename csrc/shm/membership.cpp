@@ -24,12 +24,12 @@ constexpr auto kWakeUp = 3ms;
 constexpr auto kHelperSpin = 40us;  // A helper spins at the expense of its rank's computation.
 constexpr auto kNap = 50ms;         // How often a sleeper looks for dead peers.
 constexpr int kMostAwaited = 100;
-constexpr Bell kBells[] = {Bell::kMeeting, Bell::kMail, Bell::kSignal};
+constexpr Bell kBells[] = {Bell::kCollective, Bell::kMail, Bell::kSignal};
 
 enum class Presence : std::uint32_t { kAbsent, kPresent, kLeft };
 
 thread_local bool is_helper = false;
-thread_local Roster::Clock::time_point next_look{}, woke_peer{};
+thread_local Membership::Clock::time_point next_look{}, woke_peer{};
 
 std::atomic<bool> is_timing{false};
 std::atomic<std::int64_t> nanoseconds_waited{0};
@@ -37,12 +37,13 @@ std::atomic<std::int64_t> nanoseconds_waited{0};
 class TimedWait {
  public:
   ~TimedWait() {
-    if (on_) nanoseconds_waited += (Roster::Clock::now() - start_) / 1ns;
+    if (on_) nanoseconds_waited += (Membership::Clock::now() - start_) / 1ns;
   }
 
  private:
   const bool on_ = is_timing.load(std::memory_order_relaxed) && !is_helper;
-  const Roster::Clock::time_point start_ = on_ ? Roster::Clock::now() : Roster::Clock::time_point{};
+  const Membership::Clock::time_point start_ =
+      on_ ? Membership::Clock::now() : Membership::Clock::time_point{};
 };
 
 void relax() {
@@ -80,12 +81,12 @@ bool nobody(int) { return false; }
 
 }  // namespace
 
-struct Roster::Header {
+struct Membership::Header {
   alignas(kCacheLine) std::atomic<std::uint32_t> broken;
   std::atomic<std::uint32_t> diagnosing;
 };
 
-struct Roster::Seat {
+struct Membership::Seat {
   // A bell is odd while a thread may sleep on it, and ringing it adds one.
   alignas(kCacheLine) std::atomic<std::uint32_t> bells[std::size(kBells)];
   alignas(kCacheLine) std::atomic<int> cpu;  // Where the rank last ran, counting from 1.
@@ -97,11 +98,11 @@ struct Roster::Seat {
   int awaited[kMostAwaited];
 };
 
-std::size_t Roster::segment_size(int size) { return sizeof(Header) + sizeof(Seat) * size; }
+std::size_t Membership::segment_size(int size) { return sizeof(Header) + sizeof(Seat) * size; }
 
-void Roster::become_helper() { is_helper = true; }
+void Membership::become_helper() { is_helper = true; }
 
-Roster::Roster(Segment& segment, int rank, int size, std::function<void()> check_signals)
+Membership::Membership(Segment& segment, int rank, int size, std::function<void()> check_signals)
     : fd_(segment.fd()),
       rank_(rank),
       size_(size),
@@ -120,11 +121,11 @@ Roster::Roster(Segment& segment, int rank, int size, std::function<void()> check
   seats_[rank].presence = Presence::kPresent;
 }
 
-void Roster::time_waits(bool on) { is_timing = on; }
+void Membership::time_waits(bool on) { is_timing = on; }
 
-std::int64_t Roster::time_waited() { return nanoseconds_waited; }
+std::int64_t Membership::time_waited() { return nanoseconds_waited; }
 
-void Roster::wait(const Condition& done, const Awaited& awaited, double timeout, Bell bell) {
+void Membership::wait(const Condition& done, const Awaited& awaited, double timeout, Bell bell) {
   const TimedWait timed;
   if (spin_until(done)) return;
   while (!sleep_until(done, awaited, timeout, bell)) {
@@ -139,7 +140,7 @@ void Roster::wait(const Condition& done, const Awaited& awaited, double timeout,
   }
 }
 
-bool Roster::is_missed(int other, int awaited) const {
+bool Membership::is_missed(int other, int awaited) const {
   if (awaited != kAnyRank) return other == awaited;
   // A rank that has left is missed only if all have.
   int present = 0;
@@ -147,11 +148,11 @@ bool Roster::is_missed(int other, int awaited) const {
   return present == 0 || !left(other);
 }
 
-void Roster::look_for_faults(const Condition& done, int peer) {
+void Membership::look_for_faults(const Condition& done, int peer) {
   look_for_faults(done, [&](int other) { return is_missed(other, peer); });
 }
 
-void Roster::wait_for_one(const Condition& done, int peer, double timeout, Bell bell) {
+void Membership::wait_for_one(const Condition& done, int peer, double timeout, Bell bell) {
   const auto awaited = [&](int other) { return is_missed(other, peer); };
   if (peer != rank_ && size_ > 1) return wait(done, awaited, timeout, bell);
   if (wait_briefly(done, timeout, bell)) return;
@@ -159,16 +160,16 @@ void Roster::wait_for_one(const Condition& done, int peer, double timeout, Bell 
   throw Broken();
 }
 
-bool Roster::wait_briefly(const Condition& done, double timeout, Bell bell) {
+bool Membership::wait_briefly(const Condition& done, double timeout, Bell bell) {
   const TimedWait timed;
   return spin_until(done) || sleep_until(done, timeout, bell);
 }
 
-bool Roster::sleep_until(const Condition& done, double timeout, Bell bell) {
+bool Membership::sleep_until(const Condition& done, double timeout, Bell bell) {
   return sleep_until(done, nobody, timeout, bell);
 }
 
-bool Roster::spin_until(const Condition& done) {
+bool Membership::spin_until(const Condition& done) {
   if (done()) return true;
   const bool yielding = crowded();
   auto end = Clock::now() + (is_helper ? kHelperSpin : kSpin);
@@ -182,7 +183,8 @@ bool Roster::spin_until(const Condition& done) {
   return false;
 }
 
-bool Roster::sleep_until(const Condition& done, const Awaited& awaited, double timeout, Bell bell) {
+bool Membership::sleep_until(const Condition& done, const Awaited& awaited, double timeout,
+                             Bell bell) {
   // Counting naps, each at its intended length at most, keeps a job that was suspended as a whole
   // from timing out when it resumes.
   std::chrono::duration<double> left{timeout};
@@ -207,7 +209,7 @@ bool Roster::sleep_until(const Condition& done, const Awaited& awaited, double t
 }
 
 // Whether a peer needs this very core, so that spinning would only hold it up.
-bool Roster::crowded() {
+bool Membership::crowded() {
   const int cpu = publish_cpu();
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_ && seats_[peer].cpu.load(std::memory_order_relaxed) == cpu) return true;
@@ -215,14 +217,14 @@ bool Roster::crowded() {
   return false;
 }
 
-int Roster::publish_cpu() {
+int Membership::publish_cpu() {
   const int cpu = sched_getcpu() + 1;
   std::atomic<int>& published = seats_[rank_].cpu;
   if (published.load(std::memory_order_relaxed) != cpu) published = cpu;
   return cpu;
 }
 
-void Roster::wake(int peer, Bell bell) {
+void Membership::wake(int peer, Bell bell) {
   std::atomic<std::uint32_t>& word = seats_[peer].bells[static_cast<int>(bell)];
   std::uint32_t value = word;
   if (value % 2 == 1 && word.compare_exchange_strong(value, value + 1) && futex_wake(word)) {
@@ -230,30 +232,30 @@ void Roster::wake(int peer, Bell bell) {
   }
 }
 
-void Roster::wake_all(Bell bell) {
+void Membership::wake_all(Bell bell) {
   publish_cpu();
   for (int peer = 0; peer < size_; ++peer) wake(peer, bell);
 }
 
-void Roster::check() {
+void Membership::check() {
   const auto now = Clock::now();
   if (now < next_check_.load(std::memory_order_relaxed) && !broken()) return;
   next_check_.store(now + kNap, std::memory_order_relaxed);
   look_for_faults(never, nobody);
 }
 
-void Roster::check_signals() const {
+void Membership::check_signals() const {
   if (!is_helper) check_signals_();
 }
 
-bool Roster::alive(int peer) const {
+bool Membership::alive(int peer) const {
   // The first query also sees this process's own locks, so ranks may be threads, as in a test.
   struct flock lock = life_lock(peer);
   const bool answered = fcntl(fd_, F_OFD_GETLK, &lock) == 0 || fcntl(fd_, F_GETLK, &lock) == 0;
   return !answered || lock.l_type != F_UNLCK;
 }
 
-Roster::Faults Roster::find_dead() const {
+Membership::Faults Membership::find_dead() const {
   Faults dead;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_ || seats_[peer].presence == Presence::kAbsent) continue;
@@ -263,7 +265,7 @@ Roster::Faults Roster::find_dead() const {
   return dead;
 }
 
-void Roster::look_for_faults(const Condition& done, const Awaited& awaited) {
+void Membership::look_for_faults(const Condition& done, const Awaited& awaited) {
   Faults gone = find_dead();
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_ && left(peer) && awaited(peer)) gone.emplace_back(peer, Fault::kExited);
@@ -274,7 +276,7 @@ void Roster::look_for_faults(const Condition& done, const Awaited& awaited) {
   throw Broken();
 }
 
-void Roster::blame(const Faults& faults, std::string_view reason, const AwaitedRanks& awaited) {
+void Membership::blame(const Faults& faults, std::string_view reason, const AwaitedRanks& awaited) {
   if (header_->diagnosing.exchange(1) == 0) {
     // Who gives up or exits while another lies dead has most likely heard of it in another group.
     const Faults dead = find_dead();
@@ -294,18 +296,18 @@ void Roster::blame(const Faults& faults, std::string_view reason, const AwaitedR
   for (const Bell bell : kBells) wake_all(bell);
 }
 
-void Roster::set_note(std::string_view note) { seats_[rank_].note.set(note); }
+void Membership::set_note(std::string_view note) { seats_[rank_].note.set(note); }
 
-void Roster::leave() {
+void Membership::leave() {
   seats_[rank_].presence = Presence::kLeft;
   for (const Bell bell : kBells) wake(rank_, bell);
 }
 
-bool Roster::left(int peer) const { return seats_[peer].presence == Presence::kLeft; }
+bool Membership::left(int peer) const { return seats_[peer].presence == Presence::kLeft; }
 
-int Roster::pid(int peer) const { return seats_[peer].pid; }
+int Membership::pid(int peer) const { return seats_[peer].pid; }
 
-RankStatus Roster::status(int peer) const {
+RankStatus Membership::status(int peer) const {
   const Seat& seat = seats_[peer];
   const Fault fault = seat.fault;
   RankStatus status{fault, seat.pid, left(peer), "", seat.note.get(), {}};

@@ -50,9 +50,9 @@ enum class Fault : std::uint32_t {
 };
 
 // What a rank sleeps for. Each has a futex, so that news of one kind wakes no other sleeper.
-enum class Bell { kMeeting, kMail, kSignal };
+enum class Bell { kCollective, kMail, kSignal };
 
-// Some rank has a fault, and `Roster::status` says which. The roster stays broken.
+// Some rank has a fault, and `Membership::status` says which. The roster stays broken.
 struct Broken : std::exception {
   const char* what() const noexcept override { return "a rank has failed"; }
 };
@@ -73,7 +73,7 @@ struct RankStatus {
   AwaitedRanks awaited;  // If it gave up.
 };
 
-class Roster {
+class Membership {
  public:
   using Clock = std::chrono::steady_clock;
   using Condition = std::function<bool()>;
@@ -91,14 +91,14 @@ class Roster {
   static std::int64_t time_waited();
 
   // `check_signals` runs between the naps of a wait, and may throw to end it.
-  Roster(Segment& segment, int rank, int size, std::function<void()> check_signals);
+  Membership(Segment& segment, int rank, int size, std::function<void()> check_signals);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
 
   // Returns once `done` holds. At the timeout, the peers for which `awaited` holds are late.
   void wait(const Condition& done, const Awaited& awaited, double timeout,
-            Bell bell = Bell::kMeeting);
+            Bell bell = Bell::kCollective);
 
   // Like `wait`, for something that one rank is to do. It may be this rank, or `kAnyRank`.
   void wait_for_one(const Condition& done, int peer, double timeout, Bell bell);
@@ -107,14 +107,14 @@ class Roster {
   void look_for_faults(const Condition& done, int peer);
 
   // Like `wait`, but a timeout is nobody's fault: it returns false.
-  bool wait_briefly(const Condition& done, double timeout, Bell bell = Bell::kMeeting);
+  bool wait_briefly(const Condition& done, double timeout, Bell bell = Bell::kCollective);
 
   // Like `wait_briefly`, but with no spinning.
   bool sleep_until(const Condition& done, double timeout, Bell bell);
 
   // To be called after publishing, with a sequentially consistent store, what `peer` may wait for.
-  void wake(int peer, Bell bell = Bell::kMeeting);
-  void wake_all(Bell bell = Bell::kMeeting);
+  void wake(int peer, Bell bell = Bell::kCollective);
+  void wake_all(Bell bell = Bell::kCollective);
 
   // Throws if a peer has failed. Cheap enough to call for every gradient.
   void check();

@@ -33,7 +33,7 @@ class Fault(enum.Enum):
     UNMATCHED = 6
     GAVE_UP = 7
 
-class Team:
+class ControlGroup:
     def __init__(self, segment: Segment, rank: int, size: int, /) -> None: ...
     @staticmethod
     def segment_size(size: int, /) -> int: ...
@@ -62,7 +62,7 @@ class Dtype(enum.Enum):
 class GradientSum:
     def __init__(
         self,
-        team: Team,
+        control: ControlGroup,
         segment: Segment,
         targets: Sequence[tuple[int, int, Dtype]],
         chunk: int,
@@ -242,7 +242,7 @@ class CallMaker:
         tag: int,
     ) -> Call | None: ...
 
-class Shortcut:
+class FastPath:
     open: bool
     def __init__(
         self,

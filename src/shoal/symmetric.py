@@ -165,7 +165,7 @@ class _HostMemory:
         if self._anyone(stride * size > available_memory()):
             raise _too_large(stride * size)
         check_segment_size(start + stride * size)
-        segment = host.share(start + stride * size)
+        segment = host.new_segment(start + stride * size)
         if self._anyone(not _commit(segment, start + stride * host.rank, stride, unit)):
             raise _too_large(stride * size)
         self._region = _native.Region(segment, self._endpoint.native, os.fstat(segment.fd).st_ino)

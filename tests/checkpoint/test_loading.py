@@ -13,7 +13,7 @@ from torch import nn
 import shoal
 from shoal import CheckpointError
 from shoal.comm.backend.endpoint import Endpoint
-from shoal.comm.control.group import Team
+from shoal.comm.control.group import ControlGroup
 from tests.saved.specimen import (
     Specimen,
     add_what_format_2_saves,
@@ -232,16 +232,16 @@ def test_weights_only_reads_none_of_the_optimizers_bytes(tmp_path, placement):
 @pytest.mark.parametrize("settings", [{"placement": "shared"}, *({"stage": s} for s in range(4))])
 def test_a_load_makes_as_many_collectives_for_1000_parameters_as_for_10(tmp_path, settings):
     def work(rank):
-        meet, launch, calls, counts = Team.meet, Endpoint.launch, [], []
-        Team.meet = lambda *given: calls.append("meeting") or meet(*given)
+        meet, launch, calls, counts = ControlGroup.meet, Endpoint.launch, [], []
+        ControlGroup.meet = lambda *given: calls.append("meeting") or meet(*given)
         Endpoint.launch = lambda *given, **named: calls.append("call") or launch(*given, **named)
         for layers in (5, 500):
             build = partial(with_parts, *map(str, range(layers)))
             model, engine = saves.start(build, **{"placement": "partitioned"} | settings)
             saves.step(model, engine)
             engine.save(tmp_path / str(layers))
-            team = engine._channel.team
-            for group in team.groups:
+            control = engine._channel.control
+            for group in control.groups:
                 group.endpoint.shortcut.open = False  # So that every call is seen.
             calls.clear()
             engine.load(tmp_path / str(layers))

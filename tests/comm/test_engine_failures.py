@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import shoal
-from shoal.comm.control.group import Team
+from shoal.comm.control.group import ControlGroup
 from tests.support import groups, ranks, toys
 from tests.support.toys import Net
 
@@ -60,16 +60,16 @@ def test_a_rank_killed_before_any_meeting(tmp_path):
     note, segments = tmp_path / "death", set(os.listdir("/dev/shm"))
 
     def live(rank, victim, fatal_meeting):
-        meet, meetings = Team.meet, []
+        all_gather_bytes, meetings = ControlGroup.all_gather_bytes, []
 
         def counting(*arguments):
             meetings.append(None)
             if rank == victim and len(meetings) == fatal_meeting:
                 time.sleep(0.05 * (fatal_meeting == 1))  # Rank 0 first hands out the seats.
                 die(note)
-            return meet(*arguments)
+            return all_gather_bytes(*arguments)
 
-        Team.meet = counting
+        ControlGroup.all_gather_bytes = counting
         return survive(whole_life) if fatal_meeting else whole_life() or len(meetings)
 
     count = ranks.run(partial(live, victim=None, fatal_meeting=0), 3)[0]

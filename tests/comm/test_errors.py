@@ -34,7 +34,7 @@ def test_a_peers_message_is_not_mistaken_for_a_diagnosis(layout):
     def train(rank):
         _, engine = toys.start(toys.Net, placement="partitioned")
         if rank == 1:
-            with pytest.raises(ValueError), engine._call("barrier()"):
+            with pytest.raises(ValueError), engine._collective("barrier()"):
                 raise ValueError(text)
             return os.getpid()
         with pytest.raises(shoal.RankFailure) as caught:

@@ -132,7 +132,7 @@ using Cases = std::list<Case>;
 
 // Blocking and asynchronous calls mixed, some waited for late, some only polled.
 void make_collectives(Communicator& ours, Cases& cases, std::uint64_t seed, int count, Pool pool) {
-  const int rank = ours.roster().rank(), size = ours.roster().size();
+  const int rank = ours.membership().rank(), size = ours.membership().size();
   std::mt19937_64 own(hash(seed, rank));
   for (int number = 0; number < count; ++number) {
     Case& made = cases.emplace_back(hash(seed, number), rank, size, pool);
@@ -149,7 +149,7 @@ void make_collectives(Communicator& ours, Cases& cases, std::uint64_t seed, int 
 }
 
 void send_messages(Communicator& ours, Cases& cases, std::uint64_t seed, int count, int lane) {
-  const int rank = ours.roster().rank(), size = ours.roster().size();
+  const int rank = ours.membership().rank(), size = ours.membership().size();
   Pool heap;
   for (int number = 0; number < count; ++number) {
     const std::uint64_t key = hash(hash(seed, lane), number);
@@ -201,7 +201,7 @@ void run_group(std::uint64_t seed, int size, Limits limits, bool symmetric, Endi
   std::vector<std::jthread> ranks;
   for (int rank = 0; rank < size; ++rank) {
     Communicator& ours = communicators.emplace_back(segment, rank, names, limits, [] {});
-    Region& region = regions.emplace_back(shared, ours.roster(), 1);
+    Region& region = regions.emplace_back(shared, ours.membership(), 1);
     ranks.emplace_back([&, rank, &ours = ours, &region = region] {
       std::atomic<int> failures = 0;
       const auto attempt = [&](auto job) {
@@ -222,7 +222,7 @@ void run_group(std::uint64_t seed, int size, Limits limits, bool symmetric, Endi
         }
         lanes.emplace_back([&] {
           attempt([&] { pass_signals(region, part(size), rank, size, seed); });
-          if (ending == Ending::kAbort && rank == size - 1) ours.roster().abort("enough");
+          if (ending == Ending::kAbort && rank == size - 1) ours.membership().abort("enough");
         });
         attempt([&] {
           Cases& made = cases[3 * rank + 2];

@@ -8,10 +8,10 @@ from torch import nn
 
 from shoal._native import BLOCK
 from shoal.optim.optimizers import Optimizers
-from shoal.optim.rule import Cut
+from shoal.optim.rule import Needs
 from shoal.sharding.layout.blocks import REST
 from shoal.sharding.layout.buckets import plan_layout
-from shoal.sharding.model_scan import survey
+from shoal.sharding.model_scan import scan_model
 from tests.support import small_models
 
 
@@ -27,7 +27,10 @@ def test_shards_cover_each_trained_element_once(seed):
     model = nn.ModuleList(nn.ParameterList(parameter() for _ in range(6)) for _ in range(3))
     parameters = list(model.parameters())
     optimizers = [torch.optim.Adam(parameters[::3]), torch.optim.RMSprop(parameters[1::3])]
-    specs, ranks = survey(model, Optimizers(optimizers, None).rules, "auto"), choose.randint(1, 7)
+    specs, ranks = (
+        scan_model(model, Optimizers(optimizers, None).rules, "auto"),
+        choose.randint(1, 7),
+    )
     layout = plan_layout(specs, ranks)
 
     for index, spec in enumerate(specs):
@@ -35,7 +38,7 @@ def test_shards_cover_each_trained_element_once(seed):
         covered = [element for span in spans for element in span]
         assert covered == (list(range(spec.size)) if index % 3 < 2 else [])
         assert all(span.start % BLOCK == 0 for span in spans)
-        assert spec.cut is Cut.ANYWHERE or len(spans) <= 1
+        assert spec.needs is Needs.ELEMENTS or len(spans) <= 1
     for bucket in layout.buckets:
         ends = [slot.offset + slot.spec.size for slot in bucket.slots]
         starts = [slot.offset for slot in bucket.slots[1:]]
@@ -44,6 +47,6 @@ def test_shards_cover_each_trained_element_once(seed):
 
 @pytest.mark.parametrize("make", [small_models.llama, small_models.mixtral])
 def test_units_are_the_repeated_blocks(make):
-    specs = survey(make(), [], "auto")
+    specs = scan_model(make(), [], "auto")
     units = [unit.name for unit in plan_layout(specs, 2).units]
     assert units == [REST, "model.layers.0", "model.layers.1"]

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import shoal
-from shoal.comm.flat_collectives import Peers
+from shoal.comm.flat_collectives import FlatCollectives
 from shoal.optim import kernels
 from shoal.sharding.partitioned import coordinator
-from shoal.sharding.partitioned.ordered_reducer import OrderedSums
+from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from tests.support import ranks, small_models, toys
 from tests.support.cases import (
     CASES,
@@ -185,13 +185,13 @@ def test_ranks_that_are_ahead_wait_for_their_turn():
     def train(rank):
         toys.shrink_thresholds()
         model, engine = toys.start(deep)
-        serve, most = OrderedSums.serve, [0]
+        serve, most = OrderedReducer.serve, [0]
 
         def watching(sums, *arguments):
-            most.append(sums._parked_bytes)
+            most.append(sums._deferred_bytes)
             return serve(sums, *arguments)
 
-        OrderedSums.serve = watching
+        OrderedReducer.serve = watching
         with torch.no_grad():
             for _ in range(5 * (rank == 0)):
                 model(torch.ones(64))
@@ -208,13 +208,13 @@ def test_collectives_run_beside_the_computation(stage, reproducible):
     def train(rank):
         model, engine = toys.start(deep, stage=stage, reproducible=reproducible)
         events = []
-        for name in ("all_gather", "deal", "reduce_scatter"):
+        for name in ("all_gather", "scatter_parts", "reduce_scatter"):
 
-            def noting(*arguments, name=name, call=getattr(Peers, name)):  # noqa: B008
+            def noting(*arguments, name=name, call=getattr(FlatCollectives, name)):  # noqa: B008
                 events.append("gather" if name == "all_gather" else "reduce")
                 return call(*arguments)
 
-            setattr(Peers, name, noting)
+            setattr(FlatCollectives, name, noting)
         for number, block in enumerate(model):
             block.register_forward_pre_hook(lambda *_, n=number: events.append(f"forward {n}"))
             block.weight.register_hook(lambda _, n=number: events.append(f"backward {n}"))

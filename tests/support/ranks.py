@@ -119,7 +119,7 @@ def signal_when_blocked(handler):
 
 
 def _choose_automatically(automatic):
-    choose = engine.choose_setting
+    choose = engine.make_context
 
     def choosing(config, *rest):
         chosen = {
@@ -127,7 +127,7 @@ def _choose_automatically(automatic):
         }
         return choose(replace(config, **chosen), *rest)
 
-    engine.choose_setting = choosing
+    engine.make_context = choosing
 
 
 def _run_rank(function, rank, size, port, threads, automatic, pipe):

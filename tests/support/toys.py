@@ -25,10 +25,10 @@ VOCABULARY, WIDTH = 53, 48
 def shrink_thresholds():
     """So that tiny models are chunked, parked and waited for as large ones are."""
     shared_sums.CHUNK = 1024
-    shared_sums.PARKED_BYTES = 8192
+    shared_sums.DEFERRED_BYTES = 8192
     shared_sums.PATIENCE = 0.05
     embedding_rows.LARGE_TABLE = 1
-    ordered_reducer.PARKED_BYTES = 8192
+    ordered_reducer.DEFERRED_BYTES = 8192
     stores.WINDOW = stores.PAGE
     saved_tensors.SMALLEST_OFFLOADED = 1
     stored.WINDOW = 700

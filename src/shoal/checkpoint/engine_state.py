@@ -16,7 +16,7 @@ from shoal.hf.models import plain_name
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers
 from shoal.optim.rule import Rule
-from shoal.sharding.context import Setting
+from shoal.sharding.context import EngineContext
 from shoal.sharding.sharded_model import ShardedModel
 
 SEED = "Config.seed"
@@ -46,7 +46,7 @@ class Initial:
 
 
 @dataclass(frozen=True)
-class Run:
+class EngineState:
     channel: Channel
     model: ShardedModel
     optimizers: Optimizers
@@ -54,7 +54,7 @@ class Run:
     position: Position
     loss_scale: LossScale
     conditions: dict[str, str]  # What equal bits depend on.
-    partners: int  # The ranks of a replica.
+    replica_size: int  # The ranks of a replica.
 
     @cached_property
     def indices(self) -> dict[int, int]:
@@ -80,10 +80,10 @@ class Run:
         }
 
 
-def describe_conditions(config: Config, setting: Setting) -> dict[str, str]:
+def describe_conditions(config: Config, context: EngineContext) -> dict[str, str]:
     conditions = {SEED: str(config.seed), "Config.precision": config.precision}
-    conditions["device"] = setting.device.type
-    if setting.device.type == "cpu" and setting.ordered:  # Only there are equal bits promised.
+    conditions["device"] = context.device.type
+    if context.device.type == "cpu" and context.ordered:  # Only there are equal bits promised.
         conditions |= {"CPU": _cpu_model(), "torch": str(torch.__version__)}
         conditions["the split by tensor, sequence and expert"] = str(config.degrees)
         conditions["threads per rank"] = str(torch.get_num_threads())

@@ -9,56 +9,56 @@ from types import TracebackType
 from typing import Protocol
 
 
-class Membership(Protocol):
+class Participant(Protocol):
     def abort(self, error: BaseException) -> None: ...
     def leave(self) -> None: ...
 
 
-_memberships: list[Membership] = []
+_participants: list[Participant] = []
 _watching_pid = 0
 
 
-def watch(membership: Membership) -> None:
+def watch(participant: Participant) -> None:
     """Keeps it alive, and has it abort at an uncaught exception and leave at the exit."""
     global _watching_pid
     if _watching_pid != os.getpid():
         _watching_pid = os.getpid()
         _install_hooks()
-    _memberships.append(membership)
+    _participants.append(participant)
 
 
-def forget(membership: Membership) -> None:
-    if membership in _memberships:
-        _memberships.remove(membership)
+def forget(participant: Participant) -> None:
+    if participant in _participants:
+        _participants.remove(participant)
 
 
-def leave_all_but(kept: Sequence[Membership]) -> None:
+def leave_all_but(kept: Sequence[Participant]) -> None:
     # A busy group waits for its peers, who may be waiting for this rank in an idle one.
-    for membership in sorted(_ours(), key=lambda each: getattr(each, "is_busy", False)):
-        if membership in _memberships and membership not in kept:
-            membership.leave()
+    for participant in sorted(_ours(), key=lambda each: getattr(each, "is_busy", False)):
+        if participant in _participants and participant not in kept:
+            participant.leave()
 
 
-def _ours() -> list[Membership]:
+def _ours() -> list[Participant]:
     """A forked child, such as a data worker, is not the rank."""
-    return _memberships[::-1] if _watching_pid == os.getpid() else []
+    return _participants[::-1] if _watching_pid == os.getpid() else []
 
 
 def _install_hooks() -> None:
     previous_hook = sys.excepthook
-    _memberships.clear()
+    _participants.clear()
 
     def abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # At a prompt, an uncaught exception does not end the process.
         if not hasattr(sys, "ps1"):
-            for membership in _ours():
-                membership.abort(error)
+            for participant in _ours():
+                participant.abort(error)
         previous_hook(kind, error, trace)
 
     def leave() -> None:
         error = sys.exception()  # Multiprocessing calls no excepthook.
-        for membership in _ours() if isinstance(error, Exception) else []:
-            membership.abort(error)  # type: ignore[arg-type]
+        for participant in _ours() if isinstance(error, Exception) else []:
+            participant.abort(error)  # type: ignore[arg-type]
         if error is None and threading.current_thread() is threading.main_thread():
             # Multiprocessing waits for threads only after this, and they may still need a group.
             threading._shutdown()  # type: ignore[attr-defined]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.group import Team
+from shoal.comm.control.group import ControlGroup
 from shoal.errors import RankFailure
 
 _WATCH_SECONDS = 0.5
@@ -28,11 +28,11 @@ _reduce_scatter: Callable[..., Any] = getattr(
 )
 
 
-class Peers:
+class FlatCollectives:
     def __init__(self, channel: Channel) -> None:
         """All ranks call it."""
         self.rank, self.size = channel.rank, channel.size
-        self._host = channel.team.new_group(channel.timeout)
+        self._host = channel.control.new_group(channel.timeout)
         self._nccl: dict[torch.device, Any] = {}
 
     def connect(self, device: torch.device, channel: Channel) -> None:
@@ -40,7 +40,7 @@ class Peers:
         if device.type != "cuda":
             return
         identity = str(torch.cuda.get_device_properties(device).uuid)
-        gpus, known = zip(*channel.gather([identity, device in self._nccl]), strict=True)
+        gpus, known = zip(*channel.all_gather([identity, device in self._nccl]), strict=True)
         if len(set(gpus)) < self.size:
             self._nccl.pop(device, None)
             if self.rank == 0:
@@ -50,8 +50,8 @@ class Peers:
                     stacklevel=1,
                 )
         elif not all(known):
-            self._nccl[device] = channel.team.group_over("nccl", channel.timeout)
-            watching = channel.team, self._nccl[device]
+            self._nccl[device] = channel.control.group_over("nccl", channel.timeout)
+            watching = channel.control, self._nccl[device]
             threading.Thread(target=_watch, args=watching, name="shoal-nccl", daemon=True).start()
 
     def all_gather(self, whole: Tensor, bounds: Sequence[int], part: Tensor | None = None) -> Any:
@@ -69,16 +69,16 @@ class Peers:
             return _reduce_scatter(parts[self.rank], whole, group=group, async_op=True)
         return dist.reduce_scatter(parts[self.rank], parts, group=group, async_op=True)
 
-    def deal(
-        self, whole: Tensor | None, bounds: Sequence[int], dealers: Sequence[int], room: Tensor
+    def scatter_parts(
+        self, whole: Tensor | None, bounds: Sequence[int], senders: Sequence[int], room: Tensor
     ) -> tuple[Any, Mapping[int, Tensor]]:
-        """Each of `dealers` sends every rank its part of `whole`. Gives the parts by dealer.
+        """Each of `senders` sends every rank its part of `whole`. Gives the parts by dealer.
 
         `room` has a row for each dealer but this rank, whose own part stays where it is.
         """
         nothing, rows = room.new_empty(0), iter(room)
         sends = [nothing] * self.size if whole is None else _cut(whole, bounds)
-        parts = {r: sends[r] if r == self.rank else next(rows) for r in dealers}
+        parts = {r: sends[r] if r == self.rank else next(rows) for r in senders}
         receives = [parts.get(rank, nothing) for rank in range(self.size)]
         sends[self.rank] = receives[self.rank] = nothing
         return dist.all_to_all(receives, sends, self._group(room), async_op=True), parts
@@ -94,12 +94,12 @@ class Peers:
         return self._nccl.get(tensor.device, self._host)
 
 
-def _watch(team: Team, nccl: Any) -> None:
+def _watch(control: ControlGroup, nccl: Any) -> None:
     """Frees the GPU from collectives that a failed rank will never join, and so the host too."""
     with suppress(RankFailure):
         while True:
             time.sleep(_WATCH_SECONDS)
-            team.check()
+            control.check()
     nccl.abort()
 
 

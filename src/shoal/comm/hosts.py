@@ -43,7 +43,7 @@ class Host:
     def local_rank(self) -> int:
         return self.ranks.index(self.rank)
 
-    def share(self, size: int) -> _native.Segment:
+    def new_segment(self, size: int) -> _native.Segment:
         """`size` bytes of zeros that the host's ranks all map. The leader does not wait."""
         if self.local_rank == 0:
             segment = _native.Segment(_native.Segment.create(size))

@@ -21,7 +21,7 @@ from shoal._utils.phases import phase
 from shoal.comm.backend import process_group
 from shoal.comm.control import bootstrap
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.group import Team
+from shoal.comm.control.group import ControlGroup
 from shoal.config import Config
 from shoal.errors import ConfigError, RankFailure
 
@@ -35,7 +35,7 @@ class Axis:
     size: int
     rank: int
     group: Any
-    job: Team
+    job: ControlGroup
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -65,21 +65,21 @@ class Mesh:
         identity = (
             str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
         )
-        self._shares_gpus = len(set(channel.gather(identity))) < channel.size
+        self._shares_gpus = len(set(channel.all_gather(identity))) < channel.size
         self.data, self.sequence, self.tensor = (self._make_axis(grid, d) for d in range(3))
         self.expert = self._make_axis(rows, 1)
-        self.partners = self._make_axis(grid.flatten(1), 1)  # The replica.
+        self.replica = self._make_axis(grid.flatten(1), 1)  # The replica.
         self.torch = DeviceMesh.from_group(
             [self.data.group, self.sequence.group, self.tensor.group],
             device.type,
             mesh=grid,
             mesh_dim_names=("data", "sequence", "tensor"),
         )
-        self.team = channel
+        self.shard_channel = channel
         if tensor * expert > 1:
             members = self._line_through(rows, 0)
-            self.team = Channel(
-                bootstrap.form_subteam(channel.team, members, channel.timeout), channel.timeout
+            self.shard_channel = Channel(
+                bootstrap.form_subgroup(channel.control, members, channel.timeout), channel.timeout
             )
 
     def _line_through(self, grid: torch.Tensor, dimension: int) -> list[int]:
@@ -89,15 +89,15 @@ class Mesh:
         return next(line for line in lines if self._channel.rank in line)
 
     def _make_axis(self, grid: torch.Tensor, dimension: int) -> Axis:
-        members, team = self._line_through(grid, dimension), self._channel.team
+        members, control = self._line_through(grid, dimension), self._channel.control
         key = tuple(members), BACKEND, self._device, self._channel.timeout
-        if key not in team.axes:
+        if key not in control.axes:
             limit = timedelta(seconds=self._channel.timeout)
             group = dist.new_group(members, limit, BACKEND, use_local_synchronization=True)
             if isinstance(group, process_group.Group) and self._shares_gpus:
                 group.endpoint.nccl = False
-            team.axes[key] = group
-        return Axis(len(members), members.index(self._channel.rank), team.axes[key], team)
+            control.axes[key] = group
+        return Axis(len(members), members.index(self._channel.rank), control.axes[key], control)
 
 
 def check_degrees(config: Config, ranks: int) -> None:

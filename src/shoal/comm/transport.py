@@ -42,7 +42,7 @@ def connect(host: Host, timeout: float) -> _native.Communicator:
     """Seats the ranks of a host in a new segment."""
     names = [host.names[rank] for rank in host.ranks]
     check_segment_size(size := _native.Communicator.segment_size(len(names), LIMITS))
-    native = _native.Communicator(host.share(size), host.local_rank, names, LIMITS)
+    native = _native.Communicator(host.new_segment(size), host.local_rank, names, LIMITS)
     try:
         native.connect(timeout)
     except _native.Broken:

@@ -22,7 +22,7 @@ from shoal.engine.step import StepStats
 from shoal.errors import CheckpointError, ConfigError, ShoalError, describe_error
 from shoal.optim.loss_scale import ScaleRules
 from shoal.optim.rule import StateArray
-from shoal.sharding.params.resharded import Released
+from shoal.sharding.params.resharded import Resharded
 
 Folder = str | os.PathLike[str]
 
@@ -38,8 +38,8 @@ class Driver:
             earlier.close()
         self.model, self.optimizer = model, optimizer
         self.engine = Engine(model, optimizer, replace(config, reduce="sum"))
-        self._run = self.engine._run
-        self.loss_scale = self._run.loss_scale
+        self._state = self.engine._state
+        self.loss_scale = self._state.loss_scale
         self.has_gradients = False  # Whether there was a backward call since the last step.
         self.keeps_gradients = False  # Whether they outlast zero_grad().
         self.latest: StepStats | None = None
@@ -48,18 +48,18 @@ class Driver:
 
     @property
     def shards_weights(self) -> bool:
-        return any(isinstance(parameter, Released) for parameter in self._run.model.parameters)
+        return any(isinstance(parameter, Resharded) for parameter in self._state.model.parameters)
 
     @property
     def has_slices(self) -> bool:
-        return bool(self._run.channel.inner)
+        return bool(self._state.channel.shard_channel)
 
     @property
     def is_gathered(self) -> bool:
-        return self._run.model.is_gathered
+        return self._state.model.is_gathered
 
     def holds(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._run.indices
+        return id(parameter) in self._state.indices
 
     def scale_losses(self, rules: ScaleRules, even_in_fp32: bool = False) -> None:
         scale_losses(self.engine, rules, even_in_fp32)
@@ -68,13 +68,13 @@ class Driver:
         """The engine advances it from now on."""
         if scheduler is not None and not callable(getattr(scheduler, "step", None)):
             raise ConfigError(f"A {type(scheduler).__name__} is no scheduler, as it has no step().")
-        self._run.optimizers.schedulers = [] if scheduler is None else [scheduler]
+        self._state.optimizers.schedulers = [] if scheduler is None else [scheduler]
 
     def zero_grad(self) -> None:
         if not self.has_gradients:
             return
-        if self.keeps_gradients and not self._run.model.gradients.settled:
-            self._run.model.gradients.hide_placeholders()
+        if self.keeps_gradients and not self._state.model.gradients.final:
+            self._state.model.gradients.hide_placeholders()
             warnings.warn(
                 "zero_grad() keeps the gradients in the middle of an accumulation, as it does in "
                 "DeepSpeed's stages 2 and 3.",
@@ -87,7 +87,7 @@ class Driver:
     def norm(self) -> float:
         """Of the gradient so far. No backward call may follow before the step."""
         self.notice_clearing()
-        return self.engine._settle().norm
+        return self.engine._finish_reduction().norm
 
     def step(self, clip_norm: float | None, schedule: dict[str, Any] | None) -> StepStats:
         """`schedule` has the arguments with which to advance the engine's scheduler."""
@@ -98,7 +98,7 @@ class Driver:
 
     def notice_clearing(self) -> None:
         """Catches up with a zero_grad() of the bare model or optimizer."""
-        if self._run.model.gradients.were_cleared:
+        if self._state.model.gradients.were_cleared:
             self.zero_grad()
 
     def close(self) -> None:
@@ -107,32 +107,32 @@ class Driver:
 
     def claim(self, folder: Folder, call: str) -> None:
         """Keeps other jobs out of a folder in which the adapter makes a folder for each save."""
-        with self.engine._call(call):
-            self.engine._saver.claim_tree(folder)
+        with self.engine._collective(call):
+            self.engine._saver.lease_tree(folder)
 
-    def claim_to_resume(self, folder: Folder, request: Request, call: str) -> None:
-        with self.engine._call(call):
-            self.engine._saver.claim_to_resume(folder, request)
+    def lease_to_resume(self, folder: Folder, request: Request, call: str) -> None:
+        with self.engine._collective(call):
+            self.engine._saver.lease_to_resume(folder, request)
 
     def save(self, folder: Folder, extra: Any, with_frozen: bool = True) -> None:
         self.engine._save(folder, extra, True, 1, with_frozen)
 
     def load(self, folder: Folder, request: Request, scheduler: Any = None) -> Loaded | None:
         """`scheduler` is one that the engine does not advance, and that the save may hold."""
-        schedulers = self._run.optimizers.schedulers
-        self._run.optimizers.schedulers = [scheduler] if scheduler else schedulers
+        schedulers = self._state.optimizers.schedulers
+        self._state.optimizers.schedulers = [scheduler] if scheduler else schedulers
         # A save knows a scheduler by the optimizer itself, and not by an adapter's view of it.
         views = [
-            (s, s.optimizer) for s in self._run.optimizers.schedulers if hasattr(s, "optimizer")
+            (s, s.optimizer) for s in self._state.optimizers.schedulers if hasattr(s, "optimizer")
         ]
         try:
             for each, _ in views:
                 each.optimizer = self.optimizer
-            wanted = request.schedulers and bool(self._run.optimizers.schedulers)
+            wanted = request.schedulers and bool(self._state.optimizers.schedulers)
             request = replace(request, schedulers=wanted, follows_script=False)
             loaded = self.engine._load(folder, request)
         finally:
-            self._run.optimizers.schedulers = schedulers
+            self._state.optimizers.schedulers = schedulers
             for each, view in views:
                 each.optimizer = view
         self.has_gradients &= not loaded
@@ -170,21 +170,21 @@ class Driver:
                 work()
         except Exception as error:
             failure = error
-        with self.engine._call(name), self._run.channel.together():
+        with self.engine._collective(name), self._state.channel.sync_errors():
             if failure:
                 raise CheckpointError(f"{name} failed: {describe_error(failure)}") from failure
 
     def weight_part(self, parameter: Tensor) -> Tensor:
-        return self._run.model.placement.read_part(self._run.indices[id(parameter)]).clone()
+        return self._state.model.placement.read_part(self._state.indices[id(parameter)]).clone()
 
     def gradient_part(self, parameter: Tensor) -> Tensor | None:
-        index = self._run.indices[id(parameter)]
-        shard, part = self.engine._settle().shards.get(index), self._part(parameter)
+        index = self._state.indices[id(parameter)]
+        shard, part = self.engine._finish_reduction().shards.get(index), self._part(parameter)
         return shard.gradient[part.start - shard.start :][: len(part)].clone() if shard else None
 
     def state_part(self, parameter: Tensor) -> dict[str, Any]:
         """The optimizer's state for this rank's part, with its arrays flat."""
-        part, rules = self._part(parameter), self._run.optimizers.rules
+        part, rules = self._part(parameter), self._state.optimizers.rules
         return {
             name: torch.cat([chunk.clone() for chunk in value.read(part)])
             if isinstance(value, StateArray)
@@ -195,28 +195,30 @@ class Driver:
 
     def join(self, name: str, parameter: Tensor, part: Tensor | None) -> Tensor | None:
         """The whole of which each rank has a part, or None if none has. All ranks call it."""
-        with self.engine._call(name):
-            whole = values.concatenate(self._run.channel.inner or self._run.channel, part)
+        with self.engine._collective(name):
+            whole = values.concatenate(
+                self._state.channel.shard_channel or self._state.channel, part
+            )
         if whole is None or whole.numel() != parameter.numel():
             return whole
         whole, split = whole.view(parameter.shape), self.engine._split
-        whole = split.join(self._run.indices[id(parameter)], whole) if split else whole
+        whole = split.join(self._state.indices[id(parameter)], whole) if split else whole
         return whole.to(self.engine.device)
 
     def set_weight(self, parameter: Tensor, value: Tensor) -> None:
         """All ranks call it, with the same value."""
-        index = self._run.indices[id(parameter)]
-        spec = self._run.model.specs[index]
+        index = self._state.indices[id(parameter)]
+        spec = self._state.model.specs[index]
 
         def fill(_: int, span: range, out: Tensor) -> None:
             out.copy_(spec.slicing.take(value.detach()).flatten()[span.start : span.stop])
 
-        with self.engine._call("the setting of a weight"):
-            with self._run.channel.together():
+        with self.engine._collective("the setting of a weight"):
+            with self._state.channel.sync_errors():
                 if value.shape != spec.full_shape:
                     raise ShoalError(f"The value must have the shape {spec.full_shape}.")
-            self._run.model.placement.overwrite([index], [], fill)
-            self._run.channel.barrier()
+            self._state.model.placement.overwrite([index], [], fill)
+            self._state.channel.barrier()
 
     @contextmanager
     def editing(self) -> Iterator[None]:
@@ -227,17 +229,17 @@ class Driver:
         with self.engine.gathered(writable=True):
             yield
 
-    def meet(self) -> None:
+    def synchronize(self) -> None:
         """Must come between uneven work and a collective that is not the engine's."""
-        if self.shards_weights or (self.engine._split and self.engine._split.escort):
+        if self.shards_weights or (self.engine._split and self.engine._split.expert_server):
             self.engine.barrier()
 
     def _part(self, parameter: Tensor) -> range:
-        return self._run.model.placement.parts[self._run.indices[id(parameter)]]
+        return self._state.model.placement.parts[self._state.indices[id(parameter)]]
 
 
 def scale_losses(engine: Engine, rules: ScaleRules, even_in_fp32: bool = False) -> None:
-    scale = engine._run.loss_scale
+    scale = engine._state.loss_scale
     scale.follow(rules, scale.is_dynamic or even_in_fp32)
 
 

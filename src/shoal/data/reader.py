@@ -39,7 +39,7 @@ class Reader:
     workers: int
     rank: int  # With `ranks`, it counts replicas,
     ranks: int
-    partners: int  # which have this many ranks each.
+    replica_size: int  # which have this many ranks each.
     in_lockstep: bool  # Whether all ranks take each batch.
     all_gather: Callable[[Any], list[Any]] | None
 
@@ -96,8 +96,8 @@ class Reader:
     def gather(self, value: Any) -> list[Any]:
         """Every replica's. All ranks call it."""
         everyones = self.all_gather(value) if self.all_gather else [value]
-        firsts = everyones[:: self.partners]
-        if any(each != firsts[rank // self.partners] for rank, each in enumerate(everyones)):
+        firsts = everyones[:: self.replica_size]
+        if any(each != firsts[rank // self.replica_size] for rank, each in enumerate(everyones)):
             raise ConfigError(
                 "Ranks that hold parts of one model read different streams from the dataset. Give "
                 'every rank the whole of it, or split it by engine.mesh["data"].'

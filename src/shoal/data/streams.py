@@ -70,7 +70,7 @@ class _Stream:
         self._reader, self._seed, self._start = reader, seed, start
         self._draws_numbers = False
         samples = self._draw()
-        is_alone = reader.ranks * reader.partners == 1 and reader.workers < 2
+        is_alone = reader.ranks * reader.replica_size == 1 and reader.workers < 2
         head = list(itertools.islice(samples, 0 if is_alone else _HEAD))
         # A field that comes from the generators is the same in streams that are not.
         self.heads = [digest_fields(head, with_labels=not self._draws_numbers)]

@@ -17,7 +17,7 @@ from shoal.errors import ConfigError
 from shoal.optim.optimizers import Optimizers
 from shoal.sharding.context import check_offloadable
 from shoal.sharding.layout.buckets import plan_layout
-from shoal.sharding.model_scan import survey
+from shoal.sharding.model_scan import scan_model
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.shared.placement import memory_needs
 
@@ -32,7 +32,7 @@ def explain(
     on_gpu = device == "cuda" if device else translation.has_gpu()
     try:
         settings.check(on_gpu)
-        ranks = ranks or _fewest_ranks(settings) * settings.partners
+        ranks = ranks or _fewest_ranks(settings) * settings.replica_size
         check_degrees(translation.engine_config(settings, on_gpu, 1), ranks)
         sizes = _describe_batch(settings, ranks)
         config = translation.engine_config(settings, on_gpu, translation.default_timeout())
@@ -91,7 +91,9 @@ def _describe_batch(settings: Settings, ranks: int) -> str:
     if not any(map(settings.gives, batch.TRIAD)) and not settings["elasticity.enabled"]:
         return f"from the Trainer or `shoal train`. For initialize(), give {TOTAL}"
     total, micro, steps = batch.resolve_batch(settings, ranks)
-    replicas = f"{ranks // settings.partners} {'ranks' if settings.partners == 1 else 'replicas'}"
+    replicas = (
+        f"{ranks // settings.replica_size} {'ranks' if settings.replica_size == 1 else 'replicas'}"
+    )
     text = f"{total} = {micro} in a micro-batch × {steps} accumulated × {replicas}"
     if settings["elasticity.enabled"]:
         counts = batch.choose_elastic_batch(settings, ranks)[1]
@@ -129,7 +131,7 @@ def _describe_memory(
     from shoal.hf.pretrained import outline_of
 
     model = outline_of(name)
-    specs = survey(model, _try_optimizer(settings, model).rules, config.precision)
+    specs = scan_model(model, _try_optimizer(settings, model).rules, config.precision)
     offload = config.offload or Offload()
     if on_gpu:
         layout, device = plan_layout(specs, ranks, padded=True), torch.device("cuda")

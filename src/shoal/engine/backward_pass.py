@@ -8,14 +8,14 @@ from torch import Tensor
 from shoal.engine.loss_terms import has_samples
 from shoal.engine.loss_weights import Weight, infer_weight
 from shoal.errors import ShoalError
-from shoal.sharding.grads.capture import Gradients, capturing
+from shoal.sharding.grads.capture import GradientCapture, capturing
 from shoal.sharding.grads.order import MicroBatch, current_micro_batch
 
 
 class Losses:
     """The backward calls that one engine has had on this rank since its last step."""
 
-    def __init__(self, gradients: Gradients) -> None:
+    def __init__(self, gradients: GradientCapture) -> None:
         self.gradients, gradients.on_clear = gradients, self.clear
         self._divisors: set[float] = set()
         self.clear()

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
 from shoal._utils.phases import phase
-from shoal.checkpoint.engine_state import Initial, Run, describe_conditions
+from shoal.checkpoint.engine_state import EngineState, Initial, describe_conditions
 from shoal.checkpoint.load.loader import Loaded, Loader
 from shoal.checkpoint.load.model_match import Rename, Request
 from shoal.checkpoint.readers import has_saves
@@ -30,17 +30,17 @@ from shoal.data.reader import Reader
 from shoal.data.seeds import derive_seed, seeded
 from shoal.engine.backward_pass import check_loss, run_backward
 from shoal.engine.loss_weights import Weight
-from shoal.engine.model_setup import place, take_back
-from shoal.engine.step import Settled, Stepper, StepStats
-from shoal.engine.unmanaged_optimizers import noting_strays
+from shoal.engine.model_setup import place, reclaim
+from shoal.engine.step import FinalGradient, Stepper, StepStats
+from shoal.engine.unmanaged_optimizers import noting_unmanaged
 from shoal.errors import ConfigError, ShoalError
 from shoal.generation import rollout
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers, warn_of_unsharded
 from shoal.profile.recorder import record
 from shoal.profile.results import Profile
-from shoal.sharding.context import choose_setting, describe_settings
-from shoal.sharding.grads.order import current_micro_batch, pass_meeting
+from shoal.sharding.context import describe_settings, make_context
+from shoal.sharding.grads.order import current_micro_batch, enter_collective
 from shoal.sharding.params.initial_weights import Init
 
 Collate = Callable[[list[Any]], Any]
@@ -80,29 +80,29 @@ class Engine:
         if not isinstance(config, Config | None):
             raise ConfigError(f"config must be a shoal.Config, not a {type(config).__name__}.")
         self._config = config = config or Config()
-        take_back(model)
+        reclaim(model)
         self._channel = channel = Channel(bootstrap.join(config.timeout), config.timeout)
-        with channel.call("Engine()"):
-            with channel.together():
+        with channel.collective("Engine()"):
+            with channel.sync_errors():
                 check_degrees(config, channel.size)
                 self._optimizers = Optimizers(optimizer, scheduler)
                 rules = self._optimizers.rules
-                setting = choose_setting(config, channel.team.host, rules)
-            self._device = setting.device
-            settings = describe_settings(config, setting) | self._optimizers.describe()
+                context = make_context(config, channel.control.host, rules)
+            self._device = context.device
+            settings = describe_settings(config, context) | self._optimizers.describe()
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")
-            self._split, self._model = place(model, rules, config, setting, init, channel)
+            self._split, self._model = place(model, rules, config, context, init, channel)
             sharded = self._model
             spans = {sharded.parameters[i]: span for i, span in sharded.placement.spans.items()}
             self._optimizers.take_over(spans, sharded.store)
-        channel.claim_number()
+        channel.number_engine()
         trained = {spec.dtype for spec in sharded.specs if spec.role.updated}
         computed = {spec.dtype for spec in sharded.specs}
         self._loss_scale = LossScale(is_dynamic=bool(trained) and torch.float16 in computed)
         self._position = Position(self._optimizers.groups, leads=self.rank == 0)
-        conditions = describe_conditions(config, setting)
-        run = Run(
+        conditions = describe_conditions(config, context)
+        state = EngineState(
             channel,
             sharded,
             self._optimizers,
@@ -110,12 +110,12 @@ class Engine:
             self._position,
             self._loss_scale,
             conditions,
-            self._partners,
+            self._replica_size,
         )
-        self._run, self._stepper = run, Stepper(run, config, self._split, setting.ordered)
-        self._rollout_seeds = rollout.Seeds(config.seed, self.rank // self._partners)
-        self._saver, self._loader = Saver(run), Loader(run)
-        self._release = weakref.finalize(self, _release, run, self._loader)
+        self._state, self._stepper = state, Stepper(state, config, self._split, context.ordered)
+        self._rollout_seeds = rollout.Seeds(config.seed, self.rank // self._replica_size)
+        self._saver, self._loader = Saver(state), Loader(state)
+        self._release = weakref.finalize(self, _release, state, self._loader)
         self._release.atexit = False
         if self.rank == 0 and self.world_size > 1:
             warn_of_unsharded(rules)
@@ -138,7 +138,7 @@ class Engine:
         """The ranks by "data", "sequence" and "tensor". If none is split, all must ask at once."""
         if self._split:
             return self._split.mesh.torch
-        with self._call("mesh"):
+        with self._collective("mesh"):
             return Mesh(self._config, self._device, self._channel).torch
 
     @property
@@ -193,7 +193,7 @@ class Engine:
 
         def deal() -> Iterator[Any]:
             for share in read_epoch(reader, derive_seed(self._config.seed, "evaluation")):
-                self._channel.team.check()
+                self._channel.control.check()
                 yield from (move(each.contents, self._device) for each in share.micro_batches)
 
         return Repeatable(deal)
@@ -215,13 +215,13 @@ class Engine:
     def zero_grad(self) -> None:
         """Drops the gradients of all backward calls since the last step, on all ranks."""
         self._require_usable("zero_grad()")
-        with self._call("zero_grad()"):
+        with self._collective("zero_grad()"):
             self._model.drop_gradients()
 
     def barrier(self) -> None:
         """Returns when every rank has called it."""
         self._require_open()
-        with self._call("barrier()"):
+        with self._collective("barrier()"):
             self._channel.barrier()
 
     @overload
@@ -234,13 +234,13 @@ class Engine:
         require_choice("op", op, values.REDUCTIONS)
         if not isinstance(value, Tensor):
             values.as_number("all_reduce() takes a number or a tensor", value)
-        with self._call(f"all_reduce(op={op!r})"):
-            return values.all_reduce(self._channel, value, op, self._partners)
+        with self._collective(f"all_reduce(op={op!r})"):
+            return values.all_reduce(self._channel, value, op, self._replica_size)
 
     def state_dict(self) -> dict[str, Any]:
         """A CPU copy of the full weights (masters, where they exist) and of the buffers."""
         self._require_usable("state_dict()")
-        with self._call("state_dict()"):
+        with self._collective("state_dict()"):
             join = self._split.join if self._split else lambda _, whole: whole
             return self._model.state_dict(join)
 
@@ -254,7 +254,7 @@ class Engine:
         self._serve_experts()
         is_made = writable and self._position.note_edit()
         with suppress(_Dropped), self._model.gathered(bool(writable)), ExitStack() as stack:
-            if self._split and self._channel.inner:
+            if self._split and self._channel.shard_channel:
                 stack.enter_context(self._split.gathered(bool(writable)))
             yield
             if is_made:
@@ -283,10 +283,10 @@ class Engine:
         clock = rollout.Timings(timings, self._device)
         with clock.of("total"), ExitStack() as stack:
             with clock.of("gather"):
-                with self._call("generate()"), self._channel.together():
+                with self._collective("generate()"), self._channel.sync_errors():
                     self._model.check_intact()
                     rollout.check_request(
-                        self._model.module, input_ids, samples, options, self._partners
+                        self._model.module, input_ids, samples, options, self._replica_size
                     )
                 stack.enter_context(self._model.placement.gathered(False, "generate()"))
             with seeded(self._rollout_seeds.next(self.step_count)):
@@ -345,7 +345,7 @@ class Engine:
         """Measures the block that it opens, on all ranks. `dir` gets a page and a trace."""
         self._require_usable("profile()")
         return record(
-            self._model, self._device, self._channel, self._call, lambda: self.step_count, dir
+            self._model, self._device, self._channel, self._collective, lambda: self.step_count, dir
         )
 
     def close(self) -> None:
@@ -358,7 +358,7 @@ class Engine:
             return
         if not (self._model.torn or self._loader.is_torn):
             self._require_usable("close()")
-            if self._channel.inner:
+            if self._channel.shard_channel:
                 self.barrier()
         self._release()
         if not self._model.torn:
@@ -369,33 +369,33 @@ class Engine:
         if self._model.torn:
             self._model.torn.refuse()
 
-    def _settle(self) -> Settled:
+    def _finish_reduction(self) -> FinalGradient:
         """Completes the gradient ahead of the step, for an adapter that wants to see it."""
         self._require_usable("step()", needs_optimizer=True)
-        if self._model.gradients.settled:
-            return self._stepper.settle()
-        with self._call("the reading of the gradient"):
-            return self._stepper.settle()
+        if self._model.gradients.final:
+            return self._stepper.finish_reduction()
+        with self._collective("the reading of the gradient"):
+            return self._stepper.finish_reduction()
 
     def _step(self, clip_norm: float | None, schedule: dict[str, Any]) -> StepStats:
         self._require_usable("step()", needs_optimizer=True)
-        with phase("update"), self._call("step()"):
+        with phase("update"), self._collective("step()"):
             stats = self._stepper.update(clip_norm)
         self._stepper.conclude(stats, schedule)
         return stats
 
     def _save(self, dir: Any, extra: Any, wait: bool, keep: int | None, with_frozen: bool) -> None:
         self._require_usable("save()")
-        with self._call("save()"):
+        with self._collective("save()"):
             self._saver.save(dir, self.step_count, extra, wait, keep, with_frozen)
 
     def _load(self, dir: Any, request: Request, may_save_there: bool = False) -> Loaded | None:
         self._require_usable("load()", may_be_torn=True)
-        with self._call("load()"):
+        with self._collective("load()"):
             self._position.note_load()
             self._saver.await_saves(dir)
             if may_save_there:
-                self._saver.claim_to_resume(dir, request)
+                self._saver.lease_to_resume(dir, request)
             loaded = self._loader.load(dir, request)
         if loaded:
             self._saver.take_over(dir)
@@ -403,17 +403,19 @@ class Engine:
             self._loader.warn_of_changes()
         return loaded
 
-    def _call(self, name: str) -> AbstractContextManager[None]:
+    def _collective(self, name: str) -> AbstractContextManager[None]:
         self._serve_experts()
-        pass_meeting()
-        return self._channel.call(name)
+        enter_collective()
+        return self._channel.collective(name)
 
     def _serve_experts(self) -> None:
-        if self._split and self._split.escort:
-            self._split.escort.serve(self._split.shadow_loss, partial(self.backward, weight=0))
+        if self._split and self._split.expert_server:
+            self._split.expert_server.serve(
+                self._split.dummy_loss, partial(self.backward, weight=0)
+            )
 
     @property
-    def _partners(self) -> int:
+    def _replica_size(self) -> int:
         """The ranks of a replica."""
         return self._config.tensor_parallel * self._config.sequence_parallel
 
@@ -431,22 +433,22 @@ class Engine:
         require_integer("num_workers", workers, least=0)
         return Reader(
             dataset=dataset,
-            batch_size=int(batch_size or micro_batch_size * self.world_size // self._partners),
+            batch_size=int(batch_size or micro_batch_size * self.world_size // self._replica_size),
             micro_batch_size=int(micro_batch_size),
             shuffle=shuffle,
             drop_last=drop_last,
             collate=collate or default_collate,
             workers=int(workers),
-            rank=self.rank // self._partners,
-            ranks=self.world_size // self._partners,
-            partners=self._partners,
+            rank=self.rank // self._replica_size,
+            ranks=self.world_size // self._replica_size,
+            replica_size=self._replica_size,
             in_lockstep=batch_size is not None,
             all_gather=partial(self._all_gather, "batches()" if batch_size else "eval_batches()"),
         )
 
     def _all_gather(self, call: str, value: Any) -> list[Any]:
-        with self._call(call):
-            return self._channel.gather(value)
+        with self._collective(call):
+            return self._channel.all_gather(value)
 
     def _require_open(self) -> None:
         if not self._release.alive:
@@ -457,7 +459,7 @@ class Engine:
     ) -> None:
         self._require_open()
         if self._model.torn:
-            self._channel.team.check()
+            self._channel.control.check()
             self._model.torn.refuse()
         if self._loader.is_torn and not may_be_torn:
             raise ShoalError(f"{call} cannot run, as a load failed halfway. Load again first.")
@@ -487,7 +489,7 @@ def backward(
     receivers = [engine._stepper.losses for engine in named]
     takes_mean = named[0]._config.reduce == "mean"
     is_partial = takes_mean and (named[0].world_size > 1 or current_micro_batch() is not None)
-    strays = noting_strays(None if named[0].step_count else loss)
+    strays = noting_unmanaged(None if named[0].step_count else loss)
     try:
         with phase("backward"), strays if is_partial else nullcontext():
             run_backward(loss, receivers, weighed, min(scales, default=1.0), retain_graph)
@@ -504,8 +506,8 @@ def _infer_weight(loss: Tensor, engines: list[Engine]) -> Weight:
     return weight if engines[0]._config.reduce == "mean" else Weight(float(weight.value > 0))
 
 
-def _release(run: Run, loader: Loader) -> None:
+def _release(state: EngineState, loader: Loader) -> None:
     if loader.is_torn:
-        run.model.tear("a load failed halfway")
-    run.optimizers.release()
-    run.model.close()
+        state.model.tear("a load failed halfway")
+    state.optimizers.release()
+    state.model.close()

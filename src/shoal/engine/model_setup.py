@@ -8,10 +8,10 @@ from torch import nn
 from shoal.comm.control.channel import Channel
 from shoal.config import Config
 from shoal.optim.rule import Rule
-from shoal.parallel.split_model import MARK, Split
+from shoal.parallel.split_model import MARK, SplitModel
 from shoal.sharding import sharded_model
-from shoal.sharding.context import Setting
-from shoal.sharding.grads.capture import Sharing
+from shoal.sharding.context import EngineContext
+from shoal.sharding.grads.capture import LossSharing
 from shoal.sharding.model_scan import name_parameters
 from shoal.sharding.params.initial_weights import Init, InitialWeights
 from shoal.sharding.sharded_model import ShardedModel, examine, is_claimed
@@ -21,23 +21,23 @@ def place(
     model: nn.Module,
     rules: Sequence[Rule],
     config: Config,
-    setting: Setting,
+    context: EngineContext,
     init: Init,
     channel: Channel,
-) -> tuple[Split | None, ShardedModel]:
-    specs = examine(model, rules, config, setting, channel)
+) -> tuple[SplitModel | None, ShardedModel]:
+    specs = examine(model, rules, config, context, channel)
     parameters = list(name_parameters(model, rules))
-    shard = partial(ShardedModel, model, parameters, config, setting, channel)
+    shard = partial(ShardedModel, model, parameters, config, context, channel)
     if max(config.degrees) == 1:
         weights = partial(InitialWeights, model, specs, init, config.seed, channel)
-        return None, shard(specs, lambda parts: weights(parts, parameters), Sharing())
-    split = Split(model, parameters, specs, rules, config, setting.device, channel)
+        return None, shard(specs, lambda parts: weights(parts, parameters), LossSharing())
+    split = SplitModel(model, parameters, specs, rules, config, context.device, channel)
     slices = split.cut(init)
     return split, shard(split.specs, lambda _: slices, split.sharing)
 
 
-def take_back(model: nn.Module) -> None:
+def reclaim(model: nn.Module) -> None:
     """Makes whole a model whose engine was dropped. All ranks call it."""
-    sharded_model.take_back(model)
+    sharded_model.reclaim(model)
     if (split := vars(model).get(MARK)) and not is_claimed(model.parameters()):
         split.make_whole()

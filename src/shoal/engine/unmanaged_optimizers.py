@@ -23,7 +23,7 @@ _strays = WeakIdKeyDictionary()
 
 
 @contextmanager
-def noting_strays(loss: Tensor | None) -> Iterator[None]:
+def noting_unmanaged(loss: Tensor | None) -> Iterator[None]:
     """Wraps a backward call whose gradient is only a part of the step's.
 
     Before a run's first step no optimizer has shown its tensors, so those of `loss` are taken.

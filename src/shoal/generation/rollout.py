@@ -50,10 +50,10 @@ class Seeds:
 
 
 def check_request(
-    model: nn.Module, prompts: object, samples: int, options: Mapping[str, Any], partners: int
+    model: nn.Module, prompts: object, samples: int, options: Mapping[str, Any], replica_size: int
 ) -> None:
     require_integer("samples", samples, least=1)
-    if partners > 1 and _option(model, options, "max_time") is not None:
+    if replica_size > 1 and _option(model, options, "max_time") is not None:
         raise ShoalError(
             "With max_time, the ranks of a split model would each stop by their own clock. Give "
             "max_new_tokens."

@@ -18,8 +18,8 @@ from shoal import _native
 from shoal.optim import kernels
 from shoal.optim.rule import (
     NATIVE_DTYPES,
-    Cut,
     Group,
+    Needs,
     Rule,
     Shard,
     Source,
@@ -37,7 +37,7 @@ class _State:
 
 
 class FusedRule(Rule):
-    cut = Cut.ANYWHERE
+    needs = Needs.ELEMENTS
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)

@@ -13,7 +13,7 @@ from torch import Tensor, nn, optim
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim import algorithms
 from shoal.optim.fused import AdamRule, FusedRule, SgdRule
-from shoal.optim.rule import Cut, Group, Rule, Shard
+from shoal.optim.rule import Group, Needs, Rule, Shard
 from shoal.optim.stores import Store
 from shoal.optim.whole_parameters import WholeRule
 
@@ -116,7 +116,7 @@ class Optimizers:
         return {
             f"{key!r} of group {index} of optimizer {number}": text
             for number, rule in enumerate(self.rules)
-            if rule.cut is not Cut.NOWHERE
+            if rule.needs is not Needs.EVERYTHING
             for index, group in enumerate(rule.optimizer.param_groups)
             for key, value in group.items()
             if key != "params" and (text := _describe_setting(value))
@@ -194,13 +194,13 @@ def _choose_rule(optimizer: object) -> Rule:
     if kind in _FUSED:
         return _FUSED[kind](optimizer)
     if kind in _PER_PARAMETER:
-        return WholeRule(optimizer, Cut.BETWEEN_PARAMETERS)
-    return WholeRule(optimizer, Cut.NOWHERE)
+        return WholeRule(optimizer, Needs.WHOLE_PARAMETERS)
+    return WholeRule(optimizer, Needs.EVERYTHING)
 
 
 def warn_of_unsharded(rules: Sequence[Rule]) -> None:
     for rule in rules:
-        if rule.cut is Cut.NOWHERE:
+        if rule.needs is Needs.EVERYTHING:
             warnings.warn(
                 f"{type(rule.optimizer).__name__} may keep statistics across parameters, so rank 0 "
                 "runs all of its step while the others wait. Torch's own are shared out.",

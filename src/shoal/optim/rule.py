@@ -26,12 +26,12 @@ Group = dict[str, Any]
 State = dict[str, Any]
 
 
-class Cut(enum.Enum):
-    """How a rule lets its parameters be divided among ranks."""
+class Needs(enum.Enum):
+    """What an optimizer must see at once, and so where its parameters may be sharded."""
 
-    ANYWHERE = "anywhere"
-    BETWEEN_PARAMETERS = "between parameters"
-    NOWHERE = "nowhere"
+    ELEMENTS = "each element alone"
+    WHOLE_PARAMETERS = "whole parameters"
+    EVERYTHING = "all parameters together"
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Source(Protocol):
 
 
 class Rule(ABC):
-    cut: Cut
+    needs: Needs
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from shoal.optim.rule import Cut, Group, Rule, Shard, State
+from shoal.optim.rule import Group, Needs, Rule, Shard, State
 from shoal.optim.stores import Store
 
 # The least that they keep. Of any other, nothing is known.
@@ -16,9 +16,9 @@ _STATE_ARRAYS |= dict.fromkeys(
 
 
 class WholeRule(Rule):
-    def __init__(self, optimizer: torch.optim.Optimizer, cut: Cut) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, needs: Needs) -> None:
         super().__init__(optimizer)
-        self.cut = cut
+        self.needs = needs
         self._stand_ins: dict[nn.Parameter, nn.Parameter] = {}
 
     def state_arrays(self, group: Group) -> int:

@@ -12,13 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal.comm.mesh import Axis
 from shoal.parallel import collectives
-from shoal.parallel.model_patch import Surgery
+from shoal.parallel.model_patch import ModelPatch
 
 CHUNK = 1 << 24  # Logits.
 _IGNORED = -100
 
 
-def add_chunked_loss(surgery: Surgery, model: Any, axis: Axis) -> None:
+def add_chunked_loss(patch: ModelPatch, model: Any, axis: Axis) -> None:
     """Other kinds of model compute theirs as ever, on every rank."""
     if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
         return
@@ -60,8 +60,8 @@ def add_chunked_loss(surgery: Surgery, model: Any, axis: Axis) -> None:
         total = total[None].sum()
         return type(output)(loss=total / ((targets != ignored).sum() if count is None else count))
 
-    surgery.wrap(model.base_model, run_base)
-    surgery.wrap(model, run_model)
+    patch.wrap(model.base_model, run_base)
+    patch.wrap(model, run_model)
 
 
 def _has_plain_loss(model: Any, forward: Callable[..., Any]) -> bool:

@@ -21,7 +21,7 @@ from shoal.comm.mesh import Axis, Mesh
 from shoal.errors import ConfigError, MismatchError
 from shoal.hf.models import find_pretrained
 from shoal.parallel import collectives
-from shoal.parallel.model_patch import Surgery
+from shoal.parallel.model_patch import ModelPatch
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -34,7 +34,7 @@ class _Intent(enum.IntEnum):
     BACKWARD = 2
 
 
-class Escort:
+class ExpertServer:
     """Keeps the passes of an expert group in step."""
 
     def __init__(self, base: Any, axis: Axis) -> None:
@@ -87,25 +87,25 @@ class Escort:
         return busy[0] if busy else None
 
 
-def split_experts(surgery: Surgery, mesh: Mesh) -> Escort | None:
-    found = {name: module for name, module in surgery.model.named_modules() if _is_experts(module)}
-    pretrained = find_pretrained(surgery.model)
+def split_experts(patch: ModelPatch, mesh: Mesh) -> ExpertServer | None:
+    found = {name: module for name, module in patch.model.named_modules() if _is_experts(module)}
+    pretrained = find_pretrained(patch.model)
     if mesh.expert.size > 1 and not (found and pretrained):
         raise ConfigError(
             f"expert_parallel needs the mixture-of-experts blocks of Transformers 5, such as "
-            f"Mixtral's or Qwen's, and {type(surgery.model).__name__} has none."
+            f"Mixtral's or Qwen's, and {type(patch.model).__name__} has none."
         )
     for name, module in found.items() if mesh.tensor.size * mesh.expert.size > 1 else ():
         _refuse_unusual(name, module)
         if mesh.tensor.size > 1:
-            _split_features(surgery, name, module, mesh.tensor)
+            _split_features(patch, name, module, mesh.tensor)
         if mesh.expert.size > 1:
-            _share_out(surgery, name, module, mesh.expert)
+            _share_out(patch, name, module, mesh.expert)
     if mesh.expert.size == 1 or not pretrained:
         return None
-    escort = Escort(pretrained[1].base_model, mesh.expert)
-    surgery.wrap(pretrained[1].base_model, escort.run_base)
-    return escort
+    expert_server = ExpertServer(pretrained[1].base_model, mesh.expert)
+    patch.wrap(pretrained[1].base_model, expert_server.run_base)
+    return expert_server
 
 
 def _is_experts(module: Any) -> bool:
@@ -124,7 +124,7 @@ def _refuse_unusual(name: str, module: Any) -> None:
         )
 
 
-def _share_out(surgery: Surgery, name: str, module: Any, axis: Axis) -> None:
+def _share_out(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
     if module.num_experts < axis.size:
         raise ConfigError(
             f"{name!r} has {module.num_experts} experts, so expert_parallel can be that at most, "
@@ -134,9 +134,9 @@ def _share_out(surgery: Surgery, name: str, module: Any, axis: Axis) -> None:
         raise ConfigError(f"{name!r} has an adapter, which expert_parallel cannot split.")
     runs = axis.divide(module.num_experts)
     for parameter in module.parameters(recurse=False):
-        surgery.cut(parameter, "expert", 0, [(run,) for run in runs])
-    surgery.set(module, "num_experts", len(runs[axis.rank]))
-    surgery.wrap(module, partial(_route, runs, axis))
+        patch.cut(parameter, "expert", 0, [(run,) for run in runs])
+    patch.set(module, "num_experts", len(runs[axis.rank]))
+    patch.wrap(module, partial(_route, runs, axis))
 
 
 def _route(
@@ -163,7 +163,7 @@ def _route(
     return (back.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)
 
 
-def _split_features(surgery: Surgery, name: str, module: Any, axis: Axis) -> None:
+def _split_features(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
     own = dict(module.named_parameters())
     is_odd = getattr(module, "is_transposed", False) or not getattr(module, "is_concatenated", True)
     if own.keys() != {"gate_up_proj", "down_proj"} or is_odd or name.endswith("base_layer"):
@@ -179,11 +179,11 @@ def _split_features(surgery: Surgery, name: str, module: Any, axis: Axis) -> Non
         )
     runs = [range(r.start * _GRAIN, r.stop * _GRAIN) for r in axis.divide(width // _GRAIN)]
     both = [(run, range(width + run.start, width + run.stop)) for run in runs]
-    surgery.cut(module.gate_up_proj, "tensor", 1, list(both))
-    surgery.cut(module.down_proj, "tensor", 2, [(run,) for run in runs])
+    patch.cut(module.gate_up_proj, "tensor", 1, list(both))
+    patch.cut(module.down_proj, "tensor", 2, [(run,) for run in runs])
 
     def run_part(forward: Forward, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         hidden, weights = (collectives.fan_out(each, axis) for each in (hidden, weights))
         return collectives.add_up(forward(hidden, chosen, weights), axis)
 
-    surgery.wrap(module, run_part)
+    patch.wrap(module, run_part)

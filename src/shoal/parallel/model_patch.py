@@ -39,7 +39,7 @@ class Division:
         return slicing
 
 
-class Surgery:
+class ModelPatch:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.divisions: dict[nn.Parameter, Division] = {}

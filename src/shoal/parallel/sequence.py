@@ -22,7 +22,7 @@ from shoal.errors import ConfigError, ShoalError
 from shoal.hf.models import find_pretrained
 from shoal.parallel import collectives
 from shoal.parallel.chunked_loss import add_chunked_loss
-from shoal.parallel.model_patch import Overlay, Surgery
+from shoal.parallel.model_patch import ModelPatch, Overlay
 from shoal.parallel.rng import Fork
 
 _IMPLEMENTATION = "shoal_sequence"
@@ -44,14 +44,14 @@ class _Tokens:
         return values.narrow(dimension, ours.start, len(ours))
 
 
-def split_sequences(surgery: Surgery, axis: Axis, tensor_ranks: int) -> None:
-    model: Any = (find_pretrained(surgery.model) or ("", None))[1]
+def split_sequences(patch: ModelPatch, axis: Axis, tensor_ranks: int) -> None:
+    model: Any = (find_pretrained(patch.model) or ("", None))[1]
     base: Any = getattr(model, "base_model", None)
     lists = [each for each in base.children() if isinstance(each, nn.ModuleList)] if base else []
     if len(lists) != 1 or model.config.is_encoder_decoder:
         raise ConfigError(
             f"sequence_parallel needs a Hugging Face decoder with one list of blocks, such as "
-            f"Llama or GPT-2, and {type(surgery.model).__name__} is none. Use tensor_parallel."
+            f"Llama or GPT-2, and {type(patch.model).__name__} is none. Use tensor_parallel."
         )
     from transformers import AttentionInterface
 
@@ -66,10 +66,10 @@ def split_sequences(surgery: Surgery, axis: Axis, tensor_ranks: int) -> None:
     AttentionInterface.register(_IMPLEMENTATION, _attend)
     for number, block in enumerate(blocks):
         attention = _find_attention(block, f"Block {number} of {type(model).__name__}")
-        surgery.overlay_config(attention, _attn_implementation=_IMPLEMENTATION, unsplit=config)
-        surgery.wrap(block, partial(_run_block, block, number == 0, number == len(blocks) - 1))
-    surgery.wrap(base, partial(_run_base, config, axis))
-    add_chunked_loss(surgery, model, axis)
+        patch.overlay_config(attention, _attn_implementation=_IMPLEMENTATION, unsplit=config)
+        patch.wrap(block, partial(_run_block, block, number == 0, number == len(blocks) - 1))
+    patch.wrap(base, partial(_run_base, config, axis))
+    add_chunked_loss(patch, model, axis)
 
 
 def _find_attention(block: nn.Module, name: str) -> nn.Module:

@@ -7,19 +7,19 @@ from torch import Tensor
 
 from shoal._utils.autograd_graph import operation_of, walk
 from shoal.errors import ShoalError
-from shoal.parallel.model_patch import Surgery
+from shoal.parallel.model_patch import ModelPatch
 
 
 class Slices:
-    def __init__(self, surgery: Surgery) -> None:
-        """For a `surgery` that has all its cuts."""
-        sliced = [parameter for parameter, division in surgery.divisions.items() if division.cuts]
-        self._names = {id(parameter): surgery.name_of(parameter) for parameter in sliced}
+    def __init__(self, patch: ModelPatch) -> None:
+        """For a `patch` that has all its cuts."""
+        sliced = [parameter for parameter, division in patch.divisions.items() if division.cuts]
+        self._names = {id(parameter): patch.name_of(parameter) for parameter in sliced}
         for parameter in sliced:
-            surgery.set(parameter, "_shoal_slice", _Unpicklable())
-        for module in surgery.model.modules():
+            patch.set(parameter, "_shoal_slice", _Unpicklable())
+        for module in patch.model.modules():
             if not self._names.keys().isdisjoint(map(id, module.parameters(recurse=False))):
-                surgery.wrap(module, _without_values, "_save_to_state_dict")
+                patch.wrap(module, _without_values, "_save_to_state_dict")
 
     def check_loss(self, loss: Tensor) -> None:
         """The model's own use of a slice is always behind the collective that completes it."""

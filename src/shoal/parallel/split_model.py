@@ -27,28 +27,28 @@ from shoal.optim import kernels
 from shoal.optim.rule import Rule, Shard
 from shoal.parallel import collectives
 from shoal.parallel.experts import split_experts
-from shoal.parallel.model_patch import Division, Surgery
+from shoal.parallel.model_patch import Division, ModelPatch
 from shoal.parallel.sequence import split_sequences
 from shoal.parallel.slice_guard import Slices
 from shoal.parallel.tensor import split_layers
-from shoal.sharding.grads.capture import Sharing
+from shoal.sharding.grads.capture import LossSharing
 from shoal.sharding.layout.buckets import Spec
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, undone_edit
 from shoal.sharding.params.initial_weights import Init, InitialWeights, share_buffers
 
-MARK = "_shoal_split"  # The attribute by which a split model leads to its `Split`.
+MARK = "_shoal_split"  # The attribute by which a split model leads to its `SplitModel`.
 _SAMPLE = 4096  # About how many elements of each input the ranks of a replica compare.
 _AXES = ("tensor", "expert")
 _ELEMENTWISE = {"ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "NAdam", "RAdam"}
 _ELEMENTWISE |= {"RMSprop", "Rprop", "SGD"}
-_SHADOW_ADVICE = (
+_DUMMY_ADVICE = (
     " A rank with fewer micro-batches stands in with the Hugging Face model's own output, so if "
     "your loss has another head, choose a batch size that gives every rank as many."
 )
 
 
-class Split:
+class SplitModel:
     def __init__(
         self,
         model: nn.Module,
@@ -63,30 +63,28 @@ class Split:
         self.mesh = mesh = Mesh(config, device, channel)
         self._model, self._channel, self._device = model, channel, device
         self._whole_specs, self._rules, self._seed = specs, rules, config.seed
-        channel.adopt(mesh.team)
-        self._parameters, self._surgery = parameters, Surgery(model)
+        channel.adopt(mesh.shard_channel)
+        self._parameters, self._patch = parameters, ModelPatch(model)
         self._ranks = {"tensor": mesh.tensor.rank, "expert": mesh.expert.rank}
-        with channel.together():
+        with channel.sync_errors():
             if mesh.tensor.size > 1:
-                split_layers(self._surgery, config.tp_plan, mesh.tensor)
+                split_layers(self._patch, config.tp_plan, mesh.tensor)
             if mesh.sequence.size > 1:
-                split_sequences(self._surgery, mesh.sequence, mesh.tensor.size)
-            self.escort = split_experts(self._surgery, mesh)
+                split_sequences(self._patch, mesh.sequence, mesh.tensor.size)
+            self.expert_server = split_experts(self._patch, mesh)
             self._refuse_optimizers()
         pretrained = find_pretrained(model)
-        self._slices = Slices(self._surgery)
+        self._slices = Slices(self._patch)
         self._is_taken_apart = False
-        if mesh.partners.size > 1:
-            self._surgery.wrap(
-                pretrained[1].base_model if pretrained else model, self._check_inputs
-            )
-        self._divisions = [self._surgery.divisions.get(p, Division()) for p in self._parameters]
+        if mesh.replica.size > 1:
+            self._patch.wrap(pretrained[1].base_model if pretrained else model, self._check_inputs)
+        self._divisions = [self._patch.divisions.get(p, Division()) for p in self._parameters]
         self.specs = list(map(self._localise, self._whole_specs, self._divisions))
 
     @property
-    def sharing(self) -> Sharing:
-        announce = self.escort.announce_backward if self.escort else None
-        return Sharing(
+    def sharing(self) -> LossSharing:
+        announce = self.expert_server.announce_backward if self.expert_server else None
+        return LossSharing(
             self.mesh.data.size, self.mesh.sequence.size, announce, self._slices.check_loss
         )
 
@@ -96,10 +94,10 @@ class Split:
             self._model, self._whole_specs, init, self._seed, self._channel, None, self._parameters
         )
         share_buffers(self._model, self._device, self._channel)
-        leads = self.mesh.team.rank == 0
+        leads = self.mesh.shard_channel.rank == 0
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
-            if whole.is_rank_zeros(index) and self.mesh.team is not self._channel:
+            if whole.is_from_rank_zero(index) and self.mesh.shard_channel is not self._channel:
                 values = torch.empty_like(
                     parameter, device="cpu", memory_format=torch.contiguous_format
                 )
@@ -119,7 +117,7 @@ class Split:
                         state[name] = spec.slicing.take(value).clone()
             parameter.grad = None
             replace_data(parameter, local)
-        self._surgery.apply()
+        self._patch.apply()
         vars(self._model)[MARK] = self
         return _SlicedWeights(whole, self.specs)
 
@@ -151,13 +149,13 @@ class Split:
         slices = {i: parameters[i].data for i, spec in enumerate(self.specs) if spec.is_split}
         members = list(map(id, self._model.parameters()))
         try:
-            with channel.call(name):
+            with channel.collective(name):
                 for index, local in slices.items():
                     parameters[index].data = self.join(index, local).to(local.device)
-            self._surgery.revert()
+            self._patch.revert()
             yield
-            with channel.call(f"the end of {name}"):
-                with channel.together():
+            with channel.collective(f"the end of {name}"):
+                with channel.sync_errors():
                     check_shapes(parameters, self._whole_specs)
                     if not writable and (edited := list(self._find_edited(slices))):
                         raise undone_edit(edited)
@@ -167,15 +165,15 @@ class Split:
             self._is_taken_apart |= members != list(map(id, self._model.parameters()))
             for index, local in slices.items():
                 parameters[index].data = local
-            self._surgery.revert()
-            self._surgery.apply()
+            self._patch.revert()
+            self._patch.apply()
 
     def make_whole(self) -> None:
         """All ranks call it, once their slices are no longer sharded."""
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             if spec.is_split:
                 replace_data(parameter, self.join(index, parameter).to(parameter.device))
-        self._surgery.revert()
+        self._patch.revert()
         vars(self._model).pop(MARK, None)
 
     def combine(
@@ -187,12 +185,12 @@ class Split:
             axis = getattr(self.mesh, name)
             ours = [index for index in common if name in self._copied_along(index)]
             marks = collectives.gather_numbers([hash(tuple(ours))], axis)
-            with self._channel.together():
+            with self._channel.sync_errors():
                 if any(mark != marks[0] for mark in marks):
                     raise MismatchError(
                         f"The ranks of one {name} group got gradients for different parameters. "
                         "They must take the same path through the model."
-                        + _SHADOW_ADVICE
+                        + _DUMMY_ADVICE
                         * (name == "expert")
                     )
             # Each tensor rank has all of the gradient, but a GPU need not give each the same bits.
@@ -218,12 +216,12 @@ class Split:
         else:
             sums = [float(sum(each.sum() for each in squares))]
         return math.sqrt(
-            exact_sum(each for theirs in self._channel.gather(sums) for each in theirs)
+            exact_sum(each for theirs in self._channel.all_gather(sums) for each in theirs)
         )
 
-    def check_partners(self, terms: Sequence[Sequence[tuple[float, float]]]) -> None:
+    def check_replicas(self, terms: Sequence[Sequence[tuple[float, float]]]) -> None:
         """`terms` are each rank's weights and losses."""
-        size = self.mesh.partners.size
+        size = self.mesh.replica.size
         for rank, theirs in enumerate(terms):
             first = terms[rank - rank % size]
             pairs = zip(
@@ -239,7 +237,7 @@ class Split:
                     'engine.mesh["data"].'
                 )
 
-    def shadow_loss(self) -> Tensor:
+    def dummy_loss(self) -> Tensor:
         """Of one token."""
         pretrained = find_pretrained(self._model)
         assert pretrained
@@ -252,7 +250,9 @@ class Split:
 
     def _send_to_leads(self, values: Tensor) -> None:
         """From rank 0 to the first rank of each team."""
-        for axis in (self.mesh.tensor, self.mesh.expert) if self.mesh.team.rank == 0 else ():
+        for axis in (
+            (self.mesh.tensor, self.mesh.expert) if self.mesh.shard_channel.rank == 0 else ()
+        ):
             dist.broadcast(values, group=axis.group, group_src=0)
 
     def _find_edited(self, slices: Mapping[int, Tensor]) -> Iterator[str]:
@@ -263,7 +263,7 @@ class Split:
 
     def _keep_edits(self, slices: Mapping[int, Tensor]) -> None:
         """Each team keeps its first rank's edits, so those get rank 0's."""
-        for index, spec in enumerate(self.specs) if self.mesh.team.rank == 0 else ():
+        for index, spec in enumerate(self.specs) if self.mesh.shard_channel.rank == 0 else ():
             parameter = self._parameters[index]
             values = torch.empty(spec.full_shape, dtype=spec.precise_dtype, device="cpu")
             values.copy_(parameter.data)
@@ -293,7 +293,7 @@ class Split:
         )
 
     def _refuse_optimizers(self) -> None:
-        for rule in self._rules if self.mesh.team is not self._channel else ():
+        for rule in self._rules if self.mesh.shard_channel is not self._channel else ():
             if rule.kind not in _ELEMENTWISE:
                 raise ConfigError(
                     f"{rule.kind} may look at whole matrices, and no rank of a split model has "
@@ -319,7 +319,7 @@ class Split:
             if isinstance(value, Tensor) and value.ndim and not value.requires_grad:
                 sample = value.flatten()[:: value.numel() // _SAMPLE | 1]
                 digest.update(sample.cpu().double().contiguous().numpy().tobytes())
-        marks = collectives.gather_numbers([digest.intdigest() >> 1], self.mesh.partners)
+        marks = collectives.gather_numbers([digest.intdigest() >> 1], self.mesh.replica)
         if any(mark != marks[0] for mark in marks):
             raise MismatchError(
                 "The ranks that hold parts of one model were given different inputs. Use "
@@ -334,12 +334,12 @@ class _SlicedWeights:
     def __init__(self, whole: InitialWeights, specs: Sequence[Spec]) -> None:
         self._whole, self._specs = whole, specs
 
-    def is_rank_zeros(self, index: int) -> bool:
-        return self._whole.is_rank_zeros(index)
+    def is_from_rank_zero(self, index: int) -> bool:
+        return self._whole.is_from_rank_zero(index)
 
     def read(self, index: int, span: range) -> Tensor:
         spec = self._specs[index]
-        if self.is_rank_zeros(index) or not spec.is_split:
+        if self.is_from_rank_zero(index) or not spec.is_split:
             return self._whole.read(index, span)
         full = self._whole.read(index, range(math.prod(spec.full_shape))).view(spec.full_shape)
         return spec.slicing.take(full).reshape(-1)[span.start : span.stop]

@@ -17,7 +17,7 @@ from shoal._utils.autograd_graph import walk
 from shoal.comm.mesh import Axis
 from shoal.errors import ConfigError
 from shoal.parallel import collectives
-from shoal.parallel.model_patch import Surgery
+from shoal.parallel.model_patch import ModelPatch
 from shoal.parallel.rng import Fork
 from shoal.parallel.tp_plan import COLUMNS, PARTIAL, WHOLE, Entry, match_plan
 
@@ -51,27 +51,27 @@ class _Layer:
             )
         self.outputs, self.inputs = self.base.weight.shape[:: -1 if self.is_transposed else 1]
 
-    def cut_outputs(self, surgery: Surgery, runs: Runs, rank: int) -> None:
-        surgery.cut(self.base.weight, "tensor", int(self.is_transposed), runs)
+    def cut_outputs(self, patch: ModelPatch, runs: Runs, rank: int) -> None:
+        patch.cut(self.base.weight, "tensor", int(self.is_transposed), runs)
         for parameter in (self.base.bias, *(p for _, up in self.adapters for p in up.parameters())):
             if parameter is not None:
-                surgery.cut(parameter, "tensor", 0, runs)
+                patch.cut(parameter, "tensor", 0, runs)
         for down, _ in self.adapters:
-            surgery.mark_partial(down.weight)
+            patch.mark_partial(down.weight)
         width = "nf" if self.is_transposed else "out_features"
-        surgery.set(self.base, width, sum(map(len, runs[rank])))
+        patch.set(self.base, width, sum(map(len, runs[rank])))
 
-    def cut_inputs(self, surgery: Surgery, runs: Runs, rank: int) -> None:
-        surgery.cut(self.base.weight, "tensor", int(not self.is_transposed), runs)
+    def cut_inputs(self, patch: ModelPatch, runs: Runs, rank: int) -> None:
+        patch.cut(self.base.weight, "tensor", int(not self.is_transposed), runs)
         for down, up in self.adapters:
-            surgery.cut(down.weight, "tensor", 1, runs)
-            surgery.mark_partial(up.weight)
+            patch.cut(down.weight, "tensor", 1, runs)
+            patch.mark_partial(up.weight)
         for each in (self.base, *(up for _, up in self.adapters)):
             if each.bias is not None:
-                surgery.mark_partial(each.bias)
-                surgery.wrap(each, partial(_with_bias_once, each, rank == 0))
+                patch.mark_partial(each.bias)
+                patch.wrap(each, partial(_with_bias_once, each, rank == 0))
         width = "nx" if self.is_transposed else "in_features"
-        surgery.set(self.base, width, sum(map(len, runs[rank])))
+        patch.set(self.base, width, sum(map(len, runs[rank])))
 
 
 class _Region:
@@ -109,20 +109,20 @@ class _Region:
             self._input = None
 
 
-def split_layers(surgery: Surgery, plan: Mapping[str, str] | None, axis: Axis) -> None:
-    entries, columns = match_plan(surgery.model, plan), list[_Layer]()
+def split_layers(patch: ModelPatch, plan: Mapping[str, str] | None, axis: Axis) -> None:
+    entries, columns = match_plan(patch.model, plan), list[_Layer]()
     listed = {p for entry in entries for p in entry.module.parameters()}
     for entry in entries:
         if entry.style == PARTIAL:
             for parameter in entry.module.parameters():
-                surgery.mark_partial(parameter)
+                patch.mark_partial(parameter)
         elif entry.style in COLUMNS:
             columns.append(_Layer(entry))
         elif entry.style == "rowwise":
-            _split_region(surgery, columns, _Layer(entry), listed, axis)
+            _split_region(patch, columns, _Layer(entry), listed, axis)
             columns = []
         elif entry.style not in WHOLE:
-            _split_alone(surgery, _Layer(entry), axis)
+            _split_alone(patch, _Layer(entry), axis)
     if columns:
         raise ConfigError(
             f'{columns[0].name!r} is split by columns, and no "rowwise" layer follows it in the '
@@ -130,7 +130,7 @@ def split_layers(surgery: Surgery, plan: Mapping[str, str] | None, axis: Axis) -
         )
 
 
-def _split_alone(surgery: Surgery, layer: _Layer, axis: Axis) -> None:
+def _split_alone(patch: ModelPatch, layer: _Layer, axis: Axis) -> None:
     region, gathers = _Region(axis), layer.style == "colwise_gather_output"
     runs = _divide(layer.name, layer.outputs if gathers else layer.inputs, "features", axis)
 
@@ -147,17 +147,17 @@ def _split_alone(surgery: Surgery, layer: _Layer, axis: Axis) -> None:
     def splitting(forward: Forward, values: Tensor) -> Tensor:
         return region.row(forward, collectives.keep_own(values, -1, runs, axis))
 
-    if gathers and surgery.is_tied(layer.base.weight):
+    if gathers and patch.is_tied(layer.base.weight):
         if not layer.is_transposed:  # It stays whole, but without gradients its work can be shared.
-            surgery.wrap(layer.base, tied)
+            patch.wrap(layer.base, tied)
         return
     cut = layer.cut_outputs if gathers else layer.cut_inputs
-    cut(surgery, [(run,) for run in runs], axis.rank)
-    surgery.wrap(layer.outer, gathering if gathers else splitting)
+    cut(patch, [(run,) for run in runs], axis.rank)
+    patch.wrap(layer.outer, gathering if gathers else splitting)
 
 
 def _split_region(
-    surgery: Surgery, columns: list[_Layer], row: _Layer, listed: set[nn.Parameter], axis: Axis
+    patch: ModelPatch, columns: list[_Layer], row: _Layer, listed: set[nn.Parameter], axis: Axis
 ) -> None:
     if not columns:
         raise ConfigError(
@@ -165,7 +165,7 @@ def _split_region(
             'Give it the style "rowwise_split_input" or, if it is a head, "colwise_gather_output".'
         )
     name = columns[0].name.rpartition(".")[0]
-    owner = surgery.model.get_submodule(name)
+    owner = patch.model.get_submodule(name)
     segments = [_find_segments(layer, row.inputs) for layer in columns]
     widths = [row.inputs, *(width for each in segments for width in each)]
     heads = next((n for key in _HEADS if isinstance(n := vars(owner).get(key), int)), None)
@@ -181,22 +181,22 @@ def _split_region(
             f"The layers of {name!r} have the widths {widths}, which heads do not fill."
         )
     units = _divide(name, count, "key-value heads" if head_width else "features", axis)
-    region = _Region(axis, partial(_refuse_whole_weights, surgery, row.name))
+    region = _Region(axis, partial(_refuse_whole_weights, patch, row.name))
     if isinstance(activation := getattr(owner, "act_fn", None), nn.Module):
         for parameter in set(activation.parameters()) - listed:
-            surgery.mark_partial(parameter)
+            patch.mark_partial(parameter)
     for layer, own in zip(columns, segments, strict=True):
-        layer.cut_outputs(surgery, _runs_of(own, units), axis.rank)
-        surgery.wrap(layer.outer, partial(region.column, layer.outer))
-    row.cut_inputs(surgery, _runs_of([row.inputs], units), axis.rank)
-    surgery.wrap(row.outer, region.row)
+        layer.cut_outputs(patch, _runs_of(own, units), axis.rank)
+        patch.wrap(layer.outer, partial(region.column, layer.outer))
+    row.cut_inputs(patch, _runs_of([row.inputs], units), axis.rank)
+    patch.wrap(row.outer, region.row)
     if head_width and is_attention:
         _refuse_unlisted(name, owner, listed, {head_width, row.inputs // head_width, count})
         share = len(units[axis.rank])
-        _shrink_counts(surgery, owner, row.inputs, share, count)
+        _shrink_counts(patch, owner, row.inputs, share, count)
         if columns[0].style == "packed_qkv" and "config" in vars(owner):
             own_heads = row.inputs // head_width * share // count
-            surgery.overlay_config(owner, num_attention_heads=own_heads, num_key_value_heads=share)
+            patch.overlay_config(owner, num_attention_heads=own_heads, num_key_value_heads=share)
 
 
 def _find_segments(layer: _Layer, row_width: int) -> list[int]:
@@ -229,11 +229,11 @@ def _runs_of(widths: Sequence[int], units: list[range]) -> Runs:
     ]
 
 
-def _shrink_counts(surgery: Surgery, owner: nn.Module, width: int, share: int, count: int) -> None:
+def _shrink_counts(patch: ModelPatch, owner: nn.Module, width: int, share: int, count: int) -> None:
     for key in (*_HEADS, *_KEY_HEADS, *_WIDTHS):
         value = vars(owner).get(key)
         if isinstance(value, int) and (key not in _WIDTHS or value == width):
-            surgery.set(owner, key, value * share // count)
+            patch.set(owner, key, value * share // count)
 
 
 def _refuse_unlisted(
@@ -249,11 +249,11 @@ def _refuse_unlisted(
             )
 
 
-def _refuse_whole_weights(surgery: Surgery, row: str, values: Tensor) -> None:
+def _refuse_whole_weights(patch: ModelPatch, row: str, values: Tensor) -> None:
     """Only a real pass shows what acts inside a region, where gradients are partial."""
     for node in walk(values.grad_fn, lambda each: _ENTRANCE not in each.metadata):
         weight = getattr(node, "variable", None)
-        if (name := surgery.name_of(weight)) and not surgery.is_in_tensor_plan(weight):
+        if (name := patch.name_of(weight)) and not patch.is_in_tensor_plan(weight):
             raise ConfigError(
                 f"{name!r} reaches {row!r} without passing a layer that is split by columns, so "
                 "each rank would get only a part of its gradient. If it acts on the split "

@@ -39,7 +39,7 @@ def record(
 ) -> Iterator[Profile]:
     """`call` wraps a call that all ranks make."""
     profile = Profile()
-    with call("profile()"), channel.together():
+    with call("profile()"), channel.sync_errors():
         if phases.listener:
             raise ShoalError("A profile is running already. End its block first.")
         if folder is not None and channel.rank == 0:
@@ -65,9 +65,9 @@ def record(
         _native.time_waits(False)
     with call("the end of profile()"):
         memory = model.placement.memory_held() | {"activations": operations.peak_bytes}
-        records = channel.gather(_describe(timeline, operations, memory))
+        records = channel.all_gather(_describe(timeline, operations, memory))
         _fill(profile, records, model)
-        with channel.together():
+        with channel.sync_errors():
             if folder is not None and channel.rank == 0:
                 lanes = [Lane(each["segments"], each["steps"]) for each in records]
                 trace = json.dumps(make_trace(profile, lanes), separators=(",", ":"))

@@ -12,13 +12,13 @@ from shoal._utils.formatting import describe_ranks
 from shoal.comm.hosts import Host
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
-from shoal.optim.rule import Cut, Rule
+from shoal.optim.rule import Needs, Rule
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import Role, Spec
 
 
 @dataclass(frozen=True)
-class Setting:
+class EngineContext:
     device: torch.device
     is_shared: bool
     ordered: bool
@@ -26,7 +26,7 @@ class Setting:
     in_lockstep: bool  # Whether ranks also wait for one another inside the model.
 
 
-def choose_setting(config: Config, host: Host, rules: Sequence[Rule]) -> Setting:
+def make_context(config: Config, host: Host, rules: Sequence[Rule]) -> EngineContext:
     device, offload = _choose_device(config, host), config.offload or Offload()
     if config.placement == "shared" and len(host.hosts) > 1:
         parts = "; ".join(map(describe_ranks, host.hosts))
@@ -45,21 +45,21 @@ def choose_setting(config: Config, host: Host, rules: Sequence[Rule]) -> Setting
     could_share = device.type == "cpu" and len(host.hosts) == 1
     is_shared = could_share and config.placement != "partitioned"
     ordered = device.type == "cpu" if config.reproducible == "auto" else config.reproducible
-    return Setting(device, is_shared, ordered, offload, max(config.degrees) > 1)
+    return EngineContext(device, is_shared, ordered, offload, max(config.degrees) > 1)
 
 
-def describe_settings(config: Config, setting: Setting) -> dict[str, str]:
+def describe_settings(config: Config, context: EngineContext) -> dict[str, str]:
     """The settings that all ranks must share."""
-    settings = vars(config) | {"device": setting.device.type}
+    settings = vars(config) | {"device": context.device.type}
     del settings["timeout"], settings["offload"]
     for name in ("optimizer", "weights", "activations"):
-        settings[f"the offload of {name}"] = getattr(setting.offload, name)
+        settings[f"the offload of {name}"] = getattr(context.offload, name)
     return {name: str(value) for name, value in settings.items()}
 
 
 def check_offloadable(offload: Offload, rules: Sequence[Rule]) -> None:
     for rule in rules if offload.optimizer else ():
-        if rule.cut is not Cut.ANYWHERE:
+        if rule.needs is not Needs.ELEMENTS:
             raise ConfigError(
                 f"The state of {type(rule.optimizer).__name__} cannot be offloaded. Use Adam, "
                 "AdamW or SGD, or do not offload the optimizer."

@@ -14,7 +14,7 @@ from shoal.system.memory import require_memory
 _ADVICE = "Train fewer parameters (as LoRA does), use more {}, or offload the optimizer's state."
 
 
-def require_room(
+def check_memory(
     on_device: dict[str, int],
     on_host: dict[str, int],
     device: torch.device,
@@ -28,10 +28,10 @@ def require_room(
     for parameter in parameters:
         own[parameter.device] += parameter.nbytes
     ours = on_device | on_host if device.type == "cpu" else on_host
-    everyones = channel.gather([ours, own[torch.device("cpu")]])
-    neighbours = [everyones[rank] for rank in channel.team.host.ranks]
+    everyones = channel.all_gather([ours, own[torch.device("cpu")]])
+    neighbours = [everyones[rank] for rank in channel.control.host.ranks]
     needs = {purpose: sum(theirs.get(purpose, 0) for theirs, _ in neighbours) for purpose in ours}
-    with channel.together():
+    with channel.sync_errors():
         require_memory(needs, _ADVICE.format("hosts"), sum(freed for _, freed in neighbours))
         if device.type == "cuda":
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -9,7 +9,7 @@ from torch import nn
 from shoal._utils.formatting import describe_names
 from shoal._utils.tensors import is_dense
 from shoal.errors import ConfigError
-from shoal.optim.rule import NATIVE_DTYPES, Cut, Group, Rule
+from shoal.optim.rule import NATIVE_DTYPES, Group, Needs, Rule
 from shoal.sharding.layout.blocks import REST, find_blocks
 from shoal.sharding.layout.buckets import OUTSIDE, Role, Spec
 from shoal.sharding.layout.slices import Slicing
@@ -25,7 +25,7 @@ def name_parameters(model: nn.Module, rules: Sequence[Rule]) -> dict[nn.Paramete
     return names | {tensor: [f"{OUTSIDE}{number}"] for number, tensor in enumerate(outside)}
 
 
-def survey(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec]:
+def scan_model(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec]:
     """A spec for each of `name_parameters`, in that order. Refuses what cannot be sharded."""
     names = name_parameters(model, rules)
     for parameter, (name, *_) in names.items():
@@ -41,11 +41,11 @@ def survey(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec
     for parameter, aliases in names.items():
         units = {_unit_of(name, blocks) for name in aliases}
         shape, dtype = tuple(parameter.shape), dtypes.get(parameter, parameter.dtype)
-        role, cut, state_arrays = Role.FIXED, Cut.ANYWHERE, 0
+        role, needs, state_arrays = Role.FIXED, Needs.ELEMENTS, 0
         if parameter in holders and dtype in NATIVE_DTYPES:
             rule, group = holders[parameter]
-            role = Role.TRAINED if parameter.requires_grad else Role.DORMANT
-            cut, state_arrays = rule.cut, rule.state_arrays(group)
+            role = Role.TRAINED if parameter.requires_grad else Role.FROZEN
+            needs, state_arrays = rule.needs, rule.state_arrays(group)
         elif parameter in holders:
             if parameter.requires_grad:
                 raise untrainable(aliases[0], dtype)
@@ -58,7 +58,7 @@ def survey(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec
                 slicing=Slicing.whole(shape),
                 dtype=dtype,
                 role=role,
-                cut=cut,
+                needs=needs,
                 state_arrays=state_arrays,
             )
         )

@@ -69,8 +69,8 @@ class Placement(ABC):
         """Takes this turn's first gradient of a parameter or, if `late`, the sum of its others."""
 
     @abstractmethod
-    def advance(self, turn: int) -> None:
-        """Gives up this rank's turns before `turn`."""
+    def advance(self, micro_step: int) -> None:
+        """Gives up this rank's turns before `micro_step`."""
 
     @abstractmethod
     def gather_reports(self, report: Any) -> list[Any]:

@@ -19,17 +19,17 @@ from shoal.optim.rule import Rule, master_dtype
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
 from shoal.sharding.buffers.batch_norms import BatchNorms
 from shoal.sharding.buffers.sync import Buffers
-from shoal.sharding.context import Setting, check_offload
-from shoal.sharding.grads.capture import Gradients, Sharing
-from shoal.sharding.grads.order import pass_meeting
+from shoal.sharding.context import EngineContext, check_offload
+from shoal.sharding.grads.capture import GradientCapture, LossSharing
+from shoal.sharding.grads.order import enter_collective
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import Role, Spec, plan_layout
-from shoal.sharding.memory_check import require_room
-from shoal.sharding.model_scan import name_parameters, survey
+from shoal.sharding.memory_check import check_memory
+from shoal.sharding.model_scan import name_parameters, scan_model
 from shoal.sharding.params.edits import resized_error
 from shoal.sharding.params.initial_weights import Source, share_buffers
 from shoal.sharding.params.precision import cast_layer_inputs
-from shoal.sharding.params.resharded import Released
+from shoal.sharding.params.resharded import Resharded
 from shoal.sharding.params.torn import Torn
 from shoal.sharding.params.weight_averages import WideCopy, widen_averages_of
 from shoal.sharding.partitioned.placement import PartitionedPlacement
@@ -47,29 +47,35 @@ class ShardedModel:
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
         config: Config,
-        setting: Setting,
+        context: EngineContext,
         everyone: Channel,
         specs: Sequence[Spec],
         find_source: Callable[[Mapping[int, range] | None], Source],
-        sharing: Sharing,
+        sharing: LossSharing,
     ) -> None:
         """All ranks call it. `find_source` gets the parts that this rank will read."""
-        self._everyone, self._channel = everyone, (channel := everyone.inner or everyone)
+        self._everyone, self._channel = everyone, (channel := everyone.shard_channel or everyone)
         self.module, self.parameters, self.specs = model, parameters, specs
-        self._device, self.is_gathered = setting.device, False
+        self._device, self.is_gathered = context.device, False
         self.torn: Torn | None = None
         narrowed = [
             parameter
             for parameter, spec in zip(parameters, specs, strict=True)
             if spec.dtype.itemsize == 2 < parameter.dtype.itemsize
         ]
-        self.placement, self.store = self._place(config, setting, find_source)
+        self.placement, self.store = self._place(config, context, find_source)
         share_buffers(model, self._device, channel)
-        partners = config.tensor_parallel * config.sequence_parallel
-        self._norms = norms = BatchNorms(model, everyone, partners)
+        replica_size = config.tensor_parallel * config.sequence_parallel
+        self._norms = norms = BatchNorms(model, everyone, replica_size)
         self.buffers = Buffers(model, norms.modules, everyone, self._device)
-        self.gradients = Gradients(
-            parameters, specs, self.placement, channel.rank, channel.size, sharing, norms.end_turn
+        self.gradients = GradientCapture(
+            parameters,
+            specs,
+            self.placement,
+            channel.rank,
+            channel.size,
+            sharing,
+            norms.end_micro_step,
         )
         self._hooks: list[RemovableHandle | WideCopy] = [
             block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
@@ -151,7 +157,7 @@ class ShardedModel:
 
     def state_dict(self, join: Callable[[int, Tensor], Tensor]) -> dict[str, Any]:
         """`join` makes a parameter's full tensor from the team's."""
-        with self._everyone.together():
+        with self._everyone.sync_errors():
             self.check_intact()
             state = self.module.state_dict(keep_vars=True)
         wholes = enumerate(self.placement.read_all())
@@ -166,8 +172,8 @@ class ShardedModel:
     def gathered(self, writable: bool) -> Iterator[None]:
         name = f"gathered(writable={writable})"
         everyone = self._everyone
-        pass_meeting()
-        with everyone.call(name), everyone.together():
+        enter_collective()
+        with everyone.collective(name), everyone.sync_errors():
             self.check_intact()
         self.is_gathered = True
         # Where it shows masters, layers take the inputs that they always do.
@@ -180,12 +186,12 @@ class ShardedModel:
             self.gradients.attach()
             for hook in hooks:
                 hook.remove()
-        with everyone.call(f"the end of {name}"):
-            with everyone.together():
+        with everyone.collective(f"the end of {name}"):
+            with everyone.sync_errors():
                 # A model that was taken apart, as by merging LoRA, has left the engine for good.
                 if self._has_same_parameters():
                     self.check_intact()
-            if writable and all(everyone.gather(self._has_same_parameters())):
+            if writable and all(everyone.all_gather(self._has_same_parameters())):
                 share_buffers(self.module, self._device, everyone)
                 self._norms.refresh()
 
@@ -199,32 +205,32 @@ class ShardedModel:
         _claimed.difference_update(map(id, self.parameters))
 
     def _place(
-        self, config: Config, setting: Setting, find_source: Callable[..., Source]
+        self, config: Config, context: EngineContext, find_source: Callable[..., Source]
     ) -> tuple[Placement, Store]:
         model, channel, specs = self.module, self._channel, self.specs
-        layout = plan_layout(specs, channel.size, padded=not setting.is_shared)
-        stage = 3 if setting.is_shared else config.stage  # Shared memory is divided as in stage 3.
-        offload, device = setting.offload, setting.device
+        layout = plan_layout(specs, channel.size, padded=not context.is_shared)
+        stage = 3 if context.is_shared else config.stage  # Shared memory is divided as in stage 3.
+        offload, device = context.offload, context.device
         plan = Plan(
             layout,
             channel.rank,
             channel.size,
             stage,
-            setting.ordered,
+            context.ordered,
             device,
             offload,
-            setting.in_lockstep,
+            context.in_lockstep,
         )
         self.optimizer_device = plan.optimizer_device
-        require_room(*plan.memory_needs(), device, self.parameters, channel)
+        check_memory(*plan.memory_needs(), device, self.parameters, channel)
         with ExitStack() as undo:
-            with channel.together():
+            with channel.sync_errors():
                 store = undo.enter_context(closing(_open_store(plan)))
-            parts = None if setting.is_shared else layout.parts(channel.rank)
+            parts = None if context.is_shared else layout.parts(channel.rank)
             source = find_source(parts)
             placement = (
-                SharedPlacement(channel, layout, self.parameters, source, setting.ordered)
-                if setting.is_shared
+                SharedPlacement(channel, layout, self.parameters, source, context.ordered)
+                if context.is_shared
                 else PartitionedPlacement(channel, plan, model, self.parameters, source)
             )
             undo.pop_all()
@@ -236,13 +242,17 @@ class ShardedModel:
 
 
 def examine(
-    model: nn.Module, rules: Sequence[Rule], config: Config, setting: Setting, channel: Channel
+    model: nn.Module,
+    rules: Sequence[Rule],
+    config: Config,
+    context: EngineContext,
+    channel: Channel,
 ) -> list[Spec]:
     """Checks whatever can be checked before the model changes. All ranks call it."""
-    with channel.together():
+    with channel.sync_errors():
         _refuse_claimed(name_parameters(model, rules))
-        specs = survey(model, rules, config.precision)
-        check_offload(setting.offload, model, specs)
+        specs = scan_model(model, rules, config.precision)
+        check_offload(context.offload, model, specs)
     channel.require_same(
         _describe(model, specs), "models", "Build the same model and optimizer on every rank."
     )
@@ -261,16 +271,16 @@ def is_claimed(parameters: Iterable[nn.Parameter]) -> bool:
     return not _claimed.isdisjoint(identities)
 
 
-def take_back(model: nn.Module) -> None:
+def reclaim(model: nn.Module) -> None:
     """Makes whole a model whose engine was dropped in stage 3, so that another can have it."""
-    if any(isinstance(parameter, Released) for parameter in model.parameters()):
+    if any(isinstance(parameter, Resharded) for parameter in model.parameters()):
         gc.collect()  # That engine may be garbage already.
     for parameter in model.parameters():
-        if isinstance(parameter, Released) and id(parameter) not in _claimed:
-            if isinstance(parameter._keeper, Torn):
-                parameter._keeper.refuse()
-            assert isinstance(parameter._keeper, ShardedWeights)
-            parameter._keeper.make_whole()
+        if isinstance(parameter, Resharded) and id(parameter) not in _claimed:
+            if isinstance(parameter._source, Torn):
+                parameter._source.refuse()
+            assert isinstance(parameter._source, ShardedWeights)
+            parameter._source.make_whole()
 
 
 def _open_store(plan: Plan) -> Store:
@@ -303,6 +313,6 @@ def _describe(model: nn.Module, specs: Sequence[Spec]) -> dict[str, str]:
         facts[f"buffer {name!r}"] = f"{buffer.dtype} of shape {tuple(buffer.shape)}"
     # Last, since a difference above explains itself better.
     return facts | {
-        f"the place of {spec.name!r}": f"in block {spec.unit!r}, cut {spec.cut.value}"
+        f"the place of {spec.name!r}": f"in block {spec.unit!r}, updated as {spec.needs.value}"
         for spec in specs
     }

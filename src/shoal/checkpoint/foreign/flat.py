@@ -9,10 +9,10 @@ from shoal.checkpoint.format.snapshot import SavedGroup, State
 from shoal.checkpoint.format.stored import Piece, Stored, whole_box
 
 Shape = tuple[int, ...]
-Run = tuple[Stored, range]  # Some elements of a buffer.
+EngineState = tuple[Stored, range]  # Some elements of a buffer.
 
 
-def join(shape: Shape, runs: Sequence[Run]) -> Stored:
+def join(shape: Shape, runs: Sequence[EngineState]) -> Stored:
     """The tensor that is these runs, one after another. What is left over is padding."""
     pieces, done, size = [], 0, math.prod(shape)
     for buffer, run in runs:

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from shoal.checkpoint.engine_state import Run
+from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format.snapshot import SavedGroup, State
 from shoal.checkpoint.format.values import read_all
 from shoal.optim.rule import Group
@@ -21,7 +21,7 @@ _RATES = ("lr", "initial_lr")
 
 
 def follow_script(
-    run: Run,
+    run: EngineState,
     groups: Sequence[tuple[Group, State, SavedGroup]],
     schedulers: Sequence[tuple[Any, State | None]],
     steps: int,
@@ -70,7 +70,9 @@ def _has_other_function(scheduler: Any) -> bool:
     return not _are_same(rates, scheduler.get_last_lr())
 
 
-def _reschedule(run: Run, groups: Sequence[tuple[Group, State, SavedGroup]], steps: int) -> None:
+def _reschedule(
+    run: EngineState, groups: Sequence[tuple[Group, State, SavedGroup]], steps: int
+) -> None:
     """Takes the script's own schedules as far as the saved ones had come."""
     before = [(group, dict(group)) for group in run.optimizers.groups]
     try:

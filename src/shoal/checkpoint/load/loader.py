@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shoal._utils.formatting import describe_names
 from shoal._utils.tensors import have_same_bits, outside_modes
-from shoal.checkpoint.engine_state import SEED, Run, shared_state, without_code
+from shoal.checkpoint.engine_state import SEED, EngineState, shared_state, without_code
 from shoal.checkpoint.format.generators import unpack_generators
 from shoal.checkpoint.format.slices import local_part
 from shoal.checkpoint.format.snapshot import Snapshot, State
@@ -45,7 +45,7 @@ class Loaded:
 
 
 class Loader:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: EngineState) -> None:
         self._run = run
         self.is_torn = False  # Whether the state is a mix of two.
         self._changes: list[str] = []
@@ -54,7 +54,7 @@ class Loader:
         """All ranks call it."""
         step, weights_only = request.step, request.weights_only
         run, channel, place = self._run, self._run.channel, None
-        with channel.together():
+        with channel.sync_errors():
             root = as_folder(folder)
             if step is not None:
                 require_integer("step", step, least=0)
@@ -63,10 +63,10 @@ class Loader:
             # One rank looks, so that all take the same save while another job adds to them.
             if channel.rank == 0 and (path := find_save(root, step)):
                 place = str(path.relative_to(root))
-        if (place := channel.gather(place)[0]) is None:
+        if (place := channel.all_gather(place)[0]) is None:
             return None
         with ExitStack() as stack, outside_modes():
-            with channel.together():
+            with channel.sync_errors():
                 snapshot = stack.enter_context(open_save(root / place, step))
                 plan = _Plan(snapshot, run, request)
                 if request.strict:
@@ -74,11 +74,11 @@ class Loader:
                 with snapshot.files.parsing(""):
                     plan.verify()
             channel.require_same(plan.describe(), "checkpoints", "Call load() alike on every rank.")
-            with plan.giving_to_users_objects(), channel.together():
+            with plan.giving_to_users_objects(), channel.sync_errors():
                 plan.give_to_users_objects()
             was_torn, self.is_torn = self.is_torn, True
             run.model.drop_gradients()
-            with channel.together(), _explaining_tear():
+            with channel.sync_errors(), _explaining_tear():
                 plan.copy()
             self.is_torn = was_torn and weights_only
         self._changes = [] if weights_only else _find_changes(snapshot, run)
@@ -107,7 +107,7 @@ class Loader:
 class _Plan:
     """All that one rank is to load."""
 
-    def __init__(self, snapshot: Snapshot, run: Run, request: Request) -> None:
+    def __init__(self, snapshot: Snapshot, run: EngineState, request: Request) -> None:
         weights_only, self._follows_script = request.weights_only, request.follows_script
         snapshot = replace(snapshot, model=snapshot.model | snapshot.outside)
         self._snapshot, self._run, self._weights_only = snapshot, run, weights_only
@@ -270,7 +270,7 @@ class _Plan:
         saved, rank = self._snapshot.generators, self._run.channel.rank
         if not saved:
             return {}
-        rank -= rank % self._run.partners  # The ranks of a replica must draw alike.
+        rank -= rank % self._run.replica_size  # The ranks of a replica must draw alike.
         if rank < len(saved):
             chosen = unpack_generators(read_all(saved[rank]))
         else:
@@ -313,7 +313,7 @@ def _refuse_gaps(gaps: Gaps, snapshot: Snapshot) -> None:
         )
 
 
-def _find_changes(snapshot: Snapshot, run: Run) -> list[str]:
+def _find_changes(snapshot: Snapshot, run: EngineState) -> list[str]:
     if not run.optimizers.rules:
         return []
     return [

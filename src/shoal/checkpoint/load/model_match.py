@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shoal.checkpoint.engine_state import Run
+from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format.snapshot import Snapshot
 from shoal.checkpoint.format.stored import Stored
 from shoal.errors import CheckpointError
@@ -36,7 +36,7 @@ class Gaps:
 
 
 class ModelMatch:
-    def __init__(self, snapshot: Snapshot, run: Run, request: Request, gaps: Gaps) -> None:
+    def __init__(self, snapshot: Snapshot, run: EngineState, request: Request, gaps: Gaps) -> None:
         self._snapshot = snapshot
         self.saved_names: dict[int, list[str]] = {}  # By the index of each parameter that is there.
         self.weights: dict[int, Stored] = {}

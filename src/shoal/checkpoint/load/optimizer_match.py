@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shoal.checkpoint.engine_state import Run, settings_in
+from shoal.checkpoint.engine_state import EngineState, settings_in
 from shoal.checkpoint.foreign.flat import cut_unnamed
 from shoal.checkpoint.format.snapshot import (
     SavedGroup,
@@ -53,7 +53,7 @@ class _Held:
 
 class OptimizerMatch:
     def __init__(
-        self, snapshot: Snapshot, run: Run, model: ModelMatch, request: Request, gaps: Gaps
+        self, snapshot: Snapshot, run: EngineState, model: ModelMatch, request: Request, gaps: Gaps
     ) -> None:
         self._snapshot, self._run, self._model, self._gaps = snapshot, run, model, gaps
         self.states: list[tuple[Rule, int, State]] = []  # With each parameter's index.

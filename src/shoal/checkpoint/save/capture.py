@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.engine_state import Run, settings_in, shared_state, without_code
+from shoal.checkpoint.engine_state import EngineState, settings_in, shared_state, without_code
 from shoal.checkpoint.format.generators import pack_generators
 from shoal.checkpoint.format.manifest import Json
 from shoal.checkpoint.format.slices import Chunks, as_boxes
@@ -26,7 +26,7 @@ _OF_SCALE = ("value", "good_steps", "overflows")
 class Capture:
     """Its parts are views of the run's own memory, and last until that changes."""
 
-    def __init__(self, run: Run, step: int, extra: Any, with_frozen: bool) -> None:
+    def __init__(self, run: EngineState, step: int, extra: Any, with_frozen: bool) -> None:
         self._left_out: list[str] = []
         self._run, self._leads = run, run.channel.rank == 0
         self._parts: dict[str, Part] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from shoal.checkpoint.engine_state import Run
+from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format import commit
 from shoal.checkpoint.format.claims import Claim, Taken
 from shoal.checkpoint.readers import find_save
@@ -23,7 +23,7 @@ _savers: weakref.WeakValueDictionary[Path, "Ownership"] = weakref.WeakValueDicti
 class Ownership:
     """One engine's. Rank 0 holds the claims."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: EngineState) -> None:
         self._run, self._is_closed = run, False
         self._claims: dict[Path, Claim] = {}
         self._trees: set[Path] = set()  # Claimed with all the folders in them.
@@ -39,7 +39,7 @@ class Ownership:
         root = next((path for path in folder.parents if path in self._trees), folder)
         self._follow(self._claim_to_save(root))
 
-    def claim_to_resume(self, folder: Path, step: int | None) -> None:
+    def lease_to_resume(self, folder: Path, step: int | None) -> None:
         """Before a load, after which the run is likely to save there. All ranks call it."""
         self._follow(self._claim_to_resume(real(folder), step))
 
@@ -72,9 +72,9 @@ class Ownership:
         """The ranks meet after each of rank 0's steps, so that a long wait is no time-out."""
         channel, is_waiting = self._run.channel, True
         while is_waiting:
-            with channel.together():
+            with channel.sync_errors():
                 is_waiting = channel.rank == 0 and any(True for _ in steps)
-            is_waiting = channel.gather(is_waiting)[0]
+            is_waiting = channel.all_gather(is_waiting)[0]
 
     def _claim_to_save(self, root: Path) -> Iterator[None]:
         with commit.explaining(root):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from shoal._utils.tensors import outside_modes
-from shoal.checkpoint.engine_state import Run
+from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format import commit
 from shoal.checkpoint.format.commit import Draft, Failure, explaining
 from shoal.checkpoint.format.manifest import Json
@@ -94,7 +94,7 @@ def _fail_if_a_save_is_lost() -> None:
 
 
 class Saver:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: EngineState) -> None:
         self._run, self._channel = run, run.channel
         self._writing: _Writing | None = None
         self._staging: mmap.mmap | None = None
@@ -106,7 +106,7 @@ class Saver:
         """All ranks call it."""
         self.await_saves(folder)
         channel, name = self._channel, None
-        with channel.together(), outside_modes():
+        with channel.sync_errors(), outside_modes():
             root = as_folder(folder)
             if commit.SAVE.fullmatch(root.name):
                 raise CheckpointError(f"{root} is itself a save. Save in {root.parent} instead.")
@@ -119,14 +119,14 @@ class Saver:
             with explaining(root):
                 commit.make_root(root)
         self._ownership.claim(root)
-        with channel.together(), outside_modes():
+        with channel.sync_errors(), outside_modes():
             staged = None if wait else self._stage(capture.parts)
             with explaining(root):
                 name = commit.begin_draft(root, step) if channel.rank == 0 else None
-        wishes = channel.gather([name, keep and int(keep), staged is not None])
+        wishes = channel.all_gather([name, keep and int(keep), staged is not None])
         names, keeps, are_staged = zip(*wishes, strict=True)
         draft = Draft(root / names[0], channel.rank, channel.size, keeps[0])
-        with self._discarding(draft), channel.together(), explaining(root):
+        with self._discarding(draft), channel.sync_errors(), explaining(root):
             try:
                 draft.join()
             except FileNotFoundError:
@@ -141,7 +141,7 @@ class Saver:
             self._writing.start(self._staging)
         else:
             self._writing.run()
-            self._settle()
+            self._finish_reduction()
         if not wait and not all(are_staged) and channel.rank == 0:
             warnings.warn(
                 "Training waited for this save, as a host lacks the memory for the copy that a "
@@ -151,26 +151,26 @@ class Saver:
 
     def await_saves(self, folder: Any) -> None:
         """This engine's, and any other engine's to `folder`. All ranks call it."""
-        self._settle()
-        with self._channel.together():
+        self._finish_reduction()
+        with self._channel.sync_errors():
             if (anothers := _background.get(real(as_folder(folder)))) and anothers.thread:
                 anothers.thread.join()
         if anothers:
             with suppress(OSError):  # Its engine must know that even after this one's pruning.
                 anothers.draft.is_committed()
 
-    def claim_to_resume(self, folder: Any, request: Request) -> None:
+    def lease_to_resume(self, folder: Any, request: Request) -> None:
         """Refuses a load from another running job's folder, if this one trains. All call it."""
         if self._run.optimizers.rules and request.optimizers and not request.weights_only:
-            with self._channel.together():
+            with self._channel.sync_errors():
                 root = as_folder(folder)
                 if request.step is not None:
                     require_integer("step", request.step, least=0)
-            self._ownership.claim_to_resume(root, request.step)
+            self._ownership.lease_to_resume(root, request.step)
 
-    def claim_tree(self, folder: Any) -> None:
+    def lease_tree(self, folder: Any) -> None:
         """For an adapter that makes a folder in this one for each save. All ranks call it."""
-        with self._channel.together():
+        with self._channel.sync_errors():
             root = as_folder(folder)
         self._ownership.claim(root, with_subfolders=True)
 
@@ -179,7 +179,7 @@ class Saver:
         self._ownership.note_load(as_folder(folder))
 
     def close(self) -> None:
-        """Like `_settle`, for one rank alone."""
+        """Like `_finish_reduction`, for one rank alone."""
         writing, self._writing, self._staging = self._writing, None, None
         with closing(self._ownership):
             if not writing:
@@ -191,7 +191,7 @@ class Saver:
             except RankFailure as failure:
                 raise _as_error(writing.draft, Failure(str(failure), is_final=False)) from None
 
-    def _settle(self) -> None:
+    def _finish_reduction(self) -> None:
         """Returns once the latest save is committed, or raises on all ranks. All call it."""
         if not (writing := self._writing):
             return
@@ -199,9 +199,9 @@ class Saver:
         self._writing, channel = None, self._channel
         with self._discarding(writing.draft):
             channel.barrier()
-            with channel.together():
+            with channel.sync_errors():
                 writing.raise_failure(have_all_stopped=True)
-            with channel.together():
+            with channel.sync_errors():
                 if channel.rank == 0:
                     self._await_commit(writing.draft)
 
@@ -227,7 +227,7 @@ class Saver:
                 if lost:
                     raise lost
                 try:
-                    self._channel.team.check()
+                    self._channel.control.check()
                 except RankFailure as error:
                     lost = error  # One more look: the rank may have finished before it left.
                 time.sleep(_POLL_SECONDS)
@@ -238,7 +238,7 @@ class Saver:
         if not self._staging or len(self._staging) < size:
             self._staging = None
             # The host's other ranks are doing the same.
-            if size * len(self._channel.team.host.ranks) > available_memory():
+            if size * len(self._channel.control.host.ranks) > available_memory():
                 return None
             self._staging = private_pages((size + size // 100) // _ALIGNMENT * _ALIGNMENT)
         room, staged = torch.frombuffer(self._staging, dtype=torch.uint8), []

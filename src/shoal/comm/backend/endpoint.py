@@ -49,8 +49,10 @@ class Endpoint:
         )
         # The garbage collector cannot see a cycle that passes through the native core.
         general = functools.partial(Endpoint.launch, weakref.proxy(self))
-        self.shortcut = _native.Shortcut(self.maker, self.native, general, FINISHED, vars(profiler))
-        self.shortcut.open = len(self.host.hosts) == 1
+        self.fast_path = _native.FastPath(
+            self.maker, self.native, general, FINISHED, vars(profiler)
+        )
+        self.fast_path.open = len(self.host.hosts) == 1
         exit_hooks.watch(self)
 
     def collect_in(self, batch: list[dist.Work] | None) -> list[dist.Work] | None:

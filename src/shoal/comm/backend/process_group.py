@@ -59,7 +59,7 @@ class Group(dist.ProcessGroup):
         self._store: dist.Store = facts.store
         self.before_shutdown: Callable[[], None] = lambda: None
         self.endpoint = Endpoint(facts.store, rank, size, timeout.total_seconds())
-        self._launch = self.endpoint.shortcut.launch
+        self._launch = self.endpoint.fast_path.launch
 
         # Tensors that are not ours go to a plain group over the same backends.
         self._plain = dist.ProcessGroup(facts.store, rank, size)

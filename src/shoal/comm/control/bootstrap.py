@@ -15,45 +15,45 @@ from shoal import _native
 from shoal._utils.formatting import describe_by_rank
 from shoal.comm import exit_hooks, stores
 from shoal.comm.backend import process_group
-from shoal.comm.control.group import HostTeam, Team
-from shoal.comm.control.network_group import NetworkTeam
+from shoal.comm.control.group import ControlGroup, ShmControlGroup
+from shoal.comm.control.network_group import NetworkControlGroup
 from shoal.comm.hosts import find_host, fresh_keys
 from shoal.errors import ConfigError, RankFailure
 from shoal.system.interfaces import interface_towards, keep_to_loopback
 from shoal.system.schedulers import Task, find_task
 
 # A team lasts as long as torch's default process group.
-_joined: tuple[weakref.ref[dist.ProcessGroup], Team] | None = None
+_joined: tuple[weakref.ref[dist.ProcessGroup], ControlGroup] | None = None
 
 
-def join(timeout: float) -> Team:
+def join(timeout: float) -> ControlGroup:
     """This process's team. Starts torch's default process group too, if the user has not."""
     global _joined
     if not dist.is_initialized():
-        team = _start_process_group(timeout)
+        control = _start_process_group(timeout)
     elif _joined and _joined[0]() is _world() and not _is_broken_and_alone(_joined[1]):
         return _joined[1]
     else:
         rank, size = dist.get_rank(), dist.get_world_size()
         store = fresh_keys(_world().get_group_store(), "teams", rank, size)
-        team = _form_team(store, rank, size, timeout)
+        control = _form_group(store, rank, size, timeout)
     if _joined:
         exit_hooks.forget(_joined[1])
-    exit_hooks.watch(team)
-    _joined = (weakref.ref(_world()), team)
-    return team
+    exit_hooks.watch(control)
+    _joined = (weakref.ref(_world()), control)
+    return control
 
 
-def form_subteam(team: Team, members: list[int], timeout: float) -> Team:
+def form_subgroup(control: ControlGroup, members: list[int], timeout: float) -> ControlGroup:
     """A team of some of the ranks, this one among them. They all call it."""
-    if tuple(members) not in team.subteams:
-        rank, size = members.index(team.rank), len(members)
+    if tuple(members) not in control.subgroups:
+        rank, size = members.index(control.rank), len(members)
         store = fresh_keys(_world().get_group_store(), f"team from {members[:2]}", rank, size)
-        team.subteams[tuple(members)] = subteam = _form_team(
+        control.subgroups[tuple(members)] = subgroup = _form_group(
             store, rank, size, timeout, is_part=True
         )
-        exit_hooks.watch(subteam)
-    return team.subteams[tuple(members)]
+        exit_hooks.watch(subgroup)
+    return control.subgroups[tuple(members)]
 
 
 def check_peers(module: torch.nn.Module, inputs: object) -> None:
@@ -63,28 +63,30 @@ def check_peers(module: torch.nn.Module, inputs: object) -> None:
         _joined[1].check()
 
 
-def _is_broken_and_alone(team: Team) -> bool:
+def _is_broken_and_alone(control: ControlGroup) -> bool:
     """As after Ctrl-C in a notebook. With no other rank to agree with, it can just start over."""
     try:
-        team.check()
+        control.check()
     except RankFailure:
-        return team.size == 1
+        return control.size == 1
     return False
 
 
-def _form_team(
+def _form_group(
     store: dist.Store, rank: int, size: int, timeout: float, is_part: bool = False
-) -> Team:
+) -> ControlGroup:
     host = find_host(store, rank, size, timeout, "Engine()")
     first = os.environ.get("SHOAL_MASTER_ADDR", os.environ.get("MASTER_ADDR"))
     if len(host.hosts) > 1 and first and (interface := interface_towards(first)):
         # Gloo would go by the host's name, which often resolves to loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    team = HostTeam(host) if len(host.hosts) == 1 else NetworkTeam(host, store, timeout)
+    control = (
+        ShmControlGroup(host) if len(host.hosts) == 1 else NetworkControlGroup(host, store, timeout)
+    )
     try:
-        versions = team.meet("Engine()", "", _describe_versions().encode(), timeout)
+        versions = control.all_gather_bytes("Engine()", "", _describe_versions().encode(), timeout)
     except _native.Broken:
-        raise team.failure("Engine()") from None
+        raise control.failure("Engine()") from None
     if rank == 0 and len(set(versions)) > 1 and not is_part:
         warnings.warn(
             f"The ranks run different versions:\n{describe_by_rank(map(bytes.decode, versions))}\n"
@@ -92,7 +94,7 @@ def _form_team(
             "same launcher to see all that differs.",
             stacklevel=4,
         )
-    return team
+    return control
 
 
 def _describe_versions() -> str:
@@ -111,7 +113,7 @@ def _world() -> dist.ProcessGroup:
     return dist.group.WORLD
 
 
-def _start_process_group(timeout: float) -> Team:
+def _start_process_group(timeout: float) -> ControlGroup:
     limit = timedelta(seconds=timeout)
     store: dist.Store
     if "WORLD_SIZE" not in os.environ and (task := find_task()):
@@ -127,15 +129,15 @@ def _start_process_group(timeout: float) -> Team:
                 "with `shoal run` or `torchrun`, or unset WORLD_SIZE to train on one rank."
             ) from None
     store = fresh_keys(store, "teams", rank, size)
-    team = _form_team(store, rank, size, timeout)
-    if isinstance(team, HostTeam):  # Nothing need listen beyond this host.
+    control = _form_group(store, rank, size, timeout)
+    if isinstance(control, ShmControlGroup):  # Nothing need listen beyond this host.
         os.environ.update(keep_to_loopback())
     store = dist.PrefixStore("group", store)
     dist.init_process_group(
         process_group.NAME, store=store, rank=rank, world_size=size, timeout=limit
     )
     atexit.register(_end_process_group, weakref.ref(_world()), os.getpid())
-    return team
+    return control
 
 
 def _speak_for(task: Task) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from shoal import _native, errors
 from shoal._utils.formatting import describe_by_rank, describe_ranks
-from shoal.comm.control.group import Team
+from shoal.comm.control.group import ControlGroup
 from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error, unpack_error
 from shoal.system.limits import check_segment_size
 
@@ -19,66 +19,74 @@ _OUR_FILES = (os.path.dirname(errors.__file__) + os.sep, contextlib.__file__)
 
 
 class Channel:
-    def __init__(self, team: Team, timeout: float) -> None:
-        self.team, self.timeout = team, float(timeout)
-        self.rank, self.size = team.rank, team.size
-        self.inner: Channel | None = None  # That of the team, if the model is split.
+    def __init__(self, control: ControlGroup, timeout: float) -> None:
+        self.control, self.timeout = control, float(timeout)
+        self.rank, self.size = control.rank, control.size
+        self.shard_channel: Channel | None = None  # That of the team, if the model is split.
         self._owner = ""
         self._call = self._site = ""
         self._raised_by_all: BaseException | None = None
 
     @property
-    def doing(self) -> str:
+    def current_call(self) -> str:
         """The call that all ranks are in, and its place in the user's code."""
         return f"{self._call} at {self._site}"
 
-    def claim_number(self) -> None:
+    def number_engine(self) -> None:
         """Tells this engine's calls from those of the engines before it. All ranks call it."""
-        self.team.engines_made += 1
-        if self.team.engines_made > 1:
-            self._owner = f" of engine {self.team.engines_made}"
+        self.control.engines_made += 1
+        if self.control.engines_made > 1:
+            self._owner = f" of engine {self.control.engines_made}"
 
     @contextmanager
-    def call(self, name: str) -> Iterator[None]:
+    def collective(self, name: str) -> Iterator[None]:
         """Wraps a call that all ranks make. If this rank alone fails in it, the others are told."""
-        if not self.team.in_call.acquire(blocking=False):
+        if not self.control.in_call.acquire(blocking=False):
             raise ShoalError(
                 f"{name} was called while this rank was in another call to an engine. Make the "
                 "calls that all ranks share from one thread, and not from hooks."
             )
         try:
             self._call, self._site = name + self._owner, _find_user_code()
-            for channel in filter(None, (self.inner, self)):
+            for channel in filter(None, (self.shard_channel, self)):
                 channel._call, channel._site = self._call, self._site
-                if channel.team.on_arrival:
-                    channel.team.on_arrival(self.doing, self.timeout)
-                if channel.team.on_arrival or self.inner:
+                if channel.control.on_arrival:
+                    channel.control.on_arrival(self.current_call, self.timeout)
+                if channel.control.on_arrival or self.shard_channel:
                     # Ranks in different calls must find out before any collective.
                     channel.barrier()
             yield
         except _native.Broken:
             raise self._find_failure() from None
         except BaseException as error:
-            if self.inner and isinstance(error, RankFailure) and error is not self._raised_by_all:
-                self.team.check()  # A partner may have left only because it heard of a failure.
+            if (
+                self.shard_channel
+                and isinstance(error, RankFailure)
+                and error is not self._raised_by_all
+            ):
+                self.control.check()  # A partner may have left only because it heard of a failure.
             if error is not self._raised_by_all and not isinstance(error, MismatchError):
-                self.team.abort(error)
+                self.control.abort(error)
             raise
         finally:
             self._raised_by_all = None
-            self.team.in_call.release()
+            self.control.in_call.release()
 
-    def adopt(self, inner: "Channel") -> None:
-        if inner is not self:
-            self.inner, inner._call, inner._site = inner, self._call, self._site
+    def adopt(self, shard_channel: "Channel") -> None:
+        if shard_channel is not self:
+            self.shard_channel, shard_channel._call, shard_channel._site = (
+                shard_channel,
+                self._call,
+                self._site,
+            )
 
     def _find_failure(self) -> RankFailure:
         with contextlib.suppress(RankFailure):
-            if self.inner:
-                self.team.check()  # If this one is sound, it was the inner one that broke.
-                self.team.abort(failure := self.inner.team.failure(self.doing))
+            if self.shard_channel:
+                self.control.check()  # If this one is sound, it was the inner one that broke.
+                self.control.abort(failure := self.shard_channel.control.failure(self.current_call))
                 return failure
-        return self.team.failure(self.doing)
+        return self.control.failure(self.current_call)
 
     def barrier(self) -> None:
         self.gather_bytes(b"")
@@ -86,33 +94,35 @@ class Channel:
     def gather_bytes(
         self, payload: bytes, draining: _native.GradientSum | None = None
     ) -> list[bytes]:
-        return self.team.meet(self._call, self._site, payload, self.timeout, draining)
+        return self.control.all_gather_bytes(
+            self._call, self._site, payload, self.timeout, draining
+        )
 
-    def gather(self, value: Any, draining: _native.GradientSum | None = None) -> list[Any]:
+    def all_gather(self, value: Any, draining: _native.GradientSum | None = None) -> list[Any]:
         """Every rank's value, carried as JSON."""
         return [
             json.loads(text) for text in self.gather_bytes(json.dumps(value).encode(), draining)
         ]
 
-    def share(self, size: int) -> _native.Segment:
+    def new_segment(self, size: int) -> _native.Segment:
         """`size` bytes of zeros that every rank maps. They take no memory until committed."""
         # The others take theirs after a meeting, which names a missing rank as a socket cannot.
         segment = None
-        with self.together():
+        with self.sync_errors():
             if self.rank == 0:
                 check_segment_size(size)
-                segment = self.team.host.share(size)
-        return segment or self.team.host.share(size)
+                segment = self.control.host.new_segment(size)
+        return segment or self.control.host.new_segment(size)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """If the block, which must not meet, raises on any rank, then all raise and may go on."""
         failure = None
         try:
             yield
         except Exception as error:
             failure = error
-        self.raise_any(self.gather(None if failure is None else pack_error(failure)), failure)
+        self.raise_any(self.all_gather(None if failure is None else pack_error(failure)), failure)
 
     def raise_any(self, problems: Sequence[Any], own: Exception | None) -> None:
         """Raises if any rank has a problem: `own` if there is one, or else a copy of the first."""
@@ -134,7 +144,7 @@ class Channel:
 
     def require_same(self, facts: dict[str, str], subject: str, advice: str) -> None:
         """Raises `MismatchError`, with the first fact that differs, unless all ranks agree."""
-        everyones = self.gather(facts)
+        everyones = self.all_gather(facts)
         if all(list(theirs.items()) == list(facts.items()) for theirs in everyones):
             return
         for key in (key for theirs in everyones for key in theirs):

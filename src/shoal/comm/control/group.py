@@ -30,7 +30,7 @@ _SIZE_BYTES = 8
 _SITE = "\t"  # Parts a call's name, which ranks must share, from its place in their code.
 
 
-class Team(ABC):
+class ControlGroup(ABC):
     def __init__(self, host: Host) -> None:
         self.host, self.rank, self.size = host, host.rank, len(host.names)
         self.engines_made = 0
@@ -38,7 +38,7 @@ class Team(ABC):
         # Runs as a call that all ranks make begins. It gets the call's name and timeout.
         self.on_arrival: Callable[[str, float], None] | None = None
         self.groups: list[process_group.Group] = []
-        self.subteams: dict[tuple[int, ...], Team] = {}  # This rank's, by their members.
+        self.subgroups: dict[tuple[int, ...], ControlGroup] = {}  # This rank's, by their members.
         self.axes: dict[object, Any] = {}  # The process groups that split models compute over.
         self._pid = os.getpid()
         self._mismatch: str | None = None
@@ -62,7 +62,7 @@ class Team(ABC):
     @abstractmethod
     def leave(self) -> None: ...
 
-    def meet(
+    def all_gather_bytes(
         self,
         call: str,
         site: str,
@@ -117,8 +117,8 @@ class Team(ABC):
             for group in (*self.groups, *self.axes.values()):
                 if isinstance(group, process_group.Group):
                     group.endpoint.abort(error)
-            for team in self.subteams.values():
-                team.abort(error)
+            for control in self.subgroups.values():
+                control.abort(error)
 
     def lose(self, failure: RankFailure) -> None:
         """Takes as its own the failure of one of its groups. The peers find that themselves."""
@@ -143,13 +143,13 @@ class Team(ABC):
         return _describe_last(self._last_labels[rank])
 
 
-class HostTeam(Team):
+class ShmControlGroup(ControlGroup):
     """It meets in shared memory."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        check_segment_size(size := _native.Team.segment_size(self.size))
-        self.native = _native.Team(host.share(size), self.rank, self.size)
+        check_segment_size(size := _native.ControlGroup.segment_size(self.size))
+        self.native = _native.ControlGroup(host.new_segment(size), self.rank, self.size)
 
     def leave(self) -> None:
         if os.getpid() == self._pid:

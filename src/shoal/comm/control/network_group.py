@@ -10,7 +10,7 @@ from shoal import _native
 from shoal._native import Kind
 from shoal.comm import exit_hooks
 from shoal.comm.backend.endpoint import Endpoint
-from shoal.comm.control.group import Team
+from shoal.comm.control.group import ControlGroup
 from shoal.comm.hosts import Host
 from shoal.errors import RankFailure
 
@@ -18,7 +18,7 @@ _SIZES = struct.Struct("QQ")  # Of the label and the payload.
 _FIRST_BYTES = 1024  # Most messages fit, and then take one all-gather.
 
 
-class NetworkTeam(Team):
+class NetworkControlGroup(ControlGroup):
     def __init__(self, host: Host, store: dist.Store, timeout: float) -> None:
         super().__init__(host)
         self._endpoint = Endpoint(store, self.rank, self.size, timeout)

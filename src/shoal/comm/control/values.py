@@ -41,9 +41,9 @@ def all_reduce(channel: Channel, value: float | Tensor, op: str, stride: int) ->
     """Sums and means count only one rank in `stride`, as the others have the same samples."""
     counted = slice(None, None, stride if op in ("sum", "mean") else 1)
     if isinstance(value, Tensor):
-        everyones = channel.gather(_describe(value))
+        everyones = channel.all_gather(_describe(value))
     else:
-        everyones = channel.gather(int(value) if isinstance(value, Integral) else float(value))
+        everyones = channel.all_gather(int(value) if isinstance(value, Integral) else float(value))
     kinds = [kind for kind in everyones if isinstance(kind, list)]
     if not kinds:
         return _reduce_numbers(everyones[counted], op)
@@ -69,7 +69,7 @@ def copy_from_rank_zero(channel: Channel, tensors: Sequence[Tensor]) -> list[Ten
 
 def copy_from_rank(channel: Channel, source: int, tensors: Sequence[Tensor]) -> list[Tensor]:
     ours = tensors if channel.rank == source else []
-    kinds = channel.gather([_describe(tensor) for tensor in ours])[source]
+    kinds = channel.all_gather([_describe(tensor) for tensor in ours])[source]
     return [
         _from_bytes(channel.gather_bytes(_to_bytes(ours[i]) if ours else b"")[source], kind)
         for i, kind in enumerate(kinds)
@@ -78,7 +78,7 @@ def copy_from_rank(channel: Channel, source: int, tensors: Sequence[Tensor]) -> 
 
 def concatenate(channel: Channel, part: Tensor | None) -> Tensor | None:
     """The ranks' flat tensors, in their order. None if no rank has one."""
-    kinds = channel.gather(None if part is None else _describe(part))
+    kinds = channel.all_gather(None if part is None else _describe(part))
     payloads = channel.gather_bytes(b"" if part is None else _to_bytes(part))
     parts = [_from_bytes(data, kind) for data, kind in zip(payloads, kinds, strict=True) if kind]
     return torch.cat(parts) if parts else None

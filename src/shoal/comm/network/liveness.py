@@ -31,7 +31,7 @@ _REPORT_BYTES_PER_RANK = 32 << 10
 _SILENCE = "its host does not answer"
 
 
-class RollCall:
+class LivenessCheck:
     def __init__(
         self, native: _native.Communicator, host: Host, store: dist.Store, timeout: float
     ) -> None:

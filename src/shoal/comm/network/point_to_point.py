@@ -30,7 +30,7 @@ class Envelope(NamedTuple):
     description: str
 
 
-class Mail:
+class PointToPoint:
     def __init__(
         self,
         native: _native.Communicator,

@@ -20,8 +20,8 @@ from shoal._native import Call, Fault, Kind
 from shoal.comm.hosts import Host
 from shoal.comm.network import wire
 from shoal.comm.network.collectives import Collectives
-from shoal.comm.network.liveness import RollCall
-from shoal.comm.network.point_to_point import Mail
+from shoal.comm.network.liveness import LivenessCheck
+from shoal.comm.network.point_to_point import PointToPoint
 from shoal.comm.network.wire import LinkError, Wire
 from shoal.comm.transport import MESSAGES
 from shoal.errors import ShoalError, describe_error
@@ -40,8 +40,10 @@ class ManyHosts:
     ) -> None:
         self._native, self._wire = native, Wire(gloo)
         self._collectives = Collectives(native, host, self._wire)
-        self._mail = Mail(native, host, self._wire, self._carry_out, self._give_up)
-        self._roll_call = RollCall(native, host, store, timeout)
+        self._point_to_point = PointToPoint(
+            native, host, self._wire, self._carry_out, self._give_up
+        )
+        self._liveness = LivenessCheck(native, host, store, timeout)
         self._unfinished: dict[Call, threading.Event] = {}
         self._failed: set[Call] = set()
         self._finishing = threading.Lock()
@@ -64,7 +66,11 @@ class ManyHosts:
         if call.kind in MESSAGES:
             self._native.log(call)
             try:
-                (self._mail.send if call.kind is Kind.SEND else self._mail.receive)(call)
+                (
+                    self._point_to_point.send
+                    if call.kind is Kind.SEND
+                    else self._point_to_point.receive
+                )(call)
             except LinkError as error:
                 self._give_up([error.peer], str(error))
         else:
@@ -83,7 +89,7 @@ class ManyHosts:
             try:
                 is_message = call.kind in MESSAGES
                 if is_message and not finished.wait(min(call.timeout, threading.TIMEOUT_MAX)):
-                    self._give_up(self._mail.sources(call), "")
+                    self._give_up(self._point_to_point.sources(call), "")
                 finished.wait()
             except BaseException as error:
                 self._abort(error)
@@ -97,7 +103,7 @@ class ManyHosts:
         return bool(self._unfinished)
 
     def failure(self) -> ShoalError:
-        return self._roll_call.verdict()
+        return self._liveness.verdict()
 
     def close(self) -> None:
         if self._closed:
@@ -115,11 +121,11 @@ class ManyHosts:
                 self._watcher.join()  # The host's other ranks stop waiting for a leader that left.
             self._native.close()
             self._watcher.join()
-            self._roll_call.close()
+            self._liveness.close()
             self._fail_unfinished()
             with self._finishing:
                 carriers = list(self._carriers)
-            wire.join([self._worker, *carriers, *self._mail.listeners.values()])
+            wire.join([self._worker, *carriers, *self._point_to_point.listeners.values()])
 
     def _work(self) -> None:
         while call := self._queue.get():
@@ -160,11 +166,11 @@ class ManyHosts:
                 self._native.give_up(None, "")
         if self._native.broken:
             self._wire.cut()
-            self._roll_call.hold()
+            self._liveness.hold()
             self._fail_unfinished()
 
     def _fail_unfinished(self) -> None:
-        self._mail.drop_posted()
+        self._point_to_point.drop_posted()
         self._wire.cut()
         for call in list(self._unfinished):
             self._finish(call, failed=True)

@@ -47,8 +47,12 @@ def init_distributed(
             )
             store = fresh_keys(store, "deepspeed", rank, world_size)
             dist.init_process_group(process_group.NAME, None, limit, world_size, rank, store)
-    team = bootstrap.join(seconds_to_wait())
-    facts = {"RANK": team.rank, "WORLD_SIZE": team.size, "LOCAL_RANK": team.host.local_rank}
+    control = bootstrap.join(seconds_to_wait())
+    facts = {
+        "RANK": control.rank,
+        "WORLD_SIZE": control.size,
+        "LOCAL_RANK": control.host.local_rank,
+    }
     for name, value in facts.items():
         os.environ.setdefault(name, str(value))
 

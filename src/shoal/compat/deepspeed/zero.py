@@ -92,7 +92,9 @@ class GatheredParameters(ContextDecorator):
                 elif driver.has_slices:
                     stack.enter_context(driver.engine.gathered())
                 else:  # A weight is fetched when it is read.
-                    stack.push(lambda failed, *_, meet=driver.meet: None if failed else meet())
+                    stack.push(
+                        lambda failed, *_, meet=driver.synchronize: None if failed else meet()
+                    )
             for parameter in self._parameters:
                 if hasattr(parameter, _MARK) and not any(d.holds(parameter) for d in drivers):
                     stack.enter_context(_shown_by_rank_0(parameter))

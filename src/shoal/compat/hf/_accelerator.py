@@ -46,8 +46,8 @@ def join_job(on_cpu: bool, timeout: float) -> None:
     is_launched = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     is_prepared = not on_cpu and is_launched and {"WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
     if ("WORLD_SIZE" in os.environ or find_task()) and not is_prepared:
-        team = bootstrap.join(timeout)
-        os.environ.setdefault("LOCAL_RANK", str(team.host.local_rank))
+        control = bootstrap.join(timeout)
+        os.environ.setdefault("LOCAL_RANK", str(control.host.local_rank))
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -97,12 +97,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self.settings.check(self.device.type == "cuda")
 
     @property
-    def partners(self) -> int:
+    def replica_size(self) -> int:
         """The ranks that get the same samples."""
         config = self._config
         if config:
             return config.tensor_parallel * config.sequence_parallel
-        return self.settings.partners if self.settings else 1
+        return self.settings.replica_size if self.settings else 1
 
     @property
     def num_processes(self) -> int:
@@ -149,16 +149,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return optimizer
 
     def prepare_data_loader(self, *args: Any, **options: Any) -> Any:
-        if self.partners > 1:
+        if self.replica_size > 1:
             self.dataloader_config.dispatch_batches = False  # That would go by ranks.
-        self._counted_as_one = self.partners
+        self._counted_as_one = self.replica_size
         try:
             return super().prepare_data_loader(*args, **options)
         finally:
             self._counted_as_one = 1
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
-        if self.partners > 1 and self.step_scheduler_with_optimizer:
+        if self.replica_size > 1 and self.step_scheduler_with_optimizer:
             raise ConfigError(
                 "Accelerate would step the scheduler once for each rank of a split model. Leave it "
                 "out of prepare(), and step it once for each update."
@@ -170,7 +170,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise ShoalError(
                 "backward() needs each optimizer and its model to go through prepare()."
             )
-        weight = 1 / (self.gradient_accumulation_steps * self.num_processes // self.partners)
+        weight = 1 / (self.gradient_accumulation_steps * self.num_processes // self.replica_size)
         run_backward(loss, self.drivers, self.weigh(loss) if self.weigh else weight, retain_graph)
         is_scaled = self.weigh or weight != 1 or any(d.loss_scale.value != 1 for d in self.drivers)
         for model in self._plain_models() if is_scaled else ():
@@ -212,9 +212,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """The engine does so as each gradient arrives."""
 
     def gather(self, tensor: Any) -> Any:
-        self.meet()
+        self.synchronize()
         gather, is_uneven = super().gather, self.is_at_short_batch
-        if self.partners == 1 and not is_uneven:
+        if self.replica_size == 1 and not is_uneven:
             return gather(tensor)
 
         def once_for_each_replica(rows: Tensor) -> Tensor:
@@ -224,36 +224,36 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 counts = gather(torch.tensor(counts[:1], device=rows.device)).tolist()
                 rows = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
             parts = zip(gather(rows).tensor_split(self.num_processes), counts, strict=True)
-            return torch.cat([part[:count] for part, count in parts][:: self.partners])
+            return torch.cat([part[:count] for part, count in parts][:: self.replica_size])
 
         return recursively_apply(once_for_each_replica, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        self.meet()
+        self.synchronize()
         return super().gather_for_metrics(input_data, use_gather_object)
 
     def pad_across_processes(self, *args: Any, **options: Any) -> Any:
-        self.meet()
+        self.synchronize()
         return super().pad_across_processes(*args, **options)
 
     def reduce(self, *args: Any, **options: Any) -> Any:
-        self.meet()
+        self.synchronize()
         return super().reduce(*args, **options)
 
     def wait_for_everyone(self) -> None:
-        self.meet()
+        self.synchronize()
         super().wait_for_everyone()
 
-    def meet(self) -> None:
+    def synchronize(self) -> None:
         for driver in self.drivers:
-            driver.meet()
+            driver.synchronize()
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         drivers = drivers_of(model.parameters())
         if drivers and (joined := drivers[0].joined_weights(with_frozen=True)):
             return joined
         state = super().get_state_dict(model, unwrap)  # It fetches sharded weights.
-        self.meet()
+        self.synchronize()
         return state
 
     def save_state(self, *args: Any, **options: Any) -> Any:
@@ -278,7 +278,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     @contextmanager
     def _without_engines(self) -> Iterator[list[OptimizerDriver]]:
         """Hides from Accelerate what the engines save for themselves."""
-        self.meet()
+        self.synchronize()
         drivers, before = self.drivers, (self._models, self._optimizers)  # type: ignore[has-type]
         self._models, self._optimizers = self._plain_models(), list[Any]()
         try:
@@ -338,7 +338,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         values = {
             MICRO: (micro, "the loader's"),
             TOTAL: (
-                micro * steps * self.num_processes // self.partners,
+                micro * steps * self.num_processes // self.replica_size,
                 "the batch over all ranks",
             ),
         }

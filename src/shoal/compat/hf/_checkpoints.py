@@ -31,7 +31,7 @@ class CheckpointMixin(MixinBase):
         try:
             self._stock.save_model(output_dir, _internal_call)
         finally:
-            driver.meet()
+            driver.synchronize()
         return None
 
     def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
@@ -76,7 +76,7 @@ class CheckpointMixin(MixinBase):
                 )
             self._plain_checkpoint = self._weights_folder = resume_from_checkpoint
             if driver := self._driver:  # Of an earlier run. A new one shards what is loaded.
-                driver.meet()
+                driver.synchronize()
                 driver.close()
                 self.optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
             self._stock._load_from_checkpoint(resume_from_checkpoint, model)

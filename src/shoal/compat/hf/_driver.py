@@ -10,7 +10,7 @@ from shoal.compat.driver import Driver
 from shoal.config import Config
 from shoal.engine.step import StepStats
 from shoal.errors import ShoalError
-from shoal.sharding.grads.capture import _Placeholder
+from shoal.sharding.grads.capture import GradPlaceholder
 
 _WAY_OUT = (
     "To see or change a gradient, use parameter.register_hook(), and to leave a parameter alone, "
@@ -29,7 +29,7 @@ class OptimizerDriver(Driver):
 
     def norm(self) -> float:
         self._divide()
-        norm, model = super().norm(), self._run.model
+        norm, model = super().norm(), self._state.model
         self._shown = [
             index
             for index, spec in enumerate(model.specs)
@@ -52,7 +52,7 @@ class OptimizerDriver(Driver):
         super().zero_grad()
 
     def notice_clearing(self) -> None:
-        model = self._run.model
+        model = self._state.model
         if self._shown and all(model.parameters[index].grad is None for index in self._shown):
             self.zero_grad()
         for index in self._shown:
@@ -65,25 +65,25 @@ class OptimizerDriver(Driver):
 
     def of_all_replicas(self, own: list[Any]) -> list[Any]:
         """Their lists of plain values, joined. All ranks call it."""
-        with self.engine._call("the weighing of the losses"):
-            lists = self._run.channel.gather(own)
-        return [value for theirs in lists[:: self._run.partners] for value in theirs]
+        with self.engine._collective("the weighing of the losses"):
+            lists = self._state.channel.all_gather(own)
+        return [value for theirs in lists[:: self._state.replica_size] for value in theirs]
 
     def _divide(self) -> None:
         self.notice_clearing()
         divisor, self.divisor = self.divisor, 1.0
         if divisor != 1:
-            summed = self.engine._settle()
-            self._run.model.gradients.settled = replace(
+            summed = self.engine._finish_reduction()
+            self._state.model.gradients.final = replace(
                 summed, divisor=divisor, norm=summed.norm / divisor, loss=summed.loss / divisor
             )
 
     def _hide_placeholders(self) -> None:
         while self._shown:
-            self._run.model.parameters[self._shown.pop()].grad = None
+            self._state.model.parameters[self._shown.pop()].grad = None
 
 
-class _Summed(_Placeholder):
+class _Summed(GradPlaceholder):
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise ShoalError(

@@ -64,7 +64,7 @@ class LossMixin(MixinBase):
     def _get_num_items_in_batch(self, *args: Any, **options: Any) -> Any:
         count = self._stock._get_num_items_in_batch(*args, **options)
         # It has been divided by the ranks of a replica, of which `gather` counts only one.
-        return count if count is None else count * self.accelerator.partners
+        return count if count is None else count * self.accelerator.replica_size
 
     def _take_weighted_step(
         self,

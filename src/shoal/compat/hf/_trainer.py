@@ -78,21 +78,21 @@ class TrainerMixin(CheckpointMixin, LossMixin):
     def release_model(self) -> None:
         """Ends the training, and leaves an ordinary model. All ranks call it."""
         if driver := self._driver:
-            driver.meet()
+            driver.synchronize()
             driver.close()
             self.accelerator.free_memory()
             self.optimizer = self.lr_scheduler = None
 
     def get_tp_size(self) -> int:
-        return self.accelerator.partners
+        return self.accelerator.replica_size
 
     def store_flos(self) -> None:
-        self.accelerator.meet()
+        self.accelerator.synchronize()
         self._stock.store_flos()
 
     def _maybe_log_save_evaluate(self, *args: Any, **options: Any) -> None:
         # It makes collectives of its own, and a callback may be using the model on another rank.
-        self.accelerator.meet()
+        self.accelerator.synchronize()
         self._stock._maybe_log_save_evaluate(*args, **options)
 
     def _clip_grad_norm(self, model: Any) -> Any:
@@ -136,7 +136,7 @@ def _fill_from_arguments(settings: Settings, args: Any) -> None:
         args.per_device_train_batch_size, args.gradient_accumulation_steps = batch[1:]
     micro, steps = args.per_device_train_batch_size, args.gradient_accumulation_steps
     sizes = [
-        (micro * steps * args.world_size // settings.partners, "the batch over all ranks"),
+        (micro * steps * args.world_size // settings.replica_size, "the batch over all ranks"),
         (micro, "per_device_train_batch_size"),
         (steps, "gradient_accumulation_steps"),
     ]

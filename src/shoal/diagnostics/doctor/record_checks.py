@@ -66,12 +66,12 @@ def check_files(torch: Installation) -> Iterator[Finding]:
             troubled[tuple(claim.wheel for claim in wheels.claims[path])].append(path)
     for owners, paths in troubled.items():
         files = str(paths[0]) + f" (and {len(paths) - 1} more)" * (len(paths) > 1)
-        keeper = next((wheel for wheel in owners if wheel.name in torch.wanted), owners[0])
-        fix = fixes.for_wheel(torch, keeper)
+        source = next((wheel for wheel in owners if wheel.name in torch.wanted), owners[0])
+        fix = fixes.for_wheel(torch, source)
         if len(owners) == 1:
             fate = "has changed" if os.path.exists(paths[0]) else "has been removed"
             yield Finding(
-                "fault", "changed-file", f"{files} {fate} since {keeper} was installed.", fix
+                "fault", "changed-file", f"{files} {fate} since {source} was installed.", fix
             )
             continue
         winners = [claim.wheel for claim in wheels.claims[paths[0]] if holds[claim]]
@@ -79,7 +79,7 @@ def check_files(torch: Installation) -> Iterator[Finding]:
             f"{files} is owned by both {' and '.join(map(str, owners))}, and holds the build of "
             f"{winners[0] if winners else 'neither'}, whatever pip lists."
         )
-        rivals = [wheel.name for wheel in owners if wheel is not keeper]
+        rivals = [wheel.name for wheel in owners if wheel is not source]
         yield Finding(
             "fault", "two-owners", message, f"{wheels.command('uninstall', *rivals)} && {fix}"
         )

@@ -27,7 +27,7 @@ from shoal.recipes.train.deepspeed_config import Configured
 from shoal.recipes.train.model import build_model
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.recipe import TEXT_LENGTH, Recipe
-from shoal.sharding.model_scan import survey
+from shoal.sharding.model_scan import scan_model
 from shoal.sharding.shared.placement import memory_needs
 from shoal.system.cores import find_cores
 from shoal.system.memory import require_memory
@@ -69,7 +69,7 @@ def finetune(
         recipe = configured.apply_length(recipe, steps)
         train_rank.make_scheduler(train_rank.make_optimizer(outline, recipe), recipe, steps)
         configured.settings.report()
-    _check_plan(recipe, ranks * rendezvous.hosts // recipe.partners, steps, len(evaluation))
+    _check_plan(recipe, ranks * rendezvous.hosts // recipe.replica_size, steps, len(evaluation))
 
     recipe = replace(recipe, data=digest_samples(training), stop_tokens=stops)
 
@@ -171,7 +171,7 @@ def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
 
 def _check_fit(outline: Any, recipe: Recipe, hosts: int) -> dict[str, int]:
     rules = Optimizers(train_rank.make_optimizer(outline, recipe), None).rules
-    needs = memory_needs(survey(outline, rules, recipe.precision))
+    needs = memory_needs(scan_model(outline, rules, recipe.precision))
     if train_rank.make_config(recipe).offload:
         del needs["optimizer state"]
     if not torch.cuda.device_count():  # The ranks look at their GPUs themselves.

@@ -74,7 +74,7 @@ class Recipe:
         }
 
     @property
-    def partners(self) -> int:
+    def replica_size(self) -> int:
         """The ranks that get the same samples."""
         return self.tensor_parallel * self.sequence_parallel
 

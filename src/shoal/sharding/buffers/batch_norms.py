@@ -22,9 +22,9 @@ _owners = weakref.WeakKeyDictionary()
 
 
 class BatchNorms:
-    def __init__(self, model: nn.Module, channel: Channel, partners: int) -> None:
-        """The `partners` of a replica have the same samples, so its first rank speaks for all."""
-        self._channel, self._speaks = channel, channel.rank % partners == 0
+    def __init__(self, model: nn.Module, channel: Channel, replica_size: int) -> None:
+        """The ranks of a replica have the same samples, so only its first one reports."""
+        self._channel, self._speaks = channel, channel.rank % replica_size == 0
         self.modules: list[Any] = [module for module in model.modules() if _is_local(module)]
         self._hooks = [module.register_forward_pre_hook(_before_forward) for module in self.modules]
         _owners.update(dict.fromkeys(self.modules, weakref.ref(self)))
@@ -37,14 +37,14 @@ class BatchNorms:
         if self.modules:
             self._start = self._read()
 
-    def end_turn(self, turn: float) -> None:
+    def end_micro_step(self, micro_step: float) -> None:
         if self.modules:
             after, count = self._read(), len(self.modules)
             # A norm that counted no batch has changed only if the script has edited it.
             is_idle = after[:count] <= self._start[:count]
             is_idle = torch.cat([is_idle, self._by_statistic(is_idle)])
             self._start = after.where(is_idle, self._start)
-            self._records.append((turn, self._start, after))
+            self._records.append((micro_step, self._start, after))
             self._write(self._start)
 
     def combine(self) -> None:
@@ -53,11 +53,11 @@ class BatchNorms:
             return
         if self._has_run_apart and not self._has_run and not self._records:
             self.refresh()
-        self.end_turn(math.inf)  # For passes that no backward call followed.
+        self.end_micro_step(math.inf)  # For passes that no backward call followed.
         start, width = self._start.cpu(), len(self._start)
         ours = [
-            torch.cat([start.new_tensor([turn]), self._as_update(before.cpu(), after.cpu())])
-            for turn, before, after in self._records
+            torch.cat([start.new_tensor([micro_step]), self._as_update(before.cpu(), after.cpu())])
+            for micro_step, before, after in self._records
             if self._speaks and not torch.equal(before, after)
         ]
         first = [start.new_zeros(1), start] if self._channel.rank == 0 else []

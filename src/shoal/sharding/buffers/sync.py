@@ -70,7 +70,7 @@ class Buffers:
             for name, slot in self._slots()
             if not self._is_cache(name, slot) and (digest := self._digest_if_changed(name, slot))
         }
-        everyones = self._channel.gather(changes)
+        everyones = self._channel.all_gather(changes)
         sources: dict[str, int] = {}
         for rank, theirs in reversed(list(enumerate(everyones))):
             sources |= dict.fromkeys(theirs, rank)

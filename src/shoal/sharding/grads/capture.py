@@ -17,7 +17,7 @@ from shoal._utils.phases import phase
 from shoal.errors import ShoalError
 from shoal.optim.rule import master_dtype
 from shoal.sharding.grads import embedding_rows
-from shoal.sharding.grads.order import Turns
+from shoal.sharding.grads.order import ReductionOrder
 from shoal.sharding.layout.buckets import Role, Spec
 from shoal.sharding.params.precision import untrainable
 from shoal.sharding.placement import Gradient, Placement
@@ -27,7 +27,7 @@ _backward_calls = 0  # How many calls of `capturing` are under way.
 
 
 @dataclass(frozen=True)
-class Sharing:
+class LossSharing:
     """How the ranks of a split model share their losses."""
 
     replicas: int | None = None
@@ -37,7 +37,7 @@ class Sharing:
     check_loss: Callable[[Tensor], None] | None = None
 
 
-class Gradients:
+class GradientCapture:
     """One engine's gradients on this rank, between two steps."""
 
     def __init__(
@@ -47,25 +47,25 @@ class Gradients:
         placement: Placement,
         rank: int,
         ranks: int,
-        sharing: Sharing,
-        on_turn_end: Callable[[int], None],
+        sharing: LossSharing,
+        on_micro_step_end: Callable[[int], None],
     ) -> None:
-        """`on_turn_end` hears of each turn that had a backward call, by its number on this rank."""
-        self._sharing, self._on_turn_end = sharing, on_turn_end
+        """`on_micro_step_end` gets the local number of each micro-step that had a backward call."""
+        self._sharing, self._on_micro_step_end = sharing, on_micro_step_end
         self._called_in: int | None = None
         self._parameters, self._specs, self._placement = parameters, specs, placement
         self.has_loss = False  # Whether a backward call of this step counts for anything.
         self.on_clear: Callable[[], None] = lambda: None
-        self.settled: Any = None  # The step's whole gradient, if it has been asked for early.
+        self.final: Any = None  # The step's whole gradient, if it has been asked for early.
         self._weight: float | None = None  # Set during a backward call that names this engine.
         self._arrivals, self._loss_scale = 0, 1.0
         self._interrupted = self._warned = False
-        self._arrived_this_turn: set[int] = set()
+        self._arrived: set[int] = set()
         self._late: dict[int, Tensor] = {}
         self._lookups: dict[int, list[embedding_rows.Lookup]] = {}
         self._placeholders: dict[int, Tensor] = {}
         self._shown: set[int] = set()
-        self._turns = Turns(rank, ranks, sharing.replicas or ranks, self._advance)
+        self._order = ReductionOrder(rank, ranks, sharing.replicas or ranks, self._advance)
         self._hooks: list[RemovableHandle] = []
         self.attach()
         self._tables = [
@@ -115,28 +115,28 @@ class Gradients:
         while self._shown:
             self._parameters[self._shown.pop()].grad = None
 
-    def end_turn(self) -> None:
+    def end_micro_step(self) -> None:
         while self._late:
             index, total = self._late.popitem()
             self._placement.add(index, Gradient(total), 1.0, late=True)
-        self._arrived_this_turn.clear()
+        self._arrived.clear()
         if self._called_in is not None:
-            self._on_turn_end(self._called_in)
+            self._on_micro_step_end(self._called_in)
             self._called_in = None
 
     def clear(self) -> None:
         """Forgets the step on this rank. The placement must do so too."""
         for parameter in self._parameters:
             parameter.grad = None
-        self.settled, self.has_loss, self._interrupted = None, False, False
+        self.final, self.has_loss, self._interrupted = None, False, False
         self.on_clear()
-        for record in (self._shown, self._arrived_this_turn, self._late):
+        for record in (self._shown, self._arrived, self._late):
             record.clear()
-        self._turns.restart()
+        self._order.restart()
 
     def close(self) -> None:
         self.clear()
-        self._turns.stop()
+        self._order.stop()
         self._detach()
         self._accumulators.clear()
 
@@ -145,7 +145,7 @@ class Gradients:
             hook.remove()
 
     def _begin(self, weight: float, loss_scale: float) -> dict[Node, embedding_rows.Catcher]:
-        if self.settled:
+        if self.final:
             raise ShoalError(
                 "The gradient has been read or clipped, so no more can be added to it. Take the "
                 "step first, or call the optimizer's zero_grad()."
@@ -163,15 +163,15 @@ class Gradients:
         for index in list(self._lookups):
             self._on_gradient(index, (None,))
         self._weight = None
-        for index in self._arrived_this_turn - self._shown:
+        for index in self._arrived - self._shown:
             parameter = self._parameters[index]
             if parameter.grad is not None:
                 continue  # `check_sound` reports it.
             if index not in self._placeholders:
-                self._placeholders[index] = _Placeholder(parameter)
+                self._placeholders[index] = GradPlaceholder(parameter)
             parameter.grad = self._placeholders[index]
             self._shown.add(index)
-        self._turns.end_backward()
+        self._order.end_backward()
 
     def _abandon(self) -> None:
         self._interrupted |= self._weight is not None and self._arrivals > 0
@@ -218,8 +218,8 @@ class Gradients:
             )
         self._arrivals += 1
         weight = self._weight / (self._loss_scale * self._sharing.copies)
-        if index not in self._arrived_this_turn or self._placement.takes_repeats:
-            self._arrived_this_turn.add(index)
+        if index not in self._arrived or self._placement.takes_repeats:
+            self._arrived.add(index)
             self._placement.add(index, gradient, weight, late=False)
             return
         # A peer may have added to the sum since, so these go in after everyone's first.
@@ -228,9 +228,9 @@ class Gradients:
             self._late[index] = torch.empty(spec.shape, dtype=wide, device=device)
         gradient.add_to(self._late[index], weight, fresh)
 
-    def _advance(self, turn: int) -> None:
-        self.end_turn()
-        self._placement.advance(turn)
+    def _advance(self, micro_step: int) -> None:
+        self.end_micro_step()
+        self._placement.advance(micro_step)
 
     def _check_placeholders(self) -> None:
         for index in self._shown:
@@ -246,7 +246,7 @@ class Gradients:
 
 @contextmanager
 def capturing(
-    loss: Tensor, receivers: Sequence[Gradients], weight: float, loss_scale: float
+    loss: Tensor, receivers: Sequence[GradientCapture], weight: float, loss_scale: float
 ) -> Iterator[float | None]:
     """Begins and ends one backward call, whose gradients go to `receivers`.
 
@@ -260,8 +260,8 @@ def capturing(
         for receiver in receivers:
             if receiver._sharing.check_loss:
                 receiver._sharing.check_loss(loss)
-            receiver._turns.follow()
-            receiver._called_in = receiver._turns.number
+            receiver._order.follow()
+            receiver._called_in = receiver._order.number
         announcements = list(filter(None, (each._sharing.before_backward for each in receivers)))
         for announce in announcements:
             announce()
@@ -281,12 +281,12 @@ def capturing(
             receiver._abandon()
 
 
-class _Placeholder(Tensor):
+class GradPlaceholder(Tensor):
     """Stands in `.grad`, so that code which reads or clips gradients there fails and says why."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, parameter: Tensor) -> "_Placeholder":
+    def __new__(cls, parameter: Tensor) -> "GradPlaceholder":
         return Tensor._make_wrapper_subclass(
             cls, parameter.shape, dtype=parameter.dtype, device=parameter.device
         )

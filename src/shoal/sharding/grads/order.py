@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-_TURNS_PER_PHASE = 1 << 24  # For each rank.
+_MICRO_STEPS_PER_PHASE = 1 << 24  # For each rank.
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class MicroBatch:
 
 _phase = 0
 _micro_batch: MicroBatch | None = None
-_followers: weakref.WeakSet["Turns"] = weakref.WeakSet()
+_followers: weakref.WeakSet["ReductionOrder"] = weakref.WeakSet()
 
 
-class Turns:
+class ReductionOrder:
     """One engine's turn on this rank. It calls `on_advance` with each later turn."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Turns:
 
     def follow(self) -> None:
         phases = max(0, _phase - self._first_phase)
-        start = phases * _TURNS_PER_PHASE * self._ranks
+        start = phases * _MICRO_STEPS_PER_PHASE * self._ranks
         number = _micro_batch.number if _micro_batch else 0
         self._advance(start + number // self._replicas * self._ranks + self._rank)
 
@@ -64,10 +64,10 @@ class Turns:
     def stop(self) -> None:
         _followers.discard(self)
 
-    def _advance(self, turn: int) -> None:
-        if turn > self._turn:
-            self._turn = turn
-            self._on_advance(turn)
+    def _advance(self, micro_step: int) -> None:
+        if micro_step > self._turn:
+            self._turn = micro_step
+            self._on_advance(micro_step)
 
 
 def current_micro_batch() -> MicroBatch | None:
@@ -87,7 +87,7 @@ def micro_batch_loop() -> Iterator[Callable[[MicroBatch], None]]:
         _move_to(None)
 
 
-def pass_meeting() -> None:
+def enter_collective() -> None:
     """Gives up the turns before a call that all ranks make, so that none waits for them."""
     global _phase
     if _micro_batch is None:

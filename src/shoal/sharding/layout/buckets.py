@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from shoal._native import BLOCK
-from shoal.optim.rule import Cut, master_dtype
+from shoal.optim.rule import Needs, master_dtype
 from shoal.sharding.layout.slices import Slicing
 
 OUTSIDE = "optimizer_tensors."  # Begins the name of what an optimizer holds outside the model.
@@ -27,14 +27,14 @@ OUTSIDE = "optimizer_tensors."  # Begins the name of what an optimizer holds out
 
 class Role(enum.Enum):
     TRAINED = "trained"
-    DORMANT = "frozen"  # An optimizer holds it, so it may thaw. Until then it costs as if fixed.
+    FROZEN = "frozen"  # An optimizer holds it, so it may thaw. Until then it costs as if fixed.
     FIXED = "in no optimizer"
     UNTRAINABLE = "frozen for good"  # An optimizer holds it, but its dtype cannot be trained.
 
     @property
     def updated(self) -> bool:
         """Whether a step may change such a parameter."""
-        return self in (Role.TRAINED, Role.DORMANT)
+        return self in (Role.TRAINED, Role.FROZEN)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Spec:
     slicing: Slicing  # Which part of the full tensor this parameter is.
     dtype: torch.dtype
     role: Role
-    cut: Cut
+    needs: Needs
     state_arrays: int
     axes: tuple[str, ...] = ()  # Those along which it is split.
     is_first_copy: bool = True  # Other teams may have the same part, and then one speaks for all.
@@ -190,11 +190,11 @@ def plan_layout(specs: Sequence[Spec], ranks: int, padded: bool = False) -> Layo
 
 def _choose_owners(specs: Sequence[Spec], ranks: int) -> dict[int, int]:
     """A rank for each parameter that cannot be cut: largest first, to the least loaded."""
-    owners = {index: 0 for index, spec in enumerate(specs) if spec.cut is Cut.NOWHERE}
+    owners = {index: 0 for index, spec in enumerate(specs) if spec.needs is Needs.EVERYTHING}
     for kind in {(spec.role, spec.axes) for spec in specs}:
         loads = [0] * ranks
         for index, spec in sorted(enumerate(specs), key=lambda entry: -entry[1].size):
-            if spec.cut is Cut.BETWEEN_PARAMETERS and (spec.role, spec.axes) == kind:
+            if spec.needs is Needs.WHOLE_PARAMETERS and (spec.role, spec.axes) == kind:
                 owners[index] = loads.index(min(loads))
                 loads[owners[index]] += spec.size
     return owners

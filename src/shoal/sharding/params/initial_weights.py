@@ -22,13 +22,13 @@ from shoal.sharding.params.meta_tensors import (
     rebuild,
     set_buffer,
 )
-from shoal.sharding.params.sharded_init import FINISHED, Pieces
+from shoal.sharding.params.sharded_init import FINISHED, ShardedInit
 
 Init = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 
 
 class Source(Protocol):
-    def is_rank_zeros(self, index: int) -> bool: ...
+    def is_from_rank_zero(self, index: int) -> bool: ...
     def read(self, index: int, span: range) -> Tensor: ...
 
 
@@ -57,8 +57,8 @@ class InitialWeights:
         self._parts = parts if callable(init) else None
         on_meta = [index for index, parameter in enumerate(own) if parameter.is_meta]
         # What the function makes from nothing, every rank makes for itself.
-        self._piecewise = set(channel.gather(on_meta)[0] if self._parts is not None else [])
-        with channel.together():
+        self._piecewise = set(channel.all_gather(on_meta)[0] if self._parts is not None else [])
+        with channel.sync_errors():
             others = zip(specs[len(own) :], self._parameters[len(own) :], strict=True)
             if channel.rank == 0 and (empty := [spec.name for spec, p in others if p.is_meta]):
                 raise ConfigError(
@@ -83,7 +83,7 @@ class InitialWeights:
             elif channel.rank == 0:
                 self._complete_as_built()
 
-    def is_rank_zeros(self, index: int) -> bool:
+    def is_from_rank_zero(self, index: int) -> bool:
         """Whether only rank 0 can read the parameter."""
         return index not in self._stored and index not in self._piecewise
 
@@ -126,7 +126,9 @@ class InitialWeights:
             materialise(model, on_meta.values())
         else:
             spans = {own[i]: self._parts[i] if i in self._piecewise else range(0) for i in on_meta}
-        pieces = Pieces(model, spans, {own[i]: spec.unit for i, spec in enumerate(self._specs)})
+        pieces = ShardedInit(
+            model, spans, {own[i]: spec.unit for i, spec in enumerate(self._specs)}
+        )
         self._kept = pieces.kept
         with torch.no_grad(), pieces.standing_in(), _seeded(self._seed):
             model.apply(init)  # type: ignore[arg-type]

@@ -28,21 +28,21 @@ _WITHOUT_VALUES = {
 _OF_THE_LAYOUT = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 
 
-class Keeper(Protocol):
+class ValueSource(Protocol):
     def name_of(self, parameter: nn.Parameter) -> str: ...
 
-    def lend(self, parameter: nn.Parameter) -> Tensor:
+    def unshard(self, parameter: nn.Parameter) -> Tensor:
         """Its values, through which gradients reach it."""
 
-    def lending(self) -> AbstractContextManager[None]:
+    def unsharded(self) -> AbstractContextManager[None]:
         """Wraps an operation on what was lent."""
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         """Hears of `parameter.data = values`."""
 
 
-class Released(nn.Parameter):
-    _keeper: ClassVar[Keeper]
+class Resharded(nn.Parameter):
+    _source: ClassVar[ValueSource]
     _ordinary: ClassVar[type[nn.Parameter]]
 
     @classmethod
@@ -54,7 +54,7 @@ class Released(nn.Parameter):
         if name in ("__get__", "__set__", "__delete__"):
             field = getattr(function.__self__, "__name__", "__cuda_array_interface__")
             if (name, field) == ("__set__", "data"):
-                return None if args[0] is args[1] else args[0]._keeper.assign(*args)
+                return None if args[0] is args[1] else args[0]._source.assign(*args)
             needs_values = field in _WITH_VALUES
         else:
             needs_values = name not in _WITHOUT_VALUES
@@ -65,16 +65,16 @@ class Released(nn.Parameter):
             return _replacing(_edge_of, function, args, kwargs)
         if name == "data_ptr":
             raise ShoalError(
-                f"Parameter {args[0]._keeper.name_of(args[0])!r} is sharded, so it has no address "
+                f"Parameter {args[0]._source.name_of(args[0])!r} is sharded, so it has no address "
                 "here. Use it inside its block's forward, or inside `with engine.gathered():`."
             )
         if name in _OF_THE_LAYOUT:
             return _replacing(_outline_of, function, args, kwargs)
-        return _with_values(cls._keeper, function, args, kwargs)
+        return _with_values(cls._source, function, args, kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Debuggers and loggers print on one rank, where gathering could wait for the others.
-        name = self._keeper.name_of(self)
+        name = self._source.name_of(self)
         return f"<parameter {name!r}, sharded: {self.dtype} of shape {tuple(self.shape)}>"
 
     def __format__(self, specification: str) -> str:
@@ -94,11 +94,13 @@ class Released(nn.Parameter):
         return twin
 
 
-def released_classes(keeper: Keeper, parameters: Iterable[nn.Parameter]) -> list[type[Released]]:
-    """The class that each parameter has while `keeper` has its values."""
+def resharded_classes(
+    source: ValueSource, parameters: Iterable[nn.Parameter]
+) -> list[type[Resharded]]:
+    """The class that each parameter has while `source` has its values."""
     kinds = [type(parameter) for parameter in parameters]
     made = {
-        kind: type(kind.__name__, (Released, kind), {"_keeper": keeper, "_ordinary": kind})
+        kind: type(kind.__name__, (Resharded, kind), {"_keeper": source, "_ordinary": kind})
         for kind in set(kinds)
     }
     return [made[kind] for kind in kinds]
@@ -109,29 +111,29 @@ def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     return torch.full((), value, dtype=dtype, device=device).expand(shape)
 
 
-def _with_values(keeper: Keeper, function: Any, args: Any, kwargs: Any) -> Any:
-    loans: dict[int, tuple[Released, Tensor]] = {}
+def _with_values(source: ValueSource, function: Any, args: Any, kwargs: Any) -> Any:
+    copies: dict[int, tuple[Resharded, Tensor]] = {}
 
-    def borrow(parameter: Released) -> Tensor:
-        if id(parameter) not in loans:
-            loans[id(parameter)] = parameter, parameter._keeper.lend(parameter)
-        return loans[id(parameter)][1]
+    def borrow(parameter: Resharded) -> Tensor:
+        if id(parameter) not in copies:
+            copies[id(parameter)] = parameter, parameter._source.unshard(parameter)
+        return copies[id(parameter)][1]
 
-    with keeper.lending():
+    with source.unsharded():
         result = _replacing(borrow, function, args, kwargs)
     # An edit in place returns the parameter itself, and so does a cast that changes nothing.
-    return next((parameter for parameter, loan in loans.values() if loan is result), result)
+    return next((parameter for parameter, copy in copies.values() if copy is result), result)
 
 
-def _replacing(replace: Callable[[Released], Any], function: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(Released, replace, (args, kwargs))
+def _replacing(replace: Callable[[Resharded], Any], function: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(Resharded, replace, (args, kwargs))
     return function(*args, **kwargs)
 
 
-def _edge_of(parameter: Released) -> Any:
+def _edge_of(parameter: Resharded) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return get_gradient_edge(parameter)
 
 
-def _outline_of(parameter: Released) -> Tensor:
+def _outline_of(parameter: Resharded) -> Tensor:
     return torch.empty(parameter.shape, device="meta")

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from shoal._utils.tensors import blank, is_blank, is_held_elsewhere, replace_data
 from shoal.errors import ConfigError
-from shoal.sharding.params.resharded import placeholder, released_classes
+from shoal.sharding.params.resharded import placeholder, resharded_classes
 
 FINISHED = "Sharded, init can only overwrite or scale the parameters of a block that it has left."
 
@@ -43,7 +43,7 @@ def _is_floating(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-class Pieces:
+class ShardedInit:
     def __init__(
         self,
         model: nn.Module,
@@ -61,7 +61,7 @@ class Pieces:
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
-        kinds = dict(zip(self._spans, released_classes(self, self._spans), strict=True))
+        kinds = dict(zip(self._spans, resharded_classes(self, self._spans), strict=True))
         for parameter, kind in kinds.items():
             shape, host = tuple(parameter.shape), torch.device("cpu")
             replace_data(parameter, placeholder(shape, parameter.dtype, host))
@@ -79,7 +79,7 @@ class Pieces:
     def name_of(self, parameter: nn.Parameter) -> str:
         return next(name for name, each in self._model.named_parameters() if each is parameter)
 
-    def lend(self, parameter: nn.Parameter) -> Tensor:
+    def unshard(self, parameter: nn.Parameter) -> Tensor:
         for other, whole in list(self._wholes.items()):
             if self._units[other] != self._units[parameter] and not is_held_elsewhere(whole):
                 self._keep(other)
@@ -91,11 +91,11 @@ class Pieces:
             whole.view(-1)[span.start : span.stop] = self.kept[parameter]
         return self._wholes[parameter].data
 
-    def lending(self) -> AbstractContextManager[None]:
+    def unsharded(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
-        self.lend(parameter).copy_(values)
+        self.unshard(parameter).copy_(values)
 
     def _keep(self, parameter: nn.Parameter) -> None:
         span = self._spans[parameter]

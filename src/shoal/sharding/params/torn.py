@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from shoal.errors import ShoalError
-from shoal.sharding.params.resharded import Released, placeholder, released_classes
+from shoal.sharding.params.resharded import Resharded, placeholder, resharded_classes
 
 
 class Torn:
@@ -20,9 +20,9 @@ class Torn:
     ) -> None:
         self._names, self._cause = dict(zip(map(id, parameters), names, strict=True)), cause
         for parameter in parameters:
-            if isinstance(parameter, Released):
+            if isinstance(parameter, Resharded):
                 parameter.__class__ = parameter._ordinary  # type: ignore[assignment]
-        for parameter, kind in zip(parameters, released_classes(self, parameters), strict=True):
+        for parameter, kind in zip(parameters, resharded_classes(self, parameters), strict=True):
             parameter.data = placeholder(tuple(parameter.shape), parameter.dtype, parameter.device)
             parameter.__class__ = kind
 
@@ -35,10 +35,10 @@ class Torn:
     def name_of(self, parameter: nn.Parameter) -> str:
         return self._names[id(parameter)]
 
-    def lend(self, parameter: nn.Parameter) -> Tensor:
+    def unshard(self, parameter: nn.Parameter) -> Tensor:
         self.refuse()
 
-    def lending(self) -> AbstractContextManager[None]:
+    def unsharded(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:

@@ -35,8 +35,8 @@ from shoal._utils.phases import phase
 from shoal._utils.tensors import outside_modes
 from shoal.comm import exit_hooks
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.group import Team
-from shoal.comm.flat_collectives import Peers
+from shoal.comm.control.group import ControlGroup
+from shoal.comm.flat_collectives import FlatCollectives
 from shoal.errors import Cause, RankFailure, ShoalError
 
 WARN_AFTER = 60.0  # Seconds of waiting in a pass.
@@ -47,30 +47,30 @@ _ADVICE = (
 )
 
 
-class Doing(enum.IntEnum):
+class Activity(enum.IntEnum):
     OTHER = 0
     FORWARD = 1
     BACKWARD = 2
     AFTER_FORWARD = 3
     AFTER_BACKWARD = 4
-    MEETING = 5
+    IN_COLLECTIVE = 5
 
 
-_AFTER = {Doing.FORWARD: Doing.AFTER_FORWARD, Doing.BACKWARD: Doing.AFTER_BACKWARD}
+_AFTER = {Activity.FORWARD: Activity.AFTER_FORWARD, Activity.BACKWARD: Activity.AFTER_BACKWARD}
 
 
-class Offer(NamedTuple):
+class ReadyBucket(NamedTuple):
     engine: int
     bucket: int
     late: bool
-    turn: int
+    micro_step: int
     slots: int  # A bit for each slot of the bucket that has a gradient.
 
 
 class _Request(NamedTuple):
-    doing: int
+    activity: int
     wants: list[tuple[int, int]]  # By engine and unit.
-    offer: Offer | None
+    ready: ReadyBucket | None
     floors: dict[int, int]  # By engine, the lowest turn that the rank may still offer.
     unneeded: list[int]  # The engines whose weights it will never want again.
 
@@ -95,34 +95,34 @@ class Weights(Protocol):
     def forget(self) -> None: ...
 
 
-class Sums(Protocol):
-    turn: int
+class Reducer(Protocol):
+    micro_step: int
 
-    def is_early(self, offer: Offer) -> bool: ...
-    def serve(self, offers: Mapping[int, Offer], ours: Tensor | None) -> Transfer: ...
+    def is_early(self, ready: ReadyBucket) -> bool: ...
+    def serve(self, ready_buckets: Mapping[int, ReadyBucket], ours: Tensor | None) -> Transfer: ...
     def move_floors(self, floors: list[int]) -> Transfer | None: ...
 
 
 class Coordinator:
     def __init__(self, channel: Channel) -> None:
-        self._team, self._timeout = channel.team, channel.timeout
-        self._control = self._team.new_group(channel.timeout)
-        self.peers = Peers(channel)
+        self._control, self._timeout = channel.control, channel.timeout
+        self._requests = self._control.new_group(channel.timeout)
+        self.collectives = FlatCollectives(channel)
         self.weights: dict[int, Weights] = {}
-        self.sums: dict[int, Sums] = {}
+        self.reducers: dict[int, Reducer] = {}
         self.unneeded: set[int] = set()
         self._numbers = itertools.count()
         self._request_bytes = 192
-        self._offers: deque[tuple[Offer, Tensor]] = deque()
-        self._posted: tuple[Any, Tensor, dict[int, Sums]] | None = None
+        self._ready: deque[tuple[ReadyBucket, Tensor]] = deque()
+        self._posted: tuple[Any, Tensor, dict[int, Reducer]] | None = None
         self._transfers: deque[Transfer] = deque()
-        self._passes: list[Doing] = []
-        self._talked = self._offered = False  # In this pass, and since the last request.
+        self._passes: list[Activity] = []
+        self._talked = self._has_ready = False  # In this pass, and since the last request.
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._has_left = self._is_idle = False
-        for group in self._team.groups:
+        for group in self._control.groups:
             group.before_shutdown = self.leave
-        self._team.on_arrival = self.settle
+        self._control.on_arrival = self.drain
         atexit.register(self.leave)  # Ahead of the end of the process groups.
         exit_hooks.watch(self)
 
@@ -136,30 +136,32 @@ class Coordinator:
         return bool(self._passes)
 
     @contextmanager
-    def guard(self, doing: str, timeout: float) -> Iterator[None]:
+    def guard(self, activity: str, timeout: float) -> Iterator[None]:
         """Wraps all communication. A rank that fails in it is out of step for good."""
-        self._team.check()
+        self._control.check()
         if timeout != self._timeout:
             self._timeout = timeout
-            for group in self._team.groups:
+            for group in self._control.groups:
                 group.endpoint.maker.timeout = timeout
         try:
             with outside_modes(), phase("communication"):
                 yield
         except RankFailure as failure:
-            self._team.lose(failure)
+            self._control.lose(failure)
             late = not self._is_idle and any(each.cause is Cause.LATE for each in failure.faults)
-            raise self._team.failure(f"{doing}. {_ADVICE[:-1]}" if late else doing) from None
+            raise self._control.failure(
+                f"{activity}. {_ADVICE[:-1]}" if late else activity
+            ) from None
         except BaseException as error:
-            self._team.abort(error)
+            self._control.abort(error)
             raise
 
-    def begin_pass(self, kind: Doing, talks: bool) -> None:
+    def begin_pass(self, kind: Activity, talks: bool) -> None:
         if not self.in_pass:
             self._thread = threading.get_ident()
         elif self._thread != threading.get_ident() and not in_backward():
             error = ShoalError("Two threads are running partitioned models. Call them from one.")
-            self._team.abort(error)
+            self._control.abort(error)
             raise error
         self._talked = talks or (self.in_pass and self._talked)
         self._passes.append(kind)
@@ -180,21 +182,21 @@ class Coordinator:
         self.collect()
         self._post([(engine, unit) for unit in units])
 
-    def offer(self, offer: Offer, buffer: Tensor) -> None:
+    def submit(self, ready: ReadyBucket, buffer: Tensor) -> None:
         """Queues a bucket of gradients. The next requests carry it."""
-        self._offers.append((offer, buffer))
+        self._ready.append((ready, buffer))
 
-    def hurry_offers(self) -> None:
+    def send_ready_buckets(self) -> None:
         """Makes rounds for the offers, unless requests for weights are carrying them off."""
-        if self._offered or len(self._offers) > 2:
+        if self._has_ready or len(self._ready) > 2:
             self.collect()
-            while len(self._offers) > 1:
+            while len(self._ready) > 1:
                 self._post([])
                 self.collect()
-            if self._offers:
+            if self._ready:
                 self._post([])
         else:
-            self._offered = True
+            self._has_ready = True
 
     def collect(self) -> list[int]:
         """Serves the posted round, if there is one. Returns what each rank is doing."""
@@ -206,61 +208,69 @@ class Coordinator:
         requests = [_decode(row.tobytes()) for row in table.numpy()]
         self.finish_transfers()  # So that no more than a round's buffers are ever under way.
         self._serve_wants(requests)
-        self._serve_offers(requests, serving)
+        self._serve_ready_buckets(requests, serving)
         for engine in set.intersection(*(set(request.unneeded) for request in requests)):
             self.weights.pop(engine)
             self.unneeded.remove(engine)
-        return [request.doing for request in requests]
+        return [request.activity for request in requests]
 
     def finish_transfers(self) -> None:
         while self._transfers:
             self._transfers.popleft().wait()
 
-    def settle(self, call: str, timeout: float) -> None:
+    def drain(self, call: str, timeout: float) -> None:
         """Serves the others until all are here, and all that was offered has been added."""
         with self.guard(call, timeout):
-            self._serve_until(Doing.MEETING, lambda states: set(states) == {Doing.MEETING})
+            self._serve_until(
+                Activity.IN_COLLECTIVE, lambda states: set(states) == {Activity.IN_COLLECTIVE}
+            )
             self.finish_transfers()
             self._passes.clear()  # Ctrl-C ends a forward pass without its hooks.
             for weights in self.weights.values():
                 weights.forget()  # Ranks that hold other units would need other rounds.
 
     def abort(self, error: BaseException) -> None:
-        self._team.abort(error)
+        self._control.abort(error)
 
     def leave(self) -> None:
         atexit.unregister(self.leave)
         exit_hooks.forget(self)
-        _coordinators.pop(self._team, None)
+        _coordinators.pop(self._control, None)
         has_left, self._has_left = self._has_left, True
-        if not has_left and os.getpid() == self._pid and self.weights and self._team.size > 1:
-            exit_hooks.leave_all_but([self._team, *(group.endpoint for group in self._team.groups)])
+        if not has_left and os.getpid() == self._pid and self.weights and self._control.size > 1:
+            exit_hooks.leave_all_but(
+                [self._control, *(group.endpoint for group in self._control.groups)]
+            )
             with suppress(ShoalError):
-                self.settle("its exit", self._timeout)
+                self.drain("its exit", self._timeout)
 
-    def _serve_until(self, doing: Doing, done: Callable[[list[int]], bool]) -> None:
+    def _serve_until(self, activity: Activity, done: Callable[[list[int]], bool]) -> None:
         self.collect()
         while True:
-            self._post([], None if self._offers else doing)
-            busy = bool(self._offers)
+            self._post([], None if self._ready else activity)
+            busy = bool(self._ready)
             if done(self.collect()) and not busy:
                 return
 
-    def _post(self, wants: list[tuple[int, int]], doing: Doing | None = None) -> None:
-        serving = dict(self.sums)  # The garbage collector may close an engine at any time.
-        self._offers = deque(entry for entry in self._offers if entry[0].engine in serving)
-        floors = {engine: sums.turn for engine, sums in serving.items()}
-        for offer, _ in self._offers:
-            floors[offer.engine] = min(offer.turn, floors[offer.engine])
-        doing = doing or (self._passes[0] if self._passes else Doing.OTHER)
-        first = self._offers[0][0] if self._offers else None
-        request = _Request(doing, wants, first, floors, sorted(self.unneeded))
+    def _post(self, wants: list[tuple[int, int]], activity: Activity | None = None) -> None:
+        serving = dict(self.reducers)  # The garbage collector may close an engine at any time.
+        self._ready = deque(entry for entry in self._ready if entry[0].engine in serving)
+        floors = {engine: reducer.micro_step for engine, reducer in serving.items()}
+        for ready, _ in self._ready:
+            floors[ready.engine] = min(ready.micro_step, floors[ready.engine])
+        activity = activity or (self._passes[0] if self._passes else Activity.OTHER)
+        first = self._ready[0][0] if self._ready else None
+        request = _Request(activity, wants, first, floors, sorted(self.unneeded))
         text = _encode(request).ljust(self._request_bytes)
         assert len(text) == self._request_bytes
-        table = torch.empty(self._team.size, len(text), dtype=torch.uint8, device="cpu")
+        table = torch.empty(self._control.size, len(text), dtype=torch.uint8, device="cpu")
         ours = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        self._posted = self._control.all_gather_single(table, ours), table, serving
-        self._talked, self._offered, self._is_idle = True, False, doing is Doing.MEETING
+        self._posted = self._requests.all_gather_single(table, ours), table, serving
+        self._talked, self._has_ready, self._is_idle = (
+            True,
+            False,
+            activity is Activity.IN_COLLECTIVE,
+        )
 
     def _await_requests(self, work: Any) -> None:
         if self._timeout > WARN_AFTER and not self._is_idle:
@@ -268,41 +278,48 @@ class Coordinator:
                 work.wait(timedelta(seconds=WARN_AFTER))
             if not work.is_completed():
                 warnings.warn(
-                    f"Rank {self._team.rank} has waited {WARN_AFTER:g} s for the other ranks. "
+                    f"Rank {self._control.rank} has waited {WARN_AFTER:g} s for the other ranks. "
                     + _ADVICE,
                     stacklevel=1,
                 )
         work.wait()
 
     def _serve_wants(self, requests: list[_Request]) -> None:
-        ours = requests[self._team.rank].wants
+        ours = requests[self._control.rank].wants
         for engine, unit in dict.fromkeys(want for request in requests for want in request.wants):
             wanted = (engine, unit) in ours
             self._begin(self.weights[engine].serve(unit, wanted), wanted)
 
-    def _serve_offers(self, requests: list[_Request], serving: dict[int, Sums]) -> None:
-        offers = {rank: request.offer for rank, request in enumerate(requests) if request.offer}
-        for engine in {offer.engine for offer in offers.values()}:
+    def _serve_ready_buckets(self, requests: list[_Request], serving: dict[int, Reducer]) -> None:
+        ready_buckets = {
+            rank: request.ready for rank, request in enumerate(requests) if request.ready
+        }
+        for engine in {ready.engine for ready in ready_buckets.values()}:
             if gone := [r for r, request in enumerate(requests) if engine not in request.floors]:
                 raise RankFailure(
                     f"{describe_ranks(gone).capitalize()} closed an engine, or exited while others "
                     "waited in it. Every rank must make the same calls.",
                     gone,
                 )
-        for engine, sums in serving.items():
+        for engine, reducer in serving.items():
             if all(engine in request.floors for request in requests):
-                self._begin(sums.move_floors([request.floors[engine] for request in requests]))
-        early = {rank for rank, offer in offers.items() if serving[offer.engine].is_early(offer)}
-        states = [request.doing for request in requests]
-        stuck = {Doing.MEETING, *(after for kind, after in _AFTER.items() if kind in states)}
+                self._begin(reducer.move_floors([request.floors[engine] for request in requests]))
+        early = {
+            rank for rank, ready in ready_buckets.items() if serving[ready.engine].is_early(ready)
+        }
+        states = [request.activity for request in requests]
+        stuck = {
+            Activity.IN_COLLECTIVE,
+            *(after for kind, after in _AFTER.items() if kind in states),
+        }
         waiting = {rank for rank, state in enumerate(states) if state in stuck}
         if len(early | waiting) == len(requests):
             early.clear()  # The turns that they wait for will not come until they have gone on.
-        alike: dict[tuple[int, int, bool], dict[int, Offer]] = defaultdict(dict)
-        for rank in sorted(offers.keys() - early):
-            alike[offers[rank][:3]][rank] = offers[rank]
+        alike: dict[tuple[int, int, bool], dict[int, ReadyBucket]] = defaultdict(dict)
+        for rank in sorted(ready_buckets.keys() - early):
+            alike[ready_buckets[rank][:3]][rank] = ready_buckets[rank]
         for (engine, _, _), group in alike.items():
-            ours = self._offers.popleft()[1] if self._team.rank in group else None
+            ours = self._ready.popleft()[1] if self._control.rank in group else None
             self._begin(serving[engine].serve(group, ours), ours is not None)
 
     def _begin(self, transfer: Transfer | None, ours: bool = True) -> None:
@@ -312,14 +329,14 @@ class Coordinator:
             self.finish_transfers()
 
 
-_coordinators: weakref.WeakKeyDictionary[Team, Coordinator] = weakref.WeakKeyDictionary()
+_coordinators: weakref.WeakKeyDictionary[ControlGroup, Coordinator] = weakref.WeakKeyDictionary()
 
 
 def find_coordinator(channel: Channel) -> Coordinator:
     """All ranks call it, in a meeting."""
-    if channel.team not in _coordinators:
-        _coordinators[channel.team] = Coordinator(channel)
-    return _coordinators[channel.team]
+    if channel.control not in _coordinators:
+        _coordinators[channel.control] = Coordinator(channel)
+    return _coordinators[channel.control]
 
 
 def in_backward() -> bool:
@@ -328,17 +345,17 @@ def in_backward() -> bool:
 
 
 def _encode(request: _Request) -> bytes:
-    doing, wants, offer, floors, unneeded = request
-    in_hex = offer and [*offer[:-1], hex(offer.slots)]  # Python limits the digits of a decimal.
-    return json.dumps([doing, wants, in_hex, floors, unneeded]).encode()
+    activity, wants, ready, floors, unneeded = request
+    in_hex = ready and [*ready[:-1], hex(ready.slots)]  # Python limits the digits of a decimal.
+    return json.dumps([activity, wants, in_hex, floors, unneeded]).encode()
 
 
 def _decode(text: bytes) -> _Request:
-    doing, wants, offer, floors, unneeded = json.loads(text)
+    activity, wants, ready, floors, unneeded = json.loads(text)
     return _Request(
-        doing,
+        activity,
         [(engine, unit) for engine, unit in wants],
-        offer and Offer._make([*offer[:-1], int(offer[-1], 16)]),
+        ready and ReadyBucket._make([*ready[:-1], int(ready[-1], 16)]),
         {int(engine): floor for engine, floor in floors.items()},
         unneeded,
     )

@@ -21,27 +21,27 @@ _EAGER = (
 )
 
 
-class Visitor(Protocol):
+class UnitListener(Protocol):
     def enter(self, unit: str) -> None: ...
     def leave(self, unit: str, completed: bool) -> None: ...
 
 
-class Visits:
-    def __init__(self, model: nn.Module, visitors: Sequence[Visitor]) -> None:
-        self._visitors = visitors
+class ForwardHooks:
+    def __init__(self, model: nn.Module, listeners: Sequence[UnitListener]) -> None:
+        self._listeners = listeners
         # The modules that have been entered and not left, each with the error that was being
         # handled then, and whether it installed the hooks on saved tensors.
         self._entered: list[tuple[int, str, BaseException | None, bool]] = []
         self._hooks = []
-        for module, unit in _find_stops(model).items():
-            _stops[module] = self, unit
+        for module, unit in _find_hooked(model).items():
+            _hooked[module] = self, unit
             self._hooks.append(module.register_forward_pre_hook(_enter, prepend=True))
             self._hooks.append(module.register_forward_hook(_leave, always_call=True))
 
     def enter(self, module: nn.Module, unit: str) -> None:
         self._entered.append((id(module), unit, sys.exception(), saved_tensors.begin()))
-        for visitor in self._visitors:
-            visitor.enter(unit)
+        for listener in self._listeners:
+            listener.enter(unit)
 
     def leave(self, module: nn.Module) -> None:
         # Torch calls this even if a hook ahead of `enter` raised.
@@ -57,33 +57,35 @@ class Visits:
         self.unwind()
         for hook in self._hooks:
             hook.remove()
-        for module in [module for module, (visits, _) in _stops.items() if visits is self]:
-            del _stops[module]
+        for module in [module for module, (hooks, _) in _hooked.items() if hooks is self]:
+            del _hooked[module]
 
     def _pop(self, completed: bool) -> None:
         _, unit, _, installed = self._entered.pop()
         if installed:
             saved_tensors.end()
-        for visitor in reversed(self._visitors):
-            visitor.leave(unit, completed)
+        for listener in reversed(self._listeners):
+            listener.leave(unit, completed)
 
 
-_stops: weakref.WeakKeyDictionary[nn.Module, tuple[Visits, str]] = weakref.WeakKeyDictionary()
+_hooked: weakref.WeakKeyDictionary[nn.Module, tuple[ForwardHooks, str]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @torch.compiler.disable(reason=_EAGER)  # type: ignore[untyped-decorator]
 def _enter(module: nn.Module, inputs: Any) -> None:
-    if stop := _stops.get(module):
+    if stop := _hooked.get(module):
         stop[0].enter(module, stop[1])
 
 
 @torch.compiler.disable(reason=_EAGER)  # type: ignore[untyped-decorator]
 def _leave(module: nn.Module, inputs: Any, outputs: Any) -> None:
-    if stop := _stops.get(module):
+    if stop := _hooked.get(module):
         stop[0].leave(module)
 
 
-def _find_stops(model: nn.Module) -> dict[nn.Module, str]:
+def _find_hooked(model: nn.Module) -> dict[nn.Module, str]:
     blocks = find_blocks(model)
     paths = {name.rsplit(".", up)[0] for name in blocks for up in range(1, name.count(".") + 1)}
     above = [model, *(model.get_submodule(path) for path in sorted(paths))]

@@ -51,7 +51,7 @@ class Edits:
         return found
 
 
-class Loans:
+class GatheredCopies:
     def __init__(self, edits: Edits) -> None:
         self._edits = edits
         self._all: list[tuple[Tensor, Watched]] = []
@@ -60,7 +60,7 @@ class Loans:
     def __len__(self) -> int:
         return len(self._all)
 
-    def lend(self, slot: Slot, whole: Tensor, gatherer: saved_tensors.Gatherer) -> Tensor:
+    def unshard(self, slot: Slot, whole: Tensor, gatherer: saved_tensors.Gatherer) -> Tensor:
         """A parameter has one at a time, or tied weights would come apart."""
         if slot.index not in self._current:
             source = slot.blocks_of(whole)
@@ -70,7 +70,7 @@ class Loans:
             saved_tensors.note_weight(values, gatherer, slot.index)
         return self._current[slot.index].data
 
-    def take_back(self, only_recent: bool = False) -> None:
+    def free_unused(self, only_recent: bool = False) -> None:
         """Judges and frees those that the user has finished with."""
         first = max(len(self._all) - _RECENT, 0) if only_recent else 0
         chosen, self._all = self._all[first:], self._all[:first]
@@ -83,7 +83,7 @@ class Loans:
                 saved_tensors.forget_weight(self._current.pop(watched.index))
 
     def judge_all(self) -> None:
-        self.take_back()
+        self.free_unused()
         for _, watched in self._all:
             self._edits.judge(watched)
 
@@ -93,18 +93,18 @@ class Loans:
             saved_tensors.forget_weight(self._current.popitem()[1])
 
 
-def link(parameter: Tensor, loan: Tensor) -> Tensor:
+def link(parameter: Tensor, copy: Tensor) -> Tensor:
     """The loan, such that its gradient goes to the parameter."""
     if not (parameter.requires_grad and torch.is_grad_enabled()):
-        return loan
-    linked: Tensor = _Link.apply(parameter, [loan])  # type: ignore[no-untyped-call]
+        return copy
+    linked: Tensor = _Link.apply(parameter, [copy])  # type: ignore[no-untyped-call]
     return linked
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, parameter: Tensor, loan: list[Tensor]) -> Tensor:
-        return loan[0]
+    def forward(context: Any, parameter: Tensor, copy: list[Tensor]) -> Tensor:
+        return copy[0]
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:

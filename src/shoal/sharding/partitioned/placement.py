@@ -18,13 +18,13 @@ from shoal.sharding.params.initial_weights import Source
 from shoal.sharding.params.resharded import placeholder
 from shoal.sharding.params.saved_tensors import Offloader
 from shoal.sharding.partitioned import buffer_pool
-from shoal.sharding.partitioned.coordinator import Doing, find_coordinator
-from shoal.sharding.partitioned.forward_hooks import Visitor, Visits
-from shoal.sharding.partitioned.ordered_reducer import OrderedSums
+from shoal.sharding.partitioned.coordinator import Activity, find_coordinator
+from shoal.sharding.partitioned.forward_hooks import ForwardHooks, UnitListener
+from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from shoal.sharding.partitioned.plan import Plan
-from shoal.sharding.partitioned.reducer import NEVER, Sums
-from shoal.sharding.partitioned.replicated_weights import WholeWeights
-from shoal.sharding.partitioned.scatter_reducers import LocalSums, ScatteredSums
+from shoal.sharding.partitioned.reducer import NEVER, Reducer
+from shoal.sharding.partitioned.replicated_weights import ReplicatedWeights
+from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterReducer
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.shards import Shards
 from shoal.sharding.partitioned.unit_cache import UnitCache
@@ -43,31 +43,37 @@ class PartitionedPlacement(Placement):
     ) -> None:
         self._channel, self._plan, self._parameters = channel, plan, parameters
         self._coordinator = coordinator = find_coordinator(channel)
-        coordinator.peers.connect(plan.device, channel)
+        coordinator.collectives.connect(plan.device, channel)
         self._engine = coordinator.admit(max((len(b.slots) for b in plan.buckets), default=0))
         self.spans, self.takes_repeats = plan.spans(), not plan.ordered
         self.parts = plan.layout.parts(plan.rank)
         wholes = {index: range(spec.size) for index, spec in enumerate(plan.layout.specs)}
         self.kept = self.parts if plan.shards_weights else wholes
 
-        self._shards = Shards(plan, coordinator.peers)
-        self._weights: WholeWeights | ShardedWeights
-        visitors: list[Visitor] = [Offloader(plan.device)] if plan.offload.activations else []
+        self._shards = Shards(plan, coordinator.collectives)
+        self._weights: ReplicatedWeights | ShardedWeights
+        listeners: list[UnitListener] = [Offloader(plan.device)] if plan.offload.activations else []
         if plan.shards_weights:
             shared = coordinator, self._engine, channel.timeout
             cache = UnitCache(plan, self._shards, *shared)
             self._weights = ShardedWeights(plan, cache, parameters, *shared)
-            visitors.append(self._weights)
+            listeners.append(self._weights)
         else:
-            self._weights = WholeWeights(plan, self._shards, parameters)
+            self._weights = ReplicatedWeights(plan, self._shards, parameters)
         self._fill(source)
-        self._visits = Visits(model, visitors) if visitors else None
-        if self._visits and isinstance(self._weights, ShardedWeights):
-            self._weights.on_whole = self._visits.remove
+        self._hooks = ForwardHooks(model, listeners) if listeners else None
+        if self._hooks and isinstance(self._weights, ShardedWeights):
+            self._weights.on_whole = self._hooks.remove
 
-        kind = OrderedSums if plan.ordered else LocalSums if plan.sums_locally else ScatteredSums
-        self._sums: Sums = kind(plan, parameters, coordinator, channel, self._engine)
-        coordinator.sums[self._engine] = self._sums
+        kind = (
+            OrderedReducer
+            if plan.ordered
+            else LocalReducer
+            if plan.sums_locally
+            else ScatterReducer
+        )
+        self._reducer: Reducer = kind(plan, parameters, coordinator, channel, self._engine)
+        coordinator.reducers[self._engine] = self._reducer
         self._stepped: list[int] = []
         self._updates: dict[int, Shard | None] = {}
         self._calls = self._steps = 0
@@ -78,39 +84,39 @@ class PartitionedPlacement(Placement):
     @contextmanager
     def backward(self) -> Iterator[None]:
         self._calls += 1
-        self._coordinator.begin_pass(Doing.BACKWARD, self._sums.begin_backward())
+        self._coordinator.begin_pass(Activity.BACKWARD, self._reducer.begin_backward())
         completed = False
         try:
             yield
-            self._sums.offer_all()
+            self._reducer.mark_all_ready()
             completed = True
         finally:
             self._coordinator.end_pass(self._channel.timeout, completed)
 
     def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
-        self._channel.team.check()
-        self._sums.add(index, gradient, weight, late)
+        self._channel.control.check()
+        self._reducer.add(index, gradient, weight, late)
 
-    def advance(self, turn: int) -> None:
-        self._sums.advance(turn)
+    def advance(self, micro_step: int) -> None:
+        self._reducer.advance(micro_step)
 
     def gather_reports(self, report: Any) -> list[Any]:
-        self._sums.advance(NEVER)
-        self._coordinator.settle(self._channel.doing, self._channel.timeout)
-        ours = [report, hex(self._sums.arrived), self._calls]
-        reports, arrivals, calls = zip(*self._channel.gather(ours), strict=True)
+        self._reducer.advance(NEVER)
+        self._coordinator.drain(self._channel.current_call, self._channel.timeout)
+        ours = [report, hex(self._reducer.arrived), self._calls]
+        reports, arrivals, calls = zip(*self._channel.all_gather(ours), strict=True)
         arrived = functools.reduce(operator.or_, (int(bits, 16) for bits in arrivals))
         self._stepped = [i for i, bit in enumerate(bin(arrived)[:1:-1]) if bit == "1"]
-        self._sums.expect_calls(max(calls))
+        self._reducer.expect_calls(max(calls))
         return list(reports)
 
     def discard(self) -> None:
-        self._sums.reset()
+        self._reducer.reset()
         self._calls = 0
 
     def reduce(self) -> Reduced:
         with self._guard():
-            norm = self._sums.complete(self._stepped)
+            norm = self._reducer.complete(self._stepped)
             for index in set(self._stepped) - self._updates.keys():
                 self._updates[index] = self._cut_out(index)
         return Reduced({i: shard for i in self._stepped if (shard := self._updates[i])}, norm)
@@ -130,8 +136,8 @@ class PartitionedPlacement(Placement):
             heap.prepare_for_step(self._steps + 1)
 
     def check_intact(self) -> None:
-        if self._visits:
-            self._visits.unwind()
+        if self._hooks:
+            self._hooks.unwind()
         self._weights.check_intact()
 
     def read_all(self) -> list[Tensor]:
@@ -165,8 +171,8 @@ class PartitionedPlacement(Placement):
                 self._show_masters()
             yield
             if writable:
-                with self._channel.call(call):
-                    with self._channel.together():
+                with self._channel.collective(call):
+                    with self._channel.sync_errors():
                         check_shapes(self._parameters, self._plan.layout.specs)
                     with self._guard():
                         for number in range(len(self._plan.buckets)):
@@ -181,20 +187,20 @@ class PartitionedPlacement(Placement):
         self._weights.make_whole()
 
     def close(self) -> None:
-        del self._coordinator.sums[self._engine], self._sums
+        del self._coordinator.reducers[self._engine], self._reducer
         self._updates.clear()
         for arrays in self._shards.arrays:
             arrays.weight = arrays.master = None
         buffer_pool.empty_pool()
-        if self._visits and not self._plan.shards_weights:
-            self._visits.remove()
+        if self._hooks and not self._plan.shards_weights:
+            self._hooks.remove()
 
     def _fill(self, source: Source) -> None:
         """Frees the old values as it goes, so that the model never exists twice."""
         specs, host = self._plan.layout.specs, torch.device("cpu")
         for index, parameter in enumerate(self._parameters):
             parameter.grad = None
-            if self._plan.rank != 0 and source.is_rank_zeros(index):
+            if self._plan.rank != 0 and source.is_from_rank_zero(index):
                 replace_data(parameter, placeholder(specs[index].shape, parameter.dtype, host))
         _native.release_freed_memory()
         with self._guard():
@@ -216,8 +222,8 @@ class PartitionedPlacement(Placement):
         updated = self._plan.updated(self._plan.buckets[number])
         weight = slot.within(weights, updated)
         master = weight if masters is weights else slot.within(masters, updated)
-        total = slot.within(self._sums.of_bucket(number), updated)
+        total = slot.within(self._reducer.of_bucket(number), updated)
         return Shard(self.spans[index].start, weight, master, total)
 
     def _guard(self) -> AbstractContextManager[None]:
-        return self._coordinator.guard(self._channel.doing, self._channel.timeout)
+        return self._coordinator.guard(self._channel.current_call, self._channel.timeout)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.config import Offload
-from shoal.optim.rule import Cut
+from shoal.optim.rule import Needs
 from shoal.sharding.layout.buckets import Bucket, Layout, Role, Slot
 from shoal.system import devices
 
@@ -95,7 +95,7 @@ class Plan:
 
     def is_replicated(self, bucket: Bucket) -> bool:
         """Optimizers that need whole parameters always have one owner for each."""
-        return self.stage == 0 and bucket.slots[0].spec.cut is Cut.ANYWHERE
+        return self.stage == 0 and bucket.slots[0].spec.needs is Needs.ELEMENTS
 
     def updated(self, bucket: Bucket) -> range:
         """The elements whose masters and optimizer state this rank has."""

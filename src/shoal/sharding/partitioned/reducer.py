@@ -19,7 +19,7 @@ from shoal.optim import kernels
 from shoal.sharding.layout.blocks import REST
 from shoal.sharding.layout.buckets import Bucket, Slot
 from shoal.sharding.partitioned import buffer_pool
-from shoal.sharding.partitioned.coordinator import Coordinator, Offer, Transfer
+from shoal.sharding.partitioned.coordinator import Coordinator, ReadyBucket, Transfer
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.placement import Gradient
 
@@ -35,7 +35,7 @@ class Outgoing:
     has_values: bool = False  # Even where `slots` has no bit.
 
 
-class Sums(ABC):
+class Reducer(ABC):
     in_order = False
 
     def __init__(
@@ -47,19 +47,23 @@ class Sums(ABC):
         engine: int,
     ) -> None:
         self._plan, self._parameters, self._engine = plan, parameters, engine
-        self._coordinator, self._peers, self._channel = coordinator, coordinator.peers, channel
+        self._coordinator, self._collectives, self._channel = (
+            coordinator,
+            coordinator.collectives,
+            channel,
+        )
         self._sums: dict[int, Tensor] = {}  # By bucket, over its `plan.updated`.
         self._open: dict[tuple[int, bool], Outgoing] = {}
         self._totals: dict[int, Tensor] = {}
         self._squares: Tensor | None = None
         self.arrived = 0  # A bit for each parameter that got a gradient on this rank.
-        self.turn = plan.rank
+        self.micro_step = plan.rank
 
     @abstractmethod
-    def serve(self, offers: Mapping[int, Offer], ours: Tensor | None) -> Transfer:
+    def serve(self, ready_buckets: Mapping[int, ReadyBucket], ours: Tensor | None) -> Transfer:
         """Begins to add the ranks' offers of one bucket to the sums. All ranks call it."""
 
-    def is_early(self, offer: Offer) -> bool:
+    def is_early(self, ready: ReadyBucket) -> bool:
         """Whether the offer had better wait for the turns before it."""
         return False
 
@@ -84,32 +88,34 @@ class Sums(ABC):
         outgoing.slots |= bit
         self.arrived |= 1 << index
         if outgoing.expected & ~outgoing.slots == 0:
-            self._offer(key)
+            self._mark_ready(key)
         elif outgoing.slots == bit and _unit_of(bucket) != REST:
             units = [_unit_of(self._plan.buckets[n]) for n, _ in self._open]
             stale = [unit for unit in dict.fromkeys(units[::-1]) if unit != REST][_OPEN_UNITS:]
             for other, unit in zip(list(self._open), units, strict=True):
                 if unit in stale:
-                    self._offer(other)
+                    self._mark_ready(other)
 
-    def offer_all(self) -> None:
+    def mark_all_ready(self) -> None:
         for key in list(self._open):
-            self._offer(key)
+            self._mark_ready(key)
 
-    def advance(self, turn: int) -> None:
-        self.offer_all()
-        self.turn = turn
+    def advance(self, micro_step: int) -> None:
+        self.mark_all_ready()
+        self.micro_step = micro_step
 
     def complete(self, filled: list[int]) -> float:
         """Once every offer has been added, finishes the sums and returns the norm of the whole."""
         plan = self._plan
         for number in sorted({plan.places[index][0] for index in filled}):
             if plan.is_replicated(plan.buckets[number]):
-                self._peers.all_gather(self.of_bucket(number), plan.buckets[number].bounds).wait()
+                self._collectives.all_gather(
+                    self.of_bucket(number), plan.buckets[number].bounds
+                ).wait()
         return self._norm(filled)
 
     def reset(self) -> None:
-        self.turn, self.arrived = self._plan.rank, 0
+        self.micro_step, self.arrived = self._plan.rank, 0
 
     def of_bucket(self, number: int) -> Tensor:
         """The sums of the elements that this rank updates."""
@@ -146,14 +152,14 @@ class Sums(ABC):
                 if slot.spec.size and self._parameters[slot.index].requires_grad
             )
 
-    def _offer(self, key: tuple[int, bool]) -> None:
+    def _mark_ready(self, key: tuple[int, bool]) -> None:
         if not (outgoing := self._open.pop(key, None)):
             return  # It was reduced at another rank's request.
-        offer = Offer(self._engine, *key, self.turn, outgoing.slots)
-        self._coordinator.offer(offer, outgoing.buffer)
+        ready = ReadyBucket(self._engine, *key, self.micro_step, outgoing.slots)
+        self._coordinator.submit(ready, outgoing.buffer)
         if self._coordinator.in_pass and not key[1]:
             with self._coordinator.guard("backward()", self._channel.timeout):
-                self._coordinator.hurry_offers()
+                self._coordinator.send_ready_buckets()
 
     def _norm(self, filled: list[int]) -> float:
         """From the squares of each block, which ordered sums add up in the model's order."""
@@ -173,9 +179,9 @@ class Sums(ABC):
             room = squares[first : first + _blocks_in(owned[index])]
             kernels.square_blocks(self._total(index), room)
         if self.in_order:
-            self._peers.all_reduce(squares).wait()  # It adds only zeros to each square.
+            self._collectives.all_reduce(squares).wait()  # It adds only zeros to each square.
             return math.sqrt(kernels.sum_in_order(squares))
-        return math.sqrt(sum(self._channel.gather(kernels.sum_in_order(squares))))
+        return math.sqrt(sum(self._channel.all_gather(kernels.sum_in_order(squares))))
 
 
 def slots_in(bucket: Bucket, mask: int) -> list[Slot]:

@@ -14,7 +14,7 @@ from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.shards import Shards
 
 
-class WholeWeights:
+class ReplicatedWeights:
     def __init__(self, plan: Plan, shards: Shards, parameters: Sequence[nn.Parameter]) -> None:
         self._plan, self._shards, self._parameters = plan, shards, parameters
         self._views: dict[int, Tensor] = {}

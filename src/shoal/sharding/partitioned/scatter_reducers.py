@@ -7,11 +7,11 @@ from torch import Tensor
 
 from shoal.optim import kernels
 from shoal.sharding.partitioned import buffer_pool
-from shoal.sharding.partitioned.coordinator import Offer, Transfer
-from shoal.sharding.partitioned.reducer import NEVER, Outgoing, Sums, slots_in
+from shoal.sharding.partitioned.coordinator import ReadyBucket, Transfer
+from shoal.sharding.partitioned.reducer import NEVER, Outgoing, Reducer, slots_in
 
 
-class ScatteredSums(Sums):
+class ScatterReducer(Reducer):
     """Every backward call's gradients are reduced, and a rank keeps only its shard of them."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -22,11 +22,11 @@ class ScatteredSums(Sums):
         super().reset()
         self._begun.clear()
 
-    def serve(self, offers: Mapping[int, Offer], ours: Tensor | None) -> Transfer:
-        number = next(iter(offers.values())).bucket
+    def serve(self, ready_buckets: Mapping[int, ReadyBucket], ours: Tensor | None) -> Transfer:
+        number = next(iter(ready_buckets.values())).bucket
         bucket = self._plan.buckets[number]
         buffer = self._new_buffer(bucket, bucket.size) if ours is None else ours
-        for slot in slots_in(bucket, -1 if ours is None else ~offers[self._plan.rank].slots):
+        for slot in slots_in(bucket, -1 if ours is None else ~ready_buckets[self._plan.rank].slots):
             slot.of(buffer).zero_()
 
         def add() -> None:
@@ -35,10 +35,10 @@ class ScatteredSums(Sums):
             kernels.accumulate(self._owned(number), values, 1.0, number not in self._begun)
             self._begun.add(number)
 
-        return Transfer([self._peers.reduce_scatter(buffer, bucket.bounds)], add)
+        return Transfer([self._collectives.reduce_scatter(buffer, bucket.bounds)], add)
 
 
-class LocalSums(Sums):
+class LocalReducer(Reducer):
     """For stages 0 and 1: a rank sums its own gradients whole, and they are reduced in place.
 
     That overlaps with the backward call that was the last in the step before. A wrong guess costs
@@ -66,16 +66,18 @@ class LocalSums(Sums):
         self._begun.clear()
         self._reductions.clear()
 
-    def advance(self, turn: int) -> None:
-        super().advance(turn)
-        for number in list(self._unreduced) if turn == NEVER else ():
-            self._coordinator.offer(
-                Offer(self._engine, number, False, turn, 0), self._wholes[number]
+    def advance(self, micro_step: int) -> None:
+        super().advance(micro_step)
+        for number in list(self._unreduced) if micro_step == NEVER else ():
+            self._coordinator.submit(
+                ReadyBucket(self._engine, number, False, micro_step, 0), self._wholes[number]
             )
 
-    def serve(self, offers: Mapping[int, Offer], ours: Tensor | None) -> Transfer:
-        number = next(iter(offers.values())).bucket
-        work = self._peers.reduce_scatter(self._prepare(number), self._plan.buckets[number].bounds)
+    def serve(self, ready_buckets: Mapping[int, ReadyBucket], ours: Tensor | None) -> Transfer:
+        number = next(iter(ready_buckets.values())).bucket
+        work = self._collectives.reduce_scatter(
+            self._prepare(number), self._plan.buckets[number].bounds
+        )
         self._open.pop((number, False), None)
         self._unreduced.pop(number, None)
         self._reductions[number] = Transfer([work])
@@ -90,9 +92,9 @@ class LocalSums(Sums):
         expected = self._expected(self._plan.buckets[number])
         return Outgoing(self._prepare(number), expected, has_values=True)
 
-    def _offer(self, key: tuple[int, bool]) -> None:
+    def _mark_ready(self, key: tuple[int, bool]) -> None:
         if self._calls == self._last_call:
-            super()._offer(key)
+            super()._mark_ready(key)
         else:
             self._open.pop(key, None)
 

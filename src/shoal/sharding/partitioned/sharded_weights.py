@@ -16,9 +16,9 @@ from shoal._utils.tensors import have_same_bits, outside_modes, place_of, replac
 from shoal.errors import RankFailure, ShoalError
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.params.edits import resized_error, undone_edit
-from shoal.sharding.params.resharded import placeholder, released_classes
-from shoal.sharding.partitioned.coordinator import Coordinator, Doing, in_backward
-from shoal.sharding.partitioned.gathered_copies import Edits, Loans, Watched, link
+from shoal.sharding.params.resharded import placeholder, resharded_classes
+from shoal.sharding.partitioned.coordinator import Activity, Coordinator, in_backward
+from shoal.sharding.partitioned.gathered_copies import Edits, GatheredCopies, Watched, link
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.unit_cache import Gathered, UnitCache
 
@@ -45,13 +45,13 @@ class ShardedWeights:
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._members = [[s.index for b in u.buckets for s in b.slots] for u in plan.layout.units]
         self._unit_of = {index: u for u, members in enumerate(self._members) for index in members}
-        self._classes = released_classes(self, parameters)
+        self._classes = resharded_classes(self, parameters)
         self._placeholders = [placeholder(s.shape, s.dtype, plan.device) for s in specs]
         self.generations = [0] * len(specs)
         self._bound: dict[int, _Bound] = {}
         self._checksums: dict[int, Tensor] = {}  # Of the weights since their last update.
         self._edits = Edits()
-        self._loans = Loans(self._edits)
+        self._copies = GatheredCopies(self._edits)
         self._all_bound = False
         self.on_whole: Callable[[], None] = lambda: None
         coordinator.weights[engine] = cache
@@ -69,9 +69,9 @@ class ShardedWeights:
         if self._all_bound:
             return
         is_outermost = not self._coordinator.in_pass
-        self._coordinator.begin_pass(Doing.FORWARD, talks=True)
-        if is_outermost and (self._loans or self._edits.known):
-            self._loans.take_back()
+        self._coordinator.begin_pass(Activity.FORWARD, talks=True)
+        if is_outermost and (self._copies or self._edits.known):
+            self._copies.free_unused()
             self._report_edits()
         number = self._cache.numbers.get(unit)
         if torch.is_grad_enabled():
@@ -100,19 +100,19 @@ class ShardedWeights:
     def name_of(self, parameter: nn.Parameter) -> str:
         return self._specs[self._indices[id(parameter)]].name
 
-    def lend(self, parameter: nn.Parameter) -> Tensor:
+    def unshard(self, parameter: nn.Parameter) -> Tensor:
         index = self._indices[id(parameter)]
         with outside_modes():
-            self._loans.take_back(only_recent=True)
+            self._copies.free_unused(only_recent=True)
             if index in self._edits.known:
                 self._report_edits()
             number, _, slot = self._plan.places[index]
             gathered = self._cache.get(self._unit_of[index], in_backward())
-            loan = self._loans.lend(slot, gathered.buffers[number], self)
-        return link(parameter, loan)
+            copy = self._copies.unshard(slot, gathered.buffers[number], self)
+        return link(parameter, copy)
 
     @contextmanager
-    def lending(self) -> Iterator[None]:
+    def unsharded(self) -> Iterator[None]:
         installed = saved_tensors.begin()
         try:
             yield
@@ -132,7 +132,7 @@ class ShardedWeights:
         for index in indices:
             self.generations[index] += 1
             self._checksums.pop(index, None)
-        self._loans.outdate()
+        self._copies.outdate()
         self._cache.forget()
 
     def expect(self, indices: Sequence[int], checksums: Tensor) -> None:
@@ -140,7 +140,7 @@ class ShardedWeights:
         self._checksums.update(zip(indices, checksums.unbind(), strict=True))
 
     def check_intact(self) -> None:
-        self._loans.judge_all()
+        self._copies.judge_all()
         self._report_edits()
 
     @contextmanager
@@ -181,8 +181,8 @@ class ShardedWeights:
             for bound in self._bound.values():
                 for weight in bound.gathered.weights.values():
                     saved_tensors.forget_weight(weight)
-            self._loans.outdate()
-            self._loans = Loans(self._edits)
+            self._copies.outdate()
+            self._copies = GatheredCopies(self._edits)
             self._bound.clear()
             self._cache.pins.clear()
             self._cache.forget()
@@ -191,7 +191,7 @@ class ShardedWeights:
 
     @contextmanager
     def _pass(self) -> Iterator[None]:
-        self._coordinator.begin_pass(Doing.FORWARD, talks=True)
+        self._coordinator.begin_pass(Activity.FORWARD, talks=True)
         completed = False
         try:
             yield
@@ -250,6 +250,6 @@ class ShardedWeights:
 
     def _report_edits(self) -> None:
         if edited := self._edits.take():
-            self._loans.outdate()
+            self._copies.outdate()
             self._cache.forget()
             raise undone_edit(self._specs[index].name for index in edited)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal import _native
 from shoal._utils.tensors import checksum
-from shoal.comm.flat_collectives import Peers
+from shoal.comm.flat_collectives import FlatCollectives
 from shoal.sharding.layout.buckets import Bucket, Role
 from shoal.sharding.params.initial_weights import Source
 from shoal.sharding.partitioned import buffer_pool
@@ -29,8 +29,8 @@ class Arrays:
 
 
 class Shards:
-    def __init__(self, plan: Plan, peers: Peers) -> None:
-        self._plan, self._peers = plan, peers
+    def __init__(self, plan: Plan, collectives: FlatCollectives) -> None:
+        self._plan, self._collectives = plan, collectives
         self.arrays: list[Arrays] = []
 
     def fill(self, source: Source, done: Callable[[int], None]) -> None:
@@ -80,9 +80,9 @@ class Shards:
         whole = buffer_pool.take(bucket.size, bucket.dtype, self._plan.device)
         shard = self._plan.shard(bucket)
         if not self._plan.keeps_on_host(bucket):
-            return whole, self._peers.all_gather(whole, bucket.bounds, kept)
+            return whole, self._collectives.all_gather(whole, bucket.bounds, kept)
         whole[shard.start : shard.stop].copy_(kept, non_blocking=True)
-        return whole, self._peers.all_gather(whole, bucket.bounds)
+        return whole, self._collectives.all_gather(whole, bucket.bounds)
 
     def checksums(self, indices: Sequence[int]) -> Tensor:
         """Of these parameters' weights, added up from those of the shards. All ranks call it."""
@@ -92,7 +92,7 @@ class Shards:
             stop = start + slot.spec.blocks * _native.BLOCK
             part = self.arrays[number].kept[max(start, 0) : max(stop, 0)]
             parts.append(checksum(part).to(self._plan.device))
-        self._peers.all_reduce(totals := torch.stack(parts)).wait()
+        self._collectives.all_reduce(totals := torch.stack(parts)).wait()
         return totals
 
     def read(self, number: int) -> Tensor:
@@ -101,7 +101,7 @@ class Shards:
         if self._plan.is_replicated(bucket):
             return ours.cpu()
         whole = ours.new_empty(bucket.size)
-        self._peers.all_gather(whole, bucket.bounds, ours).wait()
+        self._collectives.all_gather(whole, bucket.bounds, ours).wait()
         return whole.cpu()
 
     def own_shard(self, number: int) -> Tensor:
@@ -131,7 +131,7 @@ class Shards:
         edited = self._new(precise.dtype, bucket.size, False).zero_()
         for slot in bucket.slots if self._plan.rank == 0 else ():
             slot.shaped(edited).copy_(values[slot.index].detach())
-        self._peers.broadcast(edited).wait()
+        self._collectives.broadcast(edited).wait()
         updated = self._plan.updated(bucket)
         ours = edited[updated.start : updated.stop]
         if arrays.whole is not None:
@@ -152,7 +152,7 @@ class Shards:
         """Of the elements that this rank updates, on the CPU."""
         shard = self._plan.shard(bucket)
         like = torch.empty(0, dtype=dtype, device="cpu")
-        sent = [slot for slot in bucket.slots if source.is_rank_zeros(slot.index)]
+        sent = [slot for slot in bucket.slots if source.is_from_rank_zero(slot.index)]
         values = like.new_zeros(len(shard))
         if sent:
             whole = None
@@ -160,15 +160,15 @@ class Shards:
                 whole = like.new_zeros(bucket.size)
                 for slot in sent:
                     slot.of(whole).copy_(source.read(slot.index, range(slot.spec.size)))
-            work, parts = self._peers.deal(whole, bucket.bounds, [0], values[None])
+            work, parts = self._collectives.scatter_parts(whole, bucket.bounds, [0], values[None])
             work.wait()
             values.copy_(parts[0])
         for slot in bucket.slots:
-            if not source.is_rank_zeros(slot.index) and (span := slot.span_in(shard)):
+            if not source.is_from_rank_zero(slot.index) and (span := slot.span_in(shard)):
                 slot.within(values, shard).copy_(source.read(slot.index, span))
         if self._plan.is_replicated(bucket):
             ours, values = values, like.new_empty(bucket.size)
-            self._peers.all_gather(values, bucket.bounds, ours).wait()
+            self._collectives.all_gather(values, bucket.bounds, ours).wait()
         return values
 
     def _allocate(self, bucket: Bucket) -> Arrays:
@@ -184,7 +184,7 @@ class Shards:
         bucket, whole = self._plan.buckets[number], self.arrays[number].whole
         if whole is None or self._plan.is_replicated(bucket):
             return []
-        return [self._peers.all_gather(whole, bucket.bounds)]
+        return [self._collectives.all_gather(whole, bucket.bounds)]
 
     def _new(self, dtype: torch.dtype, length: int, on_host: bool) -> Tensor:
         if on_host:

@@ -54,8 +54,8 @@ class UnitCache:
         ahead = self._following(unit, backward) if coordinator.in_pass else []
         self._keep_only({unit, *ahead, self.numbers.get(REST, unit)})
         self._latest = None
-        doing = f"a wait for the weights of {repr(name) if name else 'the model'}"
-        with coordinator.guard(doing, self._timeout):
+        activity = f"a wait for the weights of {repr(name) if name else 'the model'}"
+        with coordinator.guard(activity, self._timeout):
             coordinator.collect()
             if unit not in self._units:
                 coordinator.ask(self._engine, self._missing([unit, *ahead[:1]]))

@@ -28,7 +28,7 @@ class Arena:
                 offset = size + slot.offset * dtype.itemsize
                 self._places[slot.index] = (offset, slot.spec.size, dtype)
             size += bucket.size * dtype.itemsize
-        self.segment = channel.share(size)
+        self.segment = channel.new_segment(size)
 
     def __contains__(self, index: int) -> bool:
         return index in self._places

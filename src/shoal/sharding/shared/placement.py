@@ -15,7 +15,7 @@ from shoal.optim.rule import Shard, master_dtype
 from shoal.sharding.layout.buckets import Layout, Role, Spec
 from shoal.sharding.params.initial_weights import Source
 from shoal.sharding.placement import Fill, Gradient, Placement, Reduced
-from shoal.sharding.shared.reducer import SharedSums
+from shoal.sharding.shared.reducer import SharedReducer
 from shoal.sharding.shared.weights import SharedWeights
 from shoal.system import heap
 
@@ -35,7 +35,7 @@ class SharedPlacement(Placement):
         self.spans = layout.spans(channel.rank)
         self.parts = self.kept = layout.parts(channel.rank)
         self._weights = SharedWeights(channel, layout, parameters, source)
-        self._sums = SharedSums(channel, layout, ordered)
+        self._reducer = SharedReducer(channel, layout, ordered)
         self._shards: dict[int, Shard] = {}
         self._stepped: list[int] = []
         self._steps = 0
@@ -43,21 +43,21 @@ class SharedPlacement(Placement):
             heap.prepare_for_step(1)
 
     def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
-        self._sums.add(index, gradient, weight, late)
+        self._reducer.add(index, gradient, weight, late)
 
-    def advance(self, turn: int) -> None:
-        self._sums.advance(turn)
+    def advance(self, micro_step: int) -> None:
+        self._reducer.advance(micro_step)
 
     def gather_reports(self, report: Any) -> list[Any]:
-        return self._sums.gather_reports(report)
+        return self._reducer.gather_reports(report)
 
     def discard(self) -> None:
         self._channel.barrier()
-        self._sums.reset()
+        self._reducer.reset()
 
     def reduce(self) -> Reduced:
-        filled = self._sums.complete()
-        norm = self._sums.total(filled, self.spans)
+        filled = self._reducer.complete()
+        norm = self._reducer.total(filled, self.spans)
         self._stepped = sorted(index for index, late in filled if not late)
         for index in self._stepped:
             self._weights.wake(index, self.spans.get(index))
@@ -65,7 +65,7 @@ class SharedPlacement(Placement):
 
     def end_step(self) -> None:
         self._weights.note_update(self._stepped)
-        self._sums.reset()
+        self._reducer.reset()
         self._steps += 1
         heap.prepare_for_step(self._steps + 1)
 
@@ -98,7 +98,7 @@ class SharedPlacement(Placement):
 
     def close(self) -> None:
         self._shards.clear()
-        del self._sums, self._weights
+        del self._reducer, self._weights
 
     def _shard(self, index: int) -> Shard:
         if index not in self._shards:
@@ -107,7 +107,7 @@ class SharedPlacement(Placement):
             part = slice(span.start, span.stop)
             weight = weights[part]
             master = weight if masters is weights else masters[part]
-            self._shards[index] = Shard(span.start, weight, master, self._sums.sums[index][part])
+            self._shards[index] = Shard(span.start, weight, master, self._reducer.sums[index][part])
         return self._shards[index]
 
 

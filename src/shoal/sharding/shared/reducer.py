@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shoal import _native
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.group import HostTeam
+from shoal.comm.control.group import ShmControlGroup
 from shoal.errors import ShoalError
 from shoal.optim.rule import NATIVE_DTYPES, master_dtype
 from shoal.sharding.layout.buckets import Layout, Role
@@ -23,16 +23,16 @@ from shoal.sharding.placement import Gradient
 from shoal.sharding.shared.arena import Arena, trained_first
 
 CHUNK = 256 << 10  # Elements. Ranks follow one another through a parameter this far apart.
-PARKED_BYTES = 64 << 20  # With more than this parked, backward waits for its turn,
+DEFERRED_BYTES = 64 << 20  # With more than this parked, backward waits for its turn,
 PATIENCE = 0.5  # at first for these seconds without progress.
 
 
-class SharedSums:
+class SharedReducer:
     def __init__(self, channel: Channel, layout: Layout, ordered: bool) -> None:
         self._channel, self._specs = channel, layout.specs
         buckets = trained_first(b for b in layout.buckets if b.role.updated)
         self._arenas = [Arena(channel, buckets, lambda b: b.master_dtype) for _ in range(2)]
-        with channel.together():
+        with channel.sync_errors():
             self._arenas[0].commit_through(b for b in buckets if b.role is Role.TRAINED)
 
         held = [index for index, spec in enumerate(self._specs) if index in self._arenas[0]]
@@ -40,19 +40,19 @@ class SharedSums:
         self._keys = [(index, late) for late in (False, True) for index in held]
         self._targets = {key: target for target, key in enumerate(self._keys)}
         targets = [self._describe_target(index, late) for index, late in self._keys]
-        turns = channel.share(_native.GradientSum.segment_size(targets, CHUNK, channel.size))
-        assert isinstance(channel.team, HostTeam)
-        self._native = _native.GradientSum(channel.team.native, turns, targets, CHUNK, ordered)
+        turns = channel.new_segment(_native.GradientSum.segment_size(targets, CHUNK, channel.size))
+        assert isinstance(channel.control, ShmControlGroup)
+        self._native = _native.GradientSum(channel.control.native, turns, targets, CHUNK, ordered)
 
         # In the model's order, so that the norm does not depend on the layout.
         edges = [0, *itertools.accumulate(self._specs[index].blocks for index in held)]
         self._first_block = dict(zip(held, edges, strict=False))
-        segment: Any = channel.share(8 * (edges[-1] + 1))
+        segment: Any = channel.new_segment(8 * (edges[-1] + 1))
         self._squares = torch.frombuffer(segment, dtype=torch.float64)
 
         self._gradient_bytes = sum(self.sums[index].nbytes for index in held)
         self._stalls = 0  # In this step.
-        self._parked: dict[int, tuple[int, Gradient, int]] = {}
+        self._deferred: dict[int, tuple[int, Gradient, int]] = {}
         channel.barrier()
 
     def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
@@ -69,21 +69,21 @@ class SharedSums:
                 weight,
                 threads,
             )
-            self._parked[ticket] = (index, gradient, _version(gradient))
+            self._deferred[ticket] = (index, gradient, _version(gradient))
             self._wait_for_room(threads)
         except _native.Broken:
-            raise self._channel.team.failure("backward()") from None
+            raise self._channel.control.failure("backward()") from None
         self._release_added()
 
-    def advance(self, turn: int) -> None:
-        self._native.advance(turn)
-        if self._parked:
+    def advance(self, micro_step: int) -> None:
+        self._native.advance(micro_step)
+        if self._deferred:
             self._native.drain(torch.get_num_threads())
             self._release_added()
 
     def gather_reports(self, report: Any) -> list[Any]:
         self._native.finish()
-        return self._channel.gather(report, draining=self._native)
+        return self._channel.all_gather(report, draining=self._native)
 
     def complete(self) -> set[tuple[int, bool]]:
         """Waits until all is added. Returns the sums that got a gradient, as (index, late)."""
@@ -115,7 +115,7 @@ class SharedSums:
         """Ranks must have met since the last of them read or added to the sums' flags."""
         self._native.reset()
         self._native.take_added()
-        self._parked.clear()
+        self._deferred.clear()
         self._stalls = 0
         self._channel.barrier()
 
@@ -126,7 +126,7 @@ class SharedSums:
         times as long. The waits end well before the peer's could time out.
         """
         while (patience := PATIENCE * 4**self._stalls) <= self._channel.timeout / 4:
-            limit = PARKED_BYTES + self._stalls * self._gradient_bytes
+            limit = DEFERRED_BYTES + self._stalls * self._gradient_bytes
             if self._native.relieve(limit, patience, threads):
                 return
             self._stalls += 1
@@ -146,7 +146,7 @@ class SharedSums:
 
     def _release_added(self) -> None:
         for ticket in self._native.take_added():
-            index, gradient, version = self._parked.pop(ticket)
+            index, gradient, version = self._deferred.pop(ticket)
             if _version(gradient) != version:
                 raise ShoalError(
                     f"The gradient of {self._specs[index].name!r} was overwritten after autograd "

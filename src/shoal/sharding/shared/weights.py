@@ -66,8 +66,8 @@ class SharedWeights:
         try:
             self._show_masters()
             yield
-            with self._channel.call(call):
-                with self._channel.together():
+            with self._channel.collective(call):
+                with self._channel.sync_errors():
                     check_shapes(self._parameters, self._layout.specs)
                     for index in self._moved():
                         # The user may hold the tensor that `.data` was, as a backup.
@@ -88,13 +88,13 @@ class SharedWeights:
             _native.release_freed_memory()
         for unit in self._layout.units:
             mastered = [b for b in unit.buckets if b.has_masters and b.role is Role.TRAINED]
-            with self._channel.together():
+            with self._channel.sync_errors():
                 self._arena.commit_through(unit.buckets)
                 self._master_arena.commit_through(mastered)
             for slot in (slot for bucket in mastered for slot in bucket.slots):
                 self.wake(slot.index, None)
             for index in (slot.index for bucket in unit.buckets for slot in bucket.slots):
-                filler = 0 if source.is_rank_zeros(index) else index % self._channel.size
+                filler = 0 if source.is_from_rank_zero(index) else index % self._channel.size
                 if filler == self._channel.rank:
                     self.masters[index].copy_(source.read(index, range(len(self.masters[index]))))
                     self.weights[index].copy_(self.masters[index])

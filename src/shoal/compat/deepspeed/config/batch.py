@@ -31,11 +31,11 @@ class Batch(NamedTuple):
 
 
 def resolve_batch(settings: Settings, all_ranks: int) -> Batch:
-    ranks, rest = divmod(all_ranks, settings.partners)  # From here on, a replica counts as one.
+    ranks, rest = divmod(all_ranks, settings.replica_size)  # From here on, a replica counts as one.
     if rest:
         raise ConfigError(
-            f"{settings.origin} splits the model across {settings.partners} ranks, so it needs a "
-            f"multiple of that many, and not {all_ranks}."
+            f"{settings.origin} splits the model across {settings.replica_size} ranks, so it needs "
+            f"a multiple of that many, and not {all_ranks}."
         )
     if settings["elasticity.enabled"]:
         given = [key for key in TRIAD if settings.gives(key)]

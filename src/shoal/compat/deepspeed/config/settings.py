@@ -64,7 +64,7 @@ class Settings:
         return next((name for name in ("fp16", "bf16") if self[f"{name}.enabled"]), "auto")
 
     @property
-    def partners(self) -> int:
+    def replica_size(self) -> int:
         """The ranks that get the same samples."""
         return int((self[keys.TENSOR] or 1) * (self[keys.SEQUENCE] or 1))
 

@@ -34,7 +34,7 @@ def save_tag(
 def load_tag(driver: Driver, root: Folder, tag: str | None, request: Request) -> Loaded | None:
     folder = as_folder(root) / (tag or "")
     if not tag:  # A run that goes on from the latest will save there too.
-        driver.claim_to_resume(root, request, "load_checkpoint()")
+        driver.lease_to_resume(root, request, "load_checkpoint()")
     loaded = driver.load(folder, request)
     if tag and not loaded and as_folder(root).is_dir() and any(list_every_save(as_folder(root))):
         raise CheckpointError(f"{root} has checkpoints, and none with the tag {tag!r}.")

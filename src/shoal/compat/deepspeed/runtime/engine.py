@@ -62,9 +62,9 @@ class DeepSpeedEngine(nn.Module):
         self.collate_fn, self.training_dataloader = collate_fn, None
         self.global_rank, self.local_rank = driver.engine.rank, comm.get_local_rank()
         self.world_size = driver.engine.world_size
-        self.dp_world_size = self.world_size // settings.partners
-        self.mp_world_size, self.data_parallel_group = settings.partners, dist.group.WORLD
-        if settings.partners > 1:
+        self.dp_world_size = self.world_size // settings.replica_size
+        self.mp_world_size, self.data_parallel_group = settings.replica_size, dist.group.WORLD
+        if settings.replica_size > 1:
             self.data_parallel_group = driver.engine.mesh.get_group("data")
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         _engines[id(driver)] = self
