@@ -106,7 +106,7 @@ void bind_control_group(nb::module_& m) {
             }
             nb::list result;
             for (const Message& message : messages) {
-              result.append(nb::make_tuple(to_bytes(message.call), to_bytes(message.payload)));
+              result.append(nb::make_tuple(to_text(message.call), to_bytes(message.payload)));
             }
             return result;
           },
@@ -116,7 +116,7 @@ void bind_control_group(nb::module_& m) {
       .def("leave", &ControlGroup::leave)
       .def_prop_ro("broken", &ControlGroup::broken)
       .def("last_call",
-           [](const ControlGroup& group, int peer) { return to_bytes(group.last_call(peer)); })
+           [](const ControlGroup& group, int peer) { return to_text(group.last_call(peer)); })
       .def("status",
            [](const ControlGroup& group, int peer) { return status_fields(group, peer); });
 }

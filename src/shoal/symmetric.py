@@ -15,8 +15,10 @@ from torch import Tensor
 from shoal import _native
 from shoal._native import Kind
 from shoal._utils.formatting import describe_bytes, describe_ranks
+from shoal._utils.torch_internals import cuda_symmetric_memory
 from shoal.comm.backend.process_group import Group
 from shoal.comm.backend.tensors import dtype_name, element_of
+from shoal.comm.control import exchange
 from shoal.errors import ConfigError, ShoalError
 from shoal.system.limits import check_segment_size
 from shoal.system.memory import available_memory
@@ -192,9 +194,7 @@ class _HostMemory:
         dist.barrier(self._group)
 
     def _anyone(self, condition: bool) -> bool:
-        votes = torch.tensor(condition, device="cpu")
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
-        return bool(votes)
+        return any(exchange.all_gather(self._group, condition))
 
 
 class _CudaMemory:
@@ -205,10 +205,9 @@ class _CudaMemory:
     ) -> None:
         if not torch.cuda.is_available():
             raise ConfigError('There is no CUDA device here. Use device="cpu".')
-        from torch.distributed import _symmetric_memory
-
-        local = _symmetric_memory.empty(shape, dtype=dtype, device=device)
-        self._handle = _symmetric_memory.rendezvous(local, group)
+        library = cuda_symmetric_memory()
+        local = library.empty(shape, dtype=dtype, device=device)
+        self._handle = library.rendezvous(local, group)
         self.tensors = [
             local if rank == group.rank() else self._handle.get_buffer(rank, shape, dtype)
             for rank in range(group.size())

@@ -60,16 +60,16 @@ def test_a_rank_killed_before_any_meeting(tmp_path):
     note, segments = tmp_path / "death", set(os.listdir("/dev/shm"))
 
     def live(rank, victim, fatal_meeting):
-        all_gather_bytes, meetings = ControlGroup.all_gather_bytes, []
+        all_gather, meetings = ControlGroup.all_gather, []
 
         def counting(*arguments):
             meetings.append(None)
             if rank == victim and len(meetings) == fatal_meeting:
                 time.sleep(0.05 * (fatal_meeting == 1))  # Rank 0 first hands out the seats.
                 die(note)
-            return all_gather_bytes(*arguments)
+            return all_gather(*arguments)
 
-        ControlGroup.all_gather_bytes = counting
+        ControlGroup.all_gather = counting
         return survive(whole_life) if fatal_meeting else whole_life() or len(meetings)
 
     count = ranks.run(partial(live, victim=None, fatal_meeting=0), 3)[0]

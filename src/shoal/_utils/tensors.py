@@ -7,19 +7,9 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from shoal._utils.torch_internals import swap_keeping_hooks
+
 _FOLD, _FOLDED_FROM = 4096, 1 << 20  # Bytes.
-
-
-@contextmanager
-def outside_modes() -> Iterator[None]:
-    """The user's modes and transforms must neither see our buffers nor mark them."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-    ):
-        yield
 
 
 def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
@@ -30,10 +20,7 @@ def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
     replacement = nn.Parameter(data, parameter.requires_grad)
     replacement.__class__ = type(parameter)
     vars(replacement).update(vars(parameter))
-    hooks = parameter._backward_hooks
-    torch.utils.swap_tensors(parameter, replacement)
-    if hooks:
-        parameter._backward_hooks = hooks
+    swap_keeping_hooks(parameter, replacement)
 
 
 def place_of(tensor: Tensor) -> tuple[object, ...]:
@@ -42,12 +29,6 @@ def place_of(tensor: Tensor) -> tuple[object, ...]:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(tensor.dim_order()).is_contiguous()
-
-
-def is_held_elsewhere(tensor: Tensor) -> bool:
-    """Whether any other tensor uses its storage."""
-    # The two users that are always there are the tensor and the storage's Python object.
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def have_same_bits(first: Tensor, second: Tensor) -> bool:

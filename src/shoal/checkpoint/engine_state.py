@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shoal.comm.control.channel import Channel
+from shoal.comm.mesh import Mesh
 from shoal.config import Config
 from shoal.data.position import Position
 from shoal.hf.models import plain_name
@@ -54,7 +55,7 @@ class EngineState:
     position: Position
     loss_scale: LossScale
     conditions: dict[str, str]  # What equal bits depend on.
-    replica_size: int  # The ranks of a replica.
+    mesh: Mesh
 
     @cached_property
     def indices(self) -> dict[int, int]:

@@ -33,7 +33,9 @@ class Status:
         return RankFault(self.name, cause, self.pid, self.reason)
 
 
-def read_statuses(native: _native.Communicator, names: list[int]) -> list[Status]:
+def read_statuses(
+    native: _native.Communicator | _native.ControlGroup, names: list[int]
+) -> list[Status]:
     return [Status(name, **native.status(peer)) for peer, name in enumerate(names)]
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.group import ControlGroup
 from shoal.errors import RankFailure
+from shoal.system import devices
 
 _WATCH_SECONDS = 0.5
 
@@ -39,7 +40,7 @@ class FlatCollectives:
         """Makes NCCL carry the tensors of a GPU. All ranks call it."""
         if device.type != "cuda":
             return
-        identity = str(torch.cuda.get_device_properties(device).uuid)
+        identity = devices.gpu_identity(device)
         gpus, known = zip(*channel.all_gather([identity, device in self._nccl]), strict=True)
         if len(set(gpus)) < self.size:
             self._nccl.pop(device, None)

@@ -1,17 +1,18 @@
-"""Where each rank stands when a model is split.
+"""The mesh: which ranks work together in each kind of parallelism. No other code computes that.
 
-Ranks form a grid of data × sequence × tensor, with the last running fastest.
+Ranks form a grid of data × sequence × tensor, with the last running fastest. Three more axes are
+views of the same grid:
 
 - A *replica* is the ranks that get the same samples: one place along data.
-- An *expert group* is ranks in a row along data and sequence. Each has other experts.
-- A *team* is the ranks that have the same slice of the model. ZeRO shards within it.
+- An *expert group* is consecutive ranks along data and sequence. Each has other experts.
+- A *shard group* is the ranks that have the same slice of the model. ZeRO shards within it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,34 +20,42 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shoal._utils.phases import phase
 from shoal.comm.backend import process_group
-from shoal.comm.control import bootstrap
+from shoal.comm.control import bootstrap, exchange
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.group import ControlGroup
 from shoal.config import Config
 from shoal.errors import ConfigError, RankFailure
+from shoal.system.devices import gpu_identity
+
+T = TypeVar("T")
 
 BACKEND = process_group.NAME
 
 
-@dataclass(frozen=True)
+@dataclass
 class Axis:
     """A group of ranks, and this one's place in it."""
 
-    size: int
+    ranks: list[int]
     rank: int
-    group: Any
-    job: ControlGroup
+    size: int
+    group: Any = None  # Its process group and the job's control group, once the mesh is connected.
+    control: Any = None
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Wraps collectives. A partner may have left only because it heard of another's failure."""
+        """Wraps collectives. A peer may have left only because it heard of another's failure."""
         try:
             with phase("communication"):
                 yield
         except RankFailure as failure:
-            self.job.check()
-            self.job.abort(failure)
+            self.control.check()
+            self.control.abort(failure)
             raise
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Of small values."""
+        with self.guard():
+            return exchange.all_gather(self.group, value)
 
     def divide(self, count: int) -> list[range]:
         """Each rank's run of `count` things. The low ranks take the extras."""
@@ -56,48 +65,46 @@ class Axis:
 
 
 class Mesh:
-    def __init__(self, config: Config, device: torch.device, channel: Channel) -> None:
-        """All ranks call it, once `check_degrees` has passed."""
-        self._channel, self._device = channel, device
+    def __init__(self, config: Config, rank: int, ranks: int) -> None:
+        check_degrees(config, ranks)
         tensor, sequence, expert = config.degrees
-        grid = torch.arange(channel.size, device="cpu").view(-1, sequence, tensor)
-        rows = grid.view(-1, expert, tensor)
-        identity = (
-            str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-        )
-        self._shares_gpus = len(set(channel.all_gather(identity))) < channel.size
-        self.data, self.sequence, self.tensor = (self._make_axis(grid, d) for d in range(3))
-        self.expert = self._make_axis(rows, 1)
-        self.replica = self._make_axis(grid.flatten(1), 1)  # The replica.
-        self.torch = DeviceMesh.from_group(
+        self.is_split = max(config.degrees) > 1
+        self._grid = grid = torch.arange(ranks, device="cpu").view(-1, sequence, tensor)
+        self.data, self.sequence, self.tensor = (_axis(grid, d, rank) for d in range(3))
+        self.shard, self.expert = (_axis(grid.view(-1, expert, tensor), d, rank) for d in range(2))
+        self.replica = _axis(grid.flatten(1), 1, rank)
+
+    def per_replica(self, by_rank: Sequence[T]) -> list[T]:
+        """The entries of each replica's first rank."""
+        return list(by_rank[:: self.replica.size])
+
+    def connect(self, device: torch.device, channel: Channel) -> DeviceMesh:
+        """Makes the process groups of the axes. All ranks call it."""
+        shares_gpus = len(set(channel.all_gather(gpu_identity(device)))) < channel.size
+        groups, limit = channel.control.axis_groups, timedelta(seconds=channel.timeout)
+        for axis in (self.data, self.sequence, self.tensor, self.expert, self.replica):
+            if (key := (tuple(axis.ranks), BACKEND, device, limit)) not in groups:
+                group = dist.new_group(axis.ranks, limit, BACKEND, use_local_synchronization=True)
+                if isinstance(group, process_group.Group) and shares_gpus:
+                    group.endpoint.nccl = False
+                groups[key] = group
+            axis.group, axis.control = groups[key], channel.control
+        if self.shard.size < channel.size:
+            channel.narrow_to(
+                bootstrap.form_subgroup(channel.control, self.shard.ranks, channel.timeout)
+            )
+        return DeviceMesh.from_group(
             [self.data.group, self.sequence.group, self.tensor.group],
             device.type,
-            mesh=grid,
+            mesh=self._grid,
             mesh_dim_names=("data", "sequence", "tensor"),
         )
-        self.shard_channel = channel
-        if tensor * expert > 1:
-            members = self._line_through(rows, 0)
-            self.shard_channel = Channel(
-                bootstrap.form_subgroup(channel.control, members, channel.timeout), channel.timeout
-            )
 
-    def _line_through(self, grid: torch.Tensor, dimension: int) -> list[int]:
-        lines: list[list[int]] = (
-            grid.movedim(dimension, -1).reshape(-1, grid.shape[dimension]).tolist()
-        )
-        return next(line for line in lines if self._channel.rank in line)
 
-    def _make_axis(self, grid: torch.Tensor, dimension: int) -> Axis:
-        members, control = self._line_through(grid, dimension), self._channel.control
-        key = tuple(members), BACKEND, self._device, self._channel.timeout
-        if key not in control.axes:
-            limit = timedelta(seconds=self._channel.timeout)
-            group = dist.new_group(members, limit, BACKEND, use_local_synchronization=True)
-            if isinstance(group, process_group.Group) and self._shares_gpus:
-                group.endpoint.nccl = False
-            control.axes[key] = group
-        return Axis(len(members), members.index(self._channel.rank), control.axes[key], control)
+def _axis(grid: torch.Tensor, dimension: int, rank: int) -> Axis:
+    lines = grid.movedim(dimension, -1).reshape(-1, grid.shape[dimension]).tolist()
+    ranks = next(line for line in lines if rank in line)
+    return Axis(ranks, ranks.index(rank), len(ranks))
 
 
 def check_degrees(config: Config, ranks: int) -> None:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map
 
+from shoal._utils.torch_internals import tree_map
 from shoal.data.position import Position
 from shoal.data.reader import Reader, Share
 from shoal.data.script import Location

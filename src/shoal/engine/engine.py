@@ -22,7 +22,6 @@ from shoal.checkpoint.readers import has_saves
 from shoal.checkpoint.save.saver import Saver
 from shoal.comm.control import bootstrap, values
 from shoal.comm.control.channel import Channel
-from shoal.comm.mesh import Mesh, check_degrees
 from shoal.config import Config, require_choice, require_integer
 from shoal.data.batches import Batches, Repeatable, move, read_epoch
 from shoal.data.position import Position
@@ -84,11 +83,10 @@ class Engine:
         self._channel = channel = Channel(bootstrap.join(config.timeout), config.timeout)
         with channel.collective("Engine()"):
             with channel.sync_errors():
-                check_degrees(config, channel.size)
                 self._optimizers = Optimizers(optimizer, scheduler)
                 rules = self._optimizers.rules
                 context = make_context(config, channel.control.host, rules)
-            self._device = context.device
+            self._device, self._mesh = context.device, context.mesh
             settings = describe_settings(config, context) | self._optimizers.describe()
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")
@@ -110,10 +108,10 @@ class Engine:
             self._position,
             self._loss_scale,
             conditions,
-            self._replica_size,
+            self._mesh,
         )
         self._state, self._stepper = state, Stepper(state, config, self._split, context.ordered)
-        self._rollout_seeds = rollout.Seeds(config.seed, self.rank // self._replica_size)
+        self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
         self._saver, self._loader = Saver(state), Loader(state)
         self._release = weakref.finalize(self, _release, state, self._loader)
         self._release.atexit = False
@@ -137,9 +135,9 @@ class Engine:
     def mesh(self) -> DeviceMesh:
         """The ranks by "data", "sequence" and "tensor". If none is split, all must ask at once."""
         if self._split:
-            return self._split.mesh.torch
+            return self._split.device_mesh
         with self._collective("mesh"):
-            return Mesh(self._config, self._device, self._channel).torch
+            return self._mesh.connect(self._device, self._channel)
 
     @property
     def step_count(self) -> int:
@@ -235,7 +233,7 @@ class Engine:
         if not isinstance(value, Tensor):
             values.as_number("all_reduce() takes a number or a tensor", value)
         with self._collective(f"all_reduce(op={op!r})"):
-            return values.all_reduce(self._channel, value, op, self._replica_size)
+            return values.all_reduce(self._channel, value, op, self._mesh.replica.size)
 
     def state_dict(self) -> dict[str, Any]:
         """A CPU copy of the full weights (masters, where they exist) and of the buffers."""
@@ -286,7 +284,7 @@ class Engine:
                 with self._collective("generate()"), self._channel.sync_errors():
                     self._model.check_intact()
                     rollout.check_request(
-                        self._model.module, input_ids, samples, options, self._replica_size
+                        self._model.module, input_ids, samples, options, self._mesh.replica.size
                     )
                 stack.enter_context(self._model.placement.gathered(False, "generate()"))
             with seeded(self._rollout_seeds.next(self.step_count)):
@@ -414,11 +412,6 @@ class Engine:
                 self._split.dummy_loss, partial(self.backward, weight=0)
             )
 
-    @property
-    def _replica_size(self) -> int:
-        """The ranks of a replica."""
-        return self._config.tensor_parallel * self._config.sequence_parallel
-
     def _make_reader(
         self,
         dataset: Any,
@@ -433,15 +426,15 @@ class Engine:
         require_integer("num_workers", workers, least=0)
         return Reader(
             dataset=dataset,
-            batch_size=int(batch_size or micro_batch_size * self.world_size // self._replica_size),
+            batch_size=int(batch_size or micro_batch_size * self._mesh.data.size),
             micro_batch_size=int(micro_batch_size),
             shuffle=shuffle,
             drop_last=drop_last,
             collate=collate or default_collate,
             workers=int(workers),
-            rank=self.rank // self._replica_size,
-            ranks=self.world_size // self._replica_size,
-            replica_size=self._replica_size,
+            rank=self._mesh.data.rank,
+            ranks=self._mesh.data.size,
+            replica_size=self._mesh.replica.size,
             in_lockstep=batch_size is not None,
             all_gather=partial(self._all_gather, "batches()" if batch_size else "eval_batches()"),
         )

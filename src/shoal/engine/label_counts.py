@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal._utils.autograd_graph import inputs_of, operation_of
+from shoal._utils.torch_internals import gradient_metadata, saved_packed
 from shoal.sharding.params import saved_tensors
 
 _LARGEST_COUNT = 1 << 31  # A larger number is a seed.
@@ -21,7 +22,7 @@ def count_labels(batch: Any) -> list[int]:
 def count_saved(node: Any, batch: Any) -> list[float]:
     """What a compiled or custom function's backward may divide by, judging by what it has saved."""
     tensors = [
-        each for each in map(saved_tensors.peek, node._raw_saved_tensors) if each is not None
+        each for each in map(saved_tensors.peek, saved_packed(node, "tensors")) if each is not None
     ]
     labels = [tensor for _, tensor in _find_labels(batch) if tensor.dtype == torch.int64]
     scalars = [each.item() for each in tensors if not each.ndim and each.dtype != torch.bool]
@@ -29,7 +30,7 @@ def count_saved(node: Any, batch: Any) -> list[float]:
     counts += [int(each.sum()) for each in tensors if _is_padding_mask(each, labels)]
     # Torch does not compile a selection by a mask, so the function gets the selected values.
     selections = (each for each in inputs_of(node) if operation_of(each) == "Index")
-    return counts + [math.prod(each._input_metadata[0].shape) for each in selections]
+    return counts + [math.prod(gradient_metadata(each)[0].shape) for each in selections]
 
 
 def _find_labels(batch: Any) -> list[tuple[str, Tensor]]:

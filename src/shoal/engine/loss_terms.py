@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from shoal._utils.autograd_graph import inputs_of, operation_of, walk
+from shoal._utils.torch_internals import custom_function, gradient_metadata, saved, saved_packed
 from shoal.sharding.params import saved_tensors
 
 _MEAN, _SUM = 1, 2  # Torch's numbers for a loss's `reduction`.
@@ -89,7 +90,7 @@ def _terms_under(root: Any, samples: int | None) -> list[Term]:
         elif name == "Mul" and constant is not None and constant.numel() == 1:
             factor *= constant.item()
         elif name == "Mean" and _joins_losses(node):
-            divisors += (math.prod(node._saved_self_sym_sizes),)
+            divisors += (math.prod(saved(node, "self_sym_sizes")),)
         elif name not in _LINEAR and not (name in _SUMS and _joins_losses(node)):
             term = _scale(_read(node, samples), divisors, factor)
             terms.append(replace(term, divisors=divisors, is_in_series=is_in_series))
@@ -119,29 +120,31 @@ def _scale(term: Term, divisors: tuple[float, ...], factor: float) -> Term:
 
 def _count_summed(node: Any) -> list[float]:
     """The counts that a sum may be taken over: of its labels, rows, elements or mask."""
-    shape = getattr(node, "_saved_self_sym_sizes", None)
+    shape = saved(node, "self_sym_sizes", None)
     counts: list[float] = []
     for each in (node, *_scalings_under(node)):
         if operation_of(each).startswith("NllLoss"):
-            ignored = each._saved_ignore_index
+            ignored = saved(each, "ignore_index")
             ignored -= (ignored >> 63) << 64  # Torch shows it as an unsigned number.
-            counts.append(int((each._saved_target != ignored).sum()))
-            counts += [each._saved_total_weight.item()] * (each is node)
-            shape = shape or each._saved_target.shape
-    counts += itertools.accumulate(node._saved_self.shape if shape is None else shape, operator.mul)
+            counts.append(int((saved(each, "target") != ignored).sum()))
+            counts += [saved(each, "total_weight").item()] * (each is node)
+            shape = shape or saved(each, "target").shape
+    counts += itertools.accumulate(
+        saved(node, "self").shape if shape is None else shape, operator.mul
+    )
     return counts + [mask.sum().item() for mask in _constants_under(node) if mask.ndim]
 
 
 def _read(node: Any, samples: int | None) -> Term:
-    name, reduction = operation_of(node), getattr(node, "_saved_reduction", None)
+    name, reduction = operation_of(node), saved(node, "reduction", None)
     if _is_hidden(node):
         return Term(node, Reduction.HIDDEN)
     if name == "Mean":
         return _read_mean(node, samples)
     if reduction == _MEAN and name.startswith("NllLoss"):  # It leaves out ignored labels.
-        return Term(node, Reduction.MEAN, node._saved_total_weight.item())
+        return Term(node, Reduction.MEAN, saved(node, "total_weight").item())
     if reduction == _MEAN:
-        shape = node._saved_self.shape
+        shape = saved(node, "self").shape
         return Term(node, Reduction.MEAN, math.prod(shape[:-1] if name in _BY_ROW else shape))
     if reduction == _SUM or (name in _SUMS and not any(map(_averages_rows, _scalings_under(node)))):
         return Term(node, Reduction.SUM)
@@ -150,9 +153,9 @@ def _read(node: Any, samples: int | None) -> Term:
 
 def _read_mean(node: Any, samples: int | None) -> Term:
     """It may be a mean over positions, each of which is a mean or a sum over the samples."""
-    size, below = math.prod(node._saved_self_sym_sizes), list(_scalings_under(node))
+    size, below = math.prod(saved(node, "self_sym_sizes")), list(_scalings_under(node))
     for inner in filter(_reduces_rows, below):
-        rows, *others = inner._saved_self_sym_sizes
+        rows, *others = saved(inner, "self_sym_sizes")
         is_of_heads = operation_of(inputs_of(inner)[0]) == "Stack"
         if operation_of(inner) == "Mean":
             size *= rows
@@ -164,11 +167,11 @@ def _read_mean(node: Any, samples: int | None) -> Term:
 
 
 def _reduces_rows(node: Any) -> bool:
-    return operation_of(node) in ("Mean", "Sum") and 0 in (getattr(node, "_saved_dim", None) or ())
+    return operation_of(node) in ("Mean", "Sum") and 0 in (saved(node, "dim", None) or ())
 
 
 def _has_row_as_target(node: Any, rows: int) -> bool:
-    packed = getattr(node, "_raw_saved_target", None)
+    packed = saved_packed(node, "target")
     if packed is None or (target := saved_tensors.peek(packed)) is None:
         return False
     return target.is_contiguous() and target.untyped_storage().nbytes() == rows * target.nbytes
@@ -177,7 +180,7 @@ def _has_row_as_target(node: Any, rows: int) -> bool:
 def _is_in_loop_over_rows(node: Any, rows: int) -> bool:
     above_model = walk(node, lambda each: each is node or not _takes_samples(each))
     loops = (each for each in above_model if operation_of(each) == "Unbind")
-    return any(each._saved_dim == 0 and len(each._input_metadata) == rows for each in loops)
+    return any(saved(each, "dim") == 0 and len(gradient_metadata(each)) == rows for each in loops)
 
 
 def _constant_of(node: Any) -> Tensor | None:
@@ -185,17 +188,17 @@ def _constant_of(node: Any) -> Tensor | None:
     if operation_of(node) not in ("Mul", "Div") or len(inputs_of(node)) != 1:
         return None
     if node.next_functions[0][0] is None:
-        value = node._saved_self if operation_of(node) == "Mul" else None
+        value = saved(node, "self") if operation_of(node) == "Mul" else None
     else:
-        value = node._saved_other
+        value = saved(node, "other")
     return value if isinstance(value, Tensor | None) else Tensor([value])
 
 
 def _joins_losses(node: Any) -> bool:
     """Whether a reduction is of values that are each a loss already."""
-    sizes = getattr(node, "_saved_self_sym_sizes", None)
+    sizes = saved(node, "self_sym_sizes", None)
     if sizes is None or len(sizes) != 1:
-        return sizes == ()
+        return bool(sizes == ())
     stack = inputs_of(node)[0]
     return operation_of(stack) == "Stack" and sizes[0] > 1
 
@@ -211,7 +214,7 @@ def _averages_rows(node: Any) -> bool:
     """Whether a sum over its values is no longer one over samples."""
     name = operation_of(node)
     is_by_column = name == "Div" and getattr(_constant_of(node), "ndim", 1) > 0
-    return is_by_column or (name == "Mean" and 0 in (getattr(node, "_saved_dim", None) or [0]))
+    return is_by_column or (name == "Mean" and 0 in (saved(node, "dim", None) or [0]))
 
 
 def _constants_under(node: Any) -> list[Tensor]:
@@ -233,7 +236,7 @@ def _adds_up_to_one(weights: Tensor) -> bool:
 
 
 def _is_hidden(node: Any) -> bool:
-    function = getattr(node, "_forward_cls", None)
+    function = custom_function(node)
     return function is not None and not function.__module__.startswith("shoal.")
 
 

@@ -28,10 +28,10 @@ def place(
     specs = examine(model, rules, config, context, channel)
     parameters = list(name_parameters(model, rules))
     shard = partial(ShardedModel, model, parameters, config, context, channel)
-    if max(config.degrees) == 1:
+    if not context.mesh.is_split:
         weights = partial(InitialWeights, model, specs, init, config.seed, channel)
         return None, shard(specs, lambda parts: weights(parts, parameters), LossSharing())
-    split = SplitModel(model, parameters, specs, rules, config, context.device, channel)
+    split = SplitModel(model, parameters, specs, rules, config, context, channel)
     slices = split.cut(init)
     return split, shard(split.specs, lambda _: slices, split.sharing)
 

@@ -149,10 +149,8 @@ class Stepper:
             except MismatchError:
                 sharded.placement.discard()
                 raise
-            terms, weighed = (
-                terms[:: self._state.replica_size],
-                weighed[:: self._state.replica_size],
-            )
+            per_replica = self._state.mesh.per_replica
+            terms, weighed = tuple(per_replica(terms)), per_replica(weighed)
 
         batches, samples = zip(*batches, strict=True)
         differing = [len(set(each) - {""}) > 1 for each in (digests, batches, samples)]

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal._utils.autograd_graph import walk
 from shoal._utils.tensors import digest
+from shoal._utils.torch_internals import version
 from shoal.errors import ShoalError
 from shoal.optim.optimizers import is_taken_over
 from shoal.sharding.sharded_model import is_taken
@@ -60,4 +61,4 @@ def _check(optimizer: Optimizer, *_: object) -> None:
 
 
 def _state_of(gradient: Tensor | None) -> tuple[int, int] | None:
-    return (id(gradient), gradient._version) if type(gradient) is Tensor else None
+    return (id(gradient), version(gradient)) if type(gradient) is Tensor else None

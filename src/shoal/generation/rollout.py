@@ -15,6 +15,7 @@ from shoal.data.seeds import derive_seed
 from shoal.errors import ShoalError
 from shoal.generation.shared_prefill import sharing_prefill
 from shoal.hf.models import pretrained_parts
+from shoal.system import devices
 
 
 class Timings:
@@ -31,8 +32,7 @@ class Timings:
         started = time.perf_counter()
         yield
         if self._record is not None:
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
+            devices.synchronize(self._device)
             self._record[phase] += (spent := 1000 * (time.perf_counter() - started))
             if within:
                 self._record[within] -= spent

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shoal._utils.torch_internals import tree_leaves, tree_map_only
 
 Inputs = dict[str, Any]
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shoal._utils.torch_internals import non_persistent_buffers
+
 # What torch.compile, activation checkpointing and PEFT add to a parameter's name.
 _TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _WRAPPERS = (*_TORCH_WRAPPERS, "base_layer", "original_module")
@@ -34,7 +36,7 @@ def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     for name, buffer in model.named_buffers(remove_duplicate=False):
         path, _, attribute = name.rpartition(".")
-        if attribute not in model.get_submodule(path)._non_persistent_buffers_set:
+        if attribute not in non_persistent_buffers(model.get_submodule(path)):
             tensors[name] = buffer
     return tensors
 

@@ -15,6 +15,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from shoal import _native
+from shoal._utils.torch_internals import foreach_copy_, foreach_mul_
 from shoal.optim import kernels
 from shoal.optim.rule import (
     NATIVE_DTYPES,
@@ -139,10 +140,10 @@ class FusedRule(Rule):
         group, steps, first, _ = batch[0]
         rows = [(shard.master, shard.gradient, *arrays) for _, _, shard, arrays in batch]
         columns = [list(column) for column in zip(*rows, strict=True)]
-        torch._foreach_mul_(columns[1], -scale if group.get("maximize") else scale)
+        foreach_mul_(columns[1], -scale if group.get("maximize") else scale)
         self._run_in_torch(columns, group, steps)
         if first.weight is not first.master:
-            torch._foreach_copy_([shard.weight for _, _, shard, _ in batch], columns[0])
+            foreach_copy_([shard.weight for _, _, shard, _ in batch], columns[0])
 
     def _allocate_missing(self, wanted: list[tuple[_State, list[str], Tensor]]) -> None:
         missing = [

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn, optim
 
+from shoal._utils.torch_internals import STATE_DICT_HOOKS, STEP_HOOKS
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim import algorithms
 from shoal.optim.fused import AdamRule, FusedRule, SgdRule
@@ -165,7 +166,7 @@ class Optimizers:
 
 
 def is_taken_over(optimizer: optim.Optimizer) -> bool:
-    return _refuse_state in optimizer._optimizer_state_dict_pre_hooks.values()
+    return _refuse_state in getattr(optimizer, STATE_DICT_HOOKS[0]).values()
 
 
 def digest(value: object) -> str:
@@ -209,7 +210,7 @@ def warn_of_unsharded(rules: Sequence[Rule]) -> None:
 
 
 def _refuse_step_hooks(optimizer: optim.Optimizer, ours: set[int]) -> None:
-    if {*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks} - ours:
+    if {key for name in STEP_HOOKS for key in getattr(optimizer, name)} - ours:
         raise ConfigError(
             f"The {type(optimizer).__name__} has step hooks, which would see only a part of the "
             "step. Remove them, and do their work before or after engine.step()."

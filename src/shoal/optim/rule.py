@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal import _native
+from shoal._utils.torch_internals import STATE_DICT_HOOKS
 from shoal.optim.stores import Store
 
 # The dtypes that can be trained.
@@ -118,10 +119,9 @@ class Rule(ABC):
     def _without_state(self) -> Iterator[None]:
         """The state and groups are the engine's, and so are the hooks that guard them."""
         attributes = vars(self.optimizer)
-        hooks = ("_optimizer_state_dict_pre_hooks", "_optimizer_load_state_dict_pre_hooks")
         ours = {
             name: attributes[name]
-            for name in ("state", "param_groups", *hooks)
+            for name in ("state", "param_groups", *STATE_DICT_HOOKS)
             if name in attributes
         }
         attributes.update({name: defaultdict(dict) for name in ours if name != "param_groups"})

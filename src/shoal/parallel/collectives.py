@@ -75,13 +75,6 @@ def exchange_parts(
     return [each.view(shape) for each, shape in zip(taken, shapes, strict=True)]
 
 
-def gather_numbers(numbers: Sequence[int], axis: Axis) -> list[list[int]]:
-    table = torch.empty(axis.size, len(numbers), dtype=torch.int64, device="cpu")
-    with axis.guard():
-        dist.all_gather(list(table), table.new_tensor(numbers), axis.group)
-    return table.tolist()
-
-
 def _is_tracked(values: Tensor) -> bool:
     return values.requires_grad and torch.is_grad_enabled()
 

@@ -73,7 +73,7 @@ class ExpertServer:
         modes = (
             [torch.is_grad_enabled(), self._base.training] if intent is _Intent.FORWARD else [0, 0]
         )
-        everyones = collectives.gather_numbers([intent, *modes], self._axis)
+        everyones = self._axis.all_gather([intent, *modes])
         busy = [theirs for theirs in everyones if theirs[0]]
         if any(theirs != busy[0] for theirs in busy):
             rows = (
@@ -145,9 +145,7 @@ def _route(
     """`chosen` and `weights` are tokens × choices. No token is dropped."""
     order, ours = chosen.flatten().argsort(stable=True), runs[axis.rank]
     own_counts = chosen.flatten().bincount(minlength=runs[-1].stop).tolist()
-    counts = [
-        theirs[ours.start : ours.stop] for theirs in collectives.gather_numbers(own_counts, axis)
-    ]
+    counts = [theirs[ours.start : ours.stop] for theirs in axis.all_gather(own_counts)]
     sends, receives = [sum(own_counts[r.start : r.stop]) for r in runs], list(map(sum, counts))
     arrived = collectives.exchange(hidden[order // chosen.shape[1]], sends, receives, axis)
     # With a row of zeros for each expert, a rank that gets no token still has a backward pass.

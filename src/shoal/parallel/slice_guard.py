@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from shoal._utils.autograd_graph import operation_of, walk
+from shoal._utils.torch_internals import custom_function
 from shoal.errors import ShoalError
 from shoal.parallel.model_patch import ModelPatch
 
@@ -34,7 +35,7 @@ class Slices:
 
 def _is_local(node: Any) -> bool:
     """Any custom function but stage 3's may be a collective."""
-    return not hasattr(node, "_forward_cls") or operation_of(node) == "_Link"
+    return not custom_function(node) or operation_of(node) == "_Link"
 
 
 class _Unpicklable:

@@ -19,18 +19,17 @@ from shoal import _native
 from shoal._utils.tensors import have_same_bits, replace_data
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.values import exact_sum
-from shoal.comm.mesh import Mesh
 from shoal.config import Config
 from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
 from shoal.optim import kernels
 from shoal.optim.rule import Rule, Shard
-from shoal.parallel import collectives
 from shoal.parallel.experts import split_experts
 from shoal.parallel.model_patch import Division, ModelPatch
 from shoal.parallel.sequence import split_sequences
 from shoal.parallel.slice_guard import Slices
 from shoal.parallel.tensor import split_layers
+from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
 from shoal.sharding.layout.buckets import Spec
 from shoal.sharding.layout.slices import Slicing
@@ -56,14 +55,14 @@ class SplitModel:
         specs: Sequence[Spec],
         rules: Sequence[Rule],
         config: Config,
-        device: torch.device,
+        context: EngineContext,
         channel: Channel,
     ) -> None:
         """All ranks call it. It changes nothing yet."""
-        self.mesh = mesh = Mesh(config, device, channel)
-        self._model, self._channel, self._device = model, channel, device
+        self.mesh = mesh = context.mesh
+        self.device_mesh = mesh.connect(context.device, channel)
+        self._model, self._channel, self._device = model, channel, context.device
         self._whole_specs, self._rules, self._seed = specs, rules, config.seed
-        channel.adopt(mesh.shard_channel)
         self._parameters, self._patch = parameters, ModelPatch(model)
         self._ranks = {"tensor": mesh.tensor.rank, "expert": mesh.expert.rank}
         with channel.sync_errors():
@@ -94,10 +93,10 @@ class SplitModel:
             self._model, self._whole_specs, init, self._seed, self._channel, None, self._parameters
         )
         share_buffers(self._model, self._device, self._channel)
-        leads = self.mesh.shard_channel.rank == 0
+        leads = self.mesh.shard.rank == 0
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
-            if whole.is_from_rank_zero(index) and self.mesh.shard_channel is not self._channel:
+            if whole.is_from_rank_zero(index) and self._channel.shard_channel:
                 values = torch.empty_like(
                     parameter, device="cpu", memory_format=torch.contiguous_format
                 )
@@ -184,7 +183,7 @@ class SplitModel:
         for name in _AXES:
             axis = getattr(self.mesh, name)
             ours = [index for index in common if name in self._copied_along(index)]
-            marks = collectives.gather_numbers([hash(tuple(ours))], axis)
+            marks = axis.all_gather(hash(tuple(ours)))
             with self._channel.sync_errors():
                 if any(mark != marks[0] for mark in marks):
                     raise MismatchError(
@@ -250,9 +249,7 @@ class SplitModel:
 
     def _send_to_leads(self, values: Tensor) -> None:
         """From rank 0 to the first rank of each team."""
-        for axis in (
-            (self.mesh.tensor, self.mesh.expert) if self.mesh.shard_channel.rank == 0 else ()
-        ):
+        for axis in (self.mesh.tensor, self.mesh.expert) if self.mesh.shard.rank == 0 else ():
             dist.broadcast(values, group=axis.group, group_src=0)
 
     def _find_edited(self, slices: Mapping[int, Tensor]) -> Iterator[str]:
@@ -263,7 +260,7 @@ class SplitModel:
 
     def _keep_edits(self, slices: Mapping[int, Tensor]) -> None:
         """Each team keeps its first rank's edits, so those get rank 0's."""
-        for index, spec in enumerate(self.specs) if self.mesh.shard_channel.rank == 0 else ():
+        for index, spec in enumerate(self.specs) if self.mesh.shard.rank == 0 else ():
             parameter = self._parameters[index]
             values = torch.empty(spec.full_shape, dtype=spec.precise_dtype, device="cpu")
             values.copy_(parameter.data)
@@ -293,7 +290,7 @@ class SplitModel:
         )
 
     def _refuse_optimizers(self) -> None:
-        for rule in self._rules if self.mesh.shard_channel is not self._channel else ():
+        for rule in self._rules if self._channel.shard_channel else ():
             if rule.kind not in _ELEMENTWISE:
                 raise ConfigError(
                     f"{rule.kind} may look at whole matrices, and no rank of a split model has "
@@ -319,7 +316,7 @@ class SplitModel:
             if isinstance(value, Tensor) and value.ndim and not value.requires_grad:
                 sample = value.flatten()[:: value.numel() // _SAMPLE | 1]
                 digest.update(sample.cpu().double().contiguous().numpy().tobytes())
-        marks = collectives.gather_numbers([digest.intdigest() >> 1], self.mesh.replica)
+        marks = self.mesh.replica.all_gather(digest.intdigest())
         if any(mark != marks[0] for mark in marks):
             raise MismatchError(
                 "The ranks that hold parts of one model were given different inputs. Use "

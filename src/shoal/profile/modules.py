@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from shoal._utils.torch_internals import tree_leaves
 from shoal.hf.models import bare_name
 from shoal.profile.timeline import Timeline
 

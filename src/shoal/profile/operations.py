@@ -9,9 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from shoal._utils.torch_internals import (
+    CPU_ATTENTION,
+    CPU_ATTENTION_BACKWARD,
+    GROUPED_MM,
+    OpOverload,
+    TorchDispatchMode,
+    is_mutating,
+)
 from shoal.profile.timeline import Timeline
 
 
@@ -27,12 +34,11 @@ def _grouped_product(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
     return 2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1]
 
 
-_aten = torch.ops.aten
 # Torch leaves these out, so that its count would depend on the device.
 _FORMULAS: dict[Any, Callable[..., int]] = {
-    _aten._scaled_dot_product_flash_attention_for_cpu: partial(_attention, 0, (1, 1)),
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward: partial(_attention, 1, (3, 2)),
-    _aten._grouped_mm: _grouped_product,
+    CPU_ATTENTION: partial(_attention, 0, (1, 1)),
+    CPU_ATTENTION_BACKWARD: partial(_attention, 1, (3, 2)),
+    GROUPED_MM: _grouped_product,
 }
 
 
@@ -52,7 +58,7 @@ class Operations(TorchDispatchMode):
         self, operation: Any, types: Any, args: Any = (), named: Any = None
     ) -> Any:
         named, timeline = named or {}, self._timeline
-        if not isinstance(operation, torch._ops.OpOverload):
+        if not isinstance(operation, OpOverload):
             return operation(*args, **named)
         formula = self._formulas.get(operation.overloadpacket)
         if not formula and torch.is_inference_mode_enabled():  # Then `linear` comes here whole.
@@ -63,7 +69,7 @@ class Operations(TorchDispatchMode):
         if formula and timeline.phases[-1] != "update":
             place = timeline.phases[-1] == "backward", timeline.module
             self.flops[place] += formula(*args, **named, out_val=result)
-        if timeline.is_computing and not operation.is_view and not operation._schema.is_mutable:
+        if timeline.is_computing and not operation.is_view and not is_mutating(operation):
             for each in result if isinstance(result, tuple | list) else [result]:
                 if type(each) is Tensor and each.layout is torch.strided:
                     self._watch(each.untyped_storage())

@@ -10,7 +10,8 @@ import torch
 
 from shoal import _native
 from shoal._utils.phases import Phase
-from shoal.sharding.partitioned.coordinator import in_backward
+from shoal._utils.torch_internals import in_backward
+from shoal.system import devices
 
 Segment = tuple[int, Phase, str | None]  # Its end in nanoseconds, its phase and its module.
 
@@ -66,8 +67,7 @@ class Timeline:
 
     def cut(self) -> None:
         """Ends a segment. What it spent in the native core's waits is put at its end."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        devices.synchronize(self._device)
         now, waited = time.perf_counter_ns() - self._origin, _native.time_waited()
         busy_until = max(self._last, now - (waited - self._waited))
         self._add(busy_until, self.phases[-1], self.module if self.is_computing else None)

@@ -10,6 +10,7 @@ from torch import nn
 
 from shoal._utils.formatting import describe_ranks
 from shoal.comm.hosts import Host
+from shoal.comm.mesh import Mesh
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
 from shoal.optim.rule import Needs, Rule
@@ -23,10 +24,11 @@ class EngineContext:
     is_shared: bool
     ordered: bool
     offload: Offload
-    in_lockstep: bool  # Whether ranks also wait for one another inside the model.
+    mesh: Mesh
 
 
 def make_context(config: Config, host: Host, rules: Sequence[Rule]) -> EngineContext:
+    mesh = Mesh(config, host.rank, len(host.names))
     device, offload = _choose_device(config, host), config.offload or Offload()
     if config.placement == "shared" and len(host.hosts) > 1:
         parts = "; ".join(map(describe_ranks, host.hosts))
@@ -45,7 +47,7 @@ def make_context(config: Config, host: Host, rules: Sequence[Rule]) -> EngineCon
     could_share = device.type == "cpu" and len(host.hosts) == 1
     is_shared = could_share and config.placement != "partitioned"
     ordered = device.type == "cpu" if config.reproducible == "auto" else config.reproducible
-    return EngineContext(device, is_shared, ordered, offload, max(config.degrees) > 1)
+    return EngineContext(device, is_shared, ordered, offload, mesh)
 
 
 def describe_settings(config: Config, context: EngineContext) -> dict[str, str]:

@@ -9,6 +9,7 @@ from torch import nn
 from shoal._utils.formatting import describe_bytes, describe_needs
 from shoal.comm.control.channel import Channel
 from shoal.errors import ConfigError
+from shoal.system import devices
 from shoal.system.memory import require_memory
 
 _ADVICE = "Train fewer parameters (as LoRA does), use more {}, or offload the optimizer's state."
@@ -34,8 +35,7 @@ def check_memory(
     with channel.sync_errors():
         require_memory(needs, _ADVICE.format("hosts"), sum(freed for _, freed in neighbours))
         if device.type == "cuda":
-            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            available = torch.cuda.mem_get_info(device)[0] + cached + own[device]
+            available = devices.free_gpu_memory(device) + own[device]
             if sum(on_device.values()) > available:
                 raise ConfigError(
                     f"The model is too large for {device}. {describe_needs(on_device)}, and "

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from shoal._utils.tensors import outside_modes
+from shoal._utils.torch_internals import outside_modes, without_subclasses
 from shoal.comm.control.bootstrap import check_peers
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.values import copy_from_rank_zero
 from shoal.config import Config
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim.rule import Rule, master_dtype
@@ -65,8 +64,7 @@ class ShardedModel:
         ]
         self.placement, self.store = self._place(config, context, find_source)
         share_buffers(model, self._device, channel)
-        replica_size = config.tensor_parallel * config.sequence_parallel
-        self._norms = norms = BatchNorms(model, everyone, replica_size)
+        self._norms = norms = BatchNorms(model, everyone, context.mesh)
         self.buffers = Buffers(model, norms.modules, everyone, self._device)
         self.gradients = GradientCapture(
             parameters,
@@ -106,7 +104,7 @@ class ShardedModel:
 
     def check_shapes(self) -> None:
         """A parameter that was resized stays so, as its module and its config have changed too."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             pairs = zip(self.parameters, self.specs, strict=True)
             resized = [spec.name for parameter, spec in pairs if parameter.shape != spec.shape]
         if resized:
@@ -163,7 +161,7 @@ class ShardedModel:
         wholes = enumerate(self.placement.read_all())
         copies = {id(self.parameters[index]): join(index, values) for index, values in wholes}
         others = [k for k, v in state.items() if isinstance(v, Tensor) and id(v) not in copies]
-        values = copy_from_rank_zero(self._everyone, [state[name] for name in others])
+        values = self._everyone.broadcast_tensors([state[name] for name in others])
         state.update({name: copies[id(v)] for name, v in state.items() if id(v) in copies})
         state.update(zip(others, values, strict=True))
         return state
@@ -219,7 +217,7 @@ class ShardedModel:
             context.ordered,
             device,
             offload,
-            context.in_lockstep,
+            context.mesh.is_split,
         )
         self.optimizer_device = plan.optimizer_device
         check_memory(*plan.memory_needs(), device, self.parameters, channel)

@@ -1,13 +1,34 @@
-"""Host memory that a device can copy to and from at full speed.
+"""Streams, events, pinned memory and the other calls that differ between a GPU and the CPU.
 
-All of it comes from torch's pool of pinned memory, which reuses a buffer only once the copies that
-were queued on it have ended.
+Pinned memory comes from torch's pool, which reuses a buffer only once the copies that were queued
+on it have ended. This is the one module of its package that imports torch.
 """
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+
+def gpu_identity(device: torch.device) -> str:
+    """It is the same in all processes that use that GPU, and empty for the CPU."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for the work on the device's current stream."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def new_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.Stream(device) if device.type == "cuda" else None
+
+
+def free_gpu_memory(device: torch.device) -> int:
+    """With what torch's allocator has cached."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

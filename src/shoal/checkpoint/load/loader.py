@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from shoal._utils.formatting import describe_names
-from shoal._utils.tensors import have_same_bits, outside_modes
+from shoal._utils.tensors import have_same_bits
+from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import SEED, EngineState, shared_state, without_code
 from shoal.checkpoint.format.generators import unpack_generators
 from shoal.checkpoint.format.slices import local_part
@@ -63,7 +64,7 @@ class Loader:
             # One rank looks, so that all take the same save while another job adds to them.
             if channel.rank == 0 and (path := find_save(root, step)):
                 place = str(path.relative_to(root))
-        if (place := channel.all_gather(place)[0]) is None:
+        if (place := channel.broadcast(place)) is None:
             return None
         with ExitStack() as stack, outside_modes():
             with channel.sync_errors():
@@ -270,7 +271,7 @@ class _Plan:
         saved, rank = self._snapshot.generators, self._run.channel.rank
         if not saved:
             return {}
-        rank -= rank % self._run.replica_size  # The ranks of a replica must draw alike.
+        rank = self._run.mesh.replica.ranks[0]  # The ranks of a replica must draw alike.
         if rank < len(saved):
             chosen = unpack_generators(read_all(saved[rank]))
         else:

@@ -74,7 +74,7 @@ class Ownership:
         while is_waiting:
             with channel.sync_errors():
                 is_waiting = channel.rank == 0 and any(True for _ in steps)
-            is_waiting = channel.all_gather(is_waiting)[0]
+            is_waiting = channel.broadcast(is_waiting)
 
     def _claim_to_save(self, root: Path) -> Iterator[None]:
         with commit.explaining(root):

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from shoal._utils.tensors import outside_modes
+from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format import commit
 from shoal.checkpoint.format.commit import Draft, Failure, explaining

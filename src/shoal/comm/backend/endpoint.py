@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
 from shoal import _native
 from shoal._native import Kind
 from shoal._utils.phases import phase
+from shoal._utils.torch_internals import RecordFunction, is_profiling, loopback_gloo_options
 from shoal.comm import exit_hooks, transport
 from shoal.comm.backend import tensors
 from shoal.comm.backend.work import FINISHED, Futures, Work
@@ -87,8 +87,8 @@ class Endpoint:
                 call, afterwards = self.maker.make(kind, given, taken, *rest), copy_back
                 assert call is not None
             blocking = options is not None and not options.asyncOp
-            if profiler._is_profiler_enabled:
-                with _RecordFunctionFast(f"shoal:{kind.name.lower()}", inputs or outputs):
+            if is_profiling():
+                with RecordFunction(f"shoal:{kind.name.lower()}", inputs or outputs):
                     return self._begin(call, blocking, outputs, afterwards)
             return self._begin(call, blocking, outputs, afterwards)
         except _native.Broken:
@@ -180,7 +180,4 @@ def _connect_gloo(store: dist.Store, host: Host, timeout: float) -> dist.Process
     if len(host.hosts) > 1:
         return dist.ProcessGroupGloo(store, rank, size, limit)
     # All ranks have just proved to be on one host, so nothing need listen beyond it.
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout, options._threads = limit, 2
-    return dist.ProcessGroupGloo(store, rank, size, options)
+    return dist.ProcessGroupGloo(store, rank, size, loopback_gloo_options(limit))

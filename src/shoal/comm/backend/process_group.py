@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from shoal._native import Kind
+from shoal._utils.torch_internals import c10d, register_backend, set_backend_timeout
 from shoal.comm.backend.endpoint import Endpoint
 from shoal.comm.backend.work import Batch
 from shoal.errors import ConfigError, ShoalError
@@ -64,11 +64,10 @@ class Group(dist.ProcessGroup):
         # Tensors that are not ours go to a plain group over the same backends.
         self._plain = dist.ProcessGroup(facts.store, rank, size)
         self._add_backend("cpu", self.BackendType.GLOO, self.endpoint.gloo)
-        self._set_default_backend(self.BackendType.GLOO)
-        self._plain._set_default_backend(self.BackendType.GLOO)
         if has_nccl:
             options = nccl_options or dist.ProcessGroupNCCL.Options()
-            options._timeout, options.group_name = timeout, facts.group_id
+            set_backend_timeout(options, timeout)
+            options.group_name = facts.group_id
             options.global_ranks_in_group = facts.global_ranks_in_group
             store = dist.PrefixStore("nccl", self.endpoint.store)
             nccl = dist.ProcessGroupNCCL(store, rank, size, options)
@@ -78,7 +77,7 @@ class Group(dist.ProcessGroup):
 
     def _add_backend(self, device: str, kind: Any, backend: Any) -> None:
         for group in (self, self._plain):
-            group._register_backend(torch.device(device), kind, backend)
+            register_backend(group, device, kind, backend)
 
     def _torch(self, *names: str) -> Any:
         """The plain group's method, by the first of its names that this torch has."""

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 import typing_extensions
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from shoal import _native, errors
 from shoal._native import Element, Op
+from shoal._utils.torch_internals import wait_if_async, without_subclasses
 from shoal.errors import ShoalError
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -54,11 +54,10 @@ def unwrap(tensor: Tensor) -> Tensor:
     """The plain tensor behind a subclass, if there is one."""
     if not isinstance(tensor, Tensor):
         raise ShoalError(f"A collective takes tensors, and got a {type(tensor).__name__}.")
-    if isinstance(tensor, AsyncCollectiveTensor):
-        return unwrap(tensor.trigger_wait())
+    tensor = wait_if_async(tensor)
     if type(tensor) in _PLAIN_TYPES or has_own_dispatch(tensor):
         return tensor
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         return tensor.detach().as_subclass(Tensor)
 
 

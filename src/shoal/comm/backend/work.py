@@ -15,6 +15,7 @@ from torch.futures import Future
 
 from shoal import _native
 from shoal._utils.phases import phase
+from shoal._utils.torch_internals import is_profiling
 from shoal.comm.transport import MESSAGES, Transport
 from shoal.errors import ShoalError
 
@@ -60,7 +61,7 @@ class Work(Handle):
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = timeout.total_seconds() if timeout else math.inf
         try:
-            if profiler._is_profiler_enabled:
+            if is_profiling():
                 with profiler.record_function("shoal:wait"):
                     finished = self._finish(limit)
             else:

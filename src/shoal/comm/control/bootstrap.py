@@ -15,8 +15,8 @@ from shoal import _native
 from shoal._utils.formatting import describe_by_rank
 from shoal.comm import exit_hooks, stores
 from shoal.comm.backend import process_group
-from shoal.comm.control.group import ControlGroup, ShmControlGroup
-from shoal.comm.control.network_group import NetworkControlGroup
+from shoal.comm.control.group import ControlGroup
+from shoal.comm.control.transports import NetworkControlGroup, ShmControlGroup
 from shoal.comm.hosts import find_host, fresh_keys
 from shoal.errors import ConfigError, RankFailure
 from shoal.system.interfaces import interface_towards, keep_to_loopback
@@ -84,12 +84,12 @@ def _form_group(
         ShmControlGroup(host) if len(host.hosts) == 1 else NetworkControlGroup(host, store, timeout)
     )
     try:
-        versions = control.all_gather_bytes("Engine()", "", _describe_versions().encode(), timeout)
+        versions = control.all_gather("Engine()", "", _describe_versions(), timeout)
     except _native.Broken:
         raise control.failure("Engine()") from None
     if rank == 0 and len(set(versions)) > 1 and not is_part:
         warnings.warn(
-            f"The ranks run different versions:\n{describe_by_rank(map(bytes.decode, versions))}\n"
+            f"The ranks run different versions:\n{describe_by_rank(versions)}\n"
             "Results may differ between them, or the job may hang. Run `shoal doctor` under the "
             "same launcher to see all that differs.",
             stacklevel=4,

@@ -1,7 +1,6 @@
 """One engine's use of the team: calls that all ranks make, and errors that all ranks raise."""
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,8 +8,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
 
+import xxhash
+from torch import Tensor
+
 from shoal import _native, errors
 from shoal._utils.formatting import describe_by_rank, describe_ranks
+from shoal.comm.control import exchange
 from shoal.comm.control.group import ControlGroup
 from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error, unpack_error
 from shoal.system.limits import check_segment_size
@@ -41,7 +44,7 @@ class Channel:
     @contextmanager
     def collective(self, name: str) -> Iterator[None]:
         """Wraps a call that all ranks make. If this rank alone fails in it, the others are told."""
-        if not self.control.in_call.acquire(blocking=False):
+        if not self.control.in_collective.acquire(blocking=False):
             raise ShoalError(
                 f"{name} was called while this rank was in another call to an engine. Make the "
                 "calls that all ranks share from one thread, and not from hooks."
@@ -50,9 +53,9 @@ class Channel:
             self._call, self._site = name + self._owner, _find_user_code()
             for channel in filter(None, (self.shard_channel, self)):
                 channel._call, channel._site = self._call, self._site
-                if channel.control.on_arrival:
-                    channel.control.on_arrival(self.current_call, self.timeout)
-                if channel.control.on_arrival or self.shard_channel:
+                if channel.control.on_collective:
+                    channel.control.on_collective(self.current_call, self.timeout)
+                if channel.control.on_collective or self.shard_channel:
                     # Ranks in different calls must find out before any collective.
                     channel.barrier()
             yield
@@ -70,15 +73,12 @@ class Channel:
             raise
         finally:
             self._raised_by_all = None
-            self.control.in_call.release()
+            self.control.in_collective.release()
 
-    def adopt(self, shard_channel: "Channel") -> None:
-        if shard_channel is not self:
-            self.shard_channel, shard_channel._call, shard_channel._site = (
-                shard_channel,
-                self._call,
-                self._site,
-            )
+    def narrow_to(self, shard_group: ControlGroup) -> None:
+        """For a model whose layers or experts are split, so that ZeRO shards over fewer ranks."""
+        self.shard_channel = Channel(shard_group, self.timeout)
+        self.shard_channel._call, self.shard_channel._site = self._call, self._site
 
     def _find_failure(self) -> RankFailure:
         with contextlib.suppress(RankFailure):
@@ -89,20 +89,20 @@ class Channel:
         return self.control.failure(self.current_call)
 
     def barrier(self) -> None:
-        self.gather_bytes(b"")
-
-    def gather_bytes(
-        self, payload: bytes, draining: _native.GradientSum | None = None
-    ) -> list[bytes]:
-        return self.control.all_gather_bytes(
-            self._call, self._site, payload, self.timeout, draining
-        )
+        self.all_gather(None)
 
     def all_gather(self, value: Any, draining: _native.GradientSum | None = None) -> list[Any]:
-        """Every rank's value, carried as JSON."""
-        return [
-            json.loads(text) for text in self.gather_bytes(json.dumps(value).encode(), draining)
-        ]
+        """Every rank's value. `exchange.py` says what that may be."""
+        return self.control.all_gather(self._call, self._site, value, self.timeout, draining)
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        return self.all_gather(value if self.rank == source else None)[source]
+
+    def broadcast_tensors(self, tensors: Sequence[Tensor], source: int = 0) -> list[Tensor]:
+        """CPU copies of those of `source`. They go one at a time, as they may be large."""
+        count = self.broadcast(len(tensors), source)
+        ours = tensors if self.rank == source else [None] * count
+        return [self.broadcast(tensor, source) for tensor in ours]
 
     def new_segment(self, size: int) -> _native.Segment:
         """`size` bytes of zeros that every rank maps. They take no memory until committed."""
@@ -144,9 +144,9 @@ class Channel:
 
     def require_same(self, facts: dict[str, str], subject: str, advice: str) -> None:
         """Raises `MismatchError`, with the first fact that differs, unless all ranks agree."""
-        everyones = self.all_gather(facts)
-        if all(list(theirs.items()) == list(facts.items()) for theirs in everyones):
+        if len(set(self.all_gather(xxhash.xxh3_128_hexdigest(exchange.encode(facts))))) == 1:
             return
+        everyones = self.all_gather(facts)
         for key in (key for theirs in everyones for key in theirs):
             values = [theirs.get(key, "absent") for theirs in everyones]
             if len(set(values)) > 1:

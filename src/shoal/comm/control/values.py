@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
@@ -40,47 +40,24 @@ def exact_sum(values: Iterable[float]) -> float:
 def all_reduce(channel: Channel, value: float | Tensor, op: str, stride: int) -> float | Tensor:
     """Sums and means count only one rank in `stride`, as the others have the same samples."""
     counted = slice(None, None, stride if op in ("sum", "mean") else 1)
-    if isinstance(value, Tensor):
-        everyones = channel.all_gather(_describe(value))
-    else:
-        everyones = channel.all_gather(int(value) if isinstance(value, Integral) else float(value))
-    kinds = [kind for kind in everyones if isinstance(kind, list)]
-    if not kinds:
-        return _reduce_numbers(everyones[counted], op)
-    if any(kind != kinds[0] for kind in kinds):
-        rows = (f"{k[0]} of shape {tuple(k[1])}" if k in kinds else "a number" for k in everyones)
-        raise MismatchError(
-            f"all_reduce() needs one dtype and shape on all ranks:\n{describe_by_rank(rows)}"
-        )
+    if not isinstance(value, Tensor):
+        value = int(value) if isinstance(value, Integral) else float(value)
+    values = channel.all_gather(value)
+    tensors = [each for each in values if isinstance(each, Tensor)]
+    if not tensors:
+        return _reduce_numbers(values[counted], op)
+    if len(set(map(_describe, tensors))) > 1:
+        table = describe_by_rank(map(_describe, values))
+        raise MismatchError(f"all_reduce() needs one dtype and shape on all ranks:\n{table}")
     # A rank that had no batches still holds the plain 0 that its running total began as.
-    payloads = channel.gather_bytes(_to_bytes(value) if isinstance(value, Tensor) else b"")
-    tensors = [
-        _from_bytes(payload, kind) if isinstance(kind, list) else torch.tensor(kind)
-        for kind, payload in zip(everyones, payloads, strict=True)
-    ]
-    result = _reduce_tensors(tensors[counted], op, like=tensors[everyones.index(kinds[0])])
+    terms = [torch.as_tensor(each, device="cpu") for each in values[counted]]
+    result = _reduce_tensors(terms, op, like=tensors[0])
     return result.to(value.device) if isinstance(value, Tensor) else result
-
-
-def copy_from_rank_zero(channel: Channel, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies of rank 0's tensors. Those of the other ranks are not read."""
-    return copy_from_rank(channel, 0, tensors)
-
-
-def copy_from_rank(channel: Channel, source: int, tensors: Sequence[Tensor]) -> list[Tensor]:
-    ours = tensors if channel.rank == source else []
-    kinds = channel.all_gather([_describe(tensor) for tensor in ours])[source]
-    return [
-        _from_bytes(channel.gather_bytes(_to_bytes(ours[i]) if ours else b"")[source], kind)
-        for i, kind in enumerate(kinds)
-    ]
 
 
 def concatenate(channel: Channel, part: Tensor | None) -> Tensor | None:
     """The ranks' flat tensors, in their order. None if no rank has one."""
-    kinds = channel.all_gather(None if part is None else _describe(part))
-    payloads = channel.gather_bytes(b"" if part is None else _to_bytes(part))
-    parts = [_from_bytes(data, kind) for data, kind in zip(payloads, kinds, strict=True) if kind]
+    parts = [each for each in channel.all_gather(part) if each is not None]
     return torch.cat(parts) if parts else None
 
 
@@ -104,19 +81,7 @@ def _reduce_tensors(tensors: list[Tensor], op: str, like: Tensor) -> Tensor:
     return total.to(like.dtype) if inexact else total
 
 
-def _describe(tensor: Tensor) -> list[object]:
-    return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
-
-
-def _to_bytes(tensor: Tensor) -> bytes:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.view(tensor.shape).copy_(tensor.detach().to_dense())
-    return flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
-
-
-def _from_bytes(payload: bytes, kind: list[object]) -> Tensor:
-    dtype, shape = getattr(torch, str(kind[0])), kind[1]
-    assert isinstance(shape, list)
-    if not payload:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(bytearray(payload), dtype=dtype).view(shape).clone()
+def _describe(value: float | Tensor) -> str:
+    if not isinstance(value, Tensor):
+        return "a number"
+    return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"

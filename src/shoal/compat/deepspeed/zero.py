@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shoal._utils.tensors import replace_data
+from shoal._utils.torch_internals import own_parameters
 from shoal.compat.deepspeed import comm
 from shoal.compat.deepspeed._missing import explain_others
 from shoal.compat.deepspeed.config.settings import GUIDE
@@ -129,7 +130,7 @@ def _cast(dtype: torch.dtype, module: nn.Module, name: str, parameter: Any) -> N
 
 
 def _take_parameter(at_exit: ExitStack, module: nn.Module, name: str, parameter: Any) -> None:
-    previous = module._parameters.get(name)
+    previous = own_parameters(module).get(name)
     if previous is not None and not hasattr(previous, _MARK):
         # It is being loaded, as by from_pretrained, which goes on to look at it.
         at_exit.callback(_leave_to_rank_0, parameter)

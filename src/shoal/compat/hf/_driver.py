@@ -67,7 +67,7 @@ class OptimizerDriver(Driver):
         """Their lists of plain values, joined. All ranks call it."""
         with self.engine._collective("the weighing of the losses"):
             lists = self._state.channel.all_gather(own)
-        return [value for theirs in lists[:: self._state.replica_size] for value in theirs]
+        return [value for theirs in self._state.mesh.per_replica(lists) for value in theirs]
 
     def _divide(self) -> None:
         self.notice_clearing()

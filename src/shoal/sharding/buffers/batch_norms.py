@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal._utils.torch_internals import BatchNorm, foreach_copy_
 from shoal.comm.control import values
 from shoal.comm.control.channel import Channel
+from shoal.comm.mesh import Mesh
 from shoal.sharding.grads.order import current_micro_batch
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
@@ -22,9 +24,9 @@ _owners = weakref.WeakKeyDictionary()
 
 
 class BatchNorms:
-    def __init__(self, model: nn.Module, channel: Channel, replica_size: int) -> None:
+    def __init__(self, model: nn.Module, channel: Channel, mesh: Mesh) -> None:
         """The ranks of a replica have the same samples, so only its first one reports."""
-        self._channel, self._speaks = channel, channel.rank % replica_size == 0
+        self._channel, self._speaks = channel, mesh.replica.rank == 0
         self.modules: list[Any] = [module for module in model.modules() if _is_local(module)]
         self._hooks = [module.register_forward_pre_hook(_before_forward) for module in self.modules]
         _owners.update(dict.fromkeys(self.modules, weakref.ref(self)))
@@ -95,7 +97,7 @@ class BatchNorms:
 
     def _write(self, flat: Tensor) -> None:
         tensors = [buffer.data.view(-1) for buffer in self._buffers()]
-        torch._foreach_copy_(tensors, flat.to(tensors[0].device).split(list(map(len, tensors))))
+        foreach_copy_(tensors, flat.to(tensors[0].device).split(list(map(len, tensors))))
 
     def _as_update(self, start: Tensor, record: Tensor) -> Tensor:
         """The batches that it counted, and its `b` before any division by all batches so far."""
@@ -132,7 +134,7 @@ class BatchNorms:
 
 
 def _is_local(module: nn.Module) -> bool:
-    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    is_norm = isinstance(module, BatchNorm)
     counts = getattr(module, "num_batches_tracked", None) is not None
     return is_norm and counts and not isinstance(module, nn.SyncBatchNorm)
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from shoal._utils import tensors
+from shoal._utils.torch_internals import non_persistent_buffers, own_buffers
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.values import copy_from_rank
 from shoal.sharding.buffers.batch_norms import STATISTICS
 
 _SMALL = 1 << 20  # Bytes. A larger buffer is copied only once it has changed.
@@ -25,16 +25,15 @@ class _Slot:
 
     @property
     def tensor(self) -> Tensor:
-        tensor = self.module._buffers[self.attribute]
-        assert tensor is not None
+        tensor: Tensor = own_buffers(self.module)[self.attribute]
         return tensor
 
     @property
     def is_persistent(self) -> bool:
-        return self.attribute not in self.module._non_persistent_buffers_set
+        return self.attribute not in non_persistent_buffers(self.module)
 
     def write(self, value: Tensor, device: torch.device) -> None:
-        old = self.module._buffers.get(self.attribute)
+        old = own_buffers(self.module).get(self.attribute)
         if old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
             old.data.copy_(value.to_sparse(layout=old.layout) if old.is_sparse else value)
         else:
@@ -81,7 +80,7 @@ class Buffers:
                 if sources[name] == source and any(each.get(name) != digest for each in everyones)
             ]
             ours = [slot.tensor for slot in slots if source == self._channel.rank]
-            values = copy_from_rank(self._channel, source, ours) if slots else []
+            values = self._channel.broadcast_tensors(ours, source) if slots else []
             for slot, value in zip(slots, values, strict=True):
                 slot.write(value, self._device)
         self._updated |= sources.keys()
@@ -110,7 +109,7 @@ class Buffers:
 
     def _slots(self) -> Iterator[tuple[str, _Slot]]:
         for path, module in self._modules.items():
-            for attribute, tensor in module._buffers.items():
+            for attribute, tensor in own_buffers(module).items():
                 if tensor is not None and not (attribute in STATISTICS and module in self._norms):
                     yield f"{path}.{attribute}".removeprefix("."), _Slot(module, attribute)
 

@@ -14,6 +14,13 @@ from torch.utils.hooks import RemovableHandle
 
 from shoal import _native
 from shoal._utils.phases import phase
+from shoal._utils.torch_internals import (
+    disabled_torch_function,
+    gradient_hooks,
+    make_wrapper_subclass,
+    post_accumulate_hooks,
+    without_subclasses,
+)
 from shoal.errors import ShoalError
 from shoal.optim.rule import master_dtype
 from shoal.sharding.grads import embedding_rows
@@ -100,7 +107,7 @@ class GradientCapture:
         for index, (parameter, spec) in enumerate(zip(self._parameters, self._specs, strict=True)):
             if index not in self._shown and parameter.grad is not None:
                 raise _grad_was_set(spec)
-            if parameter._post_accumulate_grad_hooks:
+            if post_accumulate_hooks(parameter):
                 raise ShoalError(
                     f"Parameter {spec.name!r} has a post-accumulate hook, which cannot run as "
                     "gradients are not kept in `.grad`. Use register_hook() instead."
@@ -155,7 +162,7 @@ class GradientCapture:
         return {
             self._accumulators[index]: partial(self._on_lookup, index)
             for index in self._tables
-            if not self._parameters[index]._backward_hooks  # These must see the whole gradient.
+            if not gradient_hooks(self._parameters[index])  # These must see the whole gradient.
         }
 
     def _finish(self) -> None:
@@ -284,10 +291,10 @@ def capturing(
 class GradPlaceholder(Tensor):
     """Stands in `.grad`, so that code which reads or clips gradients there fails and says why."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     def __new__(cls, parameter: Tensor) -> "GradPlaceholder":
-        return Tensor._make_wrapper_subclass(
+        return make_wrapper_subclass(
             cls, parameter.shape, dtype=parameter.dtype, device=parameter.device
         )
 
@@ -310,7 +317,7 @@ def _find_accumulator(parameter: nn.Parameter) -> Node:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch._C.DisableTorchFunctionSubclass(),  # It may be released.
+            without_subclasses(),  # It may be released.
         ):
             return get_gradient_edge(parameter.requires_grad_()).node
     finally:

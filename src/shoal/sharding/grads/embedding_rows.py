@@ -15,6 +15,12 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from shoal._utils.autograd_graph import walk
+from shoal._utils.torch_internals import (
+    saved,
+    saved_packed,
+    uncoalesced_indices,
+    uncoalesced_values,
+)
 from shoal.optim.rule import master_dtype
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.placement import Gradient
@@ -37,7 +43,10 @@ def combine(gradient: Tensor | None, lookups: list[Lookup]) -> Gradient:
     """The sum of what autograd delivered, dense or sparse, and of what was caught."""
     if gradient is not None and gradient.layout != torch.strided:
         if gradient.is_sparse and gradient.sparse_dim() == 1:
-            lookups, gradient = [*lookups, Lookup(gradient._indices()[0], gradient._values())], None
+            lookups, gradient = (
+                [*lookups, Lookup(uncoalesced_indices(gradient)[0], uncoalesced_values(gradient))],
+                None,
+            )
         else:
             gradient = gradient.to_dense()
     dense = None if gradient is None else gradient.detach().resolve_neg().contiguous()
@@ -74,16 +83,17 @@ def _find_lookups(loss: Tensor) -> list[Any]:
 
 def _is_plain(node: Any) -> bool:
     # Activation checkpointing lets a saved tensor be unpacked only once.
-    repeatable = node._raw_saved_indices.unpack_hook in (None, saved_tensors.unpack)
-    return repeatable and not node._saved_scale_grad_by_freq
+    repeatable = saved_packed(node, "indices").unpack_hook in (None, saved_tensors.unpack)
+    return repeatable and not saved(node, "scale_grad_by_freq")
 
 
 def _divert(node: Any, catch: Catcher, gradients: tuple[Tensor | None, ...]) -> tuple[None] | None:
     if gradients[0] is None:
         return None
-    rows = node._saved_indices.flatten()
+    rows = saved(node, "indices").flatten()
     values = gradients[0].reshape(len(rows), gradients[0].shape[-1])
     # Torch shows the padding index -1, which means none, as an unsigned number.
-    kept = rows != (node._saved_padding_idx if node._saved_padding_idx < 1 << 63 else -1)
+    padding = saved(node, "padding_idx")
+    kept = rows != (padding if padding < 1 << 63 else -1)
     catch(Lookup(rows[kept], values[kept]))
     return (None,)

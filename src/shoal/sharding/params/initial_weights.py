@@ -10,18 +10,13 @@ from torch import Tensor, nn
 
 from shoal._utils.formatting import describe_names
 from shoal._utils.tensors import is_blank
+from shoal._utils.torch_internals import drop_weak_references
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.values import copy_from_rank_zero
 from shoal.errors import ConfigError
 from shoal.hf.stored_weights import StoredWeights
 from shoal.hf.weight_files import LazyTensor
 from shoal.sharding.layout.buckets import Spec
-from shoal.sharding.params.meta_tensors import (
-    drop_weak_references,
-    materialise,
-    rebuild,
-    set_buffer,
-)
+from shoal.sharding.params.meta_tensors import materialise, rebuild, set_buffer
 from shoal.sharding.params.sharded_init import FINISHED, ShardedInit
 
 Init = str | os.PathLike[str] | Callable[[nn.Module], object] | None
@@ -57,7 +52,7 @@ class InitialWeights:
         self._parts = parts if callable(init) else None
         on_meta = [index for index, parameter in enumerate(own) if parameter.is_meta]
         # What the function makes from nothing, every rank makes for itself.
-        self._piecewise = set(channel.all_gather(on_meta)[0] if self._parts is not None else [])
+        self._piecewise = set(channel.broadcast(on_meta) if self._parts is not None else [])
         with channel.sync_errors():
             others = zip(specs[len(own) :], self._parameters[len(own) :], strict=True)
             if channel.rank == 0 and (empty := [spec.name for spec, p in others if p.is_meta]):
@@ -66,7 +61,9 @@ class InitialWeights:
                     "init cannot give them values. Build them on the CPU."
                 )
             _refuse_stray_meta_tensors(model)
-            drop_weak_references(model)
+            for module in model.modules():
+                if isinstance(module, nn.RNNBase) and any(p.is_meta for p in module.parameters()):
+                    drop_weak_references(module)
             if isinstance(init, str | os.PathLike):
                 files = StoredWeights(init, model)
                 self._stored = {i: files.found[p] for i, p in enumerate(own) if p in files.found}
@@ -157,7 +154,7 @@ class InitialWeights:
 def share_buffers(model: nn.Module, device: torch.device, channel: Channel) -> None:
     """Gives every rank the values of rank 0's buffers, on `device`. All ranks call it."""
     buffers = list(model.named_buffers(remove_duplicate=False))
-    values = copy_from_rank_zero(channel, [buffer for _, buffer in buffers])
+    values = channel.broadcast_tensors([buffer for _, buffer in buffers])
     fresh: dict[Tensor, Tensor] = {}
     for (name, buffer), value in zip(buffers, values, strict=True):
         is_sparse = buffer.layout != torch.strided

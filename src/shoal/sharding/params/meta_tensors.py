@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal._utils.tensors import blank, replace_data
+from shoal._utils.torch_internals import own_buffers, own_children, own_parameters
 from shoal.hf.models import is_pretrained, plain_lora_adapters
 
 
@@ -37,7 +38,7 @@ def rebuild(model: nn.Module, names: Collection[str]) -> None:
 
     def visit(module: Any, path: str, owner: Any) -> None:
         owner = module if is_pretrained(module) else owner
-        for name, child in module._modules.items():
+        for name, child in own_children(module).items():
             if (inner := f"{path}.{name}".lstrip(".")) in above:
                 visit(child, inner, owner)
         if path in homes and hasattr(module, "reset_parameters"):
@@ -52,14 +53,6 @@ def rebuild(model: nn.Module, names: Collection[str]) -> None:
         visit(model, "", None)
 
 
-def drop_weak_references(model: nn.Module) -> None:
-    """Torch gives no memory to a meta tensor that has any, as the weights of an RNN do."""
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase) and any(each.is_meta for each in module.parameters()):
-            held: list[Any] = [lambda weight=weight: weight for weight in module._flat_weights]
-            module._flat_weight_refs = held
-
-
 def set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
     path, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(path), attribute, value)
@@ -68,7 +61,9 @@ def set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
 @contextmanager
 def _hiding_all_but(model: nn.Module, shown: set[Tensor]) -> Iterator[None]:
     """Meta tensors stand in for the others, so that no initialiser overwrites real values."""
-    tables: list[dict[str, Any]] = [t for m in model.modules() for t in (m._parameters, m._buffers)]
+    tables: list[dict[str, Any]] = [
+        t for m in model.modules() for t in (own_parameters(m), own_buffers(m))
+    ]
     hidden = [
         (table, name, tensor)
         for table in tables

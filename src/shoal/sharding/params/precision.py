@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from shoal._utils.torch_internals import NormBase, tree_map_only
 from shoal.errors import ConfigError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,7 +54,7 @@ def _own_parameter(module: nn.Module) -> Tensor | None:
 
 
 def running_mean(module: nn.Module) -> Tensor | None:
-    return module.running_mean if isinstance(module, nn.modules.batchnorm._NormBase) else None
+    return module.running_mean if isinstance(module, NormBase) else None
 
 
 def untrainable(name: str, dtype: torch.dtype) -> ConfigError:

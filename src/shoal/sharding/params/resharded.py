@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_map_only
 
+from shoal._utils.torch_internals import tree_map_only, without_subclasses
 from shoal.errors import ShoalError
 
 _WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
@@ -59,7 +59,7 @@ class Resharded(nn.Parameter):
         else:
             needs_values = name not in _WITHOUT_VALUES
         if not needs_values:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return function(*args, **kwargs)
         if function in (torch.autograd.grad, torch.autograd.backward):
             return _replacing(_edge_of, function, args, kwargs)
@@ -131,7 +131,7 @@ def _replacing(replace: Callable[[Resharded], Any], function: Any, args: Any, kw
 
 
 def _edge_of(parameter: Resharded) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         return get_gradient_edge(parameter)
 
 

@@ -13,13 +13,20 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from shoal._utils.torch_internals import (
+    has_storage,
+    pop_saved_hooks,
+    push_saved_hooks,
+    saved_hooks_are_enabled,
+    storage_address,
+    top_saved_hooks,
+    version,
+    view_base,
+)
 from shoal.sharding.layout.blocks import REST
-from shoal.system.devices import HostCopy
+from shoal.system.devices import HostCopy, new_stream
 
 SMALLEST_OFFLOADED = 64 << 10  # Bytes.
-
-_autograd: Any = torch._C._autograd
-_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class Gatherer(Protocol):
@@ -34,38 +41,33 @@ _offloaders: list["Offloader"] = []  # Of the forward passes under way.
 
 def note_weight(tensor: Tensor, gatherer: Gatherer, index: int) -> None:
     """Its storage, which the caller keeps alive until `forget_weight`, holds that parameter."""
-    _weights[_address(tensor)] = gatherer, index
+    _weights[storage_address(tensor)] = gatherer, index
 
 
 def forget_weight(tensor: Tensor) -> None:
-    _weights.pop(_address(tensor), None)
-
-
-def can_hook() -> bool:
-    """Not inside `torch.func.grad` and its like."""
-    return bool(_autograd._saved_tensors_hooks_is_enabled())
+    _weights.pop(storage_address(tensor), None)
 
 
 def begin() -> bool:
     """Installs the hooks, if they are needed. Then `end` must follow."""
-    if not torch.is_grad_enabled() or not can_hook():
+    if not torch.is_grad_enabled() or not saved_hooks_are_enabled():
         return False
-    theirs = _autograd._top_saved_tensors_default_hooks(True)
+    theirs = top_saved_hooks(True)
     if theirs is None:
-        _autograd._push_saved_tensors_default_hooks(_pack, unpack)
+        push_saved_hooks(_pack, unpack)
     elif theirs[1] is not unpack:
-        _autograd._push_saved_tensors_default_hooks(partial(_pass_on, theirs[0]), theirs[1])
+        push_saved_hooks(partial(_pass_on, theirs[0]), theirs[1])
     return theirs is None or theirs[1] is not unpack
 
 
 def end() -> None:
-    _autograd._pop_saved_tensors_default_hooks()
+    pop_saved_hooks()
 
 
-def peek(saved: Any) -> Tensor | None:
-    """The tensor of a node's `_raw_saved_` attribute, unless getting it would take any work."""
-    content = saved.data
-    if saved.unpack_hook is unpack and isinstance(content, _Activation):
+def peek(packed: Any) -> Tensor | None:
+    """The tensor of what `saved_packed` gave, unless getting it would take any work."""
+    content = packed.data
+    if packed.unpack_hook is unpack and isinstance(content, _Activation):
         content = content._content
     return content if isinstance(content, Tensor) else None
 
@@ -112,29 +114,29 @@ class _Activation:
 
     def __init__(self, tensor: Tensor) -> None:
         self._content: Tensor | tuple[HostCopy, _View] = tensor.detach()
-        self._version = tensor._version
+        self._version = version(tensor)
 
     def move_to_host(self, stream: torch.cuda.Stream | None, moved: dict[int, HostCopy]) -> None:
         tensor = self._content
-        if isinstance(tensor, Tensor) and tensor._version == self._version:
-            if _address(tensor) not in moved:
-                moved[_address(tensor)] = HostCopy(tensor, stream)
-            self._content = moved[_address(tensor)], _View.of(tensor)
+        if isinstance(tensor, Tensor) and version(tensor) == self._version:
+            if storage_address(tensor) not in moved:
+                moved[storage_address(tensor)] = HostCopy(tensor, stream)
+            self._content = moved[storage_address(tensor)], _View.of(tensor)
 
     def load(self) -> Tensor:
         tensor = self._content
         if not isinstance(tensor, Tensor):
             copy, view = tensor
             return view.over(copy.fetch(view.dtype))
-        if tensor._version != self._version:
+        if version(tensor) != self._version:
             raise modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         return tensor
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _pack(tensor: Tensor) -> _Weight | _Activation:
-    plain = torch._C._has_storage(tensor) and not tensor.is_conj() and not tensor.is_neg()
-    if plain and (place := _weights.get(_address(tensor))):
+    plain = has_storage(tensor) and not tensor.is_conj() and not tensor.is_neg()
+    if plain and (place := _weights.get(storage_address(tensor))):
         gatherer, index = place
         return _Weight(gatherer, index, gatherer.generations[index], _View.of(tensor))
     activation = _Activation(tensor)
@@ -162,12 +164,12 @@ class Offloader:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = new_stream(device)
         self._saved: list[weakref.ref[_Activation]] = []
         self._ripe = 0
 
     def consider(self, tensor: Tensor, activation: _Activation) -> None:
-        is_activation = type(tensor) is Tensor and not isinstance(tensor._base, nn.Parameter)
+        is_activation = type(tensor) is Tensor and not isinstance(view_base(tensor), nn.Parameter)
         size = tensor.untyped_storage().nbytes() if is_activation else 0
         # A small part of a large tensor, such as the data set, would move it all and free nothing.
         if tensor.device == self._device and SMALLEST_OFFLOADED <= size <= 8 * tensor.nbytes:

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from shoal._utils.tensors import blank, is_blank, is_held_elsewhere, replace_data
+from shoal._utils.tensors import blank, is_blank, replace_data
+from shoal._utils.torch_internals import TorchDispatchMode, is_held_elsewhere, tree_leaves
 from shoal.errors import ConfigError
 from shoal.sharding.params.resharded import placeholder, resharded_classes
 

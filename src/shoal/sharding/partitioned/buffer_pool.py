@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from shoal._utils.tensors import is_held_elsewhere
+from shoal._utils.torch_internals import is_held_elsewhere
 
 _SMALLEST = 256 << 10  # Bytes.
 _MOST = 16

@@ -15,7 +15,6 @@ for it. A rank with nothing to ask for keeps taking part in three places:
 import atexit
 import enum
 import itertools
-import json
 import os
 import threading
 import warnings
@@ -27,14 +26,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from shoal._utils.formatting import describe_ranks
 from shoal._utils.phases import phase
-from shoal._utils.tensors import outside_modes
+from shoal._utils.torch_internals import in_backward, outside_modes
 from shoal.comm import exit_hooks
 from shoal.comm.control.channel import Channel
+from shoal.comm.control.exchange import AllGather
 from shoal.comm.control.group import ControlGroup
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.errors import Cause, RankFailure, ShoalError
@@ -112,23 +111,21 @@ class Coordinator:
         self.reducers: dict[int, Reducer] = {}
         self.unneeded: set[int] = set()
         self._numbers = itertools.count()
-        self._request_bytes = 192
         self._ready: deque[tuple[ReadyBucket, Tensor]] = deque()
-        self._posted: tuple[Any, Tensor, dict[int, Reducer]] | None = None
+        self._posted: tuple[AllGather, dict[int, Reducer]] | None = None
         self._transfers: deque[Transfer] = deque()
         self._passes: list[Activity] = []
         self._talked = self._has_ready = False  # In this pass, and since the last request.
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._has_left = self._is_idle = False
-        for group in self._control.groups:
+        for group in self._control.process_groups:
             group.before_shutdown = self.leave
-        self._control.on_arrival = self.drain
+        self._control.on_collective = self.drain
         atexit.register(self.leave)  # Ahead of the end of the process groups.
         exit_hooks.watch(self)
 
-    def admit(self, most_slots: int) -> int:
-        """A number for a new engine. All ranks call it, in a meeting."""
-        self._request_bytes += 48 + most_slots // 3
+    def admit(self) -> int:
+        """A number for a new engine. All ranks call it."""
         return next(self._numbers)
 
     @property
@@ -141,13 +138,13 @@ class Coordinator:
         self._control.check()
         if timeout != self._timeout:
             self._timeout = timeout
-            for group in self._control.groups:
+            for group in self._control.process_groups:
                 group.endpoint.maker.timeout = timeout
         try:
             with outside_modes(), phase("communication"):
                 yield
         except RankFailure as failure:
-            self._control.lose(failure)
+            self._control.adopt_failure(failure)
             late = not self._is_idle and any(each.cause is Cause.LATE for each in failure.faults)
             raise self._control.failure(
                 f"{activity}. {_ADVICE[:-1]}" if late else activity
@@ -202,10 +199,10 @@ class Coordinator:
         """Serves the posted round, if there is one. Returns what each rank is doing."""
         if not self._posted:
             return []
-        (work, table, serving), self._posted = self._posted, None
+        (gather, serving), self._posted = self._posted, None
         with phase("waiting"):
-            self._await_requests(work)
-        requests = [_decode(row.tobytes()) for row in table.numpy()]
+            self._warn_if_slow(gather.work)
+            requests = [_decode(*each) for each in gather.wait()]
         self.finish_transfers()  # So that no more than a round's buffers are ever under way.
         self._serve_wants(requests)
         self._serve_ready_buckets(requests, serving)
@@ -239,7 +236,7 @@ class Coordinator:
         has_left, self._has_left = self._has_left, True
         if not has_left and os.getpid() == self._pid and self.weights and self._control.size > 1:
             exit_hooks.leave_all_but(
-                [self._control, *(group.endpoint for group in self._control.groups)]
+                [self._control, *(group.endpoint for group in self._control.process_groups)]
             )
             with suppress(ShoalError):
                 self.drain("its exit", self._timeout)
@@ -260,19 +257,18 @@ class Coordinator:
             floors[ready.engine] = min(ready.micro_step, floors[ready.engine])
         activity = activity or (self._passes[0] if self._passes else Activity.OTHER)
         first = self._ready[0][0] if self._ready else None
-        request = _Request(activity, wants, first, floors, sorted(self.unneeded))
-        text = _encode(request).ljust(self._request_bytes)
-        assert len(text) == self._request_bytes
-        table = torch.empty(self._control.size, len(text), dtype=torch.uint8, device="cpu")
-        ours = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        self._posted = self._requests.all_gather_single(table, ours), table, serving
+        # In hexadecimal, since Python limits the digits of a decimal.
+        ready_fields = first and [*first[:-1], hex(first.slots)]
+        request = [activity, wants, ready_fields, floors, sorted(self.unneeded)]
+        gather = AllGather(self._requests.allgather, self._control.size, request, width=256)
+        self._posted = gather, serving
         self._talked, self._has_ready, self._is_idle = (
             True,
             False,
             activity is Activity.IN_COLLECTIVE,
         )
 
-    def _await_requests(self, work: Any) -> None:
+    def _warn_if_slow(self, work: Any) -> None:
         if self._timeout > WARN_AFTER and not self._is_idle:
             with suppress(ShoalError):  # A failure is raised again below.
                 work.wait(timedelta(seconds=WARN_AFTER))
@@ -282,7 +278,6 @@ class Coordinator:
                     + _ADVICE,
                     stacklevel=1,
                 )
-        work.wait()
 
     def _serve_wants(self, requests: list[_Request]) -> None:
         ours = requests[self._control.rank].wants
@@ -339,19 +334,7 @@ def find_coordinator(channel: Channel) -> Coordinator:
     return _coordinators[channel.control]
 
 
-def in_backward() -> bool:
-    """On a GPU, backward runs on a thread of autograd's."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def _encode(request: _Request) -> bytes:
-    activity, wants, ready, floors, unneeded = request
-    in_hex = ready and [*ready[:-1], hex(ready.slots)]  # Python limits the digits of a decimal.
-    return json.dumps([activity, wants, in_hex, floors, unneeded]).encode()
-
-
-def _decode(text: bytes) -> _Request:
-    activity, wants, ready, floors, unneeded = json.loads(text)
+def _decode(activity: int, wants: Any, ready: Any, floors: Any, unneeded: list[int]) -> _Request:
     return _Request(
         activity,
         [(engine, unit) for engine, unit in wants],

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal._utils.tensors import checksum, is_held_elsewhere
+from shoal._utils.tensors import checksum
+from shoal._utils.torch_internals import is_held_elsewhere
 from shoal.sharding.layout.buckets import Slot
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.partitioned import buffer_pool

@@ -44,7 +44,7 @@ class PartitionedPlacement(Placement):
         self._channel, self._plan, self._parameters = channel, plan, parameters
         self._coordinator = coordinator = find_coordinator(channel)
         coordinator.collectives.connect(plan.device, channel)
-        self._engine = coordinator.admit(max((len(b.slots) for b in plan.buckets), default=0))
+        self._engine = coordinator.admit()
         self.spans, self.takes_repeats = plan.spans(), not plan.ordered
         self.parts = plan.layout.parts(plan.rank)
         wholes = {index: range(spec.size) for index, spec in enumerate(plan.layout.specs)}

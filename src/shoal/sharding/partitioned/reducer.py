@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal import _native
+from shoal._utils.torch_internals import without_subclasses
 from shoal.comm.control.channel import Channel
 from shoal.optim import kernels
 from shoal.sharding.layout.blocks import REST
@@ -145,7 +146,7 @@ class Reducer(ABC):
         return Outgoing(self._new_buffer(bucket, bucket.size), self._expected(bucket))
 
     def _expected(self, bucket: Bucket) -> int:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return sum(
                 1 << position
                 for position, slot in enumerate(bucket.slots)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shoal._utils.formatting import describe_names
 from shoal._utils.tensors import checksum, have_same_bits, place_of, replace_data
+from shoal._utils.torch_internals import version
 from shoal.errors import ShoalError
 from shoal.sharding.params.edits import EDIT_ADVICE, undone_edit
 from shoal.sharding.partitioned.plan import Plan
@@ -32,7 +33,7 @@ class ReplicatedWeights:
         indices = list(indices)
         torch.autograd.graph.increment_version([self._parameters[index] for index in indices])
         for index in indices:
-            self._versions[index] = self._parameters[index]._version
+            self._versions[index] = version(self._parameters[index])
         for number in {self._plan.places[index][0] for index in indices}:
             self._checksums[number] = checksum(self._whole(number))
 
@@ -45,7 +46,7 @@ class ReplicatedWeights:
         if changes and torch.stack(changes).any():
             number = next(n for n, changed in zip(self._checksums, changes, strict=True) if changed)
             suspects = [slot.index for slot in self._plan.buckets[number].slots]
-            known = [i for i in suspects if parameters[i]._version != self._versions[i]]
+            known = [i for i in suspects if version(parameters[i]) != self._versions[i]]
             names = describe_names(specs[index].name for index in known or suspects)
             raise ShoalError(
                 f"{names if known else f'One of {names}'} changed outside the engine, which has "

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.tensors import have_same_bits, outside_modes, place_of, replace_data
+from shoal._utils.tensors import have_same_bits, place_of, replace_data
+from shoal._utils.torch_internals import in_backward, outside_modes, saved_hooks_are_enabled
 from shoal.errors import RankFailure, ShoalError
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.params.edits import resized_error, undone_edit
 from shoal.sharding.params.resharded import placeholder, resharded_classes
-from shoal.sharding.partitioned.coordinator import Activity, Coordinator, in_backward
+from shoal.sharding.partitioned.coordinator import Activity, Coordinator
 from shoal.sharding.partitioned.gathered_copies import Edits, GatheredCopies, Watched, link
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.unit_cache import Gathered, UnitCache
@@ -233,7 +234,7 @@ class ShardedWeights:
             parameter.__class__ = self._classes[index]
 
     def _check_modes(self, unit: int | None) -> None:
-        if not saved_tensors.can_hook():
+        if not saved_hooks_are_enabled():
             raise ShoalError(
                 "Stage 3 needs saved-tensor hooks, which torch.func turns off. Make this call "
                 "inside `with engine.gathered():`, or use stage 2."

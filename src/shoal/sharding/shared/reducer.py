@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from shoal import _native
+from shoal._utils.torch_internals import version
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.group import ShmControlGroup
+from shoal.comm.control.transports import ShmControlGroup
 from shoal.errors import ShoalError
 from shoal.optim.rule import NATIVE_DTYPES, master_dtype
 from shoal.sharding.layout.buckets import Layout, Role
@@ -160,4 +161,4 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _version(gradient: Gradient) -> int:
-    return 0 if gradient.dense is None else gradient.dense._version
+    return 0 if gradient.dense is None else version(gradient.dense)

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from shoal._utils.torch_internals import tree_map_only
 from shoal.checkpoint.load.model_match import Request
 from shoal.checkpoint.readers import as_folder
 from shoal.compat.deepspeed import comm

@@ -1,0 +1,149 @@
+"""Every private name of torch that Shoal uses, but for the methods that its subclasses override.
+
+tests/_utils/test_torch_internals.py checks each, and that no other module uses any. So a release
+of torch that changes one fails there, and is dealt with here.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C import _distributed_c10d as c10d
+from torch._C._profiler import _RecordFunctionFast as RecordFunction
+from torch._ops import OpOverload
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.batchnorm import _NormBase as NormBase
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["BatchNorm", "NormBase", "OpOverload", "RecordFunction", "TorchDispatchMode", "c10d"]
+__all__ += ["tree_leaves", "tree_map", "tree_map_only"]
+
+_C: Any = torch._C
+
+# Tensors
+version: Callable[[Tensor], int] = attrgetter("_version")  # Each edit in place adds to it.
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+storage_address: Callable[[Tensor], int] = _C._storage_address
+uncoalesced_indices, uncoalesced_values = Tensor._indices, Tensor._values
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+disabled_torch_function: Any = _C._disabled_torch_function_impl
+without_subclasses = _C.DisableTorchFunctionSubclass
+foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
+
+# Modules and optimizers
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+STATE_DICT_HOOKS = "_optimizer_state_dict_pre_hooks", "_optimizer_load_state_dict_pre_hooks"
+
+# Autograd
+gradient_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+post_accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
+gradient_metadata: Callable[[Any], Any] = attrgetter("_input_metadata")  # Of what a node gets.
+saved_hooks_are_enabled: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+top_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
+push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
+
+# Operators
+is_mutating: Callable[[OpOverload], bool] = attrgetter("_schema.is_mutable")
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+GROUPED_MM = torch.ops.aten._grouped_mm
+PROFILER_FLAG = "_is_profiler_enabled"  # A global of torch.autograd.profiler.
+
+
+def is_profiling() -> bool:
+    return bool(getattr(torch.autograd.profiler, PROFILER_FLAG))
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Hides the block from the user's dispatch modes, transforms and grad mode."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _C._DisableTorchDispatch(),
+        _C._DisableFuncTorch(),
+    ):
+        yield
+
+
+def is_held_elsewhere(tensor: Tensor) -> bool:
+    """Whether any other tensor uses its storage."""
+    # The two users that are always there are the tensor and the storage's Python object.
+    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
+def swap_keeping_hooks(parameter: nn.Parameter, replacement: nn.Parameter) -> None:
+    hooks = parameter._backward_hooks
+    torch.utils.swap_tensors(parameter, replacement)
+    if hooks:
+        parameter._backward_hooks = hooks
+
+
+def drop_weak_references(rnn: nn.RNNBase) -> None:
+    """An RNN has them to its weights, and torch cannot swap a tensor that has any."""
+    held: list[Any] = [lambda weight=weight: weight for weight in rnn._flat_weights]
+    rnn._flat_weight_refs = held
+
+
+def in_backward() -> bool:
+    """Whether this thread is running an autograd graph."""
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def saved(node: Any, name: str, *default: Any) -> Any:
+    """What an autograd node has kept for backward, by the name of the operator's argument."""
+    return getattr(node, f"_saved_{name}", *default)
+
+
+def saved_packed(node: Any, name: str) -> Any:
+    """The same before any unpack hook has run, or None."""
+    return getattr(node, f"_raw_saved_{name}", None)
+
+
+def custom_function(node: Any) -> type | None:
+    """The `autograd.Function` that made the node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def wait_if_async(tensor: Tensor) -> Tensor:
+    """For the result of a functional collective."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    is_async = module and isinstance(tensor, module.AsyncCollectiveTensor)
+    return tensor.trigger_wait() if is_async else tensor  # type: ignore[attr-defined]
+
+
+def register_backend(group: dist.ProcessGroup, device: str, kind: Any, backend: Any) -> None:
+    """The CPU's becomes the group's default."""
+    group._register_backend(torch.device(device), kind, backend)
+    if device == "cpu":
+        group._set_default_backend(kind)
+
+
+def set_backend_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def loopback_gloo_options(timeout: timedelta) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._timeout, options._threads = timeout, 2
+    return options
+
+
+def cuda_symmetric_memory() -> Any:
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory

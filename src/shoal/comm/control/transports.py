@@ -1,0 +1,99 @@
+"""The two kinds of control group: in shared memory on one host, and over the backend on several."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal import _native
+from shoal.comm import exit_hooks
+from shoal.comm.backend.endpoint import Endpoint
+from shoal.comm.control import exchange
+from shoal.comm.control.group import ControlGroup, describe_fault
+from shoal.comm.diagnosis import read_statuses
+from shoal.comm.hosts import Host
+from shoal.errors import RankFailure, describe_error
+from shoal.system.limits import check_segment_size
+
+
+class ShmControlGroup(ControlGroup):
+    """It is not built on the backend, as a waiting rank must go on adding deferred gradients."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        check_segment_size(size := _native.ControlGroup.segment_size(self.size))
+        self.native = _native.ControlGroup(host.new_segment(size), self.rank, self.size)
+
+    def leave(self) -> None:
+        if os.getpid() == self._pid:
+            self.native.leave()
+
+    def _all_gather(
+        self, label: str, value: Any, timeout: float, draining: _native.GradientSum | None
+    ) -> list[tuple[str, Any]]:
+        message, width = exchange.encode(value), _native.MESSAGE_BYTES
+        call, threads = label.encode(errors="replace"), torch.get_num_threads()
+
+        def send(start: int) -> list[tuple[str, bytes]]:
+            return self.native.exchange(
+                call, message[start : start + width], timeout, draining, threads
+            )
+
+        first = send(0)
+        longest = max(exchange.encoded_size(part) for _, part in first)
+        return [
+            (parts[0][0], exchange.decode(b"".join(part for _, part in parts)))
+            for parts in zip(first, *map(send, range(width, longest, width)), strict=True)
+        ]
+
+    def _check(self) -> None:
+        self.native.check()
+
+    def _abort(self, error: BaseException) -> None:
+        self.native.abort(describe_error(error).encode(errors="replace"))
+
+    def _diagnose(self) -> RankFailure:
+        statuses = enumerate(read_statuses(self.native, self.host.names))
+        faults = {peer: s.as_fault() for peer, s in statuses if s.fault is not _native.Fault.NONE}
+        lines = (describe_fault(each, self.native.last_call(peer)) for peer, each in faults.items())
+        return RankFailure("\n".join(lines), (f.rank for f in faults.values()), faults.values())
+
+
+class NetworkControlGroup(ControlGroup):
+    """It uses all-gathers of the backend, which also diagnoses its failures."""
+
+    def __init__(self, host: Host, store: dist.Store, timeout: float) -> None:
+        super().__init__(host)
+        self._endpoint = Endpoint(store, self.rank, self.size, timeout)
+        exit_hooks.forget(self._endpoint)  # It ends with this group.
+
+    def leave(self) -> None:
+        self._endpoint.leave()
+
+    def _all_gather(
+        self, label: str, value: Any, timeout: float, draining: _native.GradientSum | None
+    ) -> list[tuple[str, Any]]:
+        self._endpoint.maker.timeout = timeout
+        try:
+            return exchange.AllGather(self._launch, self.size, [label, value], width=1024).wait()
+        except RankFailure as failure:
+            self.adopt_failure(failure)
+            raise _native.Broken from None
+
+    def _launch(self, outputs: list[Tensor], ours: Tensor) -> Any:
+        options = exchange.blocking_options()
+        return self._endpoint.launch(_native.Kind.ALL_GATHER, [ours], outputs, options)
+
+    def _check(self) -> None:
+        self._endpoint.native.check()
+
+    def _abort(self, error: BaseException) -> None:
+        self._endpoint.abort(error)
+
+    def _diagnose(self) -> RankFailure:
+        error = self._endpoint.transport.failure()
+        return self.adopt_failure(
+            error if isinstance(error, RankFailure) else RankFailure(str(error))
+        )
