@@ -8,45 +8,48 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Protocol
 
+from shoal.job import job
+
 
 class Participant(Protocol):
     def abort(self, error: BaseException) -> None: ...
     def leave(self) -> None: ...
 
 
-_participants: list[Participant] = []
-_watching_pid = 0
+class _Watched(list[Participant]):
+    pid = 0  # Of the process that has installed the hooks.
 
 
 def watch(participant: Participant) -> None:
     """Keeps it alive, and has it abort at an uncaught exception and leave at the exit."""
-    global _watching_pid
-    if _watching_pid != os.getpid():
-        _watching_pid = os.getpid()
+    watched = job.state(_Watched)
+    if watched.pid != os.getpid():
+        watched.pid = os.getpid()
+        watched.clear()
         _install_hooks()
-    _participants.append(participant)
+    watched.append(participant)
 
 
 def forget(participant: Participant) -> None:
-    if participant in _participants:
-        _participants.remove(participant)
+    if participant in (watched := job.state(_Watched)):
+        watched.remove(participant)
 
 
 def leave_all_but(kept: Sequence[Participant]) -> None:
     # A busy group waits for its peers, who may be waiting for this rank in an idle one.
     for participant in sorted(_ours(), key=lambda each: getattr(each, "is_busy", False)):
-        if participant in _participants and participant not in kept:
+        if participant in job.state(_Watched) and participant not in kept:
             participant.leave()
 
 
 def _ours() -> list[Participant]:
     """A forked child, such as a data worker, is not the rank."""
-    return _participants[::-1] if _watching_pid == os.getpid() else []
+    watched = job.state(_Watched)
+    return watched[::-1] if watched.pid == os.getpid() else []
 
 
 def _install_hooks() -> None:
     previous_hook = sys.excepthook
-    _participants.clear()
 
     def abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # At a prompt, an uncaught exception does not end the process.

@@ -14,6 +14,7 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 
 from shoal.errors import ConfigError
+from shoal.job import job
 from shoal.system import handshake, tunnel
 from shoal.system.interfaces import LOOPBACK, is_listening, is_loopback, listen, listen_everywhere
 from shoal.system.schedulers import is_on_one_host
@@ -30,8 +31,8 @@ class JobStore:
     tunnel: tunnel.Tunnel | None
 
 
-# They last as long as the process, so that a process group can be destroyed and made again.
-_opened: dict[tuple[int, str, int], JobStore] = {}
+class _OpenStores(dict[tuple[int, str, int], JobStore]):
+    """They last as long as the process, so that a process group can be made again."""
 
 
 def serve(listener: socket.socket, secret: Secret | None, timeout: float) -> JobStore:
@@ -85,10 +86,11 @@ def rendezvous(
         raise ValueError(f"there can be no rank {rank} of {size} at {host}:{port}")
     if is_loopback(host) or is_on_one_host(size):
         host = LOOPBACK
-    if (key := (os.getpid(), host, port)) not in _opened:
-        _opened[key] = _open(host, port, rank, timeout)
-    _opened[key].client.set_timeout(limit)
-    return _opened[key].client, rank, size
+    opened = job.state(_OpenStores)
+    if (key := (os.getpid(), host, port)) not in opened:
+        opened[key] = _open(host, port, rank, timeout)
+    opened[key].client.set_timeout(limit)
+    return opened[key].client, rank, size
 
 
 def _open(host: str, port: int, rank: int, timeout: float) -> JobStore:

@@ -11,7 +11,7 @@ from shoal._utils.torch_internals import tree_map
 from shoal.data.position import Position
 from shoal.data.reader import Reader, Share
 from shoal.data.script import Location
-from shoal.data.seeds import derive_seed, generators_lent, seed_generators
+from shoal.data.seeds import derive_seed, preserving_generators, seed_generators
 from shoal.data.streams import read_stream
 from shoal.errors import ConfigError
 from shoal.sharding.grads.order import micro_batch_loop
@@ -29,7 +29,7 @@ class MicroBatches:
         return len(self._share.micro_batches)
 
     def __iter__(self) -> Iterator[Any]:
-        with micro_batch_loop() as announce, generators_lent():
+        with micro_batch_loop() as announce, preserving_generators():
             for micro_batch in self._share.micro_batches:
                 announce(replace(micro_batch))
                 seed_generators(derive_seed(self._seed, micro_batch.number))

@@ -14,9 +14,13 @@ from shoal.data.reader import Reader
 from shoal.data.replay import Replay
 from shoal.data.script import Location, Script
 from shoal.errors import ConfigError
+from shoal.job import job
 
 _log = logging.getLogger("shoal")
-_steps = 0  # Of all engines, as one engine's batches may feed another.
+
+
+class _Steps:
+    count = 0  # Of all engines, as one engine's batches may feed another.
 
 
 @dataclass(frozen=True)
@@ -63,14 +67,14 @@ class Position:
         self._before_untrained: tuple[int, Place] | None = None
         self._calls, self._first_call = 0, self.place.first_call  # Of this script.
         self._replay: Replay | None = None
-        self._steps_before = _steps
+        self._steps_before = job.state(_Steps).count
         self._fingerprinted: tuple[Any, str] = None, ""
 
     @property
     def trained_place(self) -> Place:
         """Before the batches that no step has followed yet. A checkpoint has no gradients."""
         steps, place = self._before_untrained or (None, self.place)
-        return place if steps == _steps else self.place
+        return place if steps == job.state(_Steps).count else self.place
 
     @property
     def finished_epochs(self) -> int:
@@ -124,7 +128,7 @@ class Position:
         return start
 
     def advance(self, place: Place, dataset: Any) -> None:
-        self._before_untrained = _steps, self.trained_place
+        self._before_untrained = job.state(_Steps).count, self.trained_place
         place = replace(place, calls=self._calls, first_call=self._first_call)
         self.place, self._dataset = replace(place, saves=0, edits=0), dataset
         self.is_restored, self._replay = False, None
@@ -150,7 +154,7 @@ class Position:
 
     def note_load(self) -> None:
         """Calls before it with no step, as for a look at the data, are not the run's."""
-        if self._groups and _steps == self._steps_before and not self.is_restored:
+        if self._groups and job.state(_Steps).count == self._steps_before and not self.is_restored:
             self.place, self._dataset, self._before_untrained, self._calls = Place(), None, None, 0
 
     def restore(self, place: Place) -> None:
@@ -245,5 +249,4 @@ def _count_calls(place: Place, call: Call, reader: Reader, epochs: int | None) -
 
 
 def note_step() -> None:
-    global _steps
-    _steps += 1
+    job.state(_Steps).count += 1

@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-_loans: list[dict[str, Any]] = []
+from shoal.job import job
+
+
+class _SetAside(list[dict[str, Any]]):
+    """The states of the generators at the start of each loop over micro-batches that is running."""
 
 
 def derive_seed(*parts: object) -> int:
@@ -37,26 +41,26 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def generators_lent() -> Iterator[None]:
-    """Restores them when the last borrower is done. Zipped loops do not end in reverse order."""
-    _loans.append(generator_states())
+def preserving_generators() -> Iterator[None]:
+    """Restores them when the last such block ends. Zipped loops do not end in reverse order."""
+    (set_aside := job.state(_SetAside)).append(generator_states())
     try:
         yield
     finally:
-        states = _loans.pop()
-        if not _loans:
+        states = set_aside.pop()
+        if not set_aside:
             write_generators(states)
 
 
 def generator_states() -> dict[str, Any]:
     """By name. Inside a loop over micro-batches, the states that the loop will go back to."""
-    return _loans[0] if _loans else read_generators()
+    return set_aside[0] if (set_aside := job.state(_SetAside)) else read_generators()
 
 
 def set_generator_states(states: dict[str, Any]) -> None:
     """For a process that has no GPU, a GPU's state is left out."""
-    if _loans:
-        _loans[0].update(states)
+    if set_aside := job.state(_SetAside):
+        set_aside[0].update(states)
     else:
         write_generators(states)
 

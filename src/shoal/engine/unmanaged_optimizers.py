@@ -5,7 +5,6 @@ Such a gradient is one rank's, and unweighted. It is known by its signs, which c
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,11 +15,16 @@ from shoal._utils.autograd_graph import walk
 from shoal._utils.tensors import digest
 from shoal._utils.torch_internals import version
 from shoal.errors import ShoalError
+from shoal.job import job
 from shoal.optim.optimizers import is_taken_over
 from shoal.sharding.sharded_model import is_taken
 
-# What such optimizers have stepped, each with the digest of a gradient from the engine.
-_strays = WeakIdKeyDictionary()
+
+class _Unmanaged:
+    def __init__(self) -> None:
+        # What such optimizers have stepped, each with the digest of a gradient from the engine.
+        self.tensors = WeakIdKeyDictionary()
+        register_optimizer_step_pre_hook(_check)
 
 
 @contextmanager
@@ -29,29 +33,25 @@ def noting_unmanaged(loss: Tensor | None) -> Iterator[None]:
 
     Before a run's first step no optimizer has shown its tensors, so those of `loss` are taken.
     """
-    _watch_optimizers()
+    unmanaged = job.state(_Unmanaged).tensors
     for node in walk(loss.grad_fn) if loss is not None else ():
         if (leaf := getattr(node, "variable", None)) is not None and not is_taken(leaf):
-            _strays.setdefault(leaf, None)
-    before = [(tensor, _state_of(tensor.grad)) for tensor in _strays if tensor.requires_grad]
+            unmanaged.setdefault(leaf, None)
+    before = [(tensor, _state_of(tensor.grad)) for tensor in unmanaged if tensor.requires_grad]
     yield
     for tensor, state in before:
         if _state_of(tensor.grad) != state:
-            _strays[tensor] = digest(tensor.grad.sgn())
-
-
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check)
+            unmanaged[tensor] = digest(tensor.grad.sgn())
 
 
 def _check(optimizer: Optimizer, *_: object) -> None:
     if is_taken_over(optimizer):
         return
+    unmanaged = job.state(_Unmanaged).tensors
     held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    noted = [(tensor.grad, signs) for tensor in held if (signs := _strays.get(tensor))]
+    noted = [(tensor.grad, signs) for tensor in held if (signs := unmanaged.get(tensor))]
     for tensor in held:
-        _strays[tensor] = None
+        unmanaged[tensor] = None
     if noted and all(grad is not None and digest(grad.sgn()) == signs for grad, signs in noted):
         raise ShoalError(
             f"This {type(optimizer).__name__} is about to use a gradient from engine.backward(), "

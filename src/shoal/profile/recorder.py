@@ -17,6 +17,7 @@ from shoal._utils import phases
 from shoal.comm.control.channel import Channel
 from shoal.errors import ConfigError, ShoalError
 from shoal.hf.models import bare_name
+from shoal.job import job
 from shoal.profile.modules import following
 from shoal.profile.operations import Operations
 from shoal.profile.page import render_page
@@ -40,7 +41,7 @@ def record(
     """`call` wraps a call that all ranks make."""
     profile = Profile()
     with call("profile()"), channel.sync_errors():
-        if phases.listener:
+        if job.state(phases.Profiling).listener:
             raise ShoalError("A profile is running already. End its block first.")
         if folder is not None and channel.rank == 0:
             _write(Path(folder), {})
@@ -51,7 +52,7 @@ def record(
     timeline = Timeline(device, count_steps, SEGMENTS // channel.size)
     operations = Operations(timeline)
     try:
-        phases.listener = timeline.during
+        job.state(phases.Profiling).listener = timeline.during
         _native.time_waits(True)
         # Or torch would give up compiling the model for good, on seeing it under a dispatch mode.
         eager = torch.compiler.set_stance("force_eager")
@@ -61,7 +62,7 @@ def record(
             channel.barrier()
         timeline.cut()
     finally:
-        phases.listener = None
+        job.state(phases.Profiling).listener = None
         _native.time_waits(False)
     with call("the end of profile()"):
         memory = model.placement.memory_held() | {"activations": operations.peak_bytes}

@@ -14,6 +14,7 @@ from shoal.comm.control.bootstrap import check_peers
 from shoal.comm.control.channel import Channel
 from shoal.config import Config
 from shoal.errors import ConfigError, ShoalError
+from shoal.job import job
 from shoal.optim.rule import Rule, master_dtype
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
 from shoal.sharding.buffers.batch_norms import BatchNorms
@@ -37,7 +38,9 @@ from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.placement import Placement
 from shoal.sharding.shared.placement import SharedPlacement
 
-_claimed: set[int] = set()  # The ids of the parameters that some engine has.
+
+class _Claimed(set[int]):
+    """The ids of the parameters that some engine has."""
 
 
 class ShardedModel:
@@ -80,7 +83,7 @@ class ShardedModel:
         ]
         if config.precision != "auto":
             self._hooks += cast_layer_inputs(model)
-        _claimed.update(map(id, self.parameters))
+        job.state(_Claimed).update(map(id, self.parameters))
         self._mastered = [
             parameter
             for parameter, spec in zip(parameters, specs, strict=True)
@@ -200,7 +203,7 @@ class ShardedModel:
         self.gradients.close()
         self.placement.close()
         self.store.close()
-        _claimed.difference_update(map(id, self.parameters))
+        job.state(_Claimed).difference_update(map(id, self.parameters))
 
     def _place(
         self, config: Config, context: EngineContext, find_source: Callable[..., Source]
@@ -259,14 +262,14 @@ def examine(
 
 def is_taken(tensor: Tensor) -> bool:
     """By an engine, though that may be garbage already."""
-    return id(tensor) in _claimed
+    return id(tensor) in job.state(_Claimed)
 
 
 def is_claimed(parameters: Iterable[nn.Parameter]) -> bool:
     identities = list(map(id, parameters))
-    if not _claimed.isdisjoint(identities):
+    if not (claimed := job.state(_Claimed)).isdisjoint(identities):
         gc.collect()  # The other engine may be garbage already.
-    return not _claimed.isdisjoint(identities)
+    return not claimed.isdisjoint(identities)
 
 
 def reclaim(model: nn.Module) -> None:
@@ -274,7 +277,7 @@ def reclaim(model: nn.Module) -> None:
     if any(isinstance(parameter, Resharded) for parameter in model.parameters()):
         gc.collect()  # That engine may be garbage already.
     for parameter in model.parameters():
-        if isinstance(parameter, Resharded) and id(parameter) not in _claimed:
+        if isinstance(parameter, Resharded) and not is_taken(parameter):
             if isinstance(parameter._source, Torn):
                 parameter._source.refuse()
             assert isinstance(parameter._source, ShardedWeights)
@@ -293,7 +296,7 @@ def _open_store(plan: Plan) -> Store:
 
 def _refuse_claimed(names: dict[nn.Parameter, list[str]]) -> None:
     for parameter, (name, *_) in names.items() if is_claimed(names) else ():
-        if id(parameter) in _claimed:
+        if is_taken(parameter):
             raise ConfigError(
                 f"Parameter {name!r} belongs to another Engine. Call close() on that one first, "
                 "or give one engine both models and a list of optimizers."

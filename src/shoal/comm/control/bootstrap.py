@@ -19,28 +19,25 @@ from shoal.comm.control.group import ControlGroup
 from shoal.comm.control.transports import NetworkControlGroup, ShmControlGroup
 from shoal.comm.hosts import find_host, fresh_keys
 from shoal.errors import ConfigError, RankFailure
+from shoal.job import job
 from shoal.system.interfaces import interface_towards, keep_to_loopback
 from shoal.system.schedulers import Task, find_task
 
-# A team lasts as long as torch's default process group.
-_joined: tuple[weakref.ref[dist.ProcessGroup], ControlGroup] | None = None
-
 
 def join(timeout: float) -> ControlGroup:
-    """This process's team. Starts torch's default process group too, if the user has not."""
-    global _joined
+    """The job's control group. Starts torch's default process group too, if the user has not."""
     if not dist.is_initialized():
         control = _start_process_group(timeout)
-    elif _joined and _joined[0]() is _world() and not _is_broken_and_alone(_joined[1]):
-        return _joined[1]
+    elif job.control and job.control.world() is _world() and not _is_broken_and_alone(job.control):
+        return job.control
     else:
         rank, size = dist.get_rank(), dist.get_world_size()
-        store = fresh_keys(_world().get_group_store(), "teams", rank, size)
+        store = fresh_keys(_world().get_group_store(), "control", rank, size)
         control = _form_group(store, rank, size, timeout)
-    if _joined:
-        exit_hooks.forget(_joined[1])
+    if job.control:
+        exit_hooks.forget(job.control)
     exit_hooks.watch(control)
-    _joined = (weakref.ref(_world()), control)
+    job.control, control.world = control, weakref.ref(_world())
     return control
 
 
@@ -48,7 +45,7 @@ def form_subgroup(control: ControlGroup, members: list[int], timeout: float) -> 
     """A team of some of the ranks, this one among them. They all call it."""
     if tuple(members) not in control.subgroups:
         rank, size = members.index(control.rank), len(members)
-        store = fresh_keys(_world().get_group_store(), f"team from {members[:2]}", rank, size)
+        store = fresh_keys(_world().get_group_store(), f"subgroup from {members[:2]}", rank, size)
         control.subgroups[tuple(members)] = subgroup = _form_group(
             store, rank, size, timeout, is_part=True
         )
@@ -59,8 +56,8 @@ def form_subgroup(control: ControlGroup, members: list[int], timeout: float) -> 
 def check_peers(module: torch.nn.Module, inputs: object) -> None:
     """A forward hook, so that a rank deep in a long forward pass hears of a failure at once."""
     # Without gradients the model stays usable: a survivor may want to evaluate it.
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and _joined:
-        _joined[1].check()
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and job.control:
+        job.control.check()
 
 
 def _is_broken_and_alone(control: ControlGroup) -> bool:
@@ -128,7 +125,7 @@ def _start_process_group(timeout: float) -> ControlGroup:
                 f"WORLD_SIZE is set, but this rank cannot join a job: {error}. Start the script "
                 "with `shoal run` or `torchrun`, or unset WORLD_SIZE to train on one rank."
             ) from None
-    store = fresh_keys(store, "teams", rank, size)
+    store = fresh_keys(store, "control", rank, size)
     control = _form_group(store, rank, size, timeout)
     if isinstance(control, ShmControlGroup):  # Nothing need listen beyond this host.
         os.environ.update(keep_to_loopback())

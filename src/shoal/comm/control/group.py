@@ -29,6 +29,7 @@ _SITE = "\t"  # In a label, it parts the call's name from its place in the user'
 class ControlGroup(ABC):
     def __init__(self, host: Host) -> None:
         self.host, self.rank, self.size = host, host.rank, len(host.names)
+        self.world: Callable[[], object] = lambda: None  # The default group, which it lasts as.
         self.engines_made = 0
         self.in_collective = threading.Lock()
         # Runs at the start of each of the engines' collective calls, with its name and timeout.

@@ -13,11 +13,15 @@ from shoal.comm.hosts import fresh_keys
 from shoal.compat.deepspeed._missing import not_offered
 from shoal.compat.deepspeed.config.translation import default_timeout
 from shoal.errors import ConfigError
+from shoal.job import job
 
 _RENAMED = {"all_gather_base": "all_gather_into_tensor", "get_world_group": "_get_default_group"}
-_timeout: float | None = None
 
 __path__: list[str] = []
+
+
+class _Timeout:
+    seconds: float | None = None  # What `init_distributed` was given.
 
 
 def init_distributed(
@@ -33,8 +37,8 @@ def init_distributed(
     world_size: int = -1,
 ) -> None:
     """Shoal's backend stands for whichever is named: it takes CPU and CUDA tensors alike."""
-    global _timeout
-    _timeout = _timeout if timeout is None else timeout.total_seconds()
+    if timeout is not None:
+        job.state(_Timeout).seconds = timeout.total_seconds()
     if not dist.is_initialized():
         if dist_init_required is False:
             raise ConfigError("dist_init_required is False, and there is no process group yet.")
@@ -58,7 +62,7 @@ def init_distributed(
 
 
 def seconds_to_wait() -> float:
-    return _timeout or default_timeout()
+    return job.state(_Timeout).seconds or default_timeout()
 
 
 def get_local_rank() -> int:

@@ -15,12 +15,14 @@ from shoal._utils.torch_internals import BatchNorm, foreach_copy_
 from shoal.comm.control import values
 from shoal.comm.control.channel import Channel
 from shoal.comm.mesh import Mesh
+from shoal.job import job
 from shoal.sharding.grads.order import current_micro_batch
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
-_owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref["BatchNorms"]]
-_owners = weakref.WeakKeyDictionary()
+
+class _Owners(weakref.WeakKeyDictionary[nn.Module, weakref.ref["BatchNorms"]]):
+    """The hooks are plain functions, so that a copy of the model carries no engine with it."""
 
 
 class BatchNorms:
@@ -29,7 +31,7 @@ class BatchNorms:
         self._channel, self._speaks = channel, mesh.replica.rank == 0
         self.modules: list[Any] = [module for module in model.modules() if _is_local(module)]
         self._hooks = [module.register_forward_pre_hook(_before_forward) for module in self.modules]
-        _owners.update(dict.fromkeys(self.modules, weakref.ref(self)))
+        job.state(_Owners).update(dict.fromkeys(self.modules, weakref.ref(self)))
         self.refresh()
 
     def refresh(self) -> None:
@@ -141,9 +143,10 @@ def _is_local(module: nn.Module) -> bool:
 
 def _before_forward(module: nn.Module, inputs: object) -> None:
     """The script may have edited the statistics since the step."""
-    if torch.compiler.is_compiling() or not module.training or module not in _owners:
+    if torch.compiler.is_compiling() or not module.training:
         return
-    if (owner := _owners[module]()) and not owner._has_run and not owner._records:
+    reference = job.state(_Owners).get(module)
+    if (owner := reference and reference()) and not owner._has_run and not owner._records:
         # Other passes, such as those of `update_bn`, are edits too.
         owner._has_run_apart = True
         if torch.is_grad_enabled() or current_micro_batch():

@@ -22,6 +22,7 @@ from shoal._utils.torch_internals import (
     without_subclasses,
 )
 from shoal.errors import ShoalError
+from shoal.job import job
 from shoal.optim.rule import master_dtype
 from shoal.sharding.grads import embedding_rows
 from shoal.sharding.grads.order import ReductionOrder
@@ -30,7 +31,10 @@ from shoal.sharding.params.precision import untrainable
 from shoal.sharding.placement import Gradient, Placement
 
 _LARGE = 1 << 16  # Elements.
-_backward_calls = 0  # How many calls of `capturing` are under way.
+
+
+class _Backward:
+    depth = 0  # How many calls of `capturing` are under way.
 
 
 @dataclass(frozen=True)
@@ -190,7 +194,7 @@ class GradientCapture:
 
     def _on_gradient(self, index: int, gradients: tuple[Tensor | None, ...]) -> tuple[None]:
         parameter, spec = self._parameters[index], self._specs[index]
-        if not _backward_calls:
+        if not job.state(_Backward).depth:
             raise ShoalError(
                 f"loss.backward() reached {spec.name!r}, which belongs to an Engine. Call "
                 "engine.backward(loss), or shoal.backward(loss, engines) for several."
@@ -260,8 +264,7 @@ def capturing(
     Any other engine that the graph reaches drops its part. It gives the factor by which to multiply
     the loss, or None if autograd need not run, as the call only keeps pace with the other ranks.
     """
-    global _backward_calls
-    _backward_calls += 1
+    job.state(_Backward).depth += 1
     try:
         catchers: dict[Node, embedding_rows.Catcher] = {}
         for receiver in receivers:
@@ -283,7 +286,7 @@ def capturing(
             for receiver in receivers if on_gradients else ():
                 receiver._finish()
     finally:
-        _backward_calls -= 1
+        job.state(_Backward).depth -= 1
         for receiver in receivers:
             receiver._abandon()
 

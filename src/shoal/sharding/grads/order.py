@@ -1,11 +1,12 @@
-"""Turns: the order in which the ranks' gradients are summed.
+"""The order in which the ranks' gradients are summed.
 
-Rank r of W has the turns r, r + W, r + 2W and so on. Inside a loop over `micro_batches`, the turn
-is the micro-batch's number, which does not depend on W. Outside, each backward call takes the
-rank's next turn. A step may hold several such loops, and calls that all ranks make. These cut it
-into *phases*, and a phase's turns all come after those of the one before.
+Every backward call belongs to a *micro-step*, and gradients are summed in the order of those. Rank
+r of W has the micro-steps r, r + W, r + 2W and so on. Inside a loop over `micro_batches`, the
+micro-step is the micro-batch's index, which does not depend on W. Outside, each backward call
+takes the rank's next one.
 
-The position in the loop belongs to the process, as one engine's batches may feed another.
+A step may hold several such loops, and collective calls. These cut it into *segments*, and a
+segment's micro-steps all come after those of the one before.
 """
 
 import weakref
@@ -14,7 +15,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-_MICRO_STEPS_PER_PHASE = 1 << 24  # For each rank.
+from shoal.job import job
+
+_SEGMENT_LENGTH = 1 << 24  # In micro-steps of each rank.
 
 
 @dataclass(frozen=True)
@@ -24,80 +27,82 @@ class MicroBatch:
     contents: Any
 
 
-_phase = 0
-_micro_batch: MicroBatch | None = None
-_followers: weakref.WeakSet["ReductionOrder"] = weakref.WeakSet()
+class _Loop:
+    """Where the script is. It belongs to the job, as one engine's batches may feed another."""
+
+    def __init__(self) -> None:
+        self.segment = 0
+        self.micro_batch: MicroBatch | None = None
+        self.orders: weakref.WeakSet[ReductionOrder] = weakref.WeakSet()
+
+    def move_to(self, micro_batch: MicroBatch | None) -> None:
+        # Every engine hears at once, so that no peer waits for a micro-step that has passed.
+        self.micro_batch = micro_batch
+        for order in list(self.orders):
+            order.follow()
 
 
 class ReductionOrder:
-    """One engine's turn on this rank. It calls `on_advance` with each later turn."""
+    """One engine's micro-step on this rank. It calls `on_advance` with each later one."""
 
     def __init__(
         self, rank: int, ranks: int, replicas: int, on_advance: Callable[[int], None]
     ) -> None:
         """Micro-batches go round the `replicas`, which are the ranks unless the model is split."""
-        self._replicas = replicas
+        self._replicas, self._loop = replicas, job.state(_Loop)
         self._rank, self._ranks, self._on_advance = rank, ranks, on_advance
         self.restart()
-        _followers.add(self)
+        self._loop.orders.add(self)
 
     @property
     def number(self) -> int:
-        """How many of this rank's turns come before the current one."""
-        return self._turn // self._ranks
+        """How many of this rank's micro-steps come before the current one."""
+        return self._micro_step // self._ranks
 
     def restart(self) -> None:
         """For a new step."""
-        self._turn = self._rank
-        self._first_phase = _phase + (_micro_batch is None)
+        self._micro_step = self._rank
+        self._first_segment = self._loop.segment + (self._loop.micro_batch is None)
 
     def follow(self) -> None:
-        phases = max(0, _phase - self._first_phase)
-        start = phases * _MICRO_STEPS_PER_PHASE * self._ranks
-        number = _micro_batch.number if _micro_batch else 0
+        """Catches up with the script's loop."""
+        start = max(0, self._loop.segment - self._first_segment) * _SEGMENT_LENGTH * self._ranks
+        number = self._loop.micro_batch.number if self._loop.micro_batch else 0
         self._advance(start + number // self._replicas * self._ranks + self._rank)
 
     def end_backward(self) -> None:
-        if _micro_batch is None:
-            self._advance(self._turn + self._ranks)
+        if self._loop.micro_batch is None:
+            self._advance(self._micro_step + self._ranks)
 
     def stop(self) -> None:
-        _followers.discard(self)
+        self._loop.orders.discard(self)
 
     def _advance(self, micro_step: int) -> None:
-        if micro_step > self._turn:
-            self._turn = micro_step
+        if micro_step > self._micro_step:
+            self._micro_step = micro_step
             self._on_advance(micro_step)
 
 
 def current_micro_batch() -> MicroBatch | None:
     """A new object each time that a loop comes to one."""
-    return _micro_batch
+    return job.state(_Loop).micro_batch
 
 
 @contextmanager
 def micro_batch_loop() -> Iterator[Callable[[MicroBatch], None]]:
     """Gives the function with which the loop announces each micro-batch."""
-    global _phase
-    _phase += 1
+    loop = job.state(_Loop)
+    loop.segment += 1
     try:
-        yield _move_to
+        yield loop.move_to
     finally:
-        _phase += 1
-        _move_to(None)
+        loop.segment += 1
+        loop.move_to(None)
 
 
 def enter_collective() -> None:
-    """Gives up the turns before a call that all ranks make, so that none waits for them."""
-    global _phase
-    if _micro_batch is None:
-        _phase += 2  # Just after a step, the next phase still counts as the first.
-        _move_to(None)
-
-
-def _move_to(micro_batch: MicroBatch | None) -> None:
-    # Every engine hears at once, so that no peer waits for a turn that this rank has passed.
-    global _micro_batch
-    _micro_batch = micro_batch
-    for turns in list(_followers):
-        turns.follow()
+    """Skips the rest of this segment's micro-steps, so that no peer waits for them."""
+    loop = job.state(_Loop)
+    if loop.micro_batch is None:
+        loop.segment += 2  # Just after a step, the next segment still counts as the first.
+        loop.move_to(None)

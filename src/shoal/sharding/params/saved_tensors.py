@@ -23,6 +23,7 @@ from shoal._utils.torch_internals import (
     version,
     view_base,
 )
+from shoal.job import job
 from shoal.sharding.layout.blocks import REST
 from shoal.system.devices import HostCopy, new_stream
 
@@ -35,17 +36,21 @@ class Gatherer(Protocol):
     def gather_for_backward(self, index: int, generation: int) -> Tensor: ...
 
 
-_weights: dict[int, tuple[Gatherer, int]] = {}  # By the address of their storage.
-_offloaders: list["Offloader"] = []  # Of the forward passes under way.
+class _Weights(dict[int, tuple[Gatherer, int]]):
+    """The gathered parameters, by the addresses of their storages."""
+
+
+class _Offloaders(list["Offloader"]):
+    """Those of the forward passes under way."""
 
 
 def note_weight(tensor: Tensor, gatherer: Gatherer, index: int) -> None:
     """Its storage, which the caller keeps alive until `forget_weight`, holds that parameter."""
-    _weights[storage_address(tensor)] = gatherer, index
+    job.state(_Weights)[storage_address(tensor)] = gatherer, index
 
 
 def forget_weight(tensor: Tensor) -> None:
-    _weights.pop(storage_address(tensor), None)
+    job.state(_Weights).pop(storage_address(tensor), None)
 
 
 def begin() -> bool:
@@ -136,12 +141,12 @@ class _Activation:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _pack(tensor: Tensor) -> _Weight | _Activation:
     plain = has_storage(tensor) and not tensor.is_conj() and not tensor.is_neg()
-    if plain and (place := _weights.get(storage_address(tensor))):
+    if plain and (place := job.state(_Weights).get(storage_address(tensor))):
         gatherer, index = place
         return _Weight(gatherer, index, gatherer.generations[index], _View.of(tensor))
     activation = _Activation(tensor)
-    if plain and _offloaders:
-        _offloaders[-1].consider(tensor, activation)
+    if plain and (offloaders := job.state(_Offloaders)):
+        offloaders[-1].consider(tensor, activation)
     return activation
 
 
@@ -176,7 +181,7 @@ class Offloader:
             self._saved.append(weakref.ref(activation))
 
     def enter(self, unit: str) -> None:
-        _offloaders.append(self)
+        job.state(_Offloaders).append(self)
         if unit != REST:
             ripe, self._saved, self._ripe = self._saved[: self._ripe], self._saved[self._ripe :], 0
             activations = [activation for each in ripe if (activation := each())]
@@ -185,8 +190,8 @@ class Offloader:
                 activation.move_to_host(self._stream, moved)
 
     def leave(self, unit: str, completed: bool) -> None:
-        _offloaders.pop()
-        if self not in _offloaders:
+        job.state(_Offloaders).pop()
+        if self not in job.state(_Offloaders):
             self._saved.clear()
         if unit != REST or not self._saved:
             self._ripe = len(self._saved)

@@ -10,10 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from shoal.job import job
 from shoal.sharding.params.precision import cast_layer_inputs
 
 _NARROW = torch.bfloat16, torch.float16
-_mastered: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+class _Mastered(weakref.WeakValueDictionary[int, nn.Module]):
+    """The model of each parameter that has a master, by the parameter's id."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        _wrap_update(self)
 
 
 class WideCopy:
@@ -41,8 +49,7 @@ class WideCopy:
 def widen_averages_of(model: nn.Module, parameters: Sequence[nn.Parameter]) -> None:
     """`parameters` are those of its own that have masters."""
     if parameters:
-        _wrap_update()
-        _mastered.update(dict.fromkeys(map(id, parameters), model))
+        job.state(_Mastered).update(dict.fromkeys(map(id, parameters), model))
 
 
 class _Widened:
@@ -57,14 +64,13 @@ def _widen(parameter: Tensor) -> Tensor:
     return parameter.detach().float() if parameter.dtype in _NARROW else parameter.detach()
 
 
-@functools.cache
-def _wrap_update() -> None:
+def _wrap_update(mastered: _Mastered) -> None:
     """`AveragedModel` takes both models to have one dtype, and has no hook."""
     update = AveragedModel.update_parameters
 
     @functools.wraps(update)
     def update_parameters(self: AveragedModel, model: Any) -> None:
-        if not any(id(parameter) in _mastered for parameter in model.parameters()):
+        if not any(id(parameter) in mastered for parameter in model.parameters()):
             return update(self, model)
         if narrow := [parameter for parameter in self.parameters() if parameter.dtype in _NARROW]:
             for parameter in narrow:

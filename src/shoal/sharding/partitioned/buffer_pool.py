@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from shoal._utils.torch_internals import is_held_elsewhere
+from shoal.job import job
 
 _SMALLEST = 256 << 10  # Bytes.
 _MOST = 16
 
-_pool: list[Tensor] = []  # The most recently taken is last.
+
+class _Pool(list[Tensor]):
+    """The most recently taken is last."""
 
 
 def allocate(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -33,15 +36,16 @@ def take(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     size = length * dtype.itemsize
     if device.type != "cpu" or size < _SMALLEST:
         return torch.empty(length, dtype=dtype, device=device)
-    for position in reversed(range(len(_pool))):
-        if len(_pool[position]) == size and not is_held_elsewhere(_pool[position]):
-            _pool.append(_pool.pop(position))
+    pool = job.state(_Pool)
+    for position in reversed(range(len(pool))):
+        if len(pool[position]) == size and not is_held_elsewhere(pool[position]):
+            pool.append(pool.pop(position))
             break
     else:
-        _pool.append(allocate(size, torch.uint8, device))
-        del _pool[:-_MOST]
-    return _pool[-1].data.view(dtype)
+        pool.append(allocate(size, torch.uint8, device))
+        del pool[:-_MOST]
+    return pool[-1].data.view(dtype)
 
 
 def empty_pool() -> None:
-    _pool.clear()
+    job.state(_Pool).clear()

@@ -18,7 +18,6 @@ import itertools
 import os
 import threading
 import warnings
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -37,6 +36,7 @@ from shoal.comm.control.exchange import AllGather
 from shoal.comm.control.group import ControlGroup
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.errors import Cause, RankFailure, ShoalError
+from shoal.job import job
 
 WARN_AFTER = 60.0  # Seconds of waiting in a pass.
 
@@ -232,7 +232,7 @@ class Coordinator:
     def leave(self) -> None:
         atexit.unregister(self.leave)
         exit_hooks.forget(self)
-        _coordinators.pop(self._control, None)
+        job.state(_Coordinators).pop(self._control, None)
         has_left, self._has_left = self._has_left, True
         if not has_left and os.getpid() == self._pid and self.weights and self._control.size > 1:
             exit_hooks.leave_all_but(
@@ -324,14 +324,16 @@ class Coordinator:
             self.finish_transfers()
 
 
-_coordinators: weakref.WeakKeyDictionary[ControlGroup, Coordinator] = weakref.WeakKeyDictionary()
+class _Coordinators(dict[ControlGroup, Coordinator]):
+    """A split model's shard group has another than the whole job."""
 
 
 def find_coordinator(channel: Channel) -> Coordinator:
-    """All ranks call it, in a meeting."""
-    if channel.control not in _coordinators:
-        _coordinators[channel.control] = Coordinator(channel)
-    return _coordinators[channel.control]
+    """All ranks call it."""
+    coordinators = job.state(_Coordinators)
+    if channel.control not in coordinators:
+        coordinators[channel.control] = Coordinator(channel)
+    return coordinators[channel.control]
 
 
 def _decode(activity: int, wants: Any, ready: Any, floors: Any, unneeded: list[int]) -> _Request:

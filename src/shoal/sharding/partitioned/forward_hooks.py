@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from shoal.job import job
 from shoal.sharding.layout.blocks import REST, find_blocks
 from shoal.sharding.params import saved_tensors
 
@@ -34,7 +35,7 @@ class ForwardHooks:
         self._entered: list[tuple[int, str, BaseException | None, bool]] = []
         self._hooks = []
         for module, unit in _find_hooked(model).items():
-            _hooked[module] = self, unit
+            job.state(_Hooked)[module] = self, unit
             self._hooks.append(module.register_forward_pre_hook(_enter, prepend=True))
             self._hooks.append(module.register_forward_hook(_leave, always_call=True))
 
@@ -57,8 +58,10 @@ class ForwardHooks:
         self.unwind()
         for hook in self._hooks:
             hook.remove()
-        for module in [module for module, (hooks, _) in _hooked.items() if hooks is self]:
-            del _hooked[module]
+        for module in [
+            module for module, (hooks, _) in job.state(_Hooked).items() if hooks is self
+        ]:
+            del job.state(_Hooked)[module]
 
     def _pop(self, completed: bool) -> None:
         _, unit, _, installed = self._entered.pop()
@@ -68,21 +71,20 @@ class ForwardHooks:
             listener.leave(unit, completed)
 
 
-_hooked: weakref.WeakKeyDictionary[nn.Module, tuple[ForwardHooks, str]] = (
-    weakref.WeakKeyDictionary()
-)
+class _Hooked(weakref.WeakKeyDictionary[nn.Module, tuple[ForwardHooks, str]]):
+    """For each module, its hooks and the name of its unit."""
 
 
 @torch.compiler.disable(reason=_EAGER)  # type: ignore[untyped-decorator]
 def _enter(module: nn.Module, inputs: Any) -> None:
-    if stop := _hooked.get(module):
-        stop[0].enter(module, stop[1])
+    if hooked := job.state(_Hooked).get(module):
+        hooked[0].enter(module, hooked[1])
 
 
 @torch.compiler.disable(reason=_EAGER)  # type: ignore[untyped-decorator]
 def _leave(module: nn.Module, inputs: Any, outputs: Any) -> None:
-    if stop := _hooked.get(module):
-        stop[0].leave(module)
+    if hooked := job.state(_Hooked).get(module):
+        hooked[0].leave(module)
 
 
 def _find_hooked(model: nn.Module) -> dict[nn.Module, str]:

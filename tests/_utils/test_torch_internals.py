@@ -1,0 +1,239 @@
+"""Each private name of torch does what Shoal takes it to do. `make test-torch-range` runs these."""
+
+import ast
+import re
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch.nn import functional as F
+
+from shoal._utils import torch_internals as internals
+from tests.support import ROOT, groups
+
+SOURCE = ROOT / "src/shoal"
+
+
+def test_versions_and_views():
+    base = torch.zeros(4)
+    before, view = internals.version(base), base[1:]
+    view.add_(1)
+    assert internals.version(base) == before + 1
+    assert internals.view_base(view) is base and internals.view_base(base) is None
+
+
+def test_storages():
+    tensor = torch.zeros(4)
+    assert internals.has_storage(tensor) and not internals.has_storage(tensor.to_sparse())
+    assert not internals.is_held_elsewhere(tensor)
+    view = tensor[1:]
+    assert internals.is_held_elsewhere(tensor)
+    addresses = list(map(internals.storage_address, (tensor, view, tensor.clone())))
+    assert addresses[0] == addresses[1] != addresses[2]
+
+
+def test_sparse_tensors_keep_their_repeats():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    assert internals.uncoalesced_indices(sparse).tolist() == [[1, 1]]
+    assert internals.uncoalesced_values(sparse).tolist() == [2, 3]
+
+
+def test_subclasses():
+    class Hollow(torch.Tensor):
+        __torch_function__ = internals.disabled_torch_function
+        __torch_dispatch__ = classmethod(lambda *_, **__: torch.tensor(7))
+
+    class Loud(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_, **__: "heard")
+
+    hollow, loud = internals.make_wrapper_subclass(Hollow, (2, 3)), torch.ones(2).as_subclass(Loud)
+    assert hollow.shape == (2, 3) and hollow.sum() == 7 and loud.numel() == "heard"
+    with internals.without_subclasses():
+        assert loud.numel() == 2
+
+
+def test_lists_and_trees_of_tensors():
+    tensors = [torch.zeros(1), torch.zeros(2)]
+    internals.foreach_copy_(tensors, [torch.ones(1), torch.ones(2)])
+    internals.foreach_mul_(tensors, 3)
+    tree = internals.tree_map_only(torch.Tensor, lambda x: x.sum().item(), {"a": tensors, "b": 1})
+    assert internals.tree_leaves(internals.tree_map(str, tree)) == ["3.0", "6.0", "1"]
+
+
+def test_a_modules_own_tables():
+    module = nn.Sequential(norm := nn.BatchNorm1d(2))
+    norm.register_buffer("cache", None, persistent=False)
+    assert internals.own_children(module) == {"0": norm} and not internals.own_parameters(module)
+    assert internals.own_parameters(norm)["weight"] is norm.weight
+    assert internals.own_buffers(norm)["cache"] is None
+    assert internals.non_persistent_buffers(norm) == {"cache"}
+    assert isinstance(norm, internals.BatchNorm) and isinstance(norm, internals.NormBase)
+    assert not issubclass(nn.InstanceNorm1d, internals.BatchNorm)
+    assert issubclass(nn.InstanceNorm1d, internals.NormBase)
+
+
+def test_an_optimizers_hooks():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    kinds = "step_pre", "step_post", "state_dict_pre", "load_state_dict_pre"
+    for kind, table in zip(kinds, internals.STEP_HOOKS + internals.STATE_DICT_HOOKS, strict=True):
+        getattr(optimizer, f"register_{kind}_hook")(print)
+        assert list(getattr(optimizer, table).values()) == [print]
+
+
+def test_a_parameters_hooks_outlast_a_swap():
+    parameter, seen = nn.Parameter(torch.empty(2, device="meta")), []
+    assert not internals.gradient_hooks(parameter)
+    parameter.register_hook(lambda _: seen.append(internals.in_backward()))
+    internals.swap_keeping_hooks(parameter, nn.Parameter(torch.ones(2)))
+    parameter.sum().backward()
+    assert seen == [True] and not internals.in_backward() and internals.gradient_hooks(parameter)
+    assert not internals.post_accumulate_hooks(parameter)
+    parameter.register_post_accumulate_grad_hook(print)
+    assert internals.post_accumulate_hooks(parameter)
+
+
+def test_an_rnns_weights_can_be_swapped():
+    rnn = nn.GRU(2, 2, device="meta")
+    internals.drop_weak_references(rnn)
+    for parameter in rnn.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros(parameter.shape)))
+    assert rnn(torch.ones(1, 2))[0].tolist() == [[0, 0]]
+
+
+def test_what_nodes_have_saved():
+    values, labels = torch.ones(3, 2, requires_grad=True), torch.tensor([1, 0, 1])
+    loss, mean = F.nll_loss(values, labels, ignore_index=0).grad_fn, values.mean(0).grad_fn
+    lookup = F.embedding(labels, values, padding_idx=2).grad_fn
+    expected = {
+        loss: {"total_weight": 2, "ignore_index": 0, "reduction": 1, "target": labels},
+        mean: {"self_sym_sizes": (3, 2), "dim": (0,)},
+        lookup: {"indices": labels, "padding_idx": 2, "scale_grad_by_freq": False},
+        (values / labels[0]).grad_fn: {"other": 1},
+        (labels[0] * values).grad_fn: {"self": 1},
+    }
+    for node, fields in expected.items():
+        for name, value in fields.items():
+            assert torch.equal(*map(torch.as_tensor, (internals.saved(node, name), value))), name
+    packed = internals.saved_packed(lookup, "indices")
+    assert packed.data.equal(labels) and packed.unpack_hook is None
+    assert internals.saved(mean, "target", None) is internals.saved_packed(mean, "target") is None
+    assert [each.shape for each in internals.gradient_metadata(mean)] == [[2]]
+
+
+def test_custom_functions():
+    class Copy(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values):
+            context.save_for_backward(values)
+            return values.clone()
+
+    copied = Copy.apply(values := torch.ones(2, requires_grad=True))
+    assert internals.custom_function(copied.grad_fn) is Copy
+    assert internals.custom_function(values.sum().grad_fn) is None
+    assert internals.saved_packed(copied.grad_fn, "tensors")[0].data.equal(values)
+
+
+def test_saved_tensor_hooks():
+    hooks, values = (lambda _: 5.0, torch.tensor), torch.ones((), requires_grad=True)
+    assert internals.saved_hooks_are_enabled() and internals.top_saved_hooks(True) is None
+    internals.push_saved_hooks(*hooks)
+    try:
+        assert internals.top_saved_hooks(True) == hooks
+        result = values.exp()
+    finally:
+        internals.pop_saved_hooks()
+    assert torch.autograd.grad(result, values)[0] == 5
+    assert torch.func.grad(lambda x: x * internals.saved_hooks_are_enabled())(torch.ones(())) == 0
+
+
+def test_dispatch_modes_and_operators():
+    seen = []
+
+    class Noting(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            assert isinstance(operation, internals.OpOverload)
+            seen.append((operation.overloadpacket, internals.is_mutating(operation)))
+            return operation(*args, **(kwargs or {}))
+
+    values = torch.ones(1, 1, 4, 8, requires_grad=True)
+    with Noting():
+        with torch.inference_mode(), internals.outside_modes():
+            hidden = values * 2
+        assert not seen and not hidden.is_inference() and not hidden.requires_grad
+        hidden.add_(1)
+        F.scaled_dot_product_attention(values, values, values).sum().backward()
+    assert seen[0] == (torch.ops.aten.add_, True)
+    assert {(internals.CPU_ATTENTION, False), (internals.CPU_ATTENTION_BACKWARD, False)} < {*seen}
+    assert "offs" in str(internals.GROUPED_MM.default._schema)
+
+
+def test_the_profiler():
+    with torch.profiler.profile() as profile, internals.RecordFunction("ours", [torch.ones(1)]):
+        assert internals.is_profiling() and vars(torch.autograd.profiler)[internals.PROFILER_FLAG]
+    assert "ours" in {event.name for event in profile.events()} and not internals.is_profiling()
+
+
+def test_process_groups():
+    def use(rank):
+        options = internals.loopback_gloo_options(timedelta(seconds=9))
+        internals.set_backend_timeout(options, timedelta(seconds=7))
+        gloo = dist.ProcessGroupGloo(store := dist.HashStore(), 0, 1, options)
+        group = dist.ProcessGroup(store, 0, 1)
+        internals.register_backend(group, "cpu", group.BackendType.GLOO, gloo)
+        assert group.allreduce([torch.ones(1)], internals.c10d.AllreduceOptions()).wait()
+        assert (group.name(), gloo.options._timeout.seconds) == ("gloo", 7)
+        pending = functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD)
+        total = internals.wait_if_async(pending)
+        assert type(pending) is not type(total) is torch.Tensor
+        assert internals.wait_if_async(total) is total
+        library = internals.cuda_symmetric_memory()
+        return total.item(), callable(library.empty) and callable(library.rendezvous)
+
+    assert groups.run(use, 2) == [(2, True)] * 2
+
+
+def test_each_name_is_tested():
+    tree = ast.parse(Path(internals.__file__).read_text())
+    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    for node in (each for each in tree.body if isinstance(each, ast.Assign | ast.AnnAssign)):
+        names |= {
+            n.id
+            for n in ast.walk(node)
+            if isinstance(getattr(n, "ctx", 0), ast.Store) and hasattr(n, "id")
+        }
+    tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in {*names, *internals.__all__} if name[0] != "_"} <= tested
+
+
+def private_attributes(tree):
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return [node for node in attributes if re.match("_[^_]", node.attr)]
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    trees = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+    del trees[SOURCE / "_utils/torch_internals.py"]
+    holders = (
+        torch,
+        torch.ones(1),
+        nn.GRU(1, 1),
+        torch.optim.SGD([torch.zeros(1)]),
+        dist,
+        dist.ProcessGroup,
+    )
+    torchs = {name for each in holders for name in dir(each)}
+    found = []
+    for path, tree in trees.items():
+        ours = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+        for node in private_attributes(tree):
+            is_own = getattr(node.value, "id", "") == "self" or node.attr in ours
+            if not is_own and (node.attr in torchs or re.match("_(raw_)?saved_(?!at)", node.attr)):
+                found.append(f"{path}:{node.lineno}: {node.attr}")
+        imports = (
+            ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)
+        )
+        found += [line for line in imports if re.match(r"\w+ torch.*[. ]_", line)]
+    assert not found
