@@ -296,7 +296,7 @@ def test_a_copy_that_outlives_a_step_is_a_snapshot_and_goes_when_it_is_dropped()
         torch.testing.assert_close(gradient, weight.detach().sum(1) @ old)
         del state, old
         toys.take_step(model, engine)
-        assert not weight._keeper._loans
+        assert not weight._source._copies._all
 
     ranks.run(train, 2)
 

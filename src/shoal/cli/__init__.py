@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import shoal
+from shoal._utils.logs import log_to_stderr
 from shoal.cli import checkpoint, config, doctor, generate, run, selftest, train
 
 app = typer.Typer(
@@ -40,6 +41,7 @@ def _options(
 
 
 def main() -> None:
+    log_to_stderr()
     try:
         app(prog_name="shoal")
     except shoal.ShoalError as error:

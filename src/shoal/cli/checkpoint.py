@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 from shoal._utils.formatting import describe_bytes
-from shoal._utils.logs import show_warnings_as_notes
 from shoal.errors import CheckpointError
 
 app = typer.Typer(
@@ -70,6 +69,5 @@ def export(
     """Write a checkpoint's model for other tools, in little memory."""
     from shoal.checkpoint.export import exporter
 
-    show_warnings_as_notes()
     exported = exporter.export(source, target, step, dtype, format == "dcp", partial)
     print(f"Exported step {exported} to {target}")

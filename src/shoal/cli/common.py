@@ -1,12 +1,11 @@
 """What the commands that start ranks have in common."""
 
 import importlib.util
-import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from shoal._utils.logs import log
 from shoal.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -52,8 +51,7 @@ def ranks_option(default: str) -> Any:
 
 def finish(outcome: "Outcome") -> NoReturn:
     if outcome.explanation:
-        with suppress(OSError):  # The terminal may have closed.
-            print(f"shoal: {outcome.explanation}", file=sys.stderr)
+        log.error(outcome.explanation)
     raise typer.Exit(outcome.exit_code)
 
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
-from shoal._utils.logs import show_warnings_as_notes
 from shoal.cli.common import (
     Address,
     Hosts,
@@ -162,7 +161,6 @@ def train(
         sequence_parallel=sequence_parallel,
         expert_parallel=expert_parallel,
     )
-    show_warnings_as_notes()
     from shoal.compat.deepspeed.config.settings import Settings
 
     settings = Settings(config) if config else None

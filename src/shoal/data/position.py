@@ -4,19 +4,17 @@ A script that is run again makes the same calls of `batches` from the top. After
 the saved run had finished are *replayed*: they give no batches.
 """
 
-import logging
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shoal._utils.logs import log
 from shoal.data.reader import Reader
 from shoal.data.replay import Replay
 from shoal.data.script import Location, Script
 from shoal.errors import ConfigError
 from shoal.job import job
-
-_log = logging.getLogger("shoal")
 
 
 class _Steps:
@@ -221,7 +219,7 @@ class Position:
     def _report_start(self, call: Call, replayed: int, is_finished: bool) -> None:
         first = self.place.first_call
         if replayed and is_finished and self._leads:
-            _log.warning(
+            log.warning(
                 "batches() passes over the %d epoch(s) that the checkpoint has finished. To train "
                 "on after the last, raise the epochs. Code between epochs runs again, on the "
                 "loaded weights and without its saves and edits, unless the loop is over "
@@ -229,7 +227,7 @@ class Position:
                 self.finished_epochs,
             )
         elif first and first.location == call.location and not first.is_like(call) and self._leads:
-            _log.warning("batches() has other data than the checkpoint's run began with.")
+            log.warning("batches() has other data than the checkpoint's run began with.")
 
 
 def _count_calls(place: Place, call: Call, reader: Reader, epochs: int | None) -> Place:

@@ -17,6 +17,7 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 
+from shoal._utils.logs import log
 from shoal.launch import rank_main
 from shoal.launch.outcome import Outcome, explain_failure, explain_stop
 from shoal.launch.rank_main import Report
@@ -31,7 +32,7 @@ _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 
 class Agent(LocalElasticAgent):
     def __init__(self, ranks: int, folder: Path, rendezvous: Rendezvous) -> None:
-        self._rounds = Rounds(rendezvous, _say)
+        self._rounds = Rounds(rendezvous, log.warning)
         spec = WorkerSpec(
             role="shoal",
             local_world_size=ranks,
@@ -107,7 +108,7 @@ class Agent(LocalElasticAgent):
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
         count = f"{self._rounds.number + 1} of {worker_group.spec.max_restarts}"
-        _say(f"{self.explain().explanation}\nshoal: Restarting ({count}).")
+        log.warning(f"{self.explain().explanation}\nshoal: Restarting ({count}).")
         super()._restart_workers(worker_group)
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: object, **__: object) -> None:
@@ -149,7 +150,7 @@ class Agent(LocalElasticAgent):
             return is_urgent or all(rank.poll() is not None for rank in ranks)
 
         news = "Waiting for the ranks to end. Ctrl-C stops them at once." * sys.stderr.isatty()
-        wait_for(is_over, news, _say, _STOP_SECONDS)
+        wait_for(is_over, news, log.warning, _STOP_SECONDS)
         self.signal_ranks(signal.SIGKILL)
 
     def _exit_barrier(self) -> None:
@@ -171,8 +172,3 @@ class Agent(LocalElasticAgent):
                 if ending:
                     sign = 1 if ending.si_code == os.CLD_EXITED else -1
                     self.exit_codes[worker.global_rank] = sign * ending.si_status
-
-
-def _say(news: str) -> None:
-    with suppress(OSError):  # The terminal may have closed, or the log's disk be full.
-        print(f"shoal: {news}", file=sys.stderr)

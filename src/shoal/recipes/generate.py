@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, TextStreamer
 
-from shoal._utils.logs import show_warnings_as_notes
+from shoal._utils.logs import log_to_stderr
 from shoal._utils.text import decode_text
 from shoal.config import Config
 from shoal.engine import Engine
@@ -71,7 +71,7 @@ def _encode(prompt: Prompt, tokenizer: Any) -> torch.Tensor:
 
 
 def _run_rank(prompt: Prompt) -> None:
-    show_warnings_as_notes()
+    log_to_stderr()
     leads, ranks = os.environ["RANK"] == "0", int(os.environ["WORLD_SIZE"])
     tokenizer = pretrained.load_tokenizer(prompt.model)
     model = pretrained.causal_model(

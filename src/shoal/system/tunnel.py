@@ -22,6 +22,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from shoal._utils.logs import log
 from shoal.errors import ConfigError
 from shoal.system import handshake
 from shoal.system.interfaces import LOOPBACK, listen
@@ -89,7 +90,7 @@ class _Relay:
         address = client[1].get_extra_info("peername")[0].removeprefix("::ffff:")
         if address not in self._refused and len(self._refused) < _MOST_NOTES:
             self._refused.add(address)
-            print(f"shoal: Refused {address}, which lacks this job's secret.", file=sys.stderr)
+            log.warning("Refused %s, which lacks this job's secret.", address)
         return None
 
     async def dial(self, _: _Streams) -> _Streams:

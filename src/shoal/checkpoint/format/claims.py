@@ -12,7 +12,6 @@ import os
 import re
 import secrets
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -22,6 +21,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
+
+from shoal._utils.logs import log
 
 BEAT_SECONDS = 3.0
 LEASE_SECONDS = 75.0  # Mounts may show a file's old time for a minute.
@@ -92,10 +93,9 @@ class Claim:
             first = _time_of(path)
             left = min(first + LEASE_SECONDS - time.time(), LEASE_SECONDS)
             patience = max(left, _LEAST_BEATS * BEAT_SECONDS)
-            print(
-                f"shoal: process {owner.pid} on {owner.host} has claimed {self._root}. Waiting up "
-                f"to {patience:.0f} s to see whether it still runs.",
-                file=sys.stderr,
+            log.warning(
+                f"Process {owner.pid} on {owner.host} has claimed {self._root}. Waiting up "
+                f"to {patience:.0f} s to see whether it still runs."
             )
             deadline = time.monotonic() + patience
             while time.monotonic() < deadline:

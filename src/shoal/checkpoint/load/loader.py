@@ -1,7 +1,6 @@
 """Takes the ranks through a load. Each checks all that it will read, and only then do any copy."""
 
 import copy
-import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal._utils.formatting import describe_names
+from shoal._utils.logs import log
 from shoal._utils.tensors import have_same_bits
 from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import SEED, EngineState, shared_state, without_code
@@ -84,7 +84,7 @@ class Loader:
             self.is_torn = was_torn and weights_only
         self._changes = [] if weights_only else _find_changes(snapshot, run)
         for note in plan.notes if channel.rank == 0 else ():
-            logging.getLogger("shoal").warning(note)
+            log.warning(note)
         gaps, path = plan.gaps, snapshot.files.folder
         return Loaded(
             step=snapshot.step,

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from shoal._utils.logs import log
 from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format import commit
@@ -65,8 +66,8 @@ class _Writing:
             with suppress(OSError):
                 staging.madvise(mmap.MADV_FREE)
             if self._failure:  # The script may never make the call that raises it.
-                _unraised[self] = os.getpid()  # First, as stderr may be on the same full disk.
-                print(f"shoal: {_as_error(self.draft, self._failure)}", file=sys.stderr)
+                _unraised[self] = os.getpid()
+                log.error(_as_error(self.draft, self._failure))
 
         self.thread = threading.Thread(target=run, name="shoal-save", daemon=False)
         self.thread.start()

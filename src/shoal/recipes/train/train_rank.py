@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from shoal._utils.logs import show_warnings_as_notes
+from shoal._utils.logs import log_to_stderr
 from shoal.checkpoint.export.live_model import export, export_save
 from shoal.compat.deepspeed.config import factories, translation
 from shoal.compat.deepspeed.config.settings import Settings
@@ -39,7 +39,7 @@ def main(folder: Path) -> None:
     training, held_out = SavedSamples(folder / "training"), SavedSamples(folder / "held-out")
     steps, output = recipe.count_steps(len(training)), Output(recipe.output)
 
-    show_warnings_as_notes()
+    log_to_stderr()
     torch.manual_seed(recipe.seed)
     model = build_model(recipe, with_weights=leads)
     _add_stop_tokens(model, recipe.stop_tokens)

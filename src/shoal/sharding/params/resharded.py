@@ -100,7 +100,7 @@ def resharded_classes(
     """The class that each parameter has while `source` has its values."""
     kinds = [type(parameter) for parameter in parameters]
     made = {
-        kind: type(kind.__name__, (Resharded, kind), {"_keeper": source, "_ordinary": kind})
+        kind: type(kind.__name__, (Resharded, kind), {"_source": source, "_ordinary": kind})
         for kind in set(kinds)
     }
     return [made[kind] for kind in kinds]
