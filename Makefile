@@ -10,13 +10,19 @@ CXX_FILES := $(wildcard csrc/*/*.* tests/csrc/*.cpp)
 NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
-.PHONY: test test-all pytest test-torch-range stress torch-suite deepspeed-suite doctor-suite lint \
+.PHONY: check test test-all docs pytest test-torch-range stress torch-suite deepspeed-suite doctor-suite lint \
 	format generate check-generated dist check-packages demo benchmark clean
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 -m "core and not slow"
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
-test-all: lint check-generated pytest
+test-all: lint check-generated docs pytest
+
+docs: $(VENV)/has-dev
+	$(BIN)/mkdocs build
 
 pytest: $(VENV)/has-dev
 	$(BIN)/pytest --numprocesses 2 $(PYTEST_ARGS)

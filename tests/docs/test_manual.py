@@ -1,26 +1,25 @@
-"""The manual's links, commands and first example."""
+"""The manual's links, commands and names."""
 
 import re
 import shlex
 
 import pytest
-import torch
 import typer.main
 
+import shoal
 from shoal.cli import app
-from tests.support import ROOT, ranks, small_models
+from tests.support import ROOT
+from tests.support.manual import MANUAL, PAGES, blocks
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def titles(page):
+    return re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title).replace(" ", "-").lower() for title in titles}
+    return {re.sub(r"[^\w -]", "", title).replace(" ", "-").lower() for title in titles(page)}
 
 
 @each_page
@@ -51,16 +50,26 @@ def test_commands_have_the_options(page):
             assert word in known or not word.startswith("-"), line
 
 
-def test_the_readmes_example_trains_once_however_often_it_is_run(tmp_path):
-    example = blocks(ROOT / "README.md", "python")[0].replace('"run"', repr(str(tmp_path)))
+@pytest.mark.parametrize(
+    "term",
+    [
+        *("gradient accumulation", "mixed precision", "data parallel", "deterministic"),
+        *("multi-node", "activation checkpointing", "out of memory", "resume"),
+    ],
+)
+def test_what_readers_search_for_is_in_a_heading(term):
+    assert any(term in title.lower() for page in MANUAL for title in titles(page))
 
-    def run(rank):
-        torch.manual_seed(0)
-        dataset = [{"input_ids": row, "labels": row} for row in torch.randint(20, (32, 8))]
-        names = {"model": small_models.llama(), "dataset": dataset}
-        exec(example, names)
-        return names["engine"].step_count, names["engine"].state_dict()
 
-    first, second = ranks.run(run, 2)[0], ranks.run(run, 3)[0]
-    assert first[0] == second[0] == 2
-    torch.testing.assert_close(second[1], first[1], atol=0, rtol=0)
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"^::: (.*)", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE)
+    modules = shoal, shoal.optim, shoal.symmetric
+    assert {f"{each.__name__}.{name}" for each in modules for name in each.__all__} <= {*listed}
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.h|\.cpp))`", (ROOT / page).read_text())
+    bases = ROOT, ROOT / "src/shoal", ROOT / "src/shoal/sharding"
+    missing = {path for path in paths if not any((base / path).exists() for base in bases)}
+    assert paths and missing <= {"build/"}

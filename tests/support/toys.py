@@ -23,7 +23,7 @@ VOCABULARY, WIDTH = 53, 48
 
 
 def shrink_thresholds():
-    """So that tiny models are chunked, parked and waited for as large ones are."""
+    """So that tiny models are chunked, deferred and waited for as large ones are."""
     shared_sums.CHUNK = 1024
     shared_sums.DEFERRED_BYTES = 8192
     shared_sums.PATIENCE = 0.05
