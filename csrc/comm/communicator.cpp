@@ -3,7 +3,7 @@
 #include <random>
 #include <stdexcept>
 
-#include "comm/peer_memory.h"
+#include "platform/platform.h"
 
 namespace shoal {
 
@@ -80,8 +80,9 @@ void Communicator::connect(double timeout) {
   int readable = 1;
   for (int peer = 0; peer < membership_.size(); ++peer) {
     std::uint64_t found = 0;
-    readable &= try_read_peer(membership_, peer, probes[peer].address, &found, sizeof found) &&
-                found == probes[peer].secret;
+    readable &=
+        read_process_memory(membership_.pid(peer), probes[peer].address, &found, sizeof found) &&
+        found == probes[peer].secret;
   }
   direct_ = std::ranges::min(gather(readable)) == 1;
   if (direct_) collectives_.allow_direct();

@@ -1,9 +1,8 @@
 #include "comm/helper.h"
 
-#include <pthread.h>
-
 #include <utility>
 
+#include "platform/platform.h"
 #include "shm/membership.h"
 
 namespace shoal {
@@ -34,7 +33,7 @@ void Helper::run() {
   constexpr int kDozes = 4;
 
   Membership::become_helper();
-  pthread_setname_np(pthread_self(), "shoal-helper");
+  set_thread_name("shoal-progress");
   std::unique_lock lock(mutex_);
   for (int idle = 0; !stopped_;) {
     if (std::exchange(requested_, false)) {

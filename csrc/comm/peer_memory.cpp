@@ -1,28 +1,15 @@
 #include "comm/peer_memory.h"
 
-#include <sys/uio.h>
-
 #include <cerrno>
 #include <system_error>
 
-namespace shoal {
+#include "platform/platform.h"
 
-bool try_read_peer(const Membership& membership, int peer, std::uintptr_t address, void* to,
-                   std::size_t size) {
-  // One call moves 2 GiB at most.
-  for (std::size_t done = 0; done < size;) {
-    const iovec ours{static_cast<std::byte*>(to) + done, size - done};
-    const iovec theirs{reinterpret_cast<void*>(address + done), size - done};
-    const ssize_t moved = process_vm_readv(membership.pid(peer), &ours, 1, &theirs, 1, 0);
-    if (moved <= 0) return false;
-    done += static_cast<std::size_t>(moved);
-  }
-  return true;
-}
+namespace shoal {
 
 static void read_peer(Membership& membership, int peer, std::uintptr_t address, std::byte* to,
                       std::size_t size) {
-  const int error = try_read_peer(membership, peer, address, to, size) ? 0 : errno;
+  const int error = read_process_memory(membership.pid(peer), address, to, size) ? 0 : errno;
   // Orders the read before the checks, for the peer says that it gives up before it frees.
 #if !defined(__SANITIZE_THREAD__)
   std::atomic_thread_fence(std::memory_order_acquire);

@@ -10,10 +10,6 @@
 
 namespace shoal {
 
-// Whether the kernel allows it. Yama, seccomp and pid namespaces each may not.
-bool try_read_peer(const Membership& membership, int peer, std::uintptr_t address, void* to,
-                   std::size_t size);
-
 // Throws unless the peer was still holding the memory for us when the read ended.
 void read_peer(Membership& membership, int peer, std::uintptr_t address, const Buffer& to);
 

@@ -1,16 +1,12 @@
 #include "shm/membership.h"
 
-#include <fcntl.h>
-#include <linux/futex.h>
-#include <sched.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-#include <climits>
 #include <stdexcept>
-#include <system_error>
 #include <thread>
 #include <utility>
+
+#include "platform/platform.h"
 
 namespace shoal {
 namespace {
@@ -45,36 +41,6 @@ class TimedWait {
   const Membership::Clock::time_point start_ =
       on_ ? Membership::Clock::now() : Membership::Clock::time_point{};
 };
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t value,
-                std::chrono::duration<double> limit) {
-  const timespec span{0, static_cast<long>(limit.count() * 1e9)};
-  syscall(SYS_futex, &word, FUTEX_WAIT, value, &span, nullptr, 0);
-}
-
-bool futex_wake(std::atomic<std::uint32_t>& word) {
-  return syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0) > 0;
-}
-
-// A rank holds a record lock on "its" byte of the segment. The kernel drops the lock when the
-// process ends, forked children do not inherit it, and unlike a pid it means the same in every
-// container.
-struct flock life_lock(int rank) {
-  struct flock lock{};
-  lock.l_type = F_WRLCK;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = rank;
-  lock.l_len = 1;
-  return lock;
-}
 
 bool never() { return false; }
 bool nobody(int) { return false; }
@@ -113,10 +79,7 @@ Membership::Membership(Segment& segment, int rank, int size, std::function<void(
   if (rank < 0 || rank >= size || segment.size() < segment_size(size)) {
     throw std::invalid_argument("the segment has no seat for this rank");
   }
-  struct flock lock = life_lock(rank);
-  if (fcntl(fd_, F_SETLK, &lock) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot take this rank's seat");
-  }
+  take_liveness_lock(fd_, rank);
   seats_[rank].pid = getpid();
   seats_[rank].presence = Presence::kPresent;
 }
@@ -176,7 +139,7 @@ bool Membership::spin_until(const Condition& done) {
   if (!is_helper && !yielding) end = std::max(end, woke_peer + kWakeUp);
   do {
     for (int spins = yielding ? 1 : 16; spins > 0; --spins) {
-      yielding ? std::this_thread::yield() : relax();
+      yielding ? std::this_thread::yield() : cpu_relax();
       if (done()) return true;
     }
   } while (Clock::now() < end);
@@ -218,7 +181,7 @@ bool Membership::crowded() {
 }
 
 int Membership::publish_cpu() {
-  const int cpu = sched_getcpu() + 1;
+  const int cpu = current_cpu() + 1;
   std::atomic<int>& published = seats_[rank_].cpu;
   if (published.load(std::memory_order_relaxed) != cpu) published = cpu;
   return cpu;
@@ -248,12 +211,7 @@ void Membership::check_signals() const {
   if (!is_helper) check_signals_();
 }
 
-bool Membership::alive(int peer) const {
-  // The first query also sees this process's own locks, so ranks may be threads, as in a test.
-  struct flock lock = life_lock(peer);
-  const bool answered = fcntl(fd_, F_OFD_GETLK, &lock) == 0 || fcntl(fd_, F_GETLK, &lock) == 0;
-  return !answered || lock.l_type != F_UNLCK;
-}
+bool Membership::alive(int peer) const { return holds_liveness_lock(fd_, peer); }
 
 Membership::Faults Membership::find_dead() const {
   Faults dead;
