@@ -6,22 +6,6 @@
 namespace shoal {
 namespace {
 
-constexpr Traits kTraits[] = {
-    {.name = "barrier"},
-    {.name = "all_reduce", .reduces = true},
-    {.name = "reduce", .root_name = "dst", .reduces = true, .to_root = true},
-    {.name = "reduce_scatter", .reduces = true, .input_per_rank = true},
-    {.name = "broadcast", .root_name = "src", .from_root = true},
-    {.name = "scatter", .root_name = "src", .input_per_rank = true, .from_root = true},
-    {.name = "gather", .root_name = "dst", .output_per_rank = true, .to_root = true},
-    {.name = "all_gather", .output_per_rank = true},
-    {.name = "all_to_all", .input_per_rank = true, .output_per_rank = true},
-    {.name = "symmetric.empty"},
-    {.name = "send", .root_name = "dst", .collective = false},
-    {.name = "recv", .root_name = "src", .collective = false},
-    {.name = "wait_signal", .root_name = "rank", .collective = false},
-};
-
 constexpr const char* kOpNames[] = {"",    "SUM", "AVG",  "PREMUL_SUM", "PRODUCT",
                                     "MIN", "MAX", "BAND", "BOR",        "BXOR"};
 

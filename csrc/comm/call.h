@@ -25,7 +25,7 @@ enum class Kind : std::uint8_t {
   kGather,
   kAllGather,
   kAllToAll,
-  kAllocate,
+  kSymmetricEmpty,
   kSend,
   kRecv,
   kWaitSignal,
@@ -38,6 +38,23 @@ struct Traits {
   bool input_per_rank = false, output_per_rank = false;
   bool from_root = false, to_root = false;
   bool collective = true;
+};
+
+// One row for each Kind, in the same order. Python's Kind is made from these names.
+inline constexpr Traits kTraits[] = {
+    {.name = "barrier"},
+    {.name = "all_reduce", .reduces = true},
+    {.name = "reduce", .root_name = "dst", .reduces = true, .to_root = true},
+    {.name = "reduce_scatter", .reduces = true, .input_per_rank = true},
+    {.name = "broadcast", .root_name = "src", .from_root = true},
+    {.name = "scatter", .root_name = "src", .input_per_rank = true, .from_root = true},
+    {.name = "gather", .root_name = "dst", .output_per_rank = true, .to_root = true},
+    {.name = "all_gather", .output_per_rank = true},
+    {.name = "all_to_all", .input_per_rank = true, .output_per_rank = true},
+    {.name = "symmetric.empty"},
+    {.name = "send", .root_name = "dst", .collective = false},
+    {.name = "recv", .root_name = "src", .collective = false},
+    {.name = "wait_signal", .root_name = "rank", .collective = false},
 };
 
 const Traits& traits(Kind kind);

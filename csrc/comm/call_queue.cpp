@@ -21,6 +21,12 @@ void CallQueue::admit(Call& call) {
   calls_.push_back(&call);
 }
 
+void CallQueue::check_signals(std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  membership_.check_signals();
+  lock.lock();
+}
+
 void CallQueue::run(Call& call) {
   std::unique_lock lock(mutex_);
   admit(call);
@@ -52,9 +58,7 @@ bool CallQueue::wait(Call& call, double limit) {
   for (std::chrono::duration<double> left{limit}; !call.finished();) {
     if (left.count() <= 0) return false;
     changed_.wait_for(lock, std::min<decltype(left)>(left, 50ms));
-    lock.unlock();
-    membership_.check_signals();
-    lock.lock();
+    check_signals(lock);
     left = decltype(left){limit} - (Membership::Clock::now() - start);
   }
   if (call.state == Call::State::kFailed) throw Broken();
@@ -68,9 +72,7 @@ void CallQueue::complete(Call& call, std::unique_lock<std::mutex>& lock) {
       if (runner_ == kNobody) {
         run_first(lock);
       } else if (changed_.wait_for(lock, 50ms) == std::cv_status::timeout && !interruption) {
-        lock.unlock();
-        membership_.check_signals();
-        lock.lock();
+        check_signals(lock);
       }
     } catch (const std::exception& error) {
       // Once the roster is broken, what is left of the queue fails at once.
@@ -123,9 +125,7 @@ void CallQueue::close() {
     while (!calls_.empty()) {
       helper_.wake();
       changed_.wait_for(lock, 50ms);
-      lock.unlock();
-      membership_.check_signals();
-      lock.lock();
+      check_signals(lock);
     }
   }
 }

@@ -28,6 +28,7 @@ class CallQueue {
   void admit(Call& call);
   void complete(Call& call, std::unique_lock<std::mutex>& lock);
   void run_first(std::unique_lock<std::mutex>& lock);
+  void check_signals(std::unique_lock<std::mutex>& lock);
   void help();
 
   Membership& membership_;

@@ -12,17 +12,12 @@ struct alignas(kCacheLine) Communicator::Notice {
   Text<256 << 10> text;
 };
 
-// Offsets in the segment.
-struct Communicator::Layout {
-  std::size_t notice, log, collectives, mailbox, end;
-
-  Layout(int size, const Limits& limits)
-      : notice(Membership::segment_size(size)),
-        log(notice + sizeof(Notice)),
-        collectives(round_up(log + CallLog::bytes(size), 4096)),
-        mailbox(collectives + Collectives::bytes(size, limits)),
-        end(mailbox + Mailbox::bytes(size, limits)) {}
-};
+Communicator::Layout::Layout(int size, const Limits& limits)
+    : notice(Membership::segment_size(size)),
+      log(notice + sizeof(Notice)),
+      collectives(round_up(log + CallLog::bytes(size), 4096)),
+      mailbox(collectives + Collectives::bytes(size, limits)),
+      end(mailbox + Mailbox::bytes(size, limits)) {}
 
 std::size_t Communicator::segment_size(int size, const Limits& limits) {
   return Layout(size, limits).end;
@@ -30,23 +25,18 @@ std::size_t Communicator::segment_size(int size, const Limits& limits) {
 
 Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& names,
                            const Limits& limits, std::function<void()> check_signals)
-    : Communicator(segment, rank, names, limits, std::move(check_signals),
-                   Layout(static_cast<int>(names.size()), limits)) {}
-
-Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& names,
-                           const Limits& limits, std::function<void()> check_signals,
-                           const Layout& layout)
-    : membership_(segment, rank, static_cast<int>(names.size()), std::move(check_signals)),
-      notice_(reinterpret_cast<Notice*>(segment.data() + layout.notice)),
-      log_(segment.data() + layout.log, rank),
-      collectives_(membership_, log_, segment.data() + layout.collectives, limits),
+    : layout_(static_cast<int>(names.size()), limits),
+      membership_(segment, rank, static_cast<int>(names.size()), std::move(check_signals)),
+      notice_(reinterpret_cast<Notice*>(segment.data() + layout_.notice)),
+      log_(segment.data() + layout_.log, rank),
+      collectives_(membership_, log_, segment.data() + layout_.collectives, limits),
       queue_(membership_, collectives_),
-      mailbox_(membership_, log_, segment.data() + layout.mailbox, limits, names) {
-  if (segment.size() != layout.end) {
+      mailbox_(membership_, log_, segment.data() + layout_.mailbox, limits, names) {
+  if (segment.size() != layout_.end) {
     throw UsageError("The ranks of this host run different builds of Shoal.");
   }
-  const std::size_t share = (layout.mailbox - layout.collectives) / names.size();
-  segment.commit(layout.collectives + rank * share, share);
+  const std::size_t share = (layout_.mailbox - layout_.collectives) / names.size();
+  segment.commit(layout_.collectives + rank * share, share);
 }
 
 Communicator::~Communicator() {

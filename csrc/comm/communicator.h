@@ -40,12 +40,15 @@ class Communicator {
 
  private:
   struct Notice;
-  struct Layout;
+  // Offsets in the segment.
+  struct Layout {
+    Layout(int size, const Limits& limits);
+    std::size_t notice, log, collectives, mailbox, end;
+  };
 
-  Communicator(Segment& segment, int rank, const std::vector<int>& names, const Limits& limits,
-               std::function<void()> check_signals, const Layout& layout);
   void refuse_if_closed() const;
 
+  const Layout layout_;
   Membership membership_;
   Notice* notice_;
   CallLog log_;

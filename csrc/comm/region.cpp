@@ -22,8 +22,8 @@ Region::Place Region::locate(const std::byte* address) {
   if (!registry.used) return {};
   const std::lock_guard lock(registry.mutex);
   const auto found = registry.by_end.upper_bound(address);
-  if (found == registry.by_end.end() || address < found->second->segment_.data()) return {};
-  return {found->second->id_, found->second->segment_.data()};
+  if (found == registry.by_end.end() || address < found->second->data()) return {};
+  return {found->second->id_, found->second->data()};
 }
 
 Region::Region(Segment& segment, Membership& membership, std::uint64_t id)

@@ -31,7 +31,8 @@ class Region {
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
 
-  Segment& segment() const { return segment_; }
+  std::byte* data() const { return segment_.data(); }
+  std::size_t size() const { return segment_.size(); }
 
   // Signals count up: each wait takes one, and sees all that the peer wrote before it sent that
   // one.

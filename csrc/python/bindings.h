@@ -49,6 +49,17 @@ inline nb::str to_text(std::string_view bytes) {
       PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
 }
 
+// Gives a bound class Python's buffer protocol, over the memory that its `data` and `size` name.
+template <class T>
+nb::type_slots buffer_protocol() {
+  const getbufferproc get = [](PyObject* self, Py_buffer* buffer, int flags) {
+    const T& memory = *nb::inst_ptr<T>(self);
+    return PyBuffer_FillInfo(buffer, self, memory.data(), memory.size(), /*readonly=*/0, flags);
+  };
+  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get)}, {0, nullptr}};
+  return nb::type_slots(slots);
+}
+
 // A rank's status, by the names of the fields that Python has for it.
 nb::dict status_fields(const Membership& membership, int peer);
 

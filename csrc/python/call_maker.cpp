@@ -260,12 +260,13 @@ bool CallMaker::make(TensorCall& call, const Arguments& arguments) const {
       tensor = nb::make_tuple(tensor, ask(tensor, interned().storage));
   }
   find_site(call.record);
-  if (kind == Kind::kAllocate) {  // Its tensor is only a pattern for the ranks to agree on.
+  if (kind == Kind::kSymmetricEmpty) {  // Its tensor is only a pattern for the ranks to agree on.
     std::uint64_t pattern = inputs.at(0).buffer.digest();
     for (const std::int64_t length : call.record.shape) pattern = hash(pattern, length);
     call.tag = static_cast<int>(pattern);
   }
-  if (kind == Kind::kAllocate || kind == Kind::kBarrier || kind == Kind::kWaitSignal) return true;
+  if (kind == Kind::kSymmetricEmpty || kind == Kind::kBarrier || kind == Kind::kWaitSignal)
+    return true;
   if (is.reduces) check_reduction(call, inputs);
 
   const bool gives = kind != Kind::kRecv && (!is.from_root || rank_ == call.root);

@@ -4,6 +4,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <locale>
+
 #include "comm/reducer.h"
 #include "python/call_maker.h"
 
@@ -13,20 +15,13 @@ namespace shoal {
 namespace {
 
 void bind_enums(nb::module_& m) {
-  nb::enum_<Kind>(m, "Kind")
-      .value("BARRIER", Kind::kBarrier)
-      .value("ALL_REDUCE", Kind::kAllReduce)
-      .value("REDUCE", Kind::kReduce)
-      .value("REDUCE_SCATTER", Kind::kReduceScatter)
-      .value("BROADCAST", Kind::kBroadcast)
-      .value("SCATTER", Kind::kScatter)
-      .value("GATHER", Kind::kGather)
-      .value("ALL_GATHER", Kind::kAllGather)
-      .value("ALL_TO_ALL", Kind::kAllToAll)
-      .value("ALLOCATE", Kind::kAllocate)
-      .value("SEND", Kind::kSend)
-      .value("RECV", Kind::kRecv)
-      .value("WAIT_SIGNAL", Kind::kWaitSignal);
+  nb::enum_<Kind> kinds(m, "Kind");
+  for (int kind = 0; const Traits& row : kTraits) {
+    std::string upper = row.name;
+    for (char& letter : upper)
+      letter = letter == '.' ? '_' : std::toupper(letter, std::locale::classic());
+    kinds.value(upper.c_str(), Kind(kind++));
+  }
   nb::enum_<Op> ops(m, "Op");
   ops.value("NONE", Op::kNone);
   for (int op = 1; op <= static_cast<int>(Op::kXor); ++op) ops.value(name(Op(op)), Op(op));
@@ -85,7 +80,11 @@ void bind_buffer(nb::module_& m) {
       WithoutGil());
 }
 
-void bind_call(nb::module_& m) {
+}  // namespace
+
+void bind_calls(nb::module_& m) {
+  bind_enums(m);
+  bind_buffer(m);
   const auto or_empty = [](const Buffer* buffer) { return buffer ? *buffer : Buffer(); };
   nb::class_<TensorCall>(m, "Call")
       .def_ro("kind", &Call::kind)
@@ -132,14 +131,6 @@ void bind_call(nb::module_& m) {
           },
           "kind"_a, "inputs"_a, "outputs"_a, "options"_a.none(), "input_cut"_a.none(),
           "output_cut"_a.none(), "peer"_a.none(), "tag"_a);
-}
-
-}  // namespace
-
-void bind_calls(nb::module_& m) {
-  bind_enums(m);
-  bind_buffer(m);
-  bind_call(m);
 }
 
 }  // namespace shoal

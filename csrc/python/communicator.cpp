@@ -61,7 +61,7 @@ class Endpoint {
       core_->close();
     }
     // If a signal handler is closing it, the thread beneath is still in the collectives.
-    const bool dropped_mail = membership().left(membership().rank());
+    const bool dropped_mail = membership().left();
     drop_if([&](const Call& call) {
       return call.finished() || (dropped_mail && !traits(call.kind).collective);
     });
@@ -206,9 +206,7 @@ void bind_endpoint(nb::module_& m) {
           "watch",
           [](Endpoint& self, double seconds) {
             Membership& membership = self.membership();
-            const auto over = [&] {
-              return membership.broken() || membership.left(membership.rank());
-            };
+            const auto over = [&] { return membership.broken() || membership.left(); };
             membership.sleep_until(over, seconds, Bell::kSignal);
           },
           WithoutGil())
@@ -229,8 +227,7 @@ void bind_endpoint(nb::module_& m) {
       .def("verdict", [](Endpoint& self) { return self.core().verdict(); })
       .def("status", status)
       .def_prop_ro("broken", [](Endpoint& self) { return self.membership().broken(); })
-      .def_prop_ro("left",
-                   [](Endpoint& self) { return self.membership().left(self.membership().rank()); })
+      .def_prop_ro("left", [](Endpoint& self) { return self.membership().left(); })
       .def_prop_ro("busy", &Endpoint::busy)
       .def_prop_ro("direct", [](Endpoint& self) { return self.core().direct(); })
       .def("path_counts", [](Endpoint& self) {
@@ -240,12 +237,6 @@ void bind_endpoint(nb::module_& m) {
         }
         return counts;
       });
-}
-
-int get_region_buffer(PyObject* self, Py_buffer* buffer, int flags) {
-  const Segment& segment = nb::inst_ptr<Region>(self)->segment();
-  return PyBuffer_FillInfo(buffer, self, segment.data(), static_cast<Py_ssize_t>(segment.size()),
-                           /*readonly=*/0, flags);
 }
 
 // Calls `action` with an atomic view of the number at `address`.
@@ -262,10 +253,8 @@ nb::object atomically(Element element, std::uintptr_t address, Action action) {
 }
 
 void bind_region(nb::module_& m) {
-  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_region_buffer)},
-                                {0, nullptr}};
   m.attr("CHANNELS") = Region::kChannels;
-  nb::class_<Region>(m, "Region", nb::type_slots(slots))
+  nb::class_<Region>(m, "Region", buffer_protocol<Region>())
       .def(
           "__init__",
           [](Region* self, Segment& segment, Endpoint& endpoint, std::uint64_t id) {

@@ -52,17 +52,9 @@ void translate_error(const std::exception_ptr& thrown, void*) {
   }
 }
 
-int get_segment_buffer(PyObject* self, Py_buffer* buffer, int flags) {
-  const Segment& segment = *nb::inst_ptr<Segment>(self);
-  return PyBuffer_FillInfo(buffer, self, segment.data(), static_cast<Py_ssize_t>(segment.size()),
-                           /*readonly=*/0, flags);
-}
-
 void bind_segment(nb::module_& m) {
-  static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_segment_buffer)},
-                                {0, nullptr}};
   m.attr("HUGE_PAGE") = kHugePage;
-  nb::class_<Segment>(m, "Segment", nb::type_slots(slots))
+  nb::class_<Segment>(m, "Segment", buffer_protocol<Segment>())
       .def(nb::init<int>())
       .def_static("create", &Segment::create)
       .def("commit", &Segment::commit, WithoutGil())
@@ -216,6 +208,7 @@ nb::dict status_fields(const Membership& membership, int peer) {
   fields["awaited"] = status.awaited;
   return fields;
 }
+
 }  // namespace shoal
 
 NB_MODULE(_native, m) {

@@ -139,6 +139,7 @@ class Membership {
   bool broken() const { return *broken_ != 0; }
   bool alive(int peer) const;
   bool left(int peer) const;
+  bool left() const { return left(rank_); }
   int pid(int peer) const;
   RankStatus status(int peer) const;
 

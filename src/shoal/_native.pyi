@@ -155,7 +155,7 @@ class Kind(enum.Enum):
     GATHER = 6
     ALL_GATHER = 7
     ALL_TO_ALL = 8
-    ALLOCATE = 9
+    SYMMETRIC_EMPTY = 9
     SEND = 10
     RECV = 11
     WAIT_SIGNAL = 12

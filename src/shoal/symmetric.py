@@ -154,7 +154,7 @@ class _HostMemory:
                 "a group for each host with dist.new_group()."
             )
         pattern = torch.empty((), dtype=dtype, device="cpu").expand(shape)
-        agreement = self._endpoint.launch(Kind.ALLOCATE, [pattern], [], None)
+        agreement = self._endpoint.launch(Kind.SYMMETRIC_EMPTY, [pattern], [], None)
         assert agreement
         agreement.wait()
 
