@@ -12,7 +12,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # GCC 12 sees overlapping copies in plain string concatenation.
 set(SHOAL_WARNINGS -Wall -Wextra -Wshadow $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
-# The core knows nothing of Python or torch.
+# The core uses neither Python nor torch. The main header of each folder says what it holds:
+# platform/platform.h, kernels/kernels.h, shm/membership.h, comm/communicator.h, python/bindings.h.
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/platform/*.cpp csrc/shm/*.cpp csrc/comm/*.cpp)
 add_library(shoal_core STATIC ${core_sources} csrc/kernels/kernels.cpp)
 find_package(Threads REQUIRED)
@@ -20,7 +21,7 @@ target_include_directories(shoal_core PUBLIC csrc)
 target_compile_options(shoal_core PRIVATE ${SHOAL_WARNINGS})
 target_link_libraries(shoal_core PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 
-# One source, compiled once per instruction set. Contraction is off, so all give the same bits.
+# One source, compiled once per instruction set. With contraction off, all are bit-identical.
 function(shoal_add_loops name)
   add_library(loops_${name} OBJECT csrc/kernels/loops.cpp csrc/kernels/reduce_loops.cpp)
   target_include_directories(loops_${name} PRIVATE csrc)
@@ -37,13 +38,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   shoal_add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()
 
+# pip builds the Python module, and plain CMake builds the stress test.
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-  # A site's modules keep it outside this Python's own packages.
+  # With environment modules on a cluster, nanobind may lie outside this Python's site-packages.
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_STATIC NOMINSIZE csrc/python/call_maker.cpp
+  nanobind_add_module(_native NB_STATIC NOMINSIZE csrc/python/call_builder.cpp
     csrc/python/calls.cpp csrc/python/communicator.cpp csrc/python/module.cpp)
   target_link_libraries(_native PRIVATE shoal_core)
   install(TARGETS _native LIBRARY DESTINATION shoal)

@@ -88,8 +88,8 @@ void Buffer::append(const Buffer& other) {
   for (const Block& block : other.blocks_) push(block);
 }
 
-std::size_t Buffer::available(std::size_t offset, std::size_t most) const {
-  return offset < size_ ? std::min(most, size_ - offset) : 0;
+std::size_t Buffer::available(std::size_t offset, std::size_t limit) const {
+  return offset < size_ ? std::min(limit, size_ - offset) : 0;
 }
 
 std::vector<Buffer::Block>::const_iterator Buffer::find(std::size_t offset) const {
@@ -132,7 +132,7 @@ bool Buffer::repeats_elements() const {
   });
 }
 
-std::byte* Buffer::adjacent(std::size_t offset, std::size_t size) const {
+std::byte* Buffer::contiguous(std::size_t offset, std::size_t size) const {
   if (size == 0) return nullptr;
   const Block& block = *find(offset);
   const std::size_t skipped = offset - block.position;
@@ -142,7 +142,7 @@ std::byte* Buffer::adjacent(std::size_t offset, std::size_t size) const {
 
 // Calls `copy(bytes done, address, stride, run, count)` for evenly spaced runs, in order.
 template <class Copy>
-void Buffer::visit(std::size_t offset, std::size_t size, Copy copy) const {
+void Buffer::for_each_run(std::size_t offset, std::size_t size, Copy copy) const {
   if (size == 0) return;
   auto block = find(offset);
   for (std::size_t done = 0; done < size;) {
@@ -172,33 +172,33 @@ void Buffer::visit(std::size_t offset, std::size_t size, Copy copy) const {
 }
 
 void Buffer::read(std::size_t offset, std::size_t size, std::byte* to) const {
-  visit(offset, size,
-        [=](std::size_t done, std::byte* address, std::size_t stride, std::size_t run,
-            std::size_t count) {
-          copy_runs(to + done, run, address, stride, run, count, Store::kCached);
-        });
+  for_each_run(offset, size,
+               [=](std::size_t done, std::byte* address, std::size_t stride, std::size_t run,
+                   std::size_t count) {
+                 copy_runs(to + done, run, address, stride, run, count, Store::kCached);
+               });
 }
 
 void Buffer::write(std::size_t offset, std::size_t size, const std::byte* from, Store store) const {
-  visit(
+  for_each_run(
       offset, size,
       [=](std::size_t done, std::byte* address, std::size_t stride, std::size_t run,
           std::size_t count) { copy_runs(address, stride, from + done, run, run, count, store); });
 }
 
 void Buffer::copy_to(const Buffer& other, std::size_t offset, std::size_t size, Store store) const {
-  std::byte* const to = other.adjacent(offset, size);
-  const std::byte* const from = adjacent(offset, size);
+  std::byte* const to = other.contiguous(offset, size);
+  const std::byte* const from = contiguous(offset, size);
   if (from) {
     if (from != to) other.write(offset, size, from, store);
   } else if (to) {
     read(offset, size, to);
   } else {
-    std::byte relay[4096];
-    for (std::size_t done = 0; done < size; done += sizeof relay) {
-      const std::size_t length = std::min(sizeof relay, size - done);
-      read(offset + done, length, relay);
-      other.write(offset + done, length, relay);
+    std::byte scratch[4096];
+    for (std::size_t done = 0; done < size; done += sizeof scratch) {
+      const std::size_t length = std::min(sizeof scratch, size - done);
+      read(offset + done, length, scratch);
+      other.write(offset + done, length, scratch);
     }
   }
 }

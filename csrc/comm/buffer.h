@@ -1,6 +1,6 @@
-// A buffer is a sequence of bytes that need not be adjacent in memory: any number of tensors, each
-// in row-major order whatever its strides. Collectives read and write it a range at a time, so a
-// strided or coalesced call needs no copy of the whole.
+// A buffer is a sequence of bytes that need not be contiguous in memory: any number of tensors,
+// each in row-major order whatever its strides. Collectives read and write it a range at a time, so
+// a strided or coalesced call needs no copy of the whole.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ constexpr std::uint64_t hash(std::uint64_t seed, std::uint64_t value) {
 
 enum class Store { kCached, kStreaming };
 
-// A result too large for the caches goes past them, which spares reading what it overwrites.
+// A result too large for the caches uses non-temporal stores, which do not read the old contents.
 constexpr Store store_for(std::size_t bytes) {
   return bytes >= (8 << 20) ? Store::kStreaming : Store::kCached;
 }
@@ -34,7 +34,7 @@ class Buffer {
   // A range of one tensor's bytes.
   struct Block {
     std::byte* base;
-    std::size_t run;                    // This many bytes are adjacent,
+    std::size_t run;                    // This many bytes are contiguous,
     std::vector<Dimension> dimensions;  // and repeat like this, innermost first.
     std::size_t begin, size;
     std::uint64_t dtype;
@@ -51,30 +51,30 @@ class Buffer {
   Buffer(std::byte* data, std::size_t item_size, std::span<const Dimension> dimensions,
          std::uint64_t dtype);
 
-  // Forgets where one tensor ends and the next begins, so that neighbours become one block.
+  // Concatenates `parts`, and merges tensors that are neighbors in memory into one block.
   static Buffer join(std::span<const Buffer> parts);
 
   void append(const Buffer& other);
-  // Cut short at the end of the buffer.
+  // The range is truncated at the end of the buffer.
   Buffer slice(std::size_t offset, std::size_t size) const;
   // The same tensors, laid end to end at `data`.
   Buffer relocated(std::byte* data) const;
 
   std::size_t size() const { return size_; }
-  // How many of the `most` bytes from `offset` exist.
-  std::size_t available(std::size_t offset, std::size_t most) const;
+  // How many of the `limit` bytes from `offset` exist.
+  std::size_t available(std::size_t offset, std::size_t limit) const;
   const std::vector<Block>& blocks() const { return blocks_; }
-  // Of each block's dtype and size, which the two ends of a transfer must agree on.
+  // A hash of each block's dtype and size, which the two ends of a transfer must agree on.
   std::uint64_t digest() const;
   // Whether it is certain that some of its elements share memory, as those of `expand` do.
   bool repeats_elements() const;
 
-  // The range's address, or null if its bytes are not adjacent.
-  std::byte* adjacent(std::size_t offset, std::size_t size) const;
+  // The range's address, or null if its bytes are not contiguous.
+  std::byte* contiguous(std::size_t offset, std::size_t size) const;
   void read(std::size_t offset, std::size_t size, std::byte* to) const;
   void write(std::size_t offset, std::size_t size, const std::byte* from,
              Store store = Store::kCached) const;
-  // To the same range of `other`.
+  // Copies a range to the same range of `other`.
   void copy_to(const Buffer& other, std::size_t offset, std::size_t size,
                Store store = Store::kCached) const;
 
@@ -84,7 +84,7 @@ class Buffer {
   void push(Block block);
   std::vector<Block>::const_iterator find(std::size_t offset) const;
   template <class Copy>
-  void visit(std::size_t offset, std::size_t size, Copy copy) const;
+  void for_each_run(std::size_t offset, std::size_t size, Copy copy) const;
 
   std::vector<Block> blocks_;
   std::size_t size_ = 0;

@@ -40,7 +40,7 @@ bool conflict(std::vector<Access>& accesses) {
   return false;
 }
 
-bool same_place(const Buffer::Block& one, const Buffer::Block& other) {
+bool same_memory(const Buffer::Block& one, const Buffer::Block& other) {
   if (one.dimensions.empty() && other.dimensions.empty()) {
     return one.base + one.begin == other.base + other.begin && one.size == other.size;
   }
@@ -56,7 +56,7 @@ const char* name(Op op) { return kOpNames[static_cast<int>(op) % std::size(kOpNa
 std::string Record::describe(const std::string& details) const {
   std::string arguments;
   if (tensors > 0) {
-    for (int i = 0; i < std::min<int>(dimensions, kMostDimensions); ++i) {
+    for (int i = 0; i < std::min<int>(dimensions, kMaxDimensions); ++i) {
       add_item(arguments, std::to_string(shape[i]));
     }
     arguments = dtype.get() + "[" + arguments + "]";
@@ -74,20 +74,20 @@ std::string Record::describe(const std::string& details) const {
   return traits(kind).name + ("(" + arguments + ")") + site;
 }
 
-const Buffer* Call::to(int peer) const {
-  const Traits& is = traits(kind);
-  if (inputs.empty() || (is.to_root && peer != root) || (is.from_root && rank != root)) {
+const Buffer* Call::send_buffer(int peer) const {
+  const Traits& pattern = traits(kind);
+  if (inputs.empty() || (pattern.to_root && peer != root) || (pattern.from_root && rank != root)) {
     return nullptr;
   }
-  return &inputs[is.input_per_rank ? peer : 0];
+  return &inputs[pattern.input_per_rank ? peer : 0];
 }
 
-const Buffer* Call::from(int peer) const {
-  const Traits& is = traits(kind);
-  if (outputs.empty() || (is.from_root && peer != root) || (is.to_root && rank != root)) {
+const Buffer* Call::recv_buffer(int peer) const {
+  const Traits& pattern = traits(kind);
+  if (outputs.empty() || (pattern.from_root && peer != root) || (pattern.to_root && rank != root)) {
     return nullptr;
   }
-  return &outputs[is.output_per_rank ? peer : 0];
+  return &outputs[pattern.output_per_rank ? peer : 0];
 }
 
 std::uint64_t Call::signature() const {
@@ -98,11 +98,12 @@ std::uint64_t Call::digest(const Buffer& buffer) const {
   return phase ? buffer.size() : buffer.digest();
 }
 
-std::uint64_t Call::balance() const {
+std::uint64_t Call::size_checksum() const {
   std::uint64_t sum = 0;
   for (int peer = 0; peer < size; ++peer) {
-    if (const Buffer* given = to(peer)) sum += hash(hash(rank, peer), digest(*given));
-    if (const Buffer* taken = from(peer)) sum -= hash(hash(peer, rank), digest(*taken));
+    if (const Buffer* sent = send_buffer(peer)) sum += hash(hash(rank, peer), digest(*sent));
+    if (const Buffer* received = recv_buffer(peer))
+      sum -= hash(hash(peer, rank), digest(*received));
   }
   return sum;
 }
@@ -110,7 +111,7 @@ std::uint64_t Call::balance() const {
 std::string Call::describe() const {
   std::string details;
   if (uneven(inputs) || uneven(outputs) || kind == Kind::kAllToAll || record.tensors > 1) {
-    add_item(details, list_sizes("giving", inputs));
+    add_item(details, list_sizes("sending", inputs));
     if (outputs != inputs) add_item(details, list_sizes("expecting", outputs));
   }
   return record.describe(details);
@@ -118,10 +119,10 @@ std::string Call::describe() const {
 
 void Call::protect_inputs() {
   if (inputs.empty() || outputs.empty()) return;
-  // What a rank gives to itself may lie just where it is to arrive.
-  const Buffer *own_input = to(rank), *own_output = from(rank);
+  // The call is in place if what a rank sends to itself already lies where it is received.
+  const Buffer *own_input = send_buffer(rank), *own_output = recv_buffer(rank);
   const bool in_place = own_input && own_output &&
-                        std::ranges::equal(own_input->blocks(), own_output->blocks(), same_place);
+                        std::ranges::equal(own_input->blocks(), own_output->blocks(), same_memory);
   if (in_place && inputs.size() == 1 && outputs.size() == 1 && own_input->blocks().size() <= 1) {
     return;
   }

@@ -1,5 +1,5 @@
-// A call is one rank's part in a collective or a message: what it gives to each peer, what it takes
-// from each, and a record of it for error messages.
+// A call is one rank's part in a collective or a point-to-point message: the buffer that it sends
+// to each peer, the buffer that it receives from each, and a record of it for error messages.
 #pragma once
 
 #include <atomic>
@@ -25,12 +25,13 @@ enum class Kind : std::uint8_t {
   kGather,
   kAllGather,
   kAllToAll,
-  kSymmetricEmpty,
+  kSymmetricEmpty,  // Add collectives above this one: the stress test draws from those.
   kSend,
   kRecv,
   kWaitSignal,
 };
 
+// Who sends what to whom. From this alone, Collectives can run any pattern of copies or sums.
 struct Traits {
   const char* name;
   const char* root_name = nullptr;
@@ -64,16 +65,16 @@ inline constexpr double kForever = std::numeric_limits<double>::infinity();
 
 // Plain data, so that peers can read it in shared memory. It becomes text only after a failure.
 struct Record {
-  static constexpr int kMostDimensions = 5;
+  static constexpr int kMaxDimensions = 5;
 
   Kind kind;
   Op op;
   std::uint8_t dimensions;
-  std::int32_t root;  // As the user knows it: a rank of the whole job.
+  std::int32_t root;  // A global rank.
   std::int32_t tag;
   std::uint32_t tensors;
   std::uint32_t line;
-  std::int64_t shape[kMostDimensions];  // Of the first tensor, as is the dtype.
+  std::int64_t shape[kMaxDimensions];  // Of the first tensor, as is the dtype.
   Text<20> dtype;
   Text<60> file;
 
@@ -100,22 +101,23 @@ struct Call {
   Record record{};
   std::atomic<State> state{State::kNew};
 
-  // Null where nothing passes between the two.
-  const Buffer* to(int peer) const;
-  const Buffer* from(int peer) const;
+  // What this rank sends to `peer` and receives from it. Null if there is no such transfer.
+  const Buffer* send_buffer(int peer) const;
+  const Buffer* recv_buffer(int peer) const;
 
   bool finished() const { return state >= State::kDone; }
 
-  // Ranks agree if their signatures are equal and their balances add up to zero. A balance adds a
-  // hash of each transfer that the rank makes, and subtracts one of each that it expects.
+  // The ranks' calls match if their signatures are equal and their size checksums add up to zero. A
+  // size checksum adds a hash of each transfer that the rank sends, and subtracts one of each that
+  // it receives, so one word checks even an uneven all-to-all.
   std::uint64_t signature() const;
-  std::uint64_t balance() const;
+  std::uint64_t size_checksum() const;
   std::uint64_t digest(const Buffer& buffer) const;
 
   // The record, with the size of each part where they differ.
   std::string describe() const;
 
-  // Copies the inputs aside if writing the outputs could change them before they are read.
+  // Copies the inputs if writing the outputs could change them before they are read.
   void protect_inputs();
 
  private:

@@ -7,12 +7,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-const std::thread::id kNobody;
+const std::thread::id kNoThread;
 
 }  // namespace
 
-void CallQueue::admit(Call& call) {
-  membership_.refuse_if_broken();
+void CallQueue::enqueue(Call& call) {
+  membership_.throw_if_broken();
   if (runner_ == std::this_thread::get_id()) {
     throw UsageError(
         "a signal handler cannot make a collective while its thread waits in another. Have the "
@@ -29,14 +29,14 @@ void CallQueue::check_signals(std::unique_lock<std::mutex>& lock) {
 
 void CallQueue::run(Call& call) {
   std::unique_lock lock(mutex_);
-  admit(call);
+  enqueue(call);
   complete(call, lock);
 }
 
 void CallQueue::start(Call& call) {
   const std::lock_guard lock(mutex_);
-  admit(call);
-  if (calls_.size() > 1 || !collectives_.is_small(call)) return helper_.wake();
+  enqueue(call);
+  if (calls_.size() > 1 || !collectives_.is_small(call)) return progress_thread_.wake();
   try {
     collectives_.open(call);
   } catch (...) {
@@ -44,7 +44,7 @@ void CallQueue::start(Call& call) {
     throw;
   }
   call.state = Call::State::kOpened;
-  helper_.nudge();
+  progress_thread_.schedule();
 }
 
 bool CallQueue::wait(Call& call, double limit) {
@@ -53,13 +53,13 @@ bool CallQueue::wait(Call& call, double limit) {
     complete(call, lock);
     return true;
   }
-  if (!call.finished()) helper_.wake();
+  if (!call.finished()) progress_thread_.wake();
   const auto start = Membership::Clock::now();
-  for (std::chrono::duration<double> left{limit}; !call.finished();) {
-    if (left.count() <= 0) return false;
-    changed_.wait_for(lock, std::min<decltype(left)>(left, 50ms));
+  for (std::chrono::duration<double> remaining{limit}; !call.finished();) {
+    if (remaining.count() <= 0) return false;
+    changed_.wait_for(lock, std::min<decltype(remaining)>(remaining, 50ms));
     check_signals(lock);
-    left = decltype(left){limit} - (Membership::Clock::now() - start);
+    remaining = decltype(remaining){limit} - (Membership::Clock::now() - start);
   }
   if (call.state == Call::State::kFailed) throw Broken();
   return true;
@@ -69,19 +69,19 @@ void CallQueue::complete(Call& call, std::unique_lock<std::mutex>& lock) {
   std::exception_ptr interruption;
   while (!call.finished()) {
     try {
-      if (runner_ == kNobody) {
+      if (runner_ == kNoThread) {
         run_first(lock);
       } else if (changed_.wait_for(lock, 50ms) == std::cv_status::timeout && !interruption) {
         check_signals(lock);
       }
     } catch (const std::exception& error) {
-      // Once the roster is broken, what is left of the queue fails at once.
+      // Once the membership is broken, the rest of the queue fails at once.
       if (!lock) lock.lock();
       if (!membership_.broken()) membership_.abort(error.what());
       if (!interruption) interruption = std::current_exception();
     }
   }
-  if (!calls_.empty() && runner_ == kNobody) helper_.wake();
+  if (!calls_.empty() && runner_ == kNoThread) progress_thread_.wake();
   if (interruption) std::rethrow_exception(interruption);
   if (call.state == Call::State::kFailed) throw Broken();
 }
@@ -100,19 +100,19 @@ void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
   }
   lock.lock();
   calls_.pop_front();
-  runner_ = kNobody;
+  runner_ = kNoThread;
   call.state = failure ? Call::State::kFailed : Call::State::kDone;
   changed_.notify_all();
   if (failure) std::rethrow_exception(failure);
 }
 
-void CallQueue::help() {
+void CallQueue::run_in_background() {
   std::unique_lock lock(mutex_);
-  while (!calls_.empty() && runner_ == kNobody) {
+  while (!calls_.empty() && runner_ == kNoThread) {
     try {
       run_first(lock);
     } catch (const std::exception&) {
-      // The roster has the cause, for whoever waits.
+      // The membership has recorded the cause, and the waiter raises it.
     }
   }
 }
@@ -120,10 +120,10 @@ void CallQueue::help() {
 void CallQueue::close() {
   std::unique_lock lock(mutex_);
   if (runner_ == std::this_thread::get_id()) {  // A signal handler is ending the group.
-    membership_.blame({{membership_.rank(), Fault::kExited}});
+    membership_.fail({{membership_.rank(), Fault::kExited}});
   } else {
     while (!calls_.empty()) {
-      helper_.wake();
+      progress_thread_.wake();
       changed_.wait_for(lock, 50ms);
       check_signals(lock);
     }

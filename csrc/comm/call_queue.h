@@ -1,43 +1,46 @@
-// Runs a rank's collectives one at a time, in the order in which they were made. Whoever waits for
-// one does the work, and a helper does it if nobody waits. A call must live until it has finished.
+// Runs a rank's collectives one at a time, in the order of the calls. A thread that waits for one
+// runs the queue, and the progress thread does so if none waits. A call must live until it
+// finishes.
 #pragma once
 
 #include <deque>
 
 #include "comm/collectives.h"
-#include "comm/helper.h"
+#include "comm/progress_thread.h"
 
 namespace shoal {
 
 class CallQueue {
  public:
   CallQueue(Membership& membership, Collectives& collectives)
-      : membership_(membership), collectives_(collectives), helper_([this] { help(); }) {}
+      : membership_(membership),
+        collectives_(collectives),
+        progress_thread_([this] { run_in_background(); }) {}
 
   // Whether it returns or throws, the call has finished.
   void run(Call& call);
 
   void start(Call& call);
-  // False if `limit` seconds pass first. The call then goes on.
+  // False if `limit` seconds pass first. The call then stays in progress.
   bool wait(Call& call, double limit);
 
-  // Finishes all calls, in one way or the other.
+  // Waits until every call has completed or failed.
   void close();
 
  private:
-  void admit(Call& call);
+  void enqueue(Call& call);
   void complete(Call& call, std::unique_lock<std::mutex>& lock);
   void run_first(std::unique_lock<std::mutex>& lock);
   void check_signals(std::unique_lock<std::mutex>& lock);
-  void help();
+  void run_in_background();
 
   Membership& membership_;
   Collectives& collectives_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Call*> calls_;
-  std::thread::id runner_;  // Of the first call, if it is running.
-  Helper helper_;
+  std::thread::id runner_;  // The thread that is running the first call, if any.
+  ProgressThread progress_thread_;
 };
 
 }  // namespace shoal

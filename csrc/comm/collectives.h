@@ -1,14 +1,15 @@
-// The collectives of one host. They go in rounds: every rank fills one of its two slots, publishes
-// the round's number and waits for the others'. A rank reuses a slot two rounds later, when all
-// have shown that they are done with it.
+// The collectives of one host. They run in rounds: every rank fills one of its two staging slots,
+// publishes the round's number and waits for the others to do so. A rank reuses a slot two rounds
+// later, when all have finished reading it.
 //
-// The first round carries a header, from which every rank draws the same conclusions: whether they
-// agree on the call, and which path it takes.
-//   staged  The data pass through the slots, a window at a time. A small call takes one round.
-//   direct  The kernel copies from the peers' tensors, and a last round releases them.
-//   mapped  The same for symmetric tensors, which need no kernel.
+// The first round carries a header, from which every rank decides in the same way whether the calls
+// match, and which path they take:
+//   staged  Data pass through the slots, one window per round. A *small* call takes one round.
+//           Larger reductions are *two-shot*: a reduce-scatter, then an all-gather.
+//   direct  The kernel copies from the peers' tensors, and a final barrier releases them.
+//   mapped  The same for symmetric tensors, which every rank has mapped and reads itself.
 //
-// One thread at a time may use this. CallQueue sees to that.
+// Only one thread at a time may use this class, which CallQueue ensures.
 #pragma once
 
 #include <optional>
@@ -30,9 +31,10 @@ class Collectives {
   Collectives(Membership& membership, CallLog& log, std::byte* memory, const Limits& limits);
 
   void allow_direct() { direct_allowed_ = true; }
+  bool direct_allowed() const { return direct_allowed_; }
   bool is_small(const Call& call) const;
 
-  // Publishes the first round, and never waits. The peers need no more from a small call.
+  // Publishes the first round without waiting. For a small call, the peers need nothing more.
   void open(Call& call);
   void finish(Call& call);
 
@@ -48,22 +50,22 @@ class Collectives {
   Slot& slot(int peer, std::uint64_t round) const;
   std::uintptr_t* addresses(int peer) const;
   void publish();
-  void await_peers(const Call& call);
-  void meet(const Call& call);
-  void require_agreement(const Call& call);
-  bool offer(const Call& call, Slot& ours);
+  void wait_for_peers(const Call& call);
+  void barrier(const Call& call);
+  void check_calls_match(const Call& call);
+  bool write_addresses(const Call& call, Slot& header);
 
-  bool is_worth_reading(const Call& call, std::size_t longest) const;
-  bool is_sliced(const Call& call) const;
+  bool prefers_direct(const Call& call, std::size_t largest) const;
+  bool is_two_shot(const Call& call) const;
   std::size_t window(const Call& call) const;
-  Range slice(int peer, std::size_t offset, std::size_t size) const;
-  std::byte* cell(const Call& call, int giver, int taker, std::uint64_t round) const;
+  Range chunk(int peer, std::size_t offset, std::size_t size) const;
+  std::byte* staging_area(const Call& call, int sender, int receiver, std::uint64_t round) const;
   void stage(const Call& call, std::size_t offset);
   void next_window(const Call& call, std::size_t offset);
-  void run_staged(const Call& call, std::size_t longest);
-  void run_sliced(const Call& call);
+  void run_staged(const Call& call, std::size_t largest);
+  void run_two_shot(const Call& call);
 
-  void run_in_place(const Call& call, bool mapped);
+  void run_zero_copy(const Call& call, bool mapped);
   void reduce_mapped(const Call& call);
   void reduce(const Buffer& input, const Buffer* output, Range range);
 
@@ -77,12 +79,12 @@ class Collectives {
   bool direct_allowed_ = false;
   std::atomic<std::uint64_t> counts_[4] = {};
 
-  // Of the call in hand.
-  Region::Place place_;
+  // The state of the current call.
+  Region::Location location_;
   Store store_ = Store::kCached;
   std::optional<Reducer> reducer_;
   std::vector<double> factors_;
-  std::vector<std::uintptr_t> offered_;
+  std::vector<std::uintptr_t> peer_inputs_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
   std::unique_ptr<std::byte[]> scratch_;

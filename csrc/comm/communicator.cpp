@@ -7,41 +7,43 @@
 
 namespace shoal {
 
-struct alignas(kCacheLine) Communicator::Notice {
+struct alignas(kCacheLine) Communicator::Diagnosis {
   std::atomic<bool> posted;
   Text<256 << 10> text;
 };
 
 Communicator::Layout::Layout(int size, const Limits& limits)
-    : notice(Membership::segment_size(size)),
-      log(notice + sizeof(Notice)),
+    : diagnosis(Membership::segment_size(size)),
+      log(diagnosis + sizeof(Diagnosis)),
       collectives(round_up(log + CallLog::bytes(size), 4096)),
-      mailbox(collectives + Collectives::bytes(size, limits)),
-      end(mailbox + Mailbox::bytes(size, limits)) {}
+      point_to_point(collectives + Collectives::bytes(size, limits)),
+      end(point_to_point + PointToPoint::bytes(size, limits)) {}
 
 std::size_t Communicator::segment_size(int size, const Limits& limits) {
   return Layout(size, limits).end;
 }
 
-Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& names,
+Communicator::Communicator(Segment& segment, int rank, const std::vector<int>& global_ranks,
                            const Limits& limits, std::function<void()> check_signals)
-    : layout_(static_cast<int>(names.size()), limits),
-      membership_(segment, rank, static_cast<int>(names.size()), std::move(check_signals)),
-      notice_(reinterpret_cast<Notice*>(segment.data() + layout_.notice)),
+    : layout_(static_cast<int>(global_ranks.size()), limits),
+      membership_(segment, rank, static_cast<int>(global_ranks.size()), std::move(check_signals)),
+      diagnosis_(reinterpret_cast<Diagnosis*>(segment.data() + layout_.diagnosis)),
       log_(segment.data() + layout_.log, rank),
       collectives_(membership_, log_, segment.data() + layout_.collectives, limits),
       queue_(membership_, collectives_),
-      mailbox_(membership_, log_, segment.data() + layout_.mailbox, limits, names) {
+      point_to_point_(membership_, log_, segment.data() + layout_.point_to_point, limits,
+                      global_ranks) {
   if (segment.size() != layout_.end) {
     throw UsageError("The ranks of this host run different builds of Shoal.");
   }
-  const std::size_t share = (layout_.mailbox - layout_.collectives) / names.size();
-  segment.commit(layout_.collectives + rank * share, share);
+  const std::size_t bytes_per_rank =
+      (layout_.point_to_point - layout_.collectives) / global_ranks.size();
+  segment.commit(layout_.collectives + rank * bytes_per_rank, bytes_per_rank);
 }
 
 Communicator::~Communicator() {
-  // Or a helper could wait for a peer for as long as the timeout.
-  if (!closed_) membership_.blame({{membership_.rank(), Fault::kExited}});
+  // Otherwise a progress thread could wait for a peer until the timeout.
+  if (!closed_) membership_.fail({{membership_.rank(), Fault::kExited}});
 }
 
 void Communicator::connect(double timeout) {
@@ -59,7 +61,7 @@ void Communicator::connect(double timeout) {
     return all;
   };
 
-  // In another pid namespace a peer's pid names a stranger, so the probe checks what it reads.
+  // Across pid namespaces, a peer's pid names another process, so the probe checks what it reads.
   struct Probe {
     std::uintptr_t address;
     std::uint64_t secret;
@@ -74,48 +76,48 @@ void Communicator::connect(double timeout) {
         read_process_memory(membership_.pid(peer), probes[peer].address, &found, sizeof found) &&
         found == probes[peer].secret;
   }
-  direct_ = std::ranges::min(gather(readable)) == 1;
-  if (direct_) collectives_.allow_direct();
+  if (std::ranges::min(gather(readable)) == 1) collectives_.allow_direct();
 }
 
-void Communicator::refuse_if_closed() const {
+void Communicator::throw_if_closed() const {
   if (closed_) throw Broken();
 }
 
 void Communicator::run(Call& call) {
-  refuse_if_closed();
+  throw_if_closed();
   queue_.run(call);
 }
 
 void Communicator::start(Call& call) {
-  refuse_if_closed();
-  traits(call.kind).collective ? queue_.start(call) : mailbox_.start(call);
+  throw_if_closed();
+  traits(call.kind).collective ? queue_.start(call) : point_to_point_.start(call);
 }
 
 bool Communicator::wait(Call& call, double limit) {
-  return traits(call.kind).collective ? queue_.wait(call, limit) : mailbox_.wait(call, limit);
+  return traits(call.kind).collective ? queue_.wait(call, limit)
+                                      : point_to_point_.wait(call, limit);
 }
 
 void Communicator::close() {
   if (closed_.exchange(true)) return;
-  struct Leaving {
+  struct LeaveOnExit {
     Communicator& communicator;
-    ~Leaving() {
-      communicator.mailbox_.close();
+    ~LeaveOnExit() {
+      communicator.point_to_point_.close();
       communicator.membership_.leave();
     }
-  } leaving{*this};
+  } guard{*this};
   queue_.close();
 }
 
-void Communicator::post_verdict(std::string_view text) {
-  notice_->text.set(text);
-  notice_->posted = true;
+void Communicator::post_diagnosis(std::string_view text) {
+  diagnosis_->text.set(text);
+  diagnosis_->posted = true;
 }
 
-std::optional<std::string> Communicator::verdict() const {
-  if (!notice_->posted) return std::nullopt;
-  return notice_->text.get();
+std::optional<std::string> Communicator::diagnosis() const {
+  if (!diagnosis_->posted) return std::nullopt;
+  return diagnosis_->text.get();
 }
 
 }  // namespace shoal

@@ -1,9 +1,12 @@
-// One rank's end of a process group within a host: its roster, call log, collectives and mailbox,
-// all in one segment. Any thread may use it.
+// csrc/comm/ holds the collectives and point-to-point messages of the torch.distributed backend,
+// within one host. shoal/comm/backend/__init__.py says how to add a collective.
+//
+// A communicator is one rank's end of a process group on its host: its membership, call log,
+// collectives and point-to-point state, all in one segment. Any thread may use it.
 #pragma once
 
 #include "comm/call_queue.h"
-#include "comm/mailbox.h"
+#include "comm/point_to_point.h"
 
 namespace shoal {
 
@@ -11,19 +14,19 @@ class Communicator {
  public:
   static std::size_t segment_size(int size, const Limits& limits);
 
-  // `names` are the host's ranks as error messages call them.
-  Communicator(Segment& segment, int rank, const std::vector<int>& names, const Limits& limits,
-               std::function<void()> check_signals);
+  // `global_ranks` lists the host's ranks, for error messages.
+  Communicator(Segment& segment, int rank, const std::vector<int>& global_ranks,
+               const Limits& limits, std::function<void()> check_signals);
   ~Communicator();
 
-  // Meets the other ranks, and finds out whether all may read one another's memory.
+  // Waits for the other ranks, and probes whether all may read one another's memory.
   void connect(double timeout);
 
-  // Makes a collective, and returns when it has finished.
+  // Runs a collective, and returns when it has finished.
   void run(Call& call);
-  // Begins a collective or a message. It must live until it has finished or this is closed.
+  // Starts a collective or a message. It must live until it has finished or this is closed.
   void start(Call& call);
-  // False if `limit` seconds pass first. The call then goes on.
+  // False if `limit` seconds pass first. The call then stays in progress.
   bool wait(Call& call, double limit);
 
   // Finishes the collectives that were started, drops unfinished messages, and leaves.
@@ -32,30 +35,28 @@ class Communicator {
   Membership& membership() { return membership_; }
   CallLog& log() { return log_; }
   const Collectives& collectives() const { return collectives_; }
-  bool direct() const { return direct_; }
 
-  // For a failure that spans hosts: the first rank posts the explanation, and the others read it.
-  void post_verdict(std::string_view text);
-  std::optional<std::string> verdict() const;
+  // For a failure that spans hosts: the leader posts the diagnosis, and the other ranks read it.
+  void post_diagnosis(std::string_view text);
+  std::optional<std::string> diagnosis() const;
 
  private:
-  struct Notice;
+  struct Diagnosis;
   // Offsets in the segment.
   struct Layout {
     Layout(int size, const Limits& limits);
-    std::size_t notice, log, collectives, mailbox, end;
+    std::size_t diagnosis, log, collectives, point_to_point, end;
   };
 
-  void refuse_if_closed() const;
+  void throw_if_closed() const;
 
   const Layout layout_;
   Membership membership_;
-  Notice* notice_;
+  Diagnosis* diagnosis_;
   CallLog log_;
   Collectives collectives_;
   CallQueue queue_;
-  Mailbox mailbox_;
-  bool direct_ = false;
+  PointToPoint point_to_point_;
   std::atomic<bool> closed_{false};
 };
 

@@ -1,5 +1,5 @@
-// Reads of a peer's private memory, by process_vm_readv. There are no writes: a peer that has given
-// up on a call may have freed the tensor.
+// Reads of a peer's private memory. There are no writes, because a peer whose call has failed may
+// have freed the tensor.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,7 @@
 
 namespace shoal {
 
-// Throws unless the peer was still holding the memory for us when the read ended.
+// Throws unless the peer was still in the call, and so kept the memory, when the read ended.
 void read_peer(Membership& membership, int peer, std::uintptr_t address, const Buffer& to);
 
 }  // namespace shoal

@@ -7,7 +7,7 @@
 namespace shoal {
 namespace {
 
-constexpr std::size_t kTile = 1024;  // Elements, so that partial results stay in the first cache.
+constexpr std::size_t kTile = 1024;  // Elements, so that partial results stay in the L1 cache.
 
 }  // namespace
 
@@ -27,24 +27,24 @@ void Reducer::operator()(std::span<const std::byte* const> sources, const double
   for (std::size_t offset = 0; offset < bytes; offset += stride) {
     const std::size_t length = std::min(stride, bytes - offset);
     const std::size_t count = length == stride ? kTile : length / steps_.element_size;
-    const auto load = [&](std::size_t source, std::byte* room) {
+    const auto load = [&](std::size_t source, std::byte* scratch) {
       const std::byte* values = sources[source] + offset;
-      if (steps_.widen) steps_.widen(room, values, count), values = room;
-      if (steps_.scale) steps_.scale(room, values, factors[source], count), values = room;
+      if (steps_.upcast) steps_.upcast(scratch, values, count), values = scratch;
+      if (steps_.scale) steps_.scale(scratch, values, factors[source], count), values = scratch;
       return values;
     };
 
     std::byte* const target = targets[0] + offset;
-    std::byte* const last_stop = steps_.narrow ? partial : target;
+    std::byte* const final_sum = steps_.downcast ? partial : target;
     const std::byte* result = load(0, partial);
     for (std::size_t source = 1; source < sources.size(); ++source) {
-      std::byte* const to = source + 1 == sources.size() ? last_stop : partial;
+      std::byte* const to = source + 1 == sources.size() ? final_sum : partial;
       steps_.combine(to, result, load(source, operand), count);
       result = to;
     }
-    if (steps_.divide) steps_.divide(last_stop, result, divisor_, count), result = last_stop;
-    if (steps_.narrow) {
-      steps_.narrow(target, result, count);
+    if (steps_.divide) steps_.divide(final_sum, result, divisor_, count), result = final_sum;
+    if (steps_.downcast) {
+      steps_.downcast(target, result, count);
     } else if (result != target) {
       copy(target, result, length, false);
     }

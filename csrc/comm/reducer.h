@@ -7,8 +7,8 @@
 
 namespace shoal {
 
-// Folds arrays from left to right. Narrow floats are widened to float32 and rounded once. An
-// element's result depends on neither its position nor the length.
+// Reduces arrays from left to right. Floats of 8 and 16 bits are upcast to float32 and rounded
+// once. An element's result depends on neither its position nor the length.
 class Reducer {
  public:
   // `divisor` is for averages.

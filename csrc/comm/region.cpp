@@ -18,7 +18,7 @@ Registry& registry = *new Registry;
 
 }  // namespace
 
-Region::Place Region::locate(const std::byte* address) {
+Region::Location Region::locate(const std::byte* address) {
   if (!registry.used) return {};
   const std::lock_guard lock(registry.mutex);
   const auto found = registry.by_end.upper_bound(address);
@@ -27,7 +27,10 @@ Region::Place Region::locate(const std::byte* address) {
 }
 
 Region::Region(Segment& segment, Membership& membership, std::uint64_t id)
-    : segment_(segment), membership_(membership), id_(id), taken_(membership.size() * kChannels) {
+    : segment_(segment),
+      membership_(membership),
+      id_(id),
+      consumed_(membership.size() * kChannels) {
   if (segment.size() < signal_bytes(membership.size())) {
     throw std::invalid_argument("the segment is too small");
   }
@@ -42,21 +45,21 @@ Region::~Region() {
 }
 
 std::atomic<std::uint64_t>& Region::counter(int sender, int receiver, int channel) const {
-  return reinterpret_cast<Line*>(segment_.data())[sender * membership_.size() + receiver]
+  return reinterpret_cast<Counters*>(segment_.data())[sender * membership_.size() + receiver]
       .sent[channel];
 }
 
 void Region::signal(int peer, int channel) {
-  membership_.refuse_if_broken();
+  membership_.throw_if_broken();
   ++counter(membership_.rank(), peer, channel);
-  membership_.wake(peer, Bell::kSignal);
+  membership_.wake(peer, WaitKind::kSignal);
 }
 
 void Region::wait_signal(int peer, int channel, double timeout) {
-  membership_.refuse_if_broken();
+  membership_.throw_if_broken();
   const std::atomic<std::uint64_t>& sent = counter(peer, membership_.rank(), channel);
-  const std::uint64_t number = ++taken_[peer * kChannels + channel];
-  membership_.wait_for_one([&] { return sent >= number; }, peer, timeout, Bell::kSignal);
+  const std::uint64_t number = ++consumed_[peer * kChannels + channel];
+  membership_.wait_for_one([&] { return sent >= number; }, peer, timeout, WaitKind::kSignal);
 }
 
 }  // namespace shoal

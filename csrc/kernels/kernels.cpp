@@ -45,12 +45,12 @@ void use_instruction_set(const std::string& name) {
 
 const Loops& loops() { return *chosen; }
 
-void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool fresh,
+void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool overwrite,
                 std::size_t count, int threads) {
   parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
     chosen->accumulate(dtype, static_cast<std::byte*>(sum) + begin * sum_size(dtype),
                        static_cast<const std::byte*>(gradient) + begin * gradient_size(dtype),
-                       scale, fresh, end - begin);
+                       scale, overwrite, end - begin);
   });
 }
 

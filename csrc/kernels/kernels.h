@@ -1,4 +1,6 @@
-// The loops of loops.h, in the best instruction set that the CPU has, spread over threads.
+// csrc/kernels/ holds the CPU kernels: gradient accumulation and norms, optimizer updates, and the
+// copies and reductions of collectives. This header runs the loops of loops.h on several threads,
+// in the best instruction set that the CPU has.
 #pragma once
 
 #include <cstddef>
@@ -17,18 +19,18 @@ constexpr std::size_t gradient_size(Dtype dtype) {
 }
 constexpr std::size_t sum_size(Dtype dtype) { return dtype == Dtype::kFloat64 ? 8 : 4; }
 
-// Those that this CPU runs, best first. The first is in use until another is chosen.
+// The instruction sets that this CPU supports, best first. The first is the default.
 std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);
 const Loops& loops();
 
-void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool fresh,
+void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool overwrite,
                 std::size_t count, int threads);
 void square_blocks(Dtype dtype, const void* sum, double* squares, std::size_t count, int threads);
 void adam(const Update& update, const AdamSettings& settings, std::size_t count, int threads);
 void sgd(const Update& update, const SgdSettings& settings, std::size_t count, int threads);
 
-// Left to right, whatever the machine.
+// Sums from left to right, so the result is the same on every machine.
 double sum_in_order(const double* values, std::size_t count);
 
 }  // namespace shoal

@@ -4,40 +4,43 @@
 
 #include <cstdint>
 
-#include "kernels/narrow_floats.h"
+#include "kernels/low_precision.h"
 
 namespace shoal {
 namespace {
 
-float widen(float value) { return value; }
-double widen(double value) { return value; }
-float widen(Bfloat16 value) { return value.widen(); }
-float widen(Float16 value) { return value.widen(); }
+float upcast(float value) { return value; }
+double upcast(double value) { return value; }
+float upcast(Bfloat16 value) { return value.upcast(); }
+float upcast(Float16 value) { return value.upcast(); }
 
-float root(float value) { return __builtin_sqrtf(value); }
-double root(double value) { return __builtin_sqrt(value); }
+float square_root(float value) { return __builtin_sqrtf(value); }
+double square_root(double value) { return __builtin_sqrt(value); }
 
 template <class Sum, class Gradient>
-void accumulate_as(void* to, const void* from, double weight, bool fresh, std::size_t count) {
+void accumulate_as(void* to, const void* from, double weight, bool overwrite, std::size_t count) {
   Sum* __restrict sum = static_cast<Sum*>(to);
   const Gradient* __restrict gradient = static_cast<const Gradient*>(from);
   const Sum scale = static_cast<Sum>(weight);
-  if (fresh) {
+  if (overwrite) {
     // Adding to zero turns -0 into +0, exactly as a zeroed buffer would.
-    for (std::size_t i = 0; i < count; ++i) sum[i] = Sum{0} + scale * widen(gradient[i]);
+    for (std::size_t i = 0; i < count; ++i) sum[i] = Sum{0} + scale * upcast(gradient[i]);
   } else {
-    for (std::size_t i = 0; i < count; ++i) sum[i] += scale * widen(gradient[i]);
+    for (std::size_t i = 0; i < count; ++i) sum[i] += scale * upcast(gradient[i]);
   }
 }
 
-void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool fresh,
+void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool overwrite,
                 std::size_t count) {
   switch (dtype) {
-    case Dtype::kFloat32: return accumulate_as<float, float>(sum, gradient, scale, fresh, count);
+    case Dtype::kFloat32:
+      return accumulate_as<float, float>(sum, gradient, scale, overwrite, count);
     case Dtype::kBfloat16:
-      return accumulate_as<float, Bfloat16>(sum, gradient, scale, fresh, count);
-    case Dtype::kFloat16: return accumulate_as<float, Float16>(sum, gradient, scale, fresh, count);
-    case Dtype::kFloat64: return accumulate_as<double, double>(sum, gradient, scale, fresh, count);
+      return accumulate_as<float, Bfloat16>(sum, gradient, scale, overwrite, count);
+    case Dtype::kFloat16:
+      return accumulate_as<float, Float16>(sum, gradient, scale, overwrite, count);
+    case Dtype::kFloat64:
+      return accumulate_as<double, double>(sum, gradient, scale, overwrite, count);
   }
 }
 
@@ -84,11 +87,11 @@ void adam_as(const Update& update, const AdamSettings& settings, std::size_t beg
 
   const T scale = update.gradient_scale, eps = settings.eps;
   const T l2 = settings.decoupled ? 0 : settings.weight_decay;
-  const T shrink = settings.decoupled ? 1 - settings.lr * settings.weight_decay : 1;
+  const T decay = settings.decoupled ? 1 - settings.lr * settings.weight_decay : 1;
   const T mean_rate = 1 - settings.beta1;
   const T beta2 = settings.beta2, square_rate = 1 - settings.beta2;
   const T step_size = settings.lr / (1 - __builtin_pow(settings.beta1, settings.step));
-  const T unbias = 1 / root(1 - __builtin_pow(settings.beta2, settings.step));
+  const T bias_correction = 1 / square_root(1 - __builtin_pow(settings.beta2, settings.step));
 
 #pragma GCC ivdep
   for (std::size_t i = begin; i < end; ++i) {
@@ -98,9 +101,9 @@ void adam_as(const Update& update, const AdamSettings& settings, std::size_t beg
     mean[i] = m;
     square[i] = v;
     if constexpr (kAmsgrad) max_square[i] = v = v > max_square[i] ? v : max_square[i];
-    const T updated = shrink * master[i] - step_size * m / (root(v) * unbias + eps);
+    const T updated = decay * master[i] - step_size * m / (square_root(v) * bias_correction + eps);
     master[i] = updated;
-    if constexpr (sizeof(Weight) < sizeof(T)) weight[i] = Weight::narrow(updated).bits;
+    if constexpr (sizeof(Weight) < sizeof(T)) weight[i] = Weight::downcast(updated).bits;
   }
 }
 
@@ -113,7 +116,7 @@ void sgd_as(const Update& update, const SgdSettings& settings, std::size_t begin
 
   const T scale = update.gradient_scale, lr = settings.lr, l2 = settings.weight_decay;
   const T momentum = settings.momentum;
-  const T intake = settings.first_step ? 1 : 1 - settings.dampening;
+  const T gradient_weight = settings.first_step ? 1 : 1 - settings.dampening;
   const T from_gradient = settings.nesterov ? 1 : 0;
   const T from_velocity = settings.nesterov ? momentum : 1;
 
@@ -121,13 +124,13 @@ void sgd_as(const Update& update, const SgdSettings& settings, std::size_t begin
   for (std::size_t i = begin; i < end; ++i) {
     T direction = scale * gradient[i] + l2 * master[i];
     if constexpr (kMomentum) {
-      const T v = momentum * velocity[i] + intake * direction;
+      const T v = momentum * velocity[i] + gradient_weight * direction;
       velocity[i] = v;
       direction = from_gradient * direction + from_velocity * v;
     }
     const T updated = master[i] - lr * direction;
     master[i] = updated;
-    if constexpr (sizeof(Weight) < sizeof(T)) weight[i] = Weight::narrow(updated).bits;
+    if constexpr (sizeof(Weight) < sizeof(T)) weight[i] = Weight::downcast(updated).bits;
   }
 }
 

@@ -1,5 +1,5 @@
-// The inner loops, on one thread. loops.cpp is compiled once per instruction set, and each build
-// gives every element the same bits, whether it falls in a vector or in a tail.
+// The inner loops, on one thread. loops.cpp is compiled once per instruction set. Results are
+// bit-identical in every build, and whether an element falls in a vector or in the tail.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,8 @@ namespace shoal {
 // The gradient norm is summed over blocks of this many elements, and shards are cut between them.
 inline constexpr std::size_t kBlock = 1024;
 
-// A parameter's compute dtype. Its gradient sum, master and optimizer state are float64 if it is,
-// and otherwise float32.
+// A parameter's compute dtype. Its gradient sum, master weights and optimizer state are float64 if
+// it is, and otherwise float32.
 enum class Dtype { kFloat32, kBfloat16, kFloat64, kFloat16 };
 
 struct AdamSettings {
@@ -31,15 +31,15 @@ struct SgdSettings {
 struct Update {
   Dtype dtype;
   void* master;
-  void* weight;  // Gets the rounded master, if the dtype has 16 bits.
+  void* weight;  // Gets the rounded master weight, if the dtype has 16 bits.
   const void* gradient;
   double gradient_scale;  // Averages, clips and, to maximise, negates.
   void* state[3];         // Adam: both moments and AMSGrad's maximum. SGD: momentum. Or null.
 };
 
 struct Loops {
-  // sum = (fresh ? 0 : sum) + scale * gradient
-  void (*accumulate)(Dtype dtype, void* sum, const void* gradient, double scale, bool fresh,
+  // sum = (overwrite ? 0 : sum) + scale * gradient
+  void (*accumulate)(Dtype dtype, void* sum, const void* gradient, double scale, bool overwrite,
                      std::size_t count);
   // Writes the sum of squares of each block of a gradient sum.
   void (*square_blocks)(Dtype dtype, const void* sum, double* squares, std::size_t count);

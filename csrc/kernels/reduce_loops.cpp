@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "kernels/narrow_floats.h"
+#include "kernels/low_precision.h"
 
 namespace shoal {
 namespace {
@@ -81,28 +81,28 @@ ReduceSteps native_steps(Op op) {
   return steps;
 }
 
-template <class Narrow>
-ReduceSteps widened_steps(Op op) {
+template <class Small>
+ReduceSteps upcast_steps(Op op) {
   ReduceSteps steps = native_steps<float>(op);
-  steps.element_size = sizeof(Narrow);
+  steps.element_size = sizeof(Small);
   steps.combine_both = nullptr;
-  steps.widen = [](void* to, const void* from, std::size_t count) {
-    map<float, decltype(Narrow::bits)>(to, from, count,
-                                       [](auto bits) { return Narrow{bits}.widen(); });
+  steps.upcast = [](void* to, const void* from, std::size_t count) {
+    map<float, decltype(Small::bits)>(to, from, count,
+                                      [](auto bits) { return Small{bits}.upcast(); });
   };
-  steps.narrow = [](void* to, const void* from, std::size_t count) {
-    map<decltype(Narrow::bits), float>(to, from, count,
-                                       [](float value) { return Narrow::narrow(value).bits; });
+  steps.downcast = [](void* to, const void* from, std::size_t count) {
+    map<decltype(Small::bits), float>(to, from, count,
+                                      [](float value) { return Small::downcast(value).bits; });
   };
   return steps;
 }
 
-// The sum of truth values is their "or", as in torch. They have no average.
+// The sum of booleans is their "or", as in torch. They have no average.
 Op logical(Op op) { return op == Op::kSum ? Op::kOr : op == Op::kAvg ? Op::kNone : op; }
 
 }  // namespace
 
-// On x86, memcpy turns to `rep movsb`, which is slow on lines that another core holds. Nor can it
+// On x86, memcpy uses `rep movsb`, which is slow on lines that another core holds. Nor can it
 // know that a window is part of a copy too large for the caches.
 void SHOAL_COPY(std::byte* to, const std::byte* from, std::size_t size,
                 [[maybe_unused]] bool streaming) {
@@ -144,10 +144,10 @@ ReduceSteps SHOAL_REDUCE_STEPS(Element element, Op op) {
     case Element::kInt64: return native_steps<std::int64_t>(op);
     case Element::kFloat32: return native_steps<float>(op);
     case Element::kFloat64: return native_steps<double>(op);
-    case Element::kFloat16: return widened_steps<Float16>(op);
-    case Element::kBfloat16: return widened_steps<Bfloat16>(op);
-    case Element::kFloat8E4M3: return widened_steps<Float8E4M3>(op);
-    case Element::kFloat8E5M2: return widened_steps<Float8E5M2>(op);
+    case Element::kFloat16: return upcast_steps<Float16>(op);
+    case Element::kBfloat16: return upcast_steps<Bfloat16>(op);
+    case Element::kFloat8E4M3: return upcast_steps<Float8E4M3>(op);
+    case Element::kFloat8E5M2: return upcast_steps<Float8E5M2>(op);
     case Element::kOpaque: break;
   }
   return {};

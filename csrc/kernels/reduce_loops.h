@@ -7,7 +7,7 @@
 
 namespace shoal {
 
-// What a reduction sees in a tensor. A complex number is two of its real type.
+// A tensor's element type in a reduction. A complex number counts as two of its real type.
 enum class Element : std::uint8_t {
   kOpaque,
   kBool,
@@ -47,13 +47,13 @@ struct ReduceSteps {
   void (*combine)(void* to, const void* left, const void* right, std::size_t count);
   // Sets both operands to the result. It is all that two ranks need for a plain sum.
   void (*combine_both)(void* left, void* right, std::size_t count);
-  void (*widen)(void* to, const void* from, std::size_t count);
-  void (*narrow)(void* to, const void* from, std::size_t count);
+  void (*upcast)(void* to, const void* from, std::size_t count);
+  void (*downcast)(void* to, const void* from, std::size_t count);
   void (*scale)(void* to, const void* from, double factor, std::size_t count);
   void (*divide)(void* to, const void* from, int divisor, std::size_t count);
 };
 
-// `streaming` writes past the caches, where the instruction set can.
+// `streaming` selects non-temporal stores, if the instruction set has them.
 using CopyLoop = void(std::byte* to, const std::byte* from, std::size_t size, bool streaming);
 
 CopyLoop baseline_copy, avx2_copy, avx512_copy;

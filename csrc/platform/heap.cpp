@@ -12,12 +12,12 @@
 namespace shoal {
 
 void use_huge_pages(std::uintptr_t begin, std::uintptr_t end) {
-  // One at a time, since a call gives up at the first that is not in use.
+  // One huge page at a time, since madvise stops at the first that is not in use.
   std::vector<unsigned char> resident(kHugePage / getpagesize());
   for (auto page = begin + (-begin & (kHugePage - 1)); page + kHugePage <= end; page += kHugePage) {
     void* const start = reinterpret_cast<void*>(page);
     if (mincore(start, kHugePage, resident.data()) != 0) continue;
-    // A huge page would fill again the gaps that malloc has given back.
+    // A huge page would fill the gaps that malloc has returned to the kernel.
     const auto gaps =
         std::ranges::count_if(resident, [](unsigned char flags) { return !(flags & 1); });
     if (gaps <= std::ssize(resident) / 8) madvise(start, kHugePage, kMadviseCollapse);
@@ -34,8 +34,8 @@ bool keep_freed_memory(bool grow) {
 
 void release_freed_memory() { malloc_trim(0); }
 
-void merge_slivers() {
-  // Slivers are handed out first and here are freed last, when other blocks have filled the cache.
+void flush_malloc_cache() {
+  // Cached fragments are allocated first and freed last, when other blocks have filled the cache.
   constexpr int kBlocks = 64;
   for (std::size_t size = 24; size < 128; size += 16) {
     void* volatile blocks[kBlocks];
@@ -50,7 +50,7 @@ bool keep_freed_memory(bool) { return false; }
 
 void release_freed_memory() {}
 
-void merge_slivers() {}
+void flush_malloc_cache() {}
 
 #endif
 

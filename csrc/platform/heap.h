@@ -1,24 +1,23 @@
-// Control of the C library's heap, from which torch takes its CPU tensors.
+// Tuning of the C library's heap, from which torch allocates its CPU tensors.
 #pragma once
 
 #include <cstdint>
 
 namespace shoal {
 
-// Makes malloc keep what is freed. By default it hands large blocks back to the kernel, and a
-// training step then faults every page of them in again. False if the C library is not glibc.
-// Unless it may `grow` for them, blocks of 32 MiB and more that fit in no gap are still handed
-// back.
+// Makes malloc keep freed memory. By default it returns large blocks to the kernel, and each
+// training step page-faults them in again. Unless `grow` is set, blocks of 32 MiB and more that fit
+// in no gap of the heap are still returned. False if the C library is not glibc.
 bool keep_freed_memory(bool grow);
 
 // Backs a range of the heap with huge pages, as far as the kernel can.
 void use_huge_pages(std::uintptr_t begin, std::uintptr_t end);
 
-// Hands back what is free now.
+// Returns the heap's free memory to the kernel.
 void release_freed_memory();
 
-// Aligning a tensor cuts slivers off its block, and glibc keeps those in a cache of the thread's.
-// Until they leave it, the freed block is too small for another tensor of the same size.
-void merge_slivers();
+// Flushes small blocks from glibc's per-thread cache. Aligning a tensor splits such fragments off
+// its block, and while they are cached, the freed block is too small for a tensor of the same size.
+void flush_malloc_cache();
 
 }  // namespace shoal

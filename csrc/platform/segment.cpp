@@ -37,11 +37,11 @@ Segment::Segment(int fd) : fd_(fd) {
     if (fstat(fd, &status) != 0) fail("cannot inspect shared memory");
     size_ = static_cast<std::size_t>(status.st_size);
     // A huge page can be mapped only at an address that is aligned like its offset.
-    void* room = mmap(nullptr, size_ + kHugePage, PROT_NONE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (room == MAP_FAILED) fail("cannot map shared memory");
-    reserved_ = static_cast<std::byte*>(room);
-    data_ = reserved_ + (-reinterpret_cast<std::uintptr_t>(room) & (kHugePage - 1));
+    void* reservation = mmap(nullptr, size_ + kHugePage, PROT_NONE,
+                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (reservation == MAP_FAILED) fail("cannot map shared memory");
+    reserved_ = static_cast<std::byte*>(reservation);
+    data_ = reserved_ + (-reinterpret_cast<std::uintptr_t>(reservation) & (kHugePage - 1));
     remap(true);
   } catch (...) {
     if (reserved_) munmap(reserved_, size_ + kHugePage);

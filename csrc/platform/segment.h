@@ -27,8 +27,8 @@ class Segment {
   // Commits the huge page at `offset` as one page. False if the kernel gave small pages instead.
   bool commit_huge_page(std::size_t offset);
 
-  // Maps again at the same address. Writes to a private mapping are this process's own, and the
-  // next call drops them.
+  // Maps again at the same address. Writes to a private mapping are visible only to this process,
+  // and the next call drops them.
   void remap(bool shared);
 
   int fd() const { return fd_; }

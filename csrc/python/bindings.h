@@ -1,3 +1,5 @@
+// csrc/python/ holds the nanobind bindings of `shoal._native`, and is the only folder that includes
+// Python's headers. Keep src/shoal/_native.pyi in step with it. This header has shared GIL code.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,12 +14,13 @@ namespace nb = nanobind;
 
 namespace shoal {
 
-// Runs `job`, which may take the GIL. At exit, Python before 3.14 answers a daemon thread that does
-// so by unwinding its stack, and our destructors would crash without the GIL. It sleeps instead.
-template <class Job>
-auto surviving_exit(Job job) {
+// Runs `function`, which may take the GIL. At exit, Python before 3.14 unwinds the stack of a
+// daemon thread that takes it, and our destructors would crash without the GIL. The thread sleeps
+// instead.
+template <class Function>
+auto safe_at_exit(Function function) {
   try {
-    return job();
+    return function();
   } catch (const std::exception&) {
     throw;
   } catch (...) {
@@ -26,7 +29,7 @@ auto surviving_exit(Job job) {
 }
 
 inline nb::gil_scoped_acquire take_gil() {
-  return surviving_exit([] { return nb::gil_scoped_acquire(); });
+  return safe_at_exit([] { return nb::gil_scoped_acquire(); });
 }
 
 class GilReleased {
@@ -34,7 +37,7 @@ class GilReleased {
   GilReleased() = default;
   GilReleased(const GilReleased&) = delete;
   ~GilReleased() {
-    surviving_exit([this] { PyEval_RestoreThread(state_); });
+    safe_at_exit([this] { PyEval_RestoreThread(state_); });
   }
 
  private:
@@ -60,7 +63,7 @@ nb::type_slots buffer_protocol() {
   return nb::type_slots(slots);
 }
 
-// A rank's status, by the names of the fields that Python has for it.
+// A rank's status, keyed by the fields of Python's `Status`.
 nb::dict status_fields(const Membership& membership, int peer);
 
 void bind_calls(nb::module_& m);

@@ -1,4 +1,4 @@
-// The bindings that describe a call: its buffers, its kinds and its maker.
+// The bindings of Call, Buffer, CallBuilder and their enums.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -7,7 +7,7 @@
 #include <locale>
 
 #include "comm/reducer.h"
-#include "python/call_maker.h"
+#include "python/call_builder.h"
 
 using namespace nb::literals;
 
@@ -46,12 +46,10 @@ void bind_enums(nb::module_& m) {
 
 void bind_buffer(nb::module_& m) {
   nb::class_<Buffer>(m, "Buffer")
-      .def(
-          "__init__",
-          [](Buffer* self, std::uintptr_t address, std::size_t size) {
-            new (self) Buffer(reinterpret_cast<std::byte*>(address), size);
-          },
-          "address"_a = 0, "size"_a = 0)
+      .def("__init__",
+           [](Buffer* self, std::uintptr_t address, std::size_t size) {
+             new (self) Buffer(reinterpret_cast<std::byte*>(address), size);
+           })
       .def_static("join", [](const std::vector<Buffer>& parts) { return Buffer::join(parts); })
       .def_prop_ro("size", &Buffer::size)
       .def("digest", &Buffer::digest)
@@ -63,7 +61,7 @@ void bind_buffer(nb::module_& m) {
           },
           WithoutGil())
       .def("memory", [](const Buffer& buffer) {
-        char* const data = reinterpret_cast<char*>(buffer.adjacent(0, buffer.size()));
+        char* const data = reinterpret_cast<char*>(buffer.contiguous(0, buffer.size()));
         if (!data) return nb::object(nb::none());
         return nb::steal(PyMemoryView_FromMemory(data, buffer.size(), PyBUF_WRITE));
       });
@@ -73,8 +71,8 @@ void bind_buffer(nb::module_& m) {
       [](Element element, Op op, int divisor, const std::vector<Buffer>& sources,
          const Buffer& target) {
         std::vector<const std::byte*> from;
-        for (const Buffer& source : sources) from.push_back(source.adjacent(0, source.size()));
-        std::byte* const to[] = {target.adjacent(0, target.size())};
+        for (const Buffer& source : sources) from.push_back(source.contiguous(0, source.size()));
+        std::byte* const to[] = {target.contiguous(0, target.size())};
         Reducer(element, op, divisor)(from, nullptr, to, target.size());
       },
       WithoutGil());
@@ -95,42 +93,43 @@ void bind_calls(nb::module_& m) {
       .def_ro("factor", &Call::factor)
       .def_ro("timeout", &Call::timeout)
       .def_rw("source", &Call::source)
-      .def("given_to", [=](const TensorCall& call, int peer) { return or_empty(call.to(peer)); })
+      .def("given_to",
+           [=](const TensorCall& call, int peer) { return or_empty(call.send_buffer(peer)); })
       .def("taken_from",
-           [=](const TensorCall& call, int peer) { return or_empty(call.from(peer)); })
+           [=](const TensorCall& call, int peer) { return or_empty(call.recv_buffer(peer)); })
       .def("signature", &Call::signature)
-      .def("balance", &Call::balance)
+      .def("balance", &Call::size_checksum)
       .def("describe", [](const TensorCall& call) { return to_text(call.describe()); })
       .def("protect_inputs", &Call::protect_inputs, WithoutGil());
 
   using Dtypes = std::vector<std::tuple<nb::object, std::string, std::size_t, Element, bool>>;
-  nb::class_<CallMaker>(m, "CallMaker")
+  nb::class_<CallBuilder>(m, "CallBuilder")
       .def(
           "__init__",
-          [](CallMaker* self, int rank, std::vector<int> names, const Dtypes& dtypes,
+          [](CallBuilder* self, int rank, std::vector<int> global_ranks, const Dtypes& dtypes,
              std::vector<nb::object> tensor_types, nb::object strided, nb::object no_timeout,
              std::vector<Op> ops, std::vector<std::string> library_paths) {
-            TorchFacts facts{{}, tensor_types, strided, no_timeout, ops, library_paths};
+            TorchInfo torch{{}, tensor_types, strided, no_timeout, ops, library_paths};
             for (const auto& [object, dtype_name, size, element, complex] : dtypes) {
-              facts.dtypes.push_back({object, dtype_name, size, element, complex});
+              torch.dtypes.push_back({object, dtype_name, size, element, complex});
             }
-            new (self) CallMaker(std::move(facts), rank, std::move(names));
+            new (self) CallBuilder(std::move(torch), rank, std::move(global_ranks));
           },
-          "rank"_a, "names"_a, "dtypes"_a, "tensor_types"_a, "strided"_a, "no_timeout"_a, "ops"_a,
-          "library_paths"_a)
-      .def_rw("timeout", &CallMaker::timeout)
+          "rank"_a, "global_ranks"_a, "dtypes"_a, "tensor_types"_a, "strided"_a, "no_timeout"_a,
+          "ops"_a, "library_paths"_a)
+      .def_rw("timeout", &CallBuilder::timeout)
       .def(
-          "make",
-          [](const CallMaker& maker, Kind kind, nb::list inputs, nb::list outputs,
-             nb::handle options, CallMaker::Cut input_cut, CallMaker::Cut output_cut,
-             std::optional<int> peer, int tag) {
+          "build",
+          [](const CallBuilder& builder, Kind kind, nb::list inputs, nb::list outputs,
+             nb::handle options, CallBuilder::Splits input_splits,
+             CallBuilder::Splits output_splits, std::optional<int> peer, int tag) {
             auto call = std::make_unique<TensorCall>();
-            const bool plain = maker.make(
-                *call, {kind, inputs, outputs, options, input_cut, output_cut, peer, tag});
+            const bool plain = builder.build(
+                *call, {kind, inputs, outputs, options, input_splits, output_splits, peer, tag});
             return plain ? call.release() : nullptr;
           },
-          "kind"_a, "inputs"_a, "outputs"_a, "options"_a.none(), "input_cut"_a.none(),
-          "output_cut"_a.none(), "peer"_a.none(), "tag"_a);
+          "kind"_a, "inputs"_a, "outputs"_a, "options"_a.none(), "input_splits"_a.none(),
+          "output_splits"_a.none(), "peer"_a.none(), "tag"_a);
 }
 
 }  // namespace shoal

@@ -1,4 +1,4 @@
-// The bindings that make calls: a communicator, and its regions of symmetric memory.
+// The bindings of Communicator, FastPath and Region.
 #include "comm/communicator.h"
 
 #include <nanobind/stl/optional.h>
@@ -9,24 +9,25 @@
 
 #include <unordered_map>
 
-#include "python/call_maker.h"
+#include "python/call_builder.h"
 
 using namespace nb::literals;
 
 namespace shoal {
 namespace {
 
-int forks = 0;  // Between the start of the program and this process.
+int forks = 0;  // The number of forks between the program's start and this process.
 
-// Keeps unfinished calls, and so their tensors, alive.
-class Endpoint {
+// A communicator that keeps its unfinished calls, and so their tensors, alive.
+class PyCommunicator {
  public:
-  Endpoint(Segment& segment, int rank, const std::vector<int>& names, const Limits& limits)
-      : core_(std::make_unique<Communicator>(segment, rank, names, limits,
+  PyCommunicator(Segment& segment, int rank, const std::vector<int>& global_ranks,
+                 const Limits& limits)
+      : core_(std::make_unique<Communicator>(segment, rank, global_ranks, limits,
                                              [this] { check_signals(); })) {}
 
-  ~Endpoint() {
-    // In a forked child the threads do not exist, and the seat is the parent's.
+  ~PyCommunicator() {
+    // In a forked child the threads do not exist, and the member record is the parent's.
     if (forks != forks_) static_cast<void>(core_.release());
   }
 
@@ -39,7 +40,7 @@ class Endpoint {
 
   void start(nb::handle_t<TensorCall> held) {
     TensorCall& call = *nb::inst_ptr<TensorCall>(held);
-    sweep_now_and_then();
+    free_finished_calls();
     unfinished_.emplace(&call, nb::borrow(held));
     const GilReleased released;
     core().start(call);
@@ -60,10 +61,10 @@ class Endpoint {
       const GilReleased released;
       core_->close();
     }
-    // If a signal handler is closing it, the thread beneath is still in the collectives.
-    const bool dropped_mail = membership().left();
+    // If a signal handler is closing it, the interrupted thread is still in a collective.
+    const bool dropped_messages = membership().left();
     drop_if([&](const Call& call) {
-      return call.finished() || (dropped_mail && !traits(call.kind).collective);
+      return call.finished() || (dropped_messages && !traits(call.kind).collective);
     });
   }
 
@@ -72,10 +73,10 @@ class Endpoint {
                                [](const auto& each) { return !each.first->finished(); });
   }
 
-  // Calls that nobody waits for end here.
-  void sweep_now_and_then() {
-    if (unfinished_.empty() || ++since_sweep_ < unfinished_.size() / 8) return;
-    since_sweep_ = 0;
+  // Frees finished calls that nobody has waited for, at an amortized constant cost.
+  void free_finished_calls() {
+    if (unfinished_.empty() || ++calls_since_free_ < unfinished_.size() / 8) return;
+    calls_since_free_ = 0;
     drop_if([](const Call& call) { return call.finished(); });
   }
 
@@ -88,7 +89,7 @@ class Endpoint {
     });
   }
 
-  // A call that is cut short leaves the ranks out of step, so the peers must hear of it.
+  // An interrupted call leaves the ranks out of step, so it aborts the group.
   void check_signals() {
     const auto gil = take_gil();
     if (PyErr_CheckSignals() == 0) return;
@@ -99,60 +100,61 @@ class Endpoint {
 
   const int forks_ = forks;
   std::unordered_map<const Call*, nb::object> unfinished_;  // Outlives the core's threads.
-  std::size_t since_sweep_ = 0;
+  std::size_t calls_since_free_ = 0;
   std::unique_ptr<Communicator> core_;
 };
 
-// Makes the usual collective, a blocking one on plain tensors, with no Python in between: that
-// would double the time of a small one. All else, errors too, is left to `general`.
+// Runs the common case, a blocking collective on plain tensors, without any Python code, which
+// would double a small call's latency. Everything else, including errors, goes to `slow_path`.
 struct FastPath {
-  const CallMaker& maker;
-  Endpoint& endpoint;
-  nb::object general, finished;
+  const CallBuilder& builder;
+  PyCommunicator& communicator;
+  nb::object slow_path, finished;
   nb::dict profiler;  // The globals of torch's module.
   nb::str profiling{"_is_profiler_enabled"};
-  bool open = true;
+  bool enabled = true;
 
   nb::object launch(Kind kind, nb::list inputs, nb::list outputs, nb::handle options,
-                    CallMaker::Cut input_cut, CallMaker::Cut output_cut) const {
-    if (open && PyDict_GetItem(profiler.ptr(), profiling.ptr()) == Py_False &&
-        CallMaker::is_blocking(options)) {
+                    CallBuilder::Splits input_splits, CallBuilder::Splits output_splits) const {
+    if (enabled && PyDict_GetItem(profiler.ptr(), profiling.ptr()) == Py_False &&
+        CallBuilder::is_blocking(options)) {
       try {
         TensorCall call;
-        if (maker.make(call, {kind, inputs, outputs, options, input_cut, output_cut, {}, 0})) {
+        if (builder.build(call,
+                          {kind, inputs, outputs, options, input_splits, output_splits, {}, 0})) {
           {
             const GilReleased released;
-            endpoint.core().run(call);
+            communicator.core().run(call);
           }
-          endpoint.sweep_now_and_then();
+          communicator.free_finished_calls();
           return finished;
         }
       } catch (const Broken&) {
       } catch (const UsageError&) {
       }
     }
-    return surviving_exit(
-        [&] { return general(kind, inputs, outputs, options, input_cut, output_cut); });
+    return safe_at_exit(
+        [&] { return slow_path(kind, inputs, outputs, options, input_splits, output_splits); });
   }
 };
 
 void bind_fast_path(nb::module_& m) {
   nb::class_<FastPath>(m, "FastPath")
-      .def(nb::init<const CallMaker&, Endpoint&, nb::object, nb::object, nb::dict>(),
+      .def(nb::init<const CallBuilder&, PyCommunicator&, nb::object, nb::object, nb::dict>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
-      .def_rw("open", &FastPath::open)
+      .def_rw("open", &FastPath::enabled)
       .def("launch", &FastPath::launch, "kind"_a, "inputs"_a, "outputs"_a, "options"_a,
-           "input_cut"_a.none() = nb::none(), "output_cut"_a.none() = nb::none());
+           "input_splits"_a.none() = nb::none(), "output_splits"_a.none() = nb::none());
 }
 
-nb::object make_phase(const Endpoint& endpoint, Kind kind, std::vector<Buffer> inputs,
+nb::object make_phase(const PyCommunicator& communicator, Kind kind, std::vector<Buffer> inputs,
                       std::vector<Buffer> outputs, int root, int tag, Element element, Op op,
                       double factor) {
   auto call = std::make_unique<TensorCall>();
   call->phase = true;
   call->kind = call->record.kind = kind;
-  call->rank = endpoint.membership().rank();
-  call->size = endpoint.membership().size();
+  call->rank = communicator.membership().rank();
+  call->size = communicator.membership().size();
   call->root = root;
   call->tag = tag;
   call->element = element;
@@ -163,9 +165,9 @@ nb::object make_phase(const Endpoint& endpoint, Kind kind, std::vector<Buffer> i
   return nb::cast(call.release(), nb::rv_policy::take_ownership);
 }
 
-nb::dict status(const Endpoint& endpoint, int peer) {
-  nb::dict fields = status_fields(endpoint.membership(), peer);
-  const CallLog& log = endpoint.core().log();
+nb::dict status(const PyCommunicator& communicator, int peer) {
+  nb::dict fields = status_fields(communicator.membership(), peer);
+  const CallLog& log = communicator.core().log();
   const std::vector<Record> records = log.recent(peer);
   nb::list recent;
   for (const Record& record : records) recent.append(to_text(record.describe()));
@@ -176,61 +178,63 @@ nb::dict status(const Endpoint& endpoint, int peer) {
   return fields;
 }
 
-void bind_endpoint(nb::module_& m) {
+void bind_core(nb::module_& m) {
   nb::class_<Limits>(m, "Limits")
       .def(nb::init<>())
       .def_rw("slot", &Limits::slot)
-      .def_rw("sliced", &Limits::sliced)
+      .def_rw("sliced", &Limits::two_shot)
       .def_rw("mapped", &Limits::mapped)
       .def_rw("direct", &Limits::direct)
       .def_rw("ring", &Limits::ring)
       .def_rw("eager", &Limits::eager);
-  nb::class_<Endpoint>(m, "Communicator")
+  nb::class_<PyCommunicator>(m, "Communicator")
       .def(nb::init<Segment&, int, const std::vector<int>&, const Limits&>(),
            nb::keep_alive<1, 2>())
       .def_static("segment_size", &Communicator::segment_size)
       .def(
-          "connect", [](Endpoint& self, double timeout) { self.core().connect(timeout); },
+          "connect", [](PyCommunicator& self, double timeout) { self.core().connect(timeout); },
           WithoutGil())
       .def(
-          "run", [](Endpoint& self, TensorCall& call) { self.core().run(call); }, WithoutGil())
-      .def("start", &Endpoint::start)
-      .def("wait", &Endpoint::wait)
-      .def("close", &Endpoint::close)
+          "run", [](PyCommunicator& self, TensorCall& call) { self.core().run(call); },
+          WithoutGil())
+      .def("start", &PyCommunicator::start)
+      .def("wait", &PyCommunicator::wait)
+      .def("close", &PyCommunicator::close)
       .def("phase", make_phase, "kind"_a, "inputs"_a, "outputs"_a, "root"_a = kAnyRank, "tag"_a = 0,
            "element"_a = Element::kOpaque, "op"_a = Op::kNone, "factor"_a = 1.0)
       .def("log",
-           [](Endpoint& self, const TensorCall& call) { self.core().log().add(call.record); })
-      .def("check", [](Endpoint& self) { self.membership().check(); })
+           [](PyCommunicator& self, const TensorCall& call) { self.core().log().add(call.record); })
+      .def("check", [](PyCommunicator& self) { self.membership().check(); })
       .def(
           "watch",
-          [](Endpoint& self, double seconds) {
+          [](PyCommunicator& self, double seconds) {
             Membership& membership = self.membership();
-            const auto over = [&] { return membership.broken() || membership.left(); };
-            membership.sleep_until(over, seconds, Bell::kSignal);
+            const auto ended = [&] { return membership.broken() || membership.left(); };
+            membership.sleep_until(ended, seconds, WaitKind::kSignal);
           },
           WithoutGil())
       .def("abort",
-           [](Endpoint& self, nb::bytes reason, Fault fault) {
+           [](PyCommunicator& self, nb::bytes reason, Fault fault) {
              self.membership().abort({reason.c_str(), reason.size()}, fault);
            })
       .def(
           "give_up",
-          [](Endpoint& self, const AwaitedRanks& awaited, std::string_view cause) {
-            self.membership().blame({{self.membership().rank(), Fault::kGaveUp}}, cause, awaited);
+          [](PyCommunicator& self, const AwaitedRanks& awaited, std::string_view cause) {
+            self.membership().fail({{self.membership().rank(), Fault::kGaveUp}}, cause, awaited);
           },
           "awaited"_a.none(), "cause"_a)
       .def("set_note",
-           [](Endpoint& self, std::string_view note) { self.membership().set_note(note); })
+           [](PyCommunicator& self, std::string_view note) { self.membership().set_note(note); })
       .def("post_verdict",
-           [](Endpoint& self, std::string_view text) { self.core().post_verdict(text); })
-      .def("verdict", [](Endpoint& self) { return self.core().verdict(); })
+           [](PyCommunicator& self, std::string_view text) { self.core().post_diagnosis(text); })
+      .def("verdict", [](PyCommunicator& self) { return self.core().diagnosis(); })
       .def("status", status)
-      .def_prop_ro("broken", [](Endpoint& self) { return self.membership().broken(); })
-      .def_prop_ro("left", [](Endpoint& self) { return self.membership().left(); })
-      .def_prop_ro("busy", &Endpoint::busy)
-      .def_prop_ro("direct", [](Endpoint& self) { return self.core().direct(); })
-      .def("path_counts", [](Endpoint& self) {
+      .def_prop_ro("broken", [](PyCommunicator& self) { return self.membership().broken(); })
+      .def_prop_ro("left", [](PyCommunicator& self) { return self.membership().left(); })
+      .def_prop_ro("busy", &PyCommunicator::busy)
+      .def_prop_ro("direct",
+                   [](PyCommunicator& self) { return self.core().collectives().direct_allowed(); })
+      .def("path_counts", [](PyCommunicator& self) {
         nb::dict counts;
         for (int path = 0; const char* name : {"small", "staged", "direct", "mapped"}) {
           counts[name] = self.core().collectives().count(Path(path++));
@@ -257,8 +261,8 @@ void bind_region(nb::module_& m) {
   nb::class_<Region>(m, "Region", buffer_protocol<Region>())
       .def(
           "__init__",
-          [](Region* self, Segment& segment, Endpoint& endpoint, std::uint64_t id) {
-            new (self) Region(segment, endpoint.membership(), id);
+          [](Region* self, Segment& segment, PyCommunicator& communicator, std::uint64_t id) {
+            new (self) Region(segment, communicator.membership(), id);
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def_static("signal_bytes", &Region::signal_bytes)
@@ -284,7 +288,7 @@ void bind_region(nb::module_& m) {
 
 void bind_communicator(nb::module_& m) {
   pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  bind_endpoint(m);
+  bind_core(m);
   bind_fast_path(m);
   bind_region(m);
 }

@@ -88,13 +88,13 @@ void bind_control_group(nb::module_& m) {
           "exchange",
           [](ControlGroup& group, nb::bytes call, nb::bytes payload, double timeout,
              GradientSum* draining, int threads) {
-            std::function<void()> meanwhile;
-            if (draining) meanwhile = [=] { draining->drain(threads); };
+            std::function<void()> on_poll;
+            if (draining) on_poll = [=] { draining->drain(threads); };
             const std::string_view call_text = view(call), payload_text = view(payload);
             std::vector<Message> messages;
             {
               GilReleased released;
-              messages = group.exchange(call_text, payload_text, timeout, meanwhile);
+              messages = group.all_gather(call_text, payload_text, timeout, on_poll);
             }
             nb::list result;
             for (const Message& message : messages) {
@@ -106,7 +106,6 @@ void bind_control_group(nb::module_& m) {
       .def("check", &ControlGroup::check)
       .def("abort", [](ControlGroup& group, nb::bytes reason) { group.abort(view(reason)); })
       .def("leave", &ControlGroup::leave)
-      .def_prop_ro("broken", &ControlGroup::broken)
       .def("last_call",
            [](const ControlGroup& group, int peer) { return to_text(group.last_call(peer)); })
       .def("status",
@@ -146,7 +145,7 @@ void bind_gradient_sum(nb::module_& m) {
           WithoutGil())
       .def("take_added", &GradientSum::take_added)
       .def("drain", &GradientSum::drain, WithoutGil())
-      .def("relieve", &GradientSum::relieve, WithoutGil())
+      .def("relieve", &GradientSum::wait_for_capacity, WithoutGil())
       .def("flush", &GradientSum::flush, WithoutGil())
       .def("filled", &GradientSum::filled)
       .def("reset", &GradientSum::reset);
@@ -178,8 +177,10 @@ void bind_kernels(nb::module_& m) {
   m.def("sgd", sgd, WithoutGil());
   m.def(
       "accumulate",
-      [](Dtype dtype, Address sum, Address gradient, double scale, bool fresh, std::size_t count,
-         int threads) { accumulate(dtype, at(sum), at(gradient), scale, fresh, count, threads); },
+      [](Dtype dtype, Address sum, Address gradient, double scale, bool overwrite,
+         std::size_t count, int threads) {
+        accumulate(dtype, at(sum), at(gradient), scale, overwrite, count, threads);
+      },
       WithoutGil());
   m.def(
       "square_blocks",
@@ -198,7 +199,7 @@ void bind_kernels(nb::module_& m) {
 nb::dict status_fields(const Membership& membership, int peer) {
   if (peer < 0 || peer >= membership.size()) throw nb::index_error("no such rank");
   nb::dict fields;
-  fields["alive"] = membership.alive(peer);  // First: a rank leaves before it ends.
+  fields["alive"] = membership.alive(peer);  // Read first: a rank leaves before its process ends.
   const RankStatus status = membership.status(peer);
   fields["fault"] = status.fault;
   fields["pid"] = status.pid;
@@ -225,6 +226,6 @@ NB_MODULE(_native, m) {
   m.def("use_huge_pages", shoal::use_huge_pages, shoal::WithoutGil());
   m.def("time_waits", shoal::Membership::time_waits);
   m.def("time_waited", shoal::Membership::time_waited);
-  m.def("merge_slivers", shoal::merge_slivers);
+  m.def("merge_slivers", shoal::flush_malloc_cache);
   m.def("release_freed_memory", shoal::release_freed_memory);
 }

@@ -5,7 +5,7 @@
 
 namespace shoal {
 
-struct ControlGroup::Desk {
+struct ControlGroup::RankSlots {
   alignas(kCacheLine) std::atomic<std::uint64_t> sent;
   // Two slots suffice: a rank sends message n + 2 only after all have read message n.
   struct alignas(kCacheLine) {
@@ -15,28 +15,28 @@ struct ControlGroup::Desk {
 };
 
 std::size_t ControlGroup::segment_size(int size) {
-  return Membership::segment_size(size) + sizeof(Desk) * size;
+  return Membership::segment_size(size) + sizeof(RankSlots) * size;
 }
 
 ControlGroup::ControlGroup(Segment& segment, int rank, int size,
                            std::function<void()> check_signals)
     : Membership(segment, rank, size, std::move(check_signals)),
-      desks_(reinterpret_cast<Desk*>(segment.data() + Membership::segment_size(size))) {
+      ranks_(reinterpret_cast<RankSlots*>(segment.data() + Membership::segment_size(size))) {
   if (segment.size() < segment_size(size)) throw std::invalid_argument("the segment is too small");
 }
 
-std::vector<Message> ControlGroup::exchange(std::string_view call, std::string_view payload,
-                                            double timeout,
-                                            const std::function<void()>& meanwhile) {
+std::vector<Message> ControlGroup::all_gather(std::string_view call, std::string_view payload,
+                                              double timeout,
+                                              const std::function<void()>& on_poll) {
   if (payload.size() > kMessageBytes) throw std::length_error("the message exceeds its slot");
-  refuse_if_broken();
-  const std::uint64_t number = ++sent_;
-  auto& slot = desks_[rank()].slots[number % 2];
+  throw_if_broken();
+  const std::uint64_t sequence = ++sent_;
+  auto& slot = ranks_[rank()].slots[sequence % 2];
   slot.call.set(call);
   slot.payload.set(payload);
-  desks_[rank()].sent = number;
+  ranks_[rank()].sent = sequence;
 
-  const auto missing = [&](int peer) { return desks_[peer].sent < number; };
+  const auto missing = [&](int peer) { return ranks_[peer].sent < sequence; };
   int arrived = 0;
   const auto all_arrived = [&] {
     while (arrived < size() && !missing(arrived)) ++arrived;
@@ -47,7 +47,7 @@ std::vector<Message> ControlGroup::exchange(std::string_view call, std::string_v
   } else {
     wait(
         [&] {
-          if (meanwhile) meanwhile();
+          if (on_poll) on_poll();
           return all_arrived();
         },
         missing, timeout);
@@ -55,14 +55,14 @@ std::vector<Message> ControlGroup::exchange(std::string_view call, std::string_v
 
   std::vector<Message> messages;
   for (int peer = 0; peer < size(); ++peer) {
-    const auto& theirs = desks_[peer].slots[number % 2];
+    const auto& theirs = ranks_[peer].slots[sequence % 2];
     messages.push_back({theirs.call.get(), theirs.payload.get()});
   }
   return messages;
 }
 
 std::string ControlGroup::last_call(int peer) const {
-  return desks_[peer].slots[desks_[peer].sent % 2].call.get();
+  return ranks_[peer].slots[ranks_[peer].sent % 2].call.get();
 }
 
 }  // namespace shoal

@@ -1,4 +1,4 @@
-// A team is the roster that engines meet in. It adds the exchange of small messages.
+// The control group of one host: a membership with an all-gather of small messages.
 #pragma once
 
 #include "shm/membership.h"
@@ -18,16 +18,16 @@ class ControlGroup : public Membership {
 
   ControlGroup(Segment& segment, int rank, int size, std::function<void()> check_signals);
 
-  // Every rank's message, once all have sent one. `meanwhile` runs whenever this rank is awake.
-  std::vector<Message> exchange(std::string_view call, std::string_view payload, double timeout,
-                                const std::function<void()>& meanwhile);
+  // Returns every rank's message. While this rank waits, it calls `on_poll` whenever it is awake.
+  std::vector<Message> all_gather(std::string_view call, std::string_view payload, double timeout,
+                                  const std::function<void()>& on_poll);
 
   std::string last_call(int peer) const;
 
  private:
-  struct Desk;
+  struct RankSlots;
 
-  Desk* desks_;
+  RankSlots* ranks_;
   std::uint64_t sent_ = 0;
 };
 

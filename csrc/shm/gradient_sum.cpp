@@ -24,14 +24,14 @@ std::size_t padded_chunk_count(const std::vector<Target>& targets, std::size_t c
 
 // Adds elements [begin, end) of a gradient to its target.
 void add_range(const Target& target, const Gradient& gradient, std::size_t begin, std::size_t end,
-               bool fresh) {
+               bool overwrite) {
   const auto add = [&](const void* source, std::size_t offset, std::size_t stop) {
     void* sum = static_cast<std::byte*>(target.sum) + begin * sum_size(target.dtype);
     if (source) {
       const auto* values = static_cast<const std::byte*>(source);
       loops().accumulate(target.dtype, sum, values + offset * gradient_size(target.dtype),
-                         gradient.scale, fresh, stop - begin);
-    } else if (fresh) {
+                         gradient.scale, overwrite, stop - begin);
+    } else if (overwrite) {
       std::memset(sum, 0, (stop - begin) * sum_size(target.dtype));
     }
     begin = stop;
@@ -60,12 +60,13 @@ std::size_t GradientSum::segment_size(const std::vector<Target>& targets, std::s
 
 GradientSum::GradientSum(ControlGroup& group, Segment& segment, const std::vector<Target>& targets,
                          std::size_t chunk, bool ordered)
-    : membership_(group),
+    : group_(group),
       chunk_(chunk),
       ordered_(ordered),
-      row_(padded_chunk_count(targets, chunk)),
+      padded_chunks_(padded_chunk_count(targets, chunk)),
       lowest_micro_steps_(reinterpret_cast<std::atomic<MicroStep>*>(segment.data())),
-      states_(reinterpret_cast<std::atomic<State>*>(lowest_micro_steps_ + row_ * group.size())) {
+      states_(reinterpret_cast<std::atomic<State>*>(lowest_micro_steps_ +
+                                                    padded_chunks_ * group.size())) {
   if (segment.size() < segment_size(targets, chunk, group.size())) {
     throw std::invalid_argument("the segment is too small for these targets");
   }
@@ -85,11 +86,11 @@ void GradientSum::reset() {
   }
   waiting_.clear();
   deferred_bytes_ = 0;
-  micro_step_ = static_cast<MicroStep>(membership_.rank());
-  // Relaxed, as the meeting that follows orders these.
-  for (std::size_t chunk = 0; chunk < row_; ++chunk) {
-    lowest_micro_step(membership_.rank(), chunk).store(micro_step_, std::memory_order_relaxed);
-    if (membership_.rank() == 0) states_[chunk].store(State::kEmpty, std::memory_order_relaxed);
+  micro_step_ = static_cast<MicroStep>(group_.rank());
+  // Relaxed, as the barrier that follows orders these.
+  for (std::size_t chunk = 0; chunk < padded_chunks_; ++chunk) {
+    lowest_micro_step(group_.rank(), chunk).store(micro_step_, std::memory_order_relaxed);
+    if (group_.rank() == 0) states_[chunk].store(State::kEmpty, std::memory_order_relaxed);
   }
 }
 
@@ -97,7 +98,7 @@ void GradientSum::advance(MicroStep micro_step) {
   if (micro_step <= micro_step_) return;
   micro_step_ = micro_step;
   for (const Queue& queue : queues_) publish(queue, 0, queue.chunk_count);
-  membership_.wake_all();
+  group_.wake_all();
 }
 
 void GradientSum::finish() { advance(kNever); }
@@ -105,16 +106,16 @@ void GradientSum::finish() { advance(kNever); }
 GradientSum::Ticket GradientSum::submit(std::size_t target, const Gradient& gradient, int threads) {
   Queue& queue = queues_.at(target);
   if (micro_step_ == kNever || micro_step_ < queue.next_micro_step) {
-    throw std::logic_error("this target has no turn left for a gradient");
+    throw std::logic_error("this target can take no more gradients in this micro-step");
   }
-  membership_.check();
+  group_.check();
   const std::size_t elements =
       (gradient.dense ? queue.target.count : 0) + gradient.row_count * gradient.row_length;
   const std::size_t bytes = elements * gradient_size(queue.target.dtype);
   drain(threads);
 
   queue.deferred.push_back({gradient, micro_step_, ++tickets_, bytes});
-  queue.next_micro_step = micro_step_ + static_cast<MicroStep>(membership_.size());
+  queue.next_micro_step = micro_step_ + static_cast<MicroStep>(group_.size());
   deferred_bytes_ += bytes;
   if (queue.deferred.size() == 1 && !add_first_deferred(queue, threads)) waiting_.push_back(&queue);
   return tickets_;
@@ -130,14 +131,14 @@ void GradientSum::drain(int threads) {
   });
 }
 
-bool GradientSum::relieve(std::size_t limit, double patience, int threads) {
+bool GradientSum::wait_for_capacity(std::size_t limit, double patience, int threads) {
   while (deferred_bytes_ > limit) {
     const std::uint64_t before = progress_;
     const auto progressed = [&] {
       drain(threads);
       return progress_ != before;
     };
-    if (!membership_.wait_briefly(progressed, patience)) return false;
+    if (!group_.try_wait(progressed, patience)) return false;
   }
   return true;
 }
@@ -147,19 +148,19 @@ void GradientSum::flush(double timeout, int threads) {
     drain(threads);
     return waiting_.empty();
   };
-  // Of the ranks with a gradient still to add, the one with the lowest turn holds up the rest.
-  const auto holds_up = [&](int peer) {
+  // Of the ranks with a gradient still to add, the one with the lowest micro-step blocks the rest.
+  const auto is_blocking = [&](int peer) {
     return std::ranges::any_of(waiting_, [&](const Queue* queue) {
       const std::size_t chunk = queue->first_chunk + queue->deferred.front().chunks_added;
       const MicroStep micro_step = lowest_micro_step(peer, chunk);
-      for (int other = 0; other < membership_.size(); ++other) {
-        if (other != peer && other != membership_.rank() && holds_back(other, chunk, micro_step))
+      for (int other = 0; other < group_.size(); ++other) {
+        if (other != peer && other != group_.rank() && must_wait_for(other, chunk, micro_step))
           return false;
       }
       return micro_step != kNever;
     });
   };
-  membership_.wait(flushed, holds_up, timeout);
+  group_.wait(flushed, is_blocking, timeout);
 }
 
 std::vector<std::size_t> GradientSum::filled() const {
@@ -173,49 +174,50 @@ std::vector<std::size_t> GradientSum::filled() const {
 
 std::atomic<GradientSum::MicroStep>& GradientSum::lowest_micro_step(int rank,
                                                                     std::size_t chunk) const {
-  return lowest_micro_steps_[static_cast<std::size_t>(rank) * row_ + chunk];
+  return lowest_micro_steps_[static_cast<std::size_t>(rank) * padded_chunks_ + chunk];
 }
 
-bool GradientSum::holds_back(int peer, std::size_t chunk, MicroStep micro_step) const {
-  // a + b has the bits of b + a, so turns 0 and 1 may go in either order.
+bool GradientSum::must_wait_for(int peer, std::size_t chunk, MicroStep micro_step) const {
+  // a + b is bit-identical to b + a, so micro-steps 0 and 1 may be added in either order.
   return ordered_ && micro_step > 1 && lowest_micro_step(peer, chunk) < micro_step;
 }
 
-bool GradientSum::claim(std::size_t chunk, MicroStep micro_step, bool& fresh) {
-  // The rank just before this one is the likeliest to be behind, so it is asked first.
-  for (int back = 1; back < membership_.size(); ++back) {
-    if (holds_back((membership_.rank() + membership_.size() - back) % membership_.size(), chunk,
-                   micro_step))
+bool GradientSum::try_lock(std::size_t chunk, MicroStep micro_step, bool& overwrite) {
+  // The rank just before this one is the likeliest to be behind, so it is tested first.
+  for (int back = 1; back < group_.size(); ++back) {
+    if (must_wait_for((group_.rank() + group_.size() - back) % group_.size(), chunk, micro_step))
       return false;
   }
   State state = states_[chunk];
   if (state == State::kBusy || !states_[chunk].compare_exchange_strong(state, State::kBusy)) {
     return false;
   }
-  fresh = state == State::kEmpty;
+  overwrite = state == State::kEmpty;
   return true;
 }
 
 bool GradientSum::add_first_deferred(Queue& queue, int threads) {
   Deferred& deferred = queue.deferred.front();
-  std::vector<bool> fresh;
+  std::vector<bool> overwrite;
   while (deferred.chunks_added < queue.chunk_count) {
     // One chunk per thread at a time: enough to keep them busy, and little for a peer to wait for.
     const std::size_t first = deferred.chunks_added;
-    const std::size_t most = std::min<std::size_t>(queue.chunk_count - first, std::max(threads, 1));
-    fresh.clear();
-    for (bool empty = false; fresh.size() < most && claim(queue.first_chunk + first + fresh.size(),
-                                                          deferred.micro_step, empty);) {
-      fresh.push_back(empty);
+    const std::size_t limit =
+        std::min<std::size_t>(queue.chunk_count - first, std::max(threads, 1));
+    overwrite.clear();
+    for (bool empty = false;
+         overwrite.size() < limit &&
+         try_lock(queue.first_chunk + first + overwrite.size(), deferred.micro_step, empty);) {
+      overwrite.push_back(empty);
     }
-    if (fresh.empty()) return false;
+    if (overwrite.empty()) return false;
 
-    const std::size_t last = first + fresh.size(), offset = first * chunk_;
+    const std::size_t last = first + overwrite.size(), offset = first * chunk_;
     const std::size_t count = std::min(last * chunk_, queue.target.count) - offset;
     parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
       while (begin < end) {
         const std::size_t index = begin / chunk_, stop = std::min((index + 1) * chunk_, end);
-        add_range(queue.target, deferred.gradient, offset + begin, offset + stop, fresh[index]);
+        add_range(queue.target, deferred.gradient, offset + begin, offset + stop, overwrite[index]);
         begin = stop;
       }
     });
@@ -239,20 +241,20 @@ void GradientSum::publish(const Queue& queue, std::size_t begin, std::size_t end
     const MicroStep micro_step = added < deferred.size()
                                      ? deferred[added].micro_step
                                      : std::max(micro_step_, queue.next_micro_step);
-    std::atomic<MicroStep>& flag = lowest_micro_step(membership_.rank(), queue.first_chunk + i);
+    std::atomic<MicroStep>& flag = lowest_micro_step(group_.rank(), queue.first_chunk + i);
     if (flag.load(std::memory_order_relaxed) != micro_step) flag = micro_step;
   }
 }
 
 void GradientSum::wake_next(std::size_t chunk) {
-  if (!ordered_) return membership_.wake_all();
-  int next = membership_.rank();
+  if (!ordered_) return group_.wake_all();
+  int next = group_.rank();
   MicroStep lowest = kNever;
-  for (int peer = 0; peer < membership_.size(); ++peer) {
+  for (int peer = 0; peer < group_.size(); ++peer) {
     const MicroStep micro_step = lowest_micro_step(peer, chunk);
-    if (peer != membership_.rank() && micro_step < lowest) next = peer, lowest = micro_step;
+    if (peer != group_.rank() && micro_step < lowest) next = peer, lowest = micro_step;
   }
-  if (next != membership_.rank()) membership_.wake(next);
+  if (next != group_.rank()) group_.wake(next);
 }
 
 }  // namespace shoal

@@ -1,9 +1,10 @@
-// Sums the ranks' gradients in shared memory, in turn order, without making backward wait.
+// Sums the ranks' gradients in shared memory, in micro-step order, without making backward wait.
 //
-// Rank r of W has the turns r, r + W, r + 2W and so on, and gives each *target* (one parameter's
-// sum) at most one gradient per turn. Targets are cut into *chunks*, so that ranks follow one
-// another through a large one. For every chunk, each rank publishes the lowest turn in which it may
-// still add to it. A gradient whose turn has not come is *parked*, and added by a later call.
+// Rank r of W runs the micro-steps r, r + W, r + 2W and so on, and gives each *target* (one
+// parameter's sum) at most one gradient per micro-step. Targets are cut into *chunks*, so that
+// ranks pipeline through a large one. For every chunk, each rank publishes the lowest micro-step in
+// which it may still add to it. A gradient that must wait for a lower one is *deferred* to a later
+// call.
 #pragma once
 
 #include <atomic>
@@ -39,29 +40,29 @@ class GradientSum {
 
   static std::size_t segment_size(const std::vector<Target>& targets, std::size_t chunk, int ranks);
 
-  // Unless `ordered`, gradients are added as they arrive. All ranks must meet before the first.
+  // Unless `ordered`, gradients are added as they arrive. A barrier must precede the first.
   GradientSum(ControlGroup& group, Segment& segment, const std::vector<Target>& targets,
               std::size_t chunk, bool ordered);
 
-  // Gives up this rank's turns before `micro_step`, which is the turn of the gradients that follow.
+  // Ends this rank's earlier micro-steps. The gradients that follow belong to `micro_step`.
   void advance(MicroStep micro_step);
-  // Gives up all its remaining turns.
+  // Ends all of this rank's micro-steps.
   void finish();
 
-  // Adds or parks a gradient. Its memory must last until `take_added` returns its ticket.
+  // Adds or defers a gradient. Its memory must last until `take_added` returns its ticket.
   Ticket submit(std::size_t target, const Gradient& gradient, int threads);
   std::vector<Ticket> take_added();
 
-  // Adds all that can be added now.
+  // Adds the deferred gradients that can be added now.
   void drain(int threads);
-  // Waits until at most `limit` bytes are parked. False after `patience` seconds without progress.
-  bool relieve(std::size_t limit, double patience, int threads);
-  // Waits until nothing is parked. Every rank must have called `finish`.
+  // Waits until at most `limit` bytes are deferred. False after `patience` seconds of no progress.
+  bool wait_for_capacity(std::size_t limit, double patience, int threads);
+  // Waits until nothing is deferred. Every rank must have called `finish`.
   void flush(double timeout, int threads);
 
   // The targets that got a gradient from any rank. Valid once all have flushed.
   std::vector<std::size_t> filled() const;
-  // Forgets the step. All ranks must meet before and after.
+  // Clears the state for the next step. It needs a barrier before and after.
   void reset();
 
  private:
@@ -77,20 +78,20 @@ class GradientSum {
     Target target;
     std::size_t first_chunk, chunk_count;
     std::deque<Deferred> deferred{};
-    MicroStep next_micro_step = 0;  // The turn after the latest gradient's.
+    MicroStep next_micro_step = 0;  // This rank's next, after that of its latest gradient.
   };
 
   std::atomic<MicroStep>& lowest_micro_step(int rank, std::size_t chunk) const;
-  bool holds_back(int peer, std::size_t chunk, MicroStep micro_step) const;
-  bool claim(std::size_t chunk, MicroStep micro_step, bool& fresh);
+  bool must_wait_for(int peer, std::size_t chunk, MicroStep micro_step) const;
+  bool try_lock(std::size_t chunk, MicroStep micro_step, bool& overwrite);
   bool add_first_deferred(Queue& queue, int threads);
   void publish(const Queue& queue, std::size_t begin, std::size_t end);
   void wake_next(std::size_t chunk);
 
-  ControlGroup& membership_;
+  ControlGroup& group_;
   const std::size_t chunk_;
   const bool ordered_;
-  std::size_t row_;  // Chunks in all, padded so that no two ranks write to one cache line.
+  std::size_t padded_chunks_;  // Padded so that no two ranks write to one cache line.
   std::atomic<MicroStep>* lowest_micro_steps_;
   std::atomic<State>* states_;
   std::vector<Queue> queues_;

@@ -1,5 +1,8 @@
-// A roster is the ranks of one host, seated in one segment. It lets a rank sleep until a peer has
-// news for it, and turns a dead or late rank into an exception on all. Any thread may use it.
+// csrc/shm/ holds what the ranks of one host coordinate through shared memory: membership (this
+// file), the control group's all-gather, and the gradient sums of the shared placement.
+//
+// A membership has one record per rank in a segment. It lets a rank sleep until a peer wakes it,
+// and turns a dead or late rank into an exception on all ranks. Any thread may use it.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +23,7 @@
 
 namespace shoal {
 
-// Twice x86's line, as its prefetcher pulls lines in pairs and some Arm cores have 128 bytes.
+// Twice x86's cache line, as its prefetcher loads lines in pairs. Some Arm cores have 128 bytes.
 inline constexpr std::size_t kCacheLine = 128;
 inline constexpr int kAnyRank = -1;
 
@@ -45,24 +48,24 @@ enum class Fault : std::uint32_t {
   kLate,
   kRaised,
   kMismatched,  // The ranks are in different collectives, and each one's note says which.
-  kUnmatched,   // A message does not fit the receive that it was meant for.
-  kGaveUp,      // The cause lies on another host.
+  kUnmatched,   // A message differs in size or dtype from its receive.
+  kGaveUp,      // The rank stopped waiting for a rank on another host.
 };
 
-// What a rank sleeps for. Each has a futex, so that news of one kind wakes no other sleeper.
-enum class Bell { kCollective, kMail, kSignal };
+// What a thread waits for. Each kind has its own futex word, so a wakeup disturbs no other kind.
+enum class WaitKind { kCollective, kMessage, kSignal };
 
-// Some rank has a fault, and `Membership::status` says which. The roster stays broken.
+// A rank has failed, and `Membership::status` says which. The membership stays broken for good.
 struct Broken : std::exception {
   const char* what() const noexcept override { return "a rank has failed"; }
 };
 
-// The user has made a call that cannot work. Python raises it as a ShoalError.
+// The user made an invalid call. Python raises it as a ShoalError.
 struct UsageError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-// The ranks of a group that a rank waited for. None stands for all those in a collective.
+// The ranks of a group that a rank waited for. Nullopt means all, in a collective.
 using AwaitedRanks = std::optional<std::vector<int>>;
 
 struct RankStatus {
@@ -70,7 +73,7 @@ struct RankStatus {
   int pid;
   bool left;
   std::string reason, note;
-  AwaitedRanks awaited;  // If it gave up.
+  AwaitedRanks awaited;  // Only for Fault::kGaveUp.
 };
 
 class Membership {
@@ -80,17 +83,17 @@ class Membership {
   using Awaited = std::function<bool(int)>;
   using Faults = std::vector<std::pair<int, Fault>>;
 
-  // It takes the start of the segment, and the rest is its user's.
+  // The bytes that it uses at the start of the segment. The rest is free for the caller.
   static std::size_t segment_size(int size);
 
-  // Marks the calling thread as one that works in the background, and never handles signals.
-  static void become_helper();
+  // Marks the calling thread as a progress thread, which spins less and never handles signals.
+  static void mark_progress_thread();
 
-  // While it is on, the nanoseconds that the process's own threads wait for peers are added up.
+  // While on, adds up the nanoseconds that threads, except progress threads, wait for peers.
   static void time_waits(bool on);
   static std::int64_t time_waited();
 
-  // `check_signals` runs between the naps of a wait, and may throw to end it.
+  // A sleeping wait calls `check_signals` periodically, which may throw to end the wait.
   Membership(Segment& segment, int rank, int size, std::function<void()> check_signals);
 
   int rank() const { return rank_; }
@@ -98,42 +101,42 @@ class Membership {
 
   // Returns once `done` holds. At the timeout, the peers for which `awaited` holds are late.
   void wait(const Condition& done, const Awaited& awaited, double timeout,
-            Bell bell = Bell::kCollective);
+            WaitKind kind = WaitKind::kCollective);
 
-  // Like `wait`, for something that one rank is to do. It may be this rank, or `kAnyRank`.
-  void wait_for_one(const Condition& done, int peer, double timeout, Bell bell);
+  // Like `wait`, for one peer, which may be this rank or `kAnyRank`.
+  void wait_for_one(const Condition& done, int peer, double timeout, WaitKind kind);
 
-  // What a wait for one rank does between naps. It throws if that rank, or any, has failed.
-  void look_for_faults(const Condition& done, int peer);
+  // Unless `done` holds, throws if any rank has failed or `peer` has left.
+  void check_faults(const Condition& done, int peer);
 
-  // Like `wait`, but a timeout is nobody's fault: it returns false.
-  bool wait_briefly(const Condition& done, double timeout, Bell bell = Bell::kCollective);
+  // Like `wait`, but returns false at the timeout and marks no rank as late.
+  bool try_wait(const Condition& done, double timeout, WaitKind kind = WaitKind::kCollective);
 
-  // Like `wait_briefly`, but with no spinning.
-  bool sleep_until(const Condition& done, double timeout, Bell bell);
+  // Like `try_wait`, but with no spinning.
+  bool sleep_until(const Condition& done, double timeout, WaitKind kind);
 
-  // To be called after publishing, with a sequentially consistent store, what `peer` may wait for.
-  void wake(int peer, Bell bell = Bell::kCollective);
-  void wake_all(Bell bell = Bell::kCollective);
+  // Call this after publishing, with a sequentially consistent store, what `peer` may wait for.
+  void wake(int peer, WaitKind kind = WaitKind::kCollective);
+  void wake_all(WaitKind kind = WaitKind::kCollective);
 
   // Throws if a peer has failed. Cheap enough to call for every gradient.
   void check();
   void check_signals() const;
-  void refuse_if_broken() const {
+  void throw_if_broken() const {
     if (broken()) throw Broken();
   }
 
-  // Breaks the roster. The first diagnosis stands: ranks that fail after it are victims.
-  // If some ranks are dead, they take the blame in place of `faults`.
-  void blame(const Faults& faults, std::string_view reason = {}, const AwaitedRanks& awaited = {});
+  // Records `faults` and breaks the membership. Only the first call records anything, since later
+  // failures are its consequences. If any ranks are dead, they are recorded instead of `faults`.
+  void fail(const Faults& faults, std::string_view reason = {}, const AwaitedRanks& awaited = {});
   void abort(std::string_view reason, Fault fault = Fault::kRaised) {
-    blame({{rank_, fault}}, reason);
+    fail({{rank_, fault}}, reason);
   }
 
-  // Leaves text for whoever explains a failure.
+  // Stores text for the error message of a later failure.
   void set_note(std::string_view note);
 
-  // Says that this rank is ending in good order. Only a peer that waits for it will mind.
+  // Marks this rank as exiting normally. That is a fault only if a peer waits for it.
   void leave();
 
   bool broken() const { return *broken_ != 0; }
@@ -145,19 +148,19 @@ class Membership {
 
  private:
   struct Header;
-  struct Seat;
+  struct Member;
 
   bool spin_until(const Condition& done);
-  bool sleep_until(const Condition& done, const Awaited& awaited, double timeout, Bell bell);
-  bool is_missed(int other, int awaited) const;
+  bool sleep_until(const Condition& done, const Awaited& awaited, double timeout, WaitKind kind);
+  bool is_awaited(int other, int awaited) const;
   Faults find_dead() const;
-  bool crowded();
+  bool shares_core();
   int publish_cpu();
-  void look_for_faults(const Condition& done, const Awaited& awaited);
+  void check_faults(const Condition& done, const Awaited& awaited);
 
   int fd_, rank_, size_;
   Header* header_;
-  Seat* seats_;
+  Member* members_;
   std::atomic<std::uint32_t>* broken_;
   std::atomic<Clock::time_point> next_check_{};
   std::function<void()> check_signals_;

@@ -48,8 +48,6 @@ class ControlGroup:
     def check(self) -> None: ...
     def abort(self, reason: bytes, /) -> None: ...
     def leave(self) -> None: ...
-    @property
-    def broken(self) -> bool: ...
     def last_call(self, peer: int, /) -> str: ...
     def status(self, peer: int, /) -> dict[str, Any]: ...
 
@@ -73,7 +71,7 @@ class GradientSum:
     def segment_size(
         targets: Sequence[tuple[int, int, Dtype]], chunk: int, ranks: int, /
     ) -> int: ...
-    def advance(self, turn: int, /) -> None: ...
+    def advance(self, micro_step: int, /) -> None: ...
     def finish(self) -> None: ...
     def submit(
         self,
@@ -134,7 +132,14 @@ def use_instruction_set(name: str, /) -> None: ...
 def adam(update: Update, settings: AdamSettings, count: int, threads: int, /) -> None: ...
 def sgd(update: Update, settings: SgdSettings, count: int, threads: int, /) -> None: ...
 def accumulate(
-    dtype: Dtype, sum: int, gradient: int, scale: float, fresh: bool, count: int, threads: int, /
+    dtype: Dtype,
+    sum: int,
+    gradient: int,
+    scale: float,
+    overwrite: bool,
+    count: int,
+    threads: int,
+    /,
 ) -> None: ...
 def square_blocks(dtype: Dtype, sum: int, squares: int, count: int, threads: int, /) -> None: ...
 def sum_in_order(values: int, count: int, /) -> float: ...
@@ -191,7 +196,7 @@ class Element(enum.Enum):
     FLOAT8_E5M2 = 15
 
 class Buffer:
-    def __init__(self, address: int = 0, size: int = 0) -> None: ...
+    def __init__(self, address: int, size: int, /) -> None: ...
     @staticmethod
     def join(parts: Sequence[Buffer], /) -> Buffer: ...
     @property
@@ -217,12 +222,12 @@ class Call:
     def describe(self) -> str: ...
     def protect_inputs(self) -> None: ...
 
-class CallMaker:
+class CallBuilder:
     timeout: float
     def __init__(
         self,
         rank: int,
-        names: Sequence[int],
+        global_ranks: Sequence[int],
         dtypes: Sequence[tuple[object, str, int, Element, bool]],
         tensor_types: Sequence[type],
         strided: object,
@@ -230,14 +235,14 @@ class CallMaker:
         ops: Sequence[Op],
         library_paths: Sequence[str],
     ) -> None: ...
-    def make(
+    def build(
         self,
         kind: Kind,
         inputs: list[Any],
         outputs: list[Any],
         options: object,
-        input_cut: Sequence[int] | None,
-        output_cut: Sequence[int] | None,
+        input_splits: Sequence[int] | None,
+        output_splits: Sequence[int] | None,
         peer: int | None,
         tag: int,
     ) -> Call | None: ...
@@ -246,9 +251,9 @@ class FastPath:
     open: bool
     def __init__(
         self,
-        maker: CallMaker,
+        builder: CallBuilder,
         communicator: Communicator,
-        general: Callable[..., object],
+        slow_path: Callable[..., object],
         finished: object,
         profiler: dict[str, object],
         /,
@@ -259,8 +264,8 @@ class FastPath:
         inputs: list[Any],
         outputs: list[Any],
         options: object,
-        input_cut: Sequence[int] | None = None,
-        output_cut: Sequence[int] | None = None,
+        input_splits: Sequence[int] | None = None,
+        output_splits: Sequence[int] | None = None,
     ) -> Any: ...
 
 class Limits:
@@ -273,7 +278,7 @@ class Limits:
 
 class Communicator:
     def __init__(
-        self, segment: Segment, rank: int, names: Sequence[int], limits: Limits, /
+        self, segment: Segment, rank: int, global_ranks: Sequence[int], limits: Limits, /
     ) -> None: ...
     @staticmethod
     def segment_size(size: int, limits: Limits, /) -> int: ...

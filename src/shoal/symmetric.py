@@ -1,12 +1,12 @@
 """Symmetric memory: a tensor on every rank of a host, which the others read and write directly.
 
-The model is NVSHMEM's. Transfers are one-sided, and signals and barriers order them.
+As in NVSHMEM, transfers are one-sided, and signals and barriers order them.
 """
 
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,9 +36,23 @@ def empty(
     *,
     device: torch.device | str = "cpu",
 ) -> "SymmetricTensor":
-    """Allocates a tensor on each rank of `group`. All of them call it, with the same arguments."""
+    """Allocates an uninitialized tensor on each rank of a group, which all its ranks can access.
+
+    This is a collective call. The memory is freed when no rank has a tensor in it.
+
+    Args:
+        shape: The shape of each rank's tensor.
+        dtype: The dtype of each rank's tensor.
+        group: The process group, by default the whole job. For CPU memory, it must use the
+            `"shoal"` backend, and all its ranks must be on one host.
+        device: `"cpu"`, or a CUDA device to use torch's own symmetric memory.
+
+    Raises:
+        ConfigError: The group or the device is not supported, or the host has too little memory.
+        MismatchError: The ranks passed different shapes or dtypes for CPU memory.
+    """
     if not dist.is_initialized():
-        raise ConfigError('Symmetric memory needs a job: call dist.init_process_group("shoal").')
+        raise ConfigError('Symmetric memory needs a job. Call dist.init_process_group("shoal").')
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         raise ConfigError("This rank is not in the group, so it must not call symmetric.empty().")
@@ -55,14 +69,14 @@ def empty(
             f"Symmetric CPU memory needs a group of the shoal backend, not {group.name()}. Pass "
             'group=dist.new_group(backend="shoal").'
         )
-    with group.endpoint.allocating:
+    with group.endpoint.symmetric_lock:
         return SymmetricTensor(_HostMemory(shape, dtype, group), group)
 
 
 class SymmetricTensor:
-    """What `empty` returns. Ranks are numbered within its group."""
+    """One tensor per rank of a group, made by `empty`. Every `rank` is a rank in that group."""
 
-    def __init__(self, memory: "_Memory", group: dist.ProcessGroup) -> None:
+    def __init__(self, memory: "_HostMemory | _CudaMemory", group: dist.ProcessGroup) -> None:
         self._memory, self._size = memory, group.size()
         self._local = memory.tensors[group.rank()]
 
@@ -72,50 +86,65 @@ class SymmetricTensor:
         return self._local
 
     def peer(self, rank: int) -> Tensor:
-        """Another rank's tensor itself, not a copy."""
-        return self._memory.tensors[self._checked(rank)]
+        """Returns the tensor of `rank`. It is that rank's memory, not a copy."""
+        return self._memory.tensors[self._check_rank(rank)]
 
     def put(self, rank: int, source: Tensor, index: Any = ...) -> None:
         """Copies `source` into `peer(rank)[index]`."""
         self.peer(rank)[index] = source.detach()
 
     def get(self, rank: int, index: Any = ...) -> Tensor:
-        """A copy of `peer(rank)[index]`."""
+        """Returns a copy of `peer(rank)[index]`."""
         return self.peer(rank)[index].clone()
 
     def put_signal(
         self, rank: int, source: Tensor | None = None, index: Any = ..., *, channel: int = 0
     ) -> None:
-        """Does `put`, if there is a `source`, and then sends `rank` a signal."""
-        self._checked(rank, channel)
+        """Calls `put`, unless `source` is None, and then sends a signal to `rank`.
+
+        Signals are counted separately for each sender and `channel`, which is from 0 to 15.
+        """
+        self._check_rank(rank, channel)
         if source is not None:
             self.put(rank, source, index)
         self._memory.signal(rank, channel)
 
     def wait_signal(self, rank: int, *, channel: int = 0) -> None:
-        """Takes the next signal from `rank`. All that it wrote before sending it is then seen."""
-        self._memory.wait_signal(self._checked(rank, channel), channel)
+        """Waits for the next signal from `rank`, whose writes before that signal are then visible.
+
+        Raises:
+            RankFailure: A rank failed, or no signal came within the group's timeout (CPU only).
+        """
+        self._memory.wait_signal(self._check_rank(rank, channel), channel)
 
     def fetch_add(self, rank: int, index: Any, value: float) -> float:
-        """Adds to the one element `peer(rank)[index]` atomically, and returns its old value."""
-        return _native.fetch_add(*self._atomic(rank, index, value))
+        """Atomically adds `value` to the element `peer(rank)[index]`, and returns its old value.
+
+        Raises:
+            ShoalError: The tensor is not a CPU tensor of int32, int64, float32 or float64, `index`
+                does not select exactly one element, or `value` does not fit an integer dtype.
+        """
+        return _native.fetch_add(*self._atomic_arguments(rank, index, value))
 
     def compare_swap(self, rank: int, index: Any, expected: float, value: float) -> float:
-        """Atomically sets that element to `value` if it is `expected`. Returns its old value."""
-        return _native.compare_swap(*self._atomic(rank, index, expected, value))
+        """Atomically sets the element `peer(rank)[index]` to `value` if it equals `expected`.
+
+        It returns the element's old value, and has the same requirements as `fetch_add`.
+        """
+        return _native.compare_swap(*self._atomic_arguments(rank, index, expected, value))
 
     def barrier(self) -> None:
-        """Waits for all ranks of the group. All that they wrote before is then seen."""
+        """Waits for all ranks of the group, whose earlier writes are then visible."""
         self._memory.barrier()
 
-    def _checked(self, rank: int, channel: int = 0) -> int:
+    def _check_rank(self, rank: int, channel: int = 0) -> int:
         if not 0 <= rank < self._size:
             raise ShoalError(f"There is no rank {rank}: the group has 0 to {self._size - 1}.")
         if not 0 <= channel < _native.CHANNELS:
             raise ShoalError(f"There is no channel {channel}: use 0 to {_native.CHANNELS - 1}.")
         return rank
 
-    def _atomic(self, rank: int, index: Any, *values: float) -> tuple[Any, ...]:
+    def _atomic_arguments(self, rank: int, index: Any, *values: float) -> tuple[Any, ...]:
         tensor = self.peer(rank)
         if not tensor.is_cpu or tensor.dtype not in _ATOMIC_DTYPES:
             raise ShoalError(
@@ -130,17 +159,9 @@ class SymmetricTensor:
             limit = 1 << (8 * tensor.itemsize - 1)
             for number in numbers:
                 if not -limit <= number < limit or number != int(number):
-                    raise ShoalError(f"{number!r} is no {dtype_name(tensor.dtype)}.")
+                    raise ShoalError(f"{number!r} is not a valid {dtype_name(tensor.dtype)}.")
         convert = float if tensor.is_floating_point() else int
         return element_of(tensor.dtype), element.data_ptr(), *map(convert, numbers)
-
-
-class _Memory(Protocol):
-    tensors: list[Tensor]
-
-    def signal(self, rank: int, channel: int) -> None: ...
-    def wait_signal(self, rank: int, channel: int) -> None: ...
-    def barrier(self) -> None: ...
 
 
 class _HostMemory:
@@ -148,27 +169,27 @@ class _HostMemory:
         self._group, self._endpoint = group, group.endpoint
         host, size = self._endpoint.host, group.size()
         if len(host.hosts) > 1:
-            ours = describe_ranks(host.names[rank] for rank in host.ranks)
+            local_ranks = describe_ranks(host.names[rank] for rank in host.ranks)
             raise ConfigError(
-                f"Symmetric memory needs all ranks on one host, and this one has only {ours}. Make "
-                "a group for each host with dist.new_group()."
+                f"Symmetric memory needs all ranks on one host, and this one has only "
+                f"{local_ranks}. Make a group for each host with dist.new_group()."
             )
-        pattern = torch.empty((), dtype=dtype, device="cpu").expand(shape)
-        agreement = self._endpoint.launch(Kind.SYMMETRIC_EMPTY, [pattern], [], None)
-        assert agreement
-        agreement.wait()
+        template = torch.empty((), dtype=dtype, device="cpu").expand(shape)
+        work = self._endpoint.launch(Kind.SYMMETRIC_EMPTY, [template], [], None)
+        assert work
+        work.wait()  # It raises if the ranks' shapes or dtypes differ.
 
         # Each rank's part begins on a page of its own, and that rank allocates it on its NUMA node.
-        unit = _native.HUGE_PAGE if pattern.nbytes >= _native.HUGE_PAGE // 2 else _PAGE
+        page = _native.HUGE_PAGE if template.nbytes >= _native.HUGE_PAGE // 2 else _PAGE
         start, stride = (
-            math.ceil(count / unit) * unit
-            for count in (_native.Region.signal_bytes(size), pattern.nbytes)
+            math.ceil(count / page) * page
+            for count in (_native.Region.signal_bytes(size), template.nbytes)
         )
-        if self._anyone(stride * size > available_memory()):
+        if self._on_any_rank(stride * size > available_memory()):
             raise _too_large(stride * size)
         check_segment_size(start + stride * size)
         segment = host.new_segment(start + stride * size)
-        if self._anyone(not _commit(segment, start + stride * host.rank, stride, unit)):
+        if self._on_any_rank(not _commit(segment, start + stride * host.rank, stride, page)):
             raise _too_large(stride * size)
         self._region = _native.Region(segment, self._endpoint.native, os.fstat(segment.fd).st_ino)
         self.tensors = [
@@ -176,24 +197,24 @@ class _HostMemory:
             .view(shape)
             .detach()
             if shape.numel()
-            else pattern.clone()
+            else template.clone()
             for offset in (start + stride * rank for rank in range(size))
         ]
 
     def signal(self, rank: int, channel: int) -> None:
-        self._endpoint.explaining(self._region.signal, rank, channel)
+        self._endpoint.call_native(self._region.signal, rank, channel)
 
     def wait_signal(self, rank: int, channel: int) -> None:
         endpoint = self._endpoint
-        call = endpoint.maker.make(Kind.WAIT_SIGNAL, [], [], None, None, None, rank, channel)
+        call = endpoint.maker.build(Kind.WAIT_SIGNAL, [], [], None, None, None, rank, channel)
         assert call
-        endpoint.explaining(endpoint.native.log, call)
-        endpoint.explaining(self._region.wait_signal, rank, channel, call.timeout)
+        endpoint.call_native(endpoint.native.log, call)
+        endpoint.call_native(self._region.wait_signal, rank, channel, call.timeout)
 
     def barrier(self) -> None:
         dist.barrier(self._group)
 
-    def _anyone(self, condition: bool) -> bool:
+    def _on_any_rank(self, condition: bool) -> bool:
         return any(exchange.all_gather(self._group, condition))
 
 
@@ -223,12 +244,12 @@ class _CudaMemory:
         self._handle.barrier()
 
 
-def _commit(segment: _native.Segment, offset: int, size: int, unit: int) -> bool:
+def _commit(segment: _native.Segment, offset: int, size: int, page_size: int) -> bool:
     try:
-        if unit == _PAGE:
+        if page_size == _PAGE:
             segment.commit(offset, size)
         else:
-            for page in range(offset, offset + size, unit):
+            for page in range(offset, offset + size, page_size):
                 segment.commit_huge_page(page)
     except OSError:
         return False

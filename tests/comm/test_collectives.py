@@ -81,7 +81,7 @@ def test_every_dtype_with_every_op_and_through_every_copy(layout, limits):
 
 
 @pytest.mark.parametrize("instruction_set", _native.instruction_sets())
-def test_narrow_floats_round_as_torch_does_for_every_code(instruction_set):
+def test_low_precision_floats_round_as_torch_does_for_every_bit_pattern(instruction_set):
     def work(rank):
         _native.use_instruction_set(instruction_set)
         for dtype in (torch.float16, torch.bfloat16, *cases.FLOAT8):
@@ -103,7 +103,7 @@ def test_narrow_floats_round_as_torch_does_for_every_code(instruction_set):
 
 @pytest.mark.parametrize("layout", [4, "0011", "0001", "0121"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_value_gets_the_same_bits_on_every_rank_at_every_size(layout, dtype):
+def test_sums_are_bit_identical_on_every_rank_at_every_size(layout, dtype):
     def work(rank):
         generator = torch.Generator().manual_seed(rank)
         values = (torch.randn(61, generator=generator) * 10.0 ** (rank - 2)).to(dtype)
@@ -121,7 +121,7 @@ def test_a_value_gets_the_same_bits_on_every_rank_at_every_size(layout, dtype):
         assert_same_bits(result, results[0])
 
 
-def peak():
+def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
@@ -133,7 +133,7 @@ def test_more_than_two_gibibytes_pass_through_bounded_staging():
     def work(rank):
         pattern = torch.arange(1, 1 + 4099, dtype=torch.int32)
         tensor = (pattern * (rank + 1)).repeat(2**31 // pattern.nbytes + 7, 1)
-        before = peak()
+        before = peak_memory()
         dist.all_reduce(tensor)
         dist.all_reduce(tensor[:, ::2])
         if rank == 1:
@@ -146,7 +146,7 @@ def test_more_than_two_gibibytes_pass_through_bounded_staging():
             dist.all_gather([tensor, torch.empty(0, dtype=torch.int32)], tensor)
         else:
             dist.all_gather([tensor.zero_(), nothing := torch.empty(0, dtype=torch.int32)], nothing)
-        assert peak() - before < 20_000  # kB
+        assert peak_memory() - before < 20_000  # kB
         pattern[::2] *= 2
         assert all(torch.equal(part, (3 * pattern).expand_as(part)) for part in tensor.split(1024))
 
@@ -193,7 +193,7 @@ def test_several_threads_share_one_group(layout, limits):
 
 
 @pytest.mark.parametrize(("layout", "limits"), EACH_PATH)
-def test_asynchronous_calls_return_before_the_peers_come_and_need_no_wait(layout, limits, tmp_path):
+def test_asynchronous_calls_return_at_once_and_progress_without_a_wait(layout, limits, tmp_path):
     def work(rank):
         size, returned = dist.get_world_size(), tmp_path / "returned"
         while rank > 0 and not returned.exists():
@@ -239,7 +239,7 @@ def test_messages_keep_their_order_by_tag_and_can_come_from_any_source(layout, l
         size, numbers = dist.get_world_size(), range(40)
         if rank > 0:
             works = [dist.isend(message(rank, n), 0, tag=n % 3) for n in numbers]
-            dist.barrier()  # The sends must go on meanwhile.
+            dist.barrier()  # The sends must make progress meanwhile.
             assert all(work.wait() for work in works)
             return
         for tag in (2, 0, 1):
@@ -253,7 +253,7 @@ def test_messages_keep_their_order_by_tag_and_can_come_from_any_source(layout, l
     groups.run(work, layout, limits)
 
 
-def test_messages_that_nobody_has_asked_for_take_bounded_memory():
+def test_unexpected_messages_take_bounded_memory():
     def work(rank):
         tensor = torch.empty(2000)
         if rank == 0:
@@ -303,13 +303,13 @@ def test_idle_and_waiting_ranks_sleep(layout):
     def work(rank):
         tensor = torch.ones(100_000)
         dist.all_reduce(tensor, async_op=True).wait()
-        receipt = dist.irecv(tensor, 1) if rank == 0 else None
+        receive = dist.irecv(tensor, 1) if rank == 0 else None
         before = time.process_time()
         if rank == 1:
             threading.Event().wait(1.5)
             dist.send(tensor, 0)
         dist.barrier()
-        assert receipt is None or receipt.wait()
+        assert receive is None or receive.wait()
         return time.process_time() - before
 
     assert max(groups.run(work, layout)) < 0.15

@@ -1,4 +1,4 @@
-"""Wrong calls to a process group, and the ways in which one ends."""
+"""Invalid calls to a process group, and its teardown."""
 
 import inspect
 import operator
@@ -179,10 +179,10 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize("layout", [2, "01"])
-def test_bad_arguments_raise_on_the_spot_and_leave_the_group_whole(layout):
+def test_bad_arguments_raise_at_once_and_leave_the_group_usable(layout):
     def work(rank):
-        for mistake, words in MISTAKES if rank == 0 else []:
-            with pytest.raises(ShoalError, match=words):
+        for mistake, message in MISTAKES if rank == 0 else []:
+            with pytest.raises(ShoalError, match=message):
                 mistake()
         dist.all_reduce(total := ones(1))
         return total.item()
@@ -205,7 +205,7 @@ def test_the_timeout_is_ten_minutes_unless_chosen_and_a_call_may_have_its_own():
     assert ranks.outcomes(work, 2)[0].error.ranks == [1]
 
 
-def test_a_forked_child_is_refused_and_its_exit_harms_nobody():
+def test_a_forked_child_is_refused_and_its_exit_leaves_the_group_usable():
     def work(rank):
         dist.all_reduce(ones(100_000), async_op=True).wait()
         if (child := os.fork()) == 0:

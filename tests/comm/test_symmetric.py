@@ -50,7 +50,7 @@ def test_signals_count_per_sender_and_channel_and_order_the_data():
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32, torch.float64])
-def test_atomics_lose_nothing(dtype):
+def test_atomics_lose_no_update(dtype):
     def work(rank):
         shared = symmetric.empty((2, 2), dtype)
         shared.local.zero_()
@@ -65,7 +65,7 @@ def test_atomics_lose_nothing(dtype):
     assert sum(won) == 1 and set(winners) == {won.index(True) + 5}
 
 
-def test_a_tensor_outlives_its_group_and_its_memory_goes_with_it():
+def test_a_tensor_outlives_its_group_and_frees_its_memory_when_deleted():
     def work(rank):
         def mappings():
             with open("/proc/self/maps") as table:
@@ -112,24 +112,24 @@ def test_a_signal_that_never_comes_names_the_rank(behaviour):
     assert "wait_signal(rank=1, channel=3) at " in str(error)
 
 
-def test_mistakes_are_named():
+def test_invalid_arguments_raise():
     def work(rank):
         counts, halves = symmetric.empty(4, torch.int32), symmetric.empty(4, torch.float16)
-        for mistake, words in [
+        for mistake, message in [
             (lambda: counts.peer(2), "no rank 2"),
             (lambda: counts.peer(-1), "no rank -1"),
             (lambda: counts.wait_signal(0, channel=16), "no channel 16"),
             (lambda: counts.fetch_add(0, slice(2), 1), "one element"),
             (lambda: counts.fetch_add(0, [1], 1), "one element"),
-            (lambda: counts.fetch_add(0, 1, 0.5), "no int32"),
-            (lambda: counts.fetch_add(0, 1, 2**31), "no int32"),
+            (lambda: counts.fetch_add(0, 1, 0.5), "not a valid int32"),
+            (lambda: counts.fetch_add(0, 1, 2**31), "not a valid int32"),
             (lambda: halves.fetch_add(0, 1, 1), "tensor of float16"),
             (lambda: symmetric.empty(-1), "negative"),
             (lambda: symmetric.empty(1 << 50), "too little memory"),
             (lambda: symmetric.empty(1, device="meta"), "not for meta"),
             (lambda: symmetric.empty(1, group=dist.new_group(backend="gloo")), "not gloo"),
         ]:
-            with pytest.raises(ShoalError, match=words):
+            with pytest.raises(ShoalError, match=message):
                 mistake()
         with pytest.raises(MismatchError, match=r"symmetric.empty\(float32\[3, 2\]\)"):
             symmetric.empty((2, 3) if rank else (3, 2))
@@ -138,7 +138,7 @@ def test_mistakes_are_named():
     assert "init_process_group" in str(ranks.errors(lambda rank: shoal.symmetric.empty(1), 1)[0])
 
 
-def test_it_needs_one_host_and_works_in_a_group_for_each():
+def test_symmetric_memory_needs_a_group_within_one_host():
     def work(rank):
         with pytest.raises(ConfigError, match="on one host"):
             symmetric.empty(1)

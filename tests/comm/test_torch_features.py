@@ -43,7 +43,7 @@ def own_rows(batch):
     return batch.chunk(dist.get_world_size())[dist.get_rank()]
 
 
-def run_natively(work, layout):
+def run_without_gloo(work, layout):
     def checked(rank):
         work(rank)
         for group in dist.distributed_c10d._world.pg_map:
@@ -64,7 +64,7 @@ def test_ddp(layout):
                 wrapped.register_comm_hook(None, default_hooks.allreduce_hook)
             assert_close(train(wrapped, own_rows), train(model()))
 
-    run_natively(work, layout)
+    run_without_gloo(work, layout)
 
 
 def test_ddp_raises_when_a_peer_has_gone():
@@ -92,7 +92,7 @@ def test_fsdp2_and_distributed_checkpoint(layout, tmp_path):
         dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
         assert_close([p.full_tensor() for p in loaded.parameters()], expected)
 
-    run_natively(work, layout)
+    run_without_gloo(work, layout)
 
 
 @pytest.mark.parametrize("layout", [4, "0011"])
@@ -100,13 +100,13 @@ def test_dtensor_and_tensor_parallelism_on_a_two_dimensional_mesh(layout):
     def work(rank):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
         whole = torch.arange(35.0).view(5, 7)
-        spread = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
-        assert_close((spread @ spread.T).full_tensor(), whole @ whole.T)
-        assert_close(spread.redistribute(mesh, [Shard(1), Replicate()]).full_tensor(), whole)
+        distributed = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
+        assert_close((distributed @ distributed.T).full_tensor(), whole @ whole.T)
+        assert_close(distributed.redistribute(mesh, [Shard(1), Replicate()]).full_tensor(), whole)
         plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
         assert_close(train(parallelize_module(model(), mesh["tensor"], plan)), train(model()))
 
-    run_natively(work, layout)
+    run_without_gloo(work, layout)
 
 
 @pytest.mark.parametrize("layout", [3, "001"])
@@ -123,7 +123,7 @@ def test_pipelining(layout):
             [p.grad for p in part.parameters()], [p.grad for p in whole[rank].parameters()]
         )
 
-    run_natively(work, layout)
+    run_without_gloo(work, layout)
 
 
 def test_functional_collectives_objects_and_compiled_code():
@@ -151,20 +151,20 @@ def test_functional_collectives_objects_and_compiled_code():
         dist.all_gather_object(found := [None, None], {"rank": "é" * rank})
         assert found == [{"rank": ""}, {"rank": "é"}]
 
-    run_natively(work, 2)
+    run_without_gloo(work, 2)
 
 
-def test_the_groups_short_forms():
+def test_the_groups_short_overloads():
     def work(rank):
-        world, patience = dist.group.WORLD, timedelta(seconds=30)
+        world, timeout = dist.group.WORLD, timedelta(seconds=30)
         fresh = lambda: torch.tensor([rank + 1.0])  # noqa: E731
         pair = [fresh(), fresh()]
         for call, expected in [
             (lambda t: world.allreduce(t), 3),
-            (lambda t: world.allreduce([t], dist.ReduceOp.MAX, patience), 2),
+            (lambda t: world.allreduce([t], dist.ReduceOp.MAX, timeout), 2),
             (lambda t: world.allreduce(t, op=dist.ReduceOp.MIN), 1),
             (lambda t: world.broadcast(t, 1), 2),
-            (lambda t: world.reduce(t, root=0, timeout=patience), 2 if rank else 3),
+            (lambda t: world.reduce(t, root=0, timeout=timeout), 2 if rank else 3),
             (lambda t: world.reduce_scatter(t, [fresh(), fresh() * 2]), 3 * (rank + 1)),
             (lambda t: world.scatter(t, [] if rank else [fresh() * 5, fresh() * 6], 0), 5 + rank),
             (lambda t: world.barrier(), rank + 1),
@@ -176,7 +176,7 @@ def test_the_groups_short_forms():
         assert torch.cat(pair).tolist() == [1, 2]
         assert dist.get_backend() == world.name() == "shoal"
 
-    run_natively(work, 2)
+    run_without_gloo(work, 2)
 
 
 def test_unusual_tensors():

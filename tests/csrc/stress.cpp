@@ -23,8 +23,8 @@ void expect(bool condition, const char* what, std::uint64_t seed) {
   std::_Exit(1);
 }
 
-Value value(std::uint64_t seed, int giver, int taker, std::size_t index) {
-  return static_cast<Value>(hash(hash(seed, giver * 64 + taker), index) % 100'000);
+Value value(std::uint64_t seed, int sender, int receiver, std::size_t index) {
+  return static_cast<Value>(hash(hash(seed, sender * 64 + receiver), index) % 100'000);
 }
 
 // Where a rank's tensors come from: its part of a region, or the heap.
@@ -43,39 +43,42 @@ class Case {
   }
 
   void make_collective() {
-    call.kind = call.record.kind = static_cast<Kind>(hash(seed_, 1) % 9);
-    const Traits& is = traits(call.kind);
+    call.kind = call.record.kind =
+        static_cast<Kind>(hash(seed_, 1) % static_cast<int>(Kind::kSymmetricEmpty));
+    const Traits& pattern = traits(call.kind);
     const int rank = call.rank;
-    if (is.root_name) call.root = hash(seed_, 2) % call.size;
-    if (is.reduces) call.op = Op::kSum, call.element = Element::kInt32;
+    if (pattern.root_name) call.root = hash(seed_, 2) % call.size;
+    if (pattern.reduces) call.op = Op::kSum, call.element = Element::kInt32;
     if (call.kind == Kind::kBarrier) return;
 
-    // What one rank gives to another depends on the giver or the taker only where it may.
-    const auto taker_key = [&](int taker) { return is.input_per_rank ? taker : 0; };
-    const auto count = [&](int giver, int taker) {
-      return length(hash(is.output_per_rank ? giver : 0, taker_key(taker)));
+    // What one rank sends to another depends on the sender or the receiver only where it may.
+    const auto receiver_key = [&](int receiver) { return pattern.input_per_rank ? receiver : 0; };
+    const auto count = [&](int sender, int receiver) {
+      return length(hash(pattern.output_per_rank ? sender : 0, receiver_key(receiver)));
     };
-    const auto arriving = [&](int giver, std::size_t i) {
-      if (!is.reduces) return value(seed_, giver, taker_key(rank), i);
+    const auto arriving = [&](int sender, std::size_t i) {
+      if (!pattern.reduces) return value(seed_, sender, receiver_key(rank), i);
       Value sum = 0;
-      for (int each = 0; each < call.size; ++each) sum += value(seed_, each, taker_key(rank), i);
+      for (int each = 0; each < call.size; ++each) sum += value(seed_, each, receiver_key(rank), i);
       return sum;
     };
-    const bool gives = !is.from_root || rank == call.root, takes = !is.to_root || rank == call.root;
-    const bool in_place = is.reduces && !is.input_per_rank;
-    for (int taker = 0; gives && taker < (is.input_per_rank ? call.size : 1); ++taker) {
-      const auto given = [&](std::size_t i) { return value(seed_, rank, taker, i); };
+    const bool sends = !pattern.from_root || rank == call.root,
+               receives = !pattern.to_root || rank == call.root;
+    const bool in_place = pattern.reduces && !pattern.input_per_rank;
+    for (int receiver = 0; sends && receiver < (pattern.input_per_rank ? call.size : 1);
+         ++receiver) {
+      const auto sent = [&](std::size_t i) { return value(seed_, rank, receiver, i); };
       const auto after = [&](std::size_t i) {
-        return in_place && takes ? arriving(0, i) : given(i);
+        return in_place && receives ? arriving(0, i) : sent(i);
       };
-      call.inputs.push_back(tensor(count(rank, taker), given, after));
+      call.inputs.push_back(tensor(count(rank, receiver), sent, after));
     }
-    if (in_place && takes) call.outputs = call.inputs;
-    for (int i = 0; takes && !in_place && i < (is.output_per_rank ? call.size : 1); ++i) {
-      const int giver = is.from_root ? call.root : i;
+    if (in_place && receives) call.outputs = call.inputs;
+    for (int i = 0; receives && !in_place && i < (pattern.output_per_rank ? call.size : 1); ++i) {
+      const int sender = pattern.from_root ? call.root : i;
       call.outputs.push_back(tensor(
-          count(giver, rank), [](std::size_t) { return -1; },
-          [&](std::size_t index) { return arriving(giver, index); }));
+          count(sender, rank), [](std::size_t) { return -1; },
+          [&](std::size_t index) { return arriving(sender, index); }));
     }
   }
 
@@ -131,16 +134,17 @@ class Case {
 using Cases = std::list<Case>;
 
 // Blocking and asynchronous calls mixed, some waited for late, some only polled.
-void make_collectives(Communicator& ours, Cases& cases, std::uint64_t seed, int count, Pool pool) {
-  const int rank = ours.membership().rank(), size = ours.membership().size();
+void make_collectives(Communicator& communicator, Cases& cases, std::uint64_t seed, int count,
+                      Pool pool) {
+  const int rank = communicator.membership().rank(), size = communicator.membership().size();
   std::mt19937_64 own(hash(seed, rank));
   for (int number = 0; number < count; ++number) {
-    Case& made = cases.emplace_back(hash(seed, number), rank, size, pool);
-    made.make_collective();
-    own() % 2 ? ours.run(made.call) : ours.start(made.call);
+    Case& test = cases.emplace_back(hash(seed, number), rank, size, pool);
+    test.make_collective();
+    own() % 2 ? communicator.run(test.call) : communicator.start(test.call);
     for (const std::size_t keep = number + 1 < count ? own() % 4 : 0; cases.size() > keep;) {
       for (const double limit = own() % 8 ? kForever : 1e-4;
-           !ours.wait(cases.front().call, limit);) {
+           !communicator.wait(cases.front().call, limit);) {
       }
       cases.front().verify();
       cases.pop_front();
@@ -148,29 +152,30 @@ void make_collectives(Communicator& ours, Cases& cases, std::uint64_t seed, int 
   }
 }
 
-void send_messages(Communicator& ours, Cases& cases, std::uint64_t seed, int count, int lane) {
-  const int rank = ours.membership().rank(), size = ours.membership().size();
+void send_messages(Communicator& communicator, Cases& cases, std::uint64_t seed, int count,
+                   int thread) {
+  const int rank = communicator.membership().rank(), size = communicator.membership().size();
   Pool heap;
   for (int number = 0; number < count; ++number) {
-    const std::uint64_t key = hash(hash(seed, lane), number);
-    const int shift = key % size, tag = 2 * number + lane;
+    const std::uint64_t key = hash(hash(seed, thread), number);
+    const int shift = key % size, tag = 2 * number + thread;
     for (const bool sends : {(key >> rank) % 2 == 0, (key >> rank) % 2 == 1}) {
-      Case& made = cases.emplace_back(key, rank, size, heap);
-      sends ? made.make_message(Kind::kSend, rank, (rank + shift) % size, tag, false)
-            : made.make_message(Kind::kRecv, (rank + size - shift) % size, rank, tag, key % 3 == 0);
-      ours.start(made.call);
+      Case& test = cases.emplace_back(key, rank, size, heap);
+      sends ? test.make_message(Kind::kSend, rank, (rank + shift) % size, tag, false)
+            : test.make_message(Kind::kRecv, (rank + size - shift) % size, rank, tag, key % 3 == 0);
+      communicator.start(test.call);
     }
     if (key % 16 == 0)
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));  // For the helper.
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));  // For the progress thread.
     while (!cases.empty() && (key % 5 == 0 || number + 1 == count)) {
-      ours.wait(cases.back().call, kForever);
+      communicator.wait(cases.back().call, kForever);
       cases.back().verify();
       cases.pop_back();
     }
   }
 }
 
-// A baton goes round the ranks, each writing to the next one's memory.
+// A signal goes round the ranks, and each writes to the next one's memory.
 void pass_signals(Region& region, Value* cells, int rank, int size, std::uint64_t seed) {
   for (int lap = 0; lap < 200; ++lap) {
     if (rank > 0 || lap > 0) {
@@ -182,17 +187,17 @@ void pass_signals(Region& region, Value* cells, int rank, int size, std::uint64_
   }
 }
 
-enum class Ending { kWell, kAbort, kMismatch };
+enum class Outcome { kSuccess, kAbort, kMismatch };
 
-void run_group(std::uint64_t seed, int size, Limits limits, bool symmetric, Ending ending) {
+void run_group(std::uint64_t seed, int size, Limits limits, bool symmetric, Outcome outcome) {
   Segment segment(Segment::create(Communicator::segment_size(size, limits)));
   const std::size_t start = Region::signal_bytes(size);
   Segment shared(Segment::create(start + kPoolBytes * (size + 1)));
   const auto part = [&](int index) {
     return reinterpret_cast<Value*>(shared.data() + start + kPoolBytes * index);
   };
-  std::vector<int> names(size);
-  std::iota(names.begin(), names.end(), 0);
+  std::vector<int> global_ranks(size);
+  std::iota(global_ranks.begin(), global_ranks.end(), 0);
 
   // These outlive the threads, as a process's tensors outlive its group.
   std::vector<Cases> cases(3 * size);
@@ -200,9 +205,10 @@ void run_group(std::uint64_t seed, int size, Limits limits, bool symmetric, Endi
   std::list<Region> regions;
   std::vector<std::jthread> ranks;
   for (int rank = 0; rank < size; ++rank) {
-    Communicator& ours = communicators.emplace_back(segment, rank, names, limits, [] {});
-    Region& region = regions.emplace_back(shared, ours.membership(), 1);
-    ranks.emplace_back([&, rank, &ours = ours, &region = region] {
+    Communicator& communicator =
+        communicators.emplace_back(segment, rank, global_ranks, limits, [] {});
+    Region& region = regions.emplace_back(shared, communicator.membership(), 1);
+    ranks.emplace_back([&, rank, &communicator = communicator, &region = region] {
       std::atomic<int> failures = 0;
       const auto attempt = [&](auto job) {
         try {
@@ -211,30 +217,34 @@ void run_group(std::uint64_t seed, int size, Limits limits, bool symmetric, Endi
           ++failures;
         }
       };
-      const int count = ending == Ending::kWell ? 400 : 40;
-      attempt([&] { ours.connect(kTimeout); });
+      const int count = outcome == Outcome::kSuccess ? 400 : 40;
+      attempt([&] { communicator.connect(kTimeout); });
       {
-        std::vector<std::jthread> lanes;
-        for (const int lane : {0, 1}) {
-          lanes.emplace_back([&, lane] {
-            attempt([&] { send_messages(ours, cases[3 * rank + lane], seed, count / 2, lane); });
+        std::vector<std::jthread> threads;
+        for (const int thread : {0, 1}) {
+          threads.emplace_back([&, thread] {
+            attempt([&] {
+              send_messages(communicator, cases[3 * rank + thread], seed, count / 2, thread);
+            });
           });
         }
-        lanes.emplace_back([&] {
+        threads.emplace_back([&] {
           attempt([&] { pass_signals(region, part(size), rank, size, seed); });
-          if (ending == Ending::kAbort && rank == size - 1) ours.membership().abort("enough");
+          if (outcome == Outcome::kAbort && rank == size - 1)
+            communicator.membership().abort("enough");
         });
         attempt([&] {
-          Cases& made = cases[3 * rank + 2];
+          Cases& test = cases[3 * rank + 2];
           const Pool pool = symmetric ? Pool{part(rank)} : Pool{};
-          make_collectives(ours, made, seed, count, pool);
-          while (ending != Ending::kWell) {
-            make_collectives(ours, made, seed + (ending == Ending::kMismatch && rank == 0), 9, {});
+          make_collectives(communicator, test, seed, count, pool);
+          while (outcome != Outcome::kSuccess) {
+            make_collectives(communicator, test,
+                             seed + (outcome == Outcome::kMismatch && rank == 0), 9, {});
           }
         });
       }
-      expect((failures > 0) == (ending != Ending::kWell), "ending", seed);
-      ours.close();
+      expect((failures > 0) == (outcome != Outcome::kSuccess), "outcome", seed);
+      communicator.close();
     });
   }
 }
@@ -248,12 +258,12 @@ int main(int argc, char** argv) {
   for (int seed = 0; seed < groups; ++seed) {
     Limits limits;
     if (seed % 5 > 0)
-      limits = {.slot = 256, .sliced = 128, .mapped = 16, .ring = 1024, .eager = 64};
+      limits = {.slot = 256, .two_shot = 128, .mapped = 16, .ring = 1024, .eager = 64};
     if (seed % 5 > 2) limits.direct = 64;
-    const Ending ending = seed % 7 == 3   ? Ending::kAbort
-                          : seed % 7 == 6 ? Ending::kMismatch
-                                          : Ending::kWell;
-    run_group(seed, 2 + seed % 4, limits, seed % 3 == 0, ending);
+    const Outcome outcome = seed % 7 == 3   ? Outcome::kAbort
+                            : seed % 7 == 6 ? Outcome::kMismatch
+                                            : Outcome::kSuccess;
+    run_group(seed, 2 + seed % 4, limits, seed % 3 == 0, outcome);
   }
   std::printf("%d groups passed\n", groups);
 }

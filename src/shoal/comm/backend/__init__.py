@@ -1,1 +1,17 @@
-"""The "shoal" backend of torch.distributed: a `ProcessGroup` over the native core."""
+"""The "shoal" backend of torch.distributed: a `ProcessGroup` over the native core.
+
+It may import `comm.network`, `comm.transport` and the layers below them, but not `comm.control`.
+
+To add a collective, follow the path that a call takes:
+
+1. `process_group.py`: override torch's method, and pass its tensors to `_launch` with a `Kind`.
+   A new form of an existing collective, such as a coalesced one, needs nothing more.
+2. `csrc/comm/call.h`: add the `Kind` and its row of `kTraits`, which says who sends to whom.
+   List the kind in `shoal/_native.pyi` too.
+3. `csrc/python/call_builder.cpp` checks the arguments and makes a buffer for each peer, and
+   `csrc/comm/collectives.cpp` moves the data within a host. Both go by the traits, so change them
+   only for a new kind of argument or a new algorithm.
+4. `comm/network/collectives.py`: add a branch to `run`, for groups that span hosts. Without one,
+   the call runs as an all-to-all, which is wrong for a reduction.
+5. `tests/support/collective_cases.py`: add a case. The conformance suite runs it on every path.
+"""

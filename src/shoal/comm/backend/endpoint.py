@@ -1,4 +1,4 @@
-"""One rank's end of a process group. It takes each call to the path that suits its tensors."""
+"""One rank's end of a process group. It builds each call and passes it to the transport."""
 
 import functools
 import threading
@@ -19,12 +19,13 @@ from shoal._utils.phases import phase
 from shoal._utils.torch_internals import RecordFunction, is_profiling, loopback_gloo_options
 from shoal.comm import exit_hooks, transport
 from shoal.comm.backend import tensors
-from shoal.comm.backend.work import FINISHED, Futures, Work
+from shoal.comm.backend.work import FINISHED, FutureCompleter, Work
 from shoal.comm.hosts import Host, find_host, fresh_keys
 from shoal.comm.network.transport import ManyHosts
 from shoal.errors import ShoalError, describe_error
 
-Cut = Sequence[int] | None
+# How each tensor is split among the ranks: see `Splits` in csrc/python/call_builder.h.
+Splits = Sequence[int] | None
 
 
 class Endpoint:
@@ -33,12 +34,12 @@ class Endpoint:
         call = "new_group()" if dist.is_initialized() else "init_process_group()"
         self.host = find_host(store, rank, size, timeout, call)
         self.native = transport.connect(self.host, timeout)
-        self.maker = tensors.call_maker(rank, self.host.names)
+        self.maker = tensors.call_builder(rank, self.host.names)
         self.maker.timeout = timeout
-        self.futures = Futures()
-        self._batches: dict[int, list[dist.Work]] = {}  # Of open coalescing blocks, by thread.
-        self.allocating = threading.Lock()  # Symmetric memory.
-        self.nccl = False
+        self.futures = FutureCompleter()
+        self._batches: dict[int, list[dist.Work]] = {}  # Open coalescing blocks, by thread.
+        self.symmetric_lock = threading.Lock()  # Held while symmetric memory is allocated.
+        self.nccl = False  # Whether CUDA tensors go to NCCL, or are staged on the CPU.
         self.owner: object = None
         self.gloo = _connect_gloo(dist.PrefixStore("gloo", store), self.host, timeout)
         self.store = store
@@ -48,15 +49,15 @@ class Endpoint:
             else ManyHosts(self.native, self.host, self.gloo, store, timeout)
         )
         # The garbage collector cannot see a cycle that passes through the native core.
-        general = functools.partial(Endpoint.launch, weakref.proxy(self))
+        slow_path = functools.partial(Endpoint.launch, weakref.proxy(self))
         self.fast_path = _native.FastPath(
-            self.maker, self.native, general, FINISHED, vars(profiler)
+            self.maker, self.native, slow_path, FINISHED, vars(profiler)
         )
         self.fast_path.open = len(self.host.hosts) == 1
         exit_hooks.watch(self)
 
-    def collect_in(self, batch: list[dist.Work] | None) -> list[dist.Work] | None:
-        """Begins or ends a coalescing block, and returns the calls of the one before."""
+    def swap_batch(self, batch: list[dist.Work] | None) -> list[dist.Work] | None:
+        """Begins or ends a coalescing block, and returns the calls of the previous one."""
         previous = self._batches.pop(threading.get_ident(), None)
         if batch is not None:
             self._batches[threading.get_ident()] = batch
@@ -68,33 +69,33 @@ class Endpoint:
         inputs: list[Tensor],
         outputs: list[Tensor],
         options: Any,
-        input_cut: Cut = None,
-        output_cut: Cut = None,
+        input_splits: Splits = None,
+        output_splits: Splits = None,
         peer: int | None = None,
         tag: int = 0,
     ) -> dist.Work | None:
-        """Makes a call, or returns None if its tensors are for another backend.
+        """Runs or starts a call. Returns None if its tensors must go to Gloo or NCCL instead.
 
         A call that works in place passes one list as both `inputs` and `outputs`.
         """
-        rest = options, input_cut, output_cut, peer, tag
+        rest = options, input_splits, output_splits, peer, tag
         try:
-            call, afterwards = self.maker.make(kind, inputs, outputs, *rest), None
+            call, on_finish = self.maker.build(kind, inputs, outputs, *rest), None
             if call is None:
-                if not (stand_ins := self._stand_in(kind, inputs, outputs, options)):
+                if not (staged := self._stage_on_cpu(kind, inputs, outputs, options)):
                     return None
-                given, taken, copy_back = stand_ins
-                call, afterwards = self.maker.make(kind, given, taken, *rest), copy_back
+                staged_inputs, staged_outputs, on_finish = staged
+                call = self.maker.build(kind, staged_inputs, staged_outputs, *rest)
                 assert call is not None
             blocking = options is not None and not options.asyncOp
             if is_profiling():
                 with RecordFunction(f"shoal:{kind.name.lower()}", inputs or outputs):
-                    return self._begin(call, blocking, outputs, afterwards)
-            return self._begin(call, blocking, outputs, afterwards)
+                    return self._submit(call, blocking, outputs, on_finish)
+            return self._submit(call, blocking, outputs, on_finish)
         except _native.Broken:
             raise self.transport.failure() from None
         except ShoalError:
-            self.collect_in(None)
+            self.swap_batch(None)
             raise
 
     @property
@@ -102,17 +103,17 @@ class Endpoint:
         return self.transport.is_busy
 
     def check(self) -> None:
-        self.explaining(self.native.check)
+        self.call_native(self.native.check)
 
-    def explaining(self, function: Callable[..., None], *args: object) -> None:
-        """Calls the native core, and turns what it raises into our errors."""
+    def call_native(self, function: Callable[..., None], *args: object) -> None:
+        """Calls the native core, and turns `Broken` into the error that explains it."""
         try:
             function(*args)
         except _native.Broken:
             raise self.transport.failure() from None
 
     def abort(self, error: BaseException) -> None:
-        """Tells the other ranks that this one cannot go on, and why."""
+        """Tells the other ranks that this one has failed, and why."""
         self.native.abort(describe_error(error).encode(errors="replace"), _native.Fault.RAISED)
 
     def leave(self) -> None:
@@ -124,47 +125,45 @@ class Endpoint:
             self.host.close()
         self.futures.join()
 
-    def _begin(
+    def _submit(
         self,
         call: _native.Call,
         blocking: bool,
         results: list[Tensor],
-        afterwards: Callable[[], None] | None,
+        on_finish: Callable[[], None] | None,
     ) -> dist.Work:
         if blocking:  # Even in a coalescing block, which torch leaves open if it raises.
             with phase("communication"):
                 self.transport.run(call)
-            if afterwards:
-                afterwards()
+            if on_finish:
+                on_finish()
             return FINISHED
         self.transport.start(call)
-        work = Work(self.transport, self.futures, call, results, afterwards)
+        work = Work(self.transport, self.futures, call, results, on_finish)
         if (batch := self._batches.get(threading.get_ident())) is not None:
             batch.append(work)
         return work
 
-    def _stand_in(
+    def _stage_on_cpu(
         self, kind: Kind, inputs: list[Tensor], outputs: list[Tensor], options: Any
     ) -> tuple[list[Tensor], list[Tensor], Callable[[], None] | None] | None:
-        """Plain CPU tensors for both lists, and what copies the results back."""
+        """Plain CPU tensors for both lists, and a function that copies the results back."""
         self.check()
         in_place = inputs is outputs
         inputs = [tensors.unwrap(tensor) for tensor in inputs]
         outputs = inputs if in_place else [tensors.unwrap(tensor) for tensor in outputs]
-        if any(map(self._is_for_torch, inputs + outputs)):
+        if any(map(self._needs_fallback, inputs + outputs)):
             return None
-        copies = tensors.HostCopies()
-        if in_place:
-            is_root = getattr(options, "rootRank", None) == self.host.rank
-            read = kind is not Kind.BROADCAST or is_root
-            written = {Kind.BROADCAST: not is_root, Kind.REDUCE: is_root}.get(kind, True)
-            inputs = outputs = copies.stand_in(inputs, read, written)
-        else:
-            inputs = copies.stand_in(inputs, read=True, written=False)
-            outputs = copies.stand_in(outputs, read=False, written=True)
-        return inputs, outputs, copies.copy_back()
+        is_root = getattr(options, "rootRank", None) == self.host.rank
+        read = in_place and (kind is not Kind.BROADCAST or is_root)
+        written = {Kind.BROADCAST: not is_root, Kind.REDUCE: is_root}.get(kind, True)
+        cpu_outputs = [tensors.to_plain_cpu(tensor, keep_values=read) for tensor in outputs]
+        cpu_inputs = cpu_outputs if in_place else [tensors.to_plain_cpu(t, True) for t in inputs]
+        pairs = [(t, cpu) for t, cpu in zip(outputs, cpu_outputs, strict=True) if cpu is not t]
+        copy_back = functools.partial(tensors.copy_back, pairs) if written and pairs else None
+        return cpu_inputs, cpu_outputs, copy_back
 
-    def _is_for_torch(self, tensor: Tensor) -> bool:
+    def _needs_fallback(self, tensor: Tensor) -> bool:
         if tensors.has_own_dispatch(tensor):
             warnings.warn(
                 f"A {type(tensor).__name__} has no memory of its own, so this call goes through "
@@ -179,5 +178,5 @@ def _connect_gloo(store: dist.Store, host: Host, timeout: float) -> dist.Process
     rank, size, limit = host.rank, len(host.names), timedelta(seconds=timeout)
     if len(host.hosts) > 1:
         return dist.ProcessGroupGloo(store, rank, size, limit)
-    # All ranks have just proved to be on one host, so nothing need listen beyond it.
+    # All ranks are on one host, so Gloo listens on loopback only.
     return dist.ProcessGroupGloo(store, rank, size, loopback_gloo_options(limit))

@@ -1,4 +1,4 @@
-"""The process group that torch.distributed talks to. Each method restates its call for `Endpoint`.
+"""The `ProcessGroup` of the backend. Each method translates its arguments for `Endpoint.launch`.
 
 It subclasses `ProcessGroup`, not `Backend`, which before torch 2.14 only C++ can. A method that is
 missing here would run on the Gloo backend that torch needs us to register, so the tests check that
@@ -20,7 +20,7 @@ from torch import Tensor
 from shoal._native import Kind
 from shoal._utils.torch_internals import c10d, register_backend, set_backend_timeout
 from shoal.comm.backend.endpoint import Endpoint
-from shoal.comm.backend.work import Batch
+from shoal.comm.backend.work import CoalescedWork
 from shoal.errors import ConfigError, ShoalError
 
 NAME = "shoal"
@@ -35,8 +35,8 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
-def _create(facts: Any, nccl_options: Any) -> "Group":
-    # Only the caller's variables show what else was asked for, and whether a timeout was chosen.
+def _create(info: Any, nccl_options: Any) -> "Group":
+    # Only the caller's locals show the other backends requested, and whether a timeout was given.
     request = sys._getframe(1).f_locals
     for device, name in getattr(request.get("backend_config"), "device_backend_map", {}).items():
         if name != NAME and (device, name) != ("cuda", "nccl"):
@@ -44,114 +44,114 @@ def _create(facts: Any, nccl_options: Any) -> "Group":
                 f"A {NAME} group serves every device, so it cannot leave {device} to {name}. Ask "
                 f'for "{NAME}" alone, which passes CUDA tensors to NCCL.'
             )
-    chosen = request.get("timeout") is not dist.default_pg_timeout
-    timeout = facts.timeout if chosen else DEFAULT_TIMEOUT
-    return Group(facts, timeout, nccl_options)
+    has_timeout = request.get("timeout") is not dist.default_pg_timeout
+    timeout = info.timeout if has_timeout else DEFAULT_TIMEOUT
+    return Group(info, timeout, nccl_options)
 
 
 class Group(dist.ProcessGroup):
-    def __init__(self, facts: Any, timeout: timedelta, nccl_options: Any) -> None:
-        rank, size = facts.group_rank, facts.group_size
+    def __init__(self, info: Any, timeout: timedelta, nccl_options: Any) -> None:
+        rank, size = info.group_rank, info.group_size
         super().__init__(rank, size)  # type: ignore[call-arg]
         has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
         if nccl_options is not None and not has_nccl:
             raise ConfigError("pg_options are passed on to NCCL, which is not available here.")
-        self._store: dist.Store = facts.store
+        self._store: dist.Store = info.store
         self.before_shutdown: Callable[[], None] = lambda: None
-        self.endpoint = Endpoint(facts.store, rank, size, timeout.total_seconds())
+        self.endpoint = Endpoint(info.store, rank, size, timeout.total_seconds())
         self._launch = self.endpoint.fast_path.launch
 
-        # Tensors that are not ours go to a plain group over the same backends.
-        self._plain = dist.ProcessGroup(facts.store, rank, size)
+        # Tensors for which `launch` returns None go to a plain group over Gloo and NCCL.
+        self._fallback = dist.ProcessGroup(info.store, rank, size)
         self._add_backend("cpu", self.BackendType.GLOO, self.endpoint.gloo)
         if has_nccl:
             options = nccl_options or dist.ProcessGroupNCCL.Options()
             set_backend_timeout(options, timeout)
-            options.group_name = facts.group_id
-            options.global_ranks_in_group = facts.global_ranks_in_group
+            options.group_name = info.group_id
+            options.global_ranks_in_group = info.global_ranks_in_group
             store = dist.PrefixStore("nccl", self.endpoint.store)
             nccl = dist.ProcessGroupNCCL(store, rank, size, options)
             self._add_backend("cuda", self.BackendType.NCCL, nccl)
             self.endpoint.nccl = True
-        self.endpoint.owner = self  # If only C++ held the group, its Python half would die.
+        self.endpoint.owner = self  # If only C++ held the group, its Python object would be freed.
 
     def _add_backend(self, device: str, kind: Any, backend: Any) -> None:
-        for group in (self, self._plain):
+        for group in (self, self._fallback):
             register_backend(group, device, kind, backend)
 
-    def _torch(self, *names: str) -> Any:
-        """The plain group's method, by the first of its names that this torch has."""
-        return next(getattr(self._plain, name) for name in names if hasattr(self._plain, name))
+    def _fallback_method(self, *names: str) -> Any:
+        """The fallback group's method, by the first of its names that this torch has."""
+        return next(
+            getattr(self._fallback, name) for name in names if hasattr(self._fallback, name)
+        )
 
     # Reductions
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Any:
-        # The call whose latency matters most, so its usual form skips the helpers.
+        # The call whose latency matters most, so its usual form skips argument parsing.
         if type(opts) is not _AllreduceOptions or type(tensors) is not list or len(tensors) != 1:
             given = opts if op is None else op
-            opts, tensors = (
-                _options(_AllreduceOptions, ("op",), (given, timeout), {}),
-                _one(tensors),
-            )
+            opts = _options(_AllreduceOptions, ("op",), (given, timeout), {})
+            tensors = _single(tensors)
         work = self._launch(_ALL_REDUCE, tensors, tensors, opts)
-        return work or self._plain.allreduce(tensors, opts)
+        return work or self._fallback.allreduce(tensors, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         opts, tensors = opts or c10d.AllreduceCoalescedOptions(), list(tensors)
         work = self._launch(_ALL_REDUCE, tensors, tensors, opts)
-        return work or self._plain.allreduce_coalesced(tensors, opts)
+        return work or self._fallback.allreduce_coalesced(tensors, opts)
 
     def reduce(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.ReduceOptions, ("root", "op"), args, kwargs)
-        tensors = _one(tensors)
+        tensors = _single(tensors)
         work = self._launch(Kind.REDUCE, tensors, tensors, opts)
-        return work or self._plain.reduce(tensors, opts)
+        return work or self._fallback.reduce(tensors, opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.ReduceScatterOptions, ("op",), args, kwargs)
-        outputs, inputs = _one(outputs), _by_rank(inputs)
+        outputs, inputs = _single(outputs), _by_rank(inputs)
         work = self._launch(Kind.REDUCE_SCATTER, inputs, outputs, opts)
-        return work or self._plain.reduce_scatter(outputs, [inputs], opts)
+        return work or self._fallback.reduce_scatter(outputs, [inputs], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.ReduceScatterOptions()
-        return self._launch(Kind.REDUCE_SCATTER, [input], [output], opts, _EVENLY) or self._torch(
-            "reduce_scatter_single", "_reduce_scatter_base"
-        )(output, input, opts)
+        names = "reduce_scatter_single", "_reduce_scatter_base"
+        work = self._launch(Kind.REDUCE_SCATTER, [input], [output], opts, _EVENLY)
+        return work or self._fallback_method(*names)(output, input, opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Any:
         opts = opts or c10d.ReduceScatterOptions()
         names = "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
-        return self._launch(
-            Kind.REDUCE_SCATTER, list(inputs), list(outputs), opts, _EVENLY
-        ) or self._torch(*names)(outputs, inputs, opts)
+        work = self._launch(Kind.REDUCE_SCATTER, list(inputs), list(outputs), opts, _EVENLY)
+        return work or self._fallback_method(*names)(outputs, inputs, opts)
 
     # Copies
 
     def broadcast(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.BroadcastOptions, ("root",), args, kwargs)
-        tensors = _one(tensors)
+        tensors = _single(tensors)
         work = self._launch(Kind.BROADCAST, tensors, tensors, opts)
-        return work or self._plain.broadcast(tensors, opts)
+        return work or self._fallback.broadcast(tensors, opts)
 
     def allgather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.AllgatherOptions, (), args, kwargs)
-        outputs, inputs = _by_rank(outputs), _one(inputs)
+        outputs, inputs = _by_rank(outputs), _single(inputs)
         work = self._launch(Kind.ALL_GATHER, inputs, outputs, opts)
-        return work or self._plain.allgather([outputs], inputs, opts)
+        return work or self._fallback.allgather([outputs], inputs, opts)
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
-        flat = [tensor for of_one_rank in outputs for tensor in of_one_rank]
+        flat = [tensor for rank_outputs in outputs for tensor in rank_outputs]
         work = self._launch(Kind.ALL_GATHER, list(inputs), flat, opts)
-        return work or self._plain.allgather_coalesced(outputs, inputs, opts)
+        return work or self._fallback.allgather_coalesced(outputs, inputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
+        names = "all_gather_single", "_allgather_base"
         work = self._launch(Kind.ALL_GATHER, [input], [output], opts, None, _EVENLY)
-        return work or self._torch("all_gather_single", "_allgather_base")(output, input, opts)
+        return work or self._fallback_method(*names)(output, input, opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
@@ -159,30 +159,30 @@ class Group(dist.ProcessGroup):
         opts = opts or c10d.AllgatherOptions()
         names = "all_gather_single_coalesced", "allgather_into_tensor_coalesced"
         work = self._launch(Kind.ALL_GATHER, list(inputs), list(outputs), opts, None, _EVENLY)
-        return work or self._torch(*names)(outputs, inputs, opts)
+        return work or self._fallback_method(*names)(outputs, inputs, opts)
 
     def gather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.GatherOptions, ("root",), args, kwargs)
-        outputs, inputs = _by_rank(outputs), _one(inputs)
+        outputs, inputs = _by_rank(outputs), _single(inputs)
         work = self._launch(Kind.GATHER, inputs, outputs, opts)
-        return work or self._plain.gather([outputs] if outputs else [], inputs, opts)
+        return work or self._fallback.gather([outputs] if outputs else [], inputs, opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.GatherOptions()
         outputs = [output] if opts.rootRank == self.rank() else []
         work = self._launch(Kind.GATHER, [input], outputs, opts, None, _EVENLY)
-        return work or self._torch("gather_single")(output, input, opts)
+        return work or self._fallback_method("gather_single")(output, input, opts)
 
     def scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.ScatterOptions, ("root",), args, kwargs)
-        outputs, inputs = _one(outputs), _by_rank(inputs)
+        outputs, inputs = _single(outputs), _by_rank(inputs)
         work = self._launch(Kind.SCATTER, inputs, outputs, opts)
-        return work or self._plain.scatter(outputs, [inputs] if inputs else [], opts)
+        return work or self._fallback.scatter(outputs, [inputs] if inputs else [], opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.AllToAllOptions, (), args, kwargs)
         work = self._launch(Kind.ALL_TO_ALL, list(inputs), list(outputs), opts)
-        return work or self._plain.alltoall(outputs, inputs, opts)
+        return work or self._fallback.alltoall(outputs, inputs, opts)
 
     def all_to_all_single(
         self,
@@ -194,24 +194,24 @@ class Group(dist.ProcessGroup):
         **kwargs: Any,
     ) -> Any:
         opts = _options(c10d.AllToAllOptions, (), args, kwargs)
-        cuts = [list(map(int, sizes)) for sizes in (input_split_sizes, output_split_sizes)]
-        work = self._launch(Kind.ALL_TO_ALL, [input], [output], opts, cuts[0], cuts[1])
+        splits = [list(map(int, sizes)) for sizes in (input_split_sizes, output_split_sizes)]
+        work = self._launch(Kind.ALL_TO_ALL, [input], [output], opts, splits[0], splits[1])
         names = "all_to_all_single", "alltoall_base"
-        return work or self._torch(*names)(output, input, cuts[1], cuts[0], opts)
+        return work or self._fallback_method(*names)(output, input, splits[1], splits[0], opts)
 
     # Messages and barriers
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Any:
-        work = self.endpoint.launch(Kind.SEND, _one(tensors), [], None, peer=dstRank, tag=tag)
-        return work or self._plain.send(tensors, dstRank, tag)
+        work = self.endpoint.launch(Kind.SEND, _single(tensors), [], None, peer=dstRank, tag=tag)
+        return work or self._fallback.send(tensors, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Any:
-        work = self.endpoint.launch(Kind.RECV, [], _one(tensors), None, peer=srcRank, tag=tag)
-        return work or self._plain.recv(tensors, srcRank, tag)
+        work = self.endpoint.launch(Kind.RECV, [], _single(tensors), None, peer=srcRank, tag=tag)
+        return work or self._fallback.recv(tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
-        work = self.endpoint.launch(Kind.RECV, [], _one(tensors), None, tag=tag)
-        return work or self._plain.recv_anysource(tensors, tag)
+        work = self.endpoint.launch(Kind.RECV, [], _single(tensors), None, tag=tag)
+        return work or self._fallback.recv_anysource(tensors, tag)
 
     def barrier(self, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.BarrierOptions, (), args, kwargs)
@@ -227,15 +227,15 @@ class Group(dist.ProcessGroup):
 
     def _start_coalescing(self, device: torch.device) -> None:
         if device.type == "cuda" and self.endpoint.nccl:
-            self._plain._start_coalescing(device)
+            self._fallback._start_coalescing(device)
         else:
-            self.endpoint.collect_in([])
+            self.endpoint.swap_batch([])
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
-        works = self.endpoint.collect_in(None)
+        works = self.endpoint.swap_batch(None)
         if works is None:
-            return self._plain._end_coalescing(device)
-        return Batch(works, self.endpoint.futures)
+            return self._fallback._end_coalescing(device)
+        return CoalescedWork(works, self.endpoint.futures)
 
     # The group itself
 
@@ -247,17 +247,17 @@ class Group(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.endpoint.maker.timeout = timeout.total_seconds()
-        self._plain.set_timeout(timeout)
+        self._fallback.set_timeout(timeout)
 
     def abort(self) -> None:
         self.endpoint.abort(ShoalError("its process group was aborted"))
         self.endpoint.leave()
-        self._plain.abort()
+        self._fallback.abort()
 
     def shutdown(self) -> None:
         self.before_shutdown()
         self.endpoint.leave()
-        self._plain.shutdown()
+        self._fallback.shutdown()
 
     # The names that other versions of torch use.
     _allgather_base = all_gather_single
@@ -289,7 +289,7 @@ def _options(
     return options
 
 
-def _one(tensors: Tensor | Sequence[Tensor]) -> Tensors:
+def _single(tensors: Tensor | Sequence[Tensor]) -> Tensors:
     if type(tensors) is not list:
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if len(tensors) != 1:
@@ -301,6 +301,6 @@ def _one(tensors: Tensor | Sequence[Tensor]) -> Tensors:
 
 
 def _by_rank(tensors: Sequence[Any]) -> Tensors:
-    """Torch wraps a list with a tensor for each rank in another list, except in short forms."""
+    """One tensor per rank. Torch nests that list in another, except in its short overloads."""
     nested = len(tensors) == 1 and not isinstance(tensors[0], Tensor)
     return list(tensors[0] if nested else tensors)

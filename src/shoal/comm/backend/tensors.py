@@ -1,10 +1,8 @@
-"""What the native core needs to know of torch's tensors, and the way in for unusual ones."""
+"""Describes torch's dtypes to the native core, and converts tensors that it cannot address."""
 
 import contextlib
 import os
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -31,16 +29,16 @@ def element_of(dtype: torch.dtype) -> Element:
     return Element.__members__.get(name, Element.OPAQUE)
 
 
-def call_maker(rank: int, names: list[int]) -> _native.CallMaker:
-    others = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-    common = [torch.float32, torch.bfloat16, torch.int64]  # The maker searches from the front.
-    dtypes = [*common, *others.difference(common, _QUANTIZED)]
+def call_builder(rank: int, global_ranks: list[int]) -> _native.CallBuilder:
+    all_dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    common = [torch.float32, torch.bfloat16, torch.int64]  # First, as the search is linear.
+    dtypes = [*common, *all_dtypes.difference(common, _QUANTIZED)]
     packages = [os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors)]
     wrappers = [module.__file__ or "" for module in (contextlib, typing_extensions, warnings)]
     ops = {int(getattr(dist.ReduceOp, op.name)): op for op in Op if op is not Op.NONE}
-    return _native.CallMaker(
+    return _native.CallBuilder(
         rank,
-        names,
+        global_ranks,
         dtypes=[(d, dtype_name(d), d.itemsize, element_of(d), d.is_complex) for d in dtypes],
         tensor_types=_PLAIN_TYPES,
         strided=torch.strided,
@@ -65,30 +63,16 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-@dataclass
-class HostCopies:
-    """Stands in for tensors that the core cannot address: one copy there, and one back."""
+def to_plain_cpu(tensor: Tensor, keep_values: bool) -> Tensor:
+    """The tensor itself if the native core can address it, and otherwise a staging copy."""
+    if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+        return tensor
+    if keep_values:
+        return tensor.detach().cpu().resolve_conj().resolve_neg()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
-    _returns: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
-    def stand_in(self, tensors: list[Tensor], read: bool, written: bool) -> list[Tensor]:
-        return [self._stand_in(tensor, read, written) for tensor in tensors]
-
-    def copy_back(self) -> Callable[[], None] | None:
-        def copy() -> None:
-            for tensor, stand_in in self._returns:
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.detach().copy_(stand_in)
-
-        return copy if self._returns else None
-
-    def _stand_in(self, tensor: Tensor, read: bool, written: bool) -> Tensor:
-        if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
-            return tensor
-        if read:
-            stand_in = tensor.detach().cpu().resolve_conj().resolve_neg()
-        else:
-            stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        if written:
-            self._returns.append((tensor, stand_in))
-        return stand_in
+def copy_back(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, staged in pairs:
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.detach().copy_(staged)

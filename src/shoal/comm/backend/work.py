@@ -1,4 +1,4 @@
-"""The handles that calls return, and the futures behind them."""
+"""The `Work` handles that calls return, and the threads that complete their futures."""
 
 import math
 import threading
@@ -20,7 +20,7 @@ from shoal.comm.transport import MESSAGES, Transport
 from shoal.errors import ShoalError
 
 
-class Handle(dist.Work):
+class BaseWork(dist.Work):
     """Torch's interface, in terms of `wait`, `is_completed` and `result`."""
 
     def exception(self) -> Exception | None:
@@ -41,20 +41,20 @@ class Handle(dist.Work):
         self.wait()
 
 
-class Work(Handle):
+class Work(BaseWork):
     """A call that has been started."""
 
     def __init__(
         self,
         transport: Transport,
-        futures: "Futures",
+        futures: "FutureCompleter",
         call: _native.Call,
         results: list[Tensor],
-        afterwards: Callable[[], None] | None,
+        on_finish: Callable[[], None] | None,
     ) -> None:
         super().__init__()
         self._transport, self._futures, self.call = transport, futures, call
-        self._results, self._afterwards = results, afterwards
+        self._results, self._on_finish = results, on_finish
         self._lock = threading.Lock()
         self._future: Future[list[Tensor]] | None = None
 
@@ -70,8 +70,8 @@ class Work(Handle):
             raise self._transport.failure() from None
         if not finished:
             raise ShoalError(
-                f"wait() timed out after {limit:g} s for {self.call.describe()}. The call goes on: "
-                "wait again with no timeout, and any rank that stays away is named."
+                f"wait() timed out after {limit:g} s for {self.call.describe()}. The call is still "
+                "in progress. Wait again with no timeout, and the error will name any late rank."
             )
         return True
 
@@ -93,7 +93,7 @@ class Work(Handle):
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            self._future = self._futures.of(self, self.call.kind not in MESSAGES)
+            self._future = self._futures.future_for(self, self.call.kind not in MESSAGES)
         return self._future
 
     def _finish(self, limit: float) -> bool:
@@ -101,16 +101,16 @@ class Work(Handle):
             if not self._transport.wait(self.call, limit):
                 return False
         with self._lock:
-            if self._afterwards:
-                self._afterwards()
-                self._afterwards = None
+            if self._on_finish:
+                self._on_finish()
+                self._on_finish = None
         return True
 
 
-class Batch(Handle):
+class CoalescedWork(BaseWork):
     """The calls of one coalescing block."""
 
-    def __init__(self, works: list[dist.Work], futures: "Futures") -> None:
+    def __init__(self, works: list[dist.Work], futures: "FutureCompleter") -> None:
         super().__init__()
         self._works, self._futures = works, futures
 
@@ -125,11 +125,11 @@ class Batch(Handle):
         return [tensor for work in self._works for tensor in work.result()]
 
     def get_future(self) -> Future[list[Tensor]]:
-        return self._futures.of(self, in_order=False)
+        return self._futures.future_for(self, in_order=False)
 
 
-class Finished(Handle):
-    """What every blocking call returns. Making a handle for each would cost as much as the call."""
+class FinishedWork(BaseWork):
+    """Every blocking call returns this one handle, as making one costs as much as a small call."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -143,23 +143,23 @@ class Finished(Handle):
     get_future = result
 
 
-class Futures:
+class FutureCompleter:
     """Completes futures, which needs the GIL and so a Python thread.
 
-    Collectives finish in order, so one thread at a time waits for them. It hands that duty on
-    before it runs a future's callbacks, as they may make collectives of their own.
+    Collectives finish in order, so one thread at a time waits for them. It starts the next such
+    thread before it runs a future's callbacks, as they may call collectives of their own.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: deque[tuple[Handle, Future[Any]]] = deque()
+        self._waiting: deque[tuple[BaseWork, Future[Any]]] = deque()
         self._threads: set[threading.Thread] = set()
-        self._spawning = threading.Lock()
+        self._threads_lock = threading.Lock()
 
-    def of(self, work: Handle, in_order: bool) -> Future[list[Tensor]]:
+    def future_for(self, work: BaseWork, in_order: bool) -> Future[list[Tensor]]:
         finished: Future[Any] = Future()
-        # C++ would take an exception that is set on a future for its value, but not one that a
-        # callback raises.
+        # Torch's C++ treats an exception that is set on a future as its value. One that a callback
+        # raises is treated as an error.
         future = finished.then(lambda _: work.result())
         if work.is_completed():
             finished.set_result(None)
@@ -174,39 +174,39 @@ class Futures:
 
     def join(self) -> None:
         while True:
-            with self._spawning:
+            with self._threads_lock:
                 others = self._threads - {threading.current_thread()}
             if not others:
                 return
             others.pop().join()
 
     def _complete_first(self) -> None:
-        def hand_on() -> None:
+        def start_next() -> None:
             with self._lock:
                 self._waiting.popleft()
                 if self._waiting:
                     self._spawn(self._complete_first)
 
-        _complete(*self._waiting[0], hand_on)
+        _complete(*self._waiting[0], start_next)
 
-    def _spawn(self, job: Callable[[], None]) -> None:
+    def _spawn(self, target: Callable[[], None]) -> None:
         def run() -> None:
             try:
-                job()
+                target()
             finally:
                 self._threads.discard(thread)
 
         thread = threading.Thread(target=run, name="shoal-future", daemon=True)
-        with self._spawning:
+        with self._threads_lock:
             self._threads.add(thread)
             thread.start()
 
 
-def _complete(work: Handle, finished: Future[Any], before_callbacks: Callable[[], None]) -> None:
-    with suppress(Exception):  # The future's first callback meets it again.
+def _complete(work: BaseWork, finished: Future[Any], before_callbacks: Callable[[], None]) -> None:
+    with suppress(Exception):  # The future's first callback raises it again.
         work.wait()
     before_callbacks()
     finished.set_result(None)
 
 
-FINISHED = Finished()
+FINISHED = FinishedWork()

@@ -11,13 +11,13 @@ constexpr std::uint32_t bits_of(float value) { return __builtin_bit_cast(std::ui
 constexpr float float_of(std::uint32_t bits) { return __builtin_bit_cast(float, bits); }
 constexpr float power_of_two(int exponent) { return float_of((127 + exponent) << 23); }
 
-// All narrowing is to nearest, ties to even, as in torch.
+// All downcasts round to nearest, ties to even, as in torch.
 struct Bfloat16 {
   std::uint16_t bits;
 
-  float widen() const { return float_of(std::uint32_t{bits} << 16); }
+  float upcast() const { return float_of(std::uint32_t{bits} << 16); }
 
-  static Bfloat16 narrow(float value) {
+  static Bfloat16 downcast(float value) {
     const std::uint32_t wide = bits_of(value);
     const std::uint32_t rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16;
     return {static_cast<std::uint16_t>(value != value ? 0x7FC0 : rounded)};
@@ -35,22 +35,22 @@ struct SmallFloat {
   static constexpr std::uint32_t kSpecial = kInfinities ? kNan >> kFraction << kFraction : kNan;
   static constexpr std::uint32_t kRebias = (127 - kBias) << 23;
 
-  float widen() const {
+  float upcast() const {
     const std::uint32_t code = bits & kNan;
-    const float tiny = static_cast<std::int32_t>(code) * power_of_two(1 - kBias - kFraction);
-    std::uint32_t wide = code >> kFraction ? (code << kDropped) + kRebias : bits_of(tiny);
+    const float subnormal = static_cast<std::int32_t>(code) * power_of_two(1 - kBias - kFraction);
+    std::uint32_t wide = code >> kFraction ? (code << kDropped) + kRebias : bits_of(subnormal);
     wide |= code >= kSpecial ? 0x7F800000 : 0;
     return float_of(wide | std::uint32_t{bits} >> (kWidth - 1) << 31);
   }
 
-  static SmallFloat narrow(float value) {
+  static SmallFloat downcast(float value) {
     const std::uint32_t wide = bits_of(value) & 0x7FFFFFFF;
-    // Adding this pushes out of a float32 just the bits that a subnormal has no room for.
+    // Adding this pushes out of a float32 just the bits that a subnormal cannot hold.
     constexpr float kShifter = power_of_two(24 - kBias - kFraction);
-    const std::uint32_t tiny = bits_of(float_of(wide) + kShifter) - bits_of(kShifter);
+    const std::uint32_t subnormal = bits_of(float_of(wide) + kShifter) - bits_of(kShifter);
     const std::uint32_t half = (1u << (kDropped - 1)) - 1 + ((wide >> kDropped) & 1);
     const std::uint32_t normal = (wide - kRebias + half) >> kDropped;
-    std::uint32_t code = wide < kRebias + (1u << 23) ? tiny : normal;
+    std::uint32_t code = wide < kRebias + (1u << 23) ? subnormal : normal;
     code = code < kSpecial ? code : kSpecial;
     code = wide > 0x7F800000 ? kNan : code;
     return {static_cast<Bits>(code | bits_of(value) >> 31 << (kWidth - 1))};

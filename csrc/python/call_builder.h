@@ -17,8 +17,8 @@ struct TensorCall : Call {
   std::vector<nb::object> tensors;
 };
 
-// What Python tells us of torch.
-struct TorchFacts {
+// What Python passes in about the installed torch.
+struct TorchInfo {
   struct Dtype {
     nb::object object;
     std::string name;
@@ -35,49 +35,51 @@ struct TorchFacts {
   std::vector<std::string> library_paths;  // A call's site is its first frame outside these.
 };
 
-class CallMaker {
+class CallBuilder {
  public:
-  // How a list of tensors is divided among the ranks. With none, the list holds each rank's
-  // tensors in turn. Otherwise each tensor is cut, into so many rows, or evenly if this is empty.
-  using Cut = std::optional<std::vector<std::int64_t>>;
+  // How a list of tensors is divided among the ranks. With nullopt, the list holds each rank's
+  // tensors in rank order. Otherwise each tensor is split into these row counts, or evenly if
+  // empty.
+  using Splits = std::optional<std::vector<std::int64_t>>;
 
-  // `names` are the group's ranks as the whole job numbers them.
-  CallMaker(TorchFacts facts, int rank, std::vector<int> names);
+  // `global_ranks` lists the group's ranks, for error messages.
+  CallBuilder(TorchInfo torch, int rank, std::vector<int> global_ranks);
 
   struct Arguments {
     Kind kind;
     nb::list inputs, outputs;  // One and the same list, for a call that works in place.
     nb::handle options;        // Torch's, or None.
-    Cut input_cut, output_cut;
+    Splits input_splits, output_splits;
     std::optional<int> peer;  // Of a message or a signal.
     int tag;
   };
 
   // False unless all tensors are plain, dense and on the CPU.
-  bool make(TensorCall& call, const Arguments& arguments) const;
+  bool build(TensorCall& call, const Arguments& arguments) const;
 
   static bool is_blocking(nb::handle options);
 
-  double timeout = kForever;  // Of calls that have none of their own.
+  double timeout = kForever;  // The default, for calls whose options set none.
 
  private:
   struct Operand;
 
   bool read(nb::list tensors, TensorCall& call, std::vector<Operand>& operands) const;
   void read_options(Call& call, const Arguments& arguments) const;
-  void find_site(Record& record) const;
-  std::vector<Buffer> divide(const Call& call, std::vector<Operand>& operands, const Cut& cut,
-                             std::size_t per_rank, const char* side) const;
+  void find_call_site(Record& record) const;
+  std::vector<Buffer> divide_among_ranks(const Call& call, std::vector<Operand>& operands,
+                                         const Splits& splits, std::size_t per_rank,
+                                         const char* side) const;
   void check_reduction(Call& call, const std::vector<Operand>& inputs) const;
 
-  TorchFacts facts_;
+  TorchInfo torch_;
   int rank_, size_;
   // Finding a line walks its function's whole table, and calls mostly come from a loop.
   mutable struct {
     nb::object code;
     int instruction, line;
   } last_site_{};
-  std::vector<int> names_;
+  std::vector<int> global_ranks_;
 };
 
 }  // namespace shoal

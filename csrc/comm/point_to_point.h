@@ -1,12 +1,13 @@
-// Messages between two ranks of a host. Each ordered pair has a ring of packets.
+// Sends and receives between the ranks of a host, with MPI's two protocols. Each ordered pair of
+// ranks has a ring buffer of packets.
 //
-// A small message travels with its envelope, so its sender goes on at once. A large one is
-// offered, and streamed once the receiver accepts it. Messages that
-// nobody has asked for yet are set aside, so one tag never holds up another, and what is set aside
-// is bounded: past a ring's worth, small messages wait too.
+// A small message is *eager*: it travels with its envelope, so the send completes at once. A large
+// one uses a *rendezvous*: request to send, clear to send, then the data. Messages with no posted
+// receive wait in the *unexpected* queue, so one tag never blocks another. That queue is bounded:
+// beyond one ring's worth of bytes, small messages use the rendezvous too.
 //
-// Whoever waits does the work, and a helper does it if nobody waits. A call must live until it has
-// finished or the mailbox is closed.
+// A thread that waits makes the progress, and the progress thread does so if none waits. A call
+// must live until it has finished or this object is closed.
 #pragma once
 
 #include <deque>
@@ -14,29 +15,29 @@
 #include <unordered_map>
 
 #include "comm/call_log.h"
-#include "comm/helper.h"
 #include "comm/limits.h"
+#include "comm/progress_thread.h"
 
 namespace shoal {
 
-class Mailbox {
+class PointToPoint {
  public:
   static std::size_t bytes(int size, const Limits& limits);
 
-  // `names` are the ranks as error messages call them.
-  Mailbox(Membership& membership, CallLog& log, std::byte* memory, const Limits& limits,
-          std::vector<int> names);
-  ~Mailbox() { close(); }
+  // `global_ranks` lists the host's ranks, for error messages.
+  PointToPoint(Membership& membership, CallLog& log, std::byte* memory, const Limits& limits,
+               std::vector<int> global_ranks);
+  ~PointToPoint() { close(); }
 
   void start(Call& call);
-  // False if `limit` seconds pass first. The call then goes on.
+  // False if `limit` seconds pass first. The call then stays in progress.
   bool wait(Call& call, double limit);
 
   // Drops the calls that have not finished.
   void close();
 
  private:
-  enum class Type : std::uint32_t { kEager, kOffer, kAccept, kData };
+  enum class Type : std::uint32_t { kEager, kRequestToSend, kClearToSend, kData };
   struct Packet;
   struct Ring;
 
@@ -59,9 +60,9 @@ class Mailbox {
     std::size_t done = 0;
   };
   struct Peer {
-    std::deque<Transfer> outbox;
-    std::unordered_map<std::uint64_t, Call*> offered;
-    std::unordered_map<std::uint64_t, Transfer> accepted;
+    std::deque<Transfer> send_queue;
+    std::unordered_map<std::uint64_t, Call*> requested;
+    std::unordered_map<std::uint64_t, Transfer> receiving;
     std::uint64_t next_id = 0, eager_sent = 0;
   };
 
@@ -74,7 +75,7 @@ class Mailbox {
   void handle(int peer, const Packet& packet, const Buffer& body);
   void deliver(Call& call, const Arrival& arrival, const Buffer& payload);
   void finish(Call& call);
-  void help();
+  void run_in_background();
 
   Membership& membership_;
   CallLog& log_;
@@ -82,15 +83,15 @@ class Mailbox {
   const Limits limits_;
   const std::size_t ring_bytes_;
   std::byte* const memory_;
-  const std::vector<int> names_;
+  const std::vector<int> global_ranks_;
 
   std::mutex mutex_;
   std::vector<Peer> peers_;
   std::list<Call*> posted_;
-  std::list<Arrival> unasked_;
+  std::list<Arrival> unexpected_;
   std::atomic<int> pending_{0}, waiters_{0};
   std::atomic<bool> closed_{false};
-  Helper helper_;
+  ProgressThread progress_thread_;
 };
 
 }  // namespace shoal

@@ -1,4 +1,4 @@
-#include "comm/helper.h"
+#include "comm/progress_thread.h"
 
 #include <utility>
 
@@ -7,19 +7,19 @@
 
 namespace shoal {
 
-void Helper::request(bool urgent) {
+void ProgressThread::request(bool urgent) {
   std::unique_lock lock(mutex_);
   if (stopped_) return;
   requested_ = true;
   urgent_ |= urgent;
-  if (!thread_.joinable()) thread_ = std::thread(&Helper::run, this);
+  if (!thread_.joinable()) thread_ = std::thread(&ProgressThread::run, this);
   const bool notify = urgent || asleep_;
   asleep_ = false;
   lock.unlock();
   if (notify) woken_.notify_one();
 }
 
-void Helper::stop() {
+void ProgressThread::stop() {
   {
     const std::lock_guard lock(mutex_);
     if (std::exchange(stopped_, true)) return;
@@ -28,11 +28,11 @@ void Helper::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Helper::run() {
+void ProgressThread::run() {
   using namespace std::chrono_literals;
-  constexpr int kDozes = 4;
+  constexpr int kIdlePolls = 4;
 
-  Membership::become_helper();
+  Membership::mark_progress_thread();
   set_thread_name("shoal-progress");
   std::unique_lock lock(mutex_);
   for (int idle = 0; !stopped_;) {
@@ -41,11 +41,11 @@ void Helper::run() {
       lock.unlock();
       work_();
       lock.lock();
-      // A nudge that came meanwhile waits for the end of a doze, but a wake must not be lost.
+      // A `schedule` during the work waits for the next poll, but a `wake` must not be lost.
       if (std::exchange(urgent_, false)) continue;
     }
     if (stopped_) return;
-    asleep_ = !requested_ && ++idle > kDozes;
+    asleep_ = !requested_ && ++idle > kIdlePolls;
     asleep_ ? woken_.wait(lock) : static_cast<void>(woken_.wait_for(lock, 1ms));
     urgent_ = false;
   }

@@ -1,4 +1,4 @@
-#include "comm/mailbox.h"
+#include "comm/point_to_point.h"
 
 #include <algorithm>
 
@@ -24,26 +24,26 @@ bool matches(const Call& receive, int sender, int tag) {
 
 }  // namespace
 
-struct Mailbox::Packet {
+struct PointToPoint::Packet {
   Type type;
   std::uint32_t size;  // Of the body, which follows.
-  std::uint64_t id;    // Of the message, among those of its sender for its receiver.
+  std::uint64_t id;    // Numbers the messages from one sender to one receiver.
 
   std::size_t span() const { return round_up(sizeof(Packet) + size, kGrain); }
 };
 
 // Positions count bytes since the start, and the data follow.
-struct Mailbox::Ring {
+struct PointToPoint::Ring {
   alignas(kCacheLine) std::atomic<std::uint64_t> written;
   alignas(kCacheLine) std::atomic<std::uint64_t> read, eager_delivered;
 };
 
-std::size_t Mailbox::bytes(int size, const Limits& limits) {
+std::size_t PointToPoint::bytes(int size, const Limits& limits) {
   return (sizeof(Ring) + ring_bytes(size, limits)) * size * size;
 }
 
-Mailbox::Mailbox(Membership& membership, CallLog& log, std::byte* memory, const Limits& limits,
-                 std::vector<int> names)
+PointToPoint::PointToPoint(Membership& membership, CallLog& log, std::byte* memory,
+                           const Limits& limits, std::vector<int> global_ranks)
     : membership_(membership),
       log_(log),
       rank_(membership.rank()),
@@ -51,16 +51,16 @@ Mailbox::Mailbox(Membership& membership, CallLog& log, std::byte* memory, const 
       limits_(limits),
       ring_bytes_(ring_bytes(size_, limits)),
       memory_(memory),
-      names_(std::move(names)),
+      global_ranks_(std::move(global_ranks)),
       peers_(size_),
-      helper_([this] { help(); }) {}
+      progress_thread_([this] { run_in_background(); }) {}
 
-Mailbox::Ring& Mailbox::ring(int sender, int receiver) const {
+PointToPoint::Ring& PointToPoint::ring(int sender, int receiver) const {
   return reinterpret_cast<Ring*>(memory_)[receiver * size_ + sender];
 }
 
 // A range of a ring, in two pieces if it wraps round.
-Buffer Mailbox::bytes_at(Ring& which, std::uint64_t position, std::size_t size) const {
+Buffer PointToPoint::bytes_at(Ring& which, std::uint64_t position, std::size_t size) const {
   const std::size_t index = &which - reinterpret_cast<Ring*>(memory_);
   std::byte* const data = memory_ + sizeof(Ring) * size_ * size_ + index * ring_bytes_;
   const std::size_t offset = position % ring_bytes_, first = std::min(size, ring_bytes_ - offset);
@@ -69,41 +69,41 @@ Buffer Mailbox::bytes_at(Ring& which, std::uint64_t position, std::size_t size) 
   return range;
 }
 
-void Mailbox::start(Call& call) {
+void PointToPoint::start(Call& call) {
   std::unique_lock lock(mutex_);
-  membership_.refuse_if_broken();
+  membership_.throw_if_broken();
   if (!call.phase) log_.add(call.record);
   ++pending_;
   if (call.kind == Kind::kSend) {
     Peer& peer = peers_[call.root];
-    peer.outbox.push_back({Type::kOffer, peer.next_id++, &call});
+    peer.send_queue.push_back({Type::kRequestToSend, peer.next_id++, &call});
     send_to(call.root);
   } else {
-    const auto found = std::ranges::find_if(unasked_, [&](const Arrival& arrival) {
+    const auto found = std::ranges::find_if(unexpected_, [&](const Arrival& arrival) {
       return matches(call, arrival.sender, arrival.envelope.tag);
     });
-    if (found == unasked_.end()) {
+    if (found == unexpected_.end()) {
       posted_.push_back(&call);
     } else {
       Arrival arrival = std::move(*found);
-      unasked_.erase(found);
+      unexpected_.erase(found);
       deliver(call, arrival, {arrival.payload.data(), arrival.payload.size()});
     }
   }
   lock.unlock();
   if (call.finished()) return;
-  helper_.nudge();
-  membership_.wake(rank_, Bell::kMail);  // A thread that already waits has new work.
+  progress_thread_.schedule();
+  membership_.wake(rank_, WaitKind::kMessage);  // A thread that already waits has new work.
 }
 
-bool Mailbox::wait(Call& call, double limit) {
+bool PointToPoint::wait(Call& call, double limit) {
   if (call.finished()) return true;
-  struct Waiting {
-    Mailbox& mailbox;
-    ~Waiting() {
-      if (--mailbox.waiters_ == 0 && mailbox.pending_ > 0) mailbox.helper_.nudge();
+  struct WaiterCount {
+    PointToPoint& owner;
+    ~WaiterCount() {
+      if (--owner.waiters_ == 0 && owner.pending_ > 0) owner.progress_thread_.schedule();
     }
-  } waiting{*this};
+  } guard{*this};
   ++waiters_;
 
   const auto done = [&] {
@@ -111,44 +111,44 @@ bool Mailbox::wait(Call& call, double limit) {
     return call.finished();
   };
   if (limit != kForever) {
-    if (!done() && !(limit > 0 && membership_.wait_briefly(done, limit, Bell::kMail))) {
-      membership_.look_for_faults(done, call.root);
+    if (!done() && !(limit > 0 && membership_.try_wait(done, limit, WaitKind::kMessage))) {
+      membership_.check_faults(done, call.root);
     }
     return call.finished();
   }
-  membership_.wait_for_one(done, call.root, call.timeout, Bell::kMail);
+  membership_.wait_for_one(done, call.root, call.timeout, WaitKind::kMessage);
   return true;
 }
 
-void Mailbox::help() {
+void PointToPoint::run_in_background() {
   try {
-    membership_.wait_briefly(
+    membership_.try_wait(
         [this] {
           if (pending_ == 0 || waiters_ > 0 || closed_) return true;
           progress();
           return pending_ == 0;
         },
-        kForever, Bell::kMail);
+        kForever, WaitKind::kMessage);
   } catch (const std::exception&) {
-    // The roster has the cause, for whoever waits.
+    // The membership has recorded the cause, and the waiter raises it.
   }
 }
 
-void Mailbox::close() {
+void PointToPoint::close() {
   closed_ = true;
-  membership_.wake(rank_, Bell::kMail);
-  helper_.stop();
+  membership_.wake(rank_, WaitKind::kMessage);
+  progress_thread_.stop();
   const std::lock_guard lock(mutex_);  // A waiter may be in the middle of a copy.
 }
 
 // Does all that can be done without waiting.
-void Mailbox::progress() {
+void PointToPoint::progress() {
   const std::lock_guard lock(mutex_);
   if (closed_) throw Broken();
   try {
-    for (bool moved = true; moved;) {
-      moved = false;
-      for (int peer = 0; peer < size_; ++peer) moved |= receive_from(peer) | send_to(peer);
+    for (bool progressed = true; progressed;) {
+      progressed = false;
+      for (int peer = 0; peer < size_; ++peer) progressed |= receive_from(peer) | send_to(peer);
     }
   } catch (const std::exception& error) {
     if (!membership_.broken()) membership_.abort(error.what());
@@ -157,38 +157,38 @@ void Mailbox::progress() {
   }
 }
 
-void Mailbox::finish(Call& call) {
+void PointToPoint::finish(Call& call) {
   --pending_;
   call.state = Call::State::kDone;
-  if (waiters_ > 0) membership_.wake(rank_, Bell::kMail);
+  if (waiters_ > 0) membership_.wake(rank_, WaitKind::kMessage);
 }
 
-bool Mailbox::send_to(int peer) {
-  std::deque<Transfer>& outbox = peers_[peer].outbox;
-  bool moved = false;
-  while (!outbox.empty() && send_next(peer, outbox.front(), ring(rank_, peer))) {
-    moved = true;
-    membership_.wake(peer, Bell::kMail);
-    const Transfer transfer = outbox.front();
+bool PointToPoint::send_to(int peer) {
+  std::deque<Transfer>& send_queue = peers_[peer].send_queue;
+  bool progressed = false;
+  while (!send_queue.empty() && send_next(peer, send_queue.front(), ring(rank_, peer))) {
+    progressed = true;
+    membership_.wake(peer, WaitKind::kMessage);
+    const Transfer transfer = send_queue.front();
     if (transfer.type == Type::kData && transfer.done < transfer.call->inputs[0].size()) continue;
-    outbox.pop_front();
-    if (transfer.type == Type::kOffer) {
-      peers_[peer].offered[transfer.id] = transfer.call;
-    } else if (transfer.type == Type::kAccept) {
-      peers_[peer].accepted.emplace(transfer.id, transfer);
+    send_queue.pop_front();
+    if (transfer.type == Type::kRequestToSend) {
+      peers_[peer].requested[transfer.id] = transfer.call;
+    } else if (transfer.type == Type::kClearToSend) {
+      peers_[peer].receiving.emplace(transfer.id, transfer);
     } else {
       finish(*transfer.call);
     }
   }
-  return moved;
+  return progressed;
 }
 
-// Writes the transfer's next packet, if the ring has room. An offer may turn eager here.
-bool Mailbox::send_next(int peer, Transfer& transfer, Ring& to) {
+// Writes the transfer's next packet, if it fits the ring. A small request becomes eager here.
+bool PointToPoint::send_next(int peer, Transfer& transfer, Ring& to) {
   const Call& call = *transfer.call;
   Packet packet{transfer.type, 0, transfer.id};
   std::size_t payload = 0;
-  if (transfer.type == Type::kOffer) {
+  if (transfer.type == Type::kRequestToSend) {
     const std::size_t size = call.inputs[0].size();
     const std::uint64_t undelivered = peers_[peer].eager_sent - to.eager_delivered;
     if (size <= std::min(limits_.eager, ring_bytes_ / 2) &&
@@ -205,15 +205,17 @@ bool Mailbox::send_next(int peer, Transfer& transfer, Ring& to) {
   const std::uint64_t position = to.written.load(std::memory_order_relaxed);
   if (position + packet.span() - to.read > ring_bytes_) return false;
 
-  const Buffer room = bytes_at(to, position, head + payload);
-  room.write(0, sizeof packet, bytes_of(packet));
-  if (transfer.type == Type::kOffer) {
+  const Buffer packet_bytes = bytes_at(to, position, head + payload);
+  packet_bytes.write(0, sizeof packet, bytes_of(packet));
+  if (transfer.type == Type::kRequestToSend) {
     const Buffer& input = call.inputs[0];
     Envelope envelope{call.tag, input.size(), call.digest(input), call.record};
-    room.write(sizeof packet, sizeof envelope, bytes_of(envelope));
+    packet_bytes.write(sizeof packet, sizeof envelope, bytes_of(envelope));
   }
   if (payload > 0) {
-    call.inputs[0].slice(transfer.done, payload).copy_to(room.slice(head, payload), 0, payload);
+    call.inputs[0]
+        .slice(transfer.done, payload)
+        .copy_to(packet_bytes.slice(head, payload), 0, payload);
   }
   if (packet.type == Type::kEager) peers_[peer].eager_sent += packet.size;
   transfer.type = packet.type;
@@ -222,7 +224,7 @@ bool Mailbox::send_next(int peer, Transfer& transfer, Ring& to) {
   return true;
 }
 
-bool Mailbox::receive_from(int peer) {
+bool PointToPoint::receive_from(int peer) {
   Ring& from = ring(peer, rank_);
   const std::uint64_t start = from.read.load(std::memory_order_relaxed), end = from.written;
   for (std::uint64_t position = start; position < end;) {
@@ -230,26 +232,26 @@ bool Mailbox::receive_from(int peer) {
     bytes_at(from, position, sizeof packet).read(0, sizeof packet, bytes_of(packet));
     handle(peer, packet, bytes_at(from, position + sizeof packet, packet.size));
     from.read = position += packet.span();
-    membership_.wake(peer, Bell::kMail);
+    membership_.wake(peer, WaitKind::kMessage);
   }
   return start < end;
 }
 
-void Mailbox::handle(int sender, const Packet& packet, const Buffer& body) {
+void PointToPoint::handle(int sender, const Packet& packet, const Buffer& body) {
   Peer& peer = peers_[sender];
   if (packet.type == Type::kData) {
-    Transfer& transfer = peer.accepted.at(packet.id);
+    Transfer& transfer = peer.receiving.at(packet.id);
     Call& call = *transfer.call;
     body.copy_to(call.outputs[0].slice(transfer.done, body.size()), 0, body.size(),
                  store_for(call.outputs[0].size()));
     transfer.done += body.size();
     if (transfer.done < call.outputs[0].size()) return;
-    peer.accepted.erase(packet.id);
+    peer.receiving.erase(packet.id);
     return finish(call);
   }
-  if (packet.type == Type::kAccept) {
-    Call& call = *peer.offered.extract(packet.id).mapped();
-    return peer.outbox.push_back({Type::kData, packet.id, &call});
+  if (packet.type == Type::kClearToSend) {
+    Call& call = *peer.requested.extract(packet.id).mapped();
+    return peer.send_queue.push_back({Type::kData, packet.id, &call});
   }
 
   Arrival arrival{sender, packet.id, packet.type == Type::kEager, {}, {}};
@@ -264,15 +266,15 @@ void Mailbox::handle(int sender, const Packet& packet, const Buffer& body) {
   }
   arrival.payload.resize(payload.size());
   payload.read(0, payload.size(), arrival.payload.data());
-  unasked_.push_back(std::move(arrival));
+  unexpected_.push_back(std::move(arrival));
 }
 
-void Mailbox::deliver(Call& call, const Arrival& arrival, const Buffer& payload) {
+void PointToPoint::deliver(Call& call, const Arrival& arrival, const Buffer& payload) {
   const Envelope& envelope = arrival.envelope;
   const Buffer& output = call.outputs[0];
   if (envelope.size != output.size() || envelope.digest != call.digest(output)) {
     const auto row = [&](int rank, const Record& record) {
-      return "  rank " + std::to_string(names_[rank]) + ": " + record.describe();
+      return "  rank " + std::to_string(global_ranks_[rank]) + ": " + record.describe();
     };
     membership_.abort(row(arrival.sender, envelope.record) + "\n" + row(rank_, call.record),
                       Fault::kUnmatched);
@@ -285,7 +287,7 @@ void Mailbox::deliver(Call& call, const Arrival& arrival, const Buffer& payload)
     ring(arrival.sender, rank_).eager_delivered += sizeof(Envelope) + output.size();
     finish(call);
   } else {
-    peers_[arrival.sender].outbox.push_back({Type::kAccept, arrival.id, &call});
+    peers_[arrival.sender].send_queue.push_back({Type::kClearToSend, arrival.id, &call});
   }
 }
 

@@ -1,8 +1,8 @@
-// A thread that carries asynchronous calls on while their rank computes. It never takes the GIL.
+// A thread that advances asynchronous calls while its rank computes. It never takes the GIL.
 //
 // Most such calls are waited for at once, and the waiter does the work itself. Waking a thread for
-// them would cost more than the call. So while calls keep coming the helper dozes, and looks for
-// work every millisecond. When they stop, it sleeps until woken.
+// them would cost more than the call. So while calls keep coming, this thread polls for work every
+// millisecond. When they stop, it sleeps until woken.
 #pragma once
 
 #include <condition_variable>
@@ -12,14 +12,14 @@
 
 namespace shoal {
 
-class Helper {
+class ProgressThread {
  public:
   // `work` does all that is pending, and must not throw.
-  explicit Helper(std::function<void()> work) : work_(std::move(work)) {}
-  ~Helper() { stop(); }
+  explicit ProgressThread(std::function<void()> work) : work_(std::move(work)) {}
+  ~ProgressThread() { stop(); }
 
-  // `work` will run within about a millisecond, or at once.
-  void nudge() { request(false); }
+  // After `schedule`, `work` runs within about a millisecond. After `wake`, it runs at once.
+  void schedule() { request(false); }
   void wake() { request(true); }
 
   // Waits for a running `work` to return.
