@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 import shoal
 from shoal.checkpoint.export import live_model
 from shoal.checkpoint.format import model_folder
-from shoal.comm.control import bootstrap as joining
-from shoal.launch import rendezvous
-from shoal.launch.restarts import Rounds
+from shoal.comm.control import bootstrap
+from shoal.launch import rendezvous, restarts
+from shoal.launch.restarts import RestartHandler
 from shoal.system.schedulers import find_task, first_host
 from tests.support import groups, ranks, small_models, toys
 from tests.support.commands import SHOAL, on_hosts, printed, write
@@ -88,7 +88,7 @@ def test_slurms_lists_of_hosts(hosts, first):
     assert first_host(hosts) == first
 
 
-def test_what_schedulers_say():
+def test_scheduler_variables():
     assert find_task({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None, "a batch script"
     task = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
     on_one_host = find_task(task | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "MASTER_PORT": "77"})
@@ -107,9 +107,10 @@ def free_address():
 
 def test_the_first_host_does_not_start_before_the_others_have_their_ranks():
     address = free_address()
-    first, second = (Rounds(rendezvous.Rendezvous(2, address), print) for _ in range(2))
+    first, second = (RestartHandler(rendezvous.Rendezvous(2, address)) for _ in range(2))
     with ThreadPoolExecutor() as pool:
-        assert [each.rank for each in pool.map(Rounds.next_rendezvous, (first, second))] == [0, 1]
+        joined = pool.map(RestartHandler.next_rendezvous, (first, second))
+        assert [each.rank for each in joined] == [0, 1]
         start = pool.submit(first.confirm, 0, 2)
         assert not wait([start], 0.3).done
         second.confirm(1, 2)
@@ -125,18 +126,18 @@ def test_variables_that_describe_no_job(monkeypatch, name, value, words):
     for item in (usual | {name: value}).items():
         monkeypatch.setenv(*item)
     with pytest.raises(shoal.ConfigError, match=f"{words}.*Start the script with `shoal run`"):
-        joining._start_process_group(1)
+        bootstrap._start_process_group(1)
 
 
-def test_hosts_that_do_not_meet_are_told_why(monkeypatch):
-    monkeypatch.setattr(rendezvous, "PATIENCE", 0.5)
+def test_rendezvous_errors_name_their_cause(monkeypatch):
+    monkeypatch.setattr(restarts, "JOIN_TIMEOUT", 0.5)
     first = rendezvous.Rendezvous(3, address := free_address())
     mistakes = {
         "needs --rendezvous": lambda: rendezvous.Rendezvous(2),
         "Give --hosts too": lambda: rendezvous.Rendezvous(None, address),
         "takes HOST or HOST:PORT": lambda: rendezvous.Rendezvous(2, "tcp://a:1"),
-        "is for 3 hosts": lambda: Rounds(rendezvous.Rendezvous(2, address), print),
-        "2 of the 3 hosts did not come": lambda: Rounds(first, print).next_rendezvous(),
+        "is for 3 hosts": lambda: RestartHandler(rendezvous.Rendezvous(2, address)),
+        "2 of the 3 hosts did not join": lambda: RestartHandler(first).next_rendezvous(),
         "Give --max-restarts too": lambda: rendezvous.Rendezvous(2, address, 0, 2),
         "has only 2": lambda: rendezvous.Rendezvous(2, address, 1, 3),
     }

@@ -1,4 +1,4 @@
-"""Jobs that are stopped, crash or lose a host, and go on."""
+"""Jobs that are stopped, crash or lose a host, and resume."""
 
 import re
 import shutil
@@ -53,7 +53,7 @@ def script(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def digest(script):
-    command = [sys.executable, script, script.parent / "unbroken", ""]
+    command = [sys.executable, script, script.parent / "baseline", ""]
     return subprocess.check_output(command, env=ENVIRONMENT, text=True, timeout=100).split()[-1]
 
 
@@ -85,12 +85,12 @@ LOSE_HOST = "if os.environ.get('DOOMED') and engine.step_count == 2: os.kill(os.
 
 
 @pytest.mark.slow
-def test_the_job_goes_on_with_fewer_hosts(script, digest, tmp_path):
+def test_the_job_continues_with_fewer_hosts(script, digest, tmp_path):
     command = on_three_hosts(script, tmp_path, f"{LOSE_HOST}; time.sleep(9)")
     results = on_hosts((0, command, {}), (1, command, {"DOOMED": "1"}), (2, command, {}))
     for code, output, said in results[::2]:
         assert (code, output) == (0, f"1 2 2 {digest}\n"), said
-        assert "Restarting (1 of 1)" in said and "Going on with 2 of the 3 hosts" in said
+        assert "Restarting (1 of 1)" in said and "Continuing with 2 of the 3 hosts" in said
 
 
 @pytest.mark.slow
@@ -102,7 +102,7 @@ def test_a_host_that_comes_back_takes_part_again(script, digest, tmp_path):
 
 
 # Rank 1 fails twice. The second time, it begins before the first host goes, and fails after.
-UNHEARD_FAILURES = """
+ONE_SIDED_FAILURES = """
 import os, socket, sys, time
 is_restart, begun = os.environ["TORCHELASTIC_RESTART_COUNT"] == "1", __file__ + ".begun"
 if os.environ["RANK"] == "0":
@@ -118,9 +118,9 @@ exit(5)
 
 
 @pytest.mark.slow
-def test_a_host_whose_ranks_hear_nothing_restarts_too_and_none_can_without_the_first(tmp_path):
+def test_a_host_with_healthy_ranks_restarts_too_and_none_can_without_the_first(tmp_path):
     command = [*SHOAL, "run", "-n", 1, "--hosts", 2, "--rendezvous", FIRST]
-    command += ["--max-restarts", 2, write(tmp_path, UNHEARD_FAILURES), FIRST]
+    command += ["--max-restarts", 2, write(tmp_path, ONE_SIDED_FAILURES), FIRST]
     (_, _, first), (code, _, second) = on_hosts((0, command, {}), (1, command, {}))
     assert "A rank on another host has failed" in first
     assert code == 1 and f"The first host, at {FIRST}:29500, has gone" in second
@@ -147,12 +147,30 @@ def test_ctrl_c_on_any_host_ends_a_job_that_may_restart(tmp_path, host, code):
         assert ending == 130 and said.endswith("Stopped by SIGINT.\n") and "Restarting" not in said
 
 
+# The second host's link to the store stalls for two seconds, as it may under load.
+SLOW_TUNNEL = """
+import os, psutil, subprocess
+if os.environ["RANK"] == "1":
+    (tunnel,) = (each for each in psutil.Process().parent().children() if each.pid != os.getpid())
+    tunnel.suspend()
+    subprocess.Popen(["sh", "-c", f"sleep 2; kill -CONT {tunnel.pid}"], start_new_session=True)
+"""
+
+
+@pytest.mark.slow
+def test_the_other_hosts_know_of_a_ctrl_c_before_they_see_a_rank_exit(tmp_path):
+    command = [*SHOAL, "run", "-n", 1, "--hosts", 2, "--rendezvous", FIRST, "--max-restarts", 1]
+    command += [write(tmp_path, SLOW_TUNNEL + INTERRUPTED), 1, 1]
+    for ending, _, said in on_hosts((0, command, {}), (1, command, {})):
+        assert ending == 130 and "Restarting" not in said, said
+
+
 STEPS = 150
 
 
 @pytest.fixture(scope="module")
 def training(tmp_path_factory):
-    """The command, but for its output folder and its ranks."""
+    """The command, without its output folder and its ranks."""
     folder = tmp_path_factory.mktemp("training")
     torch.manual_seed(0)
     small_models.llama(vocabulary=257, attention_dropout=0.1).save_pretrained(folder)
@@ -163,8 +181,8 @@ def training(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def unbroken(training):
-    output = training[2] / "unbroken"
+def baseline(training):
+    output = training[2] / "baseline"
     assert shoal(*training, "--output", output, "-n", 1).returncode == 0
     return output
 
@@ -174,17 +192,17 @@ def await_step(output, step):
     wait_until(lambda: file.exists() and file.read_text().count("\n") >= step, limit=100)
 
 
-def assert_same_run(output, unbroken):
-    toys.assert_same_tensors(*(load_file(f / "model.safetensors") for f in (output, unbroken)))
-    assert [line["loss"] for line in metrics(output)] == [x["loss"] for x in metrics(unbroken)]
-    assert saves.names_in(output) == saves.names_in(unbroken)
+def assert_same_run(output, baseline):
+    toys.assert_same_tensors(*(load_file(f / "model.safetensors") for f in (output, baseline)))
+    assert [line["loss"] for line in metrics(output)] == [x["loss"] for x in metrics(baseline)]
+    assert saves.names_in(output) == saves.names_in(baseline)
     (board,) = output.glob("tensorboard/*")
     events = EventAccumulator(str(board)).Reload().Scalars("loss")
     assert [event.step for event in events] == list(range(1, STEPS + 1))
 
 
 @pytest.mark.slow
-def test_shoal_train_goes_on_after_sigterm_and_a_crash_on_other_ranks(training, unbroken, tmp_path):
+def test_shoal_train_resumes_after_sigterm_and_a_crash_on_other_ranks(training, baseline, tmp_path):
     command = [*training, "--output", tmp_path]
     with running(*command, "-n", 2) as launcher:
         await_step(tmp_path, 5)
@@ -213,7 +231,7 @@ def test_shoal_train_goes_on_after_sigterm_and_a_crash_on_other_ranks(training, 
     assert launcher.returncode == 0 and "Restarting (1 of 1)" in said
     resumed = [int(line.split()[4][:-1]) for line in output.splitlines() if "Going on" in line]
     assert resumed[0] == stopped and resumed[1] > stopped + 10
-    assert_same_run(tmp_path, unbroken)
+    assert_same_run(tmp_path, baseline)
 
 
 @pytest.mark.slow
@@ -249,8 +267,8 @@ def state_home(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.slow
-def test_two_failed_saves_stop_shoal_train_and_it_goes_on_from_where_it_kept_its_state(
-    training, unbroken, tmp_path, small_disk, state_home
+def test_two_failed_saves_stop_shoal_train_and_it_resumes_from_the_fallback_folder(
+    training, baseline, tmp_path, small_disk, state_home
 ):
     (small_disk / "filler").write_bytes(bytes(1_000_000))
     (tmp_path / "checkpoints").symlink_to(small_disk)
@@ -263,22 +281,22 @@ def test_two_failed_saves_stop_shoal_train_and_it_goes_on_from_where_it_kept_its
     (tmp_path / "checkpoints").unlink()
     result = shoal(*command, "-n", 3)
     assert result.returncode == 0 and f"which is saved in {kept[1]}" in result.stdout
-    assert_same_run(tmp_path, unbroken)
+    assert_same_run(tmp_path, baseline)
     assert not list(state_home.iterdir())
 
 
 @pytest.mark.slow
 def test_a_disk_that_fills_up_does_not_cost_shoal_train_its_model(
-    training, unbroken, small_disk, state_home
+    training, baseline, small_disk, state_home
 ):
-    # There is room for the model at the start, and the run's logs then take some of it.
-    room = (unbroken / "model.safetensors").stat().st_size + 8192
-    (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+    # There is space for the model at the start, and the run's logs then take some of it.
+    space = (baseline / "model.safetensors").stat().st_size + 8192
+    (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - space))
     result = shoal(*training, "--output", small_disk, "-n", 1)
     (kept,) = state_home.glob("*/model")
     assert result.returncode == 1 and f"It is in {kept} instead" in result.stderr
-    toys.assert_same_tensors(*(load_file(f / "model.safetensors") for f in (kept, unbroken)))
-    assert (kept / "tokenizer.json").read_bytes() == (unbroken / "tokenizer.json").read_bytes()
+    toys.assert_same_tensors(*(load_file(f / "model.safetensors") for f in (kept, baseline)))
+    assert (kept / "tokenizer.json").read_bytes() == (baseline / "tokenizer.json").read_bytes()
 
 
 # A host's own places for a rescue, which the others cannot see. $0 is in memory.
@@ -291,7 +309,7 @@ code=$?; cp -r $0 $0.left; exit $code
 
 
 @pytest.mark.slow
-def test_hosts_that_share_no_room_for_a_save_keep_the_model(training, tmp_path, small_disk):
+def test_hosts_that_share_no_space_for_a_checkpoint_keep_the_model(training, tmp_path, small_disk):
     command = [*training, "--schedule", "constant", "--warmup-steps", 0, "-n", 1]
     assert in_process(*command, "--steps", 4, "--output", tmp_path / "short")[0] == 0
     (small_disk / "filler").write_bytes(bytes(1_000_000))
@@ -307,7 +325,7 @@ def test_hosts_that_share_no_room_for_a_save_keep_the_model(training, tmp_path, 
     assert pretrained.load_tokenizer(str(models[0])).eos_token == "<end>"
 
 
-def test_metrics_wait_for_room_on_the_disk(small_disk):
+def test_metrics_wait_for_space_on_the_disk(small_disk):
     with progress.recording(0, 2, small_disk / "metrics.jsonl", None) as recorder:
         with suppress(OSError):
             (small_disk / "filler").write_bytes(bytes(2_000_000))
@@ -323,7 +341,7 @@ def test_a_failed_save_is_tried_again_soon_and_one_that_succeeds_makes_up_for_it
     def train(rank):
         model, engine = saves.start()
         recipe = SimpleNamespace(identity={"run": str(tmp_path)}, save_every=3)
-        keeper = checkpoints.Saves(engine, folder := tmp_path / "run", recipe, tmp_path / "none")
+        saver = checkpoints.Saves(engine, folder := tmp_path / "run", recipe, tmp_path / "none")
         checkpoints.RETRY_SECONDS, real_save, tried = 0, engine.save, []
 
         def save(*arguments, **options):
@@ -336,7 +354,7 @@ def test_a_failed_save_is_tried_again_soon_and_one_that_succeeds_makes_up_for_it
         warnings.filterwarnings("ignore", "The disk is away")
         for _ in range(8):
             saves.step(model, engine)
-            assert not keeper.after_step()
+            assert not saver.after_step()
         return tried, saves.latest(folder).stem
 
     assert ranks.run(train, 2) == [([3, 4, 6, 7], "step-00000007")] * 2
@@ -348,12 +366,12 @@ def test_a_hangup_asks_for_a_save_unless_under_nohup(tmp_path):
         recipe, stops = SimpleNamespace(identity={"run": str(tmp_path)}, save_every=0), []
         for inherited in (signal.SIG_IGN, signal.SIG_DFL):
             signal.signal(signal.SIGHUP, inherited)
-            keeper = checkpoints.Saves(engine, tmp_path / "run", recipe, tmp_path / "none")
+            saver = checkpoints.Saves(engine, tmp_path / "run", recipe, tmp_path / "none")
             saves.step(model, engine)
             if rank:
                 signal.raise_signal(signal.SIGHUP)
-            stops.append(keeper.after_step())
-        return stops, keeper.stop_signal, saves.latest(tmp_path / "run").stem
+            stops.append(saver.after_step())
+        return stops, saver.stop_signal, saves.latest(tmp_path / "run").stem
 
     assert ranks.run(train, 2) == [([False, True], signal.SIGHUP, "step-00000002")] * 2
 

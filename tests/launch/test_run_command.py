@@ -12,7 +12,7 @@ import pytest
 
 from shoal.system.cores import find_cores
 from tests.support import ROOT
-from tests.support.commands import ENVIRONMENT, has_ended, running, shoal, write
+from tests.support.commands import ENVIRONMENT, SHOAL, has_ended, running, shoal, write
 from tests.support.ranks import wait_until
 
 EXAMPLE = ROOT / "examples/characters.py"
@@ -127,7 +127,7 @@ def test_nohup_and_ctrl_z(tmp_path):
         assert launcher.wait(20) == 0
 
 
-# It saves when the test lets it, and says which signals it got and whether its child lives.
+# It saves when the test lets it, and says which signals it got and whether its child is alive.
 SAVING = """
 import os, signal, subprocess, sys, time
 got, child = [], subprocess.Popen(["sleep", "100"])
@@ -172,6 +172,42 @@ def test_ranks_get_a_signal_once_and_have_time_to_save(tmp_path, number, seconds
 def test_ctrl_c_ends_the_wait_for_a_save(tmp_path, first):
     with saving_after(first, tmp_path) as launcher:
         launcher.send_signal(signal.SIGINT)
+
+
+# Ctrl-C arrives when the rank runs, but before torchrun has recorded its pid.
+EARLY_CTRL_C = """
+import os, signal, time
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent as Agent
+from shoal.cli import main
+
+def start(*arguments, start=Agent._start_workers):
+    pids = start(*arguments)
+    while not os.path.exists("started"):
+        time.sleep(0.01)
+    signal.raise_signal(signal.SIGINT)
+    return pids
+
+Agent._start_workers = start
+main()
+"""
+
+
+@pytest.mark.slow
+def test_ctrl_c_reaches_ranks_that_are_still_being_started(tmp_path):
+    script = write(tmp_path, "import time\nopen('started', 'w')\ntime.sleep(10)\nprint('missed')")
+    command = [sys.executable, "-c", EARLY_CTRL_C, "run", "-n", "1", script]
+    result = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, timeout=60)
+    assert (result.returncode, result.stdout) == (130, b"")
+
+
+@pytest.mark.slow
+def test_the_launcher_restarts_though_it_cannot_write_its_messages(tmp_path):
+    command = [*SHOAL, "run", "-n", "1", "--max-restarts", "1"]
+    command.append(write(tmp_path, "print('started')\nexit(7)"))
+    with open("/dev/full", "w") as full:
+        pipes = {"stdout": subprocess.PIPE, "stderr": full}
+        result = subprocess.run(command, env=ENVIRONMENT, timeout=60, **pipes)
+    assert (result.returncode, result.stdout) == (7, b"started\n" * 2)
 
 
 def test_an_error_is_shown_though_the_temporary_folder_has_filled_up(

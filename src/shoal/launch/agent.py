@@ -1,4 +1,4 @@
-"""Torchrun's agent, changed to give ranks the time to report a failure, or to save."""
+"""Torchrun's elastic agent, changed to give ranks time to report a failure or to save."""
 
 import os
 import signal
@@ -18,25 +18,26 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 
 from shoal._utils.logs import log
+from shoal._utils.polling import wait_for
 from shoal.launch import rank_main
 from shoal.launch.outcome import Outcome, explain_failure, explain_stop
-from shoal.launch.rank_main import Report
-from shoal.launch.rendezvous import Rendezvous, wait_for
-from shoal.launch.restarts import Rounds
+from shoal.launch.rank_main import ErrorReport
+from shoal.launch.rendezvous import Rendezvous
+from shoal.launch.restarts import RestartHandler
 
-_GRACE_SECONDS = 3.0  # After a failure, for the other ranks to hear of it and clean up.
-_STOP_SECONDS = 600.0  # After a signal, for a last save. Torchrun's 30 are too few.
+_GRACE_SECONDS = 3.0  # After a failure, for the other ranks to detect it and clean up.
+_STOP_SECONDS = 600.0  # After a signal, for a final checkpoint. Torchrun allows only 30.
 _POLL_SECONDS = 0.05
 _FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 
 
 class Agent(LocalElasticAgent):
     def __init__(self, ranks: int, folder: Path, rendezvous: Rendezvous) -> None:
-        self._rounds = Rounds(rendezvous, log.warning)
+        self._handler = RestartHandler(rendezvous)
         spec = WorkerSpec(
             role="shoal",
             local_world_size=ranks,
-            rdzv_handler=self._rounds,
+            rdzv_handler=self._handler,
             entrypoint=sys.executable,
             args=("-P", "-m", rank_main.__name__, str(folder)),
             max_restarts=rendezvous.restarts,
@@ -44,8 +45,9 @@ class Agent(LocalElasticAgent):
         )
         super().__init__(spec, DefaultLogsSpecs(log_dir=str(folder / "logs")))
         self._folder = folder
-        self.exit_codes: dict[int, int] = {}  # Of the ranks that ended by themselves.
-        self._signals: list[int] = []  # Those that have asked the launcher to stop.
+        self.exit_codes: dict[int, int] = {}  # By rank, if it exited without our signal.
+        self._signals: list[int] = []  # The stop signals that the launcher has received.
+        self._is_starting = False
         self._is_interrupted = False  # By a Ctrl-C that this launcher did not get.
 
     def explain(self) -> Outcome:
@@ -53,12 +55,12 @@ class Agent(LocalElasticAgent):
             return explain_stop(signal.SIGINT, self.reports())
         return explain_failure(self.exit_codes, self.reports())
 
-    def reports(self) -> dict[int, Report]:
+    def reports(self) -> dict[int, ErrorReport]:
         ranks = (worker.global_rank for worker in self.get_worker_group().workers)
-        return {rank: report for rank in ranks if (report := Report.read(self._folder, rank))}
+        return {rank: report for rank in ranks if (report := ErrorReport.read(self._folder, rank))}
 
     def suspend(self, *_: object) -> None:
-        """Passes on Ctrl-Z. The ranks are in sessions of their own, out of the terminal's reach."""
+        """Forwards Ctrl-Z. The ranks have their own sessions, so the terminal cannot send it."""
         self.signal_ranks(signal.SIGSTOP)
         signal.raise_signal(signal.SIGSTOP)
         self.signal_ranks(signal.SIGCONT)
@@ -78,23 +80,26 @@ class Agent(LocalElasticAgent):
         return result
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        # Torchrun would end the others at once, before they could raise RankFailure.
-        self._note_exits()
+        self._is_starting = False
+        if self._signals:  # It arrived while the ranks were starting.
+            raise SignalException("The launcher was stopped.", signal.Signals(self._signals[0]))
+        # After a failure, torchrun would kill the other ranks before they could raise RankFailure.
+        have_exited = self._poll_exits()
         # A rank that has raised may never exit, if one of its threads does not.
         has_failed = any(self.exit_codes.values()) or self.reports()
-        if has_failed or (self._remaining_restarts and self._rounds.has_ended_elsewhere()):
-            self._wait_for_ranks()
-            ended_by_themselves = dict(self.exit_codes)
+        if has_failed or (self._remaining_restarts and self._handler.has_ended_elsewhere()):
+            wait_for(self._poll_exits, _GRACE_SECONDS)
+            own_exit_codes = dict(self.exit_codes)
             self.signal_ranks(signal.SIGTERM)
             self.signal_ranks(signal.SIGCONT)
-            self._wait_for_ranks()
+            wait_for(self._poll_exits, _GRACE_SECONDS)
             self.signal_ranks(signal.SIGKILL)
-            self.exit_codes = ended_by_themselves
-            # If the Ctrl-C was on the first host, that may have gone, and only the ranks can tell.
-            if 128 + signal.SIGINT in self.exit_codes.values() or self._rounds.is_interrupted():
+            self.exit_codes = own_exit_codes
+            # A first host that got Ctrl-C may have exited, and then only exit codes show it.
+            if 128 + signal.SIGINT in self.exit_codes.values() or self._handler.is_interrupted():
                 self._is_interrupted, self._remaining_restarts = True, 0
             return RunResult(state=WorkerState.FAILED)
-        if len(self.exit_codes) < len(worker_group.workers):
+        if not have_exited:
             return RunResult(state=worker_group.state)
         result: RunResult = super()._monitor_workers(worker_group)
         return result
@@ -102,45 +107,50 @@ class Agent(LocalElasticAgent):
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
         super()._rendezvous(worker_group)
         assert worker_group.group_rank is not None and worker_group.group_world_size
-        self._rounds.confirm(worker_group.group_rank, worker_group.group_world_size)
-        # A spare has missed some.
-        self._remaining_restarts = worker_group.spec.max_restarts - self._rounds.number
+        self._handler.confirm(worker_group.group_rank, worker_group.group_world_size)
+        # A spare has skipped some attempts.
+        self._remaining_restarts = worker_group.spec.max_restarts - self._handler.attempt
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
-        count = f"{self._rounds.number + 1} of {worker_group.spec.max_restarts}"
+        count = f"{self._handler.attempt + 1} of {worker_group.spec.max_restarts}"
         log.warning(f"{self.explain().explanation}\nshoal: Restarting ({count}).")
         super()._restart_workers(worker_group)
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: object, **__: object) -> None:
         super()._shutdown()
         for worker in worker_group.workers:
-            worker.id = None  # Another process may get it.
+            worker.id = None  # The pid may be reused.
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        self.exit_codes = {}
-        Report.clear(self._folder)
+        self.exit_codes, self._is_starting = {}, True
+        ErrorReport.clear(self._folder)
+        os.environ[rank_main.TORCHRUN_SIGNALS] = ""  # Or torchrun would replace our handlers.
+        for number in (signal.SIGTERM, *_FROM_KEYBOARD):
+            signal.signal(number, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under nohup.
+            signal.signal(signal.SIGHUP, self._on_signal)
         pids: dict[int, Any] = super()._start_workers(worker_group)
-        for number in (signal.SIGTERM, signal.SIGHUP, *_FROM_KEYBOARD):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, self._on_signal)
         return pids
 
     def _on_signal(self, number: int, _: object) -> None:
-        """Raises only once, where torchrun's handler would break off the wait for a last save."""
+        """Raises only for the first signal, so that a second cannot abort a final checkpoint.
+
+        It does not raise while ranks are starting, as we cannot signal them without their pids.
+        """
         self._signals.append(number)
-        if len(self._signals) == 1:
+        if len(self._signals) == 1 and not self._is_starting:
             raise SignalException("The launcher was stopped.", signal.Signals(number))
 
     def _stop_ranks(self, number: signal.Signals) -> None:
-        """Passes the signal on once, and waits for the ranks to end or for another Ctrl-C."""
+        """Forwards the signal once, and waits for the ranks to exit or for another Ctrl-C."""
         handlers = getattr(self._pcontext, "subprocess_handlers", {})
         ranks = [handler.proc for handler in handlers.values()]
         time.sleep(_POLL_SECONDS)  # Wrappers such as `timeout` deliver one signal twice.
         self._signals[:] = [number]
         if ranks and number in _FROM_KEYBOARD:  # A spare leaves without ending the job.
-            self._rounds.interrupt()
+            self._handler.interrupt()
         if number == signal.SIGTERM:
-            for rank in ranks:  # Not their data workers, whose death would break off a save.
+            for rank in ranks:  # Not their data workers, whose death would abort a checkpoint.
                 rank.terminate()
         else:
             self.signal_ranks(number)  # With their children, as a terminal does.
@@ -149,26 +159,20 @@ class Agent(LocalElasticAgent):
             is_urgent = not _FROM_KEYBOARD.isdisjoint(self._signals[1:])
             return is_urgent or all(rank.poll() is not None for rank in ranks)
 
-        news = "Waiting for the ranks to end. Ctrl-C stops them at once." * sys.stderr.isatty()
-        wait_for(is_over, news, log.warning, _STOP_SECONDS)
+        message = "Waiting for the ranks to end. Ctrl-C stops them at once." * sys.stderr.isatty()
+        wait_for(is_over, _STOP_SECONDS, message)
         self.signal_ranks(signal.SIGKILL)
 
     def _exit_barrier(self) -> None:
-        """Ranks need the store only to begin, so no host need wait for another to end."""
+        """Ranks need the store only to start, so a host can exit before the others."""
 
-    def _wait_for_ranks(self) -> None:
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while len(self.exit_codes) < len(self.get_worker_group().workers):
-            if time.monotonic() > deadline:
-                return
-            time.sleep(_POLL_SECONDS)
-            self._note_exits()
-
-    def _note_exits(self) -> None:
+    def _poll_exits(self) -> bool:
+        """Records new exit codes, and returns whether all ranks have exited."""
         for worker in self.get_worker_group().workers:
             if worker.global_rank not in self.exit_codes:
                 # WNOWAIT leaves the process for torchrun to reap.
-                ending = os.waitid(os.P_PID, worker.id, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                if ending:
-                    sign = 1 if ending.si_code == os.CLD_EXITED else -1
-                    self.exit_codes[worker.global_rank] = sign * ending.si_status
+                status = os.waitid(os.P_PID, worker.id, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                if status:
+                    sign = 1 if status.si_code == os.CLD_EXITED else -1
+                    self.exit_codes[worker.global_rank] = sign * status.si_status
+        return len(self.exit_codes) == len(self.get_worker_group().workers)

@@ -1,7 +1,7 @@
-"""What each rank of `shoal run` starts as: it takes its cores, then runs the user's program.
+"""The entry point of each rank of `shoal run`: it binds to its cores and runs the program.
 
-The launcher and its ranks talk through one folder. It holds the plan, and a report from each rank
-that failed, so that the launcher can show the first real error once.
+The launcher and its ranks communicate through one folder. It holds the launch plan, and an error
+report from each rank that failed, so that the launcher can show the root cause once.
 """
 
 import contextlib
@@ -21,20 +21,21 @@ from types import ModuleType, TracebackType
 import shoal
 from shoal.errors import ConfigError, RankFailure, ShoalError
 
+TORCHRUN_SIGNALS = "TORCHELASTIC_SIGNALS_TO_HANDLE"
 _PR_SET_PDEATHSIG = 1
 _REPORT_BYTES = 1 << 14
 _PACKAGE = os.path.dirname(shoal.__file__) + os.sep
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     program: str
     is_module: bool
     arguments: list[str]
     cpus: list[list[int]]  # By local rank.
     environment: dict[str, str]
     launcher_pid: int
-    earlier_ranks: int  # Of other launchers on this host.
+    first_local_rank: int  # It is above 0 if a scheduler starts several launchers on a host.
     pass_local_rank: bool
 
     def write(self, folder: Path) -> None:
@@ -42,35 +43,35 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Report:
+class ErrorReport:
     time: float
-    is_echo: bool  # It follows from Ctrl-C, or from what happened on another rank.
+    is_secondary: bool  # It follows from Ctrl-C, or from another rank's failure.
     exit_code: int
-    summary: str  # Equal on ranks that failed alike.
+    summary: str  # Equal on ranks that failed in the same way.
     text: str
     has_traceback: bool = False
 
     @staticmethod
     def reserve(folder: Path, rank: int) -> None:
-        """Takes the room for it ahead, since a full disk is a common cause of failure."""
+        """Allocates the file in advance, since a full disk is a common cause of failure."""
         with contextlib.suppress(OSError):
-            (folder / f"{rank}.draft").write_bytes(b" " * _REPORT_BYTES)
+            (folder / f"{rank}.partial").write_bytes(b" " * _REPORT_BYTES)
 
     def write(self, folder: Path, rank: int) -> bool:
-        """Returns whether it could."""
-        draft = folder / f"{rank}.draft"
+        """Returns whether it succeeded."""
+        partial = folder / f"{rank}.partial"
         try:
-            with draft.open("r+") as file:
+            with partial.open("r+") as file:
                 file.write(json.dumps(asdict(self)))
-            draft.replace(folder / f"{rank}.report")
+            partial.replace(folder / f"{rank}.report")
         except OSError:
             return False
         return True
 
     @staticmethod
-    def read(folder: Path, rank: int) -> "Report | None":
+    def read(folder: Path, rank: int) -> "ErrorReport | None":
         try:
-            return Report(**json.loads((folder / f"{rank}.report").read_text()))
+            return ErrorReport(**json.loads((folder / f"{rank}.report").read_text()))
         except FileNotFoundError:
             return None
 
@@ -81,10 +82,10 @@ class Report:
 
 
 def main(folder: Path) -> None:
-    plan = Plan(**json.loads((folder / "plan.json").read_text()))
+    plan = LaunchPlan(**json.loads((folder / "plan.json").read_text()))
     _set_up_process(plan)
     pid, rank = os.getpid(), int(os.environ["RANK"])
-    Report.reserve(folder, rank)
+    ErrorReport.reserve(folder, rank)
     reported: list[BaseException] = []
 
     def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -99,7 +100,7 @@ def main(folder: Path) -> None:
             raise
         report = _make_report(error, rank)
         if not report.write(folder, rank):
-            raise  # Python shows it, in the launcher's place.
+            raise  # The launcher cannot show it, so Python does.
         if isinstance(error, SystemExit):
             sys.exit(report.exit_code)  # Without its message, which the launcher shows.
         reported.append(error)
@@ -110,23 +111,24 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _set_up_process(plan: Plan) -> None:
+def _set_up_process(plan: LaunchPlan) -> None:
     die_with_parent()
     if os.getppid() != plan.launcher_pid:
         sys.exit("The launcher has ended.")
-    # A launcher that a shell started in the background hands down a SIGINT that is ignored.
+    # A launcher that a shell started in the background passes on an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.sched_setaffinity(0, plan.cpus[int(os.environ["LOCAL_RANK"])])
     os.environ.update(plan.environment)
-    os.environ["LOCAL_RANK"] = str(plan.earlier_ranks + int(os.environ["LOCAL_RANK"]))
+    os.environ.pop(TORCHRUN_SIGNALS, None)  # It was for our agent, not for one that we start.
+    os.environ["LOCAL_RANK"] = str(plan.first_local_rank + int(os.environ["LOCAL_RANK"]))
     for stream in (sys.stdout, sys.stderr):
-        # Whole lines, at once: the ranks' output neither lags nor mingles within a line.
+        # With line buffering, the ranks' output is neither delayed nor mixed within a line.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
 
 
-def _run_as_main(plan: Plan) -> None:
-    """As `python` would. Runpy would take `__main__` away again before exit handlers run."""
+def _run_as_main(plan: LaunchPlan) -> None:
+    """Runs the program as `python` does. `runpy` removes `__main__` before exit handlers run."""
     if plan.is_module:
         if not plan.program.startswith("shoal."):
             sys.path.insert(0, os.getcwd())
@@ -151,22 +153,22 @@ def _run_as_main(plan: Plan) -> None:
     exec(code, vars(module))
 
 
-def _make_report(error: BaseException, rank: int) -> Report:
-    echoes = (RankFailure, KeyboardInterrupt)
+def _make_report(error: BaseException, rank: int) -> ErrorReport:
+    secondary = (RankFailure, KeyboardInterrupt)
     if isinstance(error, SystemExit):
         code = error.code if isinstance(error.code, int) else 1
         text = f"Rank {rank} exited with code {code}." if code is error.code else str(error.code)
-        return Report(time.time(), isinstance(error.__context__, echoes), code, text, text)
+        return ErrorReport(time.time(), isinstance(error.__context__, secondary), code, text, text)
 
     trace = traceback.TracebackException.from_exception(error)
-    ours = isinstance(error, ShoalError)
-    # The launch is not the user's code, and our own errors say all in their message.
-    hidden = (__file__, *([_PACKAGE, contextlib.__file__] if ours else []))
+    is_ours = isinstance(error, ShoalError)
+    # Hide this file's frames, and all of Shoal's for its own errors, whose messages suffice.
+    hidden = (__file__, *([_PACKAGE, contextlib.__file__] if is_ours else []))
     trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(hidden)]
     summary = "".join(trace.format_exception_only()).strip()
-    text = str(error) if ours and not trace.stack else "".join(trace.format()).strip()
-    is_echo = isinstance(error, echoes) or (isinstance(error, ShoalError) and error.is_from_peer)
-    return Report(time.time(), is_echo, 1, summary, text, has_traceback=bool(trace.stack))
+    text = str(error) if is_ours and not trace.stack else "".join(trace.format()).strip()
+    is_secondary = isinstance(error, secondary) or getattr(error, "is_from_peer", False)
+    return ErrorReport(time.time(), is_secondary, 1, summary, text, has_traceback=bool(trace.stack))
 
 
 if __name__ == "__main__":

@@ -1,33 +1,25 @@
-"""How the launchers of a job find one another.
+"""The rendezvous: how the launchers of a job find one another.
 
-All run the same command. The one that can listen at the job's address is the first, and holds the
-store in which torchrun's agents, and then the ranks, meet. The others reach it only by proving the
-job's secret.
+All hosts run the same command. The one that can listen at the job's address is the *first host*. It
+serves the store that torchrun's agents and then the ranks use. Other hosts need the job's secret.
 """
 
 import errno
 import os
 import re
-import time
 import uuid
-from collections.abc import Callable
 from functools import partial
 
+from shoal._utils.polling import wait_for
 from shoal.comm import stores
 from shoal.comm.stores import JobStore
 from shoal.errors import ConfigError
-from shoal.system.interfaces import (
-    LOOPBACK,
-    interface_towards,
-    is_listening,
-    keep_to_loopback,
-    listen,
-)
+from shoal.system import interfaces
+from shoal.system.interfaces import LOOPBACK, interface_towards
 from shoal.system.schedulers import DEFAULT_PORT, find_task
 from shoal.system.secret import find_secret
 
-PATIENCE = 600  # Seconds for all hosts to come.
-_POLL_SECONDS = 0.1
+JOIN_TIMEOUT = 600  # Seconds for all hosts to join.
 
 
 class Rendezvous:
@@ -38,7 +30,7 @@ class Rendezvous:
         restarts: int = 0,
         min_hosts: int | None = None,
     ) -> None:
-        """By default the job is on this host alone, or on each task of a scheduler."""
+        """By default the job has one host, or one for each task of a scheduler."""
         self.task = task = find_task()
         self.hosts = hosts or (task.size if task else 1)
         self.restarts, self.min_hosts = restarts, min_hosts or 1
@@ -51,7 +43,7 @@ class Rendezvous:
         if self.hosts == 1:
             self.task, (self.host, self.port) = None, (LOOPBACK, 0)
         elif address:
-            self.host, self.port = _parse(address)
+            self.host, self.port = _parse_address(address)
         elif task:
             self.host, self.port = task.meeting_point()
         else:
@@ -60,7 +52,8 @@ class Rendezvous:
                 "Run the same command on every host."
             )
         self._secret = find_secret() if address or self.host != LOOPBACK else None
-        self._store = self._listen()
+        self._settings = f"{self.hosts} hosts" + f" and {restarts} restarts" * bool(restarts)
+        self._store = self._try_to_serve()
         self.is_first = self._store is not None
 
     @property
@@ -69,45 +62,42 @@ class Rendezvous:
 
     @property
     def variables(self) -> dict[str, str]:
-        """For the ranks. Their MASTER_ADDR and MASTER_PORT are on loopback, wherever they are."""
+        """Variables for the ranks, whose MASTER_ADDR and MASTER_PORT are always on loopback."""
         variables = {"SHOAL_MASTER_ADDR": self.host, "SHOAL_MASTER_PORT": str(self.port)}
         if not self._secret:
-            return variables | keep_to_loopback()
+            return variables | interfaces.keep_to_loopback()
         if interface := os.environ.get("GLOO_SOCKET_IFNAME", interface_towards(self.host)):
             variables["GLOO_SOCKET_IFNAME"] = interface
         return variables
 
-    def connect(self, say: Callable[[str], None]) -> JobStore:
+    def connect(self) -> JobStore:
         """Waits for the first host, and returns its store."""
         is_served = partial(stores.is_served, self.host, self.port, self._secret)
-        if not self._store and not wait_for(is_served, f"Waiting for {self.address}.", say):
+        message = f"Waiting for {self.address}."
+        if not self._store and not wait_for(is_served, JOIN_TIMEOUT, message):
             raise ConfigError(
-                f"No job has answered at {self.address} for {PATIENCE} s. Start the same command "
-                "on that host, and check that no firewall blocks the port."
+                f"No job has answered at {self.address} for {JOIN_TIMEOUT} s. Start the same "
+                "command on that host, and check that no firewall blocks the port."
             )
         store = self._store or self.open_store(self.port)
-        if (agreed := store.client.get("shoal/terms").decode()) != self._terms:
+        if (theirs := store.client.get("shoal/settings").decode()) != self._settings:
             raise ConfigError(
-                f"The job at {self.address} is for {agreed}, and this one is for {self._terms}. "
+                f"The job at {self.address} is for {theirs}, and this one is for {self._settings}. "
                 "Run the same command on every host, or give this job another port."
             )
         return store
 
     def is_listening(self) -> bool:
-        return is_listening(self.host, self.port)
+        return interfaces.is_listening(self.host, self.port)
 
     def open_store(self, port: int) -> JobStore:
-        return stores.reach(self.host, port, self._secret, PATIENCE)
+        return stores.reach(self.host, port, self._secret, JOIN_TIMEOUT)
 
     def serve_store(self, port: int = 0) -> JobStore:
-        """On the job's address alone, where torch's own would listen on every interface."""
-        return stores.serve(listen(self.host, port), self._secret, PATIENCE)
+        """Listens only on the job's address. Torch's own store listens on every interface."""
+        return stores.serve(interfaces.listen(self.host, port), self._secret, JOIN_TIMEOUT)
 
-    @property
-    def _terms(self) -> str:
-        return f"{self.hosts} hosts" + f" and {self.restarts} restarts" * bool(self.restarts)
-
-    def _listen(self) -> JobStore | None:
+    def _try_to_serve(self) -> JobStore | None:
         try:
             store = self.serve_store(self.port)
         except OSError as error:
@@ -115,34 +105,13 @@ class Rendezvous:
                 return None
             raise ConfigError(f"Cannot listen at {self.address}: {error}") from None
         self.port = store.port
-        store.client.set("shoal/terms", self._terms)
+        store.client.set("shoal/settings", self._settings)
         store.client.set("shoal/run", uuid.uuid4().hex)
         return store
 
 
-def lost(error: Exception) -> ConfigError:
-    return ConfigError(
-        "The hosts lost one another before the ranks began. See what the others printed. "
-        f"({str(error).splitlines()[0]})"
-    )
-
-
-def _parse(address: str) -> tuple[str, int]:
+def _parse_address(address: str) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([^\s:/\[\]]+))(?::([0-9]{1,5}))?", address)
     if not match or not 0 < int(match[3] or DEFAULT_PORT) < 1 << 16:
         raise ConfigError(f"--rendezvous takes HOST or HOST:PORT, not {address!r}.")
     return match[1] or match[2], int(match[3] or DEFAULT_PORT)
-
-
-def wait_for(
-    condition: Callable[[], bool], news: str, say: Callable[[str], None], limit: float | None = None
-) -> bool:
-    start = time.monotonic()
-    while not condition():
-        if time.monotonic() - start > (limit or PATIENCE):
-            return False
-        if news and time.monotonic() - start > 10:
-            say(news)
-            news = ""
-        time.sleep(_POLL_SECONDS)
-    return True
