@@ -1,4 +1,4 @@
-"""The exceptions that Shoal raises, and the wording that their messages share."""
+"""The exceptions that Shoal raises, and their serialization for other ranks."""
 
 import enum
 from collections.abc import Iterable, Sequence
@@ -6,21 +6,27 @@ from typing import Any, NamedTuple
 
 
 class ShoalError(RuntimeError):
-    """The base of Shoal's exceptions. Raised as it is for a call that cannot work as made."""
+    """The base class of Shoal's exceptions.
 
-    is_from_peer = False  # Whether it repeats an error that another rank raised.
+    It is raised directly for a misuse of the API, such as calls in the wrong order.
+    """
+
+    is_from_peer = False  # Whether it is a copy of an error that another rank raised.
 
 
 class ConfigError(ShoalError):
-    """A setting, model, optimizer or input file that cannot be used."""
+    """A setting, model, optimizer or input file cannot be used, or there is too little memory."""
 
 
 class MismatchError(ShoalError):
-    """The ranks disagree on something that they must share."""
+    """The ranks differ in something that must be equal, such as their settings or their calls.
+
+    The message lists each rank's value. If the ranks are in different calls, the job must end.
+    """
 
 
 class CheckpointError(ShoalError):
-    """A checkpoint that cannot be written, is damaged, or does not fit the engine."""
+    """A checkpoint cannot be written, is damaged, or does not match the model or optimizer."""
 
 
 class Cause(enum.StrEnum):
@@ -41,17 +47,24 @@ class RankFault(NamedTuple):
 
 
 class RankFailure(ShoalError):
-    """Some ranks died, raised or came too late. `ranks` lists them."""
+    """A rank died, raised an exception, exited early, missed the timeout or is unreachable.
+
+    Attributes:
+        ranks: The global ranks that failed, in ascending order.
+        faults: A named tuple `(rank, cause, pid, detail)` for each rank whose cause is known.
+            `cause` is `"died"`, `"raised"`, `"exited"`, `"late"` or `"unreachable"`.
+    """
 
     def __init__(
         self, message: str, ranks: Iterable[int] = (), faults: Iterable[RankFault] = ()
     ) -> None:
         super().__init__(message)
-        self.ranks, self.faults = sorted(ranks), list(faults)
+        self.ranks = sorted(ranks)
+        self.faults = list(faults)
 
 
 def pack_error(error: BaseException) -> list[Any]:
-    """Its fields as plain values, for another rank."""
+    """The error's fields as JSON values, to send to another rank."""
     if type(error).__module__ != __name__:
         return ["", describe_error(error), [], []]
     ranks, faults = (error.ranks, error.faults) if isinstance(error, RankFailure) else ([], [])
@@ -61,7 +74,7 @@ def pack_error(error: BaseException) -> list[Any]:
 def unpack_error(
     kind: str, message: str, ranks: Sequence[int], faults: Sequence[Sequence[Any]]
 ) -> ShoalError:
-    """The error that `pack_error` packed. One that is not Shoal's becomes a `RankFailure`."""
+    """The inverse of `pack_error`. An error that is not Shoal's becomes a `RankFailure`."""
     for each in (ShoalError, ConfigError, MismatchError, CheckpointError):
         if each.__name__ == kind:
             return each(message)

@@ -1,8 +1,7 @@
-"""The job: all that Shoal keeps for a process, outside any one engine.
+"""The job object: all of Shoal's per-process state that belongs to no single engine.
 
-No other module has mutable state of its own. One that needs some defines a class for it, and gets
-the job's instance from `job.state`. So the class stays beside the code that uses it, and imports
-still point down.
+No other module has mutable globals. A module that needs state defines a class for it, and gets the
+instance from `job.state`. So the class stays beside its users, and imports still point down.
 """
 
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,12 +14,12 @@ T = TypeVar("T")
 
 class Job:
     def __init__(self) -> None:
-        # `bootstrap.join` forms it, and forms another if the process group has been made anew.
+        # `bootstrap.join` creates it, and replaces it if the default process group is recreated.
         self.control: ControlGroup | None = None
         self._states: dict[type, Any] = {}
 
     def state(self, kind: type[T]) -> T:
-        """This process's instance of `kind`, which is made when it is first asked for."""
+        """This process's instance of `kind`, created on first use."""
         if kind not in self._states:
             self._states.setdefault(kind, kind())
         instance: T = self._states[kind]

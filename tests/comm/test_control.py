@@ -43,8 +43,8 @@ def assert_same(found, expected):
 @each_transport
 def test_every_rank_gets_every_value(layout):
     def gather(rank):
-        channel, everyones = Channel(bootstrap.join(30), 30), list(map(values_of, range(3)))
-        for values in map(list, zip(*everyones, strict=True)):
+        channel, by_rank = Channel(bootstrap.join(30), 30), list(map(values_of, range(3)))
+        for values in map(list, zip(*by_rank, strict=True)):
             assert_same(channel.all_gather(values[rank]), values)
             assert_same(channel.broadcast(values[rank], source=2), values[2])
             assert_same(exchange.all_gather(torch.distributed.group.WORLD, values[rank]), values)
@@ -55,15 +55,15 @@ def test_every_rank_gets_every_value(layout):
 
 
 @each_transport
-def test_ranks_that_disagree_are_named_and_may_go_on(layout):
+def test_ranks_that_disagree_are_named_and_may_continue(layout):
     def compare(rank):
         channel = Channel(bootstrap.join(30), 30)
         channel.require_same({"rate": "1"}, "settings", "")
         with pytest.raises(shoal.MismatchError, match="rate is\n  ranks 0, 2: 0\n  rank 1: 1"):
             channel.require_same({"seed": "0", "rate": str(rank % 2)}, "settings", "")
-        with pytest.raises(shoal.ConfigError, match="no room") as caught, channel.sync_errors():
+        with pytest.raises(shoal.ConfigError, match="no space") as caught, channel.sync_errors():
             if rank == 1:
-                raise shoal.ConfigError("no room")
+                raise shoal.ConfigError("no space")
         return channel.all_gather(caught.value.is_from_peer)
 
     assert groups.run(compare, layout) == [[True, False, True]] * 3

@@ -44,7 +44,7 @@ def assert_named_within_a_second(results, victim, note):
         assert noticed - float(note.read_text()) < 1
 
 
-def whole_life():
+def use_an_engine():
     toys.shrink_thresholds()
     model, engine = toys.start(partial(nn.Linear, 70, 70))
     engine.backward(model(torch.ones(70)).sum())
@@ -56,27 +56,27 @@ def whole_life():
 
 
 @pytest.mark.slow
-def test_a_rank_killed_before_any_meeting(tmp_path):
+def test_a_rank_killed_before_any_control_all_gather(tmp_path):
     note, segments = tmp_path / "death", set(os.listdir("/dev/shm"))
 
-    def live(rank, victim, fatal_meeting):
-        all_gather, meetings = ControlGroup.all_gather, []
+    def live(rank, victim, fatal_call):
+        all_gather, calls = ControlGroup.all_gather, []
 
         def counting(*arguments):
-            meetings.append(None)
-            if rank == victim and len(meetings) == fatal_meeting:
-                time.sleep(0.05 * (fatal_meeting == 1))  # Rank 0 first hands out the seats.
+            calls.append(None)
+            if rank == victim and len(calls) == fatal_call:
+                time.sleep(0.05 * (fatal_call == 1))  # Rank 0 first sends the segment.
                 die(note)
             return all_gather(*arguments)
 
         ControlGroup.all_gather = counting
-        return survive(whole_life) if fatal_meeting else whole_life() or len(meetings)
+        return survive(use_an_engine) if fatal_call else use_an_engine() or len(calls)
 
-    count = ranks.run(partial(live, victim=None, fatal_meeting=0), 3)[0]
+    count = ranks.run(partial(live, victim=None, fatal_call=0), 3)[0]
     assert count > 20
-    for meeting in range(2, count + 1):
-        victim = meeting % 3
-        results = ranks.outcomes(partial(live, victim=victim, fatal_meeting=meeting), 3)
+    for call in range(2, count + 1):
+        victim = call % 3
+        results = ranks.outcomes(partial(live, victim=victim, fatal_call=call), 3)
         assert_named_within_a_second(results, victim, note)
     assert set(os.listdir("/dev/shm")) <= segments
 
@@ -97,7 +97,7 @@ def test_a_rank_killed_at_some_moment_of_training(tmp_path, delay):
 
 
 @pytest.mark.parametrize("slow", ["forward", "backward"])
-def test_a_survivor_hears_in_the_middle_of_a_long_pass(tmp_path, slow):
+def test_a_survivor_detects_a_death_in_the_middle_of_a_long_pass(tmp_path, slow):
     note = tmp_path / "death"
 
     class Slow(nn.Linear):
@@ -175,7 +175,7 @@ def test_a_rank_with_fewer_steps_is_named():
     assert "exited while others waited" in str(raised.error)
 
 
-def test_a_rank_may_work_on_after_the_others_end():
+def test_a_rank_may_continue_after_the_others_end():
     def train(rank):
         model, engine = toys.start()
         toys.take_step(model, engine)

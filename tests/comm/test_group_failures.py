@@ -1,4 +1,4 @@
-"""What the backend says when ranks disagree, die or stay away."""
+"""What the backend says when ranks disagree, die or are absent."""
 
 import os
 import signal
@@ -164,7 +164,7 @@ def test_a_rank_killed_in_the_middle_is_named_at_once(layout, victim, call, tmp_
 
 
 @pytest.mark.parametrize("reaction", ["exits", "raises"])
-def test_a_rank_that_heard_of_a_death_in_another_group_is_not_blamed(reaction):
+def test_a_rank_that_detected_a_death_in_another_group_is_not_blamed(reaction):
     def work(rank):
         other = dist.new_group()
         dist.barrier()
@@ -173,10 +173,10 @@ def test_a_rank_that_heard_of_a_death_in_another_group_is_not_blamed(reaction):
         if rank == 2:
             time.sleep(0.5)
             dist.barrier(other)
-        with pytest.raises(RankFailure) as heard:
+        with pytest.raises(RankFailure) as raised:
             dist.barrier()
         if reaction == "raises":
-            sys.excepthook(RankFailure, heard.value, None)
+            sys.excepthook(RankFailure, raised.value, None)
 
     assert groups.outcomes(work, 3)[2].error.ranks == [1]
 
@@ -184,7 +184,7 @@ def test_a_rank_that_heard_of_a_death_in_another_group_is_not_blamed(reaction):
 @pytest.mark.sweep
 @pytest.mark.parametrize("layout", [4, "0011", "0001"])
 @pytest.mark.parametrize("behaviour", ["sleeps", "exits", "raises", "destroys"])
-def test_a_rank_that_stays_away_is_named_with_its_last_call(behaviour, layout):
+def test_an_absent_rank_is_named_with_its_last_call(behaviour, layout):
     def work(rank):
         dist.broadcast(ones(5), 0)
         if rank != 2:
@@ -222,7 +222,7 @@ def test_a_message_that_never_comes_names_its_sender(source, layout):
 
 
 @pytest.mark.parametrize("layout", [3, "012"])
-def test_a_rank_that_has_finished_troubles_nobody(layout):
+def test_a_rank_that_has_finished_does_not_fail_the_others(layout):
     def work(rank):
         tensor = ones(100_000) * rank
         if rank > 0:
@@ -285,7 +285,7 @@ def test_a_transfer_that_is_cut_in_half_ends_in_an_error(ending):
     assert outcome == [1]
 
 
-def test_a_late_rank_is_not_called_unreachable_for_the_connection_that_it_then_cuts():
+def test_a_late_rank_is_not_called_unreachable_for_the_connection_that_it_then_closes():
     """Rank 3 times out, their host gives up, and rank 0 loses rank 2 before its own timeout."""
 
     def status(rank, collectives, awaited=(), reason=""):
@@ -293,11 +293,11 @@ def test_a_late_rank_is_not_called_unreachable_for_the_connection_that_it_then_c
         return Status(rank, fault, reason=reason, collectives=collectives, awaited=awaited)
 
     everyone = [status(0, 2, [2], "Connection closed"), status(1, 2), status(2, 1)]
-    error = liveness._judge(dict(enumerate([*everyone, status(3, 2, None, "")])))
+    error = liveness._diagnose(dict(enumerate([*everyone, status(3, 2, None, "")])))
     assert error.ranks == [2] and "Rank 2 did not arrive in time" in str(error)
 
     everyone = [status(0, 2, [2], "Connection closed"), status(1, 2), status(2, 2)]
-    assert "Rank 2 cannot be reached" in str(liveness._judge(dict(enumerate(everyone))))
+    assert "Rank 2 cannot be reached" in str(liveness._diagnose(dict(enumerate(everyone))))
 
 
 def test_a_backend_string_that_shoal_would_not_honour_is_refused():
@@ -329,7 +329,7 @@ def test_a_rank_that_never_joins_or_dies_while_joining_is_named():
 
 @pytest.mark.parametrize("layout", [2, "01"])
 @pytest.mark.parametrize("call", ["blocking", "queued", "recv"])
-def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(call, layout, tmp_path):
+def test_ctrl_c_ends_a_wait_and_the_peers_are_told(call, layout, tmp_path):
     def work(rank):
         if rank == 1:
             ranks.wait_until((tmp_path / "interrupted").exists)

@@ -1,4 +1,4 @@
-"""What `ulimit -f` stops says so, on every rank."""
+"""When `ulimit -f` causes a failure, the error names it on every rank."""
 
 import resource
 
@@ -26,7 +26,7 @@ def start(width, **settings):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", [2, 1, 3])
-def test_the_engine_the_offload_file_and_a_save_name_the_limit(tmp_path, size):
+def test_the_engine_the_offload_file_and_a_checkpoint_name_the_limit(tmp_path, size):
     def work(rank):
         set_limit()
         with pytest.raises(ConfigError, match=f"shared memory.*{NAMED}"):
@@ -41,7 +41,7 @@ def test_the_engine_the_offload_file_and_a_save_name_the_limit(tmp_path, size):
     ranks.run(work, size)
 
 
-def test_a_limit_below_what_the_ranks_need_to_meet_is_named():
+def test_a_limit_below_the_control_groups_segment_is_named():
     for error in ranks.errors(lambda rank: (set_limit(1000), start(10)), 2):
         assert isinstance(error, ConfigError) and "`ulimit -f` limits a file to 1.0 kB" in str(
             error

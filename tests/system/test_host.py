@@ -69,11 +69,11 @@ def test_threads_keep_within_the_quota(tmp_path, files):
     assert divide(two_sockets(tmp_path, files), 2) == (["0123", "4567"], 3)
 
 
-def test_a_host_that_tells_nothing(tmp_path):
+def test_a_host_without_topology_files(tmp_path):
     assert divide(tmp_path, 2, allowed=range(4)) == (["01", "23"], 2)
 
 
-def test_memory_is_the_least_of_host_and_cgroup(tmp_path):
+def test_memory_is_the_minimum_of_host_and_cgroup(tmp_path):
     tree(tmp_path, {"proc/meminfo": "MemAvailable: 900 kB\nSwapFree: 100 kB"})
     assert available_memory(tmp_path) == 1000 * 1024
     group = {"memory.max": 5000, "memory.current": 4000, "memory.stat": "inactive_file 700"}

@@ -96,8 +96,8 @@ def read(peer, size=-1):
     return data
 
 
-def connect_to_stand_in(behave, port):
-    """What a host makes of a server that is not the job's, but has the same port."""
+def connect_to_mock(behave, port):
+    """Connects to a server that is not the job's, but has the same port."""
 
     def serve():
         with listener.accept()[0] as peer:
@@ -119,25 +119,25 @@ def test_only_the_secret_opens_the_store(first):
             stores.is_served("127.0.0.1", first.port, THEIRS)
         with pytest.raises(dist.DistError):
             dist.TCPStore("127.0.0.1", first.port, timeout=timedelta(seconds=0.2)).set("a", "b")
-        second = stores.reach("127.0.0.1", first.port, OURS, 60)
+        second = stores.connect("127.0.0.1", first.port, OURS, 60)
         second.client.set("large", large := os.urandom(1 << 20))
         assert second.client.get("large") == first.client.get("large") == large
     assert first.client.num_keys() == 2, "that, and the count of clients"
 
 
 def test_a_proof_serves_once_and_in_one_direction(first):
-    heard = []
+    recorded = []
 
     def record(client):
         with dial(first.port) as server:
-            turns = [(server, client, 64), (client, server, 64), (server, client, 32)]
-            for source, target, size in turns:
-                heard.append(read(source, size))
-                target.sendall(heard[-1])
+            steps = [(server, client, 64), (client, server, 64), (server, client, 32)]
+            for source, target, size in steps:
+                recorded.append(read(source, size))
+                target.sendall(recorded[-1])
 
-    connect_to_stand_in(record, first.port)
-    challenge, response, proof = heard
-    assert OURS.key not in b"".join(heard)
+    connect_to_mock(record, first.port)
+    challenge, response, proof = recorded
+    assert OURS.key not in b"".join(recorded)
     with dial(first.port) as server:
         server.sendall(response)
         assert read(server)[64:] == bytes(32)
@@ -148,7 +148,7 @@ def test_a_proof_serves_once_and_in_one_direction(first):
             client.sendall(answer(read(client, 64)))
 
         with pytest.raises(handshake.WrongSecret):
-            connect_to_stand_in(pretend, first.port)
+            connect_to_mock(pretend, first.port)
 
 
 def test_a_proof_is_not_given_for_another_job(first):
@@ -158,7 +158,7 @@ def test_a_proof_is_not_given_for_another_job(first):
         assert read(client) == b""
 
     with pytest.raises(ConfigError, match="Another program listens"):
-        connect_to_stand_in(pass_on, first.port + 1)
+        connect_to_mock(pass_on, first.port + 1)
 
 
 def listeners():
@@ -248,7 +248,7 @@ def test_an_engine_that_starts_the_store_waits_on_after_a_wrong_secret(tmp_path)
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("address", [FIRST, "127.0.0.1"])
-def test_deepspeeds_init_method_is_guarded_too(address):
+def test_deepspeeds_init_method_needs_the_secret_too(address):
     hosts, is_spread = groups.namespaces(), address == FIRST
 
     def work(rank):
@@ -266,7 +266,7 @@ def test_deepspeeds_init_method_is_guarded_too(address):
     ranks.run(work, 2)
 
 
-# Torch's own rendezvous, as any script may use it. The first round fails.
+# Torch's own rendezvous, as any script may use it. The first attempt fails.
 PLAIN = """
 import os, psutil, torch, torch.distributed as dist
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -276,6 +276,7 @@ dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
 stores = [s.laddr.ip for s in psutil.Process().parent().net_connections() if s.status == "LISTEN"]
 print(int(total), os.environ["SHOAL_MASTER_ADDR"], set(stores) <= {"127.0.0.1"})
 dist.barrier()
+dist.destroy_process_group()
 """
 
 
@@ -287,11 +288,11 @@ def test_a_host_is_refused_until_it_has_the_file_that_the_first_made(tmp_path):
     variables = [{"HOME": str(home), "SHOAL_SECRET": None} for home in homes]
     for home in homes:
         home.mkdir()
-    mending = ["sh", "-c", '"$@" || cp ~/../first/.shoal/secret ~/.shoal/secret; exec "$@"', "sh"]
-    results = on_hosts((0, command, variables[0]), (1, [*mending, *command], variables[1]))
+    fixing = ["sh", "-c", '"$@" || cp ~/../first/.shoal/secret ~/.shoal/secret; exec "$@"', "sh"]
+    results = on_hosts((0, command, variables[0]), (1, [*fixing, *command], variables[1]))
     assert printed(results) == [["3", FIRST, "True"]] * 2
     (_, _, first), (_, _, second) = results
-    assert "Refused 192.0.2.2, which lacks this job's secret." in first
+    assert "shoal: Refused 192.0.2.2, which lacks this job's secret." in first
     assert f"this host has in {homes[1]}/.shoal/secret. Copy" in second
     assert "Traceback" not in first + second
     assert (homes[0] / ".shoal/secret").read_text().strip() not in str(results)

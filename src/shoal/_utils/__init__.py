@@ -1,1 +1,1 @@
-"""Helpers with no knowledge of training: torch's private names, formatting and logging."""
+"""Helpers that know nothing of training. Of Shoal, they import only `job` and `errors`."""

@@ -1,47 +1,38 @@
-"""Plain tables for a terminal."""
+"""Text for messages and reports: tables, lists of ranks and names, and sizes in bytes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 
 def table(rows: Sequence[Sequence[str]], numeric_from: int | None = None) -> str:
-    """The columns from `numeric_from` on are set flush right."""
+    """The columns from `numeric_from` on are right-aligned."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    texts = len(widths) if numeric_from is None else numeric_from
-    lines = (
-        "  ".join(
-            cell.ljust(widths[at]) if at < texts else cell.rjust(widths[at])
-            for at, cell in enumerate(row)
-        )
-        for row in cells
-    )
-    return "\n".join(line.rstrip() for line in lines)
+    left = len(widths) if numeric_from is None else numeric_from
+    line = "  ".join(f"{{:{'<' if at < left else '>'}{width}}}" for at, width in enumerate(widths))
+    return "\n".join(line.format(*row).rstrip() for row in cells)
 
 
 def printable(text: str) -> str:
-    """So that no name can steer the terminal."""
+    """Escapes control characters, so that a name cannot send commands to the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def describe_ranks(ranks: Iterable[int]) -> str:
     """Like "rank 2" or "ranks 0-3, 7"."""
     numbers = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in numbers:
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
+    consecutive = groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in consecutive]
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
     return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(parts)}"
 
 
 def describe_by_rank(values: Iterable[object] | Mapping[int, object]) -> str:
     """A table with a line for each distinct value, naming the ranks that have it."""
-    holders: dict[str, list[int]] = {}
+    groups: dict[str, list[int]] = {}
     for rank, value in values.items() if isinstance(values, Mapping) else enumerate(values):
-        holders.setdefault(str(value), []).append(rank)
-    return "\n".join(f"  {describe_ranks(ranks)}: {value}" for value, ranks in holders.items())
+        groups.setdefault(str(value), []).append(rank)
+    return "\n".join(f"  {describe_ranks(ranks)}: {value}" for value, ranks in groups.items())
 
 
 def describe_names(names: Iterable[str], most: int = 3) -> str:

@@ -1,4 +1,4 @@
-"""Shoal's logger. A script configures it as any other, and a command with `log_to_stderr`."""
+"""Shoal's logger. A script configures it like any other; commands call `log_to_stderr`."""
 
 import logging
 import warnings
@@ -7,7 +7,7 @@ log = logging.getLogger("shoal")
 
 
 def log_to_stderr() -> None:
-    """Logs Python's warnings too, without the source lines that a command's user has no use for."""
+    """Also logs Python's warnings, without their source lines."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("shoal: %(message)s"))
     log.handlers, log.propagate = [handler], False

@@ -1,4 +1,4 @@
-"""Marks what a rank is doing, for a profile to time. With none running, a mark does nothing."""
+"""Markers for the phases that the profiler times. They do nothing while no profile runs."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""What the placements need to do to a tensor's memory, and to know of it."""
+"""Low-level tensor helpers: replacing data, comparing and hashing bits, and sentinel values."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ _FOLD, _FOLDED_FROM = 4096, 1 << 20  # Bytes.
 
 
 def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
-    """Gives a parameter other memory. It stays the same object, which the optimizer knows."""
+    """Replaces a parameter's data. It stays the same object, so the optimizer still has it."""
     if not parameter.is_meta and not data.is_meta:
         parameter.data = data
         return
@@ -24,6 +24,7 @@ def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
 
 
 def place_of(tensor: Tensor) -> tuple[object, ...]:
+    """It is equal for two tensors that view the same memory in the same way."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -40,12 +41,12 @@ def have_same_bits(first: Tensor, second: Tensor) -> bool:
 
 
 def checksum(blocks: Tensor) -> Tensor:
-    """Of flat, whole blocks. It stays on the device, so taking it does not wait for a GPU."""
+    """Sums a flat tensor as 64-bit words. The result stays on the device, so no GPU sync occurs."""
     return (blocks.view(torch.int64) if len(blocks) else blocks.long()).sum()
 
 
 def digest(tensor: Tensor) -> str:
-    """Of any tensor. A large one is folded first, so that little leaves its device."""
+    """Hashes any tensor. A large one is reduced on its device first, so that little is copied."""
     if tensor.layout != torch.strided:
         entries = tensor.detach().to_sparse_coo().coalesce()
         return digest(entries.indices()) + digest(entries.values())
@@ -62,17 +63,17 @@ def digest(tensor: Tensor) -> str:
 
 
 def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A value that no initialiser leaves, so that one which misses a tensor is found out."""
-    return torch.full(shape, _blank_value(dtype), dtype=dtype, device="cpu")
+    """Filled with a value that no initializer writes, so that a skipped tensor can be detected."""
+    return torch.full(shape, _sentinel_value(dtype), dtype=dtype, device="cpu")
 
 
 def is_blank(tensor: Tensor) -> bool:
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().any())
-    return tensor.numel() > 0 and bool((tensor == _blank_value(tensor.dtype)).all())
+    return tensor.numel() > 0 and bool((tensor == _sentinel_value(tensor.dtype)).all())
 
 
-def _blank_value(dtype: torch.dtype) -> float:
+def _sentinel_value(dtype: torch.dtype) -> float:
     if dtype.is_floating_point or dtype.is_complex:
         return float("nan")
     return False if dtype == torch.bool else torch.iinfo(dtype).max
@@ -80,7 +81,7 @@ def _blank_value(dtype: torch.dtype) -> float:
 
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Afterwards each module has its own mode again."""
+    """Sets train or eval mode for the block, and then restores each module's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.train(training)
     try:

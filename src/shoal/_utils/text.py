@@ -1,4 +1,4 @@
-"""Turns the bytes of a file that a user wrote into text, for every reader."""
+"""Decoding of the text files that users write."""
 
 import json
 
@@ -6,7 +6,7 @@ from shoal.errors import ConfigError, ShoalError
 
 
 def decode_text(raw: bytes, name: object, error_type: type[ShoalError] = ConfigError) -> str:
-    """Reads UTF-8, UTF-16 and UTF-32. A legacy code page can only be guessed, so it is refused."""
+    """Reads UTF-8, UTF-16 and UTF-32. A legacy code page cannot be detected, so it is an error."""
     try:
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:

@@ -1,7 +1,7 @@
-"""Every private name of torch that Shoal uses, but for the methods that its subclasses override.
+"""Every private name of torch that Shoal uses, except the methods that its subclasses override.
 
-tests/_utils/test_torch_internals.py checks each, and that no other module uses any. So a release
-of torch that changes one fails there, and is dealt with here.
+tests/_utils/test_torch_internals.py checks each name, and that no other module uses any. So a torch
+release that changes one fails that test, and only this file needs a fix.
 """
 
 import sys
@@ -28,7 +28,7 @@ __all__ += ["tree_leaves", "tree_map", "tree_map_only"]
 _C: Any = torch._C
 
 # Tensors
-version: Callable[[Tensor], int] = attrgetter("_version")  # Each edit in place adds to it.
+version: Callable[[Tensor], int] = attrgetter("_version")  # In-place operations increment it.
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 storage_address: Callable[[Tensor], int] = _C._storage_address
@@ -49,7 +49,7 @@ STATE_DICT_HOOKS = "_optimizer_state_dict_pre_hooks", "_optimizer_load_state_dic
 # Autograd
 gradient_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 post_accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
-gradient_metadata: Callable[[Any], Any] = attrgetter("_input_metadata")  # Of what a node gets.
+gradient_metadata: Callable[[Any], Any] = attrgetter("_input_metadata")  # Of a node's input.
 saved_hooks_are_enabled: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 top_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
 push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
@@ -81,7 +81,7 @@ def outside_modes() -> Iterator[None]:
 
 def is_held_elsewhere(tensor: Tensor) -> bool:
     """Whether any other tensor uses its storage."""
-    # The two users that are always there are the tensor and the storage's Python object.
+    # Two references always exist: the tensor's, and that of the storage's Python object.
     return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
 
 
@@ -93,7 +93,7 @@ def swap_keeping_hooks(parameter: nn.Parameter, replacement: nn.Parameter) -> No
 
 
 def drop_weak_references(rnn: nn.RNNBase) -> None:
-    """An RNN has them to its weights, and torch cannot swap a tensor that has any."""
+    """An RNN has weak references to its weights, which keep torch from swapping them."""
     held: list[Any] = [lambda weight=weight: weight for weight in rnn._flat_weights]
     rnn._flat_weight_refs = held
 
@@ -104,12 +104,12 @@ def in_backward() -> bool:
 
 
 def saved(node: Any, name: str, *default: Any) -> Any:
-    """What an autograd node has kept for backward, by the name of the operator's argument."""
+    """What an autograd node has saved for backward, by the name of the operator's argument."""
     return getattr(node, f"_saved_{name}", *default)
 
 
 def saved_packed(node: Any, name: str) -> Any:
-    """The same before any unpack hook has run, or None."""
+    """The saved value before any unpack hook has run, or None."""
     return getattr(node, f"_raw_saved_{name}", None)
 
 
@@ -119,14 +119,14 @@ def custom_function(node: Any) -> type | None:
 
 
 def wait_if_async(tensor: Tensor) -> Tensor:
-    """For the result of a functional collective."""
+    """Waits for the result of a functional collective. Other tensors are returned as they are."""
     module = sys.modules.get("torch.distributed._functional_collectives")
     is_async = module and isinstance(tensor, module.AsyncCollectiveTensor)
     return tensor.trigger_wait() if is_async else tensor  # type: ignore[attr-defined]
 
 
 def register_backend(group: dist.ProcessGroup, device: str, kind: Any, backend: Any) -> None:
-    """The CPU's becomes the group's default."""
+    """The CPU's backend also becomes the group's default."""
     group._register_backend(torch.device(device), kind, backend)
     if device == "cpu":
         group._set_default_backend(kind)

@@ -1,4 +1,4 @@
-"""Turns what is known of each rank into the error that all ranks raise."""
+"""Builds the error that all ranks raise, from the status of each rank."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,29 +14,29 @@ _TIMEOUT_SETTING = "the timeout of init_process_group() or new_group()"
 
 @dataclass
 class Status:
-    """One rank of a process group. For a rank on a silent host, only `name` is known."""
+    """One rank of a process group. If its host does not answer, only `rank` is known."""
 
-    name: int
+    rank: int  # In the whole job.
     fault: Fault = Fault.NONE
     pid: int = 0
     alive: bool = True
     left: bool = False
     reason: str = ""
     note: str = ""
-    collectives: int | None = None  # How many it has begun.
+    collectives: int | None = None  # How many it has started.
     recent: list[str] = field(default_factory=list)
     is_in_message: bool = False  # Whether its latest call is a send or a receive.
-    awaited: list[int] | None = None  # By a rank that gave up. None stands for a collective.
+    awaited: list[int] | None = None  # The peers that it gave up on, or None in a collective.
 
     def as_fault(self) -> RankFault:
         cause = Cause.UNREACHABLE if self.fault is Fault.GAVE_UP else Cause[self.fault.name]
-        return RankFault(self.name, cause, self.pid, self.reason)
+        return RankFault(self.rank, cause, self.pid, self.reason)
 
 
 def read_statuses(
-    native: _native.Communicator | _native.ControlGroup, names: list[int]
+    native: _native.Communicator | _native.ControlGroup, ranks: list[int]
 ) -> list[Status]:
-    return [Status(name, **native.status(peer)) for peer, name in enumerate(names)]
+    return [Status(rank, **native.status(peer)) for peer, rank in enumerate(ranks)]
 
 
 def describe_faults(faults: Iterable[RankFault], timeout_setting: str) -> str:
@@ -59,7 +59,7 @@ def explain(statuses: list[Status]) -> ShoalError:
     if not faulty:
         return ShoalError("This process group has been destroyed.")
     if any(status.fault is Fault.MISMATCHED for status in faulty):
-        notes = {status.name: status.note for status in statuses if status.note}
+        notes = {status.rank: status.note for status in statuses if status.note}
         table = describe_by_rank(notes)
         if len(set(notes.values())) < 2:
             table += "\nThey differ in the size or dtype of a tensor after the first."
@@ -80,7 +80,7 @@ def explain(statuses: list[Status]) -> ShoalError:
         lines.append("Its latest calls, oldest first:")
         lines += [f"  {call}" for call in faulty[0].recent[-_CALLS_SHOWN:]]
     lines.append("The last call of each rank in this group:")
-    lines.append(describe_by_rank({status.name: _last_call(status) for status in statuses}))
+    lines.append(describe_by_rank({status.rank: _last_call(status) for status in statuses}))
     if any(s.fault is Fault.LATE and s.is_in_message for s in faulty):
         lines.append(
             "A late rank may still be in that call. Then the cause is the rank that it waits for, "

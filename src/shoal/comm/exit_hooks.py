@@ -1,4 +1,4 @@
-"""Tells this rank's peers how its process ends, so that they can tell an error from a crash."""
+"""Exit hooks that tell peers how this process ends, so that an error differs from a crash."""
 
 import multiprocessing.util
 import os
@@ -21,7 +21,7 @@ class _Watched(list[Participant]):
 
 
 def watch(participant: Participant) -> None:
-    """Keeps it alive, and has it abort at an uncaught exception and leave at the exit."""
+    """Keeps it alive, and calls its `abort` on an uncaught exception and its `leave` on exit."""
     watched = job.state(_Watched)
     if watched.pid != os.getpid():
         watched.pid = os.getpid()
@@ -36,14 +36,14 @@ def forget(participant: Participant) -> None:
 
 
 def leave_all_but(kept: Sequence[Participant]) -> None:
-    # A busy group waits for its peers, who may be waiting for this rank in an idle one.
-    for participant in sorted(_ours(), key=lambda each: getattr(each, "is_busy", False)):
+    # Idle groups first: a busy one waits for peers, who may be waiting for us in an idle one.
+    for participant in sorted(_participants(), key=lambda each: getattr(each, "is_busy", False)):
         if participant in job.state(_Watched) and participant not in kept:
             participant.leave()
 
 
-def _ours() -> list[Participant]:
-    """A forked child, such as a data worker, is not the rank."""
+def _participants() -> list[Participant]:
+    """Newest first. It is empty in a forked child, such as a data worker."""
     watched = job.state(_Watched)
     return watched[::-1] if watched.pid == os.getpid() else []
 
@@ -54,14 +54,15 @@ def _install_hooks() -> None:
     def abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # At a prompt, an uncaught exception does not end the process.
         if not hasattr(sys, "ps1"):
-            for participant in _ours():
+            for participant in _participants():
                 participant.abort(error)
         previous_hook(kind, error, trace)
 
     def leave() -> None:
         error = sys.exception()  # Multiprocessing calls no excepthook.
-        for participant in _ours() if isinstance(error, Exception) else []:
-            participant.abort(error)  # type: ignore[arg-type]
+        if isinstance(error, Exception):
+            for participant in _participants():
+                participant.abort(error)
         if error is None and threading.current_thread() is threading.main_thread():
             # Multiprocessing waits for threads only after this, and they may still need a group.
             threading._shutdown()  # type: ignore[attr-defined]

@@ -1,10 +1,9 @@
 """The collectives that move an engine's flat buffers. All are asynchronous.
 
-A buffer is cut at `bounds`, and rank r's *part* of it is from bounds[r] to bounds[r + 1].
+A buffer is divided at `bounds`, and rank r's *part* of it is from bounds[r] to bounds[r + 1].
 """
 
 import itertools
-import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.group import ControlGroup
+from shoal.comm.network.wire import spawn
 from shoal.errors import RankFailure
 from shoal.system import devices
 
@@ -33,11 +33,11 @@ class FlatCollectives:
     def __init__(self, channel: Channel) -> None:
         """All ranks call it."""
         self.rank, self.size = channel.rank, channel.size
-        self._host = channel.control.new_group(channel.timeout)
+        self._cpu_group = channel.control.new_group(channel.timeout)
         self._nccl: dict[torch.device, Any] = {}
 
     def connect(self, device: torch.device, channel: Channel) -> None:
-        """Makes NCCL carry the tensors of a GPU. All ranks call it."""
+        """Creates an NCCL group for the tensors of a GPU. All ranks call it."""
         if device.type != "cuda":
             return
         identity = devices.gpu_identity(device)
@@ -51,13 +51,12 @@ class FlatCollectives:
                     stacklevel=1,
                 )
         elif not all(known):
-            self._nccl[device] = channel.control.group_over("nccl", channel.timeout)
-            watching = channel.control, self._nccl[device]
-            threading.Thread(target=_watch, args=watching, name="shoal-nccl", daemon=True).start()
+            nccl = self._nccl[device] = channel.control.new_backend_group("nccl", channel.timeout)
+            spawn("nccl", lambda: _abort_on_failure(channel.control, nccl))
 
     def all_gather(self, whole: Tensor, bounds: Sequence[int], part: Tensor | None = None) -> Any:
-        """Fills `whole` with every rank's `part`, which by default is in its place already."""
-        parts, group = _cut(whole, bounds), self._group(whole)
+        """Fills `whole` with every rank's `part`, which by default is already in `whole`."""
+        parts, group = _parts(whole, bounds), self._group(whole)
         part = parts[self.rank] if part is None else part
         if _are_even(parts):
             return _all_gather(whole, part, group, async_op=True)
@@ -65,24 +64,24 @@ class FlatCollectives:
 
     def reduce_scatter(self, whole: Tensor, bounds: Sequence[int]) -> Any:
         """Leaves in each rank's part the sum of that part over all ranks."""
-        parts, group = _cut(whole, bounds), self._group(whole)
+        parts, group = _parts(whole, bounds), self._group(whole)
         if _are_even(parts):
             return _reduce_scatter(parts[self.rank], whole, group=group, async_op=True)
         return dist.reduce_scatter(parts[self.rank], parts, group=group, async_op=True)
 
     def scatter_parts(
-        self, whole: Tensor | None, bounds: Sequence[int], senders: Sequence[int], room: Tensor
+        self, whole: Tensor | None, bounds: Sequence[int], senders: Sequence[int], scratch: Tensor
     ) -> tuple[Any, Mapping[int, Tensor]]:
-        """Each of `senders` sends every rank its part of `whole`. Gives the parts by dealer.
+        """Each of `senders` sends every rank its part of `whole`. Returns the parts by sender.
 
-        `room` has a row for each dealer but this rank, whose own part stays where it is.
+        `scratch` has a row for each sender except this rank, whose own part stays where it is.
         """
-        nothing, rows = room.new_empty(0), iter(room)
-        sends = [nothing] * self.size if whole is None else _cut(whole, bounds)
+        empty, rows = scratch.new_empty(0), iter(scratch)
+        sends = [empty] * self.size if whole is None else _parts(whole, bounds)
         parts = {r: sends[r] if r == self.rank else next(rows) for r in senders}
-        receives = [parts.get(rank, nothing) for rank in range(self.size)]
-        sends[self.rank] = receives[self.rank] = nothing
-        return dist.all_to_all(receives, sends, self._group(room), async_op=True), parts
+        receives = [parts.get(rank, empty) for rank in range(self.size)]
+        sends[self.rank] = receives[self.rank] = empty
+        return dist.all_to_all(receives, sends, self._group(scratch), async_op=True), parts
 
     def broadcast(self, whole: Tensor) -> Any:
         """From rank 0."""
@@ -92,11 +91,11 @@ class FlatCollectives:
         return dist.all_reduce(whole, group=self._group(whole), async_op=True)
 
     def _group(self, tensor: Tensor) -> Any:
-        return self._nccl.get(tensor.device, self._host)
+        return self._nccl.get(tensor.device, self._cpu_group)
 
 
-def _watch(control: ControlGroup, nccl: Any) -> None:
-    """Frees the GPU from collectives that a failed rank will never join, and so the host too."""
+def _abort_on_failure(control: ControlGroup, nccl: Any) -> None:
+    """Aborts NCCL's collectives that a failed rank will never join, which would hang this rank."""
     with suppress(RankFailure):
         while True:
             time.sleep(_WATCH_SECONDS)
@@ -104,7 +103,7 @@ def _watch(control: ControlGroup, nccl: Any) -> None:
     nccl.abort()
 
 
-def _cut(whole: Tensor, bounds: Sequence[int]) -> list[Tensor]:
+def _parts(whole: Tensor, bounds: Sequence[int]) -> list[Tensor]:
     return list(whole.split([stop - start for start, stop in itertools.pairwise(bounds)]))
 
 

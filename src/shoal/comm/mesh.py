@@ -1,10 +1,10 @@
 """The mesh: which ranks work together in each kind of parallelism. No other code computes that.
 
-Ranks form a grid of data × sequence × tensor, with the last running fastest. Three more axes are
+Ranks form a grid of data × sequence × tensor, with the last varying fastest. Three more axes are
 views of the same grid:
 
-- A *replica* is the ranks that get the same samples: one place along data.
-- An *expert group* is consecutive ranks along data and sequence. Each has other experts.
+- A *replica* is the ranks that get the same samples: one index along data.
+- An *expert group* is consecutive ranks along data and sequence. Each has different experts.
 - A *shard group* is the ranks that have the same slice of the model. ZeRO shards within it.
 """
 
@@ -33,7 +33,7 @@ BACKEND = process_group.NAME
 
 @dataclass
 class Axis:
-    """A group of ranks, and this one's place in it."""
+    """A group of ranks, and this rank's index in it."""
 
     ranks: list[int]
     rank: int
@@ -43,7 +43,7 @@ class Axis:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Wraps collectives. A peer may have left only because it heard of another's failure."""
+        """Wraps collectives. If a peer left because another rank failed, it names that rank."""
         try:
             with phase("communication"):
                 yield
@@ -53,12 +53,12 @@ class Axis:
             raise
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Of small values."""
+        """Every rank's small value."""
         with self.guard():
             return exchange.all_gather(self.group, value)
 
     def divide(self, count: int) -> list[range]:
-        """Each rank's run of `count` things. The low ranks take the extras."""
+        """Each rank's range of `count` items. The lowest ranks take the remainder."""
         least, extras = divmod(count, self.size)
         edges = [least * rank + min(rank, extras) for rank in range(self.size + 1)]
         return [range(edges[rank], edges[rank + 1]) for rank in range(self.size)]
@@ -79,7 +79,7 @@ class Mesh:
         return list(by_rank[:: self.replica.size])
 
     def connect(self, device: torch.device, channel: Channel) -> DeviceMesh:
-        """Makes the process groups of the axes. All ranks call it."""
+        """Creates the process groups of the axes. All ranks call it."""
         shares_gpus = len(set(channel.all_gather(gpu_identity(device)))) < channel.size
         groups, limit = channel.control.axis_groups, timedelta(seconds=channel.timeout)
         for axis in (self.data, self.sequence, self.tensor, self.expert, self.replica):
@@ -90,9 +90,8 @@ class Mesh:
                 groups[key] = group
             axis.group, axis.control = groups[key], channel.control
         if self.shard.size < channel.size:
-            channel.narrow_to(
-                bootstrap.form_subgroup(channel.control, self.shard.ranks, channel.timeout)
-            )
+            subgroup = bootstrap.form_subgroup(channel.control, self.shard.ranks, channel.timeout)
+            channel.set_shard_group(subgroup)
         return DeviceMesh.from_group(
             [self.data.group, self.sequence.group, self.tensor.group],
             device.type,
@@ -110,17 +109,17 @@ def _axis(grid: torch.Tensor, dimension: int, rank: int) -> Axis:
 def check_degrees(config: Config, ranks: int) -> None:
     tensor, sequence, expert = config.degrees
 
-    def refuse(what: str, degree: int, whole: int, of: str) -> None:
+    def check_divides(what: str, degree: int, whole: int, of: str) -> None:
         if whole % degree:
-            fitting = ", ".join(str(each) for each in range(1, whole + 1) if whole % each == 0)
+            divisors = ", ".join(str(each) for each in range(1, whole + 1) if whole % each == 0)
             raise ConfigError(
                 f"{what} is {degree}, which does not divide the {whole} {of}. Start a multiple of "
-                f"that with `shoal run -n`, or choose among {fitting}."
+                f"that with `shoal run -n`, or choose among {divisors}."
             )
 
-    refuse("tensor_parallel", tensor, ranks, "ranks")
+    check_divides("tensor_parallel", tensor, ranks, "ranks")
     left = "ranks" if tensor == 1 else "groups that tensor_parallel leaves"
-    refuse("sequence_parallel", sequence, ranks // tensor, left)
-    refuse("expert_parallel", expert, ranks // tensor, left)
+    check_divides("sequence_parallel", sequence, ranks // tensor, left)
+    check_divides("expert_parallel", expert, ranks // tensor, left)
     if expert % sequence and sequence % expert:
         raise ConfigError("One of sequence_parallel and expert_parallel must divide the other.")

@@ -1,18 +1,18 @@
-"""A job's TCP store, which no process on another host reaches without the job's secret.
+"""A job's TCP store, which other hosts can reach only with the job's secret.
 
-Torch's store believes whoever connects. So it always listens on loopback, and other hosts come to
+Torch's store has no authentication. So it always listens on loopback, and other hosts connect to
 it through a tunnel. A job on one host has no secret, and no tunnel.
 """
 
 import os
 import socket
-import time
 from dataclasses import dataclass
 from datetime import timedelta
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
+from shoal._utils.polling import wait_for
 from shoal.errors import ConfigError
 from shoal.job import job
 from shoal.system import handshake, tunnel
@@ -21,7 +21,6 @@ from shoal.system.schedulers import is_on_one_host
 from shoal.system.secret import Secret, find_secret
 
 _SERVICE = "store"
-_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class JobStore:
 
 
 class _OpenStores(dict[tuple[int, str, int], JobStore]):
-    """They last as long as the process, so that a process group can be made again."""
+    """They last as long as the process, so that a process group can be created again."""
 
 
 def serve(listener: socket.socket, secret: Secret | None, timeout: float) -> JobStore:
@@ -47,7 +46,7 @@ def serve(listener: socket.socket, secret: Secret | None, timeout: float) -> Job
 
 
 def is_served(host: str, port: int, secret: Secret | None) -> bool:
-    """Raises if what answers is not this job."""
+    """Whether a store answers. Raises if it belongs to another job or program."""
     if not secret:
         return is_listening(host, port)
     try:
@@ -57,7 +56,7 @@ def is_served(host: str, port: int, secret: Secret | None) -> bool:
     return True
 
 
-def reach(host: str, port: int, secret: Secret | None, timeout: float) -> JobStore:
+def connect(host: str, port: int, secret: Secret | None, timeout: float) -> JobStore:
     forwarder = tunnel.forwarder(host, port, _SERVICE, secret) if secret else None
     limit = timedelta(seconds=timeout)
     client = dist.TCPStore(LOOPBACK, forwarder.port if forwarder else port, timeout=limit)
@@ -67,7 +66,7 @@ def reach(host: str, port: int, secret: Secret | None, timeout: float) -> JobSto
 def rendezvous(
     timeout: float, url: str = "env://", rank: int = -1, size: int = -1
 ) -> tuple[dist.Store, int, int]:
-    """As torch's, but a store that rank 0 starts is guarded. Raises ValueError as torch's does."""
+    """Like torch's, ValueErrors included, but a store that rank 0 starts needs the secret."""
     parts, limit = urlparse(url), timedelta(seconds=timeout)
     has_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if has_launcher or parts.scheme not in ("env", "tcp"):
@@ -104,15 +103,12 @@ def _open(host: str, port: int, rank: int, timeout: float) -> JobStore:
                 f"Rank 0 cannot listen at port {port}: {error}. Choose another MASTER_PORT."
             ) from None
         return serve(listener, secret, timeout)
-    deadline = time.monotonic() + timeout
-    while not is_served(host, port, secret):
-        if time.monotonic() > deadline:
-            raise ConfigError(
-                f"Rank 0 has not answered at {host}:{port} within {timeout:g} s. Check that it "
-                "runs, that it has the same MASTER_ADDR, and that no firewall blocks the port."
-            )
-        time.sleep(_POLL_SECONDS)
-    return reach(host, port, secret, timeout)
+    if not wait_for(lambda: is_served(host, port, secret), timeout):
+        raise ConfigError(
+            f"Rank 0 has not answered at {host}:{port} within {timeout:g} s. Check that it "
+            "runs, that it has the same MASTER_ADDR, and that no firewall blocks the port."
+        )
+    return connect(host, port, secret, timeout)
 
 
 def _variable(name: str) -> str:

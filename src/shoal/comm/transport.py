@@ -1,6 +1,5 @@
-"""What carries a process group's calls on CPU tensors: shared memory, and a network if need be."""
+"""The *transport*, which executes a process group's calls on CPU tensors."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from shoal import _native
@@ -16,17 +15,14 @@ MESSAGES = (_native.Kind.SEND, _native.Kind.RECV)
 class Transport(Protocol):
     """Its calls raise `_native.Broken` once a rank has failed, and `failure` then says why."""
 
-    @property
-    def run(self) -> Callable[[_native.Call], None]:
-        """Makes a collective, and returns when it has finished."""
+    def run(self, call: _native.Call, /) -> None:
+        """Runs a collective, and returns when it has finished."""
 
-    @property
-    def start(self) -> Callable[[_native.Call], None]:
-        """Begins a collective or a message, without waiting for any peer."""
+    def start(self, call: _native.Call, /) -> None:
+        """Starts a collective or a message, without waiting for any peer."""
 
-    @property
-    def wait(self) -> Callable[[_native.Call, float], bool]:
-        """False if so many seconds pass first. The call then goes on."""
+    def wait(self, call: _native.Call, seconds: float, /) -> bool:
+        """Returns False if `seconds` pass first. The call then continues."""
 
     @property
     def is_busy(self) -> bool:
@@ -39,20 +35,20 @@ class Transport(Protocol):
 
 
 def connect(host: Host, timeout: float) -> _native.Communicator:
-    """Seats the ranks of a host in a new segment."""
-    names = [host.names[rank] for rank in host.ranks]
-    check_segment_size(size := _native.Communicator.segment_size(len(names), LIMITS))
-    native = _native.Communicator(host.new_segment(size), host.local_rank, names, LIMITS)
+    """Connects the ranks of a host through a new shared-memory segment."""
+    ranks = host.members
+    check_segment_size(size := _native.Communicator.segment_size(len(ranks), LIMITS))
+    native = _native.Communicator(host.new_segment(size), host.local_rank, ranks, LIMITS)
     try:
         native.connect(timeout)
     except _native.Broken:
-        raise diagnosis.explain(diagnosis.read_statuses(native, names)) from None
+        raise diagnosis.explain(diagnosis.read_statuses(native, ranks)) from None
     return native
 
 
 class OneHost:
     def __init__(self, native: _native.Communicator, host: Host) -> None:
-        self._native, self._names = native, host.names
+        self._native, self._ranks = native, host.members
         self.run, self.start, self.wait = native.run, native.start, native.wait
 
     @property
@@ -60,7 +56,7 @@ class OneHost:
         return self._native.busy
 
     def failure(self) -> ShoalError:
-        return diagnosis.explain(diagnosis.read_statuses(self._native, self._names))
+        return diagnosis.explain(diagnosis.read_statuses(self._native, self._ranks))
 
     def close(self) -> None:
         self._native.close()

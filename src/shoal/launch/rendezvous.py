@@ -65,7 +65,7 @@ class Rendezvous:
         """Variables for the ranks, whose MASTER_ADDR and MASTER_PORT are always on loopback."""
         variables = {"SHOAL_MASTER_ADDR": self.host, "SHOAL_MASTER_PORT": str(self.port)}
         if not self._secret:
-            return variables | interfaces.keep_to_loopback()
+            return variables | interfaces.loopback_variables()
         if interface := os.environ.get("GLOO_SOCKET_IFNAME", interface_towards(self.host)):
             variables["GLOO_SOCKET_IFNAME"] = interface
         return variables
@@ -91,7 +91,7 @@ class Rendezvous:
         return interfaces.is_listening(self.host, self.port)
 
     def open_store(self, port: int) -> JobStore:
-        return stores.reach(self.host, port, self._secret, JOIN_TIMEOUT)
+        return stores.connect(self.host, port, self._secret, JOIN_TIMEOUT)
 
     def serve_store(self, port: int = 0) -> JobStore:
         """Listens only on the job's address. Torch's own store listens on every interface."""

@@ -1,4 +1,4 @@
-"""Which cores this process may use, and how ranks divide them."""
+"""The cores that this process may use, and their division among ranks."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ Core = tuple[int, ...]  # The logical CPUs of one physical core.
 @dataclass(frozen=True)
 class Cores:
     nodes: list[list[Core]]  # By NUMA node.
-    quota: float | None  # The CPUs' worth of time that the control group allows.
+    quota: float | None  # The cgroup's CPU quota, in cores.
 
     @property
     def usable(self) -> int:
@@ -25,8 +25,8 @@ class Cores:
 
 
 @dataclass(frozen=True)
-class Share:
-    """One rank's part of the host."""
+class CoreShare:
+    """One rank's CPUs and thread count."""
 
     cpus: list[int]
     threads: int
@@ -47,20 +47,20 @@ def find_cores(root: Path = Path("/"), allowed: Iterable[int] | None = None) -> 
     return Cores([sorted(nodes[node]) for node in sorted(nodes)], _find_quota(root))
 
 
-def divide_cores(cores: Cores, ranks: int, threads: int | None = None) -> list[Share]:
-    """Gives each rank its own cores, and all the same number of threads, as equal bits need."""
-    everything = [core for node in cores.nodes for core in node]
-    if ranks * (threads or 1) > len(everything):
-        # Some must share, and the kernel balances that better than a fixed choice could.
-        return [Share(_cpus(everything), threads or 1)] * ranks
+def divide_cores(cores: Cores, ranks: int, threads: int | None = None) -> list[CoreShare]:
+    """Gives each rank its own cores. Thread counts are equal, for bit-identical results."""
+    all_cores = [core for node in cores.nodes for core in node]
+    if ranks * (threads or 1) > len(all_cores):
+        # Ranks must share cores, and the kernel balances them better than pinning does.
+        return [CoreShare(_cpus(all_cores), threads or 1)] * ranks
     parts = _divide_by_node(cores.nodes, ranks)
     if min(map(len, parts)) < (threads or 1):
-        parts = _split(everything, ranks)
+        parts = _split(all_cores, ranks)
     threads = threads or max(1, min(min(map(len, parts)), cores.usable // ranks))
-    if cores.usable * 2 <= len(everything):
-        # Under so small a quota the host is shared, and other jobs would pick the same cores.
-        return [Share(_cpus(everything), threads)] * ranks
-    return [Share(_cpus(part), threads) for part in parts]
+    if cores.usable * 2 <= len(all_cores):
+        # So small a quota means that the host is shared, and other jobs would pin the same cores.
+        return [CoreShare(_cpus(all_cores), threads)] * ranks
+    return [CoreShare(_cpus(part), threads) for part in parts]
 
 
 def _divide_by_node(nodes: list[list[Core]], ranks: int) -> list[list[Core]]:
@@ -82,7 +82,7 @@ def _cpus(cores: list[Core]) -> list[int]:
 
 
 def _parse_list(text: str) -> set[int]:
-    """Reads the kernel's lists, such as "0-3,8"."""
+    """Parses the kernel's CPU lists, such as "0-3,8"."""
     spans = [part.split("-") for part in text.split(",") if part]
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 

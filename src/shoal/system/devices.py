@@ -1,7 +1,7 @@
 """Streams, events, pinned memory and the other calls that differ between a GPU and the CPU.
 
 Pinned memory comes from torch's pool, which reuses a buffer only once the copies that were queued
-on it have ended. This is the one module of its package that imports torch.
+on it have finished.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def gpu_identity(device: torch.device) -> str:
-    """It is the same in all processes that use that GPU, and empty for the CPU."""
+    """The GPU's UUID, which is the same in all processes. It is empty for the CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 
@@ -26,13 +26,13 @@ def new_stream(device: torch.device) -> torch.cuda.Stream | None:
 
 
 def free_gpu_memory(device: torch.device) -> int:
-    """With what torch's allocator has cached."""
+    """In bytes, including what torch's allocator has cached."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Uninitialised memory on the host, for copies to and from `device`."""
+    """Uninitialized host memory, for copies to and from `device`."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 
@@ -41,7 +41,7 @@ def to_host(values: Tensor) -> Tensor:
 
 
 class HostCopy:
-    """A storage that leaves its device beside the computation, and comes back when asked for."""
+    """A storage offloaded to the host, overlapping with computation. `fetch` copies it back."""
 
     def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None) -> None:
         """`stream` is for the copy, if the tensor is on a GPU."""

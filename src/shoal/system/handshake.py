@@ -1,12 +1,12 @@
-"""Mutual challenge and response: both ends of a connection prove that they have one key.
+"""Mutual challenge and response: both ends of a connection prove that they have the same key.
 
     server: the service's greeting, and a nonce
     client: a nonce, and HMAC(key, "client" + greeting + both nonces)
     server: HMAC(key, "server" + greeting + both nonces), or zeros if the client's was wrong
 
-The nonces make a proof worthless on any other connection, and the roles keep it from being sent
-back. The greeting follows from the service and its port, so that a proof cannot be passed on to
-another job of the same user. The client goes first, so whoever merely connects gets no proof.
+The nonces prevent replay on another connection, and the roles prevent reflection. The greeting
+depends on the service and its port, so a proof cannot be relayed to another job of the same user.
+The client proves first, so a stranger who only connects gets no proof.
 """
 
 import asyncio
@@ -18,22 +18,22 @@ import socket
 from shoal.errors import ConfigError
 from shoal.system.secret import VARIABLE, Secret
 
-PATIENCE = 30.0
+_TIMEOUT = 30.0
 _SIZE = 32  # Of a greeting, a nonce and a proof.
 
 
 class OtherService(ConfigError):
-    pass
+    """Another program or job listens at the port."""
 
 
 class WrongSecret(ConfigError):
-    pass
+    """The server has a different secret."""
 
 
 def connect(
-    host: str, port: int, service: str, secret: Secret, timeout: float = PATIENCE
+    host: str, port: int, service: str, secret: Secret, timeout: float = _TIMEOUT
 ) -> socket.socket:
-    """A connection to a server that has proved the secret. An OSError means that none answers."""
+    """Connects to a server and authenticates it. An OSError means that no server answers."""
     peer = socket.create_connection((host, port), timeout)
     try:
         if (greeting := _receive(peer)) != _greeting(service, port):
@@ -58,10 +58,10 @@ def connect(
 async def accept(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, service: str, key: bytes
 ) -> bool:
-    """Whether the client has proved the key."""
+    """The server's side. Returns whether the client has proved the key."""
     greeting = _greeting(service, writer.get_extra_info("sockname")[1])
     writer.write(challenge := greeting + secrets.token_bytes(_SIZE))
-    reply = await asyncio.wait_for(reader.readexactly(2 * _SIZE), PATIENCE)
+    reply = await asyncio.wait_for(reader.readexactly(2 * _SIZE), _TIMEOUT)
     challenge += reply[:_SIZE]
     is_proved = hmac.compare_digest(reply[_SIZE:], _prove(key, b"client", challenge))
     writer.write(_prove(key, b"server", challenge) if is_proved else bytes(_SIZE))
@@ -80,6 +80,6 @@ def _receive(peer: socket.socket) -> bytes:
     data = b""
     while len(data) < _SIZE:
         if not (more := peer.recv(_SIZE - len(data))):
-            raise ConnectionError("The server has hung up.")
+            raise ConnectionError("The server closed the connection.")
         data += more
     return data

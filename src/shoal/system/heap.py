@@ -1,4 +1,4 @@
-"""Spares each step the page faults of its activations: malloc keeps them, in huge pages."""
+"""Tunes malloc to keep freed activations in huge pages, so that steps avoid page faults."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This host's network interfaces."""
+"""This host's network interfaces, and listening sockets on them."""
 
 import fcntl
 import ipaddress
@@ -13,7 +13,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def is_loopback(host: str) -> bool:
-    """Whether it is so by name. A host's own name may resolve to loopback on that host alone."""
+    """Does not resolve names, as a host's own name may resolve to loopback only on that host."""
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -21,7 +21,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """On the address of `host` alone, and not on every interface."""
+    """Listens only on the address of `host`, and not on every interface."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
@@ -32,15 +32,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def listen_everywhere(port: int) -> socket.socket:
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
+    dualstack = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dualstack else socket.AF_INET
     return socket.create_server(
-        ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dualstack
     )
 
 
 def is_listening(host: str, port: int) -> bool:
-    """Asked before torch's store is, whose attempts are deaf to Ctrl-C and log every failure."""
+    """Call it before using torch's store, whose retries ignore Ctrl-C and log every failure."""
     try:
         socket.create_connection((host, port), timeout=5).close()
     except OSError:
@@ -48,22 +48,22 @@ def is_listening(host: str, port: int) -> bool:
     return True
 
 
-def keep_to_loopback() -> dict[str, str]:
-    """The variables that make Gloo and NCCL listen there alone, unless the user has chosen."""
+def loopback_variables() -> dict[str, str]:
+    """The variables that restrict Gloo and NCCL to loopback, unless the user has set them."""
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     return {name: os.environ.get(name, "lo") for name in names}
 
 
 def interface_towards(host: str) -> str | None:
-    """The interface over which others can reach us as we reach `host`, if IPv4 tells."""
+    """The interface on the IPv4 route to `host`, on which other hosts can reach this one."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
         probe.connect((host, 9))  # It only chooses a route, and sends nothing.
-        ours = probe.getsockname()[0]
-        if is_loopback(ours):
+        own_address = probe.getsockname()[0]
+        if is_loopback(own_address):
             return "lo" if is_loopback(host) else None
         for _, name in socket.if_nameindex():
             with suppress(OSError):
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-                if socket.inet_ntoa(reply[20:24]) == ours:
+                if socket.inet_ntoa(reply[20:24]) == own_address:
                     return name
     return None

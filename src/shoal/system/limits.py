@@ -1,4 +1,4 @@
-"""The limit on the size of a file, which Linux applies to shared memory too."""
+"""The file size limit (`ulimit -f`), which Linux applies to shared memory too."""
 
 import errno
 import resource
@@ -17,7 +17,7 @@ def check_segment_size(size: int) -> None:
 
 
 def explain_file_limit(error: BaseException) -> str | None:
-    """The cause and the way out, if it is this limit that `error` comes from."""
+    """The cause and the remedy, if `error` comes from this limit."""
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     if getattr(error, "errno", None) != errno.EFBIG or limit == resource.RLIM_INFINITY:
         return None

@@ -1,4 +1,4 @@
-"""How much more memory this process may take."""
+"""The memory that this process can still allocate."""
 
 from pathlib import Path
 
@@ -13,21 +13,21 @@ _CGROUP_FILES = [
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """In bytes: the least of what the host and each control group have left."""
+    """In bytes: the minimum of what the host and each cgroup have left."""
     host = _fields(root / "proc/meminfo")
-    room = [(host["MemAvailable"] + host.get("SwapFree", 0)) * 1024]
+    free = [(host["MemAvailable"] + host.get("SwapFree", 0)) * 1024]
     for folder in limiting_folders("memory", root):
         for limit_file, usage_file, prefix in _CGROUP_FILES:
             limit, usage = read(folder / limit_file), read(folder / usage_file)
             if limit.isdigit() and usage.isdigit():
                 counts = _fields(folder / "memory.stat")
                 cache = sum(counts.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-                room.append(int(limit) - int(usage) + cache)
-    return max(min(room), 0)
+                free.append(int(limit) - int(usage) + cache)
+    return max(min(free), 0)
 
 
 def require_memory(needs: dict[str, int], advice: str, freed: int = 0) -> None:
-    """Refuses `needs`, bytes by purpose, if they exceed what is available and will be `freed`."""
+    """Raises if `needs`, in bytes by purpose, exceed the available memory plus `freed`."""
     total, available = sum(needs.values()), available_memory() + freed
     if total > available:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""What Slurm and MPI's launchers tell a process of its place in a job."""
+"""A process's rank and job, read from the variables that Slurm and MPI's launchers set."""
 
 import os
 import re
@@ -30,33 +30,33 @@ class Task:
 
     @property
     def is_alone_on_host(self) -> bool:
-        """As far as the scheduler says."""
-        if local_size := self._first(*_LOCAL_SIZES):
+        """Whether this is its host's only task, as far as the scheduler says."""
+        if local_size := self._lookup(*_LOCAL_SIZES):
             return local_size == "1"
         return self.environment.get("SLURM_STEP_NUM_NODES", str(self.size)) == str(self.size)
 
     @property
     def has_one_host(self) -> bool:
         """Whether the scheduler says that all tasks share a host."""
-        if local_size := self._first(*_LOCAL_SIZES):
+        if local_size := self._lookup(*_LOCAL_SIZES):
             return local_size == str(self.size)
-        return self._is_by_srun and self._first("SLURM_STEP_NUM_NODES") == "1"
+        return self._is_by_srun and self._lookup("SLURM_STEP_NUM_NODES") == "1"
 
     def meeting_point(self) -> tuple[str, int]:
         """The address of the first task's host, and a port that differs between Slurm's jobs."""
-        port = self._first("MASTER_PORT")
-        if not port and (job := self._first("SLURM_JOB_ID")).isdigit():
-            step = self._first("SLURM_STEP_ID")
+        port = self._lookup("MASTER_PORT")
+        if not port and (job := self._lookup("SLURM_JOB_ID")).isdigit():
+            step = self._lookup("SLURM_STEP_ID")
             port = str(20000 + (int(job) * 16 + int(step if step.isdigit() else 0)) % 10000)
         if not (port := port or str(DEFAULT_PORT)).isdigit():
             raise ConfigError(f"MASTER_PORT must be a port number, not {port!r}.")
-        address = self._first("MASTER_ADDR")
+        address = self._lookup("MASTER_ADDR")
         if self.has_one_host or is_loopback(address):
             return LOOPBACK, int(port)
         if address:
             return address, int(port)
         nodes = "SLURM_STEP_NODELIST" if self._is_by_srun else "SLURM_JOB_NODELIST"
-        if hosts := self._first(nodes):
+        if hosts := self._lookup(nodes):
             return first_host(hosts), int(port)
         raise ConfigError(
             f"{self.scheduler} started this job on several hosts, and does not say where its first "
@@ -65,10 +65,10 @@ class Task:
 
     @property
     def _is_by_srun(self) -> bool:
-        """Under mpirun, Slurm's step is that of its daemons, which leaves out the first host."""
-        return self._first("SLURM_STEP_NUM_TASKS") == str(self.size)
+        """Under mpirun, Slurm's step is that of MPI's daemons, and it omits the first host."""
+        return self._lookup("SLURM_STEP_NUM_TASKS") == str(self.size)
 
-    def _first(self, *names: str) -> str:
+    def _lookup(self, *names: str) -> str:
         return next(filter(None, map(self.environment.get, names)), "")
 
 
@@ -93,5 +93,5 @@ def is_on_one_host(size: int, environment: Mapping[str, str] = os.environ) -> bo
 
 
 def first_host(hosts: str) -> str:
-    """Of one of Slurm's lists, such as "rack[1-2]-gpu[07,09-12],login"."""
+    """The first host of a Slurm node list, such as "rack[1-2]-gpu[07,09-12],login"."""
     return re.sub(r"\[([^],-]*)[^]]*\]", r"\1", hosts).partition(",")[0]

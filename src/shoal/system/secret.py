@@ -1,4 +1,4 @@
-"""The secret that the hosts of a job share: a variable, or else a file that the first run makes."""
+"""The secret that a job's hosts share: a variable, or else a file that the first run creates."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ from pathlib import Path
 from shoal.errors import ConfigError
 
 VARIABLE = "SHOAL_SECRET"
-_SHORTEST, _LONGEST = 16, 1024  # In bytes. A short one could be guessed from a recorded proof.
+_MIN_BYTES, _MAX_BYTES = 16, 1024  # A short secret could be guessed from a recorded proof.
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Secret:
 def find_secret() -> Secret:
     if VARIABLE in os.environ:
         remedy = "Set it to the output of `openssl rand -hex 32`, the same on every host"
-        return _checked(os.environb[VARIABLE.encode()], VARIABLE, f"{remedy}, or unset it.")
+        return _validate(os.environb[VARIABLE.encode()], VARIABLE, f"{remedy}, or unset it.")
     try:
         path = Path.home() / ".shoal" / "secret"
         if not path.exists():
@@ -39,13 +39,13 @@ def find_secret() -> Secret:
 
 
 def _create(path: Path) -> None:
-    """Hosts that share a home start at once. A link is whole or absent, and only one succeeds."""
+    """Hosts that share a home may race here. A hard link is atomic, and only one succeeds."""
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Its mode is 600.
-        print(secrets.token_hex(32), file=draft, flush=True)
-        os.fsync(draft.fileno())
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:  # Its mode is 600.
+        print(secrets.token_hex(32), file=file, flush=True)
+        os.fsync(file.fileno())
         with suppress(FileExistsError):
-            os.link(draft.name, path)
+            os.link(file.name, path)
 
 
 def _read(path: Path) -> Secret:
@@ -60,14 +60,15 @@ def _read(path: Path) -> Secret:
             "it on every host."
         )
     with path.open("rb") as file:
-        return _checked(file.read(_LONGEST + 1), str(path), remedy)
+        return _validate(file.read(_MAX_BYTES + 1), str(path), remedy)
 
 
-def _checked(text: bytes, source: str, remedy: str) -> Secret:
+def _validate(text: bytes, source: str, remedy: str) -> Secret:
     key = text.strip()
-    if len(key) < _SHORTEST or len(text) > _LONGEST:
-        fault = "too long" if len(text) > _LONGEST else "too short" if key else "empty"
+    if len(key) < _MIN_BYTES or len(text) > _MAX_BYTES:
+        problem = "too long" if len(text) > _MAX_BYTES else "too short" if key else "empty"
         raise ConfigError(
-            f"The secret in {source} is {fault}: it needs {_SHORTEST} to {_LONGEST} bytes. {remedy}"
+            f"The secret in {source} is {problem}: it needs {_MIN_BYTES} to {_MAX_BYTES} bytes. "
+            f"{remedy}"
         )
     return Secret(key, source)

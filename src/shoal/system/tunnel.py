@@ -1,7 +1,7 @@
-"""Carries connections to a server that cannot authenticate, such as torch's store, between hosts.
+"""An authenticated tunnel to a server that cannot authenticate, such as torch's store.
 
-The server listens on loopback. A *proxy* on its host takes connections from the network, and
-passes on those that prove the secret. On another host, a *forwarder* takes connections on loopback
+The server listens on loopback. A *proxy* on its host accepts connections from the network, and
+relays those that prove the secret. On another host, a *forwarder* accepts connections on loopback
 and proves the secret for them. Neither encrypts.
 
 Each is a process of its own. A thread would stall whenever torch waits for the store with the GIL
@@ -17,25 +17,20 @@ import socket
 import subprocess
 import sys
 import weakref
-from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
-from functools import partial
-from typing import Any
 
-from shoal._utils.logs import log
+from shoal._utils.logs import log, log_to_stderr
 from shoal.errors import ConfigError
 from shoal.system import handshake
 from shoal.system.interfaces import LOOPBACK, listen
 from shoal.system.secret import Secret
 
 _WATCH_SECONDS = 0.05
-_MOST_NOTES = 20  # Of refused addresses, so that strangers cannot fill the log.
-
-_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_MAX_LOGGED = 20  # Refused addresses, so that strangers cannot fill the log.
 
 
 class Tunnel:
-    """One end. It lasts until it is closed or dropped, or until this process ends."""
+    """A proxy or forwarder. It runs until it is closed or collected, or this process ends."""
 
     def __init__(
         self, role: str, listener: socket.socket, to: tuple[str, int], service: str, secret: Secret
@@ -49,12 +44,12 @@ class Tunnel:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             )
-            orders = [role, listener.fileno(), *to, service, secret.key.hex()]
-        self.close = weakref.finalize(self, _end, process)
+            settings = [role, listener.fileno(), *to, service, secret.key.hex()]
+        self.close = weakref.finalize(self, _kill, process)
         self.close.atexit = False  # Other exit handlers may still need the store.
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(json.dumps(orders).encode())
+            process.stdin.write(json.dumps(settings).encode())
         with process.stdout:
             if b"ready\n" not in process.stdout:
                 raise ConfigError(
@@ -64,49 +59,18 @@ class Tunnel:
 
 
 def proxy(listener: socket.socket, port: int, service: str, secret: Secret) -> Tunnel:
-    """Takes over `listener`, for the server at that port of loopback."""
+    """Takes over `listener`, and relays to the server at `port` on loopback."""
     return Tunnel("proxy", listener, (LOOPBACK, port), service, secret)
 
 
 def forwarder(host: str, port: int, service: str, secret: Secret) -> Tunnel:
-    """Its own port, on loopback, leads to the proxy at that address."""
+    """Listens on loopback, and relays to the proxy at `host` and `port`."""
     return Tunnel("forwarder", listen(LOOPBACK, 0), (host, port), service, secret)
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _kill(process: "subprocess.Popen[bytes]") -> None:
     process.kill()
     process.wait()
-
-
-class _Relay:
-    def __init__(self, host: str, port: int, service: str, key: str) -> None:
-        self._to, self._service = (host, port), service
-        self._secret = Secret(bytes.fromhex(key), "use")
-        self._refused: set[str] = set()
-
-    async def admit(self, client: _Streams) -> _Streams | None:
-        if await handshake.accept(*client, self._service, self._secret.key):
-            return await asyncio.open_connection(*self._to)
-        address = client[1].get_extra_info("peername")[0].removeprefix("::ffff:")
-        if address not in self._refused and len(self._refused) < _MOST_NOTES:
-            self._refused.add(address)
-            log.warning("Refused %s, which lacks this job's secret.", address)
-        return None
-
-    async def dial(self, _: _Streams) -> _Streams:
-        peer = await asyncio.to_thread(handshake.connect, *self._to, self._service, self._secret)
-        return await asyncio.open_connection(sock=peer)
-
-
-async def _carry(
-    link: Callable[[_Streams], Awaitable[_Streams | None]],
-    reader: asyncio.StreamReader,
-    writer: asyncio.StreamWriter,
-) -> None:
-    # A client that is hung up on reports that itself.
-    with closing(writer), suppress(OSError, EOFError, ConfigError):
-        if server := await link((reader, writer)):
-            await asyncio.gather(_copy(reader, server[1]), _copy(server[0], writer))
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -116,11 +80,30 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
             await writer.drain()
 
 
-async def _serve(parent: int, role: str, descriptor: int, *orders: Any) -> None:
-    relay = _Relay(*orders)
-    carry = partial(_carry, relay.admit if role == "proxy" else relay.dial)
+async def _serve(
+    parent: int, role: str, descriptor: int, host: str, port: int, service: str, key: str
+) -> None:
+    secret = Secret(bytes.fromhex(key), "use")
+    refused: set[str] = set()
+
+    async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # A client whose connection is closed reports that itself.
+        with closing(writer), suppress(OSError, EOFError, ConfigError):
+            if role == "forwarder":
+                peer = await asyncio.to_thread(handshake.connect, host, port, service, secret)
+                server = await asyncio.open_connection(sock=peer)
+            elif await handshake.accept(reader, writer, service, secret.key):
+                server = await asyncio.open_connection(host, port)
+            else:
+                address = writer.get_extra_info("peername")[0].removeprefix("::ffff:")
+                if address not in refused and len(refused) < _MAX_LOGGED:
+                    refused.add(address)
+                    log.warning("Refused %s, which lacks this job's secret.", address)
+                return
+            await asyncio.gather(_copy(reader, server[1]), _copy(server[0], writer))
+
     listener = socket.socket(fileno=descriptor)
-    await asyncio.start_server(carry, sock=listener, backlog=socket.SOMAXCONN)
+    await asyncio.start_server(relay, sock=listener, backlog=socket.SOMAXCONN)
     print("ready", flush=True)
     while os.getppid() == parent:  # PR_SET_PDEATHSIG would follow the thread that started us.
         await asyncio.sleep(_WATCH_SECONDS)
@@ -130,6 +113,7 @@ async def _serve(parent: int, role: str, descriptor: int, *orders: Any) -> None:
 if __name__ == "__main__":
     # A scheduler signals every process of a job, and ranks that then save may need the store.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    _, _most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (_most_files, _most_files))
+    _, _max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_max_files, _max_files))
+    log_to_stderr()
     asyncio.run(_serve(int(sys.argv[1]), *json.load(sys.stdin)))

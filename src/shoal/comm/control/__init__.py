@@ -1,1 +1,4 @@
-"""How the engines of a job exchange small values, and learn that a rank has failed."""
+"""The control plane: how the ranks' engines exchange small values and detect failures.
+
+It may import the rest of `comm`, except `mesh` and `flat_collectives`.
+"""

@@ -1,4 +1,4 @@
-"""Joins the job that this process is a rank of, however it was started."""
+"""Joins the job, however this rank was started, and creates its control groups."""
 
 import atexit
 import os
@@ -20,12 +20,12 @@ from shoal.comm.control.transports import NetworkControlGroup, ShmControlGroup
 from shoal.comm.hosts import find_host, fresh_keys
 from shoal.errors import ConfigError, RankFailure
 from shoal.job import job
-from shoal.system.interfaces import interface_towards, keep_to_loopback
+from shoal.system.interfaces import interface_towards, loopback_variables
 from shoal.system.schedulers import Task, find_task
 
 
 def join(timeout: float) -> ControlGroup:
-    """The job's control group. Starts torch's default process group too, if the user has not."""
+    """The job's control group. Also starts torch's default process group, if the user has not."""
     if not dist.is_initialized():
         control = _start_process_group(timeout)
     elif job.control and job.control.world() is _world() and not _is_broken_and_alone(job.control):
@@ -42,26 +42,25 @@ def join(timeout: float) -> ControlGroup:
 
 
 def form_subgroup(control: ControlGroup, members: list[int], timeout: float) -> ControlGroup:
-    """A team of some of the ranks, this one among them. They all call it."""
+    """The control group of `members`, which include this rank. They all call it."""
     if tuple(members) not in control.subgroups:
         rank, size = members.index(control.rank), len(members)
         store = fresh_keys(_world().get_group_store(), f"subgroup from {members[:2]}", rank, size)
-        control.subgroups[tuple(members)] = subgroup = _form_group(
-            store, rank, size, timeout, is_part=True
-        )
+        subgroup = _form_group(store, rank, size, timeout, is_subgroup=True)
+        control.subgroups[tuple(members)] = subgroup
         exit_hooks.watch(subgroup)
     return control.subgroups[tuple(members)]
 
 
 def check_peers(module: torch.nn.Module, inputs: object) -> None:
-    """A forward hook, so that a rank deep in a long forward pass hears of a failure at once."""
-    # Without gradients the model stays usable: a survivor may want to evaluate it.
+    """A forward hook, so that a rank in a long forward pass detects a failure at once."""
+    # Without gradients the model stays usable: a surviving rank may want to evaluate it.
     if not torch.compiler.is_compiling() and torch.is_grad_enabled() and job.control:
         job.control.check()
 
 
 def _is_broken_and_alone(control: ControlGroup) -> bool:
-    """As after Ctrl-C in a notebook. With no other rank to agree with, it can just start over."""
+    """True after Ctrl-C in a notebook, for example. A single rank can just create a new group."""
     try:
         control.check()
     except RankFailure:
@@ -70,12 +69,12 @@ def _is_broken_and_alone(control: ControlGroup) -> bool:
 
 
 def _form_group(
-    store: dist.Store, rank: int, size: int, timeout: float, is_part: bool = False
+    store: dist.Store, rank: int, size: int, timeout: float, is_subgroup: bool = False
 ) -> ControlGroup:
     host = find_host(store, rank, size, timeout, "Engine()")
-    first = os.environ.get("SHOAL_MASTER_ADDR", os.environ.get("MASTER_ADDR"))
-    if len(host.hosts) > 1 and first and (interface := interface_towards(first)):
-        # Gloo would go by the host's name, which often resolves to loopback.
+    master = os.environ.get("SHOAL_MASTER_ADDR", os.environ.get("MASTER_ADDR"))
+    if len(host.hosts) > 1 and master and (interface := interface_towards(master)):
+        # Gloo would use the host's name, which often resolves to loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     control = (
         ShmControlGroup(host) if len(host.hosts) == 1 else NetworkControlGroup(host, store, timeout)
@@ -84,7 +83,7 @@ def _form_group(
         versions = control.all_gather("Engine()", "", _describe_versions(), timeout)
     except _native.Broken:
         raise control.failure("Engine()") from None
-    if rank == 0 and len(set(versions)) > 1 and not is_part:
+    if rank == 0 and len(set(versions)) > 1 and not is_subgroup:
         warnings.warn(
             f"The ranks run different versions:\n{describe_by_rank(versions)}\n"
             "Results may differ between them, or the job may hang. Run `shoal doctor` under the "
@@ -111,10 +110,9 @@ def _world() -> dist.ProcessGroup:
 
 
 def _start_process_group(timeout: float) -> ControlGroup:
-    limit = timedelta(seconds=timeout)
     store: dist.Store
     if "WORLD_SIZE" not in os.environ and (task := find_task()):
-        _speak_for(task)
+        _set_torchrun_variables(task)
     if os.environ.get("WORLD_SIZE", "1") == "1":
         store, rank, size = dist.HashStore(), 0, 1
     else:
@@ -127,9 +125,10 @@ def _start_process_group(timeout: float) -> ControlGroup:
             ) from None
     store = fresh_keys(store, "control", rank, size)
     control = _form_group(store, rank, size, timeout)
-    if isinstance(control, ShmControlGroup):  # Nothing need listen beyond this host.
-        os.environ.update(keep_to_loopback())
+    if isinstance(control, ShmControlGroup):  # One host, so only loopback is needed.
+        os.environ.update(loopback_variables())
     store = dist.PrefixStore("group", store)
+    limit = timedelta(seconds=timeout)
     dist.init_process_group(
         process_group.NAME, store=store, rank=rank, world_size=size, timeout=limit
     )
@@ -137,8 +136,7 @@ def _start_process_group(timeout: float) -> ControlGroup:
     return control
 
 
-def _speak_for(task: Task) -> None:
-    """Sets what torchrun would have."""
+def _set_torchrun_variables(task: Task) -> None:
     address, port = task.meeting_point()
     os.environ.update(RANK=str(task.rank), WORLD_SIZE=str(task.size))
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))

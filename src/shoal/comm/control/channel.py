@@ -1,4 +1,7 @@
-"""One engine's use of the team: calls that all ranks make, and errors that all ranks raise."""
+"""The *channel*: one engine's handle on a control group.
+
+It labels each all-gather with the engine call in progress, and propagates errors to all ranks.
+"""
 
 import contextlib
 import os
@@ -25,32 +28,32 @@ class Channel:
     def __init__(self, control: ControlGroup, timeout: float) -> None:
         self.control, self.timeout = control, float(timeout)
         self.rank, self.size = control.rank, control.size
-        self.shard_channel: Channel | None = None  # That of the team, if the model is split.
-        self._owner = ""
+        self.shard_channel: Channel | None = None  # The shard group's, under model parallelism.
+        self._engine_suffix = ""
         self._call = self._site = ""
         self._raised_by_all: BaseException | None = None
 
     @property
     def current_call(self) -> str:
-        """The call that all ranks are in, and its place in the user's code."""
+        """The engine call in progress, and its file and line in the user's code."""
         return f"{self._call} at {self._site}"
 
     def number_engine(self) -> None:
-        """Tells this engine's calls from those of the engines before it. All ranks call it."""
-        self.control.engines_made += 1
-        if self.control.engines_made > 1:
-            self._owner = f" of engine {self.control.engines_made}"
+        """Numbers this engine, so that its calls differ from other engines'. All ranks call it."""
+        self.control.engine_count += 1
+        if self.control.engine_count > 1:
+            self._engine_suffix = f" of engine {self.control.engine_count}"
 
     @contextmanager
     def collective(self, name: str) -> Iterator[None]:
-        """Wraps a call that all ranks make. If this rank alone fails in it, the others are told."""
+        """Wraps a call that all ranks make. If only this rank raises, it aborts the group."""
         if not self.control.in_collective.acquire(blocking=False):
             raise ShoalError(
                 f"{name} was called while this rank was in another call to an engine. Make the "
                 "calls that all ranks share from one thread, and not from hooks."
             )
         try:
-            self._call, self._site = name + self._owner, _find_user_code()
+            self._call, self._site = name + self._engine_suffix, _find_user_code()
             for channel in filter(None, (self.shard_channel, self)):
                 channel._call, channel._site = self._call, self._site
                 if channel.control.on_collective:
@@ -62,28 +65,25 @@ class Channel:
         except _native.Broken:
             raise self._find_failure() from None
         except BaseException as error:
-            if (
-                self.shard_channel
-                and isinstance(error, RankFailure)
-                and error is not self._raised_by_all
-            ):
-                self.control.check()  # A partner may have left only because it heard of a failure.
-            if error is not self._raised_by_all and not isinstance(error, MismatchError):
+            is_local = error is not self._raised_by_all
+            if is_local and self.shard_channel and isinstance(error, RankFailure):
+                self.control.check()  # The peer may have exited only because another rank failed.
+            if is_local and not isinstance(error, MismatchError):
                 self.control.abort(error)
             raise
         finally:
             self._raised_by_all = None
             self.control.in_collective.release()
 
-    def narrow_to(self, shard_group: ControlGroup) -> None:
-        """For a model whose layers or experts are split, so that ZeRO shards over fewer ranks."""
+    def set_shard_group(self, shard_group: ControlGroup) -> None:
+        """For tensor or expert parallelism, where ZeRO shards over only some of the ranks."""
         self.shard_channel = Channel(shard_group, self.timeout)
         self.shard_channel._call, self.shard_channel._site = self._call, self._site
 
     def _find_failure(self) -> RankFailure:
         with contextlib.suppress(RankFailure):
             if self.shard_channel:
-                self.control.check()  # If this one is sound, it was the inner one that broke.
+                self.control.check()  # If this passes, the shard group's control group broke.
                 self.control.abort(failure := self.shard_channel.control.failure(self.current_call))
                 return failure
         return self.control.failure(self.current_call)
@@ -99,14 +99,14 @@ class Channel:
         return self.all_gather(value if self.rank == source else None)[source]
 
     def broadcast_tensors(self, tensors: Sequence[Tensor], source: int = 0) -> list[Tensor]:
-        """CPU copies of those of `source`. They go one at a time, as they may be large."""
+        """CPU copies of `source`'s tensors. They are sent one at a time, as they may be large."""
         count = self.broadcast(len(tensors), source)
         ours = tensors if self.rank == source else [None] * count
         return [self.broadcast(tensor, source) for tensor in ours]
 
     def new_segment(self, size: int) -> _native.Segment:
         """`size` bytes of zeros that every rank maps. They take no memory until committed."""
-        # The others take theirs after a meeting, which names a missing rank as a socket cannot.
+        # The others receive it after an all-gather, which unlike a socket can name a missing rank.
         segment = None
         with self.sync_errors():
             if self.rank == 0:
@@ -116,7 +116,7 @@ class Channel:
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """If the block, which must not meet, raises on any rank, then all raise and may go on."""
+        """If the block raises on any rank, all raise and may continue. It must not communicate."""
         failure = None
         try:
             yield
@@ -124,31 +124,30 @@ class Channel:
             failure = error
         self.raise_any(self.all_gather(None if failure is None else pack_error(failure)), failure)
 
-    def raise_any(self, problems: Sequence[Any], own: Exception | None) -> None:
-        """Raises if any rank has a problem: `own` if there is one, or else a copy of the first."""
+    def raise_any(self, packed_errors: Sequence[Any], own: Exception | None) -> None:
+        """Raises if any rank has an error: `own` if there is one, or else a copy of the first."""
         if own is not None:
             self.raise_on_all(own)
-        for problem in filter(None, problems):
-            kind, message, blamed, faults = problem
-            ranks = [rank for rank, theirs in enumerate(problems) if theirs == problem]
-            error = unpack_error(
-                kind, f"On {describe_ranks(ranks)}: {message}", blamed or ranks, faults
-            )
+        for packed in filter(None, packed_errors):
+            kind, message, failed, faults = packed
+            ranks = [rank for rank, theirs in enumerate(packed_errors) if theirs == packed]
+            message = f"On {describe_ranks(ranks)}: {message}"
+            error = unpack_error(kind, message, failed or ranks, faults)
             error.is_from_peer = True
             self.raise_on_all(error)
 
     def raise_on_all(self, error: Exception) -> NoReturn:
-        """For an error that every rank is raising at this point, so that the team stays whole."""
+        """Raises an error that every rank raises here, and so does not abort the group."""
         self._raised_by_all = error
         raise error
 
     def require_same(self, facts: dict[str, str], subject: str, advice: str) -> None:
-        """Raises `MismatchError`, with the first fact that differs, unless all ranks agree."""
+        """Raises `MismatchError`, with the first entry that differs, unless all ranks agree."""
         if len(set(self.all_gather(xxhash.xxh3_128_hexdigest(exchange.encode(facts))))) == 1:
             return
-        everyones = self.all_gather(facts)
-        for key in (key for theirs in everyones for key in theirs):
-            values = [theirs.get(key, "absent") for theirs in everyones]
+        by_rank = self.all_gather(facts)
+        for key in (key for theirs in by_rank for key in theirs):
+            values = [theirs.get(key, "absent") for theirs in by_rank]
             if len(set(values)) > 1:
                 detail = f"{key} is\n{describe_by_rank(values)}"
                 break

@@ -1,7 +1,7 @@
-"""The one encoding of small values between ranks, and their all-gather over a process group.
+"""The encoding of small values between ranks, and their all-gather over a process group.
 
-A value is anything that JSON holds, with tensors anywhere in it. Tuples come back as lists. Pickle
-is not used, since bytes from the network must never run code.
+A value is anything that JSON can hold, with tensors anywhere in it. Tuples come back as lists.
+Pickle is not used, since bytes from the network must never run code.
 """
 
 import io
@@ -16,26 +16,26 @@ from torch import Tensor
 
 from shoal._utils.torch_internals import c10d
 
-_TENSOR = "\0tensor"  # The key of what stands for a tensor in the JSON.
+_TENSOR = "\0tensor"  # The key of a tensor's placeholder in the JSON.
 _SIZE_BYTES = 8
 
 
 def encode(value: Any) -> bytes:
-    """Its length, the JSON, a zero, and the bytes of its tensors."""
+    """The total length, the JSON, a zero byte, and the tensors' bytes."""
     blobs: list[Any] = []
 
-    def set_aside(tensor: Tensor) -> Any:
+    def extract(tensor: Tensor) -> Any:
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
         flat.view(tensor.shape).copy_(tensor.detach().to_dense())
         blobs.append(flat.view(torch.uint8).numpy() if len(flat) else b"")
         return {_TENSOR: [str(tensor.dtype).removeprefix("torch."), tensor.shape]}
 
-    body = b"".join([json.dumps(value, default=set_aside).encode(), b"\0", *blobs])
+    body = b"".join([json.dumps(value, default=extract).encode(), b"\0", *blobs])
     return (_SIZE_BYTES + len(body)).to_bytes(_SIZE_BYTES, "little") + body
 
 
 def encoded_size(start: bytes) -> int:
-    """Of the message that begins with these bytes."""
+    """The length of the message that begins with these bytes."""
     return int.from_bytes(start[:_SIZE_BYTES], "little")
 
 
@@ -58,9 +58,9 @@ def decode(message: bytes) -> Any:
 
 
 class AllGather:
-    """Starts to gather every rank's value. That takes one collective if all fit in `width` bytes.
+    """An asynchronous all-gather of values. It takes one collective if all fit in `width` bytes.
 
-    `launch(outputs, input)` makes an all-gather of bytes, whose parts may differ in size.
+    `launch(outputs, input)` starts an all-gather of bytes, whose parts may differ in size.
     """
 
     def __init__(
@@ -79,9 +79,8 @@ class AllGather:
         return list(map(decode, messages))
 
     def _start(self, ours: bytes, sizes: list[int]) -> tuple[list[Tensor], Any]:
-        own, *parts = torch.empty(len(ours) + sum(sizes), dtype=torch.uint8, device="cpu").split(
-            [len(ours), *sizes]
-        )
+        buffer = torch.empty(len(ours) + sum(sizes), dtype=torch.uint8, device="cpu")
+        own, *parts = buffer.split([len(ours), *sizes])
         own.numpy().data[:] = ours
         return parts, self._launch(parts, own)
 

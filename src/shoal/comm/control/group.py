@@ -1,8 +1,8 @@
-"""The control group: the ranks of a job, as its engines see them.
+"""The *control group*: the channel over which a set of ranks exchange small values.
 
-Its one operation is an all-gather of small values. Each value carries the name of the call that its
-rank is in, so ranks that have drifted apart find out at once. A failure breaks the group for good,
-on all ranks, and with it the process groups that it has made.
+Its only operation is the *control all-gather*. Each value is labelled with the engine call that its
+rank is in, so ranks in different calls find out at once. A failure breaks the group permanently, on
+all ranks, along with the process groups that it has created.
 """
 
 import os
@@ -23,14 +23,14 @@ from shoal.comm.hosts import Host
 from shoal.errors import MismatchError, RankFailure, RankFault
 
 _TIMEOUT_SETTING = "Config(timeout=...)"
-_SITE = "\t"  # In a label, it parts the call's name from its place in the user's code.
+_SITE = "\t"  # In a label, it separates the call's name from its place in the user's code.
 
 
 class ControlGroup(ABC):
     def __init__(self, host: Host) -> None:
         self.host, self.rank, self.size = host, host.rank, len(host.names)
-        self.world: Callable[[], object] = lambda: None  # The default group, which it lasts as.
-        self.engines_made = 0
+        self.world: Callable[[], object] = lambda: None  # A weak reference to the default group.
+        self.engine_count = 0
         self.in_collective = threading.Lock()
         # Runs at the start of each of the engines' collective calls, with its name and timeout.
         self.on_collective: Callable[[str, float], None] | None = None
@@ -69,7 +69,7 @@ class ControlGroup(ABC):
         timeout: float,
         draining: _native.GradientSum | None = None,
     ) -> list[Any]:
-        """Every rank's value. While it waits, this rank adds what is deferred in `draining`."""
+        """Every rank's value. While it waits, this rank adds its deferred gradients to the sum."""
         if self._mismatch:
             raise MismatchError(self._mismatch)
         if self._failure:
@@ -86,17 +86,17 @@ class ControlGroup(ABC):
         return [theirs for _, theirs in replies]
 
     def new_group(self, timeout: float) -> process_group.Group:
-        """A process group of all ranks. It stages CUDA tensors, and leaves NCCL out."""
-        group = self.group_over(process_group.NAME, timeout)
+        """A process group of all ranks. It stages CUDA tensors through the host, without NCCL."""
+        group = self.new_backend_group(process_group.NAME, timeout)
         assert isinstance(group, process_group.Group)
         group.endpoint.nccl = False
         self.process_groups.append(group)
         return group
 
-    def group_over(self, backend: str, timeout: float) -> Any:
-        is_part = self.size < dist.get_world_size()
-        members, limit = self.host.names if is_part else None, timedelta(seconds=timeout)
-        return dist.new_group(members, limit, backend, use_local_synchronization=is_part)
+    def new_backend_group(self, backend: str, timeout: float) -> Any:
+        is_subgroup = self.size < dist.get_world_size()
+        members, limit = self.host.names if is_subgroup else None, timedelta(seconds=timeout)
+        return dist.new_group(members, limit, backend, use_local_synchronization=is_subgroup)
 
     def check(self) -> None:
         """Raises if a rank has failed. It takes well under a microsecond."""
@@ -108,7 +108,7 @@ class ControlGroup(ABC):
             raise self.failure() from None
 
     def abort(self, error: BaseException) -> None:
-        """Tells the other ranks that this one cannot go on, and why."""
+        """Tells the other ranks that this one cannot continue, and why."""
         # A forked child, such as a data worker, is not the rank.
         if os.getpid() == self._pid and not self._failure:
             self._abort(error)
@@ -119,28 +119,29 @@ class ControlGroup(ABC):
                 subgroup.abort(error)
 
     def adopt_failure(self, failure: RankFailure) -> RankFailure:
-        """Breaks with one of its process groups. The peers notice that failure themselves."""
+        """Breaks this group because one of its process groups failed, which the peers also see."""
         if not self._failure:
-            # That group's calls mean nothing to the user, who made those of the engine.
+            # Name the engine's calls, which the user made, and not that group's.
             causes = describe_faults(failure.faults, _TIMEOUT_SETTING) or str(failure)
             labels = dict(zip(self.host.names, self._labels, strict=True))
-            lasts = {_describe_last(labels[rank]) for rank in failure.ranks if rank in labels}
-            last = f" {lasts.pop()}" if len(lasts) == 1 else ""
+            calls = {_describe_last_call(labels[rank]) for rank in failure.ranks if rank in labels}
+            last = f" {calls.pop()}" if len(calls) == 1 else ""
             self._failure = RankFailure(causes + last, failure.ranks, failure.faults)
         return self._failure
 
     def failure(self, waiting_in: str = "") -> RankFailure:
-        """Says which ranks broke the group, and how."""
+        """The error that says which ranks broke the group, and how."""
         self._failure = self._failure or self._diagnose()
-        here = f"\nRank {self.host.names[self.rank]} was in {waiting_in}." if waiting_in else ""
+        rank = self.host.names[self.rank]
+        here = f"\nRank {rank} was in {waiting_in}." if waiting_in else ""
         return RankFailure(f"{self._failure}{here}", self._failure.ranks, self._failure.faults)
 
 
 def describe_fault(fault: RankFault, label: str) -> str:
-    return f"{describe_faults([fault], _TIMEOUT_SETTING)} {_describe_last(label)}"
+    return f"{describe_faults([fault], _TIMEOUT_SETTING)} {_describe_last_call(label)}"
 
 
-def _describe_last(label: str) -> str:
+def _describe_last_call(label: str) -> str:
     return f"Its last call was {_readable(label)}." if label else "It never joined."
 
 

@@ -19,7 +19,7 @@ from shoal.system.limits import check_segment_size
 
 
 class ShmControlGroup(ControlGroup):
-    """It is not built on the backend, as a waiting rank must go on adding deferred gradients."""
+    """It does not use the backend, as a waiting rank must keep adding deferred gradients."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -37,9 +37,8 @@ class ShmControlGroup(ControlGroup):
         call, threads = label.encode(errors="replace"), torch.get_num_threads()
 
         def send(start: int) -> list[tuple[str, bytes]]:
-            return self.native.exchange(
-                call, message[start : start + width], timeout, draining, threads
-            )
+            chunk = message[start : start + width]
+            return self.native.exchange(call, chunk, timeout, draining, threads)
 
         first = send(0)
         longest = max(exchange.encoded_size(part) for _, part in first)
@@ -94,6 +93,5 @@ class NetworkControlGroup(ControlGroup):
 
     def _diagnose(self) -> RankFailure:
         error = self._endpoint.transport.failure()
-        return self.adopt_failure(
-            error if isinstance(error, RankFailure) else RankFailure(str(error))
-        )
+        failure = error if isinstance(error, RankFailure) else RankFailure(str(error))
+        return self.adopt_failure(failure)

@@ -17,23 +17,20 @@ REDUCTIONS = ("sum", "mean", "max", "min")
 
 
 def as_number(rule: str, value: Any) -> float:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return float(value.item())
-    if (
-        not isinstance(value, Tensor)
-        and hasattr(value, "__float__")
-        and not getattr(value, "ndim", 0)
-    ):
+    if isinstance(value, Tensor):
+        if value.numel() == 1:
+            return float(value.item())
+    elif hasattr(value, "__float__") and not getattr(value, "ndim", 0):
         return float(value)
     raise ShoalError(f"{rule}, not a {type(value).__name__}.")
 
 
 def exact_sum(values: Iterable[float]) -> float:
-    """The sum, rounded once, so that neither order nor grouping changes a bit of it."""
+    """The sum, rounded once, so that it does not depend on the order of the terms."""
     terms = list(values)
     try:
         return math.fsum(terms)
-    except (OverflowError, ValueError):  # It refuses what plain addition calls inf or nan.
+    except (OverflowError, ValueError):  # Here plain addition gives inf or nan.
         return sum(terms)
 
 
@@ -49,14 +46,14 @@ def all_reduce(channel: Channel, value: float | Tensor, op: str, stride: int) ->
     if len(set(map(_describe, tensors))) > 1:
         table = describe_by_rank(map(_describe, values))
         raise MismatchError(f"all_reduce() needs one dtype and shape on all ranks:\n{table}")
-    # A rank that had no batches still holds the plain 0 that its running total began as.
+    # A rank that had no batches may pass the plain 0 that its running total started at.
     terms = [torch.as_tensor(each, device="cpu") for each in values[counted]]
     result = _reduce_tensors(terms, op, like=tensors[0])
     return result.to(value.device) if isinstance(value, Tensor) else result
 
 
 def concatenate(channel: Channel, part: Tensor | None) -> Tensor | None:
-    """The ranks' flat tensors, in their order. None if no rank has one."""
+    """The ranks' flat tensors, joined in rank order. None if no rank has one."""
     parts = [each for each in channel.all_gather(part) if each is not None]
     return torch.cat(parts) if parts else None
 

@@ -1,1 +1,4 @@
-"""A process group that spans hosts: shared memory inside each, and Gloo's messages between them."""
+"""Process groups that span hosts: shared memory within each host, and Gloo between hosts.
+
+Of `comm`, it imports only `transport`, `hosts` and `diagnosis`.
+"""

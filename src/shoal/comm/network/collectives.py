@@ -1,8 +1,8 @@
-"""Collectives across hosts, as phases inside each host with transfers between them.
+"""Hierarchical collectives: phases within each host, and transfers between hosts.
 
-Data that several ranks of a host need, or that they reduce, cross the network once, between the
-hosts' leaders. Data for one rank alone go straight to it. Sums run in rank order within a host, and
-then in host order, so a value gets the same bits wherever it lies in a tensor of any size.
+Data that several ranks of a host need or reduce cross the network once, between the hosts' leaders.
+Data for one rank go straight to it. Sums run in rank order within a host and then in host order, so
+an element's sum does not depend on its position or on the tensor's size.
 """
 
 import itertools
@@ -17,9 +17,9 @@ from shoal.comm.hosts import Host
 from shoal.comm.network import wire
 from shoal.comm.network.wire import Wire, as_buffer, empty
 
-SLICED = 64 << 10  # From this many bytes, each host reduces a slice of an all-reduce.
+SLICED = 64 << 10  # From this many bytes, each host reduces a part of an all-reduce.
 
-_GRAIN = 64  # Cuts fall between elements.
+_ALIGN = 64  # Parts are multiples of this many bytes, so that no element is divided.
 _FINGERPRINT = struct.Struct("QQ")
 _NARROW = {
     Element.FLOAT16: torch.float16,
@@ -32,12 +32,12 @@ Range = tuple[int, int]  # An offset and a size, in bytes.
 
 
 class Collectives:
-    def __init__(self, native: _native.Communicator, host: Host, between: Wire) -> None:
-        self._native, self._wire = native, between
+    def __init__(self, native: _native.Communicator, host: Host, link: Wire) -> None:
+        self._native, self._wire = native, link
         self._rank, self._size = host.rank, len(host.names)
         self._hosts, self._local = host.hosts, host.ranks
-        self._here = host.hosts.index(host.ranks)
-        self._leads = host.local_rank == 0
+        self._here = host.hosts.index(host.ranks)  # This host's index.
+        self._is_leader = host.local_rank == 0
         self._other_leaders = {h: ranks[0] for h, ranks in enumerate(host.hosts) if h != self._here}
 
     def run(self, call: Call) -> None:
@@ -45,25 +45,25 @@ class Collectives:
         self._native.log(call)
         call.protect_inputs()
         self._require_agreement(call)
-        given = [call.given_to(peer) for peer in range(self._size)]
-        taken = [call.taken_from(peer) for peer in range(self._size)]
+        sends = [call.given_to(peer) for peer in range(self._size)]
+        receives = [call.taken_from(peer) for peer in range(self._size)]
         if call.kind is Kind.ALL_REDUCE:
-            self._all_reduce(call, given[0], taken[0])
+            self._all_reduce(call, sends[0], receives[0])
         elif call.kind in (Kind.REDUCE, Kind.REDUCE_SCATTER):
-            self._reduce_scatter(call, given, taken[0])
+            self._reduce_scatter(call, sends, receives[0])
         elif call.kind is Kind.ALL_GATHER:
-            self._all_gather(given[0], taken)
+            self._all_gather(sends[0], receives)
         elif call.kind is Kind.BROADCAST:
-            self._broadcast(taken[call.root], call.root)
+            self._broadcast(receives[call.root], call.root)
         elif call.kind is not Kind.BARRIER:
-            self._all_to_all(given, taken)
+            self._all_to_all(sends, receives)
 
     def _require_agreement(self, call: Call) -> None:
         fingerprints = self._gather_fingerprints(call.signature(), call.balance())
         signatures, balances = zip(*fingerprints, strict=True)
         if len(set(signatures)) > 1 or sum(balances) % 2**64:
             self._native.set_note(call.describe())
-            self._gather_fingerprints(0, 0)  # After which every note has been written.
+            self._gather_fingerprints(0, 0)  # A barrier, so that every note has been written.
             self._native.abort(b"", Fault.MISMATCHED)
             raise _native.Broken
 
@@ -80,82 +80,82 @@ class Collectives:
     def _all_gather(self, ours: Buffer, parts: list[Buffer]) -> None:
         self._phase(Kind.ALL_GATHER, [ours], [parts[rank] for rank in self._local])
         by_host = self._join_by_host(parts)
-        self._swap_among_leaders([by_host[self._here]] * len(by_host), by_host)
-        self._spread(Buffer.join([by_host[host] for host in self._other_leaders]))
+        self._exchange([by_host[self._here]] * len(by_host), by_host)
+        self._local_broadcast(Buffer.join([by_host[host] for host in self._other_leaders]))
 
     def _broadcast(self, tensor: Buffer, root: int) -> None:
         count = len(self._hosts)
         first = next(host for host, ranks in enumerate(self._hosts) if root in ranks)
         if self._here == first:
-            self._spread(tensor, self._local.index(root))
-        # A binomial tree: the hosts that have the tensor double in each turn.
+            self._local_broadcast(tensor, self._local.index(root))
+        # A binomial tree: the hosts that have the tensor double in each round.
         distance, reached = (self._here - first) % count, 1
-        while self._leads and reached < count:
+        while self._is_leader and reached < count:
             if distance < reached and distance + reached < count:
-                self._wire.swap({self._hosts[(self._here + reached) % count][0]: tensor}, {})
+                self._wire.exchange({self._hosts[(self._here + reached) % count][0]: tensor}, {})
             elif reached <= distance < 2 * reached:
-                self._wire.swap({}, {self._hosts[(self._here - reached) % count][0]: tensor})
+                self._wire.exchange({}, {self._hosts[(self._here - reached) % count][0]: tensor})
             reached *= 2
         if self._here != first:
-            self._spread(tensor)
+            self._local_broadcast(tensor)
 
-    def _all_to_all(self, given: list[Buffer], taken: list[Buffer]) -> None:
+    def _all_to_all(self, sends: list[Buffer], receives: list[Buffer]) -> None:
         local = self._local
-        self._phase(Kind.ALL_TO_ALL, [given[r] for r in local], [taken[r] for r in local])
+        self._phase(Kind.ALL_TO_ALL, [sends[r] for r in local], [receives[r] for r in local])
         remote = [rank for rank in range(self._size) if rank not in local]
-        self._wire.swap({r: given[r] for r in remote}, {r: taken[r] for r in remote})
+        self._wire.exchange({r: sends[r] for r in remote}, {r: receives[r] for r in remote})
 
     # Reductions
 
-    def _all_reduce(self, call: Call, given: Buffer, taken: Buffer) -> None:
+    def _all_reduce(self, call: Call, source: Buffer, target: Buffer) -> None:
         count = len(self._hosts)
-        for offset in range(0, given.size, wire.WINDOW):
-            ours, result = given.slice(offset, wire.WINDOW), taken.slice(offset, wire.WINDOW)
-            # Between two hosts, slices save no traffic unless the sums are wider than the results.
+        for offset in range(0, source.size, wire.WINDOW):
+            ours, result = source.slice(offset, wire.WINDOW), target.slice(offset, wire.WINDOW)
+            # Between two hosts, parts save no traffic unless the sums are wider than the results.
             if ours.size < SLICED or (count == 2 and call.element not in _NARROW):
                 self._reduce(call, ours, [(0, ours.size)] * count, result)
             else:
-                width = -(-ours.size // (count * _GRAIN)) * _GRAIN
-                slices = _split(result, [width] * count)
-                self._reduce(call, ours, _ranges(slices), slices[self._here])
-                self._swap_among_leaders([slices[self._here]] * count, slices)
-            self._spread(result)
+                width = -(-ours.size // (count * _ALIGN)) * _ALIGN
+                parts = _split(result, [width] * count)
+                self._reduce(call, ours, _ranges(parts), parts[self._here])
+                self._exchange([parts[self._here]] * count, parts)
+            self._local_broadcast(result)
 
-    def _reduce_scatter(self, call: Call, parts: list[Buffer], taken: Buffer) -> None:
-        takers = sum(1 for part in parts if part.size)
-        step = max(wire.WINDOW // max(takers, 1) // _GRAIN, 1) * _GRAIN
+    def _reduce_scatter(self, call: Call, parts: list[Buffer], target: Buffer) -> None:
+        receivers = sum(1 for part in parts if part.size)
+        step = max(wire.WINDOW // max(receivers, 1) // _ALIGN, 1) * _ALIGN
         for offset in range(0, max(part.size for part in parts), step):
-            cuts = [part.slice(offset, step) for part in parts]
-            by_host, result = self._join_by_host(cuts), taken.slice(offset, step)
+            windows = [part.slice(offset, step) for part in parts]
+            by_host, result = self._join_by_host(windows), target.slice(offset, step)
             if len(self._local) == 1:
                 self._reduce(call, Buffer.join(by_host), _ranges(by_host), result)
                 continue
-            total = empty(by_host[self._here].size if self._leads else 0)
+            total = empty(by_host[self._here].size if self._is_leader else 0)
             self._reduce(call, Buffer.join(by_host), _ranges(by_host), as_buffer(total))
-            shares = _split(as_buffer(total), [cuts[rank].size for rank in self._local])
-            self._phase(Kind.SCATTER, shares if self._leads else [], [result], root=0)
+            shares = _split(as_buffer(total), [windows[rank].size for rank in self._local])
+            self._phase(Kind.SCATTER, shares if self._is_leader else [], [result], root=0)
 
     def _reduce(self, call: Call, ours: Buffer, ranges: list[Range], result: Buffer) -> None:
         """Reduces `ours` over all ranks. Each leader's `result` gets its host's range of that."""
         element, narrow = call.element, _NARROW.get(call.element)
         if narrow:  # Sums stay in float32 until the last of them, as on one host.
-            wide = wire.packed(ours).view(narrow).float()
-            element, ours, growth = Element.FLOAT32, as_buffer(wide), 4 // narrow.itemsize
+            upcast = wire.packed(ours).view(narrow).float()
+            element, ours, growth = Element.FLOAT32, as_buffer(upcast), 4 // narrow.itemsize
             ranges = [(offset * growth, size * growth) for offset, size in ranges]
         if len(self._local) > 1 or call.op is Op.PREMUL_SUM or ours.memory() is None:
-            partial = empty(ours.size if self._leads else 0)
+            partial = empty(ours.size if self._is_leader else 0)
             op: Op = Op.SUM if call.op is Op.AVG else call.op
-            outputs = [as_buffer(partial)] if self._leads else []
+            outputs = [as_buffer(partial)] if self._is_leader else []
             phase = self._native.phase(Kind.REDUCE, [ours], outputs, 0, 0, element, op, call.factor)
             self._native.run(phase)
             ours = as_buffer(partial)
-        if not self._leads:
+        if not self._is_leader:
             return
 
         size, count = ranges[self._here][1], len(self._hosts)
-        room = empty(size * count)
-        partials = _split(as_buffer(room), [size] * count)
-        self._swap_among_leaders([ours.slice(*each) for each in ranges], partials)
+        scratch = empty(size * count)
+        partials = _split(as_buffer(scratch), [size] * count)
+        self._exchange([ours.slice(*each) for each in ranges], partials)
         if size == 0:
             return
         direct = not narrow and result.memory() is not None
@@ -169,22 +169,23 @@ class Collectives:
         if not direct:
             total.copy_to(result)
 
-    # Steps
+    # Building blocks
 
     def _phase(
         self, kind: Kind, inputs: list[Buffer], outputs: list[Buffer], root: int = -1
     ) -> None:
         self._native.run(self._native.phase(kind, inputs, outputs, root))
 
-    def _spread(self, tensor: Buffer, local_root: int = 0) -> None:
+    def _local_broadcast(self, tensor: Buffer, local_root: int = 0) -> None:
         if len(self._local) > 1:
-            gives = self._local[local_root] == self._rank
-            self._phase(Kind.BROADCAST, [tensor] if gives else [], [tensor], local_root)
+            is_root = self._local[local_root] == self._rank
+            self._phase(Kind.BROADCAST, [tensor] if is_root else [], [tensor], local_root)
 
-    def _swap_among_leaders(self, sends: list[Buffer], receives: list[Buffer]) -> None:
-        if self._leads:
-            others = self._other_leaders.items()
-            self._wire.swap({r: sends[h] for h, r in others}, {r: receives[h] for h, r in others})
+    def _exchange(self, sends: list[Buffer], receives: list[Buffer]) -> None:
+        """An all-to-all among the leaders. Both lists are by host."""
+        if self._is_leader:
+            peers = self._other_leaders.items()
+            self._wire.exchange({r: sends[h] for h, r in peers}, {r: receives[h] for h, r in peers})
 
     def _join_by_host(self, parts: list[Buffer]) -> list[Buffer]:
         return [Buffer.join([parts[rank] for rank in ranks]) for ranks in self._hosts]
@@ -196,6 +197,6 @@ def _split(whole: Buffer, sizes: Sequence[int]) -> list[Buffer]:
 
 
 def _ranges(parts: Sequence[Buffer]) -> list[Range]:
-    """Where the parts lie when they are joined."""
+    """The parts' ranges in their concatenation."""
     offsets = itertools.accumulate((part.size for part in parts), initial=0)
     return [(offset, part.size) for offset, part in zip(offsets, parts, strict=False)]

@@ -1,9 +1,9 @@
-"""How the hosts of a group agree on what went wrong.
+"""The *liveness check*, by which the hosts of a group agree on the cause of a failure.
 
-Each leader sends every other leader one report of its host's ranks, ever: when the host's roster
-breaks, or else as it leaves. A report of a failure breaks the roster of the host that gets it, and
-so draws that host's report. Each leader then posts a verdict for its ranks to raise. The reports
-have connections of their own, and need no store, which may have ended with rank 0.
+Each leader sends every other leader exactly one report of its host's ranks: when the host's group
+breaks, or else when it leaves. A report of a failure breaks the group on the receiving host, which
+then sends its own. Each leader then publishes a diagnosis for its ranks to raise. The reports have
+their own connections and need no store, which may have ended with rank 0.
 """
 
 import dataclasses
@@ -25,10 +25,9 @@ from shoal.comm.network import wire
 from shoal.comm.network.wire import LinkError, Transfer, Wire
 from shoal.errors import ShoalError, pack_error, unpack_error
 
-PATIENCE = 3.0  # Seconds for a host to answer.
-
+_ANSWER_SECONDS = 3.0
 _REPORT_BYTES_PER_RANK = 32 << 10
-_SILENCE = "its host does not answer"
+_NO_ANSWER = "its host does not answer"
 
 
 class LivenessCheck:
@@ -48,24 +47,24 @@ class LivenessCheck:
             for other in self._others:
                 self._listeners.append(self._listen(self._wire, other))
 
-    def hold(self) -> None:
-        """On a leader whose roster has broken, gathers the reports and posts the verdict."""
+    def run(self) -> None:
+        """On a leader whose group has broken, gathers the reports and publishes the diagnosis."""
         if not self._wire:
             return
         time.sleep(0.05)  # A dying rank drops its connections a moment before it counts as dead.
         ours = self._report()
-        wire.join(self._listeners, PATIENCE)
+        wire.join(self._listeners, _ANSWER_SECONDS)
         statuses = dict(zip(self._host.ranks, ours, strict=True))
         for other in self._others:
             ranks = self._host.hosts[other]
-            silent = [Status(self._host.names[r], reason=_SILENCE) for r in ranks]
+            silent = [Status(self._host.names[r], reason=_NO_ANSWER) for r in ranks]
             statuses |= zip(ranks, self._reports.get(other, silent), strict=True)
-        kind, message, ranks, faults = pack_error(_judge(statuses))
-        # Cut to fit the room that the segment has for it.
+        kind, message, ranks, faults = pack_error(_diagnose(statuses))
+        # Truncated to fit its slot in the segment.
         self._native.post_verdict(json.dumps([kind, message[:4000], ranks[:1000], faults[:32]]))
 
-    def verdict(self) -> ShoalError:
-        deadline = time.monotonic() + PATIENCE + 2
+    def failure(self) -> ShoalError:
+        deadline = time.monotonic() + _ANSWER_SECONDS + 2
         while self._native.broken and not self._native.verdict() and time.monotonic() < deadline:
             leader = self._read_statuses()[0]
             if leader.left or not leader.alive:
@@ -73,12 +72,12 @@ class LivenessCheck:
             time.sleep(0.01)
         if posted := self._native.verdict():
             return unpack_error(*json.loads(posted))
-        # With no leader to ask the other hosts, this one's view must do.
-        statuses = {rank: Status(name) for rank, name in enumerate(self._host.names)}
+        # With no leader to ask the other hosts, use what this host knows.
+        statuses = dict(enumerate(map(Status, self._host.names)))
         statuses |= zip(self._host.ranks, self._read_statuses(), strict=True)
         if time.monotonic() >= deadline:
             statuses[self._host.ranks[0]].reason = "it has stopped"
-        return _judge(statuses)
+        return _diagnose(statuses)
 
     def close(self) -> None:
         if not self._wire:
@@ -86,13 +85,12 @@ class LivenessCheck:
         self._report()
         for transfer in self._sends or []:
             with suppress(LinkError):
-                transfer.wait(timedelta(seconds=PATIENCE))
-        self._wire.cut()
+                transfer.wait(timedelta(seconds=_ANSWER_SECONDS))
+        self._wire.disconnect()
         wire.join(self._listeners)
 
     def _read_statuses(self) -> list[Status]:
-        names = [self._host.names[rank] for rank in self._host.ranks]
-        return diagnosis.read_statuses(self._native, names)
+        return diagnosis.read_statuses(self._native, self._host.members)
 
     def _report(self) -> list[Status]:
         assert self._wire
@@ -106,40 +104,40 @@ class LivenessCheck:
                     self._sends.append(self._wire.send(report, other, 0))
         return ours
 
-    def _listen(self, between: Wire, other: int) -> threading.Thread:
+    def _listen(self, link: Wire, other: int) -> threading.Thread:
         ranks = self._host.hosts[other]
-        room = wire.empty(_REPORT_BYTES_PER_RANK * len(ranks))
+        buffer = wire.empty(_REPORT_BYTES_PER_RANK * len(ranks))
 
         def listen() -> None:
             try:
-                between.receive(room, other, 0).wait()
-                rows = json.loads(wire.decode(room))
+                link.receive(buffer, other, 0).wait()
+                rows = json.loads(wire.decode(buffer))
                 report = [Status(**row | {"fault": Fault[row["fault"]]}) for row in rows]
             except LinkError:
                 if self._native.left:
-                    return  # We have cut the connection ourselves.
+                    return  # We have closed the connection ourselves.
                 report = [Status(self._host.names[rank]) for rank in ranks]
                 report[0].fault = Fault.DIED
             self._reports[other] = report
             if any(status.fault is not Fault.NONE for status in report):
                 self._native.give_up([], "")
 
-        return wire.spawn("roll-call", listen)
+        return wire.spawn("liveness", listen)
 
 
-def _judge(statuses: dict[int, Status]) -> ShoalError:
-    """Finds the cause behind the ranks that merely gave up."""
-    late, unreachable = _take_complaints(statuses)
+def _diagnose(statuses: dict[int, Status]) -> ShoalError:
+    """Finds the root cause, since a rank that gave up on its peers is not at fault."""
+    late, unreachable = _clear_give_ups(statuses)
     silent = {rank: status.reason for rank, status in statuses.items() if status.reason}
-    # From the firmest evidence to the weakest.
-    findings: list[tuple[Fault, Iterable[int]]] = [
+    # From the strongest evidence to the weakest.
+    candidates: list[tuple[Fault, Iterable[int]]] = [
         (Fault.DIED, [r for r, status in statuses.items() if not (status.alive or status.left)]),
         (Fault.EXITED, [rank for rank in late | unreachable.keys() if statuses[rank].left]),
         (Fault.GAVE_UP, silent),
-        (Fault.LATE, late),  # A timeout makes hosts cut their connections, the late rank's too.
+        (Fault.LATE, late),  # A timeout makes hosts disconnect, the late rank's host too.
         (Fault.GAVE_UP, unreachable),
     ]
-    for fault, ranks in findings:
+    for fault, ranks in candidates:
         if any(status.fault is not Fault.NONE for status in statuses.values()):
             break
         for rank in ranks:
@@ -148,8 +146,8 @@ def _judge(statuses: dict[int, Status]) -> ShoalError:
     return diagnosis.explain([statuses[rank] for rank in sorted(statuses)])
 
 
-def _take_complaints(statuses: dict[int, Status]) -> tuple[set[int], dict[int, str]]:
-    """Clears the ranks that gave up. Returns who was late, and whom they could not reach."""
+def _clear_give_ups(statuses: dict[int, Status]) -> tuple[set[int], dict[int, str]]:
+    """Clears the fault of ranks that gave up. Returns their late and their unreachable peers."""
     late: set[int] = set()
     unreachable: dict[int, str] = {}
     for rank, status in statuses.items():
@@ -158,11 +156,11 @@ def _take_complaints(statuses: dict[int, Status]) -> tuple[set[int], dict[int, s
         peers, cause = status.awaited, status.reason
         status.fault, status.reason = Fault.NONE, ""
         if peers is None:
-            begun = {r: s.collectives for r, s in statuses.items() if s.collectives is not None}
-            peers = [peer for peer, count in begun.items() if count < begun[rank]]
+            started = {r: s.collectives for r, s in statuses.items() if s.collectives is not None}
+            peers = [peer for peer, count in started.items() if count < started[rank]]
             if not peers:
                 peers = [peer for peer in statuses if peer != rank]
-                cause = "it is in the collective, but that has made no end within the timeout"
+                cause = "it is in the collective, but that has not finished within the timeout"
         if cause:
             unreachable |= dict.fromkeys(peers, cause)
         else:

@@ -1,8 +1,8 @@
-"""Messages in a group that spans hosts.
+"""Sends and receives in a group that spans hosts.
 
-A message's envelope goes ahead over Gloo, so that one list can match receives from any source, and
-so that a wrong size is an error: Gloo would abort the process. The payload follows once it is asked
-for, through shared memory if the two ranks share a host.
+A message's envelope is sent first, over Gloo. So one list can match receives from any source, and a
+wrong size raises an error where Gloo would abort the process. The payload follows once a receive
+has matched, through shared memory if the two ranks share a host.
 """
 
 import json
@@ -10,6 +10,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from shoal import _native
@@ -35,18 +36,18 @@ class PointToPoint:
         self,
         native: _native.Communicator,
         host: Host,
-        between: Wire,
-        carry_out: Callable[[Call, Callable[[], None]], None],
+        link: Wire,
+        run_async: Callable[[Call, Callable[[], None]], None],
         give_up: Callable[[list[int], str], None],
     ) -> None:
-        """`carry_out(call, job)` runs the job on a thread, and then counts the call as finished."""
-        self._native, self._host, self._wire = native, host, between
-        self._carry_out, self._give_up = carry_out, give_up
+        """`run_async(call, task)` runs the task on a thread, and then marks the call finished."""
+        self._native, self._host, self._wire = native, host, link
+        self._run_async, self._give_up = run_async, give_up
         self._lock = threading.Lock()
         self._sent: Counter[int] = Counter()
-        self._posted: list[Call] = []
-        self._unasked: list[Envelope] = []
-        self._gone: dict[int, str] = {}
+        self._posted: list[Call] = []  # Receives that no envelope has matched yet.
+        self._unexpected: list[Envelope] = []  # Envelopes that no receive has matched yet.
+        self._disconnected: dict[int, str] = {}
         self.listeners: dict[int, threading.Thread] = {}
 
     def sources(self, call: Call) -> list[int]:
@@ -55,95 +56,91 @@ class PointToPoint:
         return others if call.root < 0 else [call.root]
 
     def send(self, call: Call) -> None:
-        peer, payload = call.root, call.given_to(call.root)
+        rank, peer, payload = self._host.rank, call.root, call.given_to(call.root)
         with self._lock:
             number = self._sent[peer]
             self._sent[peer] += 1
-            envelope = Envelope(
-                self._host.rank, number, call.tag, payload.digest(), call.describe()
-            )
-            announcement = None
-            if peer == self._host.rank:
-                self._arrive(envelope)
+            envelope = Envelope(rank, number, call.tag, payload.digest(), call.describe())
+            envelope_send = None
+            if peer == rank:
+                self._on_envelope(envelope)
             else:
                 encoded = wire.encode(json.dumps(envelope))
-                announcement = self._wire.send(encoded, peer, wire.ENVELOPE_TAG)
+                envelope_send = self._wire.send(encoded, peer, wire.ENVELOPE_TAG)
 
-        def job() -> None:
-            self._move(Kind.SEND, payload, peer, number)
-            if announcement:
-                announcement.wait()
+        def task() -> None:
+            self._transfer(Kind.SEND, payload, peer, number)
+            if envelope_send:
+                envelope_send.wait()
 
-        self._carry_out(call, job)
+        self._run_async(call, task)
 
     def receive(self, call: Call) -> None:
         with self._lock:
-            for envelope in self._unasked:
+            for envelope in self._unexpected:
                 if _matches(call, envelope):
-                    self._unasked.remove(envelope)
+                    self._unexpected.remove(envelope)
                     self._deliver(call, envelope)
                     return
             self._posted.append(call)
             for peer in set(self.sources(call)) - {self._host.rank, *self.listeners}:
-                self.listeners[peer] = wire.spawn("listener", lambda p=peer: self._listen(p))  # type: ignore[misc]
-            self._look_for_orphans()
+                self.listeners[peer] = wire.spawn("listener", partial(self._listen, peer))
+            self._fail_unreachable()
 
     def drop_posted(self) -> None:
         with self._lock:
             self._posted.clear()
 
     def _listen(self, peer: int) -> None:
-        room = wire.empty(_ENVELOPE_BYTES)
+        buffer = wire.empty(_ENVELOPE_BYTES)
         try:
             while True:
-                self._wire.receive(room, peer, wire.ENVELOPE_TAG).wait()
+                self._wire.receive(buffer, peer, wire.ENVELOPE_TAG).wait()
                 with self._lock:
-                    self._arrive(Envelope(*json.loads(wire.decode(room))))
+                    self._on_envelope(Envelope(*json.loads(wire.decode(buffer))))
         except LinkError as error:
             with self._lock:
-                self._gone[peer] = str(error)
-                self._look_for_orphans()
+                self._disconnected[peer] = str(error)
+                self._fail_unreachable()
 
-    def _look_for_orphans(self) -> None:
+    def _fail_unreachable(self) -> None:
         for sources in map(self.sources, self._posted):
-            if self._gone.keys() >= set(sources):
-                self._give_up(sources, self._gone[sources[0]])
+            if self._disconnected.keys() >= set(sources):
+                self._give_up(sources, self._disconnected[sources[0]])
 
-    def _arrive(self, envelope: Envelope) -> None:
+    def _on_envelope(self, envelope: Envelope) -> None:
         for call in self._posted:
             if _matches(call, envelope):
                 self._posted.remove(call)
                 self._deliver(call, envelope)
                 return
-        self._unasked.append(envelope)
+        self._unexpected.append(envelope)
 
     def _deliver(self, call: Call, envelope: Envelope) -> None:
-        def job() -> None:
-            room, names = call.taken_from(envelope.sender), self._host.names
-            if room.digest() != envelope.digest:
+        def task() -> None:
+            buffer, names = call.taken_from(envelope.sender), self._host.names
+            if buffer.digest() != envelope.digest:
                 table = (
                     f"  rank {names[envelope.sender]}: {envelope.description}\n"
                     f"  rank {names[self._host.rank]}: {call.describe()}"
                 )
                 self._native.abort(table.encode(), Fault.UNMATCHED)
                 raise _native.Broken
-            self._move(Kind.RECV, room, envelope.sender, envelope.number)
+            self._transfer(Kind.RECV, buffer, envelope.sender, envelope.number)
             call.source = envelope.sender
 
-        self._carry_out(call, job)
+        self._run_async(call, task)
 
-    def _move(self, kind: Kind, payload: Buffer, peer: int, number: int) -> None:
+    def _transfer(self, kind: Kind, payload: Buffer, peer: int, number: int) -> None:
         tag = wire.FIRST_PAYLOAD_TAG + number % _PAYLOAD_TAGS
         sends, receives = ({peer: payload}, {}) if kind is Kind.SEND else ({}, {peer: payload})
         if peer in self._host.ranks:
-            neighbour = self._host.ranks.index(peer)
-            phase = self._native.phase(
-                kind, [*sends.values()], [*receives.values()], neighbour, tag
-            )
+            local = self._host.ranks.index(peer)
+            phase = self._native.phase(kind, [*sends.values()], [*receives.values()], local, tag)
             self._native.start(phase)
             self._native.wait(phase, math.inf)
         else:
-            self._wire.swap(sends, receives, tag)
+            self._wire.exchange(sends, receives, tag)
 
 
 def _matches(call: Call, envelope: Envelope) -> bool:

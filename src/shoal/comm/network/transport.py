@@ -1,8 +1,8 @@
 """The transport of a group that spans hosts.
 
-Gloo's waits cannot be interrupted, so calls run on threads of their own while their callers wait
-on events. A watcher keeps the deadline, and after any failure it cuts the connections and fails
-the unfinished calls.
+Gloo's waits cannot be interrupted, so calls run on other threads while their callers wait on
+events. A watchdog thread enforces the deadline. After any failure, it closes the connections and
+fails the unfinished calls.
 """
 
 import math
@@ -40,19 +40,17 @@ class ManyHosts:
     ) -> None:
         self._native, self._wire = native, Wire(gloo)
         self._collectives = Collectives(native, host, self._wire)
-        self._point_to_point = PointToPoint(
-            native, host, self._wire, self._carry_out, self._give_up
-        )
+        self._p2p = PointToPoint(native, host, self._wire, self._run_async, self._give_up)
         self._liveness = LivenessCheck(native, host, store, timeout)
         self._unfinished: dict[Call, threading.Event] = {}
         self._failed: set[Call] = set()
-        self._finishing = threading.Lock()
-        self._carriers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # Of messages.
+        self._lock = threading.Lock()
+        self._message_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._deadline = math.inf  # Of the collective that is running.
         self._closed = False
         self._worker = wire.spawn("network", self._work)
-        self._watcher = wire.spawn("watcher", self._watch)
+        self._watchdog = wire.spawn("watchdog", self._watch)
 
     def run(self, call: Call) -> None:
         self.start(call)
@@ -65,19 +63,14 @@ class ManyHosts:
         self._unfinished[call] = threading.Event()
         if call.kind in MESSAGES:
             self._native.log(call)
+            post = self._p2p.send if call.kind is Kind.SEND else self._p2p.receive
             try:
-                (
-                    self._point_to_point.send
-                    if call.kind is Kind.SEND
-                    else self._point_to_point.receive
-                )(call)
+                post(call)
             except LinkError as error:
                 self._give_up([error.peer], str(error))
         else:
             self._queue.put(call)
-        if (
-            self._native.broken or self._closed
-        ):  # The unfinished calls may have been failed already.
+        if self._native.broken or self._closed:  # `_fail_unfinished` may have missed this call.
             raise _native.Broken
 
     def wait(self, call: Call, limit: float) -> bool:
@@ -89,7 +82,7 @@ class ManyHosts:
             try:
                 is_message = call.kind in MESSAGES
                 if is_message and not finished.wait(min(call.timeout, threading.TIMEOUT_MAX)):
-                    self._give_up(self._point_to_point.sources(call), "")
+                    self._give_up(self._p2p.sources(call), "")
                 finished.wait()
             except BaseException as error:
                 self._abort(error)
@@ -103,7 +96,7 @@ class ManyHosts:
         return bool(self._unfinished)
 
     def failure(self) -> ShoalError:
-        return self._liveness.verdict()
+        return self._liveness.failure()
 
     def close(self) -> None:
         if self._closed:
@@ -111,36 +104,36 @@ class ManyHosts:
         self._closed = True
         self._queue.put(None)
         try:
-            while self._worker.is_alive() and self._watcher.is_alive():
+            while self._worker.is_alive() and self._watchdog.is_alive():
                 self._worker.join(_WATCH_SECONDS)
         except BaseException as error:
             self._abort(error)
             raise
         finally:
             if self._native.broken:
-                self._watcher.join()  # The host's other ranks stop waiting for a leader that left.
+                self._watchdog.join()  # First, as local ranks do not wait for a leader that left.
             self._native.close()
-            self._watcher.join()
+            self._watchdog.join()
             self._liveness.close()
             self._fail_unfinished()
-            with self._finishing:
-                carriers = list(self._carriers)
-            wire.join([self._worker, *carriers, *self._point_to_point.listeners.values()])
+            with self._lock:
+                threads = list(self._message_threads)
+            wire.join([self._worker, *threads, *self._p2p.listeners.values()])
 
     def _work(self) -> None:
         while call := self._queue.get():
             self._deadline = time.monotonic() + call.timeout
-            self._attempt(call, lambda: self._collectives.run(call))
+            self._execute(call, lambda: self._collectives.run(call))
             self._deadline = math.inf
             del call  # Or its tensors would live until the next one.
 
-    def _carry_out(self, call: Call, job: Callable[[], None]) -> None:
-        with self._finishing:
-            self._carriers.add(wire.spawn("message", lambda: self._attempt(call, job)))
+    def _run_async(self, call: Call, task: Callable[[], None]) -> None:
+        with self._lock:
+            self._message_threads.add(wire.spawn("message", lambda: self._execute(call, task)))
 
-    def _attempt(self, call: Call, job: Callable[[], None]) -> None:
+    def _execute(self, call: Call, task: Callable[[], None]) -> None:
         try:
-            job()
+            task()
         except Exception as error:
             if isinstance(error, LinkError):
                 self._give_up([error.peer], str(error))
@@ -151,7 +144,7 @@ class ManyHosts:
             self._finish(call, failed=False)
 
     def _finish(self, call: Call, failed: bool) -> None:
-        with self._finishing:
+        with self._lock:
             if finished := self._unfinished.get(call):
                 if failed:
                     self._failed.add(call)
@@ -165,18 +158,18 @@ class ManyHosts:
             if time.monotonic() > self._deadline:
                 self._native.give_up(None, "")
         if self._native.broken:
-            self._wire.cut()
-            self._liveness.hold()
+            self._wire.disconnect()
+            self._liveness.run()
             self._fail_unfinished()
 
     def _fail_unfinished(self) -> None:
-        self._point_to_point.drop_posted()
-        self._wire.cut()
+        self._p2p.drop_posted()
+        self._wire.disconnect()
         for call in list(self._unfinished):
             self._finish(call, failed=True)
 
     def _give_up(self, awaited: list[int], cause: str) -> None:
-        if not self._native.left:  # A rank that leaves cuts its own connections.
+        if not self._native.left:  # A rank that leaves closes its own connections.
             self._native.give_up(awaited, cause[:200])
 
     def _abort(self, error: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""Moves bytes between hosts. It uses only messages: the order of a Gloo sum depends on its size."""
+"""The *wire*: Gloo's sends and receives. Its sums are unused, as their order depends on size."""
 
 import threading
 import time
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from shoal._native import Buffer
 
-WINDOW = 4 << 20  # The most bytes that are set aside for one transfer.
+WINDOW = 4 << 20  # The most bytes in one transfer, which bounds the staging memory.
 
-# Far from the tags of anyone who reaches this Gloo group through torch.ops.
+# Far from the tags of any caller that uses this Gloo group through torch.ops.
 COLLECTIVE_TAG, ENVELOPE_TAG, _UNUSED_TAG, FIRST_PAYLOAD_TAG = range(1 << 30, (1 << 30) + 4)
-# A timeout of Gloo's closes every connection and names nobody, so deadlines are kept elsewhere.
+# Gloo's timeout closes every connection and names no rank, so the watchdog enforces deadlines.
 _FOREVER = timedelta(days=3650)
 
 
@@ -27,7 +27,7 @@ class LinkError(Exception):
 
 
 class Transfer:
-    """A send or receive that is under way."""
+    """A send or receive in progress."""
 
     def __init__(self, post: Callable[..., dist.Work], tensor: Tensor, peer: int, tag: int) -> None:
         self._peer = peer
@@ -53,19 +53,19 @@ class Wire:
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Transfer:
         return Transfer(self._gloo.recv, tensor, peer, tag)  # type: ignore[attr-defined]
 
-    def swap(
+    def exchange(
         self, sends: Mapping[int, Buffer], receives: Mapping[int, Buffer], tag: int = COLLECTIVE_TAG
     ) -> None:
         """Sends to some peers and receives from some, all at once, a window at a time."""
         longest = max((each.size for each in (*sends.values(), *receives.values())), default=0)
         for offset in range(0, longest, WINDOW):
-            transfers, relays = [], []
+            transfers, staged = [], []
             try:
                 for peer, whole in receives.items():
                     if (part := whole.slice(offset, WINDOW)).size:
                         tensor = as_tensor(part)
                         if tensor is None:
-                            relays.append((tensor := empty(part.size), part))
+                            staged.append((tensor := empty(part.size), part))
                         transfers.append(self.receive(tensor, peer, tag))
                 for peer, whole in sends.items():
                     if (part := whole.slice(offset, WINDOW)).size:
@@ -73,15 +73,15 @@ class Wire:
                 for transfer in transfers:
                     transfer.wait()
             except LinkError:
-                self.cut()  # Or the other transfers could go on, into memory that has been freed.
+                self.disconnect()  # Or the other transfers could continue into freed memory.
                 raise
-            for tensor, part in relays:
+            for tensor, part in staged:
                 as_buffer(tensor).copy_to(part)
 
-    def cut(self) -> None:
+    def disconnect(self) -> None:
         """Closes every connection. A timeout is Gloo's only way to do so.
 
-        That ends all waits but those for a transfer that is half done, which Gloo forgets.
+        That ends all waits, except for a partly completed transfer, which Gloo loses track of.
         """
         for peer in range(self._gloo.size()):
             if peer != self._gloo.rank():
@@ -99,13 +99,13 @@ def as_buffer(tensor: Tensor) -> Buffer:
 
 
 def as_tensor(buffer: Buffer) -> Tensor | None:
-    """The same memory, if it is in one piece."""
+    """The same memory, if it is contiguous."""
     memory = buffer.memory()
     return None if memory is None else torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def packed(buffer: Buffer) -> Tensor:
-    """The same memory if it is in one piece, or else a copy."""
+    """The same memory if it is contiguous, or else a copy."""
     tensor = as_tensor(buffer)
     if tensor is None:
         buffer.copy_to(as_buffer(tensor := empty(buffer.size)))
@@ -121,14 +121,14 @@ def decode(tensor: Tensor) -> str:
     return tensor.numpy().tobytes().partition(b"\0")[0].decode()
 
 
-def spawn(name: str, job: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=job, name=f"shoal-{name}", daemon=True)
+def spawn(name: str, task: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=task, name=f"shoal-{name}", daemon=True)
     thread.start()
     return thread
 
 
 def join(threads: Iterable[threading.Thread], seconds: float = 1.0) -> None:
-    """Waits for threads, but not for good: even after a cut, one may never get out of Gloo."""
+    """Waits for threads, with a limit: even after a disconnect, one may be stuck in Gloo."""
     deadline = time.monotonic() + seconds
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
