@@ -37,7 +37,7 @@ def train(model, engine, folder=None, stop=None):
     for micro_batches in engine.batches(DATA, 8, 2, shuffle=False):
         for batch in micro_batches:
             engine.backward(model(batch).tanh().mean())
-        if engine.step_count == stop:  # The batch under way is taken again.
+        if engine.step_count == stop:  # The batch under way is repeated.
             return engine.save(folder)
         engine.step()
     return {name: each.clone() for name, each in model.named_buffers() if "cached" not in name}
@@ -46,7 +46,7 @@ def train(model, engine, folder=None, stop=None):
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", [2, 1, 3])
 @pytest.mark.parametrize("build", [Codebook, norms])
-def test_ranks_agree_and_a_resume_goes_on_exactly(tmp_path, build, size):
+def test_ranks_agree_and_a_resume_is_bit_identical(tmp_path, build, size):
     def work(rank):
         expected = train(*toys.start(build))
         train(*toys.start(build), tmp_path, stop=2)

@@ -123,27 +123,27 @@ def test_gan():
     def train(rank):
         toys.shrink_thresholds()
         models = make_gan()
-        generating, judging = (shoal.Engine(model, toys.sgd(model)) for model in models)
-        for micro_batches in judging.batches(data, 6, 2, shuffle=False):
+        generator_engine, critic_engine = (shoal.Engine(model, toys.sgd(model)) for model in models)
+        for micro_batches in critic_engine.batches(data, 6, 2, shuffle=False):
             for real in micro_batches:
                 on_real, on_fake, _ = losses(*models, real)
-                judging.backward(on_real)
-                judging.backward(on_fake)  # It reaches the generator, which must get nothing.
-            judging.step()
+                critic_engine.backward(on_real)
+                critic_engine.backward(on_fake)  # It reaches the generator, which must get nothing.
+            critic_engine.step()
             for real in micro_batches:
-                generating.backward(losses(*models, real)[2])
-            generating.step()
-        return {"generator": generating.state_dict(), "critic": judging.state_dict()}
+                generator_engine.backward(losses(*models, real)[2])
+            generator_engine.step()
+        return {"generator": generator_engine.state_dict(), "critic": critic_engine.state_dict()}
 
     generator, critic = make_gan()
-    generating, judging = toys.sgd(generator), toys.sgd(critic)
+    generator_sgd, critic_sgd = toys.sgd(generator), toys.sgd(critic)
     for real in data.split(6):
-        judging.zero_grad()
+        critic_sgd.zero_grad()
         (sum(losses(generator, critic, real)[:2]) / 2).backward()
-        judging.step()
-        generating.zero_grad()
+        critic_sgd.step()
+        generator_sgd.zero_grad()
         losses(generator, critic, real)[2].backward()
-        generating.step()
+        generator_sgd.step()
     alone = ranks.run(train, 1)[0]
     expected = {"generator": generator.state_dict(), "critic": critic.state_dict()}
     torch.testing.assert_close(alone, expected, atol=1e-5, rtol=0)
@@ -197,12 +197,10 @@ def test_all_reduce():
         assert [engine.all_reduce(rank + 1, op) for op in ("mean", "max", "min")] == [2, 3, 1]
         assert str(engine.all_reduce([0, float("nan"), 1][rank], "max")) == "nan"
 
-        everyones = torch.randn(3, 300, 101, generator=torch.Generator().manual_seed(0))
-        strided = everyones[rank].t()
-        assert torch.equal(
-            engine.all_reduce(strided), (everyones[0] + everyones[1] + everyones[2]).t()
-        )
-        assert torch.equal(engine.all_reduce(strided, "min"), everyones.amin(0).t())
+        by_rank = torch.randn(3, 300, 101, generator=torch.Generator().manual_seed(0))
+        strided = by_rank[rank].t()
+        assert torch.equal(engine.all_reduce(strided), (by_rank[0] + by_rank[1] + by_rank[2]).t())
+        assert torch.equal(engine.all_reduce(strided, "min"), by_rank.amin(0).t())
         halves = engine.all_reduce(torch.tensor([256.0, 1, 1][rank], dtype=torch.bfloat16))
         assert (halves.item(), halves.dtype) == (258, torch.bfloat16)
         assert engine.all_reduce(torch.tensor([True, rank == 0])).tolist() == [3, 1]

@@ -34,7 +34,7 @@ from tests.support.toys import Net, Training, adamw, sgd
     ],
     ids=str,
 )
-def test_offload_changes_no_bit(placement, stage, options, precision, tmp_path):
+def test_offload_is_bit_identical(placement, stage, options, precision, tmp_path):
     training = case("skipped blocks", 0.2, optimizer=adamw, config={"clip_norm": 0.1})
     training = training.but(precision=precision)
     offload = Offload(**options, folder=tmp_path if options.get("optimizer") == "disk" else None)
@@ -46,7 +46,7 @@ def test_offload_changes_no_bit(placement, stage, options, precision, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_frozen_weights_can_be_offloaded_alone_and_may_thaw(precision):
+def test_frozen_weights_can_be_offloaded_alone_and_can_be_unfrozen(precision):
     training = Training(partly_frozen, adamw, before_step=freeze_and_thaw).but(precision=precision)
     offloaded = training.but(placement="partitioned", offload=Offload(weights=True))
     toys.assert_identical(offloaded.with_shoal(2), training.with_shoal(1))
@@ -87,7 +87,7 @@ def warmed_up(model):
 
 
 @pytest.mark.parametrize("optimizer", [sgd, warmed_up, lambda m: optim.SGD(m.parameters(), 0.1)])
-def test_the_disk_takes_other_state_and_parameters_that_thaw(optimizer, placement, tmp_path):
+def test_the_disk_takes_other_state_and_unfrozen_parameters(optimizer, placement, tmp_path):
     config = {"offload": Offload(optimizer="disk", folder=tmp_path / "new"), "reproducible": False}
     training = Training(partly_frozen, optimizer, before_step=freeze_and_thaw, config=config)
     training.assert_matches_torch(2)
@@ -111,13 +111,13 @@ def test_state_on_disk_takes_no_memory(placement, tmp_path):
     assert ranks.run(partial(train, offload=on_disk), 1)[0] < 0.15
 
 
-@pytest.mark.parametrize("when", ["at the start", "at a thaw"])
+@pytest.mark.parametrize("when", ["at the start", "at an unfreeze"])
 def test_a_full_disk_is_an_error_on_every_rank(when, placement, small_disk, tmp_path_factory):
-    roomy = tmp_path_factory.mktemp("roomy")
+    large_disk = tmp_path_factory.mktemp("large_disk")
 
     def train(rank):
         model = nn.Linear(600, 600).requires_grad_(when == "at the start")
-        offload = Offload(optimizer="disk", folder=[roomy, small_disk][rank])
+        offload = Offload(optimizer="disk", folder=[large_disk, small_disk][rank])
         engine = shoal.Engine(model, adamw(model), shoal.Config(offload=offload))
         engine.backward(model.requires_grad_()(torch.ones(600)).sum())
         engine.step()
@@ -143,7 +143,7 @@ def test_a_write_that_fails_is_an_error_on_every_rank_and_a_death_leaves_no_file
     assert not list(tmp_path.iterdir())
 
 
-def test_the_inputs_of_all_checkpoints_but_the_last_move():
+def test_the_inputs_of_all_checkpoints_but_the_last_are_offloaded():
     def route(blocks, hidden, tokens):
         for block in blocks:
             hidden = checkpoint(block, hidden, use_reentrant=False)
@@ -182,7 +182,7 @@ IMPOSSIBLE = {
 }
 
 
-def test_impossible_settings_are_refused_with_the_way_out():
+def test_impossible_settings_are_refused_with_a_remedy():
     def start(rank):
         with warnings.catch_warnings(action="ignore"):
             for words, mistake in IMPOSSIBLE.items():

@@ -1,4 +1,4 @@
-"""Stage 3: parameters that are used outside their block, and models that no rank holds."""
+"""Stage 3: parameters that are used outside their block, and sharded initialization."""
 
 import copy
 import pickle
@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shoal
+from shoal.job import job
 from shoal.sharding.params import saved_tensors
 from tests.support import ranks, small_models, toys
 from tests.support.toys import Net, Training
@@ -31,7 +32,7 @@ USES = [
 ]
 
 
-def test_a_released_parameter_gives_what_an_ordinary_one_does():
+def test_a_resharded_parameter_gives_what_an_ordinary_one_does():
     def use(rank):
         model, engine = toys.start()
         torch.manual_seed(0)
@@ -53,7 +54,7 @@ def test_a_released_parameter_gives_what_an_ordinary_one_does():
     ranks.run(use, 2)
 
 
-def reach_in(blocks, hidden, tokens):
+def use_other_blocks(blocks, hidden, tokens):
     hidden = blocks[0](hidden) + blocks[2].down.bias
     hidden = blocks[1].forward(hidden)
     return hidden * blocks[0].norm.weight + blocks[2].down(blocks[2].up(hidden))
@@ -108,7 +109,7 @@ def on_the_host(model, batch):
 @pytest.mark.parametrize(
     "training",
     [
-        Training(lambda: Net(route=reach_in)),
+        Training(lambda: Net(route=use_other_blocks)),
         Training(lambda: recomputing(True)),
         Training(lambda: recomputing(False)),
         Training(losses=decayed),
@@ -117,7 +118,7 @@ def on_the_host(model, batch):
         Training(attending),
         Training(normalised),
     ],
-    ids=["reaching in", "reentrant", "inner", "decay", "own hooks", "lstm", "encoder", "norm"],
+    ids=["other blocks", "reentrant", "inner", "decay", "own hooks", "lstm", "encoder", "norm"],
 )
 def test_weights_that_are_used_in_unusual_places(training):
     result = training.with_shoal(3)
@@ -126,11 +127,11 @@ def test_weights_that_are_used_in_unusual_places(training):
 
 
 def test_backward_still_refuses_an_activation_that_was_edited():
-    def spoil(blocks, hidden, tokens):
+    def edit(blocks, hidden, tokens):
         return blocks[0](hidden).exp().add_(1)
 
     def train(rank):
-        model, engine = toys.start(lambda: Net(route=spoil))
+        model, engine = toys.start(lambda: Net(route=edit))
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             engine.backward(model(toys.sentences(2)))
 
@@ -138,7 +139,7 @@ def test_backward_still_refuses_an_activation_that_was_edited():
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_a_forward_pass_that_raises_leaves_nothing_behind(error):
+def test_a_forward_pass_that_raises_leaves_no_unit_unsharded(error):
     def train(rank, fail):
         model, engine = toys.start()
         if fail and rank == 1:
@@ -151,10 +152,8 @@ def test_a_forward_pass_that_raises_leaves_nothing_behind(error):
         engine.barrier()
         stats = [toys.take_step(model, engine) for _ in range(2)]
         assert all("sharded" in repr(parameter) for parameter in model.parameters())
-        assert (
-            not saved_tensors._weights
-            and not torch._C._autograd._top_saved_tensors_default_hooks(True)
-        )
+        assert not job.state(saved_tensors._GatheredWeights)
+        assert not torch._C._autograd._top_saved_tensors_default_hooks(True)
         return stats
 
     assert ranks.run(lambda r: train(r, True), 2) == ranks.run(lambda r: train(r, False), 2)
@@ -162,7 +161,7 @@ def test_a_forward_pass_that_raises_leaves_nothing_behind(error):
 
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("where", ["in forward", "between steps", "through a kept view"])
-def test_an_edit_through_data_is_never_lost_in_silence(where, stage):
+def test_an_edit_through_data_is_never_silently_lost(where, stage):
     def train(rank):
         model, engine = toys.start(stage=stage)
         layer = model.blocks[1].up
@@ -261,7 +260,7 @@ def test_an_init_function_gives_the_weights_that_it_does_in_shared_memory(make):
 @pytest.mark.parametrize(
     "edit",
     [lambda w: w.div_(w.norm()), lambda w: w.std() > 1e-3 and w.mul_(0.1)],
-    ids=["computes", "decides"],
+    ids=["computes", "branches"],
 )
 def test_an_init_function_that_reads_a_finished_parameter_is_refused(edit):
     def init(module, reader):
@@ -272,7 +271,9 @@ def test_an_init_function_that_reads_a_finished_parameter_is_refused(edit):
     def build(rank):
         with torch.device("meta"):
             model = Net()
-        with pytest.raises(shoal.ConfigError, match=r"'blocks\.0\.up\.weight'.* that it has left"):
+        with pytest.raises(
+            shoal.ConfigError, match=r"'blocks\.0\.up\.weight'.* that it has finished"
+        ):
             shoal.Engine(model, init=lambda module: init(module, Net))
         return shoal.Engine(model, init=lambda module: init(module, toys.Block)).state_dict()
 
@@ -284,7 +285,7 @@ def test_an_init_function_that_reads_a_finished_parameter_is_refused(edit):
     toys.assert_same_tensors(ranks.run(build, 3)[0], ranks.run(build_alone, 1)[0])
 
 
-def test_a_copy_that_outlives_a_step_is_a_snapshot_and_goes_when_it_is_dropped():
+def test_a_copy_that_outlives_a_step_is_a_snapshot_and_is_freed_when_it_is_dropped():
     def train(rank):
         model, engine = toys.start()
         state, weight = model.state_dict(), model.blocks[0].up.weight
@@ -313,7 +314,7 @@ def test_an_edit_in_forward_that_begins_later_is_found_at_once():
     ranks.run(train, 2)
 
 
-def test_transforms_autocast_and_threads_work_or_say_why_not():
+def test_transforms_autocast_and_threads_work_or_raise_clear_errors():
     def use(rank):
         model, engine = toys.start(lambda: nn.Sequential(toys.Block(), toys.Block()))
         inputs = torch.randn(3, toys.WIDTH)

@@ -47,7 +47,7 @@ def hard(name, **config):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_same_bits_in_every_placement_and_stage_on_any_ranks(precision):
+def test_bit_identical_in_every_placement_and_stage_on_any_ranks(precision):
     training = hard("skipped blocks", precision=precision)
     expected = training.but(placement="shared").with_shoal(1)
     for stage in STAGES:
@@ -59,7 +59,7 @@ def test_same_bits_in_every_placement_and_stage_on_any_ranks(precision):
 
 MORE = {
     "oddities": Training(Oddities, adamw),
-    "thawing": Training(partly_frozen, adamw, before_step=freeze_and_thaw).but(precision="bf16"),
+    "unfreezing": Training(partly_frozen, adamw, before_step=freeze_and_thaw).but(precision="bf16"),
     "muon": Training(optimizer=with_muon),
     "mixtral": Training(small_models.mixtral, losses=small_models.next_token_loss),
 }
@@ -68,7 +68,7 @@ TRAININGS = {name: hard(name) for name in CASES} | MORE
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("number", "name"), list(enumerate(TRAININGS)))
-def test_same_bits_as_in_shared_memory(number, name):
+def test_bit_identical_to_the_shared_placement(number, name):
     expected = TRAININGS[name].but(placement="shared").with_shoal(2)
     for stage in (number % 3, 3):
         toys.assert_identical(TRAININGS[name].but(stage=stage).with_shoal(3), expected)
@@ -76,7 +76,7 @@ def test_same_bits_as_in_shared_memory(number, name):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("layout", "stage"), [("0011", 3), ("001", 1), ("012", 3)])
-def test_same_bits_across_hosts(layout, stage, monkeypatch):
+def test_bit_identical_across_hosts(layout, stage, monkeypatch):
     monkeypatch.delitem(ranks.AUTOMATIC, "placement")
     training = hard("skipped blocks", stage=stage)
     toys.assert_identical(training.with_shoal(layout), training.with_shoal(1))
@@ -87,7 +87,7 @@ def test_same_bits_across_hosts(layout, stage, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["micro-batches with no call", "reentrant checkpoints and two calls", "skipped blocks"]
 )
-def test_sums_in_no_order_match_torch(name, stage):
+def test_unordered_sums_match_torch(name, stage):
     config = {"clip_norm": 0.8, "stage": stage, "reproducible": False}
     case(name, 0.0, config=config).assert_matches_torch(2 + stage % 2)
 
@@ -95,7 +95,7 @@ def test_sums_in_no_order_match_torch(name, stage):
 @pytest.mark.sweep
 @pytest.mark.parametrize("stage", [0, 1, 3])
 @pytest.mark.parametrize("name", ["oddities", "muon"])
-def test_sums_in_no_order_take_uneven_shards(name, stage):
+def test_unordered_sums_take_uneven_shards(name, stage):
     training = MORE[name].but(stage=stage, reproducible=False)
     toys.assert_close(training.with_shoal(3), training.with_torch(), 2e-4)
 
@@ -131,7 +131,7 @@ def test_an_encoder_that_few_micro_batches_use():
     )
 
 
-def test_uneven_evaluation_and_a_teacher_that_one_rank_asks():
+def test_uneven_evaluation_and_a_teacher_that_one_rank_calls():
     data = toys.sentences(7)
 
     def evaluate(rank):
@@ -146,7 +146,7 @@ def test_uneven_evaluation_and_a_teacher_that_one_rank_asks():
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_the_users_collectives_may_follow_passes_that_took_other_routes(stage):
+def test_the_users_collectives_may_follow_passes_that_ran_different_blocks(stage):
     def train(rank):
         toys.shrink_thresholds()
         model, engine = toys.start(partial(Net, route=skip_or_repeat), stage=stage, timeout=10)
@@ -160,7 +160,7 @@ def test_the_users_collectives_may_follow_passes_that_took_other_routes(stage):
     ranks.run(train, 3)
 
 
-def test_a_rank_in_the_users_collective_is_named_with_the_way_out():
+def test_a_rank_in_the_users_collective_is_named_with_a_remedy():
     def train(rank):
         coordinator.WARN_AFTER = 0.2
         model, _engine = toys.start(timeout=1)
@@ -181,17 +181,17 @@ def deep(blocks=12, width=64):
     return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(blocks)))
 
 
-def test_ranks_that_are_ahead_wait_for_their_turn():
+def test_ranks_that_are_ahead_wait_for_earlier_micro_steps():
     def train(rank):
         toys.shrink_thresholds()
         model, engine = toys.start(deep)
-        serve, most = OrderedReducer.serve, [0]
+        start, most = OrderedReducer.start_reduction, [0]
 
-        def watching(sums, *arguments):
-            most.append(sums._deferred_bytes)
-            return serve(sums, *arguments)
+        def recording(reducer, *arguments):
+            most.append(reducer._deferred_bytes)
+            return start(reducer, *arguments)
 
-        OrderedReducer.serve = watching
+        OrderedReducer.start_reduction = recording
         with torch.no_grad():
             for _ in range(5 * (rank == 0)):
                 model(torch.ones(64))
@@ -204,17 +204,17 @@ def test_ranks_that_are_ahead_wait_for_their_turn():
 
 
 @pytest.mark.parametrize(("stage", "reproducible"), [(3, True), (3, False), (2, True), (1, False)])
-def test_collectives_run_beside_the_computation(stage, reproducible):
+def test_collectives_overlap_with_computation(stage, reproducible):
     def train(rank):
         model, engine = toys.start(deep, stage=stage, reproducible=reproducible)
         events = []
         for name in ("all_gather", "scatter_parts", "reduce_scatter"):
 
-            def noting(*arguments, name=name, call=getattr(FlatCollectives, name)):  # noqa: B008
+            def recording(*arguments, name=name, call=getattr(FlatCollectives, name)):  # noqa: B008
                 events.append("gather" if name == "all_gather" else "reduce")
                 return call(*arguments)
 
-            setattr(FlatCollectives, name, noting)
+            setattr(FlatCollectives, name, recording)
         for number, block in enumerate(model):
             block.register_forward_pre_hook(lambda *_, n=number: events.append(f"forward {n}"))
             block.weight.register_hook(lambda _, n=number: events.append(f"backward {n}"))
@@ -276,7 +276,7 @@ def test_memory_follows_the_formulas_of_zero(stage, reproducible, size):
         with open("/proc/self/status") as file:
             return int(file.read().split("VmHWM:")[1].split()[0]) * 1024 - before
 
-    whole, sharded = [(4, 0), (2, 2), (1, 3), (0, 4)][stage]
-    expected = blocks * weights * (whole + sharded / size)
+    replicated, sharded = [(4, 0), (2, 2), (1, 3), (0, 4)][stage]
+    expected = blocks * weights * (replicated + sharded / size)
     for peak in ranks.run(train, size):
         assert abs(peak - expected) <= 0.15 * expected + 2 * (4 * weights), peak / expected

@@ -1,4 +1,4 @@
-"""Turns the "auto" settings into choices, and refuses those that cannot work together."""
+"""The engine context: the config with "auto" resolved, and checks of conflicting settings."""
 
 import os
 import warnings
@@ -21,8 +21,8 @@ from shoal.sharding.layout.buckets import Role, Spec
 @dataclass(frozen=True)
 class EngineContext:
     device: torch.device
-    is_shared: bool
-    ordered: bool
+    is_shared: bool  # Whether the placement is the shared one.
+    ordered: bool  # Whether gradients are summed in micro-step order, which is deterministic.
     offload: Offload
     mesh: Mesh
 
@@ -68,7 +68,7 @@ def check_offloadable(offload: Offload, rules: Sequence[Rule]) -> None:
             )
 
 
-def check_offload(offload: Offload, model: nn.Module, specs: Sequence[Spec]) -> None:
+def check_model_offload(offload: Offload, model: nn.Module, specs: Sequence[Spec]) -> None:
     if offload.activations and not find_blocks(model):
         raise ConfigError(
             "Activations are offloaded block by block, and this model has no repeated blocks. Put "
@@ -85,7 +85,7 @@ def _choose_device(config: Config, host: Host) -> torch.device:
     name, count = str(config.device), torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and (config.placement == "shared" or count == 0)):
         return torch.device("cpu")
-    # Ranks in containers of their own are each alone on a host, and may still see every GPU.
+    # A rank in its own container counts as alone on its host, but may still see every GPU.
     local_rank = os.environ.get("LOCAL_RANK", "")
     index = (int(local_rank) if local_rank.isdigit() else host.local_rank) % max(count, 1)
     if torch.cuda.is_initialized():  # The user may have chosen one.

@@ -1,4 +1,4 @@
-"""Refuses a model that cannot fit, before anything is allocated for it."""
+"""Checks that a model fits in memory, before anything is allocated for it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ def check_memory(
     channel: Channel,
 ) -> None:
     """All ranks call it, each with the bytes that it needs for each purpose."""
-    # The ranks' own copies are about to be freed. One that maps a file frees nothing, but we
-    # cannot tell, and must not refuse a model that would fit.
+    # The ranks' own copies are about to be freed. A memory-mapped copy frees nothing, but we
+    # cannot detect that, and must not reject a model that would fit.
     own: Counter[torch.device] = Counter()
     for parameter in parameters:
         own[parameter.device] += parameter.nbytes
     ours = on_device | on_host if device.type == "cpu" else on_host
-    everyones = channel.all_gather([ours, own[torch.device("cpu")]])
-    neighbours = [everyones[rank] for rank in channel.control.host.ranks]
+    by_rank = channel.all_gather([ours, own[torch.device("cpu")]])
+    neighbours = [by_rank[rank] for rank in channel.control.host.ranks]
     needs = {purpose: sum(theirs.get(purpose, 0) for theirs, _ in neighbours) for purpose in ours}
     with channel.sync_errors():
         require_memory(needs, _ADVICE.format("hosts"), sum(freed for _, freed in neighbours))

@@ -1,4 +1,4 @@
-"""Reads a model and its optimizers into the specs that a layout is made from."""
+"""The model scan: checks a model and its optimizers, and describes each parameter in a spec."""
 
 import itertools
 from collections.abc import Container, Sequence
@@ -10,30 +10,30 @@ from shoal._utils.formatting import describe_names
 from shoal._utils.tensors import is_dense
 from shoal.errors import ConfigError
 from shoal.optim.rule import NATIVE_DTYPES, Group, Needs, Rule
-from shoal.sharding.layout.blocks import REST, find_blocks
-from shoal.sharding.layout.buckets import OUTSIDE, Role, Spec
+from shoal.sharding.layout.blocks import ROOT_UNIT, find_blocks
+from shoal.sharding.layout.buckets import OUTSIDE_PREFIX, Role, Spec
 from shoal.sharding.layout.slices import Slicing
-from shoal.sharding.params.precision import choose_dtypes, untrainable
+from shoal.sharding.params.precision import choose_dtypes, untrainable_error
 
 
 def name_parameters(model: nn.Module, rules: Sequence[Rule]) -> dict[nn.Parameter, list[str]]:
-    """The model's, in its order, and then what the optimizers hold besides."""
+    """The names of the model's parameters in order, then of the optimizers' other tensors."""
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     outside = dict.fromkeys(p for rule in rules for _, p in rule.held() if p not in names)
-    return names | {tensor: [f"{OUTSIDE}{number}"] for number, tensor in enumerate(outside)}
+    return names | {tensor: [f"{OUTSIDE_PREFIX}{number}"] for number, tensor in enumerate(outside)}
 
 
 def scan_model(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec]:
-    """A spec for each of `name_parameters`, in that order. Refuses what cannot be sharded."""
+    """A spec for each of `name_parameters`, in that order. Raises if one cannot be sharded."""
     names = name_parameters(model, rules)
     for parameter, (name, *_) in names.items():
         _check_parameter(name, parameter)
     _check_overlaps(names)
     _check_modules(model)
     holders = _find_holders(rules, names)
-    _refuse_outdated(names, holders)
+    _check_up_to_date(names, holders)
     dtypes = choose_dtypes(model, precision)
     blocks = set(find_blocks(model))
 
@@ -41,19 +41,19 @@ def scan_model(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[
     for parameter, aliases in names.items():
         units = {_unit_of(name, blocks) for name in aliases}
         shape, dtype = tuple(parameter.shape), dtypes.get(parameter, parameter.dtype)
-        role, needs, state_arrays = Role.FIXED, Needs.ELEMENTS, 0
+        role, needs, state_arrays = Role.NO_OPTIMIZER, Needs.ELEMENTS, 0
         if parameter in holders and dtype in NATIVE_DTYPES:
             rule, group = holders[parameter]
             role = Role.TRAINED if parameter.requires_grad else Role.FROZEN
             needs, state_arrays = rule.needs, rule.state_arrays(group)
         elif parameter in holders:
             if parameter.requires_grad:
-                raise untrainable(aliases[0], dtype)
+                raise untrainable_error(aliases[0], dtype)
             role = Role.UNTRAINABLE
         specs.append(
             Spec(
                 names=tuple(aliases),
-                unit=units.pop() if len(units) == 1 else REST,
+                unit=units.pop() if len(units) == 1 else ROOT_UNIT,
                 shape=shape,
                 slicing=Slicing.whole(shape),
                 dtype=dtype,
@@ -67,7 +67,7 @@ def scan_model(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[
 
 def _unit_of(name: str, blocks: set[str]) -> str:
     ancestors = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
-    return next((path for path in ancestors if path in blocks), REST)
+    return next((path for path in ancestors if path in blocks), ROOT_UNIT)
 
 
 def _find_holders(
@@ -85,9 +85,9 @@ def _find_holders(
     return holders
 
 
-def _refuse_outdated(names: dict[nn.Parameter, list[str]], held: Container[nn.Parameter]) -> None:
-    """Both at once are the sign of a layer that was replaced after the optimizer was made."""
-    outside = [tensor for tensor, (name, *_) in names.items() if name.startswith(OUTSIDE)]
+def _check_up_to_date(names: dict[nn.Parameter, list[str]], held: Container[nn.Parameter]) -> None:
+    """Detects a layer that was replaced after the optimizer was made."""
+    outside = [tensor for tensor, (name, *_) in names.items() if name.startswith(OUTSIDE_PREFIX)]
     unheld = [name for p, (name, *_) in names.items() if p.requires_grad and p not in held]
     if outside and unheld:
         raise ConfigError(
@@ -122,7 +122,7 @@ def _check_overlaps(names: dict[nn.Parameter, list[str]]) -> None:
         if next_start < start + size:
             raise ConfigError(
                 f"{name!r} and {next_name!r} are two parameters over the same memory, and would "
-                "come apart. Tie them as one parameter, as in `head.weight = embedding.weight`."
+                "be separated. Tie them as one parameter, as in `head.weight = embedding.weight`."
             )
 
 

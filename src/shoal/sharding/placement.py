@@ -1,21 +1,25 @@
-"""A placement says where a layout's buffers live. The engine knows no more of it than this.
+"""The interface between the engine and a *placement*, which stores a layout's buckets.
 
-Parameters are named by their index in the layout. A step goes: any number of `add` and `advance`
-calls, `gather_reports`, then either `discard` or `reduce` and `end_step`.
+A step makes any number of calls to `reducer`, then calls `gather_reports`, and then either
+`discard`, or `reduce` and `end_step`. Parameters are identified by their index in the layout.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
+from shoal.comm.control.channel import Channel
 from shoal.optim import kernels
 from shoal.optim.rule import Shard
+from shoal.sharding.layout.buckets import Layout
+from shoal.system import heap
 
-# Writes a span of a parameter's elements into a flat tensor, in that tensor's dtype.
+# fill(index, span, out) writes a span of a parameter into the flat tensor `out`, in its dtype.
 Fill = Callable[[int, range, Tensor], None]
 
 
@@ -27,100 +31,126 @@ class Gradient:
     rows: Tensor | None = None  # Ascending, without repeats.
     row_values: Tensor | None = None
 
-    def add_to(self, total: Tensor, weight: float, fresh: bool) -> None:
-        """Adds it, times `weight`, to a sum of the parameter's shape, or to zeros if `fresh`."""
+    def add_to(self, total: Tensor, weight: float, overwrite: bool) -> None:
+        """Adds `weight` times this gradient to `total`, which has the parameter's shape."""
         replaced = None
         if self.rows is not None and self.row_values is not None:
             replaced = total.index_select(0, self.rows)
-            kernels.accumulate(replaced, self.row_values.contiguous(), weight, fresh)
+            kernels.accumulate(replaced, self.row_values.contiguous(), weight, overwrite)
         if self.dense is not None:
-            kernels.accumulate(total, self.dense, weight, fresh)
-        elif fresh:
+            kernels.accumulate(total, self.dense, weight, overwrite)
+        elif overwrite:
             total.zero_()
         if self.rows is not None and replaced is not None:
             total.index_copy_(0, self.rows, replaced)
 
 
 @dataclass(frozen=True)
-class Reduced:
+class ReducedGradient:
     """A step's gradient, summed over all ranks."""
 
     shards: dict[int, Shard]  # This rank's, of the parameters that got a gradient on any rank.
-    norm: float  # Of the whole sum.
+    norm: float  # Of the full gradient, not only of these shards.
+
+
+class GradientReducer(Protocol):
+    """Sums the ranks' gradients. `grads/order.py` defines micro-steps and late sums."""
+
+    def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
+        """Adds `weight` times a gradient to a parameter's sum, or to its late sum."""
+
+    def advance(self, micro_step: int) -> None:
+        """Promises that this rank has no more gradients for micro-steps before this one."""
 
 
 class Placement(ABC):
+    reducer: GradientReducer
     spans: dict[int, range]  # The elements that this rank updates.
-    parts: dict[int, range]  # Those in its shards, frozen ones too. No two ranks have the same.
-    kept: dict[int, range]  # Those that it must be given in `overwrite`.
+    parts: dict[int, range]  # The elements in its shards, even frozen ones. No other rank has them.
+    kept: dict[int, range]  # The elements that it stores, and so reads in `overwrite`.
     shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
-    takes_repeats = False  # Whether `add` takes all of a turn's gradients as it does the first.
+    needs_late_sums = True  # Whether a sum takes only one gradient from each micro-step.
+
+    def __init__(self, channel: Channel, layout: Layout, device: torch.device) -> None:
+        self._channel, self.layout = channel, layout
+        self.parts = self.kept = layout.parts(channel.rank)
+        self._stepped: list[int] = []  # The parameters that got a gradient on any rank.
+        self._shards: dict[int, Shard] = {}
+        self._trains_on_cpu = device.type == "cpu" and any(s.role.updated for s in layout.specs)
+        self._step = 0
 
     def backward(self) -> AbstractContextManager[None]:
-        """Wraps each backward call."""
+        """The context of each backward call."""
         return nullcontext()
 
     def updating(self) -> AbstractContextManager[None]:
-        """Wraps the optimizers' work on what `reduce` returned."""
+        """The context in which the optimizers update the shards that `reduce` returned."""
         return nullcontext()
 
     @abstractmethod
-    def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
-        """Takes this turn's first gradient of a parameter or, if `late`, the sum of its others."""
-
-    @abstractmethod
-    def advance(self, micro_step: int) -> None:
-        """Gives up this rank's turns before `micro_step`."""
-
-    @abstractmethod
     def gather_reports(self, report: Any) -> list[Any]:
-        """Gives up its remaining turns, and returns every rank's report. All ranks call it."""
+        """Ends this rank's micro-steps, and all-gathers a small value. All ranks call it."""
 
     @abstractmethod
     def discard(self) -> None:
-        """Forgets the step's gradients. All ranks call it."""
+        """Drops the step's gradients. All ranks call it."""
 
     @abstractmethod
-    def reduce(self) -> Reduced:
-        """Completes the sums. All ranks call it."""
+    def reduce(self) -> ReducedGradient:
+        """Finishes the reduction. All ranks call it."""
 
     @abstractmethod
     def end_step(self) -> None:
-        """Makes the new weights everyone's, and forgets the gradients. All ranks call it."""
+        """Publishes the new weights, and drops the gradients. All ranks call it."""
 
     @abstractmethod
     def check_intact(self) -> None:
-        """Raises if the user has changed a parameter on this rank, and undoes that if it can."""
+        """Raises if the user has edited a parameter on this rank, and undoes that if it can."""
 
     @abstractmethod
     def read_all(self) -> list[Tensor]:
-        """CPU copies of the parameters, from their masters if they have any. All ranks call it."""
+        """CPU copies of the parameters, or of their master weights. All ranks call it."""
 
     @abstractmethod
     def read_part(self, index: int) -> Tensor:
-        """A view of this rank's part of a parameter, or of its master if it has one."""
+        """A view of this rank's shard of a parameter, or of its master weights if it has any."""
 
     @abstractmethod
     def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
-        """Gives parameters new values, with no collective. All ranks call it, between meetings.
+        """Sets parameters, with no collective. All ranks call it, between control all-gathers.
 
-        Those in `mastered` get their masters now, if they are dormant and have none yet.
+        The frozen parameters in `mastered` get master weights first, if they have none yet.
         """
 
     @abstractmethod
     def gathered(self, writable: bool, call: str) -> AbstractContextManager[None]:
-        """While all ranks are in it, the model has its full weights. `call` names its end.
+        """A context in which the model has full weights. `call` names its exit in errors.
 
-        If it is `writable`, those that have masters are shown as these, so that no bit is lost.
+        If it is `writable`, parameters hold their master weights, so that edits are not rounded.
         """
 
     @abstractmethod
     def memory_held(self) -> dict[str, int]:
-        """This rank's bytes by purpose. Of what ranks share, each has an equal part."""
+        """This rank's bytes by purpose. Shared memory is divided equally among the ranks."""
 
     def make_whole(self) -> None:  # noqa: B027
-        """Leaves the model with its full weights for good. Other ranks may have to serve them."""
+        """Gives the model its full weights permanently. It may need the other ranks' shards."""
 
     @abstractmethod
     def close(self) -> None:
-        """Frees all but the weights. It needs no other rank."""
+        """Frees everything but the weights. It needs no other rank."""
+
+    @abstractmethod
+    def _make_shard(self, index: int) -> Shard:
+        """Views of the weights, master weights and gradient that the optimizer works on."""
+
+    def _stepped_shards(self) -> dict[int, Shard]:
+        ours = [index for index in self._stepped if index in self.spans]
+        self._shards |= {i: self._make_shard(i) for i in ours if i not in self._shards}
+        return {index: self._shards[index] for index in ours}
+
+    def _prepare_heap(self) -> None:
+        """Tunes malloc for the next step."""
+        self._step += 1
+        if self._trains_on_cpu:
+            heap.prepare_for_step(self._step)

@@ -1,4 +1,4 @@
-"""Puts a model under a placement, and takes it out again."""
+"""A model under an engine: its placement, gradient capture, buffers and hooks."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,9 +17,9 @@ from shoal.errors import ConfigError, ShoalError
 from shoal.job import job
 from shoal.optim.rule import Rule, master_dtype
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
-from shoal.sharding.buffers.batch_norms import BatchNorms
-from shoal.sharding.buffers.sync import Buffers
-from shoal.sharding.context import EngineContext, check_offload
+from shoal.sharding.buffers.batch_norms import BatchNormSync
+from shoal.sharding.buffers.sync import BufferSync
+from shoal.sharding.context import EngineContext, check_model_offload
 from shoal.sharding.grads.capture import GradientCapture, LossSharing
 from shoal.sharding.grads.order import enter_collective
 from shoal.sharding.layout.blocks import find_blocks
@@ -27,11 +27,11 @@ from shoal.sharding.layout.buckets import Role, Spec, plan_layout
 from shoal.sharding.memory_check import check_memory
 from shoal.sharding.model_scan import name_parameters, scan_model
 from shoal.sharding.params.edits import resized_error
-from shoal.sharding.params.initial_weights import Source, share_buffers
+from shoal.sharding.params.initial_weights import WeightSource, share_buffers
 from shoal.sharding.params.precision import cast_layer_inputs
 from shoal.sharding.params.resharded import Resharded
-from shoal.sharding.params.torn import Torn
-from shoal.sharding.params.weight_averages import WideCopy, widen_averages_of
+from shoal.sharding.params.torn import PartialUpdate
+from shoal.sharding.params.weight_averages import UpcastOnCopy, upcast_averages_of
 from shoal.sharding.partitioned.placement import PartitionedPlacement
 from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
@@ -39,8 +39,8 @@ from shoal.sharding.placement import Placement
 from shoal.sharding.shared.placement import SharedPlacement
 
 
-class _Claimed(set[int]):
-    """The ids of the parameters that some engine has."""
+class _Managed(set[int]):
+    """The ids of the parameters that an engine manages."""
 
 
 class ShardedModel:
@@ -50,47 +50,39 @@ class ShardedModel:
         parameters: Sequence[nn.Parameter],
         config: Config,
         context: EngineContext,
-        everyone: Channel,
+        world: Channel,
         specs: Sequence[Spec],
-        find_source: Callable[[Mapping[int, range] | None], Source],
+        find_source: Callable[[Mapping[int, range] | None], WeightSource],
         sharing: LossSharing,
     ) -> None:
-        """All ranks call it. `find_source` gets the parts that this rank will read."""
-        self._everyone, self._channel = everyone, (channel := everyone.shard_channel or everyone)
+        """All ranks call it. `find_source` gets the spans that this rank will read."""
+        self._world, self._channel = world, (channel := world.shard_channel or world)
         self.module, self.parameters, self.specs = model, parameters, specs
         self._device, self.is_gathered = context.device, False
-        self.torn: Torn | None = None
-        narrowed = [
+        self.torn: PartialUpdate | None = None
+        downcast = [
             parameter
             for parameter, spec in zip(parameters, specs, strict=True)
             if spec.dtype.itemsize == 2 < parameter.dtype.itemsize
         ]
-        self.placement, self.store = self._place(config, context, find_source)
+        self.placement, self.store = self._make_placement(config, context, find_source)
         share_buffers(model, self._device, channel)
-        self._norms = norms = BatchNorms(model, everyone, context.mesh)
-        self.buffers = Buffers(model, norms.modules, everyone, self._device)
+        self._norms = norms = BatchNormSync(model, world, context.mesh)
+        self.buffers = BufferSync(model, norms.modules, world, self._device)
         self.gradients = GradientCapture(
-            parameters,
-            specs,
-            self.placement,
-            channel.rank,
-            channel.size,
-            sharing,
-            norms.end_micro_step,
+            parameters, self.placement, channel, sharing, norms.end_micro_step
         )
-        self._hooks: list[RemovableHandle | WideCopy] = [
+        self._hooks: list[RemovableHandle | UpcastOnCopy] = [
             block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
         ]
+        self._hooks += norms.hooks
         if config.precision != "auto":
             self._hooks += cast_layer_inputs(model)
-        job.state(_Claimed).update(map(id, self.parameters))
-        self._mastered = [
-            parameter
-            for parameter, spec in zip(parameters, specs, strict=True)
-            if spec.precise_dtype != spec.dtype
-        ]
-        widen_averages_of(model, self._mastered)
-        self._hooks += map(WideCopy, narrowed if self._mastered else ())
+        job.state(_Managed).update(map(id, self.parameters))
+        pairs = zip(parameters, specs, strict=True)
+        self._with_masters = [p for p, spec in pairs if spec.precise_dtype != spec.dtype]
+        upcast_averages_of(model, self._with_masters)
+        self._hooks += map(UpcastOnCopy, downcast if self._with_masters else ())
 
     def check_intact(self) -> None:
         if not self._has_same_parameters():
@@ -106,7 +98,7 @@ class ShardedModel:
             raise
 
     def check_shapes(self) -> None:
-        """A parameter that was resized stays so, as its module and its config have changed too."""
+        """Raises if a parameter was resized. That is not undone, as its module has changed too."""
         with without_subclasses():
             pairs = zip(self.parameters, self.specs, strict=True)
             resized = [spec.name for parameter, spec in pairs if parameter.shape != spec.shape]
@@ -115,9 +107,9 @@ class ShardedModel:
 
     @contextmanager
     def changing_weights(self, masters: Sequence[Tensor] | None = None) -> Iterator[None]:
-        """Wraps a part of a step in which this rank, or one that is ahead, may be updating.
+        """The context of the part of a step in which this rank, or a faster one, may write weights.
 
-        A failure in it tears the model, unless all of `masters` are as they were.
+        A failure in it marks the model as partially updated, unless all `masters` are unchanged.
         """
 
         def sums() -> list[Tensor]:
@@ -132,7 +124,7 @@ class ShardedModel:
             raise
 
     def tear(self, cause: str) -> None:
-        self.torn = self.torn or Torn(self.parameters, [spec.name for spec in self.specs], cause)
+        self.torn = self.torn or PartialUpdate(self.parameters, self.specs, cause)
 
     def drop_gradients(self) -> None:
         """All ranks call it."""
@@ -143,28 +135,28 @@ class ShardedModel:
     def agree_on_buffers(self) -> None:
         """All ranks call it."""
         with outside_modes():
-            self._norms.combine()
-            self.buffers.agree()
+            self._norms.sync()
+            self.buffers.sync()
 
     def buffers_to_save(self) -> dict[int, Tensor]:
-        """By their ids, those that the batch under way has changed, as it will be taken again."""
+        """In mid-batch, the buffers' earlier values by id, because a resume repeats the batch."""
         is_midway = self.gradients.has_loss
         return self.buffers.at_last_step() | self._norms.at_last_step() if is_midway else {}
 
     def restore_buffers(self, outside_state_dict: dict[str, Tensor]) -> None:
-        """For when all ranks have given the buffers new values."""
+        """Call it after all ranks have loaded new values into the buffers."""
         self.buffers.restore(outside_state_dict)
         self._norms.refresh()
 
     def state_dict(self, join: Callable[[int, Tensor], Tensor]) -> dict[str, Any]:
-        """`join` makes a parameter's full tensor from the team's."""
-        with self._everyone.sync_errors():
+        """`join` builds a parameter's full tensor from this shard group's slice."""
+        with self._world.sync_errors():
             self.check_intact()
             state = self.module.state_dict(keep_vars=True)
-        wholes = enumerate(self.placement.read_all())
-        copies = {id(self.parameters[index]): join(index, values) for index, values in wholes}
+        tensors = enumerate(self.placement.read_all())
+        copies = {id(self.parameters[index]): join(index, values) for index, values in tensors}
         others = [k for k, v in state.items() if isinstance(v, Tensor) and id(v) not in copies]
-        values = self._everyone.broadcast_tensors([state[name] for name in others])
+        values = self._world.broadcast_tensors([state[name] for name in others])
         state.update({name: copies[id(v)] for name, v in state.items() if id(v) in copies})
         state.update(zip(others, values, strict=True))
         return state
@@ -172,13 +164,12 @@ class ShardedModel:
     @contextmanager
     def gathered(self, writable: bool) -> Iterator[None]:
         name = f"gathered(writable={writable})"
-        everyone = self._everyone
         enter_collective()
-        with everyone.collective(name), everyone.sync_errors():
+        with self._world.collective(name), self._world.sync_errors():
             self.check_intact()
         self.is_gathered = True
-        # Where it shows masters, layers take the inputs that they always do.
-        hooks = list(cast_layer_inputs(self.module)) if writable and self._mastered else []
+        # While parameters hold their master weights, layers must still accept 16-bit inputs.
+        hooks = list(cast_layer_inputs(self.module)) if writable and self._with_masters else []
         try:
             with self.placement.gathered(writable, f"the end of {name}"):
                 yield
@@ -187,40 +178,32 @@ class ShardedModel:
             self.gradients.attach()
             for hook in hooks:
                 hook.remove()
-        with everyone.collective(f"the end of {name}"):
-            with everyone.sync_errors():
-                # A model that was taken apart, as by merging LoRA, has left the engine for good.
+        with self._world.collective(f"the end of {name}"):
+            with self._world.sync_errors():
+                # If parameters were replaced, as by merging LoRA, the engine no longer checks them.
                 if self._has_same_parameters():
                     self.check_intact()
-            if writable and all(everyone.all_gather(self._has_same_parameters())):
-                share_buffers(self.module, self._device, everyone)
+            if writable and all(self._world.all_gather(self._has_same_parameters())):
+                share_buffers(self.module, self._device, self._world)
                 self._norms.refresh()
 
     def close(self) -> None:
-        self._norms.close()
         for hook in self._hooks:
             hook.remove()
         self.gradients.close()
         self.placement.close()
         self.store.close()
-        job.state(_Claimed).difference_update(map(id, self.parameters))
+        job.state(_Managed).difference_update(map(id, self.parameters))
 
-    def _place(
-        self, config: Config, context: EngineContext, find_source: Callable[..., Source]
+    def _make_placement(
+        self, config: Config, context: EngineContext, find_source: Callable[..., WeightSource]
     ) -> tuple[Placement, Store]:
         model, channel, specs = self.module, self._channel, self.specs
         layout = plan_layout(specs, channel.size, padded=not context.is_shared)
         stage = 3 if context.is_shared else config.stage  # Shared memory is divided as in stage 3.
-        offload, device = context.offload, context.device
+        offload, device, lockstep = context.offload, context.device, context.mesh.is_split
         plan = Plan(
-            layout,
-            channel.rank,
-            channel.size,
-            stage,
-            context.ordered,
-            device,
-            offload,
-            context.mesh.is_split,
+            layout, channel.rank, channel.size, stage, context.ordered, device, offload, lockstep
         )
         self.optimizer_device = plan.optimizer_device
         check_memory(*plan.memory_needs(), device, self.parameters, channel)
@@ -249,11 +232,11 @@ def examine(
     context: EngineContext,
     channel: Channel,
 ) -> list[Spec]:
-    """Checks whatever can be checked before the model changes. All ranks call it."""
+    """Runs the checks that are possible before the model changes. All ranks call it."""
     with channel.sync_errors():
-        _refuse_claimed(name_parameters(model, rules))
+        _check_unmanaged(name_parameters(model, rules))
         specs = scan_model(model, rules, config.precision)
-        check_offload(context.offload, model, specs)
+        check_model_offload(context.offload, model, specs)
     channel.require_same(
         _describe(model, specs), "models", "Build the same model and optimizer on every rank."
     )
@@ -261,24 +244,24 @@ def examine(
 
 
 def is_taken(tensor: Tensor) -> bool:
-    """By an engine, though that may be garbage already."""
-    return id(tensor) in job.state(_Claimed)
+    """Whether an engine manages the tensor. That engine may be unreachable already."""
+    return id(tensor) in job.state(_Managed)
 
 
 def is_claimed(parameters: Iterable[nn.Parameter]) -> bool:
     identities = list(map(id, parameters))
-    if not (claimed := job.state(_Claimed)).isdisjoint(identities):
-        gc.collect()  # The other engine may be garbage already.
-    return not claimed.isdisjoint(identities)
+    if not (managed := job.state(_Managed)).isdisjoint(identities):
+        gc.collect()  # The other engine may be unreachable already.
+    return not managed.isdisjoint(identities)
 
 
 def reclaim(model: nn.Module) -> None:
-    """Makes whole a model whose engine was dropped in stage 3, so that another can have it."""
+    """Unshards a model whose stage-3 engine was dropped, so that a new engine can take it."""
     if any(isinstance(parameter, Resharded) for parameter in model.parameters()):
-        gc.collect()  # That engine may be garbage already.
+        gc.collect()  # That engine may be unreachable already.
     for parameter in model.parameters():
         if isinstance(parameter, Resharded) and not is_taken(parameter):
-            if isinstance(parameter._source, Torn):
+            if isinstance(parameter._source, PartialUpdate):
                 parameter._source.refuse()
             assert isinstance(parameter._source, ShardedWeights)
             parameter._source.make_whole()
@@ -288,13 +271,13 @@ def _open_store(plan: Plan) -> Store:
     if plan.offload.folder is None:
         return MemoryStore(plan.optimizer_device)
     specs, size = plan.layout.specs, 0
-    for index, span in plan.spans().items():
+    for index, span in plan.updated_spans().items():
         if (spec := specs[index]).role is Role.TRAINED:
             size += spec.state_arrays * (len(span) * master_dtype(spec.dtype).itemsize + PAGE)
     return DiskStore(plan.offload.folder, size)
 
 
-def _refuse_claimed(names: dict[nn.Parameter, list[str]]) -> None:
+def _check_unmanaged(names: dict[nn.Parameter, list[str]]) -> None:
     for parameter, (name, *_) in names.items() if is_claimed(names) else ():
         if is_taken(parameter):
             raise ConfigError(
@@ -312,7 +295,7 @@ def _describe(model: nn.Module, specs: Sequence[Spec]) -> dict[str, str]:
     }
     for name, buffer in model.named_buffers(remove_duplicate=False):
         facts[f"buffer {name!r}"] = f"{buffer.dtype} of shape {tuple(buffer.shape)}"
-    # Last, since a difference above explains itself better.
+    # These come last, because a difference in the facts above gives a clearer error.
     return facts | {
         f"the place of {spec.name!r}": f"in block {spec.unit!r}, updated as {spec.needs.value}"
         for spec in specs

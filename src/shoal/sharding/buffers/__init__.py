@@ -1,1 +1,1 @@
-"""Keeps a model's buffers, such as batch norm statistics, the same on all ranks."""
+"""Keeps buffers, such as batch norm statistics, equal on all ranks. May import `grads`."""

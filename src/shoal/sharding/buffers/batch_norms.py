@@ -1,9 +1,10 @@
 """Gives batch norms the running statistics of one process that ran every micro-batch in order.
 
 An update is affine: new = a * old + b. Each micro-batch starts from the statistics of the last
-step, so that its `b` has the same bits on any rank, and the step applies them all in turn.
+step, so its `b` is bit-identical on any rank, and the step applies all updates in order.
 """
 
+import enum
 import math
 import weakref
 from typing import Any
@@ -21,23 +22,31 @@ from shoal.sharding.grads.order import current_micro_batch
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
-class _Owners(weakref.WeakKeyDictionary[nn.Module, weakref.ref["BatchNorms"]]):
-    """The hooks are plain functions, so that a copy of the model carries no engine with it."""
+class _Forward(enum.Enum):
+    """The forward passes in training mode that have run since `refresh`."""
+
+    NONE = enum.auto()
+    OUTSIDE_TRAINING = enum.auto()  # Only such as those of `update_bn`, which count as edits.
+    TRAINING = enum.auto()
 
 
-class BatchNorms:
+class _Owners(weakref.WeakKeyDictionary[nn.Module, weakref.ref["BatchNormSync"]]):
+    """The hooks are plain functions, so that a copy of the model does not include the engine."""
+
+
+class BatchNormSync:
     def __init__(self, model: nn.Module, channel: Channel, mesh: Mesh) -> None:
         """The ranks of a replica have the same samples, so only its first one reports."""
-        self._channel, self._speaks = channel, mesh.replica.rank == 0
+        self._channel, self._reports = channel, mesh.replica.rank == 0
         self.modules: list[Any] = [module for module in model.modules() if _is_local(module)]
-        self._hooks = [module.register_forward_pre_hook(_before_forward) for module in self.modules]
+        self.hooks = [module.register_forward_pre_hook(_before_forward) for module in self.modules]
         job.state(_Owners).update(dict.fromkeys(self.modules, weakref.ref(self)))
         self.refresh()
 
     def refresh(self) -> None:
-        """Starts from the statistics as they are."""
-        self._records: list[tuple[float, Tensor, Tensor]] = []  # A turn, and before and after it.
-        self._has_run = self._has_run_apart = False
+        """Takes the current statistics as the starting point."""
+        self._records: list[tuple[float, Tensor, Tensor]] = []  # Micro-step, before, after.
+        self._forward = _Forward.NONE
         if self.modules:
             self._start = self._read()
 
@@ -51,18 +60,18 @@ class BatchNorms:
             self._records.append((micro_step, self._start, after))
             self._write(self._start)
 
-    def combine(self) -> None:
-        """All ranks call it."""
+    def sync(self) -> None:
+        """Applies all ranks' updates in micro-step order. All ranks call it."""
         if not self.modules:
             return
-        if self._has_run_apart and not self._has_run and not self._records:
+        if self._forward is _Forward.OUTSIDE_TRAINING and not self._records:
             self.refresh()
         self.end_micro_step(math.inf)  # For passes that no backward call followed.
         start, width = self._start.cpu(), len(self._start)
         ours = [
             torch.cat([start.new_tensor([micro_step]), self._as_update(before.cpu(), after.cpu())])
             for micro_step, before, after in self._records
-            if self._speaks and not torch.equal(before, after)
+            if self._reports and not torch.equal(before, after)
         ]
         first = [start.new_zeros(1), start] if self._channel.rank == 0 else []
         joined = values.concatenate(self._channel, torch.cat([start[:0], *first, *ours]))
@@ -74,17 +83,13 @@ class BatchNorms:
         self.refresh()
 
     def at_last_step(self) -> dict[int, Tensor]:
-        """The values that their buffers had then, by the ids of the buffers."""
+        """The statistics after the last step, by buffer id."""
         buffers = self._buffers()
         parts = self._start.split([each.numel() for each in buffers]) if buffers else ()
         return {
             id(buffer): part.view(buffer.shape).to(buffer.dtype)
             for buffer, part in zip(buffers, parts, strict=True)
         }
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
 
     def _buffers(self) -> list[Tensor]:
         counts = [module.num_batches_tracked for module in self.modules]
@@ -102,7 +107,7 @@ class BatchNorms:
         foreach_copy_(tensors, flat.to(tensors[0].device).split(list(map(len, tensors))))
 
     def _as_update(self, start: Tensor, record: Tensor) -> Tensor:
-        """The batches that it counted, and its `b` before any division by all batches so far."""
+        """A record's count of batches, and its `b` before the division by all batches so far."""
         count = len(self.modules)
         batches = record[:count] - start[:count]
         kept, divisor = self._coefficients(start[:count], batches)
@@ -115,7 +120,7 @@ class BatchNorms:
         return torch.cat([total[:count] + update[:count], statistics])
 
     def _coefficients(self, before: Tensor, batches: Tensor) -> tuple[Tensor, Tensor]:
-        """For each statistic. With no momentum it is a plain average of all batches."""
+        """The old value's factor and the divisor. Without momentum, all batches are averaged."""
         rows = [
             (1.0, 1.0)
             if added <= 0
@@ -142,13 +147,13 @@ def _is_local(module: nn.Module) -> bool:
 
 
 def _before_forward(module: nn.Module, inputs: object) -> None:
-    """The script may have edited the statistics since the step."""
+    """Rereads the statistics before the first pass, as the script may have edited them."""
     if torch.compiler.is_compiling() or not module.training:
         return
     reference = job.state(_Owners).get(module)
-    if (owner := reference and reference()) and not owner._has_run and not owner._records:
-        # Other passes, such as those of `update_bn`, are edits too.
-        owner._has_run_apart = True
+    owner = reference and reference()
+    if owner and owner._forward is not _Forward.TRAINING and not owner._records:
+        owner._forward = _Forward.OUTSIDE_TRAINING
         if torch.is_grad_enabled() or current_micro_batch():
             owner.refresh()
-            owner._has_run = True
+            owner._forward = _Forward.TRAINING

@@ -15,11 +15,11 @@ from shoal._utils.torch_internals import non_persistent_buffers, own_buffers
 from shoal.comm.control.channel import Channel
 from shoal.sharding.buffers.batch_norms import STATISTICS
 
-_SMALL = 1 << 20  # Bytes. A larger buffer is copied only once it has changed.
+_MAX_COPIED = 1 << 20  # Bytes. A larger buffer is copied only once it has changed.
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _BufferRef:
     module: nn.Module
     attribute: str
 
@@ -42,93 +42,94 @@ class _Slot:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Snapshot:
     tensor: Tensor
     digest: str
     copy: Tensor | None
 
 
-class Buffers:
+class BufferSync:
     def __init__(
         self, model: nn.Module, norms: Collection[nn.Module], channel: Channel, device: torch.device
     ) -> None:
-        """The statistics of `norms` are combined elsewhere."""
+        """The statistics of `norms` are left to `batch_norms.py`."""
         self._channel, self._norms, self._device = channel, set(norms), device
         self._modules = dict(model.named_modules())
-        self._updated: set[str] = set()  # Those that have ever changed.
+        self._updated: set[str] = set()  # The names of the buffers that have ever changed.
         self.refresh()
 
     def refresh(self) -> None:
-        """Takes the values as they are for the ones that all ranks have."""
-        self._seen = {name: self._see(name, slot.tensor) for name, slot in self._slots()}
+        """Records the current values, which must be equal on all ranks."""
+        self._snapshots = {name: self._snapshot(name, ref.tensor) for name, ref in self._buffers()}
 
-    def agree(self) -> None:
-        """Each takes the value of the lowest rank that has changed it. All ranks call it."""
+    def sync(self) -> None:
+        """Broadcasts each buffer from the lowest rank that changed it. All ranks call it."""
         changes = {
             name: digest
-            for name, slot in self._slots()
-            if not self._is_cache(name, slot) and (digest := self._digest_if_changed(name, slot))
+            for name, ref in self._buffers()
+            if not self._is_cache(name, ref) and (digest := self._digest_if_changed(name, ref))
         }
-        everyones = self._channel.all_gather(changes)
+        by_rank = self._channel.all_gather(changes)
         sources: dict[str, int] = {}
-        for rank, theirs in reversed(list(enumerate(everyones))):
+        for rank, theirs in reversed(list(enumerate(by_rank))):
             sources |= dict.fromkeys(theirs, rank)
         for source in sorted(set(sources.values())):
-            slots = [
+            refs = [
                 self._find(name)
-                for name, digest in everyones[source].items()
-                if sources[name] == source and any(each.get(name) != digest for each in everyones)
+                for name, digest in by_rank[source].items()
+                if sources[name] == source and any(each.get(name) != digest for each in by_rank)
             ]
-            ours = [slot.tensor for slot in slots if source == self._channel.rank]
-            values = self._channel.broadcast_tensors(ours, source) if slots else []
-            for slot, value in zip(slots, values, strict=True):
-                slot.write(value, self._device)
+            ours = [ref.tensor for ref in refs if source == self._channel.rank]
+            values = self._channel.broadcast_tensors(ours, source) if refs else []
+            for ref, value in zip(refs, values, strict=True):
+                ref.write(value, self._device)
         self._updated |= sources.keys()
-        self._seen |= {name: self._see(name, self._find(name).tensor) for name in sources}
+        self._snapshots |= {name: self._snapshot(name, self._find(name).tensor) for name in sources}
 
     def at_last_step(self) -> dict[int, Tensor]:
-        """The values that buffers had then, by the ids of the buffers."""
-        seen = ((slot, self._seen.get(name)) for name, slot in self._slots())
-        return {id(slot.tensor): each.copy for slot, each in seen if each and each.copy is not None}
+        """The buffers' values after the last step, by buffer id."""
+        pairs = ((ref, self._snapshots.get(name)) for name, ref in self._buffers())
+        return {id(each.tensor): old.copy for each, old in pairs if old and old.copy is not None}
 
     def updated_outside_state_dict(self) -> dict[str, Tensor]:
-        """The buffers that are not persistent, but that a run needs in order to go on."""
+        """The non-persistent buffers that have changed, which a run needs in order to resume."""
         return {
-            name: slot.tensor
-            for name, slot in self._slots()
-            if name in self._updated and not slot.is_persistent
+            name: ref.tensor
+            for name, ref in self._buffers()
+            if name in self._updated and not ref.is_persistent
         }
 
     def restore(self, values: dict[str, Tensor]) -> None:
-        """Takes what `updated_outside_state_dict` gave, as far as the model has such buffers."""
-        for name, slot in self._slots():
+        """Loads a result of `updated_outside_state_dict`, ignoring buffers that the model lacks."""
+        for name, ref in self._buffers():
             if name in values:
-                slot.write(values[name], self._device)
+                ref.write(values[name], self._device)
                 self._updated.add(name)
         self.refresh()
 
-    def _slots(self) -> Iterator[tuple[str, _Slot]]:
+    def _buffers(self) -> Iterator[tuple[str, _BufferRef]]:
         for path, module in self._modules.items():
             for attribute, tensor in own_buffers(module).items():
                 if tensor is not None and not (attribute in STATISTICS and module in self._norms):
-                    yield f"{path}.{attribute}".removeprefix("."), _Slot(module, attribute)
+                    yield f"{path}.{attribute}".removeprefix("."), _BufferRef(module, attribute)
 
-    def _find(self, name: str) -> _Slot:
+    def _find(self, name: str) -> _BufferRef:
         path, _, attribute = name.rpartition(".")
-        return _Slot(self._modules[path], attribute)
+        return _BufferRef(self._modules[path], attribute)
 
-    def _see(self, name: str, tensor: Tensor) -> _Seen:
-        is_copied = name in self._updated or tensor.numel() * tensor.itemsize <= _SMALL
-        return _Seen(tensor, tensors.digest(tensor), tensor.detach().clone() if is_copied else None)
+    def _snapshot(self, name: str, tensor: Tensor) -> _Snapshot:
+        is_copied = name in self._updated or tensor.numel() * tensor.itemsize <= _MAX_COPIED
+        copy = tensor.detach().clone() if is_copied else None
+        return _Snapshot(tensor, tensors.digest(tensor), copy)
 
-    def _digest_if_changed(self, name: str, slot: _Slot) -> str:
-        digest, seen = tensors.digest(slot.tensor), self._seen.get(name)
-        return "" if seen and seen.digest == digest else digest
+    def _digest_if_changed(self, name: str, ref: _BufferRef) -> str:
+        digest, old = tensors.digest(ref.tensor), self._snapshots.get(name)
+        return "" if old and old.digest == digest else digest
 
-    def _is_cache(self, name: str, slot: _Slot) -> bool:
-        """As rotary tables are rebuilt for a rank's own longest sequence."""
-        seen = self._seen.get(name)
-        if slot.is_persistent or (seen and seen.tensor is slot.tensor):
+    def _is_cache(self, name: str, ref: _BufferRef) -> bool:
+        """Whether it is a rank's own cache, such as a rotary table for its longest sequence."""
+        old = self._snapshots.get(name)
+        if ref.is_persistent or (old and old.tensor is ref.tensor):
             return False
-        is_resized = not seen or seen.tensor.shape != slot.tensor.shape
-        return is_resized or "freq" in slot.attribute or "cache" in slot.attribute
+        is_resized = not old or old.tensor.shape != ref.tensor.shape
+        return is_resized or "freq" in ref.attribute or "cache" in ref.attribute

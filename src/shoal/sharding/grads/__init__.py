@@ -1,1 +1,1 @@
-"""Takes gradients from autograd, and decides the order in which they are summed."""
+"""Captures gradients from autograd, and orders their sums. May import `placement` and below."""

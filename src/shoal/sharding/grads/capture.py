@@ -1,4 +1,4 @@
-"""Takes each gradient from autograd as it is finished, and hands it to the placement."""
+"""Takes each gradient from autograd as soon as it is complete, and passes it to the reducer."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,29 +21,30 @@ from shoal._utils.torch_internals import (
     post_accumulate_hooks,
     without_subclasses,
 )
+from shoal.comm.control.channel import Channel
 from shoal.errors import ShoalError
 from shoal.job import job
 from shoal.optim.rule import master_dtype
 from shoal.sharding.grads import embedding_rows
 from shoal.sharding.grads.order import ReductionOrder
 from shoal.sharding.layout.buckets import Role, Spec
-from shoal.sharding.params.precision import untrainable
+from shoal.sharding.params.precision import untrainable_error
 from shoal.sharding.placement import Gradient, Placement
 
 _LARGE = 1 << 16  # Elements.
 
 
-class _Backward:
+class _BackwardCalls:
     depth = 0  # How many calls of `capturing` are under way.
 
 
 @dataclass(frozen=True)
 class LossSharing:
-    """How the ranks of a split model share their losses."""
+    """How ranks share a loss under tensor, sequence or expert parallelism."""
 
-    replicas: int | None = None
-    copies: int = 1  # How many ranks of the team have each loss.
-    # If given, gradients cross to ranks with other weights, and so must be weighted from the start.
+    replicas: int | None = None  # How many data-parallel copies of the model there are.
+    copies: int = 1  # How many ranks of the shard group have each loss.
+    # If given, gradients cross to ranks with other loss weights, so the loss itself is scaled.
     before_backward: Callable[[], None] | None = None
     check_loss: Callable[[Tensor], None] | None = None
 
@@ -54,34 +55,34 @@ class GradientCapture:
     def __init__(
         self,
         parameters: Sequence[nn.Parameter],
-        specs: Sequence[Spec],
         placement: Placement,
-        rank: int,
-        ranks: int,
+        channel: Channel,
         sharing: LossSharing,
         on_micro_step_end: Callable[[int], None],
     ) -> None:
         """`on_micro_step_end` gets the local number of each micro-step that had a backward call."""
         self._sharing, self._on_micro_step_end = sharing, on_micro_step_end
-        self._called_in: int | None = None
-        self._parameters, self._specs, self._placement = parameters, specs, placement
-        self.has_loss = False  # Whether a backward call of this step counts for anything.
+        self._called_in: int | None = None  # The micro-step of the last backward call.
+        self._parameters, self._placement = parameters, placement
+        self._specs = placement.layout.specs
+        self.has_loss = False  # Whether any backward call of this step contributes to it.
         self.on_clear: Callable[[], None] = lambda: None
-        self.final: Any = None  # The step's whole gradient, if it has been asked for early.
-        self._weight: float | None = None  # Set during a backward call that names this engine.
+        self.final: Any = None  # The step's reduced gradient, once the reduction has finished.
+        self._weight: float | None = None  # Set during a backward call for this engine.
         self._arrivals, self._loss_scale = 0, 1.0
         self._interrupted = self._warned = False
-        self._arrived: set[int] = set()
-        self._late: dict[int, Tensor] = {}
+        self._arrived: set[int] = set()  # The parameters that have a gradient in this micro-step.
+        self._late: dict[int, Tensor] = {}  # The sums of their further gradients.
         self._lookups: dict[int, list[embedding_rows.Lookup]] = {}
         self._placeholders: dict[int, Tensor] = {}
-        self._shown: set[int] = set()
-        self._order = ReductionOrder(rank, ranks, sharing.replicas or ranks, self._advance)
+        self._exposed: set[int] = set()  # The parameters that have a placeholder in `.grad`.
+        replicas = sharing.replicas or channel.size
+        self._order = ReductionOrder(channel.rank, channel.size, replicas, self._advance)
         self._hooks: list[RemovableHandle] = []
         self.attach()
         self._tables = [
             index
-            for index, spec in enumerate(specs)
+            for index, spec in enumerate(self._specs)
             if spec.role.updated and len(spec.shape) == 2
             if spec.size >= embedding_rows.LARGE_TABLE and parameters[index].is_cpu
         ]
@@ -89,7 +90,7 @@ class GradientCapture:
     def attach(self) -> None:
         """Hooks each parameter's accumulator. A cast, even one that is undone, makes a new one."""
         self._detach()
-        # Autograd keeps an accumulator, with its hooks, only while someone else holds it.
+        # Autograd keeps an accumulator, with its hooks, only while it has another reference.
         self._accumulators = {
             index: _find_accumulator(parameter)
             for index, parameter in enumerate(self._parameters)
@@ -101,7 +102,7 @@ class GradientCapture:
         ]
 
     def check_sound(self) -> None:
-        """Raises if the step's gradient is not what the user's code takes it to be."""
+        """Raises if the step's gradient is incomplete, or if the user's code relies on `.grad`."""
         if self._interrupted:
             raise ShoalError(
                 "A backward call failed midway, so the step's gradient is incomplete. After such "
@@ -109,7 +110,7 @@ class GradientCapture:
             )
         self._check_placeholders()
         for index, (parameter, spec) in enumerate(zip(self._parameters, self._specs, strict=True)):
-            if index not in self._shown and parameter.grad is not None:
+            if index not in self._exposed and parameter.grad is not None:
                 raise _grad_was_set(spec)
             if post_accumulate_hooks(parameter):
                 raise ShoalError(
@@ -120,28 +121,28 @@ class GradientCapture:
     @property
     def were_cleared(self) -> bool:
         """Whether the user's code has called zero_grad() on the model or its optimizer."""
-        return bool(self._shown) and all(self._parameters[i].grad is None for i in self._shown)
+        return bool(self._exposed) and all(self._parameters[i].grad is None for i in self._exposed)
 
     def hide_placeholders(self) -> None:
-        while self._shown:
-            self._parameters[self._shown.pop()].grad = None
+        while self._exposed:
+            self._parameters[self._exposed.pop()].grad = None
 
     def end_micro_step(self) -> None:
         while self._late:
             index, total = self._late.popitem()
-            self._placement.add(index, Gradient(total), 1.0, late=True)
+            self._placement.reducer.add(index, Gradient(total), 1.0, late=True)
         self._arrived.clear()
         if self._called_in is not None:
             self._on_micro_step_end(self._called_in)
             self._called_in = None
 
     def clear(self) -> None:
-        """Forgets the step on this rank. The placement must do so too."""
+        """Drops this rank's record of the step. The caller must reset the placement too."""
         for parameter in self._parameters:
             parameter.grad = None
         self.final, self.has_loss, self._interrupted = None, False, False
         self.on_clear()
-        for record in (self._shown, self._arrived, self._late):
+        for record in (self._exposed, self._arrived, self._late):
             record.clear()
         self._order.restart()
 
@@ -174,17 +175,17 @@ class GradientCapture:
         for index in list(self._lookups):
             self._on_gradient(index, (None,))
         self._weight = None
-        for index in self._arrived - self._shown:
+        for index in self._arrived - self._exposed:
             parameter = self._parameters[index]
             if parameter.grad is not None:
                 continue  # `check_sound` reports it.
             if index not in self._placeholders:
                 self._placeholders[index] = GradPlaceholder(parameter)
             parameter.grad = self._placeholders[index]
-            self._shown.add(index)
+            self._exposed.add(index)
         self._order.end_backward()
 
-    def _abandon(self) -> None:
+    def _clean_up(self) -> None:
         self._interrupted |= self._weight is not None and self._arrivals > 0
         self._weight = None
         self._lookups.clear()
@@ -194,7 +195,7 @@ class GradientCapture:
 
     def _on_gradient(self, index: int, gradients: tuple[Tensor | None, ...]) -> tuple[None]:
         parameter, spec = self._parameters[index], self._specs[index]
-        if not job.state(_Backward).depth:
+        if not job.state(_BackwardCalls).depth:
             raise ShoalError(
                 f"loss.backward() reached {spec.name!r}, which belongs to an Engine. Call "
                 "engine.backward(loss), or shoal.backward(loss, engines) for several."
@@ -202,8 +203,13 @@ class GradientCapture:
         lookups = self._lookups.pop(index, [])
         wanted = self._weight is not None and parameter.requires_grad and spec.size > 0
         if wanted and spec.role is Role.UNTRAINABLE:
-            raise untrainable(spec.name, spec.dtype)
-        if wanted and spec.role is Role.FIXED and gradients[0] is not None and not self._warned:
+            raise untrainable_error(spec.name, spec.dtype)
+        if (
+            wanted
+            and spec.role is Role.NO_OPTIMIZER
+            and gradients[0] is not None
+            and not self._warned
+        ):
             self._warned = True
             warnings.warn(
                 f"{spec.name!r} requires a gradient, but is in none of the Engine's optimizers, so "
@@ -211,7 +217,7 @@ class GradientCapture:
                 stacklevel=1,
             )
         if wanted and spec.role.updated and (lookups or gradients[0] is not None):
-            if spec.size >= _LARGE:  # Or each would leave a gap that the next cannot use.
+            if spec.size >= _LARGE:  # Otherwise malloc cannot reuse a freed gradient's memory.
                 _native.merge_slivers()
             gradient = embedding_rows.combine(gradients[0], lookups)
             with phase("communication"):
@@ -220,31 +226,31 @@ class GradientCapture:
 
     def _receive(self, index: int, gradient: Gradient) -> None:
         assert self._weight is not None
-        spec, sample = self._specs[index], gradient.dense
-        if sample is not None and (sample.shape, sample.dtype) != (spec.shape, spec.dtype):
+        spec, dense = self._specs[index], gradient.dense
+        if dense is not None and (dense.shape, dense.dtype) != (spec.shape, spec.dtype):
             self._placement.check_intact()
             raise ShoalError(
-                f"The gradient of {spec.name!r} is {sample.dtype}, and must be {spec.dtype} as "
+                f"The gradient of {spec.name!r} is {dense.dtype}, and must be {spec.dtype} as "
                 "the parameter is. Leave its grad_dtype alone: sums are in fp32 anyway."
             )
         self._arrivals += 1
         weight = self._weight / (self._loss_scale * self._sharing.copies)
-        if index not in self._arrived or self._placement.takes_repeats:
+        if index not in self._arrived or not self._placement.needs_late_sums:
             self._arrived.add(index)
-            self._placement.add(index, gradient, weight, late=False)
+            self._placement.reducer.add(index, gradient, weight, late=False)
             return
-        # A peer may have added to the sum since, so these go in after everyone's first.
-        if fresh := index not in self._late:
-            wide, device = master_dtype(spec.dtype), self._parameters[index].device
-            self._late[index] = torch.empty(spec.shape, dtype=wide, device=device)
-        gradient.add_to(self._late[index], weight, fresh)
+        # A peer may have added to the sum since the first gradient, so this goes to the late sum.
+        if is_first := index not in self._late:
+            dtype, device = master_dtype(spec.dtype), self._parameters[index].device
+            self._late[index] = torch.empty(spec.shape, dtype=dtype, device=device)
+        gradient.add_to(self._late[index], weight, is_first)
 
     def _advance(self, micro_step: int) -> None:
         self.end_micro_step()
-        self._placement.advance(micro_step)
+        self._placement.reducer.advance(micro_step)
 
     def _check_placeholders(self) -> None:
-        for index in self._shown:
+        for index in self._exposed:
             if (grad := self._parameters[index].grad) is None:
                 raise ShoalError(
                     f"The `.grad` of {self._specs[index].name!r} was cleared in the middle of a "
@@ -259,23 +265,23 @@ class GradientCapture:
 def capturing(
     loss: Tensor, receivers: Sequence[GradientCapture], weight: float, loss_scale: float
 ) -> Iterator[float | None]:
-    """Begins and ends one backward call, whose gradients go to `receivers`.
+    """The context of one backward call, whose gradients go to `receivers`.
 
-    Any other engine that the graph reaches drops its part. It gives the factor by which to multiply
-    the loss, or None if autograd need not run, as the call only keeps pace with the other ranks.
+    Any other engine that the graph reaches drops its gradients. Yields the factor to multiply the
+    loss by, or None if autograd need not run because the call only keeps pace with other ranks.
     """
-    job.state(_Backward).depth += 1
+    job.state(_BackwardCalls).depth += 1
     try:
         catchers: dict[Node, embedding_rows.Catcher] = {}
         for receiver in receivers:
             if receiver._sharing.check_loss:
                 receiver._sharing.check_loss(loss)
-            receiver._order.follow()
+            receiver._order.catch_up()
             receiver._called_in = receiver._order.number
-        announcements = list(filter(None, (each._sharing.before_backward for each in receivers)))
-        for announce in announcements:
-            announce()
-        on_loss, on_gradients = (weight, 1.0) if announcements else (1.0, weight)
+        callbacks = list(filter(None, (each._sharing.before_backward for each in receivers)))
+        for callback in callbacks:
+            callback()
+        on_loss, on_gradients = (weight, 1.0) if callbacks else (1.0, weight)
         for receiver in receivers if on_gradients else ():
             catchers |= receiver._begin(on_gradients, loss_scale)
         with ExitStack() as passes:
@@ -286,13 +292,13 @@ def capturing(
             for receiver in receivers if on_gradients else ():
                 receiver._finish()
     finally:
-        job.state(_Backward).depth -= 1
+        job.state(_BackwardCalls).depth -= 1
         for receiver in receivers:
-            receiver._abandon()
+            receiver._clean_up()
 
 
 class GradPlaceholder(Tensor):
-    """Stands in `.grad`, so that code which reads or clips gradients there fails and says why."""
+    """A `.grad` without values, so that code which reads or clips it raises a clear error."""
 
     __torch_function__ = disabled_torch_function
 
@@ -314,14 +320,11 @@ class GradPlaceholder(Tensor):
 
 
 def _find_accumulator(parameter: nn.Parameter) -> Node:
-    """Frozen parameters get one too, since they may thaw."""
+    """Frozen parameters get one too, since they may be unfrozen later."""
     trainable = parameter.requires_grad
     try:
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            without_subclasses(),  # It may be released.
-        ):
+        # The parameter may be resharded.
+        with torch.inference_mode(False), torch.enable_grad(), without_subclasses():
             return get_gradient_edge(parameter.requires_grad_()).node
     finally:
         parameter.requires_grad_(trainable)

@@ -1,7 +1,7 @@
-"""Gradients that touch a few rows of a large table.
+"""Sparse gradients for large embedding tables.
 
 Torch gives an embedding a dense gradient: it zeroes a whole table to fill a few rows, and if the
-weight is tied it adds two such tables. Here the lookup's gradient is caught before that.
+weight is tied it adds two such tables. This module catches the lookup's gradient before that.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -43,10 +43,8 @@ def combine(gradient: Tensor | None, lookups: list[Lookup]) -> Gradient:
     """The sum of what autograd delivered, dense or sparse, and of what was caught."""
     if gradient is not None and gradient.layout != torch.strided:
         if gradient.is_sparse and gradient.sparse_dim() == 1:
-            lookups, gradient = (
-                [*lookups, Lookup(uncoalesced_indices(gradient)[0], uncoalesced_values(gradient))],
-                None,
-            )
+            sparse = Lookup(uncoalesced_indices(gradient)[0], uncoalesced_values(gradient))
+            lookups, gradient = [*lookups, sparse], None
         else:
             gradient = gradient.to_dense()
     dense = None if gradient is None else gradient.detach().resolve_neg().contiguous()
@@ -54,21 +52,21 @@ def combine(gradient: Tensor | None, lookups: list[Lookup]) -> Gradient:
         return Gradient(dense)
     rows, places = torch.cat([lookup.rows.long() for lookup in lookups]).unique(return_inverse=True)
     values = torch.cat([lookup.values.detach() for lookup in lookups])
-    wide = master_dtype(values.dtype)
+    dtype = master_dtype(values.dtype)
     if dense is None:
-        sums = values.new_zeros((len(rows), *values.shape[1:]), dtype=wide)
+        sums = values.new_zeros((len(rows), *values.shape[1:]), dtype=dtype)
     else:
-        sums = dense.index_select(0, rows).to(wide)
-    return Gradient(dense, rows, sums.index_add_(0, places, values.to(wide)).to(values.dtype))
+        sums = dense.index_select(0, rows).to(dtype)
+    return Gradient(dense, rows, sums.index_add_(0, places, values.to(dtype)).to(values.dtype))
 
 
 @contextmanager
 def catching_lookups(loss: Tensor, catchers: Mapping[Node, Catcher]) -> Iterator[None]:
-    """While it is entered, diverts the lookups in tables whose accumulators have `catchers`."""
+    """Sends the lookups' gradients to `catchers`, which are keyed by the tables' accumulators."""
     handles = [
         node.register_prehook(partial(_divert, node, catchers[node.next_functions[0][0]]))
         for node in (_find_lookups(loss) if catchers else ())
-        if node.next_functions[0][0] in catchers and _is_plain(node)
+        if node.next_functions[0][0] in catchers and _can_divert(node)
     ]
     try:
         yield
@@ -81,7 +79,7 @@ def _find_lookups(loss: Tensor) -> list[Any]:
     return [node for node in walk(loss.grad_fn) if type(node).__name__ == "EmbeddingBackward0"]
 
 
-def _is_plain(node: Any) -> bool:
+def _can_divert(node: Any) -> bool:
     # Activation checkpointing lets a saved tensor be unpacked only once.
     repeatable = saved_packed(node, "indices").unpack_hook in (None, saved_tensors.unpack)
     return repeatable and not saved(node, "scale_grad_by_freq")

@@ -1,12 +1,16 @@
 """The order in which the ranks' gradients are summed.
 
-Every backward call belongs to a *micro-step*, and gradients are summed in the order of those. Rank
-r of W has the micro-steps r, r + W, r + 2W and so on. Inside a loop over `micro_batches`, the
-micro-step is the micro-batch's index, which does not depend on W. Outside, each backward call
-takes the rank's next one.
+Note [Micro-steps]
+------------------
+Every backward call belongs to a *micro-step*, and gradients are summed in micro-step order. Rank r
+of W has the micro-steps r, r + W, r + 2W and so on. Inside a loop over `micro_batches`, the
+micro-step is the micro-batch's index, which does not depend on W. Outside, each backward call takes
+the rank's next one. A step may hold several such loops, and collective calls. These divide it into
+*segments*, and a segment's micro-steps all come after those of the previous one.
 
-A step may hold several such loops, and collective calls. These cut it into *segments*, and a
-segment's micro-steps all come after those of the one before.
+A parameter can get several gradients in one micro-step, as with reentrant checkpointing. Only the
+first goes to its sum, or the next rank would have to wait for the micro-step to end. The others go
+to a separate *late sum*, which is added last.
 """
 
 import weakref
@@ -28,7 +32,7 @@ class MicroBatch:
 
 
 class _Loop:
-    """Where the script is. It belongs to the job, as one engine's batches may feed another."""
+    """The script's position in its loops. It is per job, as engines may share batches."""
 
     def __init__(self) -> None:
         self.segment = 0
@@ -36,19 +40,19 @@ class _Loop:
         self.orders: weakref.WeakSet[ReductionOrder] = weakref.WeakSet()
 
     def move_to(self, micro_batch: MicroBatch | None) -> None:
-        # Every engine hears at once, so that no peer waits for a micro-step that has passed.
+        # All engines advance now, so that no peer waits for a micro-step that has passed.
         self.micro_batch = micro_batch
         for order in list(self.orders):
-            order.follow()
+            order.catch_up()
 
 
 class ReductionOrder:
-    """One engine's micro-step on this rank. It calls `on_advance` with each later one."""
+    """One engine's current micro-step on this rank. It calls `on_advance` with each new one."""
 
     def __init__(
         self, rank: int, ranks: int, replicas: int, on_advance: Callable[[int], None]
     ) -> None:
-        """Micro-batches go round the `replicas`, which are the ranks unless the model is split."""
+        """Micro-batches are dealt round-robin to `replicas` data-parallel copies of the model."""
         self._replicas, self._loop = replicas, job.state(_Loop)
         self._rank, self._ranks, self._on_advance = rank, ranks, on_advance
         self.restart()
@@ -60,12 +64,12 @@ class ReductionOrder:
         return self._micro_step // self._ranks
 
     def restart(self) -> None:
-        """For a new step."""
+        """Begins a step."""
         self._micro_step = self._rank
         self._first_segment = self._loop.segment + (self._loop.micro_batch is None)
 
-    def follow(self) -> None:
-        """Catches up with the script's loop."""
+    def catch_up(self) -> None:
+        """Advances to the micro-step of the script's position."""
         start = max(0, self._loop.segment - self._first_segment) * _SEGMENT_LENGTH * self._ranks
         number = self._loop.micro_batch.number if self._loop.micro_batch else 0
         self._advance(start + number // self._replicas * self._ranks + self._rank)
@@ -84,13 +88,13 @@ class ReductionOrder:
 
 
 def current_micro_batch() -> MicroBatch | None:
-    """A new object each time that a loop comes to one."""
+    """The micro-batch of the running loop. Each iteration has a new object."""
     return job.state(_Loop).micro_batch
 
 
 @contextmanager
 def micro_batch_loop() -> Iterator[Callable[[MicroBatch], None]]:
-    """Gives the function with which the loop announces each micro-batch."""
+    """Yields the function that the loop must call with each micro-batch."""
     loop = job.state(_Loop)
     loop.segment += 1
     try:

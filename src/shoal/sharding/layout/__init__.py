@@ -1,1 +1,1 @@
-"""Where each parameter lies in flat buffers. It is plain data, and needs no other rank."""
+"""Where each parameter lies in flat buffers. It is plain data, and imports no sibling folder."""

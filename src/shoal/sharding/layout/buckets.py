@@ -1,17 +1,22 @@
-"""The layout: where each parameter lies in flat buffers, and which rank updates which part.
+"""The layout: where each parameter lies in flat buffers, and which rank updates which elements.
 
-It is plain data, the same on every rank.
+Note [Layout terms]
+-------------------
+- A *unit* is the parameters of one repeated block, or (the root unit) those outside all blocks.
+- A *bucket* is one flat buffer, with a unit's parameters of one dtype and role.
+- A *slot* is one parameter's place in its bucket.
+- A *shard* is the range of a bucket that one rank owns.
+- A *span* is a range of one flattened parameter's elements.
+- A *norm block* is `BLOCK` elements, over which the gradient norm takes one partial sum. Slots and
+  shards start at multiples of it, so the norm does not depend on the number of ranks.
 
-- A *unit* is one repeated block of the model, or all that is in no such block.
-- A *bucket* is one flat buffer: those of a unit's parameters that have one dtype and treatment.
-- A *slot* is one parameter's place in its bucket. It begins on a block edge.
-- A *shard* is the run of a bucket that one rank updates. It is cut on block edges.
+A parameter's *index* is its position in `Layout.specs`. All ranks have the same layout.
 """
 
 import enum
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,14 +27,14 @@ from shoal._native import BLOCK
 from shoal.optim.rule import Needs, master_dtype
 from shoal.sharding.layout.slices import Slicing
 
-OUTSIDE = "optimizer_tensors."  # Begins the name of what an optimizer holds outside the model.
+OUTSIDE_PREFIX = "optimizer_tensors."  # Of the names of optimized tensors outside the model.
 
 
 class Role(enum.Enum):
     TRAINED = "trained"
-    FROZEN = "frozen"  # An optimizer holds it, so it may thaw. Until then it costs as if fixed.
-    FIXED = "in no optimizer"
-    UNTRAINABLE = "frozen for good"  # An optimizer holds it, but its dtype cannot be trained.
+    FROZEN = "frozen"  # It is in an optimizer. It gets training memory only once it is unfrozen.
+    NO_OPTIMIZER = "in no optimizer"
+    UNTRAINABLE = "not trainable"  # It is in an optimizer, but its dtype cannot be trained.
 
     @property
     def updated(self) -> bool:
@@ -39,7 +44,7 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class Spec:
-    """What the layout must know of a parameter."""
+    """What the layout needs to know about a parameter."""
 
     names: tuple[str, ...]  # Several if it is tied.
     unit: str
@@ -48,9 +53,9 @@ class Spec:
     dtype: torch.dtype
     role: Role
     needs: Needs
-    state_arrays: int
-    axes: tuple[str, ...] = ()  # Those along which it is split.
-    is_first_copy: bool = True  # Other teams may have the same part, and then one speaks for all.
+    state_arrays: int  # How many tensors of its size the optimizer keeps.
+    axes: tuple[str, ...] = ()  # The mesh axes along which it is sliced.
+    is_first_copy: bool = True  # Of the shard groups with this slice, whether ours is the first.
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -66,11 +71,11 @@ class Spec:
 
     @property
     def is_outside(self) -> bool:
-        return self.name.startswith(OUTSIDE)
+        return self.name.startswith(OUTSIDE_PREFIX)
 
     @property
     def precise_dtype(self) -> torch.dtype:
-        """That of its master, if it may have one."""
+        """The dtype of its master weights if it may have any, or else its own."""
         return master_dtype(self.dtype) if self.role.updated else self.dtype
 
     @cached_property
@@ -82,54 +87,58 @@ class Spec:
         return torch.empty(self.shape, device="meta").stride()
 
     @cached_property
-    def blocks(self) -> int:
-        return -(-self.size // BLOCK)
+    def padded_size(self) -> int:
+        return count_norm_blocks(self.size) * BLOCK
 
 
 @dataclass(frozen=True)
-class Slot:
-    index: int  # Of the parameter, in the model's order.
+class ParamSlot:
+    """The argument `full` of its methods is a buffer of the whole bucket."""
+
+    index: int  # Of the parameter.
     spec: Spec
-    offset: int
+    bucket_id: int
+    position: int  # Among the bucket's slots.
+    offset: int  # In elements.
 
-    def of(self, whole: Tensor) -> Tensor:
-        """Its elements in a buffer of the whole bucket."""
-        return whole[self.offset : self.offset + self.spec.size]
+    def flat(self, full: Tensor) -> Tensor:
+        return full[self.offset : self.offset + self.spec.size]
 
-    def blocks_of(self, whole: Tensor) -> Tensor:
-        """The same, with the padding that follows."""
-        return whole[self.offset : self.offset + self.spec.blocks * BLOCK]
+    def padded(self, full: Tensor) -> Tensor:
+        return full[self.offset : self.offset + self.spec.padded_size]
 
-    def alone(self, whole: Tensor) -> Tensor:
-        """The same memory, shaped, with a storage of its own as saving a tensor needs."""
+    def with_own_storage(self, full: Tensor) -> Tensor:
+        """Like `shaped`, but saving the result does not write the whole bucket."""
         if not self.spec.size:
-            return whole.new_empty(self.spec.shape)
-        start = (whole.storage_offset() + self.offset) * whole.itemsize
-        storage: torch.UntypedStorage = whole.untyped_storage()[
-            start : start + self.spec.size * whole.itemsize
+            return full.new_empty(self.spec.shape)
+        start = (full.storage_offset() + self.offset) * full.itemsize
+        storage: torch.UntypedStorage = full.untyped_storage()[
+            start : start + self.spec.size * full.itemsize
         ]
-        return whole.new_empty(0).set_(storage, 0, self.spec.shape, self.spec.strides)
+        return full.new_empty(0).set_(storage, 0, self.spec.shape, self.spec.strides)
 
-    def shaped(self, whole: Tensor) -> Tensor:
-        offset = whole.storage_offset() + self.offset
-        return whole.as_strided(self.spec.shape, self.spec.strides, offset)
+    def shaped(self, full: Tensor) -> Tensor:
+        offset = full.storage_offset() + self.offset
+        return full.as_strided(self.spec.shape, self.spec.strides, offset)
 
-    def span_in(self, run: range) -> range:
-        """Which of the parameter's elements lie in a run of the bucket."""
-        span = range(max(run.start - self.offset, 0), min(run.stop - self.offset, self.spec.size))
+    def span_in(self, part: range) -> range:
+        """The parameter's elements that lie in a part of the bucket."""
+        span = range(max(part.start - self.offset, 0), min(part.stop - self.offset, self.spec.size))
         return span or range(0)
 
-    def within(self, buffer: Tensor, run: range) -> Tensor:
-        """Those elements, in a buffer of that run."""
-        start = max(self.offset - run.start, 0)
-        return buffer[start : start + len(self.span_in(run))]
+    def within(self, buffer: Tensor, part: range) -> Tensor:
+        """A view of `span_in(part)`, in a buffer that starts where `part` does."""
+        start = max(self.offset - part.start, 0)
+        return buffer[start : start + len(self.span_in(part))]
 
 
 @dataclass(frozen=True)
 class Bucket:
+    id: int  # Its position in `Layout.buckets`.
+    unit: str
     dtype: torch.dtype
     role: Role
-    slots: tuple[Slot, ...]
+    slots: tuple[ParamSlot, ...]
     bounds: tuple[int, ...]  # Rank r's shard is from bounds[r] to bounds[r + 1].
 
     @property
@@ -144,11 +153,22 @@ class Bucket:
     def has_masters(self) -> bool:
         return self.role.updated and self.master_dtype != self.dtype
 
+    def shard(self, rank: int) -> range:
+        return range(self.bounds[rank], self.bounds[rank + 1])
+
+    def select(self, mask: int) -> list[ParamSlot]:
+        """The slots whose positions have a bit in `mask`."""
+        return [slot for slot in self.slots if mask >> slot.position & 1]
+
 
 @dataclass(frozen=True)
 class Unit:
     name: str
     buckets: tuple[Bucket, ...]
+
+    @cached_property
+    def slots(self) -> list[ParamSlot]:
+        return [slot for bucket in self.buckets for slot in bucket.slots]
 
 
 @dataclass(frozen=True)
@@ -156,40 +176,48 @@ class Layout:
     specs: tuple[Spec, ...]
     units: tuple[Unit, ...]
 
-    @property
+    @cached_property
     def buckets(self) -> list[Bucket]:
         return [bucket for unit in self.units for bucket in unit.buckets]
 
+    @cached_property
+    def slots(self) -> dict[int, ParamSlot]:
+        return {slot.index: slot for unit in self.units for slot in unit.slots}
+
+    def buckets_of(self, indices: Iterable[int]) -> list[Bucket]:
+        """The buckets that hold these parameters, in the layout's order."""
+        return [self.buckets[each] for each in sorted({self.slots[i].bucket_id for i in indices})]
+
     def parts(self, rank: int) -> dict[int, range]:
         """The elements in `rank`'s shards, by parameter index."""
-        return {
-            slot.index: slot.span_in(range(*bucket.bounds[rank : rank + 2]))
-            for bucket in self.buckets
-            for slot in bucket.slots
-        }
+        return {i: s.span_in(self.buckets[s.bucket_id].shard(rank)) for i, s in self.slots.items()}
 
     def spans(self, rank: int) -> dict[int, range]:
-        """The same for the parameters that a step may change, if they have any there."""
+        """Those of `parts` that are not empty, and that a step may change."""
         return {i: s for i, s in self.parts(rank).items() if s and self.specs[i].role.updated}
 
 
+def count_norm_blocks(elements: int) -> int:
+    return -(-elements // BLOCK)
+
+
 def plan_layout(specs: Sequence[Spec], ranks: int, padded: bool = False) -> Layout:
-    """Lays out `specs` over a data-parallel group. Padding makes the shards of a bucket equal."""
+    """Lays out `specs` over a shard group. Padding makes the shards of a bucket equal."""
     owners = _choose_owners(specs, ranks)
     members: dict[str, dict[object, list[int]]] = {}
     for index, spec in enumerate(specs):
-        # With buckets of their own, the copies in other teams are cut at the same places.
+        # Separating by `axes` shards a parameter's copies in other shard groups at the same places.
         kind = (spec.dtype, spec.role, index in owners, spec.axes)
         members.setdefault(spec.unit, {}).setdefault(kind, []).append(index)
-    units = (
-        Unit(name, tuple(_plan_bucket(specs, i, owners, ranks, padded) for i in kinds.values()))
-        for name, kinds in members.items()
-    )
+    units, ids = [], itertools.count()
+    for name, kinds in members.items():
+        buckets = (_plan_bucket(next(ids), specs, i, owners, ranks, padded) for i in kinds.values())
+        units.append(Unit(name, tuple(buckets)))
     return Layout(tuple(specs), tuple(units))
 
 
 def _choose_owners(specs: Sequence[Spec], ranks: int) -> dict[int, int]:
-    """A rank for each parameter that cannot be cut: largest first, to the least loaded."""
+    """Assigns each parameter that must stay on one rank: largest first, to the least loaded."""
     owners = {index: 0 for index, spec in enumerate(specs) if spec.needs is Needs.EVERYTHING}
     for kind in {(spec.role, spec.axes) for spec in specs}:
         loads = [0] * ranks
@@ -201,15 +229,21 @@ def _choose_owners(specs: Sequence[Spec], ranks: int) -> dict[int, int]:
 
 
 def _plan_bucket(
-    specs: Sequence[Spec], indices: list[int], owners: dict[int, int], ranks: int, padded: bool
+    id: int,
+    specs: Sequence[Spec],
+    indices: list[int],
+    owners: dict[int, int],
+    ranks: int,
+    padded: bool,
 ) -> Bucket:
     indices = sorted(indices, key=lambda index: owners.get(index, 0))
-    edges = [0, *itertools.accumulate(specs[index].blocks * BLOCK for index in indices)]
+    edges = [0, *itertools.accumulate(specs[index].padded_size for index in indices)]
     if indices[0] in owners:
         bounds = [edges[sum(owners[i] < rank for i in indices)] for rank in range(ranks + 1)]
     else:
         blocks = edges[-1] // BLOCK
         blocks += -blocks % ranks if padded else 0
         bounds = [blocks * rank // ranks * BLOCK for rank in range(ranks + 1)]
-    slots = tuple(Slot(i, specs[i], offset) for i, offset in zip(indices, edges, strict=False))
-    return Bucket(slots[0].spec.dtype, slots[0].spec.role, slots, tuple(bounds))
+    slots = tuple(ParamSlot(i, specs[i], id, at, edges[at]) for at, i in enumerate(indices))
+    first = slots[0].spec
+    return Bucket(id, first.unit, first.dtype, first.role, slots, tuple(bounds))

@@ -1,4 +1,4 @@
-"""Which part of a full tensor a rank computes with, when the model is split."""
+"""Which slice of a full tensor a rank has, under tensor or expert parallelism."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Slicing:
-    """The local tensor is the `runs` of each dimension, joined. A fused weight has several."""
+    """The slice concatenates `runs` along each dimension. A fused weight has several runs."""
 
     full_shape: tuple[int, ...]
     runs: tuple[tuple[range, ...], ...]
@@ -36,7 +36,7 @@ class Slicing:
         return tuple(sum(map(len, runs)) for runs in self.runs)
 
     def boxes(self) -> Iterator[tuple[Box, Box]]:
-        """Each in the full tensor, and in the local one."""
+        """Yields each rectangular part: its box in the full tensor, and its box in the slice."""
         placed = [
             zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False)
             for runs in self.runs
@@ -47,7 +47,7 @@ class Slicing:
             yield Box(full, shape), Box(local, shape)
 
     def take(self, full: Tensor, first: int = 0) -> Tensor:
-        """The local part, of the dimensions from `first` on. It may be a view."""
+        """Slices the dimensions from `first` on. The result may be a view."""
         for dimension, runs in list(enumerate(self.runs))[first:]:
             parts = [full.narrow(dimension, run.start, len(run)) for run in runs]
             full = parts[0] if len(parts) == 1 else torch.cat(parts, dimension)

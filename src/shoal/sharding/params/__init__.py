@@ -1,1 +1,1 @@
-"""A parameter's life under an engine: its first values, its precision and edits to it."""
+"""Parameters: initial values, precision, resharding and edits. May import `layout`."""

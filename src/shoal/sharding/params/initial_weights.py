@@ -1,7 +1,7 @@
-"""Where a model's first weights come from: rank 0's copy, safetensors files or a function."""
+"""A model's initial weights, from rank 0's copy, safetensors files or a function."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -16,13 +16,13 @@ from shoal.errors import ConfigError
 from shoal.hf.stored_weights import StoredWeights
 from shoal.hf.weight_files import LazyTensor
 from shoal.sharding.layout.buckets import Spec
-from shoal.sharding.params.meta_tensors import materialise, rebuild, set_buffer
-from shoal.sharding.params.sharded_init import FINISHED, ShardedInit
+from shoal.sharding.params.meta_tensors import materialize, reinitialize, set_buffer
+from shoal.sharding.params.sharded_init import INIT_ADVICE, ShardedInit
 
 Init = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     def is_from_rank_zero(self, index: int) -> bool: ...
     def read(self, index: int, span: range) -> Tensor: ...
 
@@ -38,21 +38,20 @@ class InitialWeights:
         parts: Mapping[int, range] | None,
         parameters: Sequence[nn.Parameter] | None = None,
     ) -> None:
-        """All ranks call it. With `parts`, this rank will read only those of the parameters.
+        """All ranks call it. With `parts`, this rank will read only those spans.
 
-        `parameters` are what `specs` describe: the model's, then any others, which keep rank 0's
-        values.
+        `specs` describe `parameters`: the model's, then any others, which keep rank 0's values.
         """
         self._model, self._seed = model, seed
         own = list(model.parameters())
         self._parameters = own if parameters is None else list(parameters)
         self._specs = specs[: len(own)]
         self._stored: dict[int, LazyTensor] = {}
-        self._kept: dict[Tensor, Tensor] = {}
+        self._shards: dict[Tensor, Tensor] = {}
         self._parts = parts if callable(init) else None
         on_meta = [index for index, parameter in enumerate(own) if parameter.is_meta]
-        # What the function makes from nothing, every rank makes for itself.
-        self._piecewise = set(channel.broadcast(on_meta) if self._parts is not None else [])
+        # Every rank runs `init` itself for the parameters that rank 0 has on the meta device.
+        self._sharded = set(channel.broadcast(on_meta) if self._parts is not None else [])
         with channel.sync_errors():
             others = zip(specs[len(own) :], self._parameters[len(own) :], strict=True)
             if channel.rank == 0 and (empty := [spec.name for spec, p in others if p.is_meta]):
@@ -60,7 +59,7 @@ class InitialWeights:
                     f"{describe_names(empty)} are on the meta device and outside the model, so "
                     "init cannot give them values. Build them on the CPU."
                 )
-            _refuse_stray_meta_tensors(model)
+            _check_no_stray_meta_tensors(model)
             for module in model.modules():
                 if isinstance(module, nn.RNNBase) and any(p.is_meta for p in module.parameters()):
                     drop_weak_references(module)
@@ -70,11 +69,11 @@ class InitialWeights:
                 if channel.rank == 0:
                     self._complete_from(files)
             elif callable(init):
-                if channel.rank == 0 or self._piecewise:
+                if channel.rank == 0 or self._sharded:
                     self._run(init, channel.rank)
             elif init is not None:
                 raise ConfigError(
-                    "init must be a safetensors file or folder, or a function that initialises a "
+                    "init must be a safetensors file or folder, or a function that initializes a "
                     f"module, not a {type(init).__name__}."
                 )
             elif channel.rank == 0:
@@ -82,15 +81,15 @@ class InitialWeights:
 
     def is_from_rank_zero(self, index: int) -> bool:
         """Whether only rank 0 can read the parameter."""
-        return index not in self._stored and index not in self._piecewise
+        return index not in self._stored and index not in self._sharded
 
     def read(self, index: int, span: range) -> Tensor:
-        """Some elements of a flattened parameter. Unless it is converted, no others are read."""
+        """A span of a parameter. No more is read from a file, unless it needs a conversion."""
         parameter = self._parameters[index]
-        if parameter in self._kept:
-            return self._kept.pop(parameter)
-        whole = self._stored[index].read() if index in self._stored else parameter.detach()
-        return whole.reshape(-1)[span.start : span.stop]
+        if parameter in self._shards:
+            return self._shards.pop(parameter)
+        full = self._stored[index].read() if index in self._stored else parameter.detach()
+        return full.reshape(-1)[span.start : span.stop]
 
     def _complete_as_built(self) -> None:
         on_meta = {name: p for name, p in self._model.named_parameters() if p.is_meta}
@@ -99,55 +98,55 @@ class InitialWeights:
                 f"{describe_names(missing)} of rank 0's model are on the meta device and have no "
                 "values. Pass init: a safetensors file or folder, or a function of a module."
             )
-        self._require_values(self._rebuild([*on_meta, *_meta_buffers(self._model)]))
+        self._require_values(self._reinitialize(on_meta))
 
     def _complete_from(self, files: StoredWeights) -> None:
-        """Gives values to all but the parameters that the files have."""
+        """Gives values to the buffers, and to the parameters that the files lack."""
         files.require_complete()
         files.require_equal_ties()
         model = self._model
         buffers = dict(model.named_buffers(remove_duplicate=False))
         stored = {name: files.found[each] for name, each in buffers.items() if each in files.found}
-        materialise(model, [name for name in stored if buffers[name].is_meta])
+        materialize(model, [name for name in stored if buffers[name].is_meta])
         for name, values in stored.items():
             model.get_buffer(name).detach().copy_(values.read())
         left = [name for name, p in model.named_parameters() if p.is_meta and p not in files.found]
-        self._require_values(self._rebuild([*left, *_meta_buffers(model)]))
+        self._require_values(self._reinitialize(left))
 
     def _run(self, init: Callable[[nn.Module], object], rank: int) -> None:
         model, own = self._model, self._parameters[: len(self._specs)]
-        buffers = self._rebuild(_meta_buffers(model))
+        buffers = self._reinitialize([])
         on_meta = {i: spec.name for i, spec in enumerate(self._specs) if own[i].is_meta}
         spans = {}
         if self._parts is None:
-            materialise(model, on_meta.values())
+            materialize(model, on_meta.values())
         else:
-            spans = {own[i]: self._parts[i] if i in self._piecewise else range(0) for i in on_meta}
-        pieces = ShardedInit(
-            model, spans, {own[i]: spec.unit for i, spec in enumerate(self._specs)}
-        )
-        self._kept = pieces.kept
-        with torch.no_grad(), pieces.standing_in(), _seeded(self._seed):
+            spans = {i: self._parts[i] if i in self._sharded else range(0) for i in on_meta}
+        sharded = ShardedInit(own, self._specs, spans)
+        self._shards = sharded.shards
+        with torch.no_grad(), sharded.active(), _seeded(self._seed):
             model.apply(init)  # type: ignore[arg-type]
         if list(map(id, model.parameters())) != list(map(id, own)):
             raise ConfigError("init replaced a parameter. It must fill them in place.")
         self._require_values([*(buffers if rank == 0 else ()), *on_meta.values()])
 
-    def _rebuild(self, names: list[str]) -> list[str]:
+    def _reinitialize(self, parameters: Iterable[str]) -> list[str]:
+        """Reinitializes these parameters and all meta buffers, and returns their names."""
+        buffers = self._model.named_buffers(remove_duplicate=False)
+        names = [*parameters, *(name for name, buffer in buffers if buffer.is_meta)]
         with _seeded(self._seed):
-            rebuild(self._model, names)
+            reinitialize(self._model, names)
         return names
 
     def _require_values(self, names: Sequence[str]) -> None:
         model = self._model
         tensors = dict([*model.named_parameters(), *model.named_buffers(remove_duplicate=False)])
-        tensors = {name: self._kept.get(tensor, tensor) for name, tensor in tensors.items()}
+        tensors = {name: self._shards.get(tensor, tensor) for name, tensor in tensors.items()}
         if unset := [name for name in names if name in tensors and is_blank(tensors[name])]:
+            advice = f" {INIT_ADVICE}" if self._sharded else ""
             raise ConfigError(
                 f"{describe_names(unset)} came from the meta device and got no values. Set them "
-                "in init or in the module's reset_parameters(), or build them on the CPU."
-                + f" {FINISHED}"
-                * bool(self._piecewise)
+                "in init or in the module's reset_parameters(), or build them on the CPU." + advice
             )
 
 
@@ -155,23 +154,19 @@ def share_buffers(model: nn.Module, device: torch.device, channel: Channel) -> N
     """Gives every rank the values of rank 0's buffers, on `device`. All ranks call it."""
     buffers = list(model.named_buffers(remove_duplicate=False))
     values = channel.broadcast_tensors([buffer for _, buffer in buffers])
-    fresh: dict[Tensor, Tensor] = {}
+    replaced: dict[Tensor, Tensor] = {}
     for (name, buffer), value in zip(buffers, values, strict=True):
         is_sparse = buffer.layout != torch.strided
-        # Rank 0's is replaced too, as a sum's bits depend on the order of its terms in memory.
-        is_unfit = is_sparse or buffer.shape != value.shape or not buffer.is_contiguous()
-        if buffer.device != device or is_unfit:
+        # Rank 0's is replaced too, because a sum over it would round differently with its strides.
+        differs = is_sparse or buffer.shape != value.shape or not buffer.is_contiguous()
+        if buffer.device != device or differs:
             value = value.to_sparse(layout=buffer.layout) if is_sparse else value
-            set_buffer(model, name, fresh.setdefault(buffer, value.to(device)))
+            set_buffer(model, name, replaced.setdefault(buffer, value.to(device)))
         elif channel.rank:
             buffer.detach().copy_(value)
 
 
-def _meta_buffers(model: nn.Module) -> list[str]:
-    return [name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta]
-
-
-def _refuse_stray_meta_tensors(model: nn.Module) -> None:
+def _check_no_stray_meta_tensors(model: nn.Module) -> None:
     for path, module in model.named_modules():
         for attribute, value in vars(module).items():
             if isinstance(value, Tensor) and value.is_meta:

@@ -1,4 +1,4 @@
-"""Gives memory to tensors from the meta device, and values to those that no file holds."""
+"""Allocates meta tensors, and initializes those that no file holds."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,45 +12,45 @@ from shoal._utils.torch_internals import own_buffers, own_children, own_paramete
 from shoal.hf.models import is_pretrained, plain_lora_adapters
 
 
-def materialise(model: nn.Module, names: Iterable[str]) -> list[Tensor]:
-    """Leaves them blank, on the CPU. A buffer with several names stays one, if all are given."""
-    fresh: dict[Tensor, Tensor] = {}
+def materialize(model: nn.Module, names: Iterable[str]) -> list[Tensor]:
+    """Allocates blank CPU tensors. A tied buffer stays tied if all its names are given."""
+    allocated: dict[Tensor, Tensor] = {}
     for name in names:
         path, _, attribute = name.rpartition(".")
         tensor = getattr(model.get_submodule(path), attribute)
         values = blank(tuple(tensor.shape), tensor.dtype)
         if isinstance(tensor, nn.Parameter):
             replace_data(tensor, values)
-            fresh[tensor] = tensor
+            allocated[tensor] = tensor
         else:
-            set_buffer(model, name, fresh.setdefault(tensor, values))
-    return list(fresh.values())
+            set_buffer(model, name, allocated.setdefault(tensor, values))
+    return list(allocated.values())
 
 
-def rebuild(model: nn.Module, names: Collection[str]) -> None:
-    """Asks their modules for the values of meta tensors, such as rotary frequencies."""
+def reinitialize(model: nn.Module, names: Collection[str]) -> None:
+    """Runs the modules' own initializers for some meta tensors, such as rotary frequencies."""
     if not names:
         return
-    homes = {name.rpartition(".")[0] for name in names}
-    # Transformers may set a tensor when it comes to any module above it.
-    above = {path.rsplit(".", n)[0] for path in homes for n in range(path.count(".") + 1)} | {""}
+    owners = {name.rpartition(".")[0] for name in names}
+    # Transformers may set a tensor while it initializes any module above it.
+    above = {path.rsplit(".", n)[0] for path in owners for n in range(path.count(".") + 1)} | {""}
     adapters = plain_lora_adapters(model)
 
-    def visit(module: Any, path: str, owner: Any) -> None:
-        owner = module if is_pretrained(module) else owner
+    def initialize(module: Any, path: str, pretrained: Any) -> None:
+        pretrained = module if is_pretrained(module) else pretrained
         for name, child in own_children(module).items():
             if (inner := f"{path}.{name}".lstrip(".")) in above:
-                visit(child, inner, owner)
-        if path in homes and hasattr(module, "reset_parameters"):
+                initialize(child, inner, pretrained)
+        if path in owners and hasattr(module, "reset_parameters"):
             module.reset_parameters()
-        if owner is not None:
-            owner._init_weights(module)
+        if pretrained is not None:
+            pretrained._init_weights(module)
         if hasattr(type(module), "reset_lora_parameters"):
             for adapter, how in adapters.items():
                 module.reset_lora_parameters(adapter, how)
 
-    with torch.no_grad(), _hiding_all_but(model, set(materialise(model, names))):
-        visit(model, "", None)
+    with torch.no_grad(), _meta_except(model, set(materialize(model, names))):
+        initialize(model, "", None)
 
 
 def set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
@@ -59,8 +59,8 @@ def set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
 
 
 @contextmanager
-def _hiding_all_but(model: nn.Module, shown: set[Tensor]) -> Iterator[None]:
-    """Meta tensors stand in for the others, so that no initialiser overwrites real values."""
+def _meta_except(model: nn.Module, visible: set[Tensor]) -> Iterator[None]:
+    """Swaps all other tensors for meta tensors, so that no initializer overwrites real values."""
     tables: list[dict[str, Any]] = [
         t for m in model.modules() for t in (own_parameters(m), own_buffers(m))
     ]
@@ -68,7 +68,7 @@ def _hiding_all_but(model: nn.Module, shown: set[Tensor]) -> Iterator[None]:
         (table, name, tensor)
         for table in tables
         for name, tensor in table.items()
-        if tensor is not None and tensor not in shown
+        if tensor is not None and tensor not in visible
     ]
     for table, name, tensor in hidden:
         empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

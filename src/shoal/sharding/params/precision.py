@@ -1,4 +1,4 @@
-"""Decides each parameter's compute dtype, and lets a cast model take its usual inputs."""
+"""Mixed precision: chooses each parameter's compute dtype, and casts layers' inputs to it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -26,18 +26,18 @@ def choose_dtypes(model: nn.Module, precision: str) -> dict[nn.Parameter, torch.
 
 
 def cast_layer_inputs(model: nn.Module) -> Iterator[RemovableHandle]:
-    """Torch's layers refuse inputs of another dtype, such as data or a sum with an fp32 buffer."""
+    """Hooks torch's layers, which reject other dtypes, as from data or from an fp32 buffer."""
     for module in model.modules():
         is_layer = any(
             base.__module__.startswith("torch.nn.modules.") and base is not nn.Module
             for base in type(module).__mro__
         )
-        if is_layer and _own_parameter(module) is not None and running_mean(module) is None:
-            yield module.register_forward_pre_hook(cast_inputs, with_kwargs=True)
+        if is_layer and _float_parameter(module) is not None and running_mean(module) is None:
+            yield module.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
 
 
-def cast_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    dtype = getattr(_own_parameter(module), "dtype", None)
+def _cast_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    dtype = getattr(_float_parameter(module), "dtype", None)
     if len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) == dtype:
         return None
     return tree_map_only(
@@ -47,8 +47,8 @@ def cast_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     )
 
 
-def _own_parameter(module: nn.Module) -> Tensor | None:
-    """Its first of a floating-point dtype. An integer weight has its scale in another."""
+def _float_parameter(module: nn.Module) -> Tensor | None:
+    """The first floating-point parameter. For an integer weight, that is its scale or bias."""
     parameters = module.parameters(recurse=is_parametrized(module))
     return next((parameter for parameter in parameters if parameter.is_floating_point()), None)
 
@@ -57,7 +57,7 @@ def running_mean(module: nn.Module) -> Tensor | None:
     return module.running_mean if isinstance(module, NormBase) else None
 
 
-def untrainable(name: str, dtype: torch.dtype) -> ConfigError:
+def untrainable_error(name: str, dtype: torch.dtype) -> ConfigError:
     return ConfigError(
         f"Parameter {name!r} is {dtype}, and only floats of 16, 32 or 64 bits can be trained. "
         "Freeze it, or cast real-valued weights with Config(precision='bf16') or 'fp32'."

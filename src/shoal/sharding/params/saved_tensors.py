@@ -1,8 +1,8 @@
-"""Decides what becomes of the tensors that autograd saves for backward.
+"""Saved-tensor hooks, which decide what autograd keeps for backward.
 
-A gathered weight is saved as a reference, so that its buffer can go and backward gathers it anew.
-An activation may move to the host. No memory is ever freed under a tensor that someone still has,
-so whatever escapes these hooks costs memory and cannot crash.
+A gathered weight is saved as a reference, so that its buffer can be freed and backward all-gathers
+it again. An activation may be offloaded to the host. No storage is ever freed under a live tensor,
+so a tensor that bypasses these hooks costs memory, but cannot cause a crash.
 """
 
 import weakref
@@ -24,53 +24,53 @@ from shoal._utils.torch_internals import (
     view_base,
 )
 from shoal.job import job
-from shoal.sharding.layout.blocks import REST
+from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.system.devices import HostCopy, new_stream
 
 SMALLEST_OFFLOADED = 64 << 10  # Bytes.
 
 
-class Gatherer(Protocol):
+class WeightGatherer(Protocol):
     generations: list[int]  # How often each parameter has changed.
 
     def gather_for_backward(self, index: int, generation: int) -> Tensor: ...
 
 
-class _Weights(dict[int, tuple[Gatherer, int]]):
+class _GatheredWeights(dict[int, tuple[WeightGatherer, int]]):
     """The gathered parameters, by the addresses of their storages."""
 
 
-class _Offloaders(list["Offloader"]):
-    """Those of the forward passes under way."""
+class _Offloaders(list["ActivationOffloader"]):
+    """The offloaders of the modules that are running forward, innermost last."""
 
 
-def note_weight(tensor: Tensor, gatherer: Gatherer, index: int) -> None:
-    """Its storage, which the caller keeps alive until `forget_weight`, holds that parameter."""
-    job.state(_Weights)[storage_address(tensor)] = gatherer, index
+def register_weight(tensor: Tensor, gatherer: WeightGatherer, index: int) -> None:
+    """Marks a storage as a parameter's. The caller keeps it alive until `unregister_weight`."""
+    job.state(_GatheredWeights)[storage_address(tensor)] = gatherer, index
 
 
-def forget_weight(tensor: Tensor) -> None:
-    job.state(_Weights).pop(storage_address(tensor), None)
+def unregister_weight(tensor: Tensor) -> None:
+    job.state(_GatheredWeights).pop(storage_address(tensor), None)
 
 
-def begin() -> bool:
-    """Installs the hooks, if they are needed. Then `end` must follow."""
+def install_hooks() -> bool:
+    """Installs the hooks if they are needed, and returns whether `remove_hooks` must follow."""
     if not torch.is_grad_enabled() or not saved_hooks_are_enabled():
         return False
     theirs = top_saved_hooks(True)
     if theirs is None:
         push_saved_hooks(_pack, unpack)
     elif theirs[1] is not unpack:
-        push_saved_hooks(partial(_pass_on, theirs[0]), theirs[1])
+        push_saved_hooks(partial(_pack_with, theirs[0]), theirs[1])
     return theirs is None or theirs[1] is not unpack
 
 
-def end() -> None:
+def remove_hooks() -> None:
     pop_saved_hooks()
 
 
 def peek(packed: Any) -> Tensor | None:
-    """The tensor of what `saved_packed` gave, unless getting it would take any work."""
+    """The tensor in a result of `saved_packed`, or None if unpacking it would take any work."""
     content = packed.data
     if packed.unpack_hook is unpack and isinstance(content, _Activation):
         content = content._content
@@ -84,8 +84,8 @@ def modified_error(what: str) -> RuntimeError:
     )
 
 
-class _View(NamedTuple):
-    """How a tensor lies in its storage. Kernels and compiled graphs rely on the very strides."""
+class _Geometry(NamedTuple):
+    """How a tensor lies in its storage. Kernels and compiled graphs need the exact strides."""
 
     dtype: torch.dtype
     shape: torch.Size
@@ -93,8 +93,8 @@ class _View(NamedTuple):
     offset: int
 
     @staticmethod
-    def of(tensor: Tensor) -> "_View":
-        return _View(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    def of(tensor: Tensor) -> "_Geometry":
+        return _Geometry(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def over(self, memory: Tensor) -> Tensor:
         if memory.dtype != self.dtype:
@@ -102,23 +102,23 @@ class _View(NamedTuple):
         return memory.as_strided(self.shape, self.strides, memory.storage_offset() + self.offset)
 
 
-class _Weight(NamedTuple):
-    gatherer: Gatherer
+class _WeightReference(NamedTuple):
+    gatherer: WeightGatherer
     parameter: int
     generation: int
-    view: _View
+    view: _Geometry
 
     def load(self) -> Tensor:
         return self.view.over(self.gatherer.gather_for_backward(self.parameter, self.generation))
 
 
 class _Activation:
-    """With hooks installed, autograd no longer looks for edits in place, so this does."""
+    """A saved activation. It checks for in-place edits, which autograd skips under hooks."""
 
     __slots__ = ("__weakref__", "_content", "_version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._content: Tensor | tuple[HostCopy, _View] = tensor.detach()
+        self._content: Tensor | tuple[HostCopy, _Geometry] = tensor.detach()
         self._version = version(tensor)
 
     def move_to_host(self, stream: torch.cuda.Stream | None, moved: dict[int, HostCopy]) -> None:
@@ -126,7 +126,7 @@ class _Activation:
         if isinstance(tensor, Tensor) and version(tensor) == self._version:
             if storage_address(tensor) not in moved:
                 moved[storage_address(tensor)] = HostCopy(tensor, stream)
-            self._content = moved[storage_address(tensor)], _View.of(tensor)
+            self._content = moved[storage_address(tensor)], _Geometry.of(tensor)
 
     def load(self) -> Tensor:
         tensor = self._content
@@ -139,11 +139,11 @@ class _Activation:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _pack(tensor: Tensor) -> _Weight | _Activation:
+def _pack(tensor: Tensor) -> _WeightReference | _Activation:
     plain = has_storage(tensor) and not tensor.is_conj() and not tensor.is_neg()
-    if plain and (place := job.state(_Weights).get(storage_address(tensor))):
+    if plain and (place := job.state(_GatheredWeights).get(storage_address(tensor))):
         gatherer, index = place
-        return _Weight(gatherer, index, gatherer.generations[index], _View.of(tensor))
+        return _WeightReference(gatherer, index, gatherer.generations[index], _Geometry.of(tensor))
     activation = _Activation(tensor)
     if plain and (offloaders := job.state(_Offloaders)):
         offloaders[-1].consider(tensor, activation)
@@ -151,18 +151,18 @@ def _pack(tensor: Tensor) -> _Weight | _Activation:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def unpack(packed: _Weight | _Activation) -> Tensor:
+def unpack(packed: _WeightReference | _Activation) -> Tensor:
     return packed.load()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _pass_on(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-    """To the hook of activation checkpointing, say. That may keep a parameter, whose data go."""
+def _pack_with(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Calls another pack hook, detaching a parameter because resharding replaces its data."""
     return pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor)
 
 
-class Offloader:
-    """As a block begins, it moves to the host all that was saved up to the end of the one before.
+class ActivationOffloader:
+    """When a block begins, offloads what was saved up to the end of the previous block.
 
     So the last block's activations, which backward needs first, stay on the device.
     """
@@ -171,20 +171,20 @@ class Offloader:
         self._device = device
         self._stream = new_stream(device)
         self._saved: list[weakref.ref[_Activation]] = []
-        self._ripe = 0
+        self._due = 0  # How many of those were saved up to the end of the last block.
 
     def consider(self, tensor: Tensor, activation: _Activation) -> None:
         is_activation = type(tensor) is Tensor and not isinstance(view_base(tensor), nn.Parameter)
         size = tensor.untyped_storage().nbytes() if is_activation else 0
-        # A small part of a large tensor, such as the data set, would move it all and free nothing.
+        # Offloading a small view of a large tensor, such as the dataset, would free nothing.
         if tensor.device == self._device and SMALLEST_OFFLOADED <= size <= 8 * tensor.nbytes:
             self._saved.append(weakref.ref(activation))
 
     def enter(self, unit: str) -> None:
         job.state(_Offloaders).append(self)
-        if unit != REST:
-            ripe, self._saved, self._ripe = self._saved[: self._ripe], self._saved[self._ripe :], 0
-            activations = [activation for each in ripe if (activation := each())]
+        if unit != ROOT_UNIT:
+            due, self._saved, self._due = self._saved[: self._due], self._saved[self._due :], 0
+            activations = [activation for each in due if (activation := each())]
             moved: dict[int, HostCopy] = {}
             for activation in activations:
                 activation.move_to_host(self._stream, moved)
@@ -193,5 +193,5 @@ class Offloader:
         job.state(_Offloaders).pop()
         if self not in job.state(_Offloaders):
             self._saved.clear()
-        if unit != REST or not self._saved:
-            self._ripe = len(self._saved)
+        if unit != ROOT_UNIT or not self._saved:
+            self._due = len(self._saved)

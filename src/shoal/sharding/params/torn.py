@@ -1,45 +1,37 @@
-"""A model is *torn* if a step or a load has replaced only some of its weights."""
+"""What happens to a model when a step or a load fails after replacing some of its weights."""
 
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from shoal.errors import ShoalError
-from shoal.sharding.params.resharded import Resharded, placeholder, resharded_classes
+from shoal.sharding.layout.buckets import Spec
+from shoal.sharding.params.resharded import ValueSource, placeholder
 
 
-class Torn:
-    """Takes the values from such a model, so that nothing can save or use them as if whole."""
+class PartialUpdate(ValueSource):
+    """Replaces a partially updated model's values, so that using or saving them raises."""
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], names: Sequence[str], cause: str
+        self, parameters: Sequence[nn.Parameter], specs: Sequence[Spec], cause: str
     ) -> None:
-        self._names, self._cause = dict(zip(map(id, parameters), names, strict=True)), cause
-        for parameter in parameters:
-            if isinstance(parameter, Resharded):
-                parameter.__class__ = parameter._ordinary  # type: ignore[assignment]
-        for parameter, kind in zip(parameters, resharded_classes(self, parameters), strict=True):
-            parameter.data = placeholder(tuple(parameter.shape), parameter.dtype, parameter.device)
-            parameter.__class__ = kind
+        super().__init__(parameters, specs)
+        self._cause = cause
+        for index, each in enumerate(parameters):
+            self._reshard(index, placeholder(each.shape, each.dtype, each.device))
 
     def refuse(self) -> NoReturn:
         raise ShoalError(
-            f"The model is half updated, since {self._cause}. Build it again, and load the latest "
-            "checkpoint."
+            f"The model is partially updated, because {self._cause}. Build it again, and load the "
+            "latest checkpoint."
         )
-
-    def name_of(self, parameter: nn.Parameter) -> str:
-        return self._names[id(parameter)]
 
     def unshard(self, parameter: nn.Parameter) -> Tensor:
         self.refuse()
-
-    def unsharded(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         self.refuse()
@@ -47,7 +39,7 @@ class Torn:
 
 @contextmanager
 def interrupt_deferred() -> Iterator[None]:
-    """The first Ctrl-C takes effect after the block, and a second one at once."""
+    """Delays the first Ctrl-C until the context ends. A second one takes effect at once."""
     handler: Any = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

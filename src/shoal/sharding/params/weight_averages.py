@@ -1,4 +1,4 @@
-"""Keeps an average of 16-bit weights in fp32, where a step of it is not rounded away."""
+"""Keeps moving averages of 16-bit weights in fp32, so that small updates are not rounded away."""
 
 import copy
 import functools
@@ -13,21 +13,21 @@ from torch.optim.swa_utils import AveragedModel
 from shoal.job import job
 from shoal.sharding.params.precision import cast_layer_inputs
 
-_NARROW = torch.bfloat16, torch.float16
+_HALF_DTYPES = torch.bfloat16, torch.float16
 
 
-class _Mastered(weakref.WeakValueDictionary[int, nn.Module]):
-    """The model of each parameter that has a master, by the parameter's id."""
+class _WithMasters(weakref.WeakValueDictionary[int, nn.Module]):
+    """The model of each parameter that has master weights, by the parameter's id."""
 
     def __init__(self) -> None:
         super().__init__()
-        _wrap_update(self)
+        _patch_averaged_model(self)
 
 
-class WideCopy:
-    """Makes deep copies of a weight that `precision` has narrowed come out in fp32 again.
+class UpcastOnCopy:
+    """Makes `copy.deepcopy` return fp32 for a weight that `precision` has cast to 16 bits.
 
-    A copy of the model is how an average begins, and it has no masters.
+    An average starts as a copy of the model, which has no master weights.
     """
 
     def __init__(self, parameter: nn.Parameter) -> None:
@@ -35,47 +35,49 @@ class WideCopy:
         self._attributes["__deepcopy__"] = self
 
     def __call__(self, memo: dict[int, Any]) -> Any:
-        twin = type(self._parameter).__deepcopy__(self._parameter, memo)
-        twin.data = _widen(twin)
-        return twin
+        clone = type(self._parameter).__deepcopy__(self._parameter, memo)
+        clone.data = _upcast(clone)
+        return clone
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return copy.copy, (None,)  # A parameter is pickled with its attributes.
+        return copy.copy, (None,)  # A parameter's attributes are pickled, and this gives None.
 
     def remove(self) -> None:
         self._attributes.pop("__deepcopy__", None)
 
 
-def widen_averages_of(model: nn.Module, parameters: Sequence[nn.Parameter]) -> None:
-    """`parameters` are those of its own that have masters."""
+def upcast_averages_of(model: nn.Module, parameters: Sequence[nn.Parameter]) -> None:
+    """`parameters` are those of the model that have master weights."""
     if parameters:
-        job.state(_Mastered).update(dict.fromkeys(map(id, parameters), model))
+        job.state(_WithMasters).update(dict.fromkeys(map(id, parameters), model))
 
 
-class _Widened:
+class _UpcastModel:
     def __init__(self, model: nn.Module) -> None:
         self._model, self.buffers = model, model.buffers
 
     def parameters(self) -> Iterator[Tensor]:
-        return map(_widen, self._model.parameters())
+        return map(_upcast, self._model.parameters())
 
 
-def _widen(parameter: Tensor) -> Tensor:
-    return parameter.detach().float() if parameter.dtype in _NARROW else parameter.detach()
+def _upcast(parameter: Tensor) -> Tensor:
+    return parameter.detach().float() if parameter.dtype in _HALF_DTYPES else parameter.detach()
 
 
-def _wrap_update(mastered: _Mastered) -> None:
-    """`AveragedModel` takes both models to have one dtype, and has no hook."""
+def _patch_averaged_model(with_masters: _WithMasters) -> None:
+    """`AveragedModel` assumes that both models have one dtype, and offers no hook."""
     update = AveragedModel.update_parameters
 
     @functools.wraps(update)
     def update_parameters(self: AveragedModel, model: Any) -> None:
-        if not any(id(parameter) in mastered for parameter in model.parameters()):
+        if not any(id(parameter) in with_masters for parameter in model.parameters()):
             return update(self, model)
-        if narrow := [parameter for parameter in self.parameters() if parameter.dtype in _NARROW]:
-            for parameter in narrow:
-                parameter.data = _widen(parameter)
-            list(cast_layer_inputs(self.module))  # So that it takes the inputs that it did.
-        return update(self, _Widened(model))  # type: ignore[arg-type]
+        if halves := [
+            parameter for parameter in self.parameters() if parameter.dtype in _HALF_DTYPES
+        ]:
+            for parameter in halves:
+                parameter.data = _upcast(parameter)
+            list(cast_layer_inputs(self.module))  # It must still accept 16-bit inputs.
+        return update(self, _UpcastModel(model))  # type: ignore[arg-type]
 
     AveragedModel.update_parameters = update_parameters  # type: ignore[method-assign]

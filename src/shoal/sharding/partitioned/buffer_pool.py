@@ -1,7 +1,7 @@
-"""Memory for flat buffers.
+"""Allocates flat buffers, and pools the temporary ones.
 
-On the CPU it does not come from malloc. There, a buffer would split the gap that a gradient or
-another buffer has left, and the heap would grow by a unit at a time.
+On the CPU they are mapped directly. From malloc, a buffer would split the gap that a freed gradient
+or another buffer has left, and the heap would grow by a unit at a time.
 """
 
 import mmap
@@ -13,17 +13,17 @@ from torch import Tensor
 from shoal._utils.torch_internals import is_held_elsewhere
 from shoal.job import job
 
-_SMALLEST = 256 << 10  # Bytes.
-_MOST = 16
+_MIN_MAPPED = 256 << 10  # Bytes.
+_MAX_POOLED = 16
 
 
 class _Pool(list[Tensor]):
-    """The most recently taken is last."""
+    """The pooled buffers. The most recently used is last."""
 
 
 def allocate(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised buffer that is to last."""
-    if device.type != "cpu" or length * dtype.itemsize < _SMALLEST:
+    """A long-lived, uninitialized buffer."""
+    if device.type != "cpu" or length * dtype.itemsize < _MIN_MAPPED:
         return torch.empty(length, dtype=dtype, device=device)
     pages = mmap.mmap(-1, length * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # A kernel built without huge pages.
@@ -32,9 +32,9 @@ def allocate(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def take(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """One for a while. It returns to a pool when no tensor uses its memory any more."""
+    """A temporary buffer, which returns to the pool when no tensor uses its memory any more."""
     size = length * dtype.itemsize
-    if device.type != "cpu" or size < _SMALLEST:
+    if device.type != "cpu" or size < _MIN_MAPPED:
         return torch.empty(length, dtype=dtype, device=device)
     pool = job.state(_Pool)
     for position in reversed(range(len(pool))):
@@ -43,7 +43,7 @@ def take(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
             break
     else:
         pool.append(allocate(size, torch.uint8, device))
-        del pool[:-_MOST]
+        del pool[:-_MAX_POOLED]
     return pool[-1].data.view(dtype)
 
 

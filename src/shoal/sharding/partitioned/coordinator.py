@@ -1,15 +1,20 @@
-"""Lets ranks that do different things make the same collectives. One serves all engines.
+"""Makes ranks that run different code issue the same collectives. All engines share a coordinator.
 
-Ranks go through *rounds*. In each, every rank posts a *request* on the host: the units whose
-weights it wants, and a bucket of gradients that it *offers*. Then all serve the union, in one
-order. A request is posted a block ahead of need and collected later, so agreeing ranks never wait
-for it. A rank with nothing to ask for keeps taking part in three places:
+Note [Negotiation rounds]
+-------------------------
+In a *negotiation round*, every rank posts a *request* in a small all-gather on the host. It names
+the units whose weights the rank wants, and at most one *ready bucket* of gradients to reduce. Then
+all ranks *serve* the union of the requests: they start its collectives, in one order. A request is
+posted one block early and collected later, so ranks that run the same code never wait for it.
 
-- At the end of a forward or backward *pass*, while others are in one like it. So ranks that make
-  as many passes leave them in the same round, whatever their routes, and the user's own
-  collectives may follow.
-- In a call that all ranks make, until all have arrived.
-- At the end of its process or process group, if others may still need its weights.
+A *pass* is one forward or backward call. A rank with nothing to request keeps serving the others:
+
+- At the end of a pass, while other ranks are in a pass of that kind. Ranks that run equally many
+  passes thus leave them in the same round, and the user's own collectives may follow.
+- In an engine call that all ranks make, until all have arrived.
+- When its process or process group ends, if other ranks may still need its shards.
+
+No background thread serves requests, because its NCCL calls could interleave with the user's.
 """
 
 import atexit
@@ -18,6 +23,7 @@ import itertools
 import os
 import threading
 import warnings
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -41,92 +47,97 @@ from shoal.job import job
 WARN_AFTER = 60.0  # Seconds of waiting in a pass.
 
 _ADVICE = (
-    "A rank serves the others only inside the model's passes and the engine's calls. If ranks "
-    "have done different work, call engine.barrier() before a collective of your own."
+    "A rank joins the engine's collectives only inside the model's passes and the engine's calls. "
+    "If ranks have done different work, call engine.barrier() before a collective of your own."
 )
 
 
-class Activity(enum.IntEnum):
+class RankState(enum.IntEnum):
     OTHER = 0
     FORWARD = 1
     BACKWARD = 2
-    AFTER_FORWARD = 3
+    AFTER_FORWARD = 3  # The rank has finished its pass, and only serves the others.
     AFTER_BACKWARD = 4
-    IN_COLLECTIVE = 5
+    IN_COLLECTIVE = 5  # The rank is in an engine call that all ranks make.
 
 
-_AFTER = {Activity.FORWARD: Activity.AFTER_FORWARD, Activity.BACKWARD: Activity.AFTER_BACKWARD}
+_AFTER = {RankState.FORWARD: RankState.AFTER_FORWARD, RankState.BACKWARD: RankState.AFTER_BACKWARD}
 
 
 class ReadyBucket(NamedTuple):
     engine: int
-    bucket: int
-    late: bool
+    bucket_id: int
+    late: bool  # Whether it goes to the late sums. See `grads/order.py`.
     micro_step: int
-    slots: int  # A bit for each slot of the bucket that has a gradient.
+    filled: int  # A bit for each slot of the bucket that has a gradient.
 
 
 class _Request(NamedTuple):
-    activity: int
-    wants: list[tuple[int, int]]  # By engine and unit.
+    state: int
+    wanted: list[tuple[int, int]]  # Pairs of an engine and a unit.
     ready: ReadyBucket | None
-    floors: dict[int, int]  # By engine, the lowest turn that the rank may still offer.
-    unneeded: list[int]  # The engines whose weights it will never want again.
+    watermarks: dict[int, int]  # By engine, the lowest micro-step that the rank may still send.
+    retired: list[int]  # The engines whose weights the rank will never request again.
 
 
 @dataclass
-class Transfer:
-    """Collectives under way, and what is to be done once they have ended."""
+class PendingWork:
+    """Collectives in flight, and a callback to run once they have finished."""
 
     works: Sequence[Any]
-    then: Callable[[], None] | None = None
+    callback: Callable[[], None] | None = None
 
     def wait(self) -> None:
-        works, then, self.works, self.then = self.works, self.then, (), None
+        works, callback, self.works, self.callback = self.works, self.callback, (), None
         for work in works:
             work.wait()
-        if then:
-            then()
+        if callback:
+            callback()
 
 
-class Weights(Protocol):
-    def serve(self, unit: int, wanted: bool) -> Transfer: ...
-    def forget(self) -> None: ...
+class WeightServer(Protocol):
+    def start_all_gather(self, unit: int, wanted: bool) -> PendingWork: ...
+    def clear(self) -> None: ...
 
 
-class Reducer(Protocol):
-    micro_step: int
+class GradientServer(ABC):
+    micro_step: int  # That of the next gradients on this rank.
 
-    def is_early(self, ready: ReadyBucket) -> bool: ...
-    def serve(self, ready_buckets: Mapping[int, ReadyBucket], ours: Tensor | None) -> Transfer: ...
-    def move_floors(self, floors: list[int]) -> Transfer | None: ...
+    @abstractmethod
+    def start_reduction(self, ready: Mapping[int, ReadyBucket], ours: Tensor | None) -> PendingWork:
+        """Starts to reduce one bucket, which the ranks in `ready` send. All ranks call it."""
+
+    def should_wait(self, ready: ReadyBucket) -> bool:
+        """Whether to hold the bucket back until earlier micro-steps have been reduced."""
+        return False
+
+    def set_watermarks(self, watermarks: list[int]) -> PendingWork | None:
+        """Takes the lowest micro-step that each rank may still send."""
+        return None
 
 
 class Coordinator:
     def __init__(self, channel: Channel) -> None:
         self._control, self._timeout = channel.control, channel.timeout
-        self._requests = self._control.new_group(channel.timeout)
+        self._request_group = self._control.new_group(channel.timeout)
         self.collectives = FlatCollectives(channel)
-        self.weights: dict[int, Weights] = {}
-        self.reducers: dict[int, Reducer] = {}
-        self.unneeded: set[int] = set()
-        self._numbers = itertools.count()
-        self._ready: deque[tuple[ReadyBucket, Tensor]] = deque()
-        self._posted: tuple[AllGather, dict[int, Reducer]] | None = None
-        self._transfers: deque[Transfer] = deque()
-        self._passes: list[Activity] = []
-        self._talked = self._has_ready = False  # In this pass, and since the last request.
+        self.engine_ids = itertools.count()  # The keys of the next three.
+        self.weight_servers: dict[int, WeightServer] = {}
+        self.reducers: dict[int, GradientServer] = {}
+        self.retired: set[int] = set()
+        self.ready_buckets: deque[tuple[ReadyBucket, Tensor]] = deque()  # With their send buffers.
+        self._posted: tuple[AllGather, dict[int, GradientServer]] | None = None
+        self._pending: deque[PendingWork] = deque()
+        self._passes: list[RankState] = []  # Those under way, outermost first.
+        self._pass_sends = False  # Whether the outermost pass takes part in rounds.
+        self._has_unposted_bucket = False  # Whether one has become ready since the last request.
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._has_left = self._is_idle = False
         for group in self._control.process_groups:
             group.before_shutdown = self.leave
         self._control.on_collective = self.drain
-        atexit.register(self.leave)  # Ahead of the end of the process groups.
+        atexit.register(self.leave)  # It runs before the process groups are destroyed.
         exit_hooks.watch(self)
-
-    def admit(self) -> int:
-        """A number for a new engine. All ranks call it."""
-        return next(self._numbers)
 
     @property
     def in_pass(self) -> bool:
@@ -134,7 +145,7 @@ class Coordinator:
 
     @contextmanager
     def guard(self, activity: str, timeout: float) -> Iterator[None]:
-        """Wraps all communication. A rank that fails in it is out of step for good."""
+        """Wraps all communication. An error in it aborts the group, as ranks no longer match."""
         self._control.check()
         if timeout != self._timeout:
             self._timeout = timeout
@@ -145,132 +156,131 @@ class Coordinator:
                 yield
         except RankFailure as failure:
             self._control.adopt_failure(failure)
-            late = not self._is_idle and any(each.cause is Cause.LATE for each in failure.faults)
-            raise self._control.failure(
-                f"{activity}. {_ADVICE[:-1]}" if late else activity
-            ) from None
+            if not self._is_idle and any(each.cause is Cause.LATE for each in failure.faults):
+                activity = f"{activity}. {_ADVICE[:-1]}"
+            raise self._control.failure(activity) from None
         except BaseException as error:
             self._control.abort(error)
             raise
 
-    def begin_pass(self, kind: Activity, talks: bool) -> None:
+    def begin_pass(self, kind: RankState, sends: bool = True) -> None:
         if not self.in_pass:
             self._thread = threading.get_ident()
         elif self._thread != threading.get_ident() and not in_backward():
             error = ShoalError("Two threads are running partitioned models. Call them from one.")
             self._control.abort(error)
             raise error
-        self._talked = talks or (self.in_pass and self._talked)
+        self._pass_sends = sends or (self.in_pass and self._pass_sends)
         self._passes.append(kind)
 
-    def end_pass(self, timeout: float, completed: bool = True) -> None:
+    def end_pass(self, timeout: float, completed: bool) -> None:
         if not self._passes:
             return
         kind = self._passes[0]
         try:
-            if completed and self._talked and len(self._passes) == 1:
+            if completed and self._pass_sends and len(self._passes) == 1:
                 with self.guard(f"the end of a {kind.name.lower()} pass", timeout):
                     self._serve_until(_AFTER[kind], lambda states: kind not in states)
         finally:
             self._passes.pop()
 
-    def ask(self, engine: int, units: Sequence[int]) -> None:
-        """Posts a request, which the next `collect` serves."""
+    @contextmanager
+    def run_pass(self, kind: RankState, timeout: float, sends: bool = True) -> Iterator[None]:
+        self.begin_pass(kind, sends)
+        completed = False
+        try:
+            yield
+            completed = True
+        finally:
+            self.end_pass(timeout, completed)
+
+    def request_units(self, engine: int, units: Sequence[int]) -> None:
+        """Posts a request for weights. The next `collect` starts their all-gathers."""
         self.collect()
         self._post([(engine, unit) for unit in units])
 
-    def submit(self, ready: ReadyBucket, buffer: Tensor) -> None:
-        """Queues a bucket of gradients. The next requests carry it."""
-        self._ready.append((ready, buffer))
-
     def send_ready_buckets(self) -> None:
-        """Makes rounds for the offers, unless requests for weights are carrying them off."""
-        if self._has_ready or len(self._ready) > 2:
+        """Runs rounds for the ready buckets, unless requests for weights are carrying them."""
+        if self._has_unposted_bucket or len(self.ready_buckets) > 2:
             self.collect()
-            while len(self._ready) > 1:
+            while len(self.ready_buckets) > 1:
                 self._post([])
                 self.collect()
-            if self._ready:
+            if self.ready_buckets:
                 self._post([])
         else:
-            self._has_ready = True
+            self._has_unposted_bucket = True
 
     def collect(self) -> list[int]:
-        """Serves the posted round, if there is one. Returns what each rank is doing."""
+        """Waits for the posted round, if there is one, and serves it. Returns the ranks' states."""
         if not self._posted:
             return []
-        (gather, serving), self._posted = self._posted, None
+        (gather, reducers), self._posted = self._posted, None
         with phase("waiting"):
             self._warn_if_slow(gather.work)
             requests = [_decode(*each) for each in gather.wait()]
-        self.finish_transfers()  # So that no more than a round's buffers are ever under way.
-        self._serve_wants(requests)
-        self._serve_ready_buckets(requests, serving)
-        for engine in set.intersection(*(set(request.unneeded) for request in requests)):
-            self.weights.pop(engine)
-            self.unneeded.remove(engine)
-        return [request.activity for request in requests]
-
-    def finish_transfers(self) -> None:
-        while self._transfers:
-            self._transfers.popleft().wait()
+        self._finish_pending()  # This limits the buffers in flight to those of one round.
+        self._start_all_gathers(requests)
+        self._start_reductions(requests, reducers)
+        for engine in set.intersection(*(set(request.retired) for request in requests)):
+            self.weight_servers.pop(engine)
+            self.retired.remove(engine)
+        return [request.state for request in requests]
 
     def drain(self, call: str, timeout: float) -> None:
-        """Serves the others until all are here, and all that was offered has been added."""
+        """Serves the other ranks until all have arrived and every ready bucket is reduced."""
+        state = RankState.IN_COLLECTIVE
         with self.guard(call, timeout):
-            self._serve_until(
-                Activity.IN_COLLECTIVE, lambda states: set(states) == {Activity.IN_COLLECTIVE}
-            )
-            self.finish_transfers()
-            self._passes.clear()  # Ctrl-C ends a forward pass without its hooks.
-            for weights in self.weights.values():
-                weights.forget()  # Ranks that hold other units would need other rounds.
+            self._serve_until(state, lambda states: set(states) == {state})
+            self._finish_pending()
+            self._passes.clear()  # Ctrl-C ends a forward pass without running its hooks.
+            for server in self.weight_servers.values():
+                server.clear()  # Ranks with different cached units would need different rounds.
 
     def abort(self, error: BaseException) -> None:
         self._control.abort(error)
 
     def leave(self) -> None:
+        """Serves the other ranks one last time, before the process or its process group ends."""
         atexit.unregister(self.leave)
         exit_hooks.forget(self)
         job.state(_Coordinators).pop(self._control, None)
         has_left, self._has_left = self._has_left, True
-        if not has_left and os.getpid() == self._pid and self.weights and self._control.size > 1:
+        is_needed = self.weight_servers and self._control.size > 1
+        if is_needed and not has_left and os.getpid() == self._pid:
             exit_hooks.leave_all_but(
                 [self._control, *(group.endpoint for group in self._control.process_groups)]
             )
             with suppress(ShoalError):
                 self.drain("its exit", self._timeout)
 
-    def _serve_until(self, activity: Activity, done: Callable[[list[int]], bool]) -> None:
+    def _serve_until(self, state: RankState, done: Callable[[list[int]], bool]) -> None:
         self.collect()
         while True:
-            self._post([], None if self._ready else activity)
-            busy = bool(self._ready)
+            self._post([], None if self.ready_buckets else state)
+            busy = bool(self.ready_buckets)
             if done(self.collect()) and not busy:
                 return
 
-    def _post(self, wants: list[tuple[int, int]], activity: Activity | None = None) -> None:
-        serving = dict(self.reducers)  # The garbage collector may close an engine at any time.
-        self._ready = deque(entry for entry in self._ready if entry[0].engine in serving)
-        floors = {engine: reducer.micro_step for engine, reducer in serving.items()}
-        for ready, _ in self._ready:
-            floors[ready.engine] = min(ready.micro_step, floors[ready.engine])
-        activity = activity or (self._passes[0] if self._passes else Activity.OTHER)
-        first = self._ready[0][0] if self._ready else None
-        # In hexadecimal, since Python limits the digits of a decimal.
-        ready_fields = first and [*first[:-1], hex(first.slots)]
-        request = [activity, wants, ready_fields, floors, sorted(self.unneeded)]
-        gather = AllGather(self._requests.allgather, self._control.size, request, width=256)
-        self._posted = gather, serving
-        self._talked, self._has_ready, self._is_idle = (
-            True,
-            False,
-            activity is Activity.IN_COLLECTIVE,
-        )
+    def _post(self, wanted: list[tuple[int, int]], state: RankState | None = None) -> None:
+        reducers = dict(self.reducers)  # The garbage collector may close an engine at any time.
+        queue = self.ready_buckets = deque(e for e in self.ready_buckets if e[0].engine in reducers)
+        watermarks = {engine: reducer.micro_step for engine, reducer in reducers.items()}
+        for ready, _ in queue:
+            watermarks[ready.engine] = min(ready.micro_step, watermarks[ready.engine])
+        state = state or (self._passes[0] if self._passes else RankState.OTHER)
+        first = queue[0][0] if queue else None
+        # The mask is hexadecimal, because Python limits the digits of a decimal integer.
+        ready_fields = first and [*first[:-1], hex(first.filled)]
+        request = [state, wanted, ready_fields, watermarks, sorted(self.retired)]
+        gather = AllGather(self._request_group.allgather, self._control.size, request, width=256)
+        self._posted = gather, reducers
+        self._pass_sends, self._has_unposted_bucket = True, False
+        self._is_idle = state is RankState.IN_COLLECTIVE
 
     def _warn_if_slow(self, work: Any) -> None:
         if self._timeout > WARN_AFTER and not self._is_idle:
-            with suppress(ShoalError):  # A failure is raised again below.
+            with suppress(ShoalError):  # The caller's own wait raises the failure again.
                 work.wait(timedelta(seconds=WARN_AFTER))
             if not work.is_completed():
                 warnings.warn(
@@ -279,53 +289,50 @@ class Coordinator:
                     stacklevel=1,
                 )
 
-    def _serve_wants(self, requests: list[_Request]) -> None:
-        ours = requests[self._control.rank].wants
-        for engine, unit in dict.fromkeys(want for request in requests for want in request.wants):
-            wanted = (engine, unit) in ours
-            self._begin(self.weights[engine].serve(unit, wanted), wanted)
+    def _start_all_gathers(self, requests: list[_Request]) -> None:
+        for engine, unit in dict.fromkeys(pair for request in requests for pair in request.wanted):
+            wanted = (engine, unit) in requests[self._control.rank].wanted
+            self._track(self.weight_servers[engine].start_all_gather(unit, wanted), wanted)
 
-    def _serve_ready_buckets(self, requests: list[_Request], serving: dict[int, Reducer]) -> None:
-        ready_buckets = {
-            rank: request.ready for rank, request in enumerate(requests) if request.ready
-        }
-        for engine in {ready.engine for ready in ready_buckets.values()}:
-            if gone := [r for r, request in enumerate(requests) if engine not in request.floors]:
+    def _start_reductions(
+        self, requests: list[_Request], reducers: dict[int, GradientServer]
+    ) -> None:
+        by_rank = {rank: request.ready for rank, request in enumerate(requests) if request.ready}
+        for engine in {ready.engine for ready in by_rank.values()}:
+            if gone := [r for r, each in enumerate(requests) if engine not in each.watermarks]:
                 raise RankFailure(
                     f"{describe_ranks(gone).capitalize()} closed an engine, or exited while others "
                     "waited in it. Every rank must make the same calls.",
                     gone,
                 )
-        for engine, reducer in serving.items():
-            if all(engine in request.floors for request in requests):
-                self._begin(reducer.move_floors([request.floors[engine] for request in requests]))
-        early = {
-            rank for rank, ready in ready_buckets.items() if serving[ready.engine].is_early(ready)
-        }
-        states = [request.activity for request in requests]
-        stuck = {
-            Activity.IN_COLLECTIVE,
-            *(after for kind, after in _AFTER.items() if kind in states),
-        }
-        waiting = {rank for rank, state in enumerate(states) if state in stuck}
-        if len(early | waiting) == len(requests):
-            early.clear()  # The turns that they wait for will not come until they have gone on.
-        alike: dict[tuple[int, int, bool], dict[int, ReadyBucket]] = defaultdict(dict)
-        for rank in sorted(ready_buckets.keys() - early):
-            alike[ready_buckets[rank][:3]][rank] = ready_buckets[rank]
-        for (engine, _, _), group in alike.items():
-            ours = self._ready.popleft()[1] if self._control.rank in group else None
-            self._begin(serving[engine].serve(group, ours), ours is not None)
+        for engine, reducer in reducers.items():
+            if all(engine in request.watermarks for request in requests):
+                self._track(reducer.set_watermarks([each.watermarks[engine] for each in requests]))
+        held = {r for r, ready in by_rank.items() if reducers[ready.engine].should_wait(ready)}
+        states = [request.state for request in requests]
+        blocked = {RankState.IN_COLLECTIVE, *(_AFTER[kind] for kind in _AFTER if kind in states)}
+        if all(rank in held or state in blocked for rank, state in enumerate(states)):
+            held.clear()  # No rank could send the earlier micro-steps, so waiting would deadlock.
+        by_bucket: dict[tuple[int, int, bool], dict[int, ReadyBucket]] = defaultdict(dict)
+        for rank in sorted(by_rank.keys() - held):
+            by_bucket[by_rank[rank][:3]][rank] = by_rank[rank]
+        for (engine, _, _), senders in by_bucket.items():
+            ours = self.ready_buckets.popleft()[1] if self._control.rank in senders else None
+            self._track(reducers[engine].start_reduction(senders, ours), ours is not None)
 
-    def _begin(self, transfer: Transfer | None, ours: bool = True) -> None:
-        if transfer:
-            self._transfers.append(transfer)
-        if not ours:  # Each rank may ask for another unit, and there is no room for them all.
-            self.finish_transfers()
+    def _track(self, work: PendingWork | None, is_ours: bool = True) -> None:
+        if work:
+            self._pending.append(work)
+        if not is_ours:  # Every rank may request a different unit, and they would not all fit.
+            self._finish_pending()
+
+    def _finish_pending(self) -> None:
+        while self._pending:
+            self._pending.popleft().wait()
 
 
 class _Coordinators(dict[ControlGroup, Coordinator]):
-    """A split model's shard group has another than the whole job."""
+    """One for each shard group. Under tensor or expert parallelism, that is not the whole job."""
 
 
 def find_coordinator(channel: Channel) -> Coordinator:
@@ -336,11 +343,11 @@ def find_coordinator(channel: Channel) -> Coordinator:
     return coordinators[channel.control]
 
 
-def _decode(activity: int, wants: Any, ready: Any, floors: Any, unneeded: list[int]) -> _Request:
+def _decode(state: int, wanted: Any, ready: Any, watermarks: Any, retired: list[int]) -> _Request:
     return _Request(
-        activity,
-        [(engine, unit) for engine, unit in wants],
+        state,
+        [(engine, unit) for engine, unit in wanted],
         ready and ReadyBucket._make([*ready[:-1], int(ready[-1], 16)]),
-        {int(engine): floor for engine, floor in floors.items()},
-        unneeded,
+        {int(engine): micro_step for engine, micro_step in watermarks.items()},
+        retired,
     )

@@ -1,9 +1,9 @@
-"""The partitioned placement: ZeRO's stages 0 to 3, as settings of one implementation."""
+"""The partitioned placement, which connects the parts of this folder. See `__init__.py`."""
 
 import functools
 import operator
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,126 +14,108 @@ from shoal._utils.tensors import replace_data
 from shoal.comm.control.channel import Channel
 from shoal.optim.rule import Shard
 from shoal.sharding.params.edits import check_shapes
-from shoal.sharding.params.initial_weights import Source
+from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.params.resharded import placeholder
-from shoal.sharding.params.saved_tensors import Offloader
+from shoal.sharding.params.saved_tensors import ActivationOffloader
 from shoal.sharding.partitioned import buffer_pool
-from shoal.sharding.partitioned.coordinator import Activity, find_coordinator
+from shoal.sharding.partitioned.bucket_reducer import NEVER, BucketReducer
+from shoal.sharding.partitioned.bucket_weights import BucketWeights
+from shoal.sharding.partitioned.coordinator import RankState, find_coordinator
 from shoal.sharding.partitioned.forward_hooks import ForwardHooks, UnitListener
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from shoal.sharding.partitioned.plan import Plan
-from shoal.sharding.partitioned.reducer import NEVER, Reducer
 from shoal.sharding.partitioned.replicated_weights import ReplicatedWeights
 from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterReducer
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
-from shoal.sharding.partitioned.shards import Shards
 from shoal.sharding.partitioned.unit_cache import UnitCache
-from shoal.sharding.placement import Fill, Gradient, Placement, Reduced
-from shoal.system import heap
+from shoal.sharding.placement import Fill, Placement, ReducedGradient
 
 
 class PartitionedPlacement(Placement):
+    reducer: BucketReducer
+
     def __init__(
         self,
         channel: Channel,
         plan: Plan,
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
-        source: Source,
+        source: WeightSource,
     ) -> None:
-        self._channel, self._plan, self._parameters = channel, plan, parameters
-        self._coordinator = coordinator = find_coordinator(channel)
-        coordinator.collectives.connect(plan.device, channel)
-        self._engine = coordinator.admit()
-        self.spans, self.takes_repeats = plan.spans(), not plan.ordered
-        self.parts = plan.layout.parts(plan.rank)
-        wholes = {index: range(spec.size) for index, spec in enumerate(plan.layout.specs)}
-        self.kept = self.parts if plan.shards_weights else wholes
+        super().__init__(channel, plan.layout, plan.device)
+        self._plan, self._parameters = plan, parameters
+        self._coordinator = find_coordinator(channel)
+        self._coordinator.collectives.connect(plan.device, channel)
+        self._engine = next(self._coordinator.engine_ids)
+        self.spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
 
-        self._shards = Shards(plan, coordinator.collectives)
-        self._weights: ReplicatedWeights | ShardedWeights
-        listeners: list[UnitListener] = [Offloader(plan.device)] if plan.offload.activations else []
+        self._stored: list[BucketWeights] = []  # By bucket id.
+        self._sharded: ShardedWeights | None = None
+        listeners: list[UnitListener] = []
+        if plan.offload.activations:
+            listeners.append(ActivationOffloader(plan.device))
         if plan.shards_weights:
-            shared = coordinator, self._engine, channel.timeout
-            cache = UnitCache(plan, self._shards, *shared)
-            self._weights = ShardedWeights(plan, cache, parameters, *shared)
-            listeners.append(self._weights)
+            cache = UnitCache(plan.layout, self._stored, channel, self._engine)
+            self._sharded = ShardedWeights(plan, cache, parameters, channel)
+            listeners.append(self._sharded)
         else:
-            self._weights = ReplicatedWeights(plan, self._shards, parameters)
-        self._fill(source)
+            self.kept = {index: range(spec.size) for index, spec in enumerate(plan.layout.specs)}
+        self._weights = self._sharded or ReplicatedWeights(plan.layout, self._stored, parameters)
+        self._load_initial_weights(source)
         self._hooks = ForwardHooks(model, listeners) if listeners else None
-        if self._hooks and isinstance(self._weights, ShardedWeights):
-            self._weights.on_whole = self._hooks.remove
+        if self._hooks and self._sharded:
+            self._sharded.remove_hooks = self._hooks.remove
 
-        kind = (
-            OrderedReducer
-            if plan.ordered
-            else LocalReducer
-            if plan.sums_locally
-            else ScatterReducer
-        )
-        self._reducer: Reducer = kind(plan, parameters, coordinator, channel, self._engine)
-        coordinator.reducers[self._engine] = self._reducer
-        self._stepped: list[int] = []
-        self._updates: dict[int, Shard | None] = {}
-        self._calls = self._steps = 0
-        self._keeps_heap = plan.device.type == "cpu" and any(b.role.updated for b in plan.buckets)
-        if self._keeps_heap:
-            heap.prepare_for_step(1)
+        unordered = LocalReducer if plan.sums_locally else ScatterReducer
+        kind = OrderedReducer if plan.ordered else unordered
+        self.reducer = kind(plan, parameters, channel, self._engine)
+        self._coordinator.reducers[self._engine] = self.reducer
+        self._prepare_heap()
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        self._calls += 1
-        self._coordinator.begin_pass(Activity.BACKWARD, self._reducer.begin_backward())
-        completed = False
-        try:
+        self.reducer.backward_calls += 1
+        sends = self.reducer.reduces_now
+        with self._coordinator.run_pass(RankState.BACKWARD, self._channel.timeout, sends):
             yield
-            self._reducer.mark_all_ready()
-            completed = True
-        finally:
-            self._coordinator.end_pass(self._channel.timeout, completed)
-
-    def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
-        self._channel.control.check()
-        self._reducer.add(index, gradient, weight, late)
-
-    def advance(self, micro_step: int) -> None:
-        self._reducer.advance(micro_step)
+            self.reducer.mark_all_ready()
 
     def gather_reports(self, report: Any) -> list[Any]:
-        self._reducer.advance(NEVER)
+        self.reducer.advance(NEVER)
         self._coordinator.drain(self._channel.current_call, self._channel.timeout)
-        ours = [report, hex(self._reducer.arrived), self._calls]
+        ours = [report, hex(self.reducer.arrived), self.reducer.backward_calls]
         reports, arrivals, calls = zip(*self._channel.all_gather(ours), strict=True)
         arrived = functools.reduce(operator.or_, (int(bits, 16) for bits in arrivals))
         self._stepped = [i for i, bit in enumerate(bin(arrived)[:1:-1]) if bit == "1"]
-        self._reducer.expect_calls(max(calls))
+        self.reducer.expected_calls = max(calls)
         return list(reports)
 
     def discard(self) -> None:
-        self._reducer.reset()
-        self._calls = 0
+        self.reducer.reset()
 
-    def reduce(self) -> Reduced:
+    def reduce(self) -> ReducedGradient:
         with self._guard():
-            norm = self._reducer.complete(self._stepped)
-            for index in set(self._stepped) - self._updates.keys():
-                self._updates[index] = self._cut_out(index)
-        return Reduced({i: shard for i in self._stepped if (shard := self._updates[i])}, norm)
+            norm = self.reducer.finish(self._stepped)
+            for bucket in self.layout.buckets_of(self._stepped):
+                self._stored[bucket.id].for_update()  # If unfrozen, it needs masters on every rank.
+            return ReducedGradient(self._stepped_shards(), norm)
 
     def updating(self) -> AbstractContextManager[None]:
-        return self._weights.updating()
+        return self._sharded.updating() if self._sharded else nullcontext()
 
     def end_step(self) -> None:
         with self._guard():
-            self._shards.publish(sorted({self._plan.places[index][0] for index in self._stepped}))
+            buckets = self.layout.buckets_of(self._stepped)
+            for work in [each for b in buckets for each in self._stored[b.id].publish()]:
+                work.wait()
             self._weights.note_update(self._stepped)
-            if self._stepped and isinstance(self._weights, ShardedWeights):
-                self._weights.expect(self._stepped, self._shards.checksums(self._stepped))
-        self.discard()
-        self._steps += 1
-        if self._keeps_heap:
-            heap.prepare_for_step(self._steps + 1)
+            if self._stepped and self._sharded:
+                slots = [self.layout.slots[index] for index in self._stepped]
+                sums = torch.stack([self._stored[s.bucket_id].partial_checksum(s) for s in slots])
+                self._coordinator.collectives.all_reduce(sums).wait()
+                self._sharded.set_checksums(self._stepped, sums)
+        self.reducer.reset()
+        self._prepare_heap()
 
     def check_intact(self) -> None:
         if self._hooks:
@@ -143,24 +125,22 @@ class PartitionedPlacement(Placement):
     def read_all(self) -> list[Tensor]:
         copies: dict[int, Tensor] = {}
         with self._guard():
-            for number, bucket in enumerate(self._plan.buckets):
-                whole = self._shards.read(number)
-                copies |= {s.index: s.shaped(whole).clone() for s in bucket.slots}
+            for stored in self._stored:
+                full = stored.read_full()
+                copies |= {slot.index: slot.shaped(full).clone() for slot in stored.bucket.slots}
         return [copies[index] for index in range(len(copies))]
 
     def read_part(self, index: int) -> Tensor:
-        number, _, slot = self._plan.places[index]
-        return slot.within(
-            self._shards.own_shard(number), self._plan.shard(self._plan.buckets[number])
-        )
+        slot = self.layout.slots[index]
+        return self._stored[slot.bucket_id].read_owned(slot)
 
     def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
-        for number in {self._plan.places[index][0] for index in mastered}:
-            if self._plan.buckets[number].has_masters:
-                self._shards.for_update(number)
+        for bucket in self.layout.buckets_of(mastered):
+            if bucket.has_masters:
+                self._stored[bucket.id].for_update()
         try:
-            for index in indices:
-                self._shards.overwrite(index, fill)
+            for slot in (self.layout.slots[index] for index in indices):
+                self._stored[slot.bucket_id].overwrite(slot, fill)
         finally:
             self._weights.note_update(indices)
 
@@ -168,15 +148,15 @@ class PartitionedPlacement(Placement):
     def gathered(self, writable: bool, call: str) -> Iterator[None]:
         with self._weights.gathered(writable):
             if writable:
-                self._show_masters()
+                self._bind_master_weights()
             yield
             if writable:
                 with self._channel.collective(call):
                     with self._channel.sync_errors():
-                        check_shapes(self._parameters, self._plan.layout.specs)
+                        check_shapes(self._parameters, self.layout.specs)
                     with self._guard():
-                        for number in range(len(self._plan.buckets)):
-                            self._shards.keep_edits(number, self._parameters)
+                        for stored in self._stored:
+                            stored.keep_edits(self._parameters)
                 self._weights.note_update(range(len(self._parameters)))
 
     def memory_held(self) -> dict[str, int]:
@@ -184,46 +164,50 @@ class PartitionedPlacement(Placement):
         return on_device | on_host
 
     def make_whole(self) -> None:
-        self._weights.make_whole()
+        if self._sharded:
+            self._sharded.make_whole()
 
     def close(self) -> None:
-        del self._coordinator.reducers[self._engine], self._reducer
-        self._updates.clear()
-        for arrays in self._shards.arrays:
-            arrays.weight = arrays.master = None
+        del self._coordinator.reducers[self._engine], self.reducer
+        self._shards.clear()
+        for stored in self._stored:
+            stored.free_update_buffers()
         buffer_pool.empty_pool()
-        if self._hooks and not self._plan.shards_weights:
+        if self._hooks and not self._sharded:
             self._hooks.remove()
 
-    def _fill(self, source: Source) -> None:
-        """Frees the old values as it goes, so that the model never exists twice."""
-        specs, host = self._plan.layout.specs, torch.device("cpu")
+    def _make_shard(self, index: int) -> Shard:
+        slot = self.layout.slots[index]
+        stored = self._stored[slot.bucket_id]
+        weights, masters = stored.for_update()
+        updated = self._plan.updated_range(stored.bucket)
+        weight = slot.within(weights, updated)
+        master = weight if masters is weights else slot.within(masters, updated)
+        gradient = slot.within(self.reducer.sums(stored.bucket), updated)
+        return Shard(self.spans[index].start, weight, master, gradient)
+
+    def _load_initial_weights(self, source: WeightSource) -> None:
+        """Frees the old values bucket by bucket, so that the model never exists twice."""
+        specs, host = self.layout.specs, torch.device("cpu")
         for index, parameter in enumerate(self._parameters):
             parameter.grad = None
             if self._plan.rank != 0 and source.is_from_rank_zero(index):
                 replace_data(parameter, placeholder(specs[index].shape, parameter.dtype, host))
         _native.release_freed_memory()
+        collectives = self._coordinator.collectives
         with self._guard():
-            self._shards.fill(source, self._weights.adopt)
+            for bucket in self.layout.buckets:
+                self._stored.append(BucketWeights(bucket, self._plan, collectives, source))
+                self._weights.adopt(bucket)
+                _native.release_freed_memory()
 
-    def _show_masters(self) -> None:
+    def _bind_master_weights(self) -> None:
         with self._guard():
-            for number, bucket in enumerate(self._plan.buckets):
-                if self._shards.has_masters(number):
-                    whole = self._shards.read(number).to(self._plan.device, copy=True)
-                    for slot in bucket.slots:
-                        self._parameters[slot.index].data = slot.alone(whole)
-
-    def _cut_out(self, index: int) -> Shard | None:
-        number, _, slot = self._plan.places[index]
-        weights, masters = self._shards.for_update(number)  # Every rank makes a thawed master.
-        if index not in self.spans:
-            return None
-        updated = self._plan.updated(self._plan.buckets[number])
-        weight = slot.within(weights, updated)
-        master = weight if masters is weights else slot.within(masters, updated)
-        total = slot.within(self._reducer.of_bucket(number), updated)
-        return Shard(self.spans[index].start, weight, master, total)
+            for stored in self._stored:
+                if stored.has_master:
+                    full = stored.read_full().to(self._plan.device, copy=True)
+                    for slot in stored.bucket.slots:
+                        self._parameters[slot.index].data = slot.with_own_storage(full)
 
     def _guard(self) -> AbstractContextManager[None]:
         return self._coordinator.guard(self._channel.current_call, self._channel.timeout)

@@ -1,4 +1,4 @@
-"""What each rank of the partitioned placement keeps, and where. Stages differ only here."""
+"""What each rank stores, and on which device, for a given ZeRO stage and offload."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +8,8 @@ from torch import Tensor
 
 from shoal.config import Offload
 from shoal.optim.rule import Needs
-from shoal.sharding.layout.buckets import Bucket, Layout, Role, Slot
+from shoal.sharding.layout.buckets import Bucket, Layout, Role
 from shoal.system import devices
-
-_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -20,111 +18,88 @@ class Plan:
     rank: int
     ranks: int
     stage: int
-    ordered: bool
+    ordered: bool  # Whether gradients are summed in micro-step order.
     device: torch.device
     offload: Offload
-    in_lockstep: bool = False
+    in_lockstep: bool = False  # Whether the model's layers run collectives with other shard groups.
 
     @cached_property
-    def buckets(self) -> list[Bucket]:
-        return self.layout.buckets
-
-    @cached_property
-    def places(self) -> dict[int, tuple[int, int, Slot]]:
-        """Each parameter's bucket, its position in that, and its slot."""
-        return {
-            slot.index: (number, position, slot)
-            for number, bucket in enumerate(self.buckets)
-            for position, slot in enumerate(bucket.slots)
-        }
-
-    @cached_property
-    def owned(self) -> dict[int, range]:
-        """The elements in this rank's shards, of each parameter that a step may change."""
+    def owned_spans(self) -> dict[int, range]:
+        """The elements in this rank's shards, for each parameter that a step may change."""
         return self.layout.spans(self.rank)
 
     @cached_property
-    def cuts(self) -> dict[int, slice]:
-        """Where those lie in the shard."""
-        cuts = {}
-        for index, span in self.owned.items():
-            number, _, slot = self.places[index]
-            start = slot.offset + span.start - self.buckets[number].bounds[self.rank]
-            cuts[index] = slice(start, start + len(span))
-        return cuts
-
-    @cached_property
-    def buckets_by_unit(self) -> list[range]:
-        ranges, first = [], 0
-        for unit in self.layout.units:
-            ranges.append(range(first, first := first + len(unit.buckets)))
-        return ranges
+    def positions_in_shard(self) -> dict[int, slice]:
+        """Where each of `owned_spans` lies in this rank's shard of its bucket."""
+        positions = {}
+        for index, span in self.owned_spans.items():
+            slot = self.layout.slots[index]
+            start = slot.offset + span.start - self.layout.buckets[slot.bucket_id].bounds[self.rank]
+            positions[index] = slice(start, start + len(span))
+        return positions
 
     @property
     def shards_weights(self) -> bool:
-        """A lone rank's shard is the whole, and gathering it would only copy it."""
+        """Whether weights are sharded. On one rank, an all-gather would only copy them."""
         return self.stage == 3 and (self.ranks > 1 or self.offload.weights)
 
     @property
     def sums_locally(self) -> bool:
-        """Whether a rank keeps whole gradients, so that they need be reduced only once a step."""
-        has_room = self.stage <= 1 or self.ranks == 1
-        return has_room and not self.ordered and not self.updates_apart
+        """Whether a rank accumulates full gradients, and so reduces them only once a step."""
+        has_full_gradients = self.stage <= 1 or self.ranks == 1
+        return has_full_gradients and not self.ordered and not self.updates_on_host
 
     @property
-    def updates_apart(self) -> bool:
+    def updates_on_host(self) -> bool:
         """Whether the optimizer works on copies in host memory."""
         on_gpu = self.device.type != "cpu"
         return self.offload.optimizer == "host" or (self.offload.optimizer == "disk" and on_gpu)
 
     @property
     def optimizer_device(self) -> torch.device:
-        """Where sums, masters and optimizer state are."""
-        return _HOST if self.updates_apart else self.device
+        """The device of the gradient sums, the master weights and the optimizer state."""
+        return torch.device("cpu") if self.updates_on_host else self.device
 
     def to_optimizer(self, values: Tensor) -> Tensor:
-        return devices.to_host(values) if self.updates_apart else values
+        return devices.to_host(values) if self.updates_on_host else values
 
-    def keeps_on_host(self, bucket: Bucket) -> bool:
-        """Weights that are updated on the device must be there."""
-        stays = bucket.role is Role.TRAINED and not self.offload.optimizer
-        return self.offload.weights and not stays
-
-    def shard(self, bucket: Bucket) -> range:
-        return range(*bucket.bounds[self.rank : self.rank + 2])
+    def offloads_weights(self, bucket: Bucket) -> bool:
+        """Weights that the optimizer updates on the device are never offloaded."""
+        is_updated_on_device = bucket.role is Role.TRAINED and not self.offload.optimizer
+        return self.offload.weights and not is_updated_on_device
 
     def is_replicated(self, bucket: Bucket) -> bool:
-        """Optimizers that need whole parameters always have one owner for each."""
+        """Whether every rank updates the full bucket. Only elementwise optimizers do."""
         return self.stage == 0 and bucket.slots[0].spec.needs is Needs.ELEMENTS
 
-    def updated(self, bucket: Bucket) -> range:
-        """The elements whose masters and optimizer state this rank has."""
-        return range(bucket.size) if self.is_replicated(bucket) else self.shard(bucket)
+    def updated_range(self, bucket: Bucket) -> range:
+        """The elements of a bucket whose master weights and optimizer state this rank has."""
+        return range(bucket.size) if self.is_replicated(bucket) else bucket.shard(self.rank)
 
-    def spans(self) -> dict[int, range]:
-        """The same for each parameter that a step may change."""
+    def updated_spans(self) -> dict[int, range]:
+        """The same elements, for each parameter that a step may change."""
         return {
             slot.index: span
-            for bucket in self.buckets
+            for bucket in self.layout.buckets
             for slot in bucket.slots
-            if bucket.role.updated and (span := slot.span_in(self.updated(bucket)))
+            if bucket.role.updated and (span := slot.span_in(self.updated_range(bucket)))
         }
 
     def memory_needs(self) -> tuple[dict[str, int], dict[str, int]]:
-        """This rank's bytes by purpose, on its device and in what is offloaded to the host."""
-        of_updates = ["masters", "gradients", "optimizer state"]
-        needs = dict.fromkeys(["weights", "offloaded weights", *of_updates], 0)
-        for bucket in self.buckets:
-            held = len(self.shard(bucket)) if self.shards_weights else bucket.size
-            purpose = "offloaded weights" if self.keeps_on_host(bucket) else "weights"
-            needs[purpose] += held * bucket.dtype.itemsize
+        """This rank's bytes by purpose: those on its device, and those offloaded to the host."""
+        for_optimizer = ["masters", "gradients", "optimizer state"]
+        needs = dict.fromkeys(["weights", "offloaded weights", *for_optimizer], 0)
+        for bucket in self.layout.buckets:
+            stored = len(bucket.shard(self.rank)) if self.shards_weights else bucket.size
+            purpose = "offloaded weights" if self.offloads_weights(bucket) else "weights"
+            needs[purpose] += stored * bucket.dtype.itemsize
             if bucket.role is Role.TRAINED:
-                updated, width = self.updated(bucket), bucket.master_dtype.itemsize
+                updated, width = self.updated_range(bucket), bucket.master_dtype.itemsize
                 needs["masters"] += len(updated) * width * bucket.has_masters
                 needs["gradients"] += (bucket.size if self.sums_locally else len(updated)) * width
                 for slot in bucket.slots if self.offload.optimizer != "disk" else ():
                     count = len(slot.span_in(updated)) * slot.spec.state_arrays
                     needs["optimizer state"] += count * width
-        moved = ["offloaded weights", *of_updates * self.updates_apart]
-        on_host = {purpose: needs.pop(purpose) for purpose in moved}
+        offloaded = ["offloaded weights", *for_optimizer * self.updates_on_host]
+        on_host = {purpose: needs.pop(purpose) for purpose in offloaded}
         return needs, on_host

@@ -1,6 +1,6 @@
-"""The model's parameters in stages 0 to 2: each rank has them whole, in its flat buffers."""
+"""The model's parameters in stages 0 to 2, where they are views of each rank's full buckets."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,47 +10,48 @@ from shoal._utils.formatting import describe_names
 from shoal._utils.tensors import checksum, have_same_bits, place_of, replace_data
 from shoal._utils.torch_internals import version
 from shoal.errors import ShoalError
+from shoal.sharding.layout.buckets import Bucket, Layout
 from shoal.sharding.params.edits import EDIT_ADVICE, undone_edit
-from shoal.sharding.partitioned.plan import Plan
-from shoal.sharding.partitioned.shards import Shards
+from shoal.sharding.partitioned.bucket_weights import BucketWeights
 
 
 class ReplicatedWeights:
-    def __init__(self, plan: Plan, shards: Shards, parameters: Sequence[nn.Parameter]) -> None:
-        self._plan, self._shards, self._parameters = plan, shards, parameters
+    def __init__(
+        self, layout: Layout, stored: Sequence[BucketWeights], parameters: Sequence[nn.Parameter]
+    ) -> None:
+        self._layout, self._stored, self._parameters = layout, stored, parameters
         self._views: dict[int, Tensor] = {}
-        self._versions = [0] * len(parameters)
-        self._checksums: dict[int, Tensor] = {}
+        self._versions: dict[int, int] = {}  # They tell which parameter of a bucket was edited.
+        self._checksums: dict[int, Tensor] = {}  # By bucket id.
 
-    def adopt(self, number: int) -> None:
-        """Puts the parameters of a bucket that has been filled in their places."""
-        for slot in self._plan.buckets[number].slots:
-            self._views[slot.index] = slot.alone(self._whole(number))
-            replace_data(self._parameters[slot.index], self._views[slot.index])
-        self.note_update([slot.index for slot in self._plan.buckets[number].slots])
+    def adopt(self, bucket: Bucket) -> None:
+        """Points the parameters of a bucket at it, once its initial weights have been loaded."""
+        views = {slot.index: slot.with_own_storage(self._full(bucket.id)) for slot in bucket.slots}
+        self._views |= views
+        self._bind(views)
+        self.note_update(views)
 
-    def note_update(self, indices: Iterable[int]) -> None:
-        indices = list(indices)
+    def note_update(self, indices: Collection[int]) -> None:
         torch.autograd.graph.increment_version([self._parameters[index] for index in indices])
-        for index in indices:
-            self._versions[index] = version(self._parameters[index])
-        for number in {self._plan.places[index][0] for index in indices}:
-            self._checksums[number] = checksum(self._whole(number))
+        self._versions |= {index: version(self._parameters[index]) for index in indices}
+        self._checksums |= {
+            b.id: checksum(self._full(b.id)) for b in self._layout.buckets_of(indices)
+        }
 
     def check_intact(self) -> None:
-        specs, parameters = self._plan.layout.specs, self._parameters
+        specs, parameters = self._layout.specs, self._parameters
         moved = [i for i, view in self._views.items() if place_of(parameters[i]) != place_of(view)]
         edited = [i for i in moved if not have_same_bits(parameters[i], self._views[i])]
         self._bind(moved)
-        changes = [checksum(self._whole(number)) != was for number, was in self._checksums.items()]
+        changes = [checksum(self._full(each)) != old for each, old in self._checksums.items()]
         if changes and torch.stack(changes).any():
-            number = next(n for n, changed in zip(self._checksums, changes, strict=True) if changed)
-            suspects = [slot.index for slot in self._plan.buckets[number].slots]
+            first = next(b for b, changed in zip(self._checksums, changes, strict=True) if changed)
+            suspects = [slot.index for slot in self._layout.buckets[first].slots]
             known = [i for i in suspects if version(parameters[i]) != self._versions[i]]
             names = describe_names(specs[index].name for index in known or suspects)
             raise ShoalError(
                 f"{names if known else f'One of {names}'} changed outside the engine, which has "
-                f"no other copy to go back to. Close it, and make a new one. {EDIT_ADVICE}"
+                f"no other copy to restore. Close it, and make a new one. {EDIT_ADVICE}"
             )
         if edited:
             raise undone_edit(specs[index].name for index in edited)
@@ -65,18 +66,11 @@ class ReplicatedWeights:
         finally:
             self._bind(self._views if writable else ())
 
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        yield
-
-    def make_whole(self) -> None:
-        """They always are."""
-
     def _bind(self, indices: Iterable[int]) -> None:
         for index in indices:
             replace_data(self._parameters[index], self._views[index])
 
-    def _whole(self, number: int) -> Tensor:
-        whole = self._shards.arrays[number].whole
-        assert whole is not None
-        return whole
+    def _full(self, bucket_id: int) -> Tensor:
+        full = self._stored[bucket_id].full
+        assert full is not None
+        return full

@@ -1,116 +1,78 @@
-"""Sums in no fixed order, by reduce-scatter."""
+"""The reducers that use reduce-scatter. Their summation order depends on the ranks."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
 from shoal.optim import kernels
+from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.partitioned import buffer_pool
-from shoal.sharding.partitioned.coordinator import ReadyBucket, Transfer
-from shoal.sharding.partitioned.reducer import NEVER, Outgoing, Reducer, slots_in
+from shoal.sharding.partitioned.bucket_reducer import NEVER, BucketReducer
+from shoal.sharding.partitioned.coordinator import PendingWork, ReadyBucket
 
 
-class ScatterReducer(Reducer):
-    """Every backward call's gradients are reduced, and a rank keeps only its shard of them."""
+class ScatterReducer(BucketReducer):
+    """Reduce-scatters the gradients of every backward call. A rank accumulates only its shard."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._begun: set[int] = set()
+    def start_reduction(self, ready: Mapping[int, ReadyBucket], ours: Tensor | None) -> PendingWork:
+        bucket = self._buckets[next(iter(ready.values())).bucket_id]
+        buffer = self._send_buffer(bucket) if ours is None else ours
+        for slot in bucket.select(-1 if ours is None else ~ready[self._plan.rank].filled):
+            slot.flat(buffer).zero_()
 
-    def reset(self) -> None:
-        super().reset()
-        self._begun.clear()
-
-    def serve(self, ready_buckets: Mapping[int, ReadyBucket], ours: Tensor | None) -> Transfer:
-        number = next(iter(ready_buckets.values())).bucket
-        bucket = self._plan.buckets[number]
-        buffer = self._new_buffer(bucket, bucket.size) if ours is None else ours
-        for slot in slots_in(bucket, -1 if ours is None else ~ready_buckets[self._plan.rank].slots):
-            slot.of(buffer).zero_()
-
-        def add() -> None:
-            shard = self._plan.shard(bucket)
+        def accumulate() -> None:
+            shard = bucket.shard(self._plan.rank)
             values = self._plan.to_optimizer(buffer[shard.start : shard.stop])
-            kernels.accumulate(self._owned(number), values, 1.0, number not in self._begun)
-            self._begun.add(number)
+            kernels.accumulate(
+                self._shard_sums(bucket), values, 1.0, bucket.id not in self._started
+            )
+            self._started.add(bucket.id)
 
-        return Transfer([self._collectives.reduce_scatter(buffer, bucket.bounds)], add)
+        return PendingWork([self._collectives.reduce_scatter(buffer, bucket.bounds)], accumulate)
 
 
-class LocalReducer(Reducer):
-    """For stages 0 and 1: a rank sums its own gradients whole, and they are reduced in place.
+class LocalReducer(BucketReducer):
+    """For stages 0 and 1: a rank accumulates full gradients, and reduce-scatters them in place.
 
-    That overlaps with the backward call that was the last in the step before. A wrong guess costs
-    only traffic, as what follows a reduction is added to it in another.
+    The reduction overlaps with the step's last backward call, which is guessed from the previous
+    step. A wrong guess costs only traffic, because later gradients get a second reduction.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._wholes: dict[int, Tensor] = {}
-        self._begun: set[int] = set()
-        self._reductions: dict[int, Transfer] = {}  # Of buckets that have got nothing since.
-        self._unreduced: dict[int, None] = {}
-        self._calls, self._last_call = 0, NEVER
-
-    def begin_backward(self) -> bool:
-        self._calls += 1
-        return self._calls == self._last_call
-
-    def expect_calls(self, count: int) -> None:
-        self._last_call = count
-
     def reset(self) -> None:
         super().reset()
-        self._calls = 0
-        self._begun.clear()
-        self._reductions.clear()
+        self._reductions: dict[int, PendingWork] = {}  # By bucket id, until its next gradient.
+        self._unreduced: dict[int, None] = {}  # An ordered set of bucket ids.
 
     def advance(self, micro_step: int) -> None:
         super().advance(micro_step)
-        for number in list(self._unreduced) if micro_step == NEVER else ():
-            self._coordinator.submit(
-                ReadyBucket(self._engine, number, False, micro_step, 0), self._wholes[number]
-            )
+        for bucket_id in self._unreduced if micro_step == NEVER else ():
+            ready = ReadyBucket(self._engine, bucket_id, False, micro_step, 0)
+            self._coordinator.ready_buckets.append((ready, self._sums[bucket_id]))
 
-    def serve(self, ready_buckets: Mapping[int, ReadyBucket], ours: Tensor | None) -> Transfer:
-        number = next(iter(ready_buckets.values())).bucket
-        work = self._collectives.reduce_scatter(
-            self._prepare(number), self._plan.buckets[number].bounds
-        )
-        self._open.pop((number, False), None)
-        self._unreduced.pop(number, None)
-        self._reductions[number] = Transfer([work])
-        return self._reductions[number]
+    def start_reduction(self, ready: Mapping[int, ReadyBucket], ours: Tensor | None) -> PendingWork:
+        bucket = self._buckets[next(iter(ready.values())).bucket_id]
+        work = self._collectives.reduce_scatter(self._send_buffer(bucket), bucket.bounds)
+        self._open.pop((bucket.id, False), None)
+        del self._unreduced[bucket.id]
+        self._reductions[bucket.id] = PendingWork([work])
+        return self._reductions[bucket.id]
 
-    def of_bucket(self, number: int) -> Tensor:
-        updated = self._plan.updated(self._plan.buckets[number])
-        return self._wholes[number][updated.start : updated.stop]
+    def sums(self, bucket: Bucket) -> Tensor:
+        updated = self._plan.updated_range(bucket)
+        return self._sums[bucket.id][updated.start : updated.stop]
 
-    def _open_bucket(self, number: int) -> Outgoing:
-        self._unreduced[number] = None
-        expected = self._expected(self._plan.buckets[number])
-        return Outgoing(self._prepare(number), expected, has_values=True)
-
-    def _mark_ready(self, key: tuple[int, bool]) -> None:
-        if self._calls == self._last_call:
-            super()._mark_ready(key)
-        else:
-            self._open.pop(key, None)
-
-    def _prepare(self, number: int) -> Tensor:
-        """The bucket's buffer, with all that this rank has to add to it and zeros elsewhere."""
-        bucket = self._plan.buckets[number]
-        if number not in self._wholes:
-            self._wholes[number] = buffer_pool.allocate(
-                bucket.size, bucket.master_dtype, self._plan.device
-            )
-        whole, shard = self._wholes[number], self._plan.shard(bucket)
-        if number not in self._begun:
-            self._begun.add(number)
-            whole.zero_()
-        elif reduction := self._reductions.pop(number, None):
+    def _send_buffer(self, bucket: Bucket) -> Tensor:
+        """The bucket's full sums: what this rank has to contribute, and zeros elsewhere."""
+        self._unreduced[bucket.id] = None
+        if bucket.id not in self._sums:
+            device = self._plan.device
+            self._sums[bucket.id] = buffer_pool.allocate(bucket.size, bucket.master_dtype, device)
+        full, shard = self._sums[bucket.id], bucket.shard(self._plan.rank)
+        if bucket.id not in self._started:
+            self._started.add(bucket.id)
+            full.zero_()
+        elif reduction := self._reductions.pop(bucket.id, None):
             with self._coordinator.guard("backward()", self._channel.timeout):
                 reduction.wait()
-            whole[: shard.start] = whole[shard.stop :] = 0
-        return whole
+            full[: shard.start] = full[shard.stop :] = 0
+        return full

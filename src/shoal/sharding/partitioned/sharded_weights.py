@@ -1,170 +1,150 @@
-"""The model's parameters in stage 3. They are released, except while their unit runs forward.
+"""The model's parameters in stage 3. They are resharded, except while their unit runs forward.
 
-At other times an operation on one gets a loan. The next forward pass or step reports any edit.
+An operation on a resharded parameter gets a gathered copy of it (`gathered_copies.py`). An edit to
+that copy or to an unsharded weight cannot be kept, so the next forward pass or step reports it.
 """
 
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.tensors import have_same_bits, place_of, replace_data
+from shoal._utils.tensors import have_same_bits, place_of
 from shoal._utils.torch_internals import in_backward, outside_modes, saved_hooks_are_enabled
+from shoal.comm.control.channel import Channel
 from shoal.errors import RankFailure, ShoalError
+from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.params.edits import resized_error, undone_edit
-from shoal.sharding.params.resharded import placeholder, resharded_classes
-from shoal.sharding.partitioned.coordinator import Activity, Coordinator
-from shoal.sharding.partitioned.gathered_copies import Edits, GatheredCopies, Watched, link
+from shoal.sharding.params.resharded import ValueSource, placeholder
+from shoal.sharding.partitioned.coordinator import RankState, find_coordinator
+from shoal.sharding.partitioned.gathered_copies import (
+    ChecksummedWeight,
+    EditDetector,
+    GatheredCopies,
+    link_to_parameter,
+)
 from shoal.sharding.partitioned.plan import Plan
-from shoal.sharding.partitioned.unit_cache import Gathered, UnitCache
+from shoal.sharding.partitioned.unit_cache import GatheredUnit, UnitCache
 
 
-@dataclass
-class _Bound:
-    gathered: Gathered
-    watched: list[Watched]
-
-
-class ShardedWeights:
+class ShardedWeights(ValueSource):
     def __init__(
-        self,
-        plan: Plan,
-        cache: UnitCache,
-        parameters: Sequence[nn.Parameter],
-        coordinator: Coordinator,
-        engine: int,
-        timeout: float,
+        self, plan: Plan, cache: UnitCache, parameters: Sequence[nn.Parameter], channel: Channel
     ) -> None:
-        self._plan, self._cache, self._parameters = plan, cache, parameters
-        self._coordinator, self._timeout = coordinator, timeout
-        self._specs = specs = plan.layout.specs
-        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-        self._members = [[s.index for b in u.buckets for s in b.slots] for u in plan.layout.units]
-        self._unit_of = {index: u for u, members in enumerate(self._members) for index in members}
-        self._classes = resharded_classes(self, parameters)
+        super().__init__(parameters, specs := plan.layout.specs)
+        self._layout, self._device, self._cache = plan.layout, plan.device, cache
+        self._coordinator, self._timeout = find_coordinator(channel), channel.timeout
         self._placeholders = [placeholder(s.shape, s.dtype, plan.device) for s in specs]
         self.generations = [0] * len(specs)
-        self._bound: dict[int, _Bound] = {}
-        self._checksums: dict[int, Tensor] = {}  # Of the weights since their last update.
-        self._edits = Edits()
+        self._unsharded: dict[int, tuple[GatheredUnit, list[ChecksummedWeight]]] = {}  # By unit.
+        self._checksums: dict[int, Tensor] = {}  # By index, of the weights as last updated.
+        self._edits = EditDetector()
         self._copies = GatheredCopies(self._edits)
-        self._all_bound = False
-        self.on_whole: Callable[[], None] = lambda: None
-        coordinator.weights[engine] = cache
-        self._give_up = weakref.finalize(self, coordinator.unneeded.add, engine)
-        self._give_up.atexit = False
+        self._all_unsharded = False
+        self.remove_hooks: Callable[[], None] = lambda: None
+        self._retire = weakref.finalize(self, self._coordinator.retired.add, cache.engine)
+        self._retire.atexit = False
 
-    def adopt(self, number: int) -> None:
-        for slot in self._plan.buckets[number].slots:
-            replace_data(self._parameters[slot.index], self._placeholders[slot.index])
-            self._parameters[slot.index].__class__ = self._classes[slot.index]
-
-    # Passes
+    # Called by the forward hooks and by autograd
 
     def enter(self, unit: str) -> None:
-        if self._all_bound:
+        if self._all_unsharded:
             return
         is_outermost = not self._coordinator.in_pass
-        self._coordinator.begin_pass(Activity.FORWARD, talks=True)
-        if is_outermost and (self._copies or self._edits.known):
+        self._coordinator.begin_pass(RankState.FORWARD)
+        if is_outermost and (self._copies or self._edits.edited):
             self._copies.free_unused()
             self._report_edits()
-        number = self._cache.numbers.get(unit)
+        unit_id = self._cache.unit_ids.get(unit)
         if torch.is_grad_enabled():
-            self._check_modes(number)
-        if number is not None:
-            self._pin(number, watch=True)  # Only checksums find edits through `.data`.
+            self._check_modes(unit_id)
+        if unit_id is not None:
+            self._unshard_unit(unit_id, detect_edits=True)
 
     def leave(self, unit: str, completed: bool) -> None:
-        if self._all_bound:
+        if self._all_unsharded:
             return
-        if (number := self._cache.numbers.get(unit)) is not None:
+        if (unit_id := self._cache.unit_ids.get(unit)) is not None:
             with outside_modes():
-                self._unpin(number)
+                self._reshard_unit(unit_id)
         self._coordinator.end_pass(self._timeout, completed and not in_backward())
 
     def gather_for_backward(self, index: int, generation: int) -> Tensor:
         if generation != self.generations[index]:
             raise saved_tensors.modified_error(f"parameter {self._specs[index].name!r}")
-        if not self._give_up.alive:
+        if not self._retire.alive:  # The model was unsharded permanently after the forward pass.
             return self._parameters[index].detach()
-        number, _, slot = self._plan.places[index]
-        return slot.of(self._cache.get(self._unit_of[index], backward=True).buffers[number])
+        return self._layout.slots[index].flat(self._gather_bucket_of(index, backward=True))
 
-    # Released parameters
-
-    def name_of(self, parameter: nn.Parameter) -> str:
-        return self._specs[self._indices[id(parameter)]].name
+    # Called by resharded parameters
 
     def unshard(self, parameter: nn.Parameter) -> Tensor:
         index = self._indices[id(parameter)]
         with outside_modes():
             self._copies.free_unused(only_recent=True)
-            if index in self._edits.known:
+            if index in self._edits.edited:
                 self._report_edits()
-            number, _, slot = self._plan.places[index]
-            gathered = self._cache.get(self._unit_of[index], in_backward())
-            copy = self._copies.unshard(slot, gathered.buffers[number], self)
-        return link(parameter, copy)
+            full = self._gather_bucket_of(index, in_backward())
+            copy = self._copies.get(self._layout.slots[index], full, self)
+        return link_to_parameter(parameter, copy)
 
     @contextmanager
-    def unsharded(self) -> Iterator[None]:
-        installed = saved_tensors.begin()
+    def operation(self) -> Iterator[None]:
+        installed = saved_tensors.install_hooks()
         try:
             yield
         finally:
             if installed:
-                saved_tensors.end()
+                saved_tensors.remove_hooks()
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         if values.shape != parameter.shape:
-            raise resized_error([self.name_of(parameter)])
+            raise resized_error([self.spec_of(parameter).name])
         if not have_same_bits(values.detach(), parameter.detach()):
-            self._edits.known.add(self._indices[id(parameter)])
+            self._edits.edited.add(self._indices[id(parameter)])
 
-    # The engine's calls
+    # Called by the placement
+
+    def adopt(self, bucket: Bucket) -> None:
+        """Reshards the parameters of a bucket whose initial weights have been loaded."""
+        for slot in bucket.slots:
+            self._reshard(slot.index, self._placeholders[slot.index])
 
     def note_update(self, indices: Iterable[int]) -> None:
         for index in indices:
             self.generations[index] += 1
             self._checksums.pop(index, None)
-        self._copies.outdate()
-        self._cache.forget()
+        self._drop_gathered()
 
-    def expect(self, indices: Sequence[int], checksums: Tensor) -> None:
-        """Spares the next forward pass the checksum of each whole weight before its block."""
+    def set_checksums(self, indices: Sequence[int], checksums: Tensor) -> None:
+        """Saves the next forward pass from taking each full weight's checksum before its block."""
         self._checksums.update(zip(indices, checksums.unbind(), strict=True))
 
     def check_intact(self) -> None:
-        self._copies.judge_all()
+        self._copies.check_all()
         self._report_edits()
 
     @contextmanager
     def gathered(self, writable: bool) -> Iterator[None]:
-        units = range(len(self._members))
-        with self._pass():
-            for unit in units:
-                self._pin(unit, watch=not writable)
-        self._all_bound = True
+        self._unshard_all(detect_edits=not writable)
         try:
             yield
         finally:
-            self._all_bound = False
-            for unit in units:
-                self._unpin(unit, edits_expected=writable)
-            self._edits.await_device()
-            self._cache.forget()
-            # A graph from in there holds the parameters themselves, which now have no values.
+            self._all_unsharded = False
+            for unit in range(len(self._layout.units)):
+                self._reshard_unit(unit, edits_expected=writable)
+            self._edits.sync_device()
+            self._cache.clear()
+            # A graph built in the block holds the parameters themselves, which now have no values.
             torch.autograd.graph.increment_version(list(self._parameters))
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """An optimizer's own step puts its shards in the parameters for a moment."""
+        """Makes the parameters ordinary, as an unfused optimizer's step binds them to shards."""
         for parameter, kind in zip(self._parameters, self._classes, strict=True):
             parameter.__class__ = kind._ordinary
         try:
@@ -174,64 +154,63 @@ class ShardedWeights:
                 parameter.__class__ = kind
 
     def make_whole(self) -> None:
-        """Gathers the weights for good. After a failure they stay released, and say why if used."""
-        with suppress(RankFailure), self._pass():
-            for unit in range(len(self._members)):
-                self._pin(unit, watch=False)
-            self._all_bound = True
-            for bound in self._bound.values():
-                for weight in bound.gathered.weights.values():
-                    saved_tensors.forget_weight(weight)
-            self._copies.outdate()
+        """Unshards permanently. After a rank failure, parameters stay resharded and raise it."""
+        with suppress(RankFailure), self._coordinator.run_pass(RankState.FORWARD, self._timeout):
+            self._unshard_all(detect_edits=False)
+            for gathered, _ in self._unsharded.values():
+                for weight in gathered.weights.values():
+                    saved_tensors.unregister_weight(weight)
+            self._unsharded.clear()
+            self._cache.users.clear()
+            self._drop_gathered()
             self._copies = GatheredCopies(self._edits)
-            self._bound.clear()
-            self._cache.pins.clear()
-            self._cache.forget()
-            self._give_up()
-            self.on_whole()
+            self._retire()
+            self.remove_hooks()
 
-    @contextmanager
-    def _pass(self) -> Iterator[None]:
-        self._coordinator.begin_pass(Activity.FORWARD, talks=True)
-        completed = False
-        try:
-            yield
-            completed = True
-        finally:
-            self._coordinator.end_pass(self._timeout, completed)
+    def _gather_bucket_of(self, index: int, backward: bool) -> Tensor:
+        slot = self._layout.slots[index]
+        unit = self._cache.unit_ids[slot.spec.unit]
+        return self._cache.get(unit, backward).buffers[slot.bucket_id]
 
-    def _pin(self, unit: int, watch: bool) -> None:
-        self._cache.pins[unit] += 1
-        if unit in self._bound:
+    def _unshard_all(self, detect_edits: bool) -> None:
+        with self._coordinator.run_pass(RankState.FORWARD, self._timeout):
+            for unit in range(len(self._layout.units)):
+                self._unshard_unit(unit, detect_edits)
+        self._all_unsharded = True
+
+    def _unshard_unit(self, unit: int, detect_edits: bool) -> None:
+        """Points the unit's parameters into its gathered buffers. Calls may nest."""
+        self._cache.users[unit] += 1
+        if unit in self._unsharded:
             return
         gathered = self._cache.get(unit, in_backward())
-        bound = self._bound[unit] = _Bound(gathered, [])
+        checksummed: list[ChecksummedWeight] = []
+        self._unsharded[unit] = gathered, checksummed
         with outside_modes():
-            for index in self._members[unit]:
-                parameter, weight = self._parameters[index], self._cache.weight(gathered, index)
+            for slot in self._layout.units[unit].slots:
+                index, parameter = slot.index, self._parameters[slot.index]
                 parameter.__class__ = self._classes[index]._ordinary
-                parameter.data = weight
-                saved_tensors.note_weight(weight, self, index)
-                if watch:
-                    number, _, slot = self._plan.places[index]
-                    blocks = slot.blocks_of(gathered.buffers[number])
-                    bound.watched.append(Watched(index, blocks, self._checksums.get(index)))
-                    self._checksums[index] = bound.watched[-1].checksum
+                parameter.data = weight = gathered.weight(slot)
+                saved_tensors.register_weight(weight, self, index)
+                if detect_edits:  # Only a checksum finds an edit through `.data`.
+                    padded = slot.padded(gathered.buffers[slot.bucket_id])
+                    checksummed.append(ChecksummedWeight(index, padded, self._checksums.get(index)))
+                    self._checksums[index] = checksummed[-1].checksum
 
-    def _unpin(self, unit: int, edits_expected: bool = False) -> None:
-        self._cache.pins[unit] = max(self._cache.pins[unit] - 1, 0)  # `enter` may have raised.
-        if self._cache.pins[unit] or not (bound := self._bound.pop(unit, None)):
+    def _reshard_unit(self, unit: int, edits_expected: bool = False) -> None:
+        self._cache.users[unit] = max(self._cache.users[unit] - 1, 0)  # `enter` may have raised.
+        if self._cache.users[unit] or unit not in self._unsharded:
             return
-        for watched in bound.watched:
-            self._edits.judge(watched)
-        for index in self._members[unit]:
-            parameter, weight = self._parameters[index], bound.gathered.weights[index]
+        gathered, checksummed = self._unsharded.pop(unit)
+        for each in checksummed:
+            self._edits.check(each)
+        for index, weight in gathered.weights.items():
+            parameter = self._parameters[index]
             moved = place_of(parameter) != place_of(weight)
             if moved and not edits_expected and not have_same_bits(parameter, weight):
-                self._edits.known.add(index)
-            saved_tensors.forget_weight(weight)
-            parameter.data = self._placeholders[index]
-            parameter.__class__ = self._classes[index]
+                self._edits.edited.add(index)
+            saved_tensors.unregister_weight(weight)
+            self._reshard(index, self._placeholders[index])
 
     def _check_modes(self, unit: int | None) -> None:
         if not saved_hooks_are_enabled():
@@ -239,9 +218,8 @@ class ShardedWeights:
                 "Stage 3 needs saved-tensor hooks, which torch.func turns off. Make this call "
                 "inside `with engine.gathered():`, or use stage 2."
             )
-        kind = self._plan.device.type
-        if unit is not None and torch.is_autocast_enabled(kind):
-            dtypes = {bucket.dtype for bucket in self._plan.layout.units[unit].buckets}
+        if unit is not None and torch.is_autocast_enabled(self._device.type):
+            dtypes = {bucket.dtype for bucket in self._layout.units[unit].buckets}
             if dtypes == {torch.float32}:
                 warnings.warn(
                     "Under autocast, every rank keeps a cast of all the weights for backward, "
@@ -251,6 +229,9 @@ class ShardedWeights:
 
     def _report_edits(self) -> None:
         if edited := self._edits.take():
-            self._copies.outdate()
-            self._cache.forget()
+            self._drop_gathered()
             raise undone_edit(self._specs[index].name for index in edited)
+
+    def _drop_gathered(self) -> None:
+        self._copies.invalidate()
+        self._cache.clear()

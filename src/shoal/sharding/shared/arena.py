@@ -1,4 +1,4 @@
-"""An arena is a segment that holds one array for each of some buckets."""
+"""An *arena* is a shared-memory segment that holds some buckets, one after another."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,7 +16,7 @@ class Arena:
     def __init__(
         self, channel: Channel, buckets: Iterable[Bucket], dtype_of: Callable[[Bucket], torch.dtype]
     ) -> None:
-        """All ranks call it. An array takes no memory until it is committed."""
+        """All ranks call it. The arena takes no memory until it is committed."""
         self._channel = channel
         self._places: dict[int, tuple[int, int, torch.dtype]] = {}
         self._committed: set[int] = set()
@@ -34,16 +34,16 @@ class Arena:
         return index in self._places
 
     def array(self, index: int, segment: Any = None) -> Tensor:
-        """A parameter's flat array. It has a storage of its own, as saving a tensor needs."""
+        """A parameter's flat array. Its storage is its own, so it can be saved alone."""
         offset, count, dtype = self._places[index]
         if count == 0:
             return torch.empty(0, dtype=dtype, device="cpu")
         return torch.frombuffer(segment or self.segment, dtype=dtype, count=count, offset=offset)
 
     def commit_through(self, buckets: Iterable[Bucket]) -> None:
-        """Allocates all up to the end of `buckets`, in huge pages. All ranks call it.
+        """Allocates the arena up to the end of `buckets`, in huge pages. All ranks call it.
 
-        Ranks take the pages in rotation, which spreads them over the NUMA nodes.
+        Ranks allocate the pages round-robin, which spreads them over the NUMA nodes.
         """
         places = (self._places[slot.index] for bucket in buckets for slot in bucket.slots)
         end = max((offset + count * dtype.itemsize for offset, count, dtype in places), default=0)
@@ -53,27 +53,27 @@ class Arena:
                 if page % self._channel.size == self._channel.rank:
                     self.segment.commit_huge_page(page * _native.HUGE_PAGE)
         except OSError as error:
-            raise _out_of_memory(error) from None
+            raise _out_of_memory_error(error) from None
         self._huge_pages = max(self._huge_pages, pages)
 
     def commit(self, index: int) -> None:
-        """Allocates one array, unless it has its memory already."""
+        """Allocates one array, unless it is allocated already."""
         offset, count, dtype = self._places[index]
         size = count * dtype.itemsize
         if offset + size > self._huge_pages * _native.HUGE_PAGE and index not in self._committed:
             try:
                 self.segment.commit(offset, size)
             except OSError as error:
-                raise _out_of_memory(error) from None
+                raise _out_of_memory_error(error) from None
             self._committed.add(index)
 
 
-def _out_of_memory(error: OSError) -> ConfigError:
+def _out_of_memory_error(error: OSError) -> ConfigError:
     return ConfigError(
         f"The host has no memory left for the model ({error}). Free some, or train less of it."
     )
 
 
 def trained_first(buckets: Iterable[Bucket]) -> list[Bucket]:
-    """Puts last what may never be needed, so that it can stay without memory."""
+    """Sorts frozen buckets last, so that they can stay unallocated."""
     return sorted(buckets, key=lambda bucket: bucket.role is not Role.TRAINED)

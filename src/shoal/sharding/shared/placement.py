@@ -1,26 +1,23 @@
-"""The shared placement: weights and gradient sums exist once, in memory that all ranks map.
-
-Nothing is gathered, so forward and backward contain no collective and ranks may run any code.
-Each rank updates its own shard in place.
-"""
+"""The shared placement, which connects the shared weights and the shared gradient sums."""
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shoal.comm.control.channel import Channel
 from shoal.optim.rule import Shard, master_dtype
 from shoal.sharding.layout.buckets import Layout, Role, Spec
-from shoal.sharding.params.initial_weights import Source
-from shoal.sharding.placement import Fill, Gradient, Placement, Reduced
+from shoal.sharding.params.initial_weights import WeightSource
+from shoal.sharding.placement import Fill, Placement, ReducedGradient
 from shoal.sharding.shared.reducer import SharedReducer
 from shoal.sharding.shared.weights import SharedWeights
-from shoal.system import heap
 
 
 class SharedPlacement(Placement):
+    reducer: SharedReducer
     shares_weights = True
 
     def __init__(
@@ -28,52 +25,40 @@ class SharedPlacement(Placement):
         channel: Channel,
         layout: Layout,
         parameters: Sequence[nn.Parameter],
-        source: Source,
+        source: WeightSource,
         ordered: bool,
     ) -> None:
-        self._channel, self._specs = channel, layout.specs
+        super().__init__(channel, layout, torch.device("cpu"))
         self.spans = layout.spans(channel.rank)
-        self.parts = self.kept = layout.parts(channel.rank)
         self._weights = SharedWeights(channel, layout, parameters, source)
-        self._reducer = SharedReducer(channel, layout, ordered)
-        self._shards: dict[int, Shard] = {}
-        self._stepped: list[int] = []
-        self._steps = 0
-        if any(spec.role.updated for spec in layout.specs):
-            heap.prepare_for_step(1)
-
-    def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
-        self._reducer.add(index, gradient, weight, late)
-
-    def advance(self, micro_step: int) -> None:
-        self._reducer.advance(micro_step)
+        self.reducer = SharedReducer(channel, layout, ordered)
+        self._prepare_heap()
 
     def gather_reports(self, report: Any) -> list[Any]:
-        return self._reducer.gather_reports(report)
+        return self.reducer.gather_reports(report)
 
     def discard(self) -> None:
         self._channel.barrier()
-        self._reducer.reset()
+        self.reducer.reset()
 
-    def reduce(self) -> Reduced:
-        filled = self._reducer.complete()
-        norm = self._reducer.total(filled, self.spans)
+    def reduce(self) -> ReducedGradient:
+        filled = self.reducer.flush()
+        norm = self.reducer.finish(filled, self.spans)
         self._stepped = sorted(index for index, late in filled if not late)
         for index in self._stepped:
-            self._weights.wake(index, self.spans.get(index))
-        return Reduced({i: self._shard(i) for i in self._stepped if i in self.spans}, norm)
+            self._weights.create_master(index, self.spans.get(index))
+        return ReducedGradient(self._stepped_shards(), norm)
 
     def end_step(self) -> None:
         self._weights.note_update(self._stepped)
-        self._reducer.reset()
-        self._steps += 1
-        heap.prepare_for_step(self._steps + 1)
+        self.reducer.reset()
+        self._prepare_heap()
 
     def check_intact(self) -> None:
         self._weights.check_intact()
 
     def read_all(self) -> list[Tensor]:
-        masters = zip(self._weights.masters, self._specs, strict=True)
+        masters = zip(self._weights.masters, self.layout.specs, strict=True)
         return [master.view(spec.shape).clone() for master, spec in masters]
 
     def read_part(self, index: int) -> Tensor:
@@ -82,7 +67,7 @@ class SharedPlacement(Placement):
     def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
         for index in indices:
             if index in mastered:
-                self._weights.wake(index, None)
+                self._weights.create_master(index, None)
             span = self.parts[index]
             fill(index, span, master := self.read_part(index))
             if (weight := self._weights.weights[index]) is not self._weights.masters[index]:
@@ -93,22 +78,19 @@ class SharedPlacement(Placement):
         return self._weights.editing(call) if writable else nullcontext()
 
     def memory_held(self) -> dict[str, int]:
-        needs = memory_needs(self._specs)
+        needs = memory_needs(self.layout.specs)
         return {purpose: size // self._channel.size for purpose, size in needs.items()}
 
     def close(self) -> None:
         self._shards.clear()
-        del self._reducer, self._weights
+        del self.reducer, self._weights
 
-    def _shard(self, index: int) -> Shard:
-        if index not in self._shards:
-            span = self.spans[index]
-            weights, masters = self._weights.weights[index], self._weights.masters[index]
-            part = slice(span.start, span.stop)
-            weight = weights[part]
-            master = weight if masters is weights else masters[part]
-            self._shards[index] = Shard(span.start, weight, master, self._reducer.sums[index][part])
-        return self._shards[index]
+    def _make_shard(self, index: int) -> Shard:
+        part = slice(self.spans[index].start, self.spans[index].stop)
+        weights, masters = self._weights.weights[index], self._weights.masters[index]
+        weight = weights[part]
+        master = weight if masters is weights else masters[part]
+        return Shard(part.start, weight, master, self.reducer.sums[index][part])
 
 
 def memory_needs(specs: Sequence[Spec]) -> dict[str, int]:

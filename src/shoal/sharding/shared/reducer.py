@@ -1,7 +1,7 @@
-"""The gradient sums of the shared placement. csrc/shm/gradient_sum.h says how turns are kept.
+"""The gradient sums of the shared placement. csrc/shm/gradient_sum.h does the ordered additions.
 
-Each parameter has two sums. The *late* one takes all but a turn's first gradient, has memory only
-once it is used, and is added to the other at the end of the step.
+A gradient that arrives before those of earlier micro-steps is *deferred*: it stays alive until it
+can be added. Each parameter also has a late sum (`grads/order.py`), allocated on first use.
 """
 
 import itertools
@@ -19,13 +19,13 @@ from shoal.comm.control.channel import Channel
 from shoal.comm.control.transports import ShmControlGroup
 from shoal.errors import ShoalError
 from shoal.optim.rule import NATIVE_DTYPES, master_dtype
-from shoal.sharding.layout.buckets import Layout, Role
+from shoal.sharding.layout.buckets import Layout, Role, count_norm_blocks
 from shoal.sharding.placement import Gradient
 from shoal.sharding.shared.arena import Arena, trained_first
 
-CHUNK = 256 << 10  # Elements. Ranks follow one another through a parameter this far apart.
-DEFERRED_BYTES = 64 << 20  # With more than this parked, backward waits for its turn,
-PATIENCE = 0.5  # at first for these seconds without progress.
+CHUNK = 256 << 10  # Elements. The ranks add to a large parameter in a pipeline of such chunks.
+DEFERRED_BYTES = 64 << 20  # With more than this deferred, backward waits for the other ranks.
+PATIENCE = 0.5  # Seconds without progress after which the first such wait ends.
 
 
 class SharedReducer:
@@ -41,18 +41,22 @@ class SharedReducer:
         self._keys = [(index, late) for late in (False, True) for index in held]
         self._targets = {key: target for target, key in enumerate(self._keys)}
         targets = [self._describe_target(index, late) for index, late in self._keys]
-        turns = channel.new_segment(_native.GradientSum.segment_size(targets, CHUNK, channel.size))
+        progress = channel.new_segment(
+            _native.GradientSum.segment_size(targets, CHUNK, channel.size)
+        )
         assert isinstance(channel.control, ShmControlGroup)
-        self._native = _native.GradientSum(channel.control.native, turns, targets, CHUNK, ordered)
+        self._native = _native.GradientSum(
+            channel.control.native, progress, targets, CHUNK, ordered
+        )
 
-        # In the model's order, so that the norm does not depend on the layout.
-        edges = [0, *itertools.accumulate(self._specs[index].blocks for index in held)]
+        # The norm blocks are in the model's order, so that the norm does not depend on the layout.
+        edges = [0, *itertools.accumulate(count_norm_blocks(self._specs[i].size) for i in held)]
         self._first_block = dict(zip(held, edges, strict=False))
         segment: Any = channel.new_segment(8 * (edges[-1] + 1))
         self._squares = torch.frombuffer(segment, dtype=torch.float64)
 
         self._gradient_bytes = sum(self.sums[index].nbytes for index in held)
-        self._stalls = 0  # In this step.
+        self._stalls = 0  # How many waits have ended without progress in this step.
         self._deferred: dict[int, tuple[int, Gradient, int]] = {}
         channel.barrier()
 
@@ -71,7 +75,7 @@ class SharedReducer:
                 threads,
             )
             self._deferred[ticket] = (index, gradient, _version(gradient))
-            self._wait_for_room(threads)
+            self._limit_deferred(threads)
         except _native.Broken:
             raise self._channel.control.failure("backward()") from None
         self._release_added()
@@ -86,20 +90,20 @@ class SharedReducer:
         self._native.finish()
         return self._channel.all_gather(report, draining=self._native)
 
-    def complete(self) -> set[tuple[int, bool]]:
-        """Waits until all is added. Returns the sums that got a gradient, as (index, late)."""
+    def flush(self) -> set[tuple[int, bool]]:
+        """Waits until nothing is deferred. Returns (index, late) for each sum that was added to."""
         self._native.flush(self._channel.timeout, torch.get_num_threads())
         self._release_added()
         self._channel.barrier()
         return {self._keys[target] for target in self._native.filled()}
 
-    def total(self, filled: set[tuple[int, bool]], spans: Mapping[int, range]) -> float:
-        """Folds in the late sums, each rank over its `spans`, and returns the whole's norm."""
+    def finish(self, filled: set[tuple[int, bool]], spans: Mapping[int, range]) -> float:
+        """Adds the late sums to the others, each rank in its `spans`. Returns the norm."""
         threads = torch.get_num_threads()
         for index, span in spans.items():
             first = self._first_block[index] + span.start // _native.BLOCK
             if (index, False) not in filled:
-                self._squares[first : first + -(-len(span) // _native.BLOCK)] = 0
+                self._squares[first : first + count_norm_blocks(len(span))] = 0
                 continue
             total = self.sums[index]
             dtype, skip = NATIVE_DTYPES[total.dtype], span.start * total.itemsize
@@ -113,22 +117,22 @@ class SharedReducer:
         return math.sqrt(_native.sum_in_order(self._squares.data_ptr(), len(self._squares)))
 
     def reset(self) -> None:
-        """Ranks must have met since the last of them read or added to the sums' flags."""
+        """Begins a step. A barrier must separate it from every rank's last use of the sums."""
         self._native.reset()
         self._native.take_added()
         self._deferred.clear()
         self._stalls = 0
         self._channel.barrier()
 
-    def _wait_for_room(self, threads: int) -> None:
-        """A peer that holds us up may be slow, or may be waiting for us: we cannot tell which.
+    def _limit_deferred(self, threads: int) -> None:
+        """Waits while too much is deferred, but never forever: the peer may be waiting for us.
 
-        So each wait in vain buys room for one more whole gradient, and makes the next wait four
-        times as long. The waits end well before the peer's could time out.
+        Each wait that ends without progress raises the limit by one full gradient, and makes the
+        next wait four times as long. The waits end well before the peer's could time out.
         """
-        while (patience := PATIENCE * 4**self._stalls) <= self._channel.timeout / 4:
+        while (seconds := PATIENCE * 4**self._stalls) <= self._channel.timeout / 4:
             limit = DEFERRED_BYTES + self._stalls * self._gradient_bytes
-            if self._native.relieve(limit, patience, threads):
+            if self._native.relieve(limit, seconds, threads):
                 return
             self._stalls += 1
             if self._stalls == 3:
@@ -147,8 +151,8 @@ class SharedReducer:
 
     def _release_added(self) -> None:
         for ticket in self._native.take_added():
-            index, gradient, version = self._deferred.pop(ticket)
-            if _version(gradient) != version:
+            index, gradient, expected = self._deferred.pop(ticket)
+            if _version(gradient) != expected:
                 raise ShoalError(
                     f"The gradient of {self._specs[index].name!r} was overwritten after autograd "
                     "delivered it. A custom backward or hook must not write to the gradients "

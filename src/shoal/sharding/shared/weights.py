@@ -1,4 +1,4 @@
-"""The weights and masters of the shared placement: one copy, which every rank maps.
+"""The weights and master weights of the shared placement: one copy, which every rank maps.
 
 Only the engine writes to that copy. The model's parameters lie in a copy-on-write view of it, so
 an edit by the user, even through `.data`, stays on its rank and can be found, kept or dropped.
@@ -15,9 +15,9 @@ from shoal._utils.tensors import have_same_bits, place_of, replace_data
 from shoal.comm.control.channel import Channel
 from shoal.sharding.layout.buckets import Layout, Role
 from shoal.sharding.params.edits import check_shapes, undone_edit
-from shoal.sharding.params.initial_weights import Source
+from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.shared.arena import Arena, trained_first
-from shoal.sharding.shared.private_view import PrivateView
+from shoal.sharding.shared.copy_on_write import CopyOnWriteView
 
 
 class SharedWeights:
@@ -26,7 +26,7 @@ class SharedWeights:
         channel: Channel,
         layout: Layout,
         parameters: Sequence[nn.Parameter],
-        source: Source,
+        source: WeightSource,
     ) -> None:
         self._channel, self._layout, self._parameters = channel, layout, parameters
         self._indices = range(len(parameters))
@@ -36,10 +36,10 @@ class SharedWeights:
         self.weights = [self._arena.array(index) for index in self._indices]
         self.masters = list(self.weights)
         self._open_view()
-        self._fill(source)
+        self._load_initial_weights(source)
 
-    def wake(self, index: int, span: range | None) -> None:
-        """Gives a thawed parameter its master, of which this rank fills `span`."""
+    def create_master(self, index: int, span: range | None) -> None:
+        """Gives a parameter master weights if it needs them. This rank initializes `span`."""
         if index in self._master_arena and self.masters[index] is self.weights[index]:
             self._master_arena.commit(index)
             self.masters[index] = self._master_arena.array(index)
@@ -48,7 +48,7 @@ class SharedWeights:
                 self.masters[index][part] = self.weights[index][part]
 
     def note_update(self, indices: Sequence[int]) -> None:
-        """We write behind autograd's back, and it must still refuse a graph of the old weights."""
+        """Bumps version counters, which our writes bypass, so autograd rejects stale graphs."""
         torch.autograd.graph.increment_version([self._parameters[index] for index in indices])
 
     def check_intact(self) -> None:
@@ -64,13 +64,13 @@ class SharedWeights:
     def editing(self, call: str) -> Iterator[None]:
         """Keeps rank 0's edits, unless the block raises."""
         try:
-            self._show_masters()
+            self._bind_master_weights()
             yield
             with self._channel.collective(call):
                 with self._channel.sync_errors():
                     check_shapes(self._parameters, self._layout.specs)
                     for index in self._moved():
-                        # The user may hold the tensor that `.data` was, as a backup.
+                        # Makes the pages private, as the user may hold the old `.data` as a backup.
                         self._views[index].copy_(self._views[index].clone())
                 if self._channel.rank == 0:
                     self._keep_edits()
@@ -79,23 +79,23 @@ class SharedWeights:
             self._restore()
             self.note_update(self._indices)
 
-    def _fill(self, source: Source) -> None:
-        """Goes a unit at a time, and frees the old values, so the model never exists twice."""
+    def _load_initial_weights(self, source: WeightSource) -> None:
+        """Frees the old values unit by unit, so that the model never exists twice."""
         for parameter in self._parameters:
             parameter.grad = None
         if self._channel.rank != 0:
             self._bind(self._indices)
             _native.release_freed_memory()
         for unit in self._layout.units:
-            mastered = [b for b in unit.buckets if b.has_masters and b.role is Role.TRAINED]
+            with_masters = [b for b in unit.buckets if b.has_masters and b.role is Role.TRAINED]
             with self._channel.sync_errors():
                 self._arena.commit_through(unit.buckets)
-                self._master_arena.commit_through(mastered)
-            for slot in (slot for bucket in mastered for slot in bucket.slots):
-                self.wake(slot.index, None)
-            for index in (slot.index for bucket in unit.buckets for slot in bucket.slots):
-                filler = 0 if source.is_from_rank_zero(index) else index % self._channel.size
-                if filler == self._channel.rank:
+                self._master_arena.commit_through(with_masters)
+            for slot in (slot for bucket in with_masters for slot in bucket.slots):
+                self.create_master(slot.index, None)
+            for index in (slot.index for slot in unit.slots):
+                loader = 0 if source.is_from_rank_zero(index) else index % self._channel.size
+                if loader == self._channel.rank:
                     self.masters[index].copy_(source.read(index, range(len(self.masters[index]))))
                     self.weights[index].copy_(self.masters[index])
                 self._bind([index])
@@ -103,20 +103,20 @@ class SharedWeights:
         self._channel.barrier()
 
     def _open_view(self) -> None:
-        self._view = PrivateView(self._arena.segment)
-        self._master_view: PrivateView | None = None
+        self._view = CopyOnWriteView(self._arena.segment)
+        self._master_view: CopyOnWriteView | None = None
         self._views = [
             self._arena.array(index, self._view.segment).view(spec.shape)
             for index, spec in enumerate(self._layout.specs)
         ]
 
-    def _show_masters(self) -> None:
-        if mastered := [i for i in self._indices if self.masters[i] is not self.weights[i]]:
-            self._master_view = PrivateView(self._master_arena.segment)
-            for index in mastered:
+    def _bind_master_weights(self) -> None:
+        if with_masters := [i for i in self._indices if self.masters[i] is not self.weights[i]]:
+            self._master_view = CopyOnWriteView(self._master_arena.segment)
+            for index in with_masters:
                 master = self._master_arena.array(index, self._master_view.segment)
                 self._views[index] = master.view(self._layout.specs[index].shape)
-            self._bind(mastered)
+            self._bind(with_masters)
 
     def _bind(self, indices: Sequence[int]) -> None:
         for index in indices:
@@ -124,7 +124,7 @@ class SharedWeights:
 
     def _restore(self) -> None:
         if self._master_view or self._moved():
-            self._open_view()  # The old one stays as it is, for whoever still has tensors in it.
+            self._open_view()  # The old view stays unchanged, as the user may have tensors in it.
             self._bind(self._indices)
         else:
             self._view.drop_writes()

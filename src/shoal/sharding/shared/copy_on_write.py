@@ -1,4 +1,4 @@
-"""A rank's copy-on-write view of shared memory, and how to tell where it has been written to."""
+"""A rank's copy-on-write mapping of shared memory, and the search for pages that it wrote."""
 
 import mmap
 import os
@@ -15,8 +15,8 @@ from shoal import _native
 _PRESENT, _SWAPPED, _SHARED = 4, 2, 1
 
 
-class PrivateView:
-    """It shows all changes to the segment, except in the pages that this process has written."""
+class CopyOnWriteView:
+    """It shows every change to the segment, except in pages that this process has written."""
 
     def __init__(self, shared: _native.Segment) -> None:
         self.segment: Any = _native.Segment(os.dup(shared.fd))

@@ -1,4 +1,4 @@
-"""Nothing that looks like the whole, up-to-date model is a slice, rounded or half updated."""
+"""Weights that the user reads are never silently sliced, rounded or partially updated."""
 
 import copy
 import io
@@ -31,7 +31,7 @@ class Quantised(nn.Linear):
 
 
 @each_size
-def test_an_integer_weight_decides_no_cast(size):
+def test_an_integer_weight_does_not_decide_the_input_dtype(size):
     inputs = torch.linspace(-1, 1, 8).view(2, 4)
 
     def run(rank):
@@ -44,7 +44,7 @@ def test_an_integer_weight_decides_no_cast(size):
 
 
 @each_size
-def test_fp32_values_reach_the_masters_whole(size):
+def test_fp32_values_reach_the_master_weights_unrounded(size):
     torch.manual_seed(1)
     wanted = toys.Net().state_dict()
 
@@ -106,7 +106,7 @@ SPLITS = [("llama", 2, (2, 1, 1)), ("llama+lora", 3, (3, 1, 1)), ("mixtral", 4, 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("family", "size", "degrees"), SPLITS, ids=str)
-def test_a_split_model_is_whole_or_refuses(tmp_path, family, size, degrees):
+def test_a_parallel_model_gives_full_weights_or_raises(tmp_path, family, size, degrees):
     def work(rank):
         plain, batch = families.build(family), toys.sentences(2)
         model, engine = families.start(families.build(family), **families.degrees(*degrees))
@@ -144,7 +144,7 @@ def test_a_split_model_is_whole_or_refuses(tmp_path, family, size, degrees):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_model_that_a_dead_rank_left_half_updated_is_refused(size):
+def test_a_model_that_a_dead_rank_left_partially_updated_is_refused(size):
     def train(rank):
         model, engine = toys.start(stage=2)
         toys.take_step(model, engine)
@@ -153,7 +153,7 @@ def test_a_model_that_a_dead_rank_left_half_updated_is_refused(size):
         with pytest.raises(shoal.RankFailure):
             toys.take_step(model, engine)
         for use in (model.state_dict, engine.close, lambda: model(toys.sentences(1))):
-            with pytest.raises(shoal.ShoalError, match=r"half updated.*load the latest"):
+            with pytest.raises(shoal.ShoalError, match=r"partially updated.*load the latest"):
                 use()
         return "refused"
 
@@ -182,7 +182,7 @@ def test_ctrl_c_lets_an_update_complete_and_an_optimizer_that_fails_midway_is_re
         model, engine = toys.start(optimizer=lambda model: Halfway(model.parameters()))
         with pytest.raises(MemoryError):
             toys.take_step(model, engine)
-        with pytest.raises(shoal.ShoalError, match="half updated"):
+        with pytest.raises(shoal.ShoalError, match="partially updated"):
             engine.close()
 
     ranks.run(train, 1)

@@ -1,4 +1,4 @@
-"""How weights get into an engine, and out again."""
+"""Initial weights, state dicts, and the model after its engine is closed."""
 
 import copy
 import gc
@@ -209,9 +209,9 @@ def test_state_dict_is_a_copy_and_parameters_save_alone(tmp_path):
         torch.save(model.blocks[0].up.bias, buffer := io.BytesIO())
         assert buffer.tell() < 4000
         safetensors.torch.save_file(model.blocks.state_dict(), tmp_path / str(rank))
-        twin = copy.deepcopy(model)
-        twin(toys.sentences(2)).backward()
-        assert twin.head.weight.grad.norm() > 0
+        clone = copy.deepcopy(model)
+        clone(toys.sentences(2)).backward()
+        assert clone.head.weight.grad.norm() > 0
 
     ranks.run(save, 2)
 
@@ -222,8 +222,8 @@ def test_afterwards_the_model_is_an_ordinary_one(how, placement):
         _, other = toys.start()
         model, engine = toys.start()
         toys.take_step(model, engine)
-        twin = Net()
-        twin.load_state_dict(engine.state_dict())
+        clone = Net()
+        clone.load_state_dict(engine.state_dict())
         if how == "close":
             engine.close()
             engine.close()
@@ -233,13 +233,13 @@ def test_afterwards_the_model_is_an_ordinary_one(how, placement):
             del engine
             gc.collect()
             if placement == "partitioned":  # It stays sharded, until another engine takes it.
-                assert model(toys.sentences(2)) == twin(toys.sentences(2))
+                assert model(toys.sentences(2)) == clone(toys.sentences(2))
                 shoal.Engine(model).close()
-        for each in (model, twin):
+        for each in (model, clone):
             each(toys.sentences(2, seed=rank)).backward()
             toys.sgd(each).step()
         other.barrier()
-        toys.assert_same_tensors(model.state_dict(), twin.state_dict())
+        toys.assert_same_tensors(model.state_dict(), clone.state_dict())
         return toys.take_step(model, shoal.Engine(model, toys.sgd(model)))
 
     assert ranks.run(train, 2)[0].grad_norm > 0

@@ -1,0 +1,155 @@
+"""The weights and master weights that one rank stores for one bucket."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal._utils.tensors import checksum
+from shoal.comm.flat_collectives import FlatCollectives
+from shoal.sharding.layout.buckets import Bucket, ParamSlot, Role
+from shoal.sharding.params.initial_weights import WeightSource
+from shoal.sharding.partitioned import buffer_pool
+from shoal.sharding.partitioned.plan import Plan
+from shoal.sharding.placement import Fill
+from shoal.system import devices
+
+
+class BucketWeights:
+    """Flat tensors. All but `full` cover only the elements that this rank updates."""
+
+    full: Tensor | None = None  # The full weights. Stage 3 does not store them.
+    _local: Tensor  # The input of all-gathers. It is a view of `full`, if that exists.
+    _output: Tensor | None = None  # What the optimizer writes: `_local`, or a copy on its device.
+    _master: Tensor | None = None  # Like `_output`, it exists once the bucket is trained.
+
+    def __init__(
+        self, bucket: Bucket, plan: Plan, collectives: FlatCollectives, source: WeightSource
+    ) -> None:
+        """Loads the initial weights. All ranks call it."""
+        self.bucket, self._plan, self._collectives = bucket, plan, collectives
+        self._shard, self._updated = bucket.shard(plan.rank), plan.updated_range(bucket)
+        needs_master = bucket.has_masters and bucket.role is Role.TRAINED
+        values = self._read_initial(source, bucket.master_dtype if needs_master else bucket.dtype)
+        if plan.shards_weights:
+            self._local = self._allocate(len(values), plan.offloads_weights(bucket))
+        else:
+            self.full = self._allocate(bucket.size, on_host=False)
+            self._local = self.full[self._updated.start : self._updated.stop]
+        self._local.copy_(values)
+        if needs_master:
+            self._master = buffer_pool.allocate(len(values), values.dtype, plan.optimizer_device)
+            self._master.copy_(values)
+        del values
+        for work in self.publish():
+            work.wait()
+
+    @property
+    def most_precise(self) -> Tensor:
+        """The master weights if there are any, or else this rank's weights."""
+        return self._master if self.bucket.has_masters and self._master is not None else self._local
+
+    @property
+    def has_master(self) -> bool:
+        """A frozen bucket has no master weights until it is unfrozen."""
+        return self.most_precise is not self._local
+
+    def for_update(self) -> tuple[Tensor, Tensor]:
+        """The weights and master weights that the optimizer writes. They may be one tensor."""
+        if self._output is None:
+            self._output, on_host = self._local, self._plan.updates_on_host
+            if on_host != self._plan.offloads_weights(self.bucket):
+                self._output = self._allocate(len(self._local), on_host).copy_(self._local)
+        if self._master is None:
+            self._master = self._output.to(self.bucket.master_dtype)
+        return self._output, self._master
+
+    def free_update_buffers(self) -> None:
+        self._output = self._master = None
+
+    def publish(self) -> list[Any]:
+        """Takes the optimizer's output. Starts the all-gather of stages 1 and 2, and returns it."""
+        if self._output is not None and self._output is not self._local:
+            self._local.copy_(self._output)
+        if self.full is None or self._plan.is_replicated(self.bucket):
+            return []
+        return [self._collectives.all_gather(self.full, self.bucket.bounds)]
+
+    def all_gather(self) -> tuple[Tensor, Any]:
+        """Starts a stage-3 all-gather into a new device buffer. Returns the buffer and the work."""
+        full = buffer_pool.take(self.bucket.size, self.bucket.dtype, self._plan.device)
+        if not self._plan.offloads_weights(self.bucket):
+            return full, self._collectives.all_gather(full, self.bucket.bounds, self._local)
+        full[self._shard.start : self._shard.stop].copy_(self._local, non_blocking=True)
+        return full, self._collectives.all_gather(full, self.bucket.bounds)
+
+    def partial_checksum(self, slot: ParamSlot) -> Tensor:
+        """The checksum of a parameter's shard. Their sum over all ranks is the parameter's."""
+        start = slot.offset - self._shard.start
+        stop = start + slot.spec.padded_size
+        return checksum(self._local[max(start, 0) : max(stop, 0)]).to(self._plan.device)
+
+    def read_full(self) -> Tensor:
+        """All ranks' `most_precise`, joined on the CPU. All ranks call it."""
+        if self._plan.is_replicated(self.bucket):
+            return self.most_precise.cpu()
+        full = self.most_precise.new_empty(self.bucket.size)
+        self._collectives.all_gather(full, self.bucket.bounds, self.most_precise).wait()
+        return full.cpu()
+
+    def read_owned(self, slot: ParamSlot) -> Tensor:
+        """A view of a parameter's elements in this rank's shard of `most_precise`."""
+        return slot.within(
+            self.most_precise[self._shard.start - self._updated.start :], self._shard
+        )
+
+    def overwrite(self, slot: ParamSlot, fill: Fill) -> None:
+        """Sets a parameter. Each rank fills its own `full`, to avoid an all-gather per bucket."""
+        precise = slot.within(self.most_precise, self._updated)
+        if self.full is not None:
+            fill(slot.index, range(slot.spec.size), slot.flat(self.full))
+        if self.full is None or self.has_master:
+            fill(slot.index, slot.span_in(self._updated), precise)
+        for array in (self._local, self._output):
+            if array is not None and array is not self.most_precise:
+                slot.within(array, self._updated).copy_(precise)
+
+    def keep_edits(self, parameters: Sequence[Tensor]) -> None:
+        """Stores rank 0's current values of the bucket's parameters. All ranks call it."""
+        edited = buffer_pool.allocate(self.bucket.size, self.most_precise.dtype, self._plan.device)
+        edited.zero_()
+        for slot in self.bucket.slots if self._plan.rank == 0 else ():
+            slot.shaped(edited).copy_(parameters[slot.index].detach())
+        self._collectives.broadcast(edited).wait()
+        if self.full is not None:
+            self.full.copy_(edited)
+        for array in (self.most_precise, self._local, self._output):
+            if array is not None:
+                array.copy_(edited[self._updated.start : self._updated.stop])
+
+    def _read_initial(self, source: WeightSource, dtype: torch.dtype) -> Tensor:
+        """The initial values of the elements that this rank updates, on the CPU."""
+        bucket, shard = self.bucket, self._shard
+        values = torch.zeros(len(shard), dtype=dtype, device="cpu")
+        if sent := [slot for slot in bucket.slots if source.is_from_rank_zero(slot.index)]:
+            full = None
+            if self._plan.rank == 0:
+                full = values.new_zeros(bucket.size)
+                for slot in sent:
+                    slot.flat(full).copy_(source.read(slot.index, range(slot.spec.size)))
+            work, parts = self._collectives.scatter_parts(full, bucket.bounds, [0], values[None])
+            work.wait()
+            values.copy_(parts[0])
+        for slot in bucket.slots:
+            if not source.is_from_rank_zero(slot.index) and (span := slot.span_in(shard)):
+                slot.within(values, shard).copy_(source.read(slot.index, span))
+        if self._plan.is_replicated(bucket):
+            ours, values = values, values.new_empty(bucket.size)
+            self._collectives.all_gather(values, bucket.bounds, ours).wait()
+        return values
+
+    def _allocate(self, length: int, on_host: bool) -> Tensor:
+        if on_host:
+            return devices.host_buffer((length,), self.bucket.dtype, self._plan.device)
+        return buffer_pool.allocate(length, self.bucket.dtype, self._plan.device)
