@@ -9,7 +9,7 @@ from torch import nn
 from shoal._native import BLOCK
 from shoal.optim.optimizers import Optimizers
 from shoal.optim.rule import Needs
-from shoal.sharding.layout.blocks import REST
+from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import plan_layout
 from shoal.sharding.model_scan import scan_model
 from tests.support import small_models
@@ -49,4 +49,4 @@ def test_shards_cover_each_trained_element_once(seed):
 def test_units_are_the_repeated_blocks(make):
     specs = scan_model(make(), [], "auto")
     units = [unit.name for unit in plan_layout(specs, 2).units]
-    assert units == [REST, "model.layers.0", "model.layers.1"]
+    assert units == [ROOT_UNIT, "model.layers.0", "model.layers.1"]
