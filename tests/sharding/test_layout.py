@@ -34,7 +34,7 @@ def test_shards_cover_each_trained_element_once(seed):
     layout = plan_layout(specs, ranks)
 
     for index, spec in enumerate(specs):
-        spans = [span for rank in range(ranks) if (span := layout.spans(rank).get(index))]
+        spans = [span for rank in range(ranks) if (span := layout.updatable_spans(rank).get(index))]
         covered = [element for span in spans for element in span]
         assert covered == (list(range(spec.size)) if index % 3 < 2 else [])
         assert all(span.start % BLOCK == 0 for span in spans)

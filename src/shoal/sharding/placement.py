@@ -73,7 +73,7 @@ class Placement(ABC):
 
     def __init__(self, channel: Channel, layout: Layout, device: torch.device) -> None:
         self._channel, self.layout = channel, layout
-        self.parts = self.kept = layout.parts(channel.rank)
+        self.parts = self.kept = layout.owned_spans(channel.rank)
         self._stepped: list[int] = []  # The parameters that got a gradient on any rank.
         self._shards: dict[int, Shard] = {}
         self._trains_on_cpu = device.type == "cpu" and any(s.role.updated for s in layout.specs)

@@ -210,7 +210,7 @@ class ShardedModel:
         with ExitStack() as undo:
             with channel.sync_errors():
                 store = undo.enter_context(closing(_open_store(plan)))
-            parts = None if context.is_shared else layout.parts(channel.rank)
+            parts = None if context.is_shared else layout.owned_spans(channel.rank)
             source = find_source(parts)
             placement = (
                 SharedPlacement(channel, layout, self.parameters, source, context.ordered)

@@ -188,13 +188,14 @@ class Layout:
         """The buckets that hold these parameters, in the layout's order."""
         return [self.buckets[each] for each in sorted({self.slots[i].bucket_id for i in indices})]
 
-    def parts(self, rank: int) -> dict[int, range]:
+    def owned_spans(self, rank: int) -> dict[int, range]:
         """The elements in `rank`'s shards, by parameter index."""
         return {i: s.span_in(self.buckets[s.bucket_id].shard(rank)) for i, s in self.slots.items()}
 
-    def spans(self, rank: int) -> dict[int, range]:
-        """Those of `parts` that are not empty, and that a step may change."""
-        return {i: s for i, s in self.parts(rank).items() if s and self.specs[i].role.updated}
+    def updatable_spans(self, rank: int) -> dict[int, range]:
+        """The owned spans that are not empty, and that a step may change."""
+        owned = self.owned_spans(rank)
+        return {i: s for i, s in owned.items() if s and self.specs[i].role.updated}
 
 
 def count_norm_blocks(elements: int) -> int:

@@ -138,7 +138,7 @@ class BucketReducer(GradientServer):
 
     def _norm(self, indices: list[int]) -> float:
         """Adds the squares of the norm blocks: in the model's order, if sums are ordered."""
-        owned, ordered = self._plan.owned_spans, self._plan.ordered
+        owned, ordered = self._plan.updatable_spans, self._plan.ordered
         sizes = [
             spec.size * spec.role.updated if ordered else len(owned.get(index, ()))
             for index, spec in enumerate(self._plan.layout.specs)

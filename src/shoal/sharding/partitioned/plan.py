@@ -24,15 +24,15 @@ class Plan:
     in_lockstep: bool = False  # Whether the model's layers run collectives with other shard groups.
 
     @cached_property
-    def owned_spans(self) -> dict[int, range]:
+    def updatable_spans(self) -> dict[int, range]:
         """The elements in this rank's shards, for each parameter that a step may change."""
-        return self.layout.spans(self.rank)
+        return self.layout.updatable_spans(self.rank)
 
     @cached_property
     def positions_in_shard(self) -> dict[int, slice]:
-        """Where each of `owned_spans` lies in this rank's shard of its bucket."""
+        """Where each of `updatable_spans` lies in this rank's shard of its bucket."""
         positions = {}
-        for index, span in self.owned_spans.items():
+        for index, span in self.updatable_spans.items():
             slot = self.layout.slots[index]
             start = slot.offset + span.start - self.layout.buckets[slot.bucket_id].bounds[self.rank]
             positions[index] = slice(start, start + len(span))

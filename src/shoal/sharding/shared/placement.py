@@ -29,7 +29,7 @@ class SharedPlacement(Placement):
         ordered: bool,
     ) -> None:
         super().__init__(channel, layout, torch.device("cpu"))
-        self.spans = layout.spans(channel.rank)
+        self.spans = layout.updatable_spans(channel.rank)
         self._weights = SharedWeights(channel, layout, parameters, source)
         self.reducer = SharedReducer(channel, layout, ordered)
         self._prepare_heap()
