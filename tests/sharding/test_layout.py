@@ -9,7 +9,7 @@ from torch import nn
 from shoal._native import BLOCK
 from shoal.optim.optimizers import Optimizers
 from shoal.optim.rule import Needs
-from shoal.sharding.layout.blocks import REST
+from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import plan_layout
 from shoal.sharding.model_scan import scan_model
 from tests.support import small_models
@@ -34,7 +34,7 @@ def test_shards_cover_each_trained_element_once(seed):
     layout = plan_layout(specs, ranks)
 
     for index, spec in enumerate(specs):
-        spans = [span for rank in range(ranks) if (span := layout.spans(rank).get(index))]
+        spans = [span for rank in range(ranks) if (span := layout.updatable_spans(rank).get(index))]
         covered = [element for span in spans for element in span]
         assert covered == (list(range(spec.size)) if index % 3 < 2 else [])
         assert all(span.start % BLOCK == 0 for span in spans)
@@ -49,4 +49,4 @@ def test_shards_cover_each_trained_element_once(seed):
 def test_units_are_the_repeated_blocks(make):
     specs = scan_model(make(), [], "auto")
     units = [unit.name for unit in plan_layout(specs, 2).units]
-    assert units == [REST, "model.layers.0", "model.layers.1"]
+    assert units == [ROOT_UNIT, "model.layers.0", "model.layers.1"]
