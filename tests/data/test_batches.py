@@ -29,7 +29,7 @@ class Stream(IterableDataset):
         return (Noisy()[index] for index in range(23))
 
 
-def deal(dataset, size, seed=0, **options):
+def global_batches(dataset, size, seed=0, **options):
     """The run's batches, each put together again from the ranks' micro-batches."""
 
     def collect(rank):
@@ -40,8 +40,8 @@ def deal(dataset, size, seed=0, **options):
         ]
 
     return [
-        [item for items in itertools.zip_longest(*shares) for item in items if item]
-        for shares in zip(*ranks.run(collect, size), strict=True)
+        [item for items in itertools.zip_longest(*per_rank) for item in items if item]
+        for per_rank in zip(*ranks.run(collect, size), strict=True)
     ]
 
 
@@ -49,9 +49,9 @@ def indices(batches):
     return [sample[0] for batch in batches for samples, _ in batch for sample in samples]
 
 
-@pytest.mark.parametrize("dataset", [Noisy(), Stream()], ids=["indexed", "stream"])
+@pytest.mark.parametrize("dataset", [Noisy(), Stream()], ids=["map-style", "stream"])
 def test_samples_and_random_numbers_do_not_depend_on_ranks_or_workers(dataset):
-    alone = deal(dataset, 1, epochs=2)
+    alone = global_batches(dataset, 1, epochs=2)
     assert [[len(samples) for samples, _ in batch] for batch in alone] == 2 * [
         *3 * [[2, 2, 2, 1]],
         [2],
@@ -60,15 +60,18 @@ def test_samples_and_random_numbers_do_not_depend_on_ranks_or_workers(dataset):
     assert sorted(first) == sorted(second) == list(range(23)) != first != second
     draws = [draw for batch in alone for _, draw in batch]
     assert len(set(draws)) == len(draws)
-    assert deal(dataset, 3, epochs=2) == alone
-    assert deal(dataset, 5, epochs=2) == alone
-    assert deal(dataset, 2, epochs=2, num_workers=1 if isinstance(dataset, Stream) else 2) == alone
-    assert indices(deal(dataset, 1, seed=1)) != first
-    assert indices(deal(dataset, 2, shuffle=False, drop_last=True)) == list(range(21))
+    assert global_batches(dataset, 3, epochs=2) == alone
+    assert global_batches(dataset, 5, epochs=2) == alone
+    assert (
+        global_batches(dataset, 2, epochs=2, num_workers=1 if isinstance(dataset, Stream) else 2)
+        == alone
+    )
+    assert indices(global_batches(dataset, 1, seed=1)) != first
+    assert indices(global_batches(dataset, 2, shuffle=False, drop_last=True)) == list(range(21))
 
 
-@pytest.mark.parametrize("dataset", [Noisy(), Stream()], ids=["indexed", "stream"])
-def test_later_calls_go_on_from_the_last(dataset):
+@pytest.mark.parametrize("dataset", [Noisy(), Stream()], ids=["map-style", "stream"])
+def test_a_call_continues_from_the_previous_one(dataset):
     def collect(rank):
         whole, by_epoch, in_pieces = (toys.start()[1] for _ in range(3))
 
@@ -107,8 +110,8 @@ def test_eval_batches_give_each_sample_once(make):
     assert ranks.run(collect, 3) == [[[0, 1, 2], [9, 10]], [[3, 4, 5]], [[6, 7, 8]]]
 
 
-@pytest.mark.parametrize("dataset", [range(23), Stream()], ids=["indexed", "stream"])
-def test_no_habit_gives_an_empty_epoch(dataset):
+@pytest.mark.parametrize("dataset", [range(23), Stream()], ids=["map-style", "stream"])
+def test_no_loop_pattern_gives_an_empty_epoch(dataset):
     def count(rank):
         _, engine = toys.start()
         for loader in (engine.batches(dataset, 7, 2), engine.eval_batches(dataset, 6)):
@@ -119,6 +122,18 @@ def test_no_habit_gives_an_empty_epoch(dataset):
         assert len(list(engine.batches(dataset, 7, 2))) == 2
 
     ranks.run(count, 1)
+
+
+def test_the_warning_about_another_dataset_points_at_the_loop(tmp_path):
+    def resume(rank):
+        _, engine = toys.start()
+        next(engine.batches(range(9), 3, 1)), engine.step()
+        engine.save(tmp_path), engine.load(tmp_path)
+        with pytest.warns(UserWarning, match="begins a new epoch") as caught:
+            next(engine.batches(range(12), 3, 1))
+        assert caught[0].filename == __file__
+
+    ranks.run(resume, 1)
 
 
 def test_zipped_loops_leave_the_generator_alone():

@@ -34,8 +34,8 @@ class Stream(IterableDataset):
         return self
 
 
-WAYS = [(False, False, 0), (False, False, 2), (True, False, 0), (True, False, 2)]
-WAYS += [(False, True, 2), (True, True, 2)]
+SPLITS = [(False, False, 0), (False, False, 2), (True, False, 0), (True, False, 2)]
+SPLITS += [(False, True, 2), (True, True, 2)]
 
 
 def numbers(micro_batches):
@@ -47,7 +47,7 @@ def numbers(micro_batches):
 def test_training_is_that_of_one_process(placement, size):
     def train(rank):
         results = []
-        for by_rank, by_worker, workers in WAYS:
+        for by_rank, by_worker, workers in SPLITS:
             model, engine = toys.start()
             stream = Stream(by_rank, by_worker, DATA).on(engine)
             for micro_batches in engine.batches(stream, 10, 3, shuffle=False, num_workers=workers):
@@ -65,7 +65,7 @@ def test_training_is_that_of_one_process(placement, size):
 def test_shuffled_epochs_and_evaluation_have_each_sample_once():
     def collect(rank):
         epochs = []
-        for by_rank, by_worker, workers in WAYS:
+        for by_rank, by_worker, workers in SPLITS:
             engine = toys.start()[1]
             stream = Stream(by_rank, by_worker).on(engine)
             batches = engine.batches(stream, 8, 3, epochs=2, num_workers=workers)
@@ -74,8 +74,8 @@ def test_shuffled_epochs_and_evaluation_have_each_sample_once():
             epochs.append(numbers(engine.eval_batches(stream, 4, num_workers=workers)))
         return epochs
 
-    for shares in zip(*ranks.run(collect, 3, 120), strict=True):
-        assert sorted(itertools.chain(*shares)) == list(range(len(DATA)))
+    for per_rank in zip(*ranks.run(collect, 3, 120), strict=True):
+        assert sorted(itertools.chain(*per_rank)) == list(range(len(DATA)))
 
 
 def test_streams_of_very_different_lengths_fill_their_batches_and_resume(tmp_path):
@@ -129,13 +129,13 @@ def test_streams_that_overlap_are_refused_and_duplicates_in_the_data_are_not():
     assert sum(ranks.run(read, 2)) == 6000
 
 
-@pytest.mark.parametrize("kind", ["indexed", "stream"])
+@pytest.mark.parametrize("kind", ["map-style", "stream"])
 def test_ranks_with_other_samples_in_what_should_be_the_whole_dataset(kind):
     def train(rank):
         engine = toys.start()[1]
         samples = [*range(40), *range(100 + rank, 140, 2)]
         for _ in engine.batches(
-            samples if kind == "indexed" else iter(samples), 8, 2, shuffle=False
+            samples if kind == "map-style" else iter(samples), 8, 2, shuffle=False
         ):
             engine.step()
 
@@ -185,5 +185,5 @@ def test_a_whole_stream_with_random_changes_of_its_own(workers):
         batches = engine.batches(split, 8, 2, num_workers=workers)
         return seen, [n for each in batches for n in numbers(batch[0] for batch in each)]
 
-    for shares in zip(*ranks.run(read, 2), strict=True):
-        assert sorted(itertools.chain(*shares)) == sorted(labels)
+    for per_rank in zip(*ranks.run(read, 2), strict=True):
+        assert sorted(itertools.chain(*per_rank)) == sorted(labels)

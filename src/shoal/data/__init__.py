@@ -1,1 +1,5 @@
-"""Deals samples out to the ranks, in an order that does not depend on how many there are."""
+"""Data loading: splits each global batch among the data-parallel ranks, and resumes a run.
+
+The sample order does not depend on the number of ranks. Start at batches.py. It may import
+`sharding` and the layers below that.
+"""

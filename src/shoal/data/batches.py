@@ -1,16 +1,15 @@
 """The iterators that `Engine.batches` returns."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import torch
 
 from shoal._utils.torch_internals import tree_map
+from shoal.data.call_site import Location
 from shoal.data.position import Position
-from shoal.data.reader import Reader, Share
-from shoal.data.script import Location
+from shoal.data.reader import LocalBatch, Reader
 from shoal.data.seeds import derive_seed, preserving_generators, seed_generators
 from shoal.data.streams import read_stream
 from shoal.errors import ConfigError
@@ -20,31 +19,31 @@ T = TypeVar("T")
 
 
 class MicroBatches:
-    """This rank's share of one batch. It may be empty, and may be looped over more than once."""
+    """This rank's micro-batches of one step. There may be none, and they can be iterated again."""
 
-    def __init__(self, share: Share, seed: int, device: torch.device) -> None:
-        self._share, self._seed, self._device = share, seed, device
+    def __init__(self, batch: LocalBatch, seed: int, device: torch.device) -> None:
+        self._batch, self._seed, self._device = batch, seed, device
 
     def __len__(self) -> int:
-        return len(self._share.micro_batches)
+        return len(self._batch.micro_batches)
 
     def __iter__(self) -> Iterator[Any]:
-        with micro_batch_loop() as announce, preserving_generators():
-            for micro_batch in self._share.micro_batches:
-                announce(replace(micro_batch))
+        with micro_batch_loop() as set_current, preserving_generators():
+            for micro_batch in self._batch.micro_batches:
+                set_current(replace(micro_batch))
                 seed_generators(derive_seed(self._seed, micro_batch.number))
                 yield move(micro_batch.contents, self._device)
 
 
 def move(batch: Any, device: torch.device) -> Any:
-    """Besides tensors it moves what has a `to`, as the batches of Hugging Face and PyG do."""
+    """Moves tensors and anything else with a `to` method, such as Hugging Face and PyG batches."""
     if device.type == "cpu":
         return batch
     return tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, batch)
 
 
 class Repeatable(Iterator[T]):
-    """An iterator that starts over if a loop meets it used up, as a DataLoader would."""
+    """An iterator that restarts when it is iterated after exhaustion, as a DataLoader would."""
 
     def __init__(self, start: Callable[[], Iterator[T]]) -> None:
         self._start = start
@@ -67,80 +66,83 @@ class Batches(Repeatable[MicroBatches]):
 
     def __init__(
         self,
-        reader: Reader,
+        loader: Reader,
         epochs: int | None,
         seed: int,
         position: Position,
         device: torch.device,
     ) -> None:
-        self._site = position.script.call_site()
-        super().__init__(partial(_deal, reader, epochs, seed, position, device, self._site))
-        self._reader, self._epochs, self._position = reader, epochs, position
+        self._plan = _Plan(loader, epochs, seed, position, device, position.inspector.call_site())
+        super().__init__(self._plan.steps)
 
     def __len__(self) -> int:
-        """The steps that a loop over it would take now."""
-        reader, epochs, position = self._reader, self._epochs, self._position
+        """The number of steps that a loop over it would take now."""
+        loader, epochs, position = self._plan.loader, self._plan.epochs, self._plan.position
         if epochs is None:
             raise TypeError("endless batches have no length")
-        whole = reader.count_batches(0)
-        found = position.find_start(position.describe(reader, self._site), reader, epochs)
+        per_epoch = loader.count_batches(0)
+        found = position.find_start(position.identify(loader, self._plan.site), loader, epochs)
         done, start = found if found and epochs else (epochs, 0)
-        left = max(reader.count_batches(start) + (epochs - done - 1) * whole, 0)
-        return left if left or position.is_restored else epochs * whole
+        left = max(loader.count_batches(start) + (epochs - done - 1) * per_epoch, 0)
+        return left if left or position.is_restored else epochs * per_epoch
 
 
 def read_epoch(
-    reader: Reader, seed: int, start: int = 0, split: str | None = None
-) -> Iterator[Share]:
-    if reader.indexed:
-        return reader.read_indexed(seed, start)
-    return read_stream(reader, seed, start, split)
+    loader: Reader, seed: int, start: int = 0, split: str | None = None
+) -> Iterator[LocalBatch]:
+    if loader.is_map_style:
+        return loader.read_map_style(seed, start)
+    return read_stream(loader, seed, start, split)
 
 
-def _deal(
-    reader: Reader,
-    epochs: int | None,
-    seed: int,
-    position: Position,
-    device: torch.device,
-    site: Location,
-) -> Iterator[MicroBatches]:
-    has_loaded = False
-    while epochs != 0:
-        before, was_restored = position.place.batches, position.is_restored
-        start = position.begin_call(position.describe(reader, site), reader, epochs, has_loaded)
-        for share in _deal_epochs(reader, epochs, seed, position, *start) if start else ():
-            yield MicroBatches(share, derive_seed(seed, "step", position.place.batches), device)
-            if has_loaded := position.is_restored:  # The loop has loaded a checkpoint.
-                break
-        else:
-            # If the previous call stopped right at its end, this one starts over. But a run that
-            # was saved there has nothing left to do.
-            if was_restored or position.place.batches != before:
-                return
+@dataclass(frozen=True)
+class _Plan:
+    """Separate from `Batches`, as a reference cycle with its generator would keep workers alive."""
 
+    loader: Reader
+    epochs: int | None
+    seed: int
+    position: Position
+    device: torch.device
+    site: Location
 
-def _deal_epochs(
-    reader: Reader, epochs: int | None, seed: int, position: Position, done: int, start: int
-) -> Iterator[Share]:
-    fingerprint = position.fingerprint(reader)
-    while epochs is None or done < epochs:
-        epoch, split = position.place.epochs + (start == 0), position.place.split
-        for share in read_epoch(reader, derive_seed(seed, "epoch", epoch), start, split):
-            position.latest = (
-                f"{share.samples} from sample {start} in epoch {epoch} of {reader.source}, in "
-                f"micro-batches of {reader.micro_batch_size}",
-                fingerprint or (f"{share.digest:016x}" if share.digest else ""),
-            )
-            start += share.samples
-            place = replace(position.place, batches=position.place.batches + 1, epochs=epoch)
-            place = replace(place, source=reader.source, epochs_of_call=done, sample=start)
-            position.advance(replace(place, split=share.split), reader.dataset)
-            yield share
-        if start == 0:
-            raise ConfigError(
-                f"The dataset gave no batch in epoch {done + 1}. It is empty, is an iterator that "
-                "has been used up, or has less than one batch while drop_last is on."
-            )
-        done, start = done + 1, 0
-    position.finish_call(done)
+    def steps(self) -> Iterator[MicroBatches]:
+        loader, position, has_loaded = self.loader, self.position, False
+        while self.epochs != 0:
+            before, was_restored = position.place.batches, position.is_restored
+            call = position.identify(loader, self.site)
+            start = position.begin_call(call, loader, self.epochs, has_loaded)
+            for batch in self._read_epochs(*start) if start else ():
+                seed = derive_seed(self.seed, "step", position.place.batches)
+                yield MicroBatches(batch, seed, self.device)
+                if has_loaded := position.is_restored:  # The loop's body loaded a checkpoint.
+                    break
+            else:
+                # If the previous call stopped right at its end, this one restarts. But a run that
+                # was saved there has nothing left to do.
+                if was_restored or position.place.batches != before:
+                    return
+
+    def _read_epochs(self, done: int, start: int) -> Iterator[LocalBatch]:
+        loader, position = self.loader, self.position
+        fingerprint = position.fingerprint(loader)
+        while self.epochs is None or done < self.epochs:
+            epoch, split = position.place.epochs + (start == 0), position.place.split
+            for batch in read_epoch(loader, derive_seed(self.seed, "epoch", epoch), start, split):
+                position.latest = (
+                    f"{batch.global_size} from sample {start} in epoch {epoch} of {loader.source}, "
+                    f"in micro-batches of {loader.micro_batch_size}",
+                    fingerprint or (f"{batch.digest:016x}" if batch.digest else ""),
+                )
+                start += batch.global_size
+                place = replace(position.place, batches=position.place.batches + 1, epochs=epoch)
+                place = replace(place, source=loader.source, epochs_of_call=done, sample=start)
+                position.advance(replace(place, split=batch.split), loader.dataset)
+                yield batch
+            if start == 0:
+                raise ConfigError(
+                    f"The dataset gave no batch in epoch {done + 1}. It is empty, is an exhausted "
+                    "iterator, or has less than one batch while drop_last is on."
+                )
+            done, start = done + 1, 0
+        position.finish_call(done)

@@ -1,7 +1,7 @@
-"""How far an engine has come through its data. That is the same on every rank.
+"""Tracks an engine's position in its data, which is the same on every rank, and resumes from it.
 
-A script that is run again makes the same calls of `batches` from the top. After a load, those that
-the saved run had finished are *replayed*: they give no batches.
+A *call* is one call of `Engine.batches`. A restarted script makes the same calls from its top.
+After a load, the calls that the saved run had finished are *replayed*: they yield no batches.
 """
 
 import warnings
@@ -10,31 +10,31 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shoal._utils.logs import log
+from shoal.data.call_site import CallSiteInspector, Location
 from shoal.data.reader import Reader
 from shoal.data.replay import Replay
-from shoal.data.script import Location, Script
 from shoal.errors import ConfigError
 from shoal.job import job
 
 
-class _Steps:
-    count = 0  # Of all engines, as one engine's batches may feed another.
+class _OptimizerSteps:
+    count = 0  # Over all engines, as one engine's batches may feed another.
 
 
 @dataclass(frozen=True)
 class Call:
-    """What a call of `batches` is known by in another run."""
+    """Identifies a call across runs. The field names are checkpoint keys."""
 
     location: Location
-    source: str  # It and the fingerprint are empty if each round of a loop has other data.
+    source: str  # This and `fingerprint` are empty if each loop iteration has different data.
     fingerprint: str
 
     @property
     def site(self) -> Location:
-        """Its location without the loops' variables."""
+        """The location without the values of loop variables."""
         return [part for part in self.location if str(part).startswith("call ")]
 
-    def is_like(self, other: "Call") -> bool:
+    def matches(self, other: "Call") -> bool:
         ours, theirs = ([part for part in call.location if part != 0] for call in (self, other))
         has_same_samples = len({self.fingerprint, other.fingerprint} - {""}) < 2
         return ours == theirs and self.source in ("", other.source) and has_same_samples
@@ -42,202 +42,214 @@ class Call:
 
 @dataclass(frozen=True)
 class Place:
-    batches: int = 0  # Handed out in all.
-    epochs: int = 0  # Begun in all.
-    source: str = ""  # The data of the latest call, unless it has run to its end.
-    epochs_of_call: int = 0  # How many that call has completed,
-    sample: int = 0  # and how many samples of the next it has handed out.
-    split: str | None = None  # Among what that epoch's stream is split.
-    calls: int = 0  # From `first_call` on. One that goes on from an unfinished one is not counted.
+    """What a checkpoint stores of the position. The field names are its keys."""
+
+    batches: int = 0  # Yielded by all calls.
+    epochs: int = 0  # Started by all calls.
+    source: str = ""  # The latest call's dataset, or "" if that call has finished.
+    epochs_of_call: int = 0  # Completed by the latest call.
+    sample: int = 0  # The offset in the current epoch.
+    split: str | None = None  # How the current epoch's stream is split, such as "2 ranks".
+    calls: int = 0  # From `first_call` on, not counting any that continues an unfinished one.
     first_call: Call | None = None
-    saves: int = 0  # Since the latest call ran to its end,
-    edits: int = 0  # and how often the weights have been edited since.
+    saves: int = 0  # Calls of `save` since the latest call finished.
+    edits: int = 0  # Weight edits since then.
 
 
 class Position:
     def __init__(self, groups: Sequence[dict[str, Any]], leads: bool) -> None:
-        """`groups` are the optimizers'. Only a rank that `leads` logs."""
-        self.place, self.script = Place(), Script()
-        self.latest = "", ""  # The latest batch and a digest of its data, for ranks to compare.
-        self.is_restored = False  # From a checkpoint, with no batch handed out since.
+        """`groups` are the optimizers' `param_groups`."""
+        self.place, self.inspector = Place(), CallSiteInspector()
+        self.latest = "", ""  # A description and a digest, which ranks compare.
+        self.is_restored = False  # A checkpoint was loaded, and no batch yielded since.
         self._groups, self._leads = groups, leads
-        self._dataset: Any = None  # That of the unfinished call.
-        self._before_untrained: tuple[int, Place] | None = None
-        self._calls, self._first_call = 0, self.place.first_call  # Of this script.
+        self._dataset: Any = None  # The dataset of the unfinished call.
+        self._at_last_step: tuple[int, Place] | None = None  # With the step count.
+        self._calls, self._first_call = 0, self.place.first_call  # In this process.
         self._replay: Replay | None = None
-        self._steps_before = job.state(_Steps).count
-        self._fingerprinted: tuple[Any, str] = None, ""
+        self._steps_before = job.state(_OptimizerSteps).count
+        self._cached_fingerprint: tuple[Any, str] = None, ""
 
     @property
     def trained_place(self) -> Place:
-        """Before the batches that no step has followed yet. A checkpoint has no gradients."""
-        steps, place = self._before_untrained or (None, self.place)
-        return place if steps == job.state(_Steps).count else self.place
+        """Leaves out the batches that no step has followed, as a checkpoint has no gradients."""
+        steps, place = self._at_last_step or (None, self.place)
+        return place if steps == job.state(_OptimizerSteps).count else self.place
 
     @property
     def finished_epochs(self) -> int:
         return self.place.epochs - bool(self.place.source)
 
-    def fingerprint(self, reader: Reader) -> str:
-        if self._fingerprinted[0] is not reader.dataset:
-            self._fingerprinted = reader.dataset, reader.fingerprint()
-        return self._fingerprinted[1]
+    def fingerprint(self, loader: Reader) -> str:
+        if self._cached_fingerprint[0] is not loader.dataset:
+            self._cached_fingerprint = loader.dataset, loader.fingerprint()
+        return self._cached_fingerprint[1]
 
-    def describe(self, reader: Reader, site: Location) -> Call:
-        location = [*site, *self.script.counters()] if not self._calls else []
-        return Call(location, reader.source, self.fingerprint(reader))
+    def identify(self, loader: Reader, site: Location) -> Call:
+        location = [*site, *self.inspector.loop_values()] if not self._calls else []
+        return Call(location, loader.source, self.fingerprint(loader))
 
-    def find_start(self, call: Call, reader: Reader, epochs: int | None) -> tuple[int, int] | None:
-        """The epochs that it would find done and the samples of the next, or None if all."""
-        place, replayed = self._find_replayed(call, reader, epochs)
+    def find_start(self, call: Call, loader: Reader, epochs: int | None) -> tuple[int, int] | None:
+        """The call's completed epochs and sample offset, or None if all of it is skipped."""
+        place, replayed = self._find_replayed(call, loader, epochs)
         if replayed > 1:
             return None
         if replayed and not place.source:
             return place.epochs_of_call, 0
-        if not self._is_within(reader):
+        if not self._continues_call(loader):
             return 0, 0
         done = place.epochs_of_call
         return done if epochs is None else min(done, epochs - 1), place.sample
 
     def begin_call(
-        self, call: Call, reader: Reader, epochs: int | None, is_again: bool
+        self, call: Call, loader: Reader, epochs: int | None, is_reloaded: bool
     ) -> tuple[int, int] | None:
-        """As `find_start`. It `is_again` if the loop has loaded a checkpoint."""
-        start, is_first = self.find_start(call, reader, epochs), not self._calls
-        if is_first and self._replay and self._is_redrawn(call) and self._replay.has_drawn():
+        """Returns as `find_start` does. `is_reloaded` is set if its loop has called `load`."""
+        start, is_first = self.find_start(call, loader, epochs), not self._calls
+        if is_first and self._replay and self._is_resampled(call) and self._replay.has_drawn():
             raise ConfigError(
                 "The dataset is not the one that the checkpoint's run began with, and the script "
                 "has drawn random numbers since load() restored the generators. Make or split the "
                 "dataset before load(), or give it a generator of its own."
             )
-        self.place, replayed = self._find_replayed(call, reader, epochs)
+        self.place, replayed = self._find_replayed(call, loader, epochs)
         if self._replay and replayed:
             self._replay.begin_call(replayed, is_unfinished=bool(self.place.source))
         else:
             self._replay = None
         if start:
-            self._check_data(reader, start[1])
+            self._check_data(loader, start[1])
         if is_first:
-            self._report_start(call, replayed, start in (None, (epochs, 0)))
+            self._log_start(call, replayed, start in (None, (epochs, 0)))
             self._calls = self.place.calls if replayed else 1
             self._first_call = self.place.first_call if replayed else call
-        elif not (replayed or is_again or self._is_within(reader)):
+        elif not (replayed or is_reloaded or self._continues_call(loader)):
             self._count_call(call)
         return start
 
     def advance(self, place: Place, dataset: Any) -> None:
-        self._before_untrained = job.state(_Steps).count, self.trained_place
+        self._at_last_step = job.state(_OptimizerSteps).count, self.trained_place
         place = replace(place, calls=self._calls, first_call=self._first_call)
         self.place, self._dataset = replace(place, saves=0, edits=0), dataset
         self.is_restored, self._replay = False, None
 
     def finish_call(self, epochs: int) -> None:
-        if self.place.source:  # Any save that was loaded is from inside this loop.
+        if self.place.source:  # Any loaded checkpoint was saved inside this loop.
             self._replay = None
         counts = self.place.batches, self.place.epochs
         self.place = Place(*counts, "", epochs, calls=self._calls, first_call=self._first_call)
         self._dataset, self.is_restored = None, False
 
     def note_save(self) -> bool:
-        """Returns whether a replay leaves it out."""
+        """Returns whether to skip the save, because it is being replayed."""
         if self._calls and not self.is_restored:
             self.place = replace(self.place, saves=self.place.saves + 1)
-        return bool(self._replay and self._replay.skips_save())
+        return bool(self._replay and self._replay.should_skip_save())
 
     def note_edit(self) -> bool:
-        """Returns whether a replay leaves it out."""
+        """Returns whether to discard the edit, because it is being replayed."""
         if self._calls and not self.is_restored:
             self.place = replace(self.place, edits=self.place.edits + 1)
-        return bool(self._replay and self._replay.skips_edit())
+        return bool(self._replay and self._replay.should_skip_edit())
 
     def note_load(self) -> None:
-        """Calls before it with no step, as for a look at the data, are not the run's."""
-        if self._groups and job.state(_Steps).count == self._steps_before and not self.is_restored:
-            self.place, self._dataset, self._before_untrained, self._calls = Place(), None, None, 0
+        """Forgets earlier calls if no step was taken, as when a script only inspects its data."""
+        if (
+            self._groups
+            and job.state(_OptimizerSteps).count == self._steps_before
+            and not self.is_restored
+        ):
+            self.place, self._dataset, self._at_last_step, self._calls = Place(), None, None, 0
 
     def restore(self, place: Place) -> None:
-        """Once the optimizers and generators are as they were saved."""
-        # A script that is under way does not start over.
+        """Call it after the optimizers and generators have been restored."""
+        # A script that has already made calls does not repeat them.
         self._replay = None if self._calls else Replay(self._groups, place.saves, place.edits)
         self.place, self.is_restored = place, True
-        self.latest, self._before_untrained = ("", ""), None
+        self.latest, self._at_last_step = ("", ""), None
 
     def _count_call(self, call: Call) -> None:
         self._calls, first = self._calls + 1, self._first_call
-        if first and first.location and not first.is_like(replace(call, location=first.location)):
+        if first and first.location and not first.matches(replace(call, location=first.location)):
             self._first_call = Call(first.location, "", "")
 
-    def _is_redrawn(self, call: Call) -> bool:
-        """Whether the run's first call has as many samples again, but other ones."""
+    def _is_resampled(self, call: Call) -> bool:
+        """Whether this is the saved run's first call, with as many samples but different ones."""
         first = self.place.first_call
         if not first or first.site != call.site:
             return False
-        if first.is_like(replace(call, location=first.location)):
+        if first.matches(replace(call, location=first.location)):
             return False
         subset, _, whole = call.source.rpartition(" of ")
-        is_second_round = first.location != call.location and self.place.calls < 2
-        may_be_new_each_round = is_second_round and not subset
-        return first.source.rpartition(" of ")[2] == whole and not may_be_new_each_round
+        is_second_iteration = first.location != call.location and self.place.calls < 2
+        may_vary_by_iteration = is_second_iteration and not subset
+        return first.source.rpartition(" of ")[2] == whole and not may_vary_by_iteration
 
-    def _is_within(self, reader: Reader) -> bool:
-        """Whether a call on this data goes on from an unfinished one."""
+    def _continues_call(self, loader: Reader) -> bool:
+        """Whether a call on this dataset continues an unfinished one."""
         if self.is_restored:
-            return self.place.source == reader.source
-        return self._dataset is reader.dataset
+            return self.place.source == loader.source
+        return self._dataset is loader.dataset
 
-    def _find_replayed(self, call: Call, reader: Reader, epochs: int | None) -> tuple[Place, int]:
-        """The place, and how many of its calls the script has yet to make, with this one."""
+    def _find_replayed(self, call: Call, loader: Reader, epochs: int | None) -> tuple[Place, int]:
+        """The state, and the number of saved calls left to replay, including this one."""
         if self._calls:
             return self.place, self._replay.calls if self._replay else 0
         place = (
-            self.place if self.place.first_call else _count_calls(self.place, call, reader, epochs)
+            self.place
+            if self.place.first_call
+            else _upgrade_format_1(self.place, call, loader, epochs)
         )
-        is_from_the_top = place.first_call and place.first_call.is_like(call)
-        if not is_from_the_top or self.script.counts_what_is_left():
+        starts_from_top = place.first_call and place.first_call.matches(call)
+        if not starts_from_top or self.inspector.loops_over_remainder():
             return self.place, 0
-        if place.calls > bool(place.source) and self.script.may_count_what_is_left():
+        if place.calls > bool(place.source) and self.inspector.may_loop_over_remainder():
             raise ConfigError(
-                "It is unclear whether the loop around batches() is over all epochs or those that "
-                "are left, as its function is passed a number less the run's progress. Loop "
-                "over range(engine.epoch_count, epochs), with the epochs of the whole run."
+                "It is unclear whether the loop around batches() is over all epochs or the "
+                "remaining ones, as its function is passed a number minus the run's progress. "
+                "Loop over range(engine.epoch_count, epochs), with the epochs of the whole run."
             )
         return place, place.calls
 
-    def _check_data(self, reader: Reader, start: int) -> None:
-        if start and reader.is_used_up_by_reading and self._dataset is reader.dataset:
+    def _check_data(self, loader: Reader, start: int) -> None:
+        if start and loader.is_iterator and self._dataset is loader.dataset:
             raise ConfigError(
-                "An iterator cannot be read again up to where the last call stopped. Keep what "
-                "batches() returned and go on with that, or give it a dataset that can start over."
+                "An iterator cannot be rewound to where the last call stopped. Continue with the "
+                "object that batches() returned, or give it a dataset that can be iterated again."
             )
-        if self.is_restored and self.place.source and not self._is_within(reader):
+        if self.is_restored and self.place.source and not self._continues_call(loader):
             warnings.warn(
                 f"The checkpoint was in the middle of {self.place.source}, and batches() has been "
-                f"given {reader.source}. So it begins a new epoch.",
-                stacklevel=6,
+                f"given {loader.source}. So it begins a new epoch.",
+                stacklevel=5,
             )
 
-    def _report_start(self, call: Call, replayed: int, is_finished: bool) -> None:
+    def _log_start(self, call: Call, replayed: int, is_finished: bool) -> None:
         first = self.place.first_call
         if replayed and is_finished and self._leads:
             log.warning(
-                "batches() passes over the %d epoch(s) that the checkpoint has finished. To train "
-                "on after the last, raise the epochs. Code between epochs runs again, on the "
+                "batches() skips the %d epoch(s) that the checkpoint has finished. To train "
+                "further, raise the epochs. Code between epochs runs again, on the "
                 "loaded weights and without its saves and edits, unless the loop is over "
                 "range(engine.epoch_count, epochs).",
                 self.finished_epochs,
             )
-        elif first and first.location == call.location and not first.is_like(call) and self._leads:
-            log.warning("batches() has other data than the checkpoint's run began with.")
+        elif first and first.location == call.location and not first.matches(call) and self._leads:
+            log.warning("batches() has different data than the saved run began with.")
 
 
-def _count_calls(place: Place, call: Call, reader: Reader, epochs: int | None) -> Place:
-    """Format 1 counted only epochs. They are taken to be those of calls like this one."""
+def _upgrade_format_1(place: Place, call: Call, loader: Reader, epochs: int | None) -> Place:
+    """Format 1 counted only epochs. Assumes that they came from calls like this one."""
     earlier = place.epochs - (place.epochs_of_call + 1 if place.source else 0)
-    counters = [part for part in call.location if isinstance(part, int)]
-    fits = not reader.indexed or place.source or place.batches == earlier * reader.count_batches(0)
-    if not (earlier and fits and place.source in ("", reader.source)):
+    indices = [part for part in call.location if isinstance(part, int)]
+    fits = (
+        not loader.is_map_style
+        or place.source
+        or place.batches == earlier * loader.count_batches(0)
+    )
+    if not (earlier and fits and place.source in ("", loader.source)):
         return place
-    if counters and epochs and counters[-1] < earlier // epochs:
+    if indices and epochs and indices[-1] < earlier // epochs:
         done = place.epochs_of_call if place.source else epochs
         calls = earlier // epochs + bool(place.source)
         return replace(place, calls=calls, epochs_of_call=done, first_call=call)
@@ -247,4 +259,4 @@ def _count_calls(place: Place, call: Call, reader: Reader, epochs: int | None) -
 
 
 def note_step() -> None:
-    job.state(_Steps).count += 1
+    job.state(_OptimizerSteps).count += 1

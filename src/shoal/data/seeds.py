@@ -1,4 +1,4 @@
-"""Random numbers that depend on where in the run they are drawn, and not on which rank."""
+"""Seeds the global generators by position in the run, so that draws do not depend on the rank."""
 
 import hashlib
 import random
@@ -12,8 +12,8 @@ import torch
 from shoal.job import job
 
 
-class _SetAside(list[dict[str, Any]]):
-    """The states of the generators at the start of each loop over micro-batches that is running."""
+class _SavedStates(list[dict[str, Any]]):
+    """The generator states at the start of each running loop over micro-batches."""
 
 
 def derive_seed(*parts: object) -> int:
@@ -22,7 +22,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def seed_generators(seed: int) -> None:
-    """Torch's, and Python's and NumPy's, from which augmentations often draw."""
+    """Seeds torch, and also `random` and NumPy, which augmentations often use."""
     for generator in torch_generators():
         generator.manual_seed(seed)
     random.seed(seed)
@@ -31,7 +31,7 @@ def seed_generators(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """The generators go back to their states afterwards, whatever this rank drew meanwhile."""
+    """Seeds the generators for the block, and restores their states afterwards."""
     states = read_generators()
     seed_generators(seed)
     try:
@@ -42,32 +42,32 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def preserving_generators() -> Iterator[None]:
-    """Restores them when the last such block ends. Zipped loops do not end in reverse order."""
-    (set_aside := job.state(_SetAside)).append(generator_states())
+    """Restores the states when the last open block ends, as zipped loops do not nest properly."""
+    (saved := job.state(_SavedStates)).append(generator_states())
     try:
         yield
     finally:
-        states = set_aside.pop()
-        if not set_aside:
+        states = saved.pop()
+        if not saved:
             write_generators(states)
 
 
 def generator_states() -> dict[str, Any]:
-    """By name. Inside a loop over micro-batches, the states that the loop will go back to."""
-    return set_aside[0] if (set_aside := job.state(_SetAside)) else read_generators()
+    """The states by name. Inside a loop over micro-batches, those that it will restore."""
+    return saved[0] if (saved := job.state(_SavedStates)) else read_generators()
 
 
 def set_generator_states(states: dict[str, Any]) -> None:
-    """For a process that has no GPU, a GPU's state is left out."""
-    if set_aside := job.state(_SetAside):
-        set_aside[0].update(states)
+    """The inverse of `generator_states`. A process without a GPU ignores a GPU's state."""
+    if saved := job.state(_SavedStates):
+        saved[0].update(states)
     else:
         write_generators(states)
 
 
 def read_generators() -> dict[str, Any]:
-    torchs = {generator.device.type: generator.get_state() for generator in torch_generators()}
-    return torchs | {"python": random.getstate(), "numpy": np.random.get_state()}
+    by_device = {generator.device.type: generator.get_state() for generator in torch_generators()}
+    return by_device | {"python": random.getstate(), "numpy": np.random.get_state()}
 
 
 def write_generators(states: dict[str, Any]) -> None:
@@ -79,6 +79,6 @@ def write_generators(states: dict[str, Any]) -> None:
 
 
 def torch_generators() -> list[torch.Generator]:
-    if not torch.cuda.is_initialized():  # As in a forked data worker, too.
+    if not torch.cuda.is_initialized():  # Also the case in a forked DataLoader worker.
         return [torch.default_generator]
     return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
