@@ -1,4 +1,4 @@
-"""Through the adapters: a trained tensor outside the model, and edits of a split model."""
+"""Through the adapters: a trained tensor outside the model, and tensor-parallel edits."""
 
 import pytest
 import torch
@@ -83,7 +83,7 @@ def test_a_tensor_outside_the_model_is_summed_clipped_and_resumed(tmp_path, plac
 
 
 @pytest.mark.slow
-def test_gathered_parameters_edits_a_split_model_and_keeps_fp32(placement):
+def test_gathered_parameters_edits_a_tensor_parallel_model_and_keeps_fp32(placement):
     def work(rank):
         torch.manual_seed(0)
         model, expected = small_models.llama(), small_models.llama().state_dict()

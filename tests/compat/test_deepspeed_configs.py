@@ -12,7 +12,7 @@ from shoal import ConfigError, Offload
 from shoal.compat.deepspeed import elasticity
 from shoal.compat.deepspeed.config import factories, keys, translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
-from shoal.compat.deepspeed.config.settings import Settings, Verdict
+from shoal.compat.deepspeed.config.settings import Settings, Status
 from shoal.optim.loss_scale import LossScale
 from tests.support import ROOT, small_models
 from tests.support.commands import in_process
@@ -96,12 +96,12 @@ def zero(**section):
         ({"compression_training": {"a": {"shared_parameters": {"enabled": True}}}}, "compression"),
     ],
 )
-def test_what_is_invalid_or_lacking_is_refused_by_name(config, words):
+def test_what_is_invalid_or_unsupported_is_refused_by_name(config, words):
     with pytest.raises(ConfigError, match=words):
         checked(config)
 
 
-def having(path):
+def config_with(path):
     """A config with one more key, whose sections are divided by slashes."""
     config = inner = {"train_batch_size": 4, "optimizer": {"type": "Adam"}}
     *sections, name = path.split("/")
@@ -111,7 +111,7 @@ def having(path):
     return config
 
 
-NEAR_MISSES = {
+MISSPELLINGS = {
     "gradient_cliping": "gradient_clipping",
     "grad_clip": "gradient_clipping",
     "zero_optimisation": "zero_optimization",
@@ -147,11 +147,11 @@ NEAR_MISSES = {
 }
 
 
-@pytest.mark.parametrize(("path", "meant"), NEAR_MISSES.items())
-def test_a_near_miss_is_refused_with_the_right_spelling(path, meant):
+@pytest.mark.parametrize(("path", "meant"), MISSPELLINGS.items())
+def test_a_misspelt_key_is_refused_with_the_right_spelling(path, intended):
     with pytest.raises(ConfigError) as refusal:
-        Settings(having(path))
-    assert f" {path.replace('/', '.')}: did you mean {meant}?" in str(refusal.value)
+        Settings(config_with(path))
+    assert f" {path.replace('/', '.')}: did you mean {intended}?" in str(refusal.value)
 
 
 def test_any_key_with_a_letter_left_out_or_in_upper_case_is_refused():
@@ -159,10 +159,10 @@ def test_any_key_with_a_letter_left_out_or_in_upper_case_is_refused():
         section, dot, name = key.rpartition(".")
         for wrong in [name.upper(), *[name[:2] + name[3:]] * (len(name) > 4)]:
             with pytest.raises(ConfigError, match=re.escape(f"did you mean {key}?")):
-                Settings(having((section + dot).replace(".", "/") + wrong))
+                Settings(config_with((section + dot).replace(".", "/") + wrong))
 
 
-def test_idle_keys_are_reported_together_and_a_scripts_own_one_by_one():
+def test_ignored_keys_are_reported_together_and_a_scripts_own_one_by_one():
     own = ["gradient_checkpointing", "eval_batch_size", "eval_micro_batch_size_per_gpu", "seed"]
     own += ["batch_size", "data", "version", "fp32", "steps", "state", "model_parallel_size"]
     config = zero(reduce_bucket_size=5e8, sub_group_size=0, allgather_bucket_size=0)
@@ -170,9 +170,9 @@ def test_idle_keys_are_reported_together_and_a_scripts_own_one_by_one():
     config["autotuning"] = {"max_train_batch_size": 8, "arg_mappings": {keys.MICRO: "--size"}}
     with pytest.warns(UserWarning) as caught:
         checked(config | dict.fromkeys(own, 1)).report()
-    *unknown, idle = (str(each.message) for each in caught)
+    *unknown, ignored = (str(each.message) for each in caught)
     assert unknown == [f"the config: {name} is no key of DeepSpeed's." for name in own]
-    assert "reduce_bucket_size" in idle and "fp16.hysteresis: fp16.enabled is false" in idle
+    assert "reduce_bucket_size" in ignored and "fp16.hysteresis: fp16.enabled is false" in ignored
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_stages_and_offload_under_old_and_new_names(section, on_gpu, stage, offl
         ((None, 4, "auto"), 'gradient_accumulation_steps is "auto", and nothing here fills'),
     ],
 )
-def test_the_batch_triad_on_two_ranks(given, expected):
+def test_the_three_batch_sizes_on_two_ranks(given, expected):
     settings = Settings(dict(zip([keys.TOTAL, keys.MICRO, keys.ACCUMULATION], given, strict=True)))
     if isinstance(expected, tuple):
         assert resolve_batch(settings, 2) == expected
@@ -302,10 +302,10 @@ def test_an_elastic_micro_batch_needs_the_number_of_ranks(monkeypatch):
 
 def test_the_guide_matches_the_keys():
     examples = re.findall(r"```json\n(.*?)```", GUIDE, re.DOTALL)
-    verdicts = {entry.verdict for each in examples for entry in checked(each).entries.values()}
-    assert examples and Verdict.UNKNOWN not in verdicts
+    statuses = {entry.status for each in examples for entry in checked(each).entries.values()}
+    assert examples and Status.UNKNOWN not in statuses
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", GUIDE))))
-    acted_on = (key for key, known in keys.KEYS.items() if not isinstance(known, keys.Idle))
+    acted_on = (key for key, known in keys.KEYS.items() if not isinstance(known, keys.Ignored))
     assert [key for key in acted_on if key.rpartition(".")[2] not in named] == []
 
 
@@ -315,14 +315,14 @@ def test_the_command_explains_each_key_and_the_memory(tmp_path):
     optimizer = {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}}
     config = CLEAN | {"optimizer": optimizer, "steps_per_print": 5, keys.MICRO: 2}
     (path := tmp_path / "ds.json").write_text(json.dumps(config))
-    code, said = in_process("config", path, "-n", 2, "--model", tmp_path, "--device", "cpu")
-    assert code == 0 and "16 = 2 in a micro-batch × 4 accumulated × 2 ranks" in said
-    assert re.search(r'params.lr +"auto" +filled in later', said)
-    assert re.search(r"steps_per_print +5 +no effect", said)
-    assert f"{(2 + 4 + 4 + 8) * count / 2 / 1e3:.1f} kB" in said
+    code, output = in_process("config", path, "-n", 2, "--model", tmp_path, "--device", "cpu")
+    assert code == 0 and "16 = 2 in a micro-batch × 4 accumulated × 2 ranks" in output
+    assert re.search(r'params.lr +"auto" +filled in later', output)
+    assert re.search(r"steps_per_print +5 +no effect", output)
+    assert f"{(2 + 4 + 4 + 8) * count / 2 / 1e3:.1f} kB" in output
     assert "GPU  " in in_process("config", path, "--model", tmp_path, "--device", "cuda")[1]
-    code, said = in_process("config", path, "-n", 3)
-    assert code == 1 and "train_batch_size is 16, and must be a multiple" in said
+    code, output = in_process("config", path, "-n", 3)
+    assert code == 1 and "train_batch_size is 16, and must be a multiple" in output
     path.write_text(json.dumps(config | {"gradient_cliping": 0.5}))
-    code, said = in_process("config", path)
-    assert code == 1 and "did you mean gradient_clipping?" in said
+    code, output = in_process("config", path)
+    assert code == 1 and "did you mean gradient_clipping?" in output

@@ -159,11 +159,11 @@ def test_initialize_takes_the_scripts_own_objects_and_leaves_its_config_alone(tm
 
 def test_the_timeout_is_the_arguments_or_else_the_variables():
     def work(rank):
-        seen = [deepspeed.comm.seconds_to_wait()]
+        seen = [deepspeed.comm.timeout_seconds()]
         os.environ["DEEPSPEED_TIMEOUT"] = "2"
         seen.append(start(one_weight())._driver.engine._config.timeout)
         deepspeed.init_distributed("nccl", timeout=timedelta(seconds=7))
-        return [*seen, deepspeed.comm.seconds_to_wait()]
+        return [*seen, deepspeed.comm.timeout_seconds()]
 
     assert ranks.run(work, 1) == [[600, 120, 7]]
 
@@ -175,6 +175,14 @@ def test_a_name_that_is_not_offered_points_to_the_guide(code):
     with pytest.raises((AttributeError, ImportError), match=r"not offer deepspeed\..*deepspeed.md"):
         exec(code.format(deepspeed.__name__))
     assert importlib.import_module(f"{deepspeed.__name__}.utils.zero_to_fp32")
+
+
+@pytest.mark.parametrize("module", ["comm", "zero", "ops.lamb", "runtime.engine", "utils"])
+def test_every_public_module_explains_a_missing_name(module):
+    with pytest.raises(AttributeError, match=f"not offer deepspeed.{module}.other"):
+        _ = importlib.import_module(f"{deepspeed.__name__}.{module}").other
+    with pytest.raises(ImportError, match=f"not offer deepspeed.{module}.other"):
+        exec(f"from {deepspeed.__name__}.{module} import other")
 
 
 def test_fp16_skips_steps_until_the_scale_fits_and_says_if_none_does():
@@ -198,7 +206,7 @@ def test_fp16_skips_steps_until_the_scale_fits_and_says_if_none_does():
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-def test_masters_gradients_and_state_can_be_read_whole(stage, placement):
+def test_master_weights_gradients_and_state_can_be_read_in_full(stage, placement):
     def work(rank):
         plain, engine = layers(), start(layers(), stage, steps=2, gradient_clipping=0, **ADAM)
         optimizer = torch.optim.Adam(plain.parameters(), 0.01)
@@ -222,7 +230,12 @@ def test_masters_gradients_and_state_can_be_read_whole(stage, placement):
             torch.testing.assert_close(mean, optimizer.state[theirs]["exp_avg"])
             utils.safe_set_full_fp32_param(ours, theirs * 2)
             assert torch.equal(utils.safe_get_full_fp32_param(ours), theirs * 2)
-        assert engine.optimizer.state_dict()["param_groups"][0]["lr"] == 0.01
+        local = engine.optimizer.state_dict()
+        assert local["param_groups"][0]["lr"] == 0.01
+        assert local["param_groups"][0]["params"] == list(range(len(pairs)))
+        for index, state in local["state"].items():
+            shard = utils.safe_get_local_optimizer_state(pairs[index][0], "exp_avg")
+            assert torch.equal(state["exp_avg"].flatten(), shard)
         take_steps(engine, 1)
 
     ranks.run(work, 3)
@@ -262,7 +275,7 @@ def test_init_builds_on_rank_0_alone_and_gathered_parameters_can_be_edited(tmp_p
     assert all(torch.equal(tokens, expected) for tokens in ranks.run(work, 2))
 
 
-def test_a_run_resumes_by_tag_on_other_ranks_with_the_same_bits(tmp_path, placement):
+def test_a_run_resumes_by_tag_on_other_ranks_bit_identically(tmp_path, placement):
     config = ADAM | {"bf16": {"enabled": True}, "scheduler": {"type": "LRRangeTest"}}
     state = {"args": argparse.Namespace(lr=0.1), "epoch": 3}
 
@@ -296,8 +309,8 @@ def test_a_run_resumes_by_tag_on_other_ranks_with_the_same_bits(tmp_path, placem
     toys.assert_same_tensors(read(tmp_path, "other"), expected)
     halves = {name: value.bfloat16() for name, value in expected.items()}
     toys.assert_same_tensors(torch.load(tmp_path / "pytorch_model.bin"), halves)
-    code, said = in_process("checkpoint", "verify", tmp_path)
-    assert code == 0 and "global_step2/step-" in said
+    code, output = in_process("checkpoint", "verify", tmp_path)
+    assert code == 0 and "global_step2/step-" in output
 
 
 def test_tags_of_any_name_keep_their_counts_and_are_all_verified(tmp_path):
@@ -312,11 +325,11 @@ def test_tags_of_any_name_keep_their_counts_and_are_all_verified(tmp_path):
     assert ranks.run(work, 1) == [(103, 3)]
     for tag in ("best", "epoch/1"):
         os.truncate(next((tmp_path / tag).glob("*/rank-*")), 100)
-    code, said = in_process("checkpoint", "verify", tmp_path)
-    assert (code, said.count("DAMAGED"), said.count("intact")) == (1, 2, 1)
+    code, output = in_process("checkpoint", "verify", tmp_path)
+    assert (code, output.count("DAMAGED"), output.count("intact")) == (1, 2, 1)
 
 
-def test_a_missing_tag_is_an_error_even_if_no_save_is_the_latest(tmp_path):
+def test_a_missing_tag_is_an_error_even_if_no_checkpoint_is_the_latest(tmp_path):
     def work(rank):
         engine = start(layers(), **ADAM)
         with pytest.warns(UserWarning, match="Nothing was loaded"):

@@ -47,12 +47,12 @@ def test_two_ranks_match_the_stock_trainer_and_resume_on_three(tmp_path, placeme
 
 def test_a_deepspeed_config_is_filled_from_the_arguments(tmp_path):
     options = {"deepspeed": AUTO, "bf16": True, "warmup_steps": 4, "max_steps": 8}
-    figures, _, weights = unbroken = train(hf, tmp_path / "a", 2, **options)
+    figures, _, weights = uninterrupted = train(hf, tmp_path / "a", 2, **options)
     rates = [0, 0, 0.005, 0.007925, 0.01, 0.01, 0.0075, 0.005]
     assert figures[:, 2].tolist() == pytest.approx(rates, abs=1e-6)
     assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
     resumed = train(hf, tmp_path / "b", 2, str(tmp_path / "a/checkpoint-4"), **options)
-    toys.assert_same_tensors(resumed[2], unbroken[2])
+    toys.assert_same_tensors(resumed[2], uninterrupted[2])
 
 
 def test_what_cannot_work_is_refused(tmp_path):
@@ -130,7 +130,7 @@ def test_the_accelerator_matches_the_stock_one_and_resumes(tmp_path, placement):
     assert_alike(run(lambda _: work(hf, 2, 1, load=True), 2)[0][1], expected[1])
 
 
-def test_the_accelerator_builds_what_its_stand_ins_ask_for():
+def test_the_accelerator_replaces_the_dummy_optimizer_and_scheduler():
     def work(rank):
         accelerator, model, optimizer, *rest = start(hf, 2, dummies=True, shoal_config=AUTO)
         loop(accelerator, model, optimizer, *rest, 1)

@@ -259,12 +259,12 @@ def test_every_kind_on_three_ranks(tmp_path, placement):
 
 
 @pytest.mark.slow
-def test_a_compiled_loss_goes_by_its_labels(tmp_path):
+def test_a_compiled_loss_is_weighted_by_its_labels(tmp_path):
     compare_all(tmp_path, 1, ["compiled"])
 
 
 @pytest.mark.slow
-def test_two_replicas_of_a_split_model_read_a_stream(tmp_path):
+def test_two_replicas_of_a_tensor_parallel_model_read_a_stream(tmp_path):
     options = {"is_stream": True, "deepspeed": {"tensor_parallel": {"autotp_size": 2}}}
     run(lambda _: compare(tmp_path, 2, KINDS["llama"], **options), 4)
 

@@ -1,11 +1,10 @@
-"""What the adapters need of an engine beyond its public calls. No other part reaches into one."""
+"""`Driver`: an adapter's handle on an engine. Only drivers use an engine's private members."""
 
-import itertools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,18 +19,20 @@ from shoal.config import Config
 from shoal.engine import Engine, backward
 from shoal.engine.step import StepStats
 from shoal.errors import CheckpointError, ConfigError, ShoalError, describe_error
+from shoal.job import job
 from shoal.optim.loss_scale import ScaleRules
 from shoal.optim.rule import StateArray
 from shoal.sharding.params.resharded import Resharded
 
 Folder = str | os.PathLike[str]
 
-_drivers: weakref.WeakValueDictionary[int, "Driver"] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+
+class _Drivers(weakref.WeakValueDictionary[int, "Driver"]):
+    """The open drivers by `id`, oldest first."""
 
 
 class Driver:
-    """An engine that sums its gradients, so that the caller decides what each is worth."""
+    """Owns an engine that sums its gradients, so that the adapter chooses each loss's weight."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, config: Config) -> None:
         for earlier in drivers_of(model.parameters()):
@@ -41,10 +42,9 @@ class Driver:
         self._state = self.engine._state
         self.loss_scale = self._state.loss_scale
         self.has_gradients = False  # Whether there was a backward call since the last step.
-        self.keeps_gradients = False  # Whether they outlast zero_grad().
-        self.latest: StepStats | None = None
-        self._number = next(_numbers)
-        _drivers[self._number] = self
+        self.keeps_gradients = False  # Whether zero_grad() keeps them, as DeepSpeed's may.
+        self.last_step: StepStats | None = None
+        job.state(_Drivers)[id(self)] = self
 
     @property
     def shards_weights(self) -> bool:
@@ -52,6 +52,7 @@ class Driver:
 
     @property
     def has_slices(self) -> bool:
+        """Whether ranks hold different slices of the weights, as under tensor parallelism."""
         return bool(self._state.channel.shard_channel)
 
     @property
@@ -61,13 +62,12 @@ class Driver:
     def holds(self, parameter: Tensor) -> bool:
         return id(parameter) in self._state.indices
 
-    def scale_losses(self, rules: ScaleRules, even_in_fp32: bool = False) -> None:
-        scale_losses(self.engine, rules, even_in_fp32)
-
     def set_scheduler(self, scheduler: Any) -> None:
         """The engine advances it from now on."""
         if scheduler is not None and not callable(getattr(scheduler, "step", None)):
-            raise ConfigError(f"A {type(scheduler).__name__} is no scheduler, as it has no step().")
+            raise ConfigError(
+                f"A scheduler needs step(), and a {type(scheduler).__name__} has none."
+            )
         self._state.optimizers.schedulers = [] if scheduler is None else [scheduler]
 
     def zero_grad(self) -> None:
@@ -85,28 +85,28 @@ class Driver:
         self.has_gradients = False
 
     def norm(self) -> float:
-        """Of the gradient so far. No backward call may follow before the step."""
-        self.notice_clearing()
+        """Finishes the reduction, so no backward call may follow before the step."""
+        self.sync_zero_grad()
         return self.engine._finish_reduction().norm
 
     def step(self, clip_norm: float | None, schedule: dict[str, Any] | None) -> StepStats:
-        """`schedule` has the arguments with which to advance the engine's scheduler."""
-        self.notice_clearing()
+        """`schedule` has the keyword arguments for the scheduler's `step`."""
+        self.sync_zero_grad()
         self.has_gradients = False
-        self.latest = self.engine._step(clip_norm, schedule or {})
-        return self.latest
+        self.last_step = self.engine._step(clip_norm, schedule or {})
+        return self.last_step
 
-    def notice_clearing(self) -> None:
-        """Catches up with a zero_grad() of the bare model or optimizer."""
+    def sync_zero_grad(self) -> None:
+        """Applies a zero_grad() that the script called on the unwrapped model or optimizer."""
         if self._state.model.gradients.were_cleared:
             self.zero_grad()
 
     def close(self) -> None:
-        _drivers.pop(self._number, None)
+        job.state(_Drivers).pop(id(self), None)
         self.engine.close()
 
-    def claim(self, folder: Folder, call: str) -> None:
-        """Keeps other jobs out of a folder in which the adapter makes a folder for each save."""
+    def lease(self, folder: Folder, call: str) -> None:
+        """Keeps other jobs out of a folder that has a subfolder for each checkpoint."""
         with self.engine._collective(call):
             self.engine._saver.lease_tree(folder)
 
@@ -118,27 +118,26 @@ class Driver:
         self.engine._save(folder, extra, True, 1, with_frozen)
 
     def load(self, folder: Folder, request: Request, scheduler: Any = None) -> Loaded | None:
-        """`scheduler` is one that the engine does not advance, and that the save may hold."""
-        schedulers = self._state.optimizers.schedulers
-        self._state.optimizers.schedulers = [scheduler] if scheduler else schedulers
-        # A save knows a scheduler by the optimizer itself, and not by an adapter's view of it.
-        views = [
-            (s, s.optimizer) for s in self._state.optimizers.schedulers if hasattr(s, "optimizer")
-        ]
+        """`scheduler` is one that the engine does not advance, and the checkpoint may hold."""
+        optimizers = self._state.optimizers
+        schedulers = optimizers.schedulers
+        optimizers.schedulers = [scheduler] if scheduler else schedulers
+        # A load matches a scheduler by the real optimizer, and not by an adapter's wrapper.
+        views = [(s, s.optimizer) for s in optimizers.schedulers if hasattr(s, "optimizer")]
         try:
             for each, _ in views:
                 each.optimizer = self.optimizer
-            wanted = request.schedulers and bool(self._state.optimizers.schedulers)
+            wanted = request.schedulers and bool(optimizers.schedulers)
             request = replace(request, schedulers=wanted, follows_script=False)
             loaded = self.engine._load(folder, request)
         finally:
-            self._state.optimizers.schedulers = schedulers
+            optimizers.schedulers = schedulers
             for each, view in views:
                 each.optimizer = view
         self.has_gradients &= not loaded
         return loaded
 
-    def weights(self, with_frozen: bool = True) -> dict[str, Any]:
+    def weights(self, with_frozen: bool) -> dict[str, Any]:
         """The model's state dict on the CPU. Sharded weights are fetched from the other ranks."""
         state = self.model.state_dict(keep_vars=True)
         copies: dict[int, Any] = {}
@@ -151,8 +150,8 @@ class Driver:
                 state[name] = copies[id(value)]
         return state
 
-    def joined_weights(self, with_frozen: bool) -> dict[str, Any] | None:
-        """The same for a model that is cut into slices, for which all ranks call it. Else None."""
+    def unsliced_weights(self, with_frozen: bool) -> dict[str, Any] | None:
+        """The same for a model that `has_slices`, and all ranks call it. Otherwise None."""
         if not self.has_slices:
             return None
         state, casts = self.engine.state_dict(), dict[int, Tensor]()
@@ -162,8 +161,8 @@ class Driver:
                 state[name] = casts.setdefault(id(parameter), values.to(parameter.dtype))
         return state
 
-    def on_first_rank(self, name: str, work: Callable[[], object]) -> None:
-        """The others serve their shards meanwhile, and all raise if it fails."""
+    def run_on_rank_0(self, name: str, work: Callable[[], object]) -> None:
+        """Runs `work` on rank 0 while the others serve their shards. All raise if it fails."""
         failure = None
         try:
             if self.engine.rank == 0:
@@ -174,36 +173,38 @@ class Driver:
             if failure:
                 raise CheckpointError(f"{name} failed: {describe_error(failure)}") from failure
 
-    def weight_part(self, parameter: Tensor) -> Tensor:
+    def weight_shard(self, parameter: Tensor) -> Tensor:
         return self._state.model.placement.read_part(self._state.indices[id(parameter)]).clone()
 
-    def gradient_part(self, parameter: Tensor) -> Tensor | None:
+    def gradient_shard(self, parameter: Tensor) -> Tensor | None:
         index = self._state.indices[id(parameter)]
-        shard, part = self.engine._finish_reduction().shards.get(index), self._part(parameter)
-        return shard.gradient[part.start - shard.start :][: len(part)].clone() if shard else None
+        shard, span = (
+            self.engine._finish_reduction().shards.get(index),
+            self._shard_range(parameter),
+        )
+        return shard.gradient[span.start - shard.start :][: len(span)].clone() if shard else None
 
-    def state_part(self, parameter: Tensor) -> dict[str, Any]:
-        """The optimizer's state for this rank's part, with its arrays flat."""
-        part, rules = self._part(parameter), self._state.optimizers.rules
+    def state_shard(self, parameter: Tensor) -> dict[str, Any]:
+        """The optimizer's state for this rank's shard, with flat tensors."""
+        span, rules = self._shard_range(parameter), self._state.optimizers.rules
         return {
-            name: torch.cat([chunk.clone() for chunk in value.read(part)])
+            name: torch.cat([chunk.clone() for chunk in value.read(span)])
             if isinstance(value, StateArray)
             else value
-            for rule in (rules if part else ())
+            for rule in (rules if span else ())
             for name, value in rule.state_of(parameter).items()  # type: ignore[arg-type]
         }
 
-    def join(self, name: str, parameter: Tensor, part: Tensor | None) -> Tensor | None:
-        """The whole of which each rank has a part, or None if none has. All ranks call it."""
+    def all_gather(self, name: str, parameter: Tensor, shard: Tensor | None) -> Tensor | None:
+        """The full tensor from the ranks' shards, or None if none has one. All ranks call it."""
+        channel = self._state.channel.shard_channel or self._state.channel
         with self.engine._collective(name):
-            whole = values.concatenate(
-                self._state.channel.shard_channel or self._state.channel, part
-            )
-        if whole is None or whole.numel() != parameter.numel():
-            return whole
-        whole, split = whole.view(parameter.shape), self.engine._split
-        whole = split.join(self._state.indices[id(parameter)], whole) if split else whole
-        return whole.to(self.engine.device)
+            full = values.concatenate(channel, shard)
+        if full is None or full.numel() != parameter.numel():
+            return full
+        full, split = full.view(parameter.shape), self.engine._split
+        full = split.join(self._state.indices[id(parameter)], full) if split else full
+        return full.to(self.engine.device)
 
     def set_weight(self, parameter: Tensor, value: Tensor) -> None:
         """All ranks call it, with the same value."""
@@ -213,28 +214,23 @@ class Driver:
         def fill(_: int, span: range, out: Tensor) -> None:
             out.copy_(spec.slicing.take(value.detach()).flatten()[span.start : span.stop])
 
-        with self.engine._collective("the setting of a weight"):
+        with self.engine._collective("safe_set_full_fp32_param()"):
             with self._state.channel.sync_errors():
                 if value.shape != spec.full_shape:
                     raise ShoalError(f"The value must have the shape {spec.full_shape}.")
             self._state.model.placement.overwrite([index], [], fill)
             self._state.channel.barrier()
 
-    @contextmanager
-    def editing(self) -> Iterator[None]:
-        """Like `gathered(writable=True)`, and it may be nested."""
-        if self.is_gathered:
-            yield
-            return
-        with self.engine.gathered(writable=True):
-            yield
+    def editing(self) -> AbstractContextManager[None]:
+        """Like `gathered(writable=True)`, but it may be nested."""
+        return nullcontext() if self.is_gathered else self.engine.gathered(writable=True)
 
     def synchronize(self) -> None:
         """Must come between uneven work and a collective that is not the engine's."""
         if self.shards_weights or (self.engine._split and self.engine._split.expert_server):
             self.engine.barrier()
 
-    def _part(self, parameter: Tensor) -> range:
+    def _shard_range(self, parameter: Tensor) -> range:
         return self._state.model.placement.parts[self._state.indices[id(parameter)]]
 
 
@@ -246,23 +242,14 @@ def scale_losses(engine: Engine, rules: ScaleRules, even_in_fp32: bool = False) 
 def drivers_of(parameters: Iterable[Tensor]) -> list[Driver]:
     """Oldest first, which is the same order on every rank."""
     wanted = list(parameters)
-    return [driver for driver in list(_drivers.values()) if any(map(driver.holds, wanted))]
+    return [
+        driver for driver in list(job.state(_Drivers).values()) if any(map(driver.holds, wanted))
+    ]
 
 
 def run_backward(loss: Tensor, drivers: Sequence[Driver], weight: float, retain: bool) -> None:
     for driver in drivers:
-        driver.notice_clearing()
+        driver.sync_zero_grad()
     backward(loss, [driver.engine for driver in drivers], weight, retain_graph=retain)
     for driver in drivers:
         driver.has_gradients = True
-
-
-def local_optimizer_state(driver: Driver) -> dict[str, Any]:
-    """Laid out as torch's state dict, with only this rank's part of each array."""
-    assert driver.optimizer
-    numbers, state, groups = itertools.count(), dict[int, Any](), []
-    for group in driver.optimizer.param_groups:
-        places = [next(numbers) for _ in group["params"]]
-        groups.append(group | {"params": places})
-        state |= dict(zip(places, map(driver.state_part, group["params"]), strict=True))
-    return {"state": {place: each for place, each in state.items() if each}, "param_groups": groups}

@@ -1,4 +1,4 @@
-"""Says what a DeepSpeed config will do, by trying as much of it as needs no ranks."""
+"""The report of `shoal config`: a dry run of a DeepSpeed config in one process."""
 
 import copy
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from shoal._utils.formatting import describe_bytes
 from shoal.comm.mesh import check_degrees
 from shoal.compat.deepspeed.config import batch, factories, translation
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, STAGE, TOTAL
-from shoal.compat.deepspeed.config.settings import Settings, Verdict, show
+from shoal.compat.deepspeed.config.settings import Settings, Status, format_value
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
 from shoal.optim.optimizers import Optimizers
@@ -22,13 +22,13 @@ from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.shared.placement import memory_needs
 
 # Harmless values for what a Trainer would fill in.
-_STAND_INS = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0}
+_DUMMY_VALUES = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0}
 
 
 def explain(
     settings: Settings, ranks: int | None, model: str | None, device: str | None
 ) -> Iterator[str]:
-    """Its lines. It raises after the table of keys if the config cannot run."""
+    """Yields the report's lines. If the config cannot run, it raises after the table of keys."""
     on_gpu = device == "cuda" if device else translation.has_gpu()
     try:
         settings.check(on_gpu)
@@ -45,10 +45,10 @@ def explain(
     yield f"It can run on {ranks} {'GPU' if on_gpu else 'CPU rank'}{'s' * (ranks != 1)}."
     yield f"  batch      {sizes}"
     yield f"  clipping   {_describe(settings, 'gradient_clipping', config.clip_norm or 'none')}"
-    is_open = any(settings.is_auto(f"{name}.enabled") for name in ("fp16", "bf16"))
-    precision = config.precision if config.precision != "auto" else "the model's own"
-    is_open &= config.precision == "auto"
-    yield f"  precision  {'filled in later' if is_open else precision}"
+    is_auto = config.precision == "auto"
+    is_pending = is_auto and any(settings.is_auto(f"{name}.enabled") for name in ("fp16", "bf16"))
+    precision = "the model's own" if is_auto else config.precision
+    yield f"  precision  {'filled in later' if is_pending else precision}"
     shared = "" if on_gpu else ". On one host the ranks share memory, which is as lean as stage 3"
     yield f"  stage      {_describe(settings, STAGE, config.stage)}{shared}"
     for section in ("optimizer", "scheduler"):
@@ -58,16 +58,15 @@ def explain(
 
 
 def _tabulate(settings: Settings) -> Iterator[str]:
-    rows = [(entry.written, show(entry.value), entry) for entry in settings.entries.values()]
+    rows = [
+        (entry.written, format_value(entry.value), entry) for entry in settings.entries.values()
+    ]
     keys = max((len(key) for key, _, _ in rows), default=0)
     values = min(max((len(value) for _, value, _ in rows), default=0), 14)
     for key, value, entry in rows:
-        note = (
-            f": {entry.note.removeprefix('is ')}"
-            if entry.note and entry.verdict is not Verdict.AUTO
-            else ""
-        )
-        yield f"{key:{keys}}  {value:{values}}  {entry.verdict.value}{note}"
+        has_note = entry.note and entry.status is not Status.AUTO
+        note = f": {entry.note.removeprefix('is ')}" if has_note else ""
+        yield f"{key:{keys}}  {value:{values}}  {entry.status.value}{note}"
     yield ""
 
 
@@ -80,21 +79,20 @@ def _describe(settings: Settings, key: str, value: object) -> str:
 def _fewest_ranks(settings: Settings) -> int:
     if settings["elasticity.enabled"]:
         return batch.choose_elastic_batch(settings, None)[1][0]
-    if all(map(settings.gives, batch.TRIAD)):
+    if all(map(settings.gives, batch.BATCH_KEYS)):
         return max(int(settings[TOTAL] // (settings[MICRO] * settings[ACCUMULATION])), 1)
     return 1
 
 
 def _describe_batch(settings: Settings, ranks: int) -> str:
-    if batch.is_open(settings):
+    if batch.is_pending(settings):
         return "filled in later"
-    if not any(map(settings.gives, batch.TRIAD)) and not settings["elasticity.enabled"]:
+    if not any(map(settings.gives, batch.BATCH_KEYS)) and not settings["elasticity.enabled"]:
         return f"from the Trainer or `shoal train`. For initialize(), give {TOTAL}"
     total, micro, steps = batch.resolve_batch(settings, ranks)
-    replicas = (
-        f"{ranks // settings.replica_size} {'ranks' if settings.replica_size == 1 else 'replicas'}"
-    )
-    text = f"{total} = {micro} in a micro-batch × {steps} accumulated × {replicas}"
+    noun = "ranks" if settings.replica_size == 1 else "replicas"
+    replicas = ranks // settings.replica_size
+    text = f"{total} = {micro} in a micro-batch × {steps} accumulated × {replicas} {noun}"
     if settings["elasticity.enabled"]:
         counts = batch.choose_elastic_batch(settings, ranks)[1]
         text += f". It suits {', '.join(map(str, counts))} ranks"
@@ -106,21 +104,20 @@ def _toy_model() -> nn.Module:
 
 
 def _try_optimizer(settings: Settings, model: nn.Module) -> Optimizers:
-    """Builds it and the scheduler, with stand-ins for what is "auto"."""
+    """Builds the optimizer and the scheduler, with dummy values for "auto"."""
     trial = copy.deepcopy(settings)
-    for key in filter(trial.is_auto, trial.within("optimizer") + trial.within("scheduler")):
-        trial.set(key, _STAND_INS.get(key.rpartition(".")[2], 1))
+    for key in filter(trial.is_auto, trial.keys_in("optimizer") + trial.keys_in("scheduler")):
+        trial.set(key, _DUMMY_VALUES.get(key.rpartition(".")[2], 1))
     optimizer: Any = torch.optim.AdamW(model.parameters())
     if factories.has(trial, "optimizer"):
         optimizer = factories.build_optimizer(trial, model, model.parameters())
     if factories.has(trial, "scheduler"):
-        lists = [trial[key] for key in trial.within("scheduler") if isinstance(trial[key], list)]
+        lists = [trial[key] for key in trial.keys_in("scheduler") if isinstance(trial[key], list)]
         groups = [{"params": _toy_model().weight} for _ in range(max([1, *map(len, lists)]))]
-        Optimizers(
-            scheduled := torch.optim.Adam(groups), factories.build_scheduler(trial, scheduled)
-        )
-    for key in settings.within("optimizer"):
-        if trial.entries[key].verdict is Verdict.IDLE:
+        scheduled = torch.optim.Adam(groups)
+        Optimizers(scheduled, factories.build_scheduler(trial, scheduled))  # It validates the pair.
+    for key in settings.keys_in("optimizer"):
+        if trial.entries[key].status is Status.IGNORED:
             settings.set_aside([key], trial.entries[key].note)
     return Optimizers(optimizer, None)
 
@@ -140,18 +137,18 @@ def _describe_memory(
             for rank in (0, ranks - 1)
         )
         needs = max((plan.memory_needs() for plan in plans), key=lambda n: sum(n[0].values()))
-        places = dict(zip(("GPU", "host"), needs, strict=True))
+        by_memory = dict(zip(("GPU", "host"), needs, strict=True))
     else:
-        whole = memory_needs(specs) | ({"optimizer state": 0} if offload.optimizer else {})
-        places = {"host": {purpose: size // ranks for purpose, size in whole.items()}}
+        total = memory_needs(specs) | ({"optimizer state": 0} if offload.optimizer else {})
+        by_memory = {"host": {purpose: size // ranks for purpose, size in total.items()}}
     if config.tensor_parallel > 1:
         yield "These figures are for the model unsplit. Tensor parallelism changes them."
     count = sum(spec.size for spec in specs)
     if offload.optimizer == "disk":
-        places["disk"] = {"optimizer state": memory_needs(specs)["optimizer state"] // ranks}
+        by_memory["disk"] = {"optimizer state": memory_needs(specs)["optimizer state"] // ranks}
     assumed = "" if factories.has(settings, "optimizer") else " and AdamW"
     yield f"With the {count:,} parameters of {name}{assumed}, each rank needs, before activations:"
-    for place, sizes in places.items():
+    for memory, sizes in by_memory.items():
         parts = ", ".join(f"{what} {describe_bytes(size)}" for what, size in sizes.items() if size)
         if parts:
-            yield f"  {place:9}  {describe_bytes(sum(sizes.values()))} ({parts})"
+            yield f"  {memory:9}  {describe_bytes(sum(sizes.values()))} ({parts})"

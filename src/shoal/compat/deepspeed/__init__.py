@@ -11,12 +11,12 @@ from shoal.compat.deepspeed import (
     zero,
 )
 from shoal.compat.deepspeed._initialize import add_config_arguments, initialize
-from shoal.compat.deepspeed._missing import explain_others
+from shoal.compat.deepspeed._unsupported import explain_missing_names
 from shoal.compat.deepspeed.accelerator import get_accelerator
 from shoal.compat.deepspeed.comm import init_distributed
 from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine
 
-__version__ = "0.19.6"  # Of the DeepSpeed whose behaviour this has.
+__version__ = "0.19.6"  # The DeepSpeed release whose behaviour this matches.
 __all__ = [
     "DeepSpeedEngine",
     "accelerator",
@@ -33,4 +33,4 @@ __all__ = [
     "zero",
 ]
 
-explain_others(globals())
+explain_missing_names()

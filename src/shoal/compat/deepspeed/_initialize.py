@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from shoal.compat.deepspeed import comm
 from shoal.compat.deepspeed.config import factories
-from shoal.compat.deepspeed.config.batch import resolve_batch, unfilled
-from shoal.compat.deepspeed.config.settings import GUIDE, Settings, Verdict
+from shoal.compat.deepspeed.config.batch import resolve_batch, unfilled_error
+from shoal.compat.deepspeed.config.settings import SEE_DOCS, Settings, Status
 from shoal.compat.deepspeed.config.translation import has_gpu
 from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine
 from shoal.errors import ConfigError
@@ -38,7 +38,7 @@ def initialize(
     settings = Settings(_choose_config(args, config if config is not None else config_params))
     settings.check(has_gpu())
     comm.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    _refuse_model_parallelism(mpu, mesh_param)
+    _reject_mpu(mpu, mesh_param)
     batch = resolve_batch(settings, dist.get_world_size())
     if hasattr(args, "local_rank"):
         args.local_rank = comm.get_local_rank()
@@ -47,7 +47,7 @@ def initialize(
     parameters = trained if model_parameters is None else list(model_parameters)
     if optimizer is not None:
         settings.drop("optimizer", "the script gave an optimizer of its own")
-        optimizer = optimizer if isinstance(optimizer, Optimizer) else _call(optimizer, parameters)
+        optimizer = _as_optimizer(optimizer, parameters)
     elif factories.has(settings, "optimizer"):
         optimizer = factories.build_optimizer(settings, model, parameters)
     if lr_scheduler is not None:
@@ -57,7 +57,7 @@ def initialize(
         settings.drop("scheduler", "there is no optimizer")
     elif factories.has(settings, "scheduler"):
         lr_scheduler = factories.build_scheduler(settings, optimizer)
-    _settle_autos(settings)
+    _check_autos(settings)
     if dist.get_rank() == 0:
         settings.report()
 
@@ -84,29 +84,29 @@ def _choose_config(args: Any, config: Any) -> Any:
     return config if named is None else named
 
 
-def _call(make: Any, parameters: list[Any]) -> Any:
-    if not callable(make):
+def _as_optimizer(given: Any, parameters: list[Any]) -> Any:
+    if not (isinstance(given, Optimizer) or callable(given)):
         raise ConfigError(
-            "optimizer must be a torch.optim.Optimizer, or a function that makes one of the "
-            f"parameters, not a {type(make).__name__}."
+            "optimizer must be a torch.optim.Optimizer, or a function that makes one from the "
+            f"parameters, not a {type(given).__name__}."
         )
-    return make(parameters)
+    return given if isinstance(given, Optimizer) else given(parameters)
 
 
-def _refuse_model_parallelism(mpu: Any, mesh_param: Any) -> None:
+def _reject_mpu(mpu: Any, mesh_param: Any) -> None:
     replicas = mpu.get_data_parallel_world_size() if mpu else dist.get_world_size()
     if replicas != dist.get_world_size() or (mesh_param and mesh_param[0] != replicas):
         raise ConfigError(
-            f"Shoal cannot follow an mpu or mesh_param. Use tensor_parallel in the config. {GUIDE}"
+            f"Shoal supports no mpu or mesh_param. Use tensor_parallel in the config. {SEE_DOCS}"
         )
 
 
-def _settle_autos(settings: Settings) -> None:
-    """As in DeepSpeed, those that nothing has filled in take their defaults."""
+def _check_autos(settings: Settings) -> None:
+    """As in DeepSpeed, an "auto" that nothing has filled in takes the key's default."""
     if settings.is_auto("gradient_clipping"):
-        raise unfilled(settings, "gradient_clipping")
+        raise unfilled_error(settings, "gradient_clipping")
     for key, entry in settings.entries.items():
-        if entry.verdict is Verdict.AUTO and settings[key] is not None and dist.get_rank() == 0:
+        if entry.status is Status.AUTO and settings[key] is not None and dist.get_rank() == 0:
             warnings.warn(
                 f'{settings.origin}: {entry.written} is "auto", and nothing fills that in, so it '
                 f"is {str(settings[key]).lower()}.",

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from shoal.comm.backend import process_group
-from shoal.compat.deepspeed._missing import explain_others, not_offered
+from shoal.compat.deepspeed._unsupported import unsupported_message
 from shoal.compat.deepspeed.comm import get_local_rank
 from shoal.compat.deepspeed.config.translation import has_gpu
 
-_OF_MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
-_IDLE_ON_CPU = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats")
+_MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+_CPU_NO_OPS = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats")
 
 
 class _Accelerator:
-    """On a GPU, what it does not define is `torch.cuda`'s."""
+    """On a GPU, other attributes come from `torch.cuda`."""
 
     def device_name(self, device_index: int | None = None) -> str:
         if not has_gpu():
@@ -49,17 +49,14 @@ class _Accelerator:
     def __getattr__(self, name: str) -> Any:
         if has_gpu() and hasattr(torch.cuda, name):
             return getattr(torch.cuda, name)
-        if name in _IDLE_ON_CPU:
+        if name in _CPU_NO_OPS:
             return lambda *_, **__: None
-        if name in _OF_MEMORY:  # The process's peak, which Linux counts in KiB.
+        if name in _MEMORY:  # The peak RSS, which Linux counts in KiB.
             return lambda *_, **__: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         if name in ("manual_seed", "manual_seed_all"):
             return torch.manual_seed
-        raise AttributeError(not_offered(f"get_accelerator().{name}"))
+        raise AttributeError(unsupported_message(f"get_accelerator().{name}"))
 
 
 def get_accelerator() -> _Accelerator:
     return _Accelerator()
-
-
-explain_others(globals())

@@ -1,11 +1,9 @@
-"""Activation checkpointing, which is torch's."""
+"""Activation checkpointing, through `torch.utils.checkpoint`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch.utils.checkpoint
-
-from shoal.compat.deepspeed._missing import explain_others
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
@@ -13,5 +11,3 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
 
 
 non_reentrant_checkpoint = checkpoint
-
-explain_others(globals())

@@ -1,4 +1,4 @@
-"""Joins the job. What it does not define is `torch.distributed`'s."""
+"""`init_distributed`. Names that this module does not define come from `torch.distributed`."""
 
 import os
 from datetime import timedelta
@@ -10,14 +10,12 @@ from shoal.comm import stores
 from shoal.comm.backend import process_group
 from shoal.comm.control import bootstrap
 from shoal.comm.hosts import fresh_keys
-from shoal.compat.deepspeed._missing import not_offered
+from shoal.compat.deepspeed._unsupported import unsupported_message
 from shoal.compat.deepspeed.config.translation import default_timeout
 from shoal.errors import ConfigError
 from shoal.job import job
 
 _RENAMED = {"all_gather_base": "all_gather_into_tensor", "get_world_group": "_get_default_group"}
-
-__path__: list[str] = []
 
 
 class _Timeout:
@@ -36,7 +34,7 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Shoal's backend stands for whichever is named: it takes CPU and CUDA tensors alike."""
+    """`dist_backend` is ignored, as Shoal's backend takes both CPU and CUDA tensors."""
     if timeout is not None:
         job.state(_Timeout).seconds = timeout.total_seconds()
     if not dist.is_initialized():
@@ -45,23 +43,19 @@ def init_distributed(
         if distributed_port != 29500:
             os.environ.setdefault("MASTER_PORT", str(distributed_port))
         if init_method or max(rank, world_size) >= 0:
-            limit = timedelta(seconds=seconds_to_wait())
+            limit = timedelta(seconds=timeout_seconds())
             store, rank, world_size = stores.rendezvous(
-                seconds_to_wait(), init_method or "env://", rank, world_size
+                timeout_seconds(), init_method or "env://", rank, world_size
             )
             store = fresh_keys(store, "deepspeed", rank, world_size)
             dist.init_process_group(process_group.NAME, None, limit, world_size, rank, store)
-    control = bootstrap.join(seconds_to_wait())
-    facts = {
-        "RANK": control.rank,
-        "WORLD_SIZE": control.size,
-        "LOCAL_RANK": control.host.local_rank,
-    }
-    for name, value in facts.items():
-        os.environ.setdefault(name, str(value))
+    control = bootstrap.join(timeout_seconds())
+    os.environ.setdefault("RANK", str(control.rank))
+    os.environ.setdefault("WORLD_SIZE", str(control.size))
+    os.environ.setdefault("LOCAL_RANK", str(control.host.local_rank))
 
 
-def seconds_to_wait() -> float:
+def timeout_seconds() -> float:
     return job.state(_Timeout).seconds or default_timeout()
 
 
@@ -73,4 +67,4 @@ def __getattr__(name: str) -> Any:
     for module in (dist, dist.distributed_c10d):
         if not name.startswith("_") and hasattr(module, _RENAMED.get(name, name)):
             return getattr(module, _RENAMED.get(name, name))
-    raise AttributeError(not_offered(f"{__name__}.{name}"))
+    raise AttributeError(unsupported_message(f"{__name__}.{name}"))

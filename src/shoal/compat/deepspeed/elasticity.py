@@ -1,9 +1,8 @@
-"""Chooses a batch size that many numbers of ranks can share."""
+"""DeepSpeed's elasticity: chooses a batch size that is valid for many world sizes."""
 
 import os
 from typing import Any
 
-from shoal.compat.deepspeed._missing import explain_others
 from shoal.compat.deepspeed.config.batch import (
     ElasticityConfigError,
     ElasticityError,
@@ -33,7 +32,7 @@ def compute_elastic_config(
     world_size: int = 0,
     return_microbatch: bool = False,
 ) -> tuple[Any, ...]:
-    """The batch size and the numbers of ranks that suit it.
+    """Returns the batch size and its valid world sizes.
 
     With `world_size` or `return_microbatch`, the micro-batch size comes third.
     """
@@ -56,6 +55,3 @@ def _read(config: dict[str, Any]) -> Settings:
     except ConfigError as error:
         raise ElasticityConfigError(str(error)) from None
     return settings
-
-
-explain_others(globals())

@@ -1,4 +1,4 @@
-"""Builds a model without a copy on every rank, and gives access to sharded weights."""
+"""`zero.Init`, which builds a model on one rank, and `GatheredParameters`."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ContextDecorator, ExitStack, contextmanager, suppress
@@ -8,23 +8,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import register_module_parameter_registration_hook as on_registration
 
 from shoal._utils.tensors import replace_data
 from shoal._utils.torch_internals import own_parameters
 from shoal.compat.deepspeed import comm
-from shoal.compat.deepspeed._missing import explain_others
-from shoal.compat.deepspeed.config.settings import GUIDE
-from shoal.compat.driver import drivers_of
+from shoal.compat.deepspeed.config.settings import SEE_DOCS
+from shoal.compat.driver import Driver, drivers_of
 from shoal.errors import ConfigError
 
-_MARK = "_is_only_on_rank_0"
+_ON_RANK_0 = "_is_only_on_rank_0"
 
 
 class Init(ContextDecorator):
     """Parameters made inside it have values only on rank 0, until `initialize` shards them.
 
-    The engine's config then decides where they are, so the arguments for that have no part here.
+    The engine's config then decides their device, so the arguments for that are ignored.
     """
 
     def __init__(
@@ -45,21 +44,19 @@ class Init(ContextDecorator):
         if not enabled:
             return
         comm.init_distributed()
-        is_part = data_parallel_group and data_parallel_group.size() != dist.get_world_size()
-        if asked := [*(name for name in others if others[name]), *["mpu"] * bool(mpu or is_part)]:
-            raise ConfigError(f"Shoal's zero.Init cannot do what {asked[0]} asks for. {GUIDE}")
+        subgroup = data_parallel_group and data_parallel_group.size() != dist.get_world_size()
+        if asked := [name for name, value in {**others, "mpu": mpu or subgroup}.items() if value]:
+            raise ConfigError(f"Shoal's zero.Init does not support {asked[0]}. {SEE_DOCS}")
         for parameter in module.parameters() if module else ():
-            _leave_to_rank_0(parameter)
+            _keep_on_rank_0(parameter)
 
     def __enter__(self) -> "Init":
         self._exits.append(stack := ExitStack())
         if self._enabled and self._dtype:
-            casting = register_module_parameter_registration_hook(partial(_cast, self._dtype))
-            stack.callback(casting.remove)
+            stack.enter_context(on_registration(partial(_cast, self._dtype)))
         if self._enabled and dist.get_world_size() > 1:
-            stack.enter_context(_keeping_generators_alike())
-            hook = register_module_parameter_registration_hook(partial(_take_parameter, stack))
-            stack.callback(hook.remove)
+            stack.enter_context(_sync_rng_state())
+            stack.enter_context(on_registration(partial(_register, stack)))
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -93,12 +90,10 @@ class GatheredParameters(ContextDecorator):
                 elif driver.has_slices:
                     stack.enter_context(driver.engine.gathered())
                 else:  # A weight is fetched when it is read.
-                    stack.push(
-                        lambda failed, *_, meet=driver.synchronize: None if failed else meet()
-                    )
+                    stack.enter_context(_synchronize_after(driver))
             for parameter in self._parameters:
-                if hasattr(parameter, _MARK) and not any(d.holds(parameter) for d in drivers):
-                    stack.enter_context(_shown_by_rank_0(parameter))
+                if hasattr(parameter, _ON_RANK_0) and not any(d.holds(parameter) for d in drivers):
+                    stack.enter_context(_broadcast_from_rank_0(parameter))
             self._exits.append(stack.pop_all())
 
     def __exit__(self, *exception: Any) -> None:
@@ -106,11 +101,11 @@ class GatheredParameters(ContextDecorator):
 
 
 def register_external_parameter(module: nn.Module, parameter: Tensor) -> None:
-    """There is nothing to do, as any module may use any weight."""
+    """Does nothing, as any module may use any weight."""
 
 
-class _Absent(nn.Parameter):
-    """While it is on the meta device, moving the model passes it by."""
+class _MetaParameter(nn.Parameter):
+    """A parameter that stays on the meta device when the model is moved."""
 
     def to(self, *args: Any, **options: Any) -> Any:
         if not self.is_meta:
@@ -129,54 +124,59 @@ def _cast(dtype: torch.dtype, module: nn.Module, name: str, parameter: Any) -> N
         parameter.data = parameter.data.to(dtype)
 
 
-def _take_parameter(at_exit: ExitStack, module: nn.Module, name: str, parameter: Any) -> None:
+def _register(at_exit: ExitStack, module: nn.Module, name: str, parameter: Any) -> None:
     previous = own_parameters(module).get(name)
-    if previous is not None and not hasattr(previous, _MARK):
-        # It is being loaded, as by from_pretrained, which goes on to look at it.
-        at_exit.callback(_leave_to_rank_0, parameter)
+    if previous is not None and not hasattr(previous, _ON_RANK_0):
+        # It is being loaded, as by from_pretrained, which reads it afterwards.
+        at_exit.callback(_keep_on_rank_0, parameter)
     else:
-        _leave_to_rank_0(parameter)
+        _keep_on_rank_0(parameter)
 
 
-def _leave_to_rank_0(parameter: Any) -> None:
+def _keep_on_rank_0(parameter: Any) -> None:
     if parameter is None or parameter.is_meta or drivers_of([parameter]):
         return
-    setattr(parameter, _MARK, True)
+    setattr(parameter, _ON_RANK_0, True)
     if dist.get_rank() != 0:
         with suppress(RuntimeError):  # Something else refers to its values, so they must stay.
             replace_data(parameter, torch.empty_like(parameter, device="meta"))
-            parameter.__class__ = _Absent if type(parameter) is nn.Parameter else type(parameter)
+            parameter.__class__ = (
+                _MetaParameter if type(parameter) is nn.Parameter else type(parameter)
+            )
 
 
 @contextmanager
-def _shown_by_rank_0(parameter: nn.Parameter) -> Iterator[None]:
-    was_absent = parameter.is_meta
+def _synchronize_after(driver: Driver) -> Iterator[None]:
+    yield
+    driver.synchronize()
+
+
+@contextmanager
+def _broadcast_from_rank_0(parameter: nn.Parameter) -> Iterator[None]:
+    was_meta = parameter.is_meta
     if dist.get_rank() == 0:
         values = parameter.detach().cpu().contiguous()
     else:
         values = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
     dist.broadcast(values, 0)
-    if was_absent:
+    if was_meta:
         replace_data(parameter, values)
     del values
     yield
-    if was_absent:
-        _leave_to_rank_0(parameter)
+    if was_meta:
+        _keep_on_rank_0(parameter)
 
 
 @contextmanager
-def _keeping_generators_alike() -> Iterator[None]:
-    """Only rank 0 draws the weights. Ranks that began with its random state also end with it."""
+def _sync_rng_state() -> Iterator[None]:
+    """Only rank 0 draws the weights. Ranks that began with its RNG state also end with it."""
 
-    def of_rank_0() -> Tensor:
+    def state_of_rank_0() -> Tensor:
         dist.broadcast(state := torch.get_rng_state(), 0)
         return state
 
-    were_alike = torch.equal(of_rank_0(), torch.get_rng_state())
+    were_equal = torch.equal(state_of_rank_0(), torch.get_rng_state())
     yield
-    state = of_rank_0()
-    if were_alike:
+    state = state_of_rank_0()
+    if were_equal:
         torch.set_rng_state(state)
-
-
-explain_others(globals())

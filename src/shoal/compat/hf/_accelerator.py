@@ -23,10 +23,9 @@ from shoal.compat.deepspeed.config import factories, translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
-from shoal.compat.driver import drivers_of, run_backward
-from shoal.compat.hf._driver import OptimizerDriver
-from shoal.compat.hf._optimizer import EngineOptimizer
-from shoal.compat.hf._stand_ins import build_optimizer, build_scheduler
+from shoal.compat.driver import drivers_of, run_backward, scale_losses
+from shoal.compat.hf._dummies import build_optimizer, build_scheduler
+from shoal.compat.hf._optimizer import EngineOptimizer, OptimizerDriver
 from shoal.config import Config
 from shoal.errors import CheckpointError, ConfigError, ShoalError
 from shoal.optim.loss_scale import ScaleRules
@@ -34,14 +33,14 @@ from shoal.system.schedulers import find_task
 
 
 def has_gpu() -> bool:
-    """As Accelerate judges it."""
+    """The same test as Accelerate's."""
     return torch.cuda.is_available()
 
 
 def join_job(on_cpu: bool, timeout: float) -> None:
-    """Before Accelerate does, unless a launcher has prepared all that it needs for GPUs.
+    """Makes the process group before Accelerate does, unless a launcher has prepared a GPU job.
 
-    It knows nothing of Slurm, would serve a store with no secret, and on the CPU would use Gloo.
+    Accelerate ignores Slurm, would serve a store with no secret, and on the CPU would use Gloo.
     """
     is_launched = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     is_prepared = not on_cpu and is_launched and {"WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
@@ -55,9 +54,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     gradient_accumulation_steps: int
     scaler: Any
-    _counted_as_one = 1  # Ranks, for a loader that is being prepared.
+    _rank_divisor = 1  # The replica size while a loader is being prepared.
     # The Trainer sets these two.
-    weigh: Callable[[Tensor], float] | None = None  # What a loss is worth.
+    loss_weight: Callable[[Tensor], float] | None = None  # Returns a loss's weight.
     unpadded: Any = None  # The loader in use, if its last batch may be short on some ranks.
 
     def __init__(self, *args: Any, shoal_config: Any = None, **options: Any) -> None:
@@ -68,7 +67,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             options["cpu"] = True
         join_job(on_cpu, getattr(shoal_config, "timeout", translation.default_timeout()))
         super().__init__(*args, **options)
-        self.take_over(shoal_config, translation.default_timeout())
+        self.attach(shoal_config, translation.default_timeout())
         if settings := self.settings:
             steps = self.gradient_accumulation_steps
             is_implied = settings["elasticity.enabled"] or (settings[TOTAL] and settings[MICRO])
@@ -77,7 +76,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             settings.fill({ACCUMULATION: (steps, "gradient_accumulation_steps")}, [ACCUMULATION])
             self.gradient_accumulation_steps = steps
 
-    def take_over(self, config: Any, timeout: float) -> None:
+    def attach(self, config: Any, timeout: float) -> None:
         """Completes an instance that Accelerate has set up."""
         self._check_state()
         is_native = isinstance(config, Config | None)
@@ -90,7 +89,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self.native_amp = False
 
     def read_settings(self) -> None:
-        """Afresh, with "auto" open again."""
+        """Reads the config again, so that its "auto" values can be filled in anew."""
         self.settings = None if self._source is None else Settings(self._source)
         if self.settings:
             self._match_precision(self.settings)
@@ -98,19 +97,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @property
     def replica_size(self) -> int:
-        """The ranks that get the same samples."""
-        config = self._config
-        if config:
+        """The number of ranks that get the same samples."""
+        if config := self._config:
             return config.tensor_parallel * config.sequence_parallel
         return self.settings.replica_size if self.settings else 1
 
     @property
     def num_processes(self) -> int:
-        return int(super().num_processes // self._counted_as_one)
+        return int(super().num_processes // self._rank_divisor)
 
     @property
     def process_index(self) -> int:
-        return int(super().process_index // self._counted_as_one)
+        return int(super().process_index // self._rank_divisor)
 
     @property
     def drivers(self) -> list[OptimizerDriver]:
@@ -126,7 +124,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._check_batch(self.settings, sizes[0])
         self._is_preparing = True
         try:
-            prepared = super().prepare(*self._make_dummies(args), device_placement=device_placement)
+            prepared = super().prepare(
+                *self._replace_dummies(args), device_placement=device_placement
+            )
         finally:
             self._is_preparing = False
         self._start_engines()
@@ -150,18 +150,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_data_loader(self, *args: Any, **options: Any) -> Any:
         if self.replica_size > 1:
-            self.dataloader_config.dispatch_batches = False  # That would go by ranks.
-        self._counted_as_one = self.replica_size
+            self.dataloader_config.dispatch_batches = False  # It would split by rank, not replica.
+        self._rank_divisor = self.replica_size
         try:
             return super().prepare_data_loader(*args, **options)
         finally:
-            self._counted_as_one = 1
+            self._rank_divisor = 1
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if self.replica_size > 1 and self.step_scheduler_with_optimizer:
             raise ConfigError(
-                "Accelerate would step the scheduler once for each rank of a split model. Leave it "
-                "out of prepare(), and step it once for each update."
+                "Accelerate would step the scheduler once for each tensor- or sequence-parallel "
+                "rank. Leave it out of prepare(), and step it once for each update."
             )
         return super().prepare_scheduler(scheduler)
 
@@ -171,9 +171,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "backward() needs each optimizer and its model to go through prepare()."
             )
         weight = 1 / (self.gradient_accumulation_steps * self.num_processes // self.replica_size)
-        run_backward(loss, self.drivers, self.weigh(loss) if self.weigh else weight, retain_graph)
-        is_scaled = self.weigh or weight != 1 or any(d.loss_scale.value != 1 for d in self.drivers)
-        for model in self._plain_models() if is_scaled else ():
+        run_backward(
+            loss, self.drivers, self.loss_weight(loss) if self.loss_weight else weight, retain_graph
+        )
+        is_scaled = (
+            self.loss_weight or weight != 1 or any(d.loss_scale.value != 1 for d in self.drivers)
+        )
+        for model in self._unsharded_models() if is_scaled else ():
             if any(parameter.grad is not None for parameter in model.parameters()):
                 raise ShoalError(
                     f"A {type(model).__name__} got gradients, and its optimizer has not been "
@@ -194,15 +198,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         norms = [optimizer.driver.norm() for optimizer in optimizers]
         total = math.hypot(*norms)
         for optimizer, norm in zip(optimizers, norms, strict=True):
-            if math.isfinite(max_norm) and self._fixes_clipping():
-                if max_norm != optimizer.usual_limit and self.is_main_process:
+            if math.isfinite(max_norm) and self._config_sets_clipping():
+                if max_norm != optimizer.clip_norm and self.is_main_process:
                     warnings.warn(
-                        f"The config's clipping, {optimizer.usual_limit or 'none'}, overrides that "
+                        f"The config's clipping, {optimizer.clip_norm or 'none'}, overrides that "
                         f"of clip_grad_norm_(), {max_norm}. Take it out of one of them.",
                         stacklevel=2,
                     )
             elif math.isfinite(max_norm):
-                optimizer.limit = max_norm * ((norm + 1e-6) / (total + 1e-6))
+                optimizer.next_clip_norm = max_norm * ((norm + 1e-6) / (total + 1e-6))
         return torch.tensor(total, device=self.device)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
@@ -250,8 +254,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         drivers = drivers_of(model.parameters())
-        if drivers and (joined := drivers[0].joined_weights(with_frozen=True)):
-            return joined
+        if drivers and (full := drivers[0].unsliced_weights(with_frozen=True)):
+            return full
         state = super().get_state_dict(model, unwrap)  # It fetches sharded weights.
         self.synchronize()
         return state
@@ -259,7 +263,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def save_state(self, *args: Any, **options: Any) -> Any:
         def save(_: Any, __: Any, folder: str) -> None:
             for number, driver in enumerate(drivers):
-                driver.save(_folder_of(folder, number), None)
+                driver.save(_engine_folder(folder, number), None)
 
         with self._without_engines() as drivers, self.register_save_state_pre_hook(save):
             return super().save_state(*args, **options)
@@ -267,8 +271,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def load_state(self, *args: Any, **options: Any) -> Any:
         def load(_: Any, folder: str) -> None:
             for number, driver in enumerate(drivers):
-                theirs = Path(folder, "pytorch_model" + f"_{number}" * bool(number))  # DeepSpeed's.
-                path = theirs if theirs.is_dir() else _folder_of(folder, number)
+                deepspeed = Path(folder, "pytorch_model" + f"_{number}" * bool(number))
+                path = deepspeed if deepspeed.is_dir() else _engine_folder(folder, number)
                 if not driver.load(path, Request()):
                     raise CheckpointError(f"{folder} has no state that Shoal or DeepSpeed saved.")
 
@@ -280,13 +284,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Hides from Accelerate what the engines save for themselves."""
         self.synchronize()
         drivers, before = self.drivers, (self._models, self._optimizers)  # type: ignore[has-type]
-        self._models, self._optimizers = self._plain_models(), list[Any]()
+        self._models, self._optimizers = self._unsharded_models(), list[Any]()
         try:
             yield drivers
         finally:
             self._models, self._optimizers = before
 
-    def _plain_models(self) -> list[nn.Module]:
+    def _unsharded_models(self) -> list[nn.Module]:
         return [model for model in self._models if not drivers_of(model.parameters())]
 
     def _start_engines(self) -> None:
@@ -296,10 +300,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             held = {id(p) for group in optimizer.param_groups for p in group["params"]}
             models = [m for m in self._models if not held.isdisjoint(map(id, m.parameters()))]
             if models:
-                self._start_engine(
-                    optimizer, models[0] if len(models) == 1 else nn.ModuleList(models)
-                )
-        for model in self._plain_models() if self.device_placement else ():
+                model = models[0] if len(models) == 1 else nn.ModuleList(models)
+                self._start_engine(optimizer, model)
+        for model in self._unsharded_models() if self.device_placement else ():
             model.to(self.device)
 
     def _start_engine(self, optimizer: EngineOptimizer, model: nn.Module) -> None:
@@ -328,33 +331,26 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             config, rules = self._config, ScaleRules()
         config = config if on_gpu else replace(config, device="cpu")
         optimizer.driver = OptimizerDriver(model, optimizer.optimizer, config)
-        optimizer.driver.scale_losses(rules, self._scales_losses)
-        is_open = settings and settings.is_auto("gradient_clipping")
-        optimizer.usual_limit = None if is_open else config.clip_norm
+        scale_losses(optimizer.driver.engine, rules, self._scales_losses)
+        is_auto = settings and settings.is_auto("gradient_clipping")
+        optimizer.clip_norm = None if is_auto else config.clip_norm
 
     def _check_batch(self, settings: Settings, size: int) -> None:
         micro = size // self.num_processes if self.split_batches else size
         steps = self.gradient_accumulation_steps
-        values = {
-            MICRO: (micro, "the loader's"),
-            TOTAL: (
-                micro * steps * self.num_processes // self.replica_size,
-                "the batch over all ranks",
-            ),
-        }
+        total = micro * steps * self.num_processes // self.replica_size
+        values = {MICRO: (micro, "the loader's"), TOTAL: (total, "the batch over all ranks")}
         settings.fill(values, binding=[] if settings["elasticity.enabled"] else values)
 
-    def _fixes_clipping(self) -> bool:
+    def _config_sets_clipping(self) -> bool:
         if self.settings:
             return self.settings.gives("gradient_clipping")
         return bool(self._config and self._config.clip_norm)
 
     def _match_precision(self, settings: Settings) -> None:
-        asked = {
-            f"{name}.enabled": (self.mixed_precision == name, name) for name in ("fp16", "bf16")
-        }
-        settings.fill(asked, binding=[key for key, (is_on, _) in asked.items() if is_on])
-        for key, (is_on, name) in asked.items():
+        for name in ("fp16", "bf16"):
+            key, is_on = f"{name}.enabled", self.mixed_precision == name
+            settings.fill({key: (is_on, name)}, binding=[key] if is_on else [])
             if is_on:
                 settings.set(key, True, f"from {name}")
 
@@ -375,19 +371,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "`shoal run`, and on the CPU pass use_cpu=True."
             )
 
-    def _make_dummies(self, args: tuple[Any, ...]) -> list[Any]:
-        """Builds from the config what Accelerate's stand-ins ask for."""
+    def _replace_dummies(self, args: tuple[Any, ...]) -> list[Any]:
+        """Replaces each `DummyOptim` and `DummyScheduler` by an object built from the config."""
         settings, made = self.settings, dict[int, Any]()
-        models = nn.ModuleList(
-            each for each in (*self._models, *args) if isinstance(each, nn.Module)
-        )
+        models = nn.ModuleList(m for m in (*self._models, *args) if isinstance(m, nn.Module))
         for each in args:
             if isinstance(each, DummyOptim):
                 made[id(each)] = self.prepare_optimizer(build_optimizer(settings, models, each))
         for each in (each for each in args if isinstance(each, DummyScheduler)):
             optimizer = made.get(id(each.optimizer), each.optimizer)
             scheduler = build_scheduler(settings, optimizer, each)
-            # As under DeepSpeed, it moves once for each update, and not once for each rank.
+            # As under DeepSpeed, it steps once for each update, and not once for each rank.
             made[id(each)] = AcceleratedScheduler(scheduler, self._optimizers, split_batches=True)
             vars(scheduler).setdefault("_step_count", 0)  # Accelerate counts there.
             self._schedulers.append(made[id(each)])
@@ -399,5 +393,5 @@ def _covers(given: set[int], optimizer: Any) -> bool:
     return given.issuperset(map(id, trained))
 
 
-def _folder_of(folder: str, number: int) -> Path:
+def _engine_folder(folder: str, number: int) -> Path:
     return Path(folder, f"shoal-{number}")

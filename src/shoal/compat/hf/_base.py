@@ -1,4 +1,4 @@
-"""What the parts of `TrainerMixin` use of the Trainer that they are mixed into."""
+"""The base of `TrainerMixin`'s parts: the attributes of `Trainer` that they use."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class MixinBase:
 
     @property
     def _stock(self) -> Any:
-        """The classes that come after the mixin."""
+        """`super()` past all of the mixin's parts: the Transformers class, or a subclass of it."""
         return super()
 
     @property

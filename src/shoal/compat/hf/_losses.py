@@ -1,8 +1,8 @@
-"""Makes a Trainer's step that of one process on the whole batch, whatever its loss is a mean of.
+"""Weights a Trainer's losses, so that a step equals that of one process on the global batch.
 
-Transformers divides by the labels of the whole batch only in models that take that count, and
-multiplies by the ranks in all. Here the model and any subclass see each micro-batch as if it were
-the whole batch. Its loss is then weighted by its own divisor, and the step by the sum of those.
+Transformers divides by the global batch's label count only in models that accept that count, and
+multiplies by the world size in all. Here the model and any subclass see each micro-batch as if it
+were the whole batch. Its loss is weighted by its own divisor, and the step is divided by their sum.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -17,8 +17,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from shoal.comm.control.values import exact_sum
 from shoal.compat.hf._base import MixinBase
-from shoal.compat.hf._evaluation import Evaluation
-from shoal.compat.hf._last_batch import stop_padding, without_repeats
+from shoal.compat.hf._last_batch import Evaluation, stop_padding, without_repeats
 from shoal.engine.loss_terms import Reduction, find_terms
 from shoal.engine.loss_weights import Weight, find_divisor, infer_weight
 from shoal.errors import ShoalError
@@ -35,13 +34,13 @@ class LossMixin(MixinBase):
     def _inner_training_loop(self, *args: Any, **options: Any) -> Any:
         if self._scales_itself():
             return self._stock._inner_training_loop(*args, **options)
-        # On the instance, it comes before a subclass's as well.
+        # Set on the instance, it also wraps a subclass's `training_step`.
         step = partial(self._take_weighted_step, self.training_step, [])
-        with _replaced(self, training_step=step):
+        with _patched(self, training_step=step):
             return self._stock._inner_training_loop(*args, **options)
 
     def _run_epoch(self, *args: Any, train_dataloader: Any, **options: Any) -> Any:
-        with self._reading(train_dataloader):
+        with self._without_padding(train_dataloader):
             return self._stock._run_epoch(*args, train_dataloader=train_dataloader, **options)
 
     def get_resumed_dataloader(self, *args: Any, **options: Any) -> Any:
@@ -52,24 +51,24 @@ class LossMixin(MixinBase):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         across = self.args.average_tokens_across_devices and self._scales_itself()
-        once = Evaluation(self.accelerator, self.prediction_step, self.gather_function)
+        hooks = Evaluation(self.accelerator, self.prediction_step, self.gather_function)
         with (
-            self._reading(dataloader),
-            _replaced(self.args, average_tokens_across_devices=across),
-            _replaced(self, prediction_step=once.prediction_step),
-            _replaced(self, gather_function=once.gather_function),
+            self._without_padding(dataloader),
+            _patched(self.args, average_tokens_across_devices=across),
+            _patched(self, prediction_step=hooks.prediction_step),
+            _patched(self, gather_function=hooks.gather_function),
         ):
             return self._stock.evaluation_loop(dataloader, *args, **options)
 
     def _get_num_items_in_batch(self, *args: Any, **options: Any) -> Any:
         count = self._stock._get_num_items_in_batch(*args, **options)
-        # It has been divided by the ranks of a replica, of which `gather` counts only one.
+        # The stock code divides by the replica size, but our `gather` counts each replica once.
         return count if count is None else count * self.accelerator.replica_size
 
     def _take_weighted_step(
         self,
         training_step: Callable[..., Tensor],
-        earlier: list[tuple[Weight, float]],
+        terms: list[tuple[Weight, float]],
         model: Any,
         inputs: Any,
         num_items_in_batch: Any = None,
@@ -83,31 +82,29 @@ class LossMixin(MixinBase):
         if weight is None and self.loss_is_scaled_for_ga is False:
             weight = Weight(_count_samples(inputs))
 
-        def weigh(loss: Tensor) -> float:
-            nonlocal weight  # Further backward calls on a micro-batch share that of its first.
+        def loss_weight(loss: Tensor) -> float:
+            nonlocal weight  # Later backward calls on a micro-batch reuse the first one's weight.
             weight = weight or _infer_weight(loss, inputs, labels)
             return weight.value
 
         with (
-            _replaced(
-                self.args, gradient_accumulation_steps=1, average_tokens_across_devices=False
-            ),
-            _replaced(self, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
-            _replaced(accelerator, weigh=weigh),
+            _patched(self.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
+            _patched(self, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
+            _patched(accelerator, loss_weight=loss_weight),
         ):
             labels = self._get_num_items_in_batch([inputs], self.args.device)
             # A model knows best which of its labels count, but a script may rely on the number.
             is_custom = self.compute_loss_func or self._overrides("compute_loss", "training_step")
             loss = training_step(model, inputs, labels if is_custom else None)
-        earlier += [(weight, loss.item())] if weight else []
-        whole = self._divide_step(earlier) if accelerator.sync_gradients else 0.0
-        return torch.tensor(whole, device=self.args.device)
+        terms += [(weight, loss.item())] if weight else []
+        step_loss = self._divide_step(terms) if accelerator.sync_gradients else 0.0
+        return torch.tensor(step_loss, device=self.args.device)
 
-    def _divide_step(self, own: list[tuple[Weight, float]]) -> float:
+    def _divide_step(self, local: list[tuple[Weight, float]]) -> float:
         """Empties `own`, which has the weight and loss of each micro-batch. Returns the loss."""
         drivers = self.accelerator.drivers
-        terms = [(Weight(*weight), loss) for weight, loss in drivers[0].of_all_replicas(own)]
-        own.clear()
+        terms = [(Weight(*weight), loss) for weight, loss in drivers[0].gather_replicas(local)]
+        local.clear()
         try:
             divisor = find_divisor([weight for weight, _ in terms])
         except ShoalError as error:
@@ -121,14 +118,14 @@ class LossMixin(MixinBase):
         return exact_sum(weight.value * loss for weight, loss in terms if weight.value) / divisor
 
     @contextmanager
-    def _reading(self, loader: Any) -> Iterator[None]:
+    def _without_padding(self, loader: Any) -> Iterator[None]:
         if unpadded := not self._scales_itself():
             stop_padding(loader)
-        with _replaced(self.accelerator, unpadded=loader if unpadded else None):
+        with _patched(self.accelerator, unpadded=loader if unpadded else None):
             yield
 
     def _scales_itself(self) -> bool:
-        """Whether a subclass takes the loss over the whole batch in its own way."""
+        """Whether a subclass scales the loss for the global batch itself."""
         return bool(self.loss_is_scaled_for_ga) or self._overrides("get_batch_samples")
 
     def _overrides(self, *names: str) -> bool:
@@ -136,7 +133,7 @@ class LossMixin(MixinBase):
 
 
 def _infer_weight(loss: Tensor, inputs: Any, labels: Any) -> Weight:
-    """`labels` is the Trainer's count of them, if it takes the loss for a mean over those."""
+    """`labels` is the Trainer's label count, if it assumes that the loss is a mean over labels."""
     samples = _count_samples(inputs)
     if any(term.reduction is Reduction.HIDDEN for term in find_terms(loss)):
         given = inputs.get("labels") if isinstance(inputs, Mapping) else None
@@ -153,7 +150,7 @@ def _count_samples(inputs: Any) -> int:
 
 
 @contextmanager
-def _replaced(owner: object, **values: Any) -> Iterator[None]:
+def _patched(owner: object, **values: Any) -> Iterator[None]:
     attributes = vars(owner)
     before = {name: attributes[name] for name in values if name in attributes}
     attributes.update(values)

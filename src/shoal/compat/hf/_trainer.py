@@ -1,4 +1,4 @@
-"""A `Trainer` whose accelerator is Shoal's."""
+"""`TrainerMixin`, and the Trainers that use it to run on Shoal's `Accelerator`."""
 
 import copy
 import math
@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from shoal.compat.deepspeed.config import factories
-from shoal.compat.deepspeed.config.batch import TRIAD, resolve_batch
+from shoal.compat.deepspeed.config.batch import BATCH_KEYS, resolve_batch
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.hf._accelerator import Accelerator
 from shoal.compat.hf._checkpoints import CheckpointMixin
@@ -41,10 +41,10 @@ class TrainerMixin(CheckpointMixin, LossMixin):
                 "fp16, or evaluate with another Trainer after release_model()."
             )
         self._stock.create_accelerator_and_postprocess()
-        # Trainer names the class that it makes, and has already set this one up in its own way.
+        # Trainer hard-codes the accelerator's class, and has already configured this instance.
         self.accelerator.__class__ = Accelerator
         config = self.args.deepspeed if self._shoal_config is None else self._shoal_config
-        self.accelerator.take_over(config, self.args.ddp_timeout)
+        self.accelerator.attach(config, self.args.ddp_timeout)
         if settings := self.accelerator.settings:
             _fill_from_arguments(settings, self.args)
 
@@ -55,9 +55,7 @@ class TrainerMixin(CheckpointMixin, LossMixin):
             _fill_from_arguments(self.accelerator.settings, self.args)
         settings = self.accelerator.settings
         if settings and is_new and factories.has(settings, "optimizer"):
-            trained = [
-                parameter for parameter in self.model.parameters() if parameter.requires_grad
-            ]
+            trained = [each for each in self.model.parameters() if each.requires_grad]
             self.optimizer = factories.build_optimizer(settings, self.model, trained)
         self._stock.create_optimizer(*args, **options)
         return self.optimizer
@@ -76,7 +74,7 @@ class TrainerMixin(CheckpointMixin, LossMixin):
         return self._stock.create_scheduler(num_training_steps, optimizer)
 
     def release_model(self) -> None:
-        """Ends the training, and leaves an ordinary model. All ranks call it."""
+        """Closes the engine, and leaves an ordinary model. All ranks call it."""
         if driver := self._driver:
             driver.synchronize()
             driver.close()
@@ -109,15 +107,15 @@ class TrainerMixin(CheckpointMixin, LossMixin):
         return self._stock._get_grad_norm(model, grad_norm=grad_norm)
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
-        """It comes between the making of the optimizer, by whichever class, and of the engine."""
+        """Runs after the optimizer is made, by whichever class, and before the engine is."""
         if training:
-            self._load_plain_optimizer()
+            self._load_stock_optimizer()
             if self.accelerator.settings and self.lr_scheduler is None:
-                self.accelerator.settings.built.add("scheduler")  # It is, after the engine.
+                self.accelerator.settings.built.add("scheduler")  # It is built after the engine.
         return self._stock._wrap_model(model, training, dataloader)
 
     def _move_model_to_device(self, model: Any, device: Any) -> None:
-        """The engine moves only each rank's share, and `prepare` moves a model that has none."""
+        """Does nothing: the engine moves each rank's shard, and `prepare` any unsharded model."""
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
@@ -130,7 +128,7 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):  # type: ignore
 
 def _fill_from_arguments(settings: Settings, args: Any) -> None:
     """As in Transformers, a value that the config gives must equal the argument's."""
-    binding = list(TRIAD)
+    binding = list(BATCH_KEYS)
     if settings["elasticity.enabled"]:
         batch, binding = resolve_batch(settings, args.world_size), []
         args.per_device_train_batch_size, args.gradient_accumulation_steps = batch[1:]
@@ -148,9 +146,9 @@ def _fill_from_arguments(settings: Settings, args: Any) -> None:
         f"{_PARAMETERS}.weight_decay": (args.weight_decay, "weight_decay"),
         "scheduler.params.warmup_max_lr": (args.learning_rate, "learning_rate"),
     }
-    batches = dict(zip(TRIAD, sizes, strict=True)) if binding else {}
+    batches = dict(zip(BATCH_KEYS, sizes, strict=True)) if binding else {}
     settings.fill(
         values | batches | {"scheduler.params.warmup_min_lr": (0, "the default")},
         binding=[*binding, *values],
     )
-    settings.leave_open("gradient_clipping")  # The Trainer passes max_grad_norm at each step.
+    settings.set_auto("gradient_clipping")  # The Trainer passes max_grad_norm at each step.

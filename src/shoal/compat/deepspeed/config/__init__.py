@@ -1,1 +1,1 @@
-"""Reads DeepSpeed's configs, and says what becomes of each key."""
+"""Reads and validates DeepSpeed configs, and translates them for the engine. See settings.py."""

@@ -1,15 +1,15 @@
-"""Works out the three batch sizes: from those that a config gives, or from its elasticity."""
+"""Computes the global batch size, micro-batch size and accumulation steps of a config."""
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.errors import ConfigError
 
-TRIAD = (TOTAL, MICRO, ACCUMULATION)
-_MOST_MULTIPLE = 720_720  # DeepSpeed multiplies a micro-batch by no more.
+BATCH_KEYS = (TOTAL, MICRO, ACCUMULATION)
+_MAX_MULTIPLE = 720_720  # DeepSpeed's largest multiple of a micro-batch size.
 
 
 class ElasticityError(ConfigError):
@@ -21,7 +21,7 @@ class ElasticityConfigError(ElasticityError):
 
 
 class ElasticityIncompatibleWorldSize(ElasticityError):
-    """The batch size that it leads to does not suit this number of ranks."""
+    """The elastic batch size is not valid for this world size."""
 
 
 class Batch(NamedTuple):
@@ -30,15 +30,15 @@ class Batch(NamedTuple):
     accumulation: int
 
 
-def resolve_batch(settings: Settings, all_ranks: int) -> Batch:
-    ranks, rest = divmod(all_ranks, settings.replica_size)  # From here on, a replica counts as one.
+def resolve_batch(settings: Settings, world_size: int) -> Batch:
+    ranks, rest = divmod(world_size, settings.replica_size)  # The data-parallel size.
     if rest:
         raise ConfigError(
-            f"{settings.origin} splits the model across {settings.replica_size} ranks, so it needs "
-            f"a multiple of that many, and not {all_ranks}."
+            f"{settings.origin} uses {settings.replica_size} ranks for tensor and sequence "
+            f"parallelism, so it needs a multiple of that many, and not {world_size}."
         )
     if settings["elasticity.enabled"]:
-        given = [key for key in TRIAD if settings.gives(key)]
+        given = [key for key in BATCH_KEYS if settings.gives(key)]
         if given and not settings["elasticity.ignore_non_elastic_batch_info"]:
             raise ElasticityConfigError(
                 f"{settings.origin}: elasticity chooses {' and '.join(given)}. Leave that out, or "
@@ -47,16 +47,16 @@ def resolve_batch(settings: Settings, all_ranks: int) -> Batch:
         settings.set_aside(given, "elasticity chooses it")
         size, counts = choose_elastic_batch(settings, ranks)
         return fit_elastic_batch(settings, size, counts, ranks)
-    total, micro, steps = (settings[key] for key in TRIAD)
-    if is_open(settings):
-        raise unfilled(settings, next(filter(settings.is_auto, TRIAD)))
+    total, micro, steps = (settings[key] for key in BATCH_KEYS)
+    if is_pending(settings):
+        raise unfilled_error(settings, next(filter(settings.is_auto, BATCH_KEYS)))
     if not total and not micro:
         raise settings.error(TOTAL, f"or {MICRO} must be given.")
     steps = steps or (total // (micro * ranks) if total and micro else 1)
     micro = micro or total // (steps * ranks)
     total = total or micro * steps * ranks
     if total != micro * steps * ranks:
-        factors = " × ".join(f"{key} ({settings[key]})" for key in TRIAD[1:] if settings[key])
+        factors = " × ".join(f"{key} ({settings[key]})" for key in BATCH_KEYS[1:] if settings[key])
         relation = "equal" if settings[MICRO] and settings[ACCUMULATION] else "be a multiple of"
         raise settings.error(
             TOTAL,
@@ -65,13 +65,13 @@ def resolve_batch(settings: Settings, all_ranks: int) -> Batch:
     return Batch(total, micro, steps)
 
 
-def is_open(settings: Settings) -> bool:
-    """Whether the batch sizes wait for an "auto" to be filled in."""
-    is_elastic, given = settings["elasticity.enabled"], sum(map(settings.gives, TRIAD))
-    return not is_elastic and given < 2 and any(map(settings.is_auto, TRIAD))
+def is_pending(settings: Settings) -> bool:
+    """Whether the batch sizes depend on an "auto" that is not filled in yet."""
+    is_elastic, given = settings["elasticity.enabled"], sum(map(settings.gives, BATCH_KEYS))
+    return not is_elastic and given < 2 and any(map(settings.is_auto, BATCH_KEYS))
 
 
-def unfilled(settings: Settings, key: str) -> ConfigError:
+def unfilled_error(settings: Settings, key: str) -> ConfigError:
     return settings.error(
         key,
         'is "auto", and nothing here fills that in. Write its value. (Only the Trainer and '
@@ -80,39 +80,40 @@ def unfilled(settings: Settings, key: str) -> ConfigError:
 
 
 def choose_elastic_batch(settings: Settings, ranks: int | None) -> tuple[int, list[int]]:
-    """The batch size that the most rank counts can share, and those counts."""
+    """Returns the batch size that is valid for the most world sizes, and those sizes."""
 
-    def option(name: str) -> int:
+    def option(name: str) -> Any:
         if (value := settings[f"elasticity.{name}"]) is None:
             raise ElasticityConfigError(f"{settings.origin}: elasticity.{name} must be given.")
-        return value  # type: ignore[no-any-return]
+        return value
 
     cap, fewest, most = map(option, ("max_train_batch_size", "min_gpus", "max_gpus"))
-    option("micro_batch_sizes")
-    micros, larger = settings["elasticity.micro_batch_sizes"], option("prefer_larger_batch")
+    micros, larger = option("micro_batch_sizes"), option("prefer_larger_batch")
     by_hosts = settings["elasticity.version"] == "0.2"
-    unit = option("num_gpus_per_node") if by_hosts else 1
-    if fewest > most or max(micros) > cap // unit:
+    per_host = option("num_gpus_per_node") if by_hosts else 1
+    if fewest > most or max(micros) > cap // per_host:
         raise ElasticityConfigError(
             f"{settings.origin}: in elasticity, min_gpus must be at most max_gpus, and no "
             "micro-batch may be above max_train_batch_size for each GPU of a host."
         )
-    allowed = range(fewest // unit or 1, (most // unit or cap // unit // min(micros)) + 1)
-    bases = {base for base in (*micros, math.lcm(*micros)) if base <= cap // unit}
-    sizes = {base * _most_divisible(cap // unit // base) for base in bases}
-    counts = {size: _count_sharers(size, micros, allowed) for size in sizes}
+    allowed = range(
+        fewest // per_host or 1, (most // per_host or cap // per_host // min(micros)) + 1
+    )
+    bases = {base for base in (*micros, math.lcm(*micros)) if base <= cap // per_host}
+    sizes = {base * _highly_composite(cap // per_host // base) for base in bases}
+    counts = {size: _valid_world_sizes(size, micros, allowed) for size in sizes}
     best = max(sizes, key=lambda size: (len(counts[size]), size if larger else -size))
-    size, sharers = best * unit, [count * unit for count in counts[best]]
-    if by_hosts and ranks and ranks not in sharers and min(micros) * ranks <= cap:
-        # This version then gives up on sharing.
+    size, valid = best * per_host, [count * per_host for count in counts[best]]
+    if by_hosts and ranks and ranks not in valid and min(micros) * ranks <= cap:
+        # Version 0.2 then falls back to a size for these ranks alone.
         fits = filter(None, (cap - cap % (micro * ranks) for micro in micros))
         return (max if larger else min)(fits), [ranks]
-    if not sharers:
+    if not valid:
         raise ElasticityConfigError(
             f"{settings.origin}: no batch size suits any count from min_gpus to max_gpus. Raise "
             "elasticity.max_train_batch_size."
         )
-    return size, sharers
+    return size, valid
 
 
 def fit_elastic_batch(settings: Settings, size: int, counts: list[int], ranks: int) -> Batch:
@@ -125,9 +126,9 @@ def fit_elastic_batch(settings: Settings, size: int, counts: list[int], ranks: i
     return Batch(size, micro, size // ranks // micro)
 
 
-def _count_sharers(size: int, micros: Iterable[int], allowed: range) -> list[int]:
-    shares = (size // micro for micro in micros if size % micro == 0)
-    return sorted({count for share in shares for count in _divisors(share) if count in allowed})
+def _valid_world_sizes(size: int, micros: Iterable[int], allowed: range) -> list[int]:
+    quotients = (size // micro for micro in micros if size % micro == 0)
+    return sorted({count for each in quotients for count in _divisors(each) if count in allowed})
 
 
 def _divisors(number: int) -> set[int]:
@@ -135,13 +136,13 @@ def _divisors(number: int) -> set[int]:
     return {*small, *(number // factor for factor in small)}
 
 
-def _most_divisible(limit: int) -> int:
+def _highly_composite(limit: int) -> int:
     """The largest number up to `limit` that has more divisors than any below it."""
-    counts = {1: 1}  # Such numbers have only the smallest primes.
+    counts = {1: 1}  # Divisor counts. Such numbers have only the smallest prime factors.
     for prime in (2, 3, 5, 7, 11, 13):
         for number, count in list(counts.items()):
             power = 1
-            while number * prime**power <= min(limit, _MOST_MULTIPLE):
+            while number * prime**power <= min(limit, _MAX_MULTIPLE):
                 counts[number * prime**power] = count * (power + 1)
                 power += 1
     return max(counts, key=lambda number: (counts[number], -number))

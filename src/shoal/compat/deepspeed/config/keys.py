@@ -1,14 +1,14 @@
-"""DeepSpeed's keys, and what becomes of each: it is applied, it is idle here, or it is refused.
+"""The table of DeepSpeed's config keys. Each is applied, ignored or unsupported.
 
-Names are dotted paths. An idle or refused key may stand for a whole section.
+Names are dotted paths. An ignored or unsupported key may stand for a whole section.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.compat.deepspeed.config import kinds
-from shoal.compat.deepspeed.config.kinds import Kind, amount, anything, choice, flag, text, whole
+from shoal.compat.deepspeed.config import parsers
+from shoal.compat.deepspeed.config.parsers import Parser, boolean, choice, integer, non_negative
 
 TOTAL = "train_batch_size"
 MICRO = "train_micro_batch_size_per_gpu"
@@ -21,19 +21,19 @@ OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS = f"{ZERO}.offload_optimizer", f"{ZERO}.offlo
 
 @dataclass(frozen=True)
 class Applied:
-    kind: Kind
+    parser: Parser
     default: Any
-    meaning: str
+    note: str
 
 
 @dataclass(frozen=True)
-class Idle:
-    reason: str
-    kind: Kind = anything
+class Ignored:
+    note: str
+    parser: Parser = parsers.anything
 
 
 @dataclass(frozen=True)
-class Lacking:
+class Unsupported:
     feature: str
     is_off: Callable[[Any], bool]
 
@@ -52,171 +52,189 @@ def _is_all_off(value: Any) -> bool:
     return _is_off(value) and all(map(_is_all_off, inner))
 
 
-def _idle(reason: str, names: str, within: str = "", kind: Kind = anything) -> dict[str, Idle]:
-    return {f"{within}.{name}".lstrip("."): Idle(reason, kind) for name in names.split()}
+def _ignored(
+    note: str, names: str, section: str = "", parser: Parser = parsers.anything
+) -> dict[str, Ignored]:
+    return {f"{section}.{name}".lstrip("."): Ignored(note, parser) for name in names.split()}
 
 
-def _lacking(feature: str, names: str, within: str = "") -> dict[str, Lacking]:
-    return {f"{within}.{name}".lstrip("."): Lacking(feature, _is_off) for name in names.split()}
+def _unsupported(feature: str, names: str, section: str = "") -> dict[str, Unsupported]:
+    return {
+        f"{section}.{name}".lstrip("."): Unsupported(feature, _is_off) for name in names.split()
+    }
 
 
-_TUNED = "Shoal sizes and schedules its own transfers"
+_TRANSFERS = "Shoal sizes and schedules its own transfers"
 _FP32_SUMS = "gradients are always summed in fp32"
 _LOGS = "Shoal writes no such log, and the script can log what step() did"
 _ANY_LAYOUT = "any checkpoint loads on any ranks"
 _OWN_IO = "Shoal manages its own buffers and I/O"
 _DEVICE = choice("none", "cpu", "nvme")
 
-KEYS: dict[str, Applied | Idle | Lacking] = {
-    TOTAL: Applied(whole(1), None, "samples in a step, over all ranks"),
-    MICRO: Applied(whole(1), None, "samples in a forward pass"),
-    ACCUMULATION: Applied(whole(1), None, "backward calls of a rank in a step"),
-    "managed_gradient_accumulation": Applied(flag, True, "if false, every step() updates"),
-    "gradient_clipping": Applied(amount, 1.0, "the largest norm of the gradient, and 0 for any"),
+KEYS: dict[str, Applied | Ignored | Unsupported] = {
+    TOTAL: Applied(integer(1), None, "samples in a step, over all ranks"),
+    MICRO: Applied(integer(1), None, "samples in a forward pass"),
+    ACCUMULATION: Applied(integer(1), None, "backward calls of a rank in a step"),
+    "managed_gradient_accumulation": Applied(boolean, True, "if false, every step() updates"),
+    "gradient_clipping": Applied(
+        non_negative, 1.0, "the largest norm of the gradient, and 0 for any"
+    ),
     "gradient_allreduce_op": Applied(choice("mean", "sum"), "mean", "how ranks' gradients combine"),
-    "dataloader_drop_last": Applied(flag, False, "whether the loader drops a short last batch"),
-    "optimizer.type": Applied(text, None, "the optimizer"),
-    "scheduler.type": Applied(text, None, "the schedule"),
-    STAGE: Applied(whole(0, 3), 0, "the ZeRO stage"),
+    "dataloader_drop_last": Applied(boolean, False, "whether the loader drops a short last batch"),
+    "optimizer.type": Applied(parsers.string, None, "the optimizer"),
+    "scheduler.type": Applied(parsers.string, None, "the schedule"),
+    STAGE: Applied(integer(0, 3), 0, "the ZeRO stage"),
     f"{OFFLOAD_OPTIMIZER}.device": Applied(_DEVICE, "none", "where the optimizer's state is"),
-    f"{OFFLOAD_OPTIMIZER}.nvme_path": Applied(text, None, "the folder for the optimizer's state"),
+    f"{OFFLOAD_OPTIMIZER}.nvme_path": Applied(
+        parsers.string, None, "the folder for the optimizer's state"
+    ),
     f"{OFFLOAD_WEIGHTS}.device": Applied(
         _DEVICE, "none", "any but none keeps weights and optimizer in host memory"
     ),
-    TENSOR: Applied(whole(0), 1, "ranks that share each layer"),
-    SEQUENCE: Applied(whole(0), 1, "ranks that share each sequence"),
-    "hybrid_engine.enabled": Applied(flag, False, "generate() gathers the weights only once"),
-    "bf16.enabled": Applied(flag, False, "casts the weights to bf16, with fp32 masters"),
-    "fp16.enabled": Applied(flag, False, "casts the weights to fp16, with fp32 masters"),
-    "fp16.auto_cast": Applied(flag, False, "casts the inputs too"),
-    "fp16.loss_scale": Applied(amount, 0.0, "a fixed loss scale, or 0 for a dynamic one"),
-    "fp16.initial_scale_power": Applied(whole(0, 64), 16, "the first scale is 2 to this power"),
-    "fp16.loss_scale_window": Applied(whole(1), 1000, "good steps before the scale doubles"),
-    "fp16.hysteresis": Applied(whole(0), 2, "overflows before the scale is halved"),
-    "fp16.consecutive_hysteresis": Applied(flag, False, "whether those must come in a row"),
-    "fp16.min_loss_scale": Applied(amount, 1.0, "the lowest scale"),
-    "torch_autocast.enabled": Applied(flag, False, "runs forward under torch.autocast"),
-    "torch_autocast.dtype": Applied(kinds.dtype, None, "the dtype for that"),
-    "elasticity.enabled": Applied(flag, False, "chooses a batch size that many rank counts share"),
-    "elasticity.max_train_batch_size": Applied(whole(1), None, "the largest that it may choose"),
-    "elasticity.micro_batch_sizes": Applied(kinds.sizes, None, "those that it may choose"),
-    "elasticity.min_gpus": Applied(whole(1), 1, "the fewest ranks"),
-    "elasticity.max_gpus": Applied(whole(1), 10_000, "the most ranks"),
-    "elasticity.num_gpus_per_node": Applied(whole(1), 1, "ranks come in multiples of this"),
-    "elasticity.prefer_larger_batch": Applied(flag, True, "breaks ties"),
-    "elasticity.ignore_non_elastic_batch_info": Applied(flag, False, "overrides the batch keys"),
+    TENSOR: Applied(integer(0), 1, "ranks that share each layer"),
+    SEQUENCE: Applied(integer(0), 1, "ranks that share each sequence"),
+    "hybrid_engine.enabled": Applied(boolean, False, "generate() gathers the weights only once"),
+    "bf16.enabled": Applied(boolean, False, "casts the weights to bf16, with fp32 masters"),
+    "fp16.enabled": Applied(boolean, False, "casts the weights to fp16, with fp32 masters"),
+    "fp16.auto_cast": Applied(boolean, False, "casts the inputs too"),
+    "fp16.loss_scale": Applied(non_negative, 0.0, "a fixed loss scale, or 0 for a dynamic one"),
+    "fp16.initial_scale_power": Applied(integer(0, 64), 16, "the first scale is 2 to this power"),
+    "fp16.loss_scale_window": Applied(integer(1), 1000, "good steps before the scale doubles"),
+    "fp16.hysteresis": Applied(integer(0), 2, "overflows before the scale is halved"),
+    "fp16.consecutive_hysteresis": Applied(boolean, False, "whether those must come in a row"),
+    "fp16.min_loss_scale": Applied(non_negative, 1.0, "the lowest scale"),
+    "torch_autocast.enabled": Applied(boolean, False, "runs forward under torch.autocast"),
+    "torch_autocast.dtype": Applied(parsers.dtype, None, "the dtype for that"),
+    "elasticity.enabled": Applied(
+        boolean, False, "chooses a batch size that many rank counts share"
+    ),
+    "elasticity.max_train_batch_size": Applied(integer(1), None, "the largest that it may choose"),
+    "elasticity.micro_batch_sizes": Applied(parsers.sizes, None, "those that it may choose"),
+    "elasticity.min_gpus": Applied(integer(1), 1, "the fewest ranks"),
+    "elasticity.max_gpus": Applied(integer(1), 10_000, "the most ranks"),
+    "elasticity.num_gpus_per_node": Applied(integer(1), 1, "ranks come in multiples of this"),
+    "elasticity.prefer_larger_batch": Applied(boolean, True, "breaks ties"),
+    "elasticity.ignore_non_elastic_batch_info": Applied(boolean, False, "overrides the batch keys"),
     "elasticity.version": Applied(choice("0.1", "0.2"), "0.2", "of DeepSpeed's method"),
-    f"{ZERO}.reduce_bucket_size": Idle(_TUNED, whole(1)),
-    **_idle(
-        _TUNED,
+    f"{ZERO}.reduce_bucket_size": Ignored(_TRANSFERS, integer(1)),
+    **_ignored(
+        _TRANSFERS,
         """allgather_bucket_size sub_group_size prefetch_bucket_size param_persistence_threshold
         model_persistence_threshold max_live_parameters max_reuse_distance
         module_granularity_threshold zero_hpz_partition_size""",
         ZERO,
-        whole(0),
+        integer(0),
     ),
-    **_idle(
-        _TUNED,
+    **_ignored(
+        _TRANSFERS,
         """contiguous_gradients reduce_scatter allgather_partitions overlap_comm legacy_stage1
         round_robin_gradients use_multi_rank_bucket_allreduce use_all_reduce_for_fetch_params
         allgather_sequential mics_hierarchical_params_gather memory_efficient_linear
         override_module_apply""",
         ZERO,
-        flag,
+        boolean,
     ),
-    **_idle(_TUNED, "mics_shard_size", ZERO),
-    **_idle(_TUNED, "disable_allgather sparse_gradients graph_harvesting autotuning"),
-    **_idle(_TUNED, "immediate_grad_update", "bf16"),
-    **_idle(
+    **_ignored(_TRANSFERS, "mics_shard_size", ZERO),
+    **_ignored(_TRANSFERS, "disable_allgather sparse_gradients graph_harvesting autotuning"),
+    **_ignored(_TRANSFERS, "immediate_grad_update", "bf16"),
+    **_ignored(
         "ranks may always use different parameters", "ignore_unused_parameters leaf_module", ZERO
     ),
-    **_idle("the weights can always be saved", "gather_16bit_weights_on_model_save", ZERO, flag),
-    **_idle(
+    **_ignored(
+        "the weights can always be saved", "gather_16bit_weights_on_model_save", ZERO, boolean
+    ),
+    **_ignored(
         _ANY_LAYOUT, "elastic_checkpoint load_from_fp32_weights pipeline_loading_checkpoint", ZERO
     ),
-    **_idle(_ANY_LAYOUT, "load_universal tag_validation", "checkpoint"),
-    **_idle(_OWN_IO, "parallel_write writer checkpoint_serialization", "checkpoint"),
-    **_idle(_OWN_IO, "aio nebula datastates"),
-    **_idle(_OWN_IO, "cpu_offload_use_pin_memory save_muon_momentum_buffer_in_memory", ZERO),
-    **_idle(
+    **_ignored(_ANY_LAYOUT, "load_universal tag_validation", "checkpoint"),
+    **_ignored(_OWN_IO, "parallel_write writer checkpoint_serialization", "checkpoint"),
+    **_ignored(_OWN_IO, "aio nebula datastates"),
+    **_ignored(_OWN_IO, "cpu_offload_use_pin_memory save_muon_momentum_buffer_in_memory", ZERO),
+    **_ignored(
         _OWN_IO,
         """pin_memory buffer_count pipeline_read pipeline_write pipeline fast_init super_offload
         cpuadam_cores_perc""",
         OFFLOAD_OPTIMIZER,
     ),
-    **_idle("all of the optimizer is offloaded, or none", "ratio", OFFLOAD_OPTIMIZER),
-    **_idle(_OWN_IO, "pin_memory buffer_count buffer_size", OFFLOAD_WEIGHTS),
-    **_idle("weights go no further than host memory", "nvme_path max_in_cpu", OFFLOAD_WEIGHTS),
-    **_idle(
+    **_ignored("all of the optimizer is offloaded, or none", "ratio", OFFLOAD_OPTIMIZER),
+    **_ignored(_OWN_IO, "pin_memory buffer_count buffer_size", OFFLOAD_WEIGHTS),
+    **_ignored("weights go no further than host memory", "nvme_path max_in_cpu", OFFLOAD_WEIGHTS),
+    **_ignored(
         _FP32_SUMS,
         """prescale_gradients gradient_predivide_factor communication_data_type fp32_allreduce
         seq_parallel_communication_data_type data_types.grad_accum_dtype
         torch_autocast.lower_precision_safe_modules""",
     ),
-    **_idle("a gradient that is not finite always skips its step", "check_grad_overflow", "bf16"),
-    **_idle(
+    **_ignored(
+        "a gradient that is not finite always skips its step", "check_grad_overflow", "bf16"
+    ),
+    **_ignored(
         "bf16 needs no loss scale",
         """loss_scale loss_scale_window hysteresis consecutive_hysteresis min_loss_scale
         initial_scale_power auto_cast""",
         "bf16",
     ),
-    **_idle(
+    **_ignored(
         "any optimizer is taken as it is",
         "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.legacy_fusion",
     ),
-    **_idle(
+    **_ignored(
         _LOGS,
         """steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level tensorboard
         wandb csv_monitor comet monitor_config comms_logger comms_config flops_profiler timers""",
     ),
-    **_idle(_LOGS, "log_trace_cache_warnings enable_sanity_checks", ZERO),
-    **_idle("the model decides what it recomputes", "activation_checkpointing"),
-    **_idle("engine.compile() or torch.compile compiles the model", "compile"),
-    **_idle(
+    **_ignored(_LOGS, "log_trace_cache_warnings enable_sanity_checks", ZERO),
+    **_ignored("the model decides what it recomputes", "activation_checkpointing"),
+    **_ignored("engine.compile() or torch.compile compiles the model", "compile"),
+    **_ignored(
         "generation runs on the weights as they are laid out for training",
         """max_out_tokens inference_tp_size release_inference_cache pin_parameters
         tp_gather_partition_size enable_cuda_graph""",
         "hybrid_engine",
     ),
-    **_idle(
+    **_ignored(
         "the split follows the model's own tp_plan, and no plan changes the result",
         """dtype tp tensor_parallel tp_overlap_comm injection_policy_tuple partition_config
         preset_model keep_module_on_host replace_with_kernel_inject kernel_inject""",
         "tensor_parallel",
     ),
-    **_idle("only a PipelineModule reads it", "pipeline"),
-    **_idle("it is advice to others", "vocabulary_size elasticity.min_time"),
-    **_idle("only DeepSpeed's own experts read it", "use_data_before_expert_parallelism"),
-    "elasticity.model_parallel_size": Lacking("elastic model parallelism", lambda size: size == 1),
-    **_lacking("DeepSpeed's own routing of experts", "expert_parallel"),
-    **_lacking("Apex's amp, for which torch_autocast can stand", "amp"),
-    **_lacking("progressive layer drop", "progressive_layer_drop"),
-    **_lacking("curriculum learning", "curriculum_learning data_efficiency"),
-    **_lacking("quantised training", "quantize_training eigenvalue"),
-    "compression_training": Lacking("compression", _is_all_off),
-    "weight_quantization": Lacking("quantised weights", lambda value: not value),
-    "sparse_attention": Lacking("sparse attention", lambda value: not value),
-    f"{ZERO}.zenflow": Lacking("ZenFlow", lambda value: value is False),
-    f"{ZERO}.zeropp_loco_param": Lacking("quantised transfers", lambda value: not value),
-    **_lacking(
+    **_ignored("only a PipelineModule reads it", "pipeline"),
+    **_ignored("it is advice to others", "vocabulary_size elasticity.min_time"),
+    **_ignored("only DeepSpeed's own experts read it", "use_data_before_expert_parallelism"),
+    "elasticity.model_parallel_size": Unsupported(
+        "elastic model parallelism", lambda size: size == 1
+    ),
+    **_unsupported("DeepSpeed's own routing of experts", "expert_parallel"),
+    **_unsupported("Apex's amp, for which torch_autocast can stand", "amp"),
+    **_unsupported("progressive layer drop", "progressive_layer_drop"),
+    **_unsupported("curriculum learning", "curriculum_learning data_efficiency"),
+    **_unsupported("quantised training", "quantize_training eigenvalue"),
+    "compression_training": Unsupported("compression", _is_all_off),
+    "weight_quantization": Unsupported("quantised weights", lambda value: not value),
+    "sparse_attention": Unsupported("sparse attention", lambda value: not value),
+    f"{ZERO}.zenflow": Unsupported("ZenFlow", lambda value: value is False),
+    f"{ZERO}.zeropp_loco_param": Unsupported("quantised transfers", lambda value: not value),
+    **_unsupported(
         "quantised transfers",
         "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
         ZERO,
     ),
-    **_lacking(
+    **_unsupported(
         "masters or optimizer state in 16 bits",
         """fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads
         bf16.bf16_optimizer_states""",
     ),
-    **_lacking("casts other than those of fp16 and bf16", "param_dtype buffer_dtype", "data_types"),
-    **_lacking("checkpoints on each host's own disk", "use_node_local_storage", "checkpoint"),
+    **_unsupported(
+        "casts other than those of fp16 and bf16", "param_dtype buffer_dtype", "data_types"
+    ),
+    **_unsupported("checkpoints on each host's own disk", "use_node_local_storage", "checkpoint"),
 }
 
 # Their keys are the arguments of whatever "type" names.
 ARGUMENTS = ("optimizer.params", "scheduler.params")
 SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""} | {*ARGUMENTS}
 
-# These decide how a run trains, no caller has a value for them, and DeepSpeed takes no default.
+# These affect training, no caller can fill them in, and DeepSpeed does not fall back to a default.
 NEVER_AUTO = (
     "managed_gradient_accumulation",
     "gradient_allreduce_op",
@@ -235,12 +253,12 @@ ALIASES = {
         f"{ZERO}.gather_16bit_weights_on_model_save"
     ),
 }
-# Old switches, with the key that each sets if it is on, and to what.
+# Deprecated boolean keys, each with the key and value that it sets when true.
 SWITCHES = {
     ZERO: (STAGE, 1),
     f"{ZERO}.cpu_offload": (f"{OFFLOAD_OPTIMIZER}.device", "cpu"),
     f"{ZERO}.cpu_offload_param": (f"{OFFLOAD_WEIGHTS}.device", "cpu"),
     f"{ZERO}.cpu_offload_params": (f"{OFFLOAD_WEIGHTS}.device", "cpu"),
 }
-# What ZenFlow's section must satisfy, so that a file is called invalid if it is.
-ZENFLOW = {"topk_ratio": kinds.fraction, "update_interval": whole(1)}
+# ZenFlow is unsupported, but an invalid section is still reported as invalid.
+ZENFLOW = {"topk_ratio": parsers.fraction, "update_interval": integer(1)}

@@ -1,4 +1,4 @@
-"""Tells a known key that is misspelt or misplaced from a key of the script's own."""
+"""Distinguishes a misspelt or misplaced DeepSpeed key from a script's own key."""
 
 import difflib
 import functools
@@ -16,13 +16,13 @@ _ARGUMENTS = {
 }
 _SYNONYMS = {"float16": "fp16", "zero": keys.ZERO, f"{keys.ZERO}.offload": keys.OFFLOAD_OPTIMIZER}
 _SYNONYMS["micro_batch_size"] = keys.MICRO
-_FILLERS = {"max", "norm", "num", "val", "valu"}  # As stems.
+_FILLER_STEMS = {"max", "norm", "num", "val", "valu"}  # As stems.
 # At the top of a config, scripts use these for settings of their own.
 _COMMON = ("device", "dtype", "type", "version", "params", "pin_memory", "model_parallel_size")
 
 
-def find_meant(key: str, given: Collection[str]) -> str | None:
-    """The key that an unknown one stands for, if any. `given` has the config's known keys."""
+def find_intended(key: str, given: Collection[str]) -> str | None:
+    """The key that an unknown one was meant to be, if any. `given` has the config's known keys."""
     section, _, name = key.rpartition(".")
     if key.lower() in _SYNONYMS or key in _COMMON:
         return _SYNONYMS.get(key.lower())
@@ -30,7 +30,7 @@ def find_meant(key: str, given: Collection[str]) -> str | None:
     below = {known: known.removeprefix(prefix) for known in _KNOWN if known.startswith(prefix)}
     if near := _nearest(name, below):
         return near
-    for known, spelling in below.items():  # A weaker sign, which counts only if the key is absent.
+    for known, spelling in below.items():  # Weaker evidence, so the key must be absent.
         is_applied = known in keys.SECTIONS or isinstance(KEYS.get(known), keys.Applied)
         is_like = _abbreviates(name, spelling) or _stems(key) == _stems(known)
         if is_applied and is_like and not _is_given(known, given):
@@ -46,13 +46,13 @@ def find_meant(key: str, given: Collection[str]) -> str | None:
     if section in _ARGUMENTS:
         elsewhere = [known for known in elsewhere if "." not in known]
     names = {known: known.rpartition(".")[2] for known in elsewhere}
-    moved = _nearest(name, names, most=None if len(name) >= 8 else 0)
+    moved = _nearest(name, names, limit=None if len(name) >= 8 else 0)
     return moved or (f"{section}.params.{name}" if section in _ARGUMENTS else None)
 
 
-def find_hidden(key: str, value: Any, given: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Near misses within a section whose keys Shoal does not list, each with what it stands for."""
-    has_switch = isinstance(KEYS.get(key), keys.Lacking)
+def find_in_section(key: str, value: Any, given: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yields (name, intended key) for mistakes inside a section whose keys Shoal does not list."""
+    has_switch = isinstance(KEYS.get(key), keys.Unsupported)
     for name, inner in value.items() if isinstance(value, dict) else ():
         is_applied = name in keys.SECTIONS or isinstance(KEYS.get(name), keys.Applied)
         if has_switch and name != "enabled" and _nearest(name, {"enabled": "enabled"}):
@@ -65,23 +65,23 @@ def _is_given(key: str, given: Collection[str]) -> bool:
     return any(each == key or each.startswith(f"{key}.") for each in given)
 
 
-def _nearest(name: str, spellings: dict[str, str], most: int | None = None) -> str | None:
-    """The first of the keys whose spelling is fewest typos away, if that is few for its length."""
+def _nearest(name: str, spellings: dict[str, str], limit: int | None = None) -> str | None:
+    """The first key that is the fewest typos away. The default limit grows with length."""
     near, written = {}, "".join(_words(name))
     for key, spelling in spellings.items():
-        right = "".join(_words(spelling))
-        allowed = sum(len(right) >= length for length in (4, 8, 20)) if most is None else most
-        if len(set(written) - set(right)) > allowed or abs(len(written) - len(right)) > allowed:
+        correct = "".join(_words(spelling))
+        allowed = sum(len(correct) >= length for length in (4, 8, 20)) if limit is None else limit
+        if len(set(written) - set(correct)) > allowed or abs(len(written) - len(correct)) > allowed:
             continue
-        if (typos := _count_typos(written, right)) <= allowed:
+        if (typos := _count_typos(written, correct)) <= allowed:
             near[key] = typos
     return min(near, key=near.__getitem__, default=None)
 
 
-def _count_typos(written: str, right: str) -> int:
-    changes = difflib.SequenceMatcher(None, written, right, autojunk=False).get_opcodes()
+def _count_typos(written: str, correct: str) -> int:
+    changes = difflib.SequenceMatcher(None, written, correct, autojunk=False).get_opcodes()
     count = sum(max(b - a, d - c) for kind, a, b, c, d in changes if kind != "equal")
-    return 1 if count == 2 and sorted(written) == sorted(right) else count  # A swap is one.
+    return 1 if count == 2 and sorted(written) == sorted(correct) else count  # A swap is one.
 
 
 def _abbreviates(name: str, spelling: str) -> bool:
@@ -96,7 +96,7 @@ def _abbreviates(name: str, spelling: str) -> bool:
 
 def _stems(key: str) -> set[str]:
     """Its words without their endings, so that `gradient_clip_val` has those of the real key."""
-    return {word[:4] for word in _words(key.replace("per_device", "per_gpu"))} - _FILLERS
+    return {word[:4] for word in _words(key.replace("per_device", "per_gpu"))} - _FILLER_STEMS
 
 
 @functools.lru_cache(1024)

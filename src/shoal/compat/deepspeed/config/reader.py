@@ -1,4 +1,4 @@
-"""Gets a config's contents from a dict, a file or base64."""
+"""Reads a config from a dict, a file, JSON text or base64."""
 
 import base64
 import os
@@ -11,8 +11,8 @@ import hjson
 from shoal._utils.text import decode_text
 from shoal.errors import ConfigError
 
-MOST_BYTES = 1 << 20
-MOST_DEPTH = 16
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
 
 
 def read_config(source: Any) -> tuple[dict[str, Any], str]:
@@ -24,7 +24,7 @@ def read_config(source: Any) -> tuple[dict[str, Any], str]:
     name = os.fspath(source)
     try:
         with open(os.path.expanduser(name), "rb") as file:
-            raw = file.read(MOST_BYTES + 1)
+            raw = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         if name.lstrip().startswith("{"):
             raw = name.encode()
@@ -43,10 +43,10 @@ def _from_base64(text: str) -> bytes:
 
 
 def _parse(raw: bytes, name: str) -> Mapping[str, Any]:
-    if len(raw) > MOST_BYTES:
-        raise ConfigError(f"{name} has more than 1 MiB, so it is no config. Give the JSON file.")
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(f"{name} has more than 1 MiB, too much for a config. Give the JSON file.")
 
-    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         section: dict[str, Any] = {}
         for key, value in pairs:
             if key in section and not is_comment(key):
@@ -56,7 +56,7 @@ def _parse(raw: bytes, name: str) -> Mapping[str, Any]:
 
     text = re.sub(r"\r\n?", "\n", decode_text(raw, name))
     try:
-        contents = hjson.loads(text, object_pairs_hook=refuse_repeats)
+        contents = hjson.loads(text, object_pairs_hook=reject_duplicates)
     except hjson.HjsonDecodeError as error:
         problem = error.msg.replace(" %r", "").rstrip(".")
         raise ConfigError(
@@ -66,7 +66,7 @@ def _parse(raw: bytes, name: str) -> Mapping[str, Any]:
     except RecursionError:
         raise _too_deep(name) from None
     except (IndexError, ValueError, OverflowError):
-        raise ConfigError(f"{name} has an unfinished comment or a number beyond reason.") from None
+        raise ConfigError(f"{name} has an unfinished comment or an oversized number.") from None
     if not isinstance(contents, dict) or not contents:
         raise ConfigError(f'{name} holds no keys. A config looks like {{"train_batch_size": 16}}.')
     return contents
@@ -77,7 +77,7 @@ def is_comment(key: str) -> bool:
 
 
 def _copy(value: Any, name: str, depth: int = 0) -> Any:
-    if depth > MOST_DEPTH:
+    if depth > MAX_DEPTH:
         raise _too_deep(name)
     if isinstance(value, Mapping):
         return {str(key): _copy(item, name, depth + 1) for key, item in value.items()}
@@ -87,4 +87,4 @@ def _copy(value: Any, name: str, depth: int = 0) -> Any:
 
 
 def _too_deep(name: str) -> ConfigError:
-    return ConfigError(f"{name} nests more than {MOST_DEPTH} deep, so it is no config.")
+    return ConfigError(f"{name} nests more than {MAX_DEPTH} deep, too much for a config.")

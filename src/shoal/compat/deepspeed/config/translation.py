@@ -1,4 +1,4 @@
-"""Turns checked settings into the engine's own."""
+"""Translates checked settings into the engine's `Config`, loss-scale rules and autocast dtype."""
 
 import os
 from dataclasses import replace
@@ -6,19 +6,14 @@ from typing import Literal
 
 import torch
 
-from shoal.compat.deepspeed.config.keys import (
-    OFFLOAD_OPTIMIZER,
-    OFFLOAD_WEIGHTS,
-    SEQUENCE,
-    STAGE,
-    TENSOR,
-)
+from shoal.compat.deepspeed.config import keys
+from shoal.compat.deepspeed.config.keys import OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS, STAGE
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
 from shoal.optim.loss_scale import ScaleRules
 
-_PLACES: dict[str, Literal["host", "disk"]] = {"cpu": "host", "nvme": "disk"}
+_OFFLOAD_TARGETS: dict[str, Literal["host", "disk"]] = {"cpu": "host", "nvme": "disk"}
 
 
 def has_gpu() -> bool:
@@ -33,19 +28,19 @@ def default_timeout() -> float:
 
 
 def engine_config(settings: Settings, on_gpu: bool, timeout: float) -> Config:
-    place = _PLACES.get(settings[f"{OFFLOAD_OPTIMIZER}.device"])
+    target = _OFFLOAD_TARGETS.get(settings[f"{OFFLOAD_OPTIMIZER}.device"])
     weights = on_gpu and settings[STAGE] == 3 and settings[f"{OFFLOAD_WEIGHTS}.device"] != "none"
-    if place != "disk":  # Trained weights must be where they are updated.
-        place = "host" if on_gpu and (place or weights) else None
-    folder = settings[f"{OFFLOAD_OPTIMIZER}.nvme_path"] if place == "disk" else None
+    if target != "disk":  # Trained weights must be where they are updated.
+        target = "host" if on_gpu and (target or weights) else None
+    folder = settings[f"{OFFLOAD_OPTIMIZER}.nvme_path"] if target == "disk" else None
     config = Config(
         stage=settings[STAGE],
         precision=settings.precision,
         clip_norm=settings["gradient_clipping"] or None,
         timeout=timeout,
-        tensor_parallel=settings[TENSOR] or 1,
-        sequence_parallel=settings[SEQUENCE] or 1,
-        offload=Offload(optimizer=place, folder=folder, weights=weights) if place else None,
+        tensor_parallel=settings[keys.TENSOR] or 1,
+        sequence_parallel=settings[keys.SEQUENCE] or 1,
+        offload=Offload(optimizer=target, folder=folder, weights=weights) if target else None,
     )
     return config if on_gpu else replace(config, device="cpu")
 

@@ -1,8 +1,7 @@
-"""Under an engine both are Shoal's fused Adam, wherever the config puts the optimizer."""
+"""DeepSpeed's two Adams. Under an engine both run Shoal's fused Adam, offloaded or not."""
 
 from typing import Any
 
-from shoal.compat.deepspeed._missing import explain_others
 from shoal.errors import ConfigError
 from shoal.optim.algorithms import Adam, Betas
 
@@ -46,6 +45,3 @@ class DeepSpeedCPUAdam(FusedAdam):
             raise ConfigError("Shoal keeps the optimizer's state in fp32. Leave that option out.")
         settings = lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad
         super().__init__(model_params, *settings)
-
-
-explain_others(globals())

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from shoal.compat.deepspeed._missing import explain_others
 from shoal.optim.algorithms import Betas, Lion
 
 
@@ -16,5 +15,3 @@ class FusedLion(Lion):
 
 
 DeepSpeedCPULion = FusedLion
-
-explain_others(globals())

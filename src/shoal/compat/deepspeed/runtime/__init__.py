@@ -1,8 +1,5 @@
-"""The engine and what it returns."""
+"""`DeepSpeedEngine`, and the optimizer, data loader and schedulers that come with it."""
 
-from shoal.compat.deepspeed._missing import explain_others
 from shoal.compat.deepspeed.runtime import dataloader, engine, lr_schedules
 
 __all__ = ["dataloader", "engine", "lr_schedules"]
-
-explain_others(globals())

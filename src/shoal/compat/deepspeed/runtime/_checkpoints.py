@@ -1,4 +1,4 @@
-"""DeepSpeed's folders of tags, with Shoal's saves inside."""
+"""DeepSpeed's checkpoint layout: a folder for each tag, holding Shoal's format, and `latest`."""
 
 import os
 import warnings
@@ -23,17 +23,17 @@ from shoal.errors import CheckpointError
 def save_tag(
     driver: Driver, root: Folder, tag: str, extra: Any, as_latest: bool, with_frozen: bool
 ) -> None:
-    if as_latest:  # Jobs may share a folder if each keeps to tags of its own.
-        driver.claim(root, "save_checkpoint()")
+    if as_latest:  # Jobs may share a folder if each uses only its own tags.
+        driver.lease(root, "save_checkpoint()")
     driver.save(as_folder(root) / tag, extra, with_frozen)
     if as_latest:
         write = partial(_replace, as_folder(root) / "latest", lambda path: path.write_text(tag))
-        driver.on_first_rank("save_checkpoint()", write)
+        driver.run_on_rank_0("save_checkpoint()", write)
 
 
 def load_tag(driver: Driver, root: Folder, tag: str | None, request: Request) -> Loaded | None:
     folder = as_folder(root) / (tag or "")
-    if not tag:  # A run that goes on from the latest will save there too.
+    if not tag:  # A run that resumes from `latest` will save there too.
         driver.lease_to_resume(root, request, "load_checkpoint()")
     loaded = driver.load(folder, request)
     if tag and not loaded and as_folder(root).is_dir() and any(list_every_save(as_folder(root))):
@@ -46,10 +46,10 @@ def load_tag(driver: Driver, root: Folder, tag: str | None, request: Request) ->
 
 
 def save_weights(driver: Driver, path: Path, with_frozen: bool) -> None:
-    joined = driver.joined_weights(with_frozen)
+    full = driver.unsliced_weights(with_frozen)
 
     def write(draft: Path) -> None:
-        weights = joined or driver.weights(with_frozen)
+        weights = full or driver.weights(with_frozen)
         if path.suffix == ".safetensors":
             tensors = {name: each.contiguous() for name, each in untied(weights).items()}
             save_file(tensors, draft, {"format": "pt"})
@@ -57,19 +57,20 @@ def save_weights(driver: Driver, path: Path, with_frozen: bool) -> None:
             torch.save(weights, draft)
 
     if driver.shards_weights:
-        driver.on_first_rank("save_16bit_model()", partial(_replace, path, write))
+        driver.run_on_rank_0("save_16bit_model()", partial(_replace, path, write))
     elif driver.engine.rank == 0:  # Then scripts may call it on that rank alone.
         _replace(path, write)
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:
+    """Replaces the file atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.unfinished")
+    temporary = path.with_name(f".{path.name}.unfinished")
     try:
-        write(draft)
-        with open(draft, "rb") as file:
+        write(temporary)
+        with open(temporary, "rb") as file:
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
         sync_folder(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
-from shoal.compat.driver import Driver, local_optimizer_state
+from shoal.compat.driver import Driver
 from shoal.errors import ShoalError
 
 
@@ -22,7 +22,7 @@ class EngineOptimizer(Optimizer):
 
     @property
     def overflow(self) -> bool:
-        return bool(self._driver.latest and self._driver.latest.skipped)
+        return bool(self._driver.last_step and self._driver.last_step.skipped)
 
     @property
     def loss_scale(self) -> float:
@@ -37,11 +37,17 @@ class EngineOptimizer(Optimizer):
         raise ShoalError("Call the engine's step(), which also clips and advances the scheduler.")
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's part, to look at."""
-        return local_optimizer_state(self._driver)
+        """Torch's layout, with only this rank's shard of each tensor. It cannot be loaded."""
+        state, groups, start = dict[int, Any](), [], 0
+        for group in self.param_groups:
+            shards = dict(enumerate(map(self._driver.state_shard, group["params"]), start))
+            groups.append(group | {"params": list(shards)})
+            state |= {index: shard for index, shard in shards.items() if shard}
+            start += len(shards)
+        return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
         raise ShoalError(
-            "This optimizer's state is spread over the ranks. Use the engine's save_checkpoint() "
-            "and load_checkpoint(), or load a whole state dict before initialize()."
+            "This optimizer's state is sharded over the ranks. Use the engine's save_checkpoint() "
+            "and load_checkpoint(), or load a full state dict before initialize()."
         )

@@ -1,11 +1,9 @@
-"""The loader that `initialize` returns, and one that never ends."""
+"""The data loader that `initialize` returns, and `RepeatingLoader`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
-
-from shoal.compat.deepspeed._missing import explain_others
 
 
 class DeepSpeedDataLoader(DataLoader[Any]):
@@ -30,6 +28,3 @@ class RepeatingLoader(Iterator[Any]):
             return batch
         self._batches = iter(self.loader)
         return next(self._batches)
-
-
-explain_others(globals())

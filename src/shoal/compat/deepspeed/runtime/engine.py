@@ -1,4 +1,4 @@
-"""The engine that `initialize` returns. It counts micro-batches, and Shoal's does the rest."""
+"""`DeepSpeedEngine`, which counts micro-batches and delegates to Shoal's engine."""
 
 import weakref
 from collections.abc import Iterator
@@ -15,27 +15,31 @@ from shoal._utils.torch_internals import tree_map_only
 from shoal.checkpoint.load.model_match import Request
 from shoal.checkpoint.readers import as_folder
 from shoal.compat.deepspeed import comm
-from shoal.compat.deepspeed._missing import explain_others, not_offered
+from shoal.compat.deepspeed._unsupported import unsupported_message
 from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import Batch
 from shoal.compat.deepspeed.config.keys import STAGE
-from shoal.compat.deepspeed.config.settings import GUIDE, Settings
+from shoal.compat.deepspeed.config.settings import SEE_DOCS, Settings
 from shoal.compat.deepspeed.runtime import _checkpoints
 from shoal.compat.deepspeed.runtime._optimizer import EngineOptimizer
 from shoal.compat.deepspeed.runtime.dataloader import DeepSpeedDataLoader
-from shoal.compat.driver import Driver, Folder, run_backward
+from shoal.compat.driver import Driver, Folder, run_backward, scale_losses
 from shoal.config import require_integer
 from shoal.errors import CheckpointError, ConfigError, ShoalError
+from shoal.job import job
 
-_COUNTS = "deepspeed_counts"  # Their key in a save's extra.
+_COUNTS = "deepspeed_counts"  # The counters' key in a checkpoint's `extra`.
 
-# The engines that have made a forward pass with gradients since the last backward call.
-_in_graph: weakref.WeakValueDictionary[int, "DeepSpeedEngine"] = weakref.WeakValueDictionary()
-_engines: weakref.WeakValueDictionary[int, "DeepSpeedEngine"] = weakref.WeakValueDictionary()
+
+class _Engines:
+    def __init__(self) -> None:
+        self.by_driver = weakref.WeakValueDictionary[int, DeepSpeedEngine]()
+        # Those that have run a forward pass with gradients since the last backward call.
+        self.in_graph = weakref.WeakValueDictionary[int, DeepSpeedEngine]()
 
 
 class DeepSpeedEngine(nn.Module):
-    """What it does not define is the model's."""
+    """Attributes that it does not define come from the model."""
 
     def __init__(
         self,
@@ -48,10 +52,11 @@ class DeepSpeedEngine(nn.Module):
     ) -> None:
         super().__init__()
         on_gpu = translation.has_gpu()
-        config = translation.engine_config(settings, on_gpu, comm.seconds_to_wait())
+        config = translation.engine_config(settings, on_gpu, comm.timeout_seconds())
         self._driver = driver = Driver(module, optimizer, config)
         self._autocast = translation.autocast_dtype(settings, on_gpu)
-        driver.scale_losses(translation.scale_rules(settings), self._autocast == torch.float16)
+        rules = translation.scale_rules(settings)
+        scale_losses(driver.engine, rules, self._autocast == torch.float16)
         self._settings, self._batch, self._clip_norm = settings, batch, config.clip_norm
         self._is_boundary: bool | None = None
         self._was_applied, self._backward_calls = False, 0
@@ -67,7 +72,7 @@ class DeepSpeedEngine(nn.Module):
         if settings.replica_size > 1:
             self.data_parallel_group = driver.engine.mesh.get_group("data")
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
-        _engines[id(driver)] = self
+        job.state(_Engines).by_driver[id(driver)] = self
 
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_modules", {}).get("module")
@@ -77,7 +82,7 @@ class DeepSpeedEngine(nn.Module):
             return getattr(module, name)
         except AttributeError:
             raise AttributeError(
-                f"The model has no attribute {name!r}. {not_offered(f'engine.{name}')}"
+                f"The model has no attribute {name!r}. {unsupported_message(f'engine.{name}')}"
             ) from None
 
     @property
@@ -89,13 +94,13 @@ class DeepSpeedEngine(nn.Module):
         self._driver.set_scheduler(scheduler)
         self._scheduler = scheduler
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.optimizer and torch.is_grad_enabled():
-            _in_graph[id(self)] = self
+            job.state(_Engines).in_graph[id(self)] = self
         if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
-            inputs, named = tree_map_only(Tensor, _as_half, (inputs, named))
+            inputs, kwargs = tree_map_only(Tensor, _as_half, (inputs, kwargs))
         with torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext():
-            return self.module(*inputs, **named)
+            return self.module(*inputs, **kwargs)
 
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -103,9 +108,10 @@ class DeepSpeedEngine(nn.Module):
         """Returns the loss, divided by the accumulation steps if `scale_wrt_gas`."""
         divisor = self._batch.accumulation if scale_wrt_gas else 1
         ranks = self.dp_world_size if self._settings["gradient_allreduce_op"] == "mean" else 1
-        drivers = dict.fromkeys(engine._driver for engine in (self, *_in_graph.values()))
+        in_graph = job.state(_Engines).in_graph
+        drivers = dict.fromkeys(engine._driver for engine in (self, *in_graph.values()))
         if not retain_graph:
-            _in_graph.clear()
+            in_graph.clear()
         run_backward(loss, list(drivers), 1 / (divisor * ranks), retain_graph)
         self._backward_calls += 1
         is_last = self.is_gradient_accumulation_boundary()
@@ -120,8 +126,8 @@ class DeepSpeedEngine(nn.Module):
             self._was_applied = not stats.skipped
             self.skipped_steps += stats.skipped
             self.global_steps += 1
-            counted = self._batch.micro * self.dp_world_size * self._backward_calls
-            self.global_samples += self._batch.total if self._is_managed else counted
+            samples = self._batch.micro * self.dp_world_size * self._backward_calls
+            self.global_samples += self._batch.total if self._is_managed else samples
             self._backward_calls = 0
             if self._driver.loss_scale.is_exhausted:
                 raise ShoalError(
@@ -131,12 +137,12 @@ class DeepSpeedEngine(nn.Module):
         self.micro_steps += 1
 
     def generate(self, inputs: Tensor | None = None, **options: Any) -> Any:
-        """The model's or, under a `hybrid_engine`, the engine's, which all ranks call."""
+        """Calls the model's or, under a `hybrid_engine`, the engine's, which all ranks call."""
         if not self._settings["hybrid_engine.enabled"]:
             return self.module.generate(*[inputs] * (inputs is not None), **options)  # type: ignore[operator]
         prompts = options.pop("input_ids", inputs)
-        is_plain = options.get("do_sample") and options.get("num_beams", 1) == 1
-        samples = options.pop("num_return_sequences", 1) if is_plain else 1
+        is_sampling = options.get("do_sample") and options.get("num_beams", 1) == 1
+        samples = options.pop("num_return_sequences", 1) if is_sampling else 1
         return self._driver.engine.generate(prompts, samples=samples, **options)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -144,7 +150,7 @@ class DeepSpeedEngine(nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """It changes nothing, as the engine decides when gradients travel."""
+        """Does nothing, as the engine decides when to reduce gradients."""
         yield
 
     def compile(
@@ -153,10 +159,10 @@ class DeepSpeedEngine(nn.Module):
         self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
 
     def empty_partition_cache(self) -> None:
-        """There is nothing to do, as no gathered weight outlasts its pass."""
+        """Does nothing, as weights are resharded after each pass."""
 
     def destroy(self) -> None:
-        _in_graph.pop(id(self), None)
+        job.state(_Engines).in_graph.pop(id(self), None)
         self._driver.close()
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -170,9 +176,9 @@ class DeepSpeedEngine(nn.Module):
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         require_integer("train_batch_size", train_batch_size, least=1)
-        steps, rest = divmod(train_batch_size, at_once := self._batch.micro * self.dp_world_size)
+        steps, rest = divmod(train_batch_size, per_pass := self._batch.micro * self.dp_world_size)
         if rest:
-            raise ConfigError(f"train_batch_size must be a multiple of {at_once}.")
+            raise ConfigError(f"train_batch_size must be a multiple of {per_pass}.")
         self._batch = Batch(train_batch_size, self._batch.micro, steps)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
@@ -233,9 +239,9 @@ class DeepSpeedEngine(nn.Module):
         load_module_only: bool = False,
         custom_load_fn: Any = None,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """The save's path and client state, or two Nones if there is none. All ranks call it."""
+        """Returns the path and client state, or two Nones if there is none. All ranks call it."""
         if custom_load_fn:
-            raise CheckpointError(f"Shoal cannot load through a custom_load_fn. {GUIDE}")
+            raise CheckpointError(f"Shoal cannot load through a custom_load_fn. {SEE_DOCS}")
         request = Request(
             strict=load_module_strict,
             weights_only=load_module_only,
@@ -246,7 +252,7 @@ class DeepSpeedEngine(nn.Module):
         if not (loaded := _checkpoints.load_tag(self._driver, load_dir, name, request)):
             return None, None
         client_state = dict(loaded.extra) if isinstance(loaded.extra, dict) else {}
-        if not (counts := client_state.pop(_COUNTS, None)):  # DeepSpeed's save, or a native one.
+        if not (counts := client_state.pop(_COUNTS, None)):  # Saved by DeepSpeed or `Engine`.
             samples = client_state.get("global_samples", loaded.step * self._batch.total)
             counts = [loaded.step, samples, client_state.pop("skipped_steps", 0)]
         if not load_module_only:
@@ -286,14 +292,14 @@ class DeepSpeedEngine(nn.Module):
         return self._settings["steps_per_print"]
 
     def get_lr(self) -> list[float]:
-        return list(map(float, self._of_groups("lr")))
+        return list(map(float, self._group_values("lr")))
 
     def get_mom(self) -> list[Any]:
-        return self._of_groups("betas", "momentum")
+        return self._group_values("betas", "momentum")
 
     def get_global_grad_norm(self) -> float | None:
-        """Of the latest update, before clipping."""
-        return self._driver.latest.grad_norm if self._driver.latest else None
+        """The norm at the latest update, before clipping."""
+        return self._driver.last_step.grad_norm if self._driver.last_step else None
 
     def was_step_applied(self) -> bool:
         return self._was_applied
@@ -317,17 +323,15 @@ class DeepSpeedEngine(nn.Module):
     def _is_managed(self) -> bool:
         return bool(self._settings["managed_gradient_accumulation"])
 
-    def _of_groups(self, *names: str) -> list[Any]:
+    def _group_values(self, *names: str) -> list[Any]:
         groups = self.optimizer.param_groups if self.optimizer else []
         return [next((group[name] for name in names if name in group), 0.0) for group in groups]
 
 
 def is_mid_accumulation(driver: Driver) -> bool:
-    return id(driver) in _engines and not _engines[id(driver)].is_gradient_accumulation_boundary()
+    engine = job.state(_Engines).by_driver.get(id(driver))
+    return engine is not None and not engine.is_gradient_accumulation_boundary()
 
 
 def _as_half(value: Tensor) -> Tensor:
     return value.half() if value.is_floating_point() else value
-
-
-explain_others(globals())

@@ -1,6 +1,6 @@
-"""Reads a parameter's master, gradient and optimizer state, whole or in this rank's part.
+"""Reads a parameter's master weights, gradient and optimizer state: in full, or the local shard.
 
-All ranks call those for the whole, and those for the gradient.
+All ranks must call the `full` functions, and those for the gradient.
 """
 
 import logging
@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shoal.compat.deepspeed._missing import explain_others
 from shoal.compat.deepspeed.runtime.dataloader import RepeatingLoader
 from shoal.compat.deepspeed.runtime.engine import is_mid_accumulation
 from shoal.compat.deepspeed.utils import zero_to_fp32
@@ -33,12 +32,12 @@ logger = logging.getLogger("DeepSpeed")
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
-    return _driver_of(param).weight_part(param).float()
+    return _driver_of(param).weight_shard(param).float()
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
-    part = safe_get_local_fp32_param(param)
-    return _driver_of(param).join("safe_get_full_fp32_param()", param, part)
+    shard = safe_get_local_fp32_param(param)
+    return _driver_of(param).all_gather("safe_get_full_fp32_param()", param, shard)
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
@@ -46,7 +45,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
 
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
-    """Between an accumulation's last backward call and its step. It is not yet clipped."""
+    """Call it between an accumulation's last backward call and its step. It is not yet clipped."""
     driver = _driver_of(param)
     if not driver.has_gradients:
         return None
@@ -55,25 +54,25 @@ def safe_get_local_grad(param: Tensor) -> Tensor | None:
             "Gradients can be read only once they are complete. Put that under "
             "`if engine.is_gradient_accumulation_boundary():`, before step()."
         )
-    return driver.gradient_part(param)
+    return driver.gradient_shard(param)
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    return _driver_of(param).join("safe_get_full_grad()", param, safe_get_local_grad(param))
+    return _driver_of(param).all_gather("safe_get_full_grad()", param, safe_get_local_grad(param))
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    value = _driver_of(param).state_part(param).get(optim_state_key)
+    value = _driver_of(param).state_shard(param).get(optim_state_key)
     return value.flatten().clone() if isinstance(value, Tensor) else None
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    part = safe_get_local_optimizer_state(param, optim_state_key)
-    return _driver_of(param).join("safe_get_full_optimizer_state()", param, part)
+    shard = safe_get_local_optimizer_state(param, optim_state_key)
+    return _driver_of(param).all_gather("safe_get_full_optimizer_state()", param, shard)
 
 
 def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: list[Any]) -> list[nn.Module]:
-    """Only finds them. Ranks may always use different parts of a model."""
+    """Only returns the modules, as ranks may always use different parts of a model."""
     return [
         module
         for module in model.modules()
@@ -83,8 +82,5 @@ def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: list[Any]) -> lis
 
 def _driver_of(parameter: Tensor) -> Driver:
     if not (drivers := drivers_of([parameter])):
-        raise ShoalError("This is no parameter of an engine's model. Call initialize() first.")
+        raise ShoalError("This parameter belongs to no engine. Call initialize() first.")
     return drivers[0]
-
-
-explain_others(globals())

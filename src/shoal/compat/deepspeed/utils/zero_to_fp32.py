@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from shoal.checkpoint.format.values import read_all
 from shoal.checkpoint.readers import as_folder, find_save, open_save
-from shoal.compat.deepspeed._missing import explain_others
 from shoal.compat.driver import Folder
 from shoal.errors import CheckpointError
 
@@ -28,9 +27,6 @@ def get_fp32_state_dict_from_zero_checkpoint(
 def load_state_dict_from_zero_checkpoint(
     model: nn.Module, checkpoint_dir: Folder, tag: str | None = None
 ) -> nn.Module:
-    """For a model that no engine has."""
+    """For a model that is not under an engine."""
     model.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag))
     return model
-
-
-explain_others(globals())

@@ -1,6 +1,6 @@
-"""The kinds of a config's values. Each takes a value as people write it, and returns it clean.
+"""Parsers for config values. Each accepts the forms that people write, such as "1e3" or "true".
 
-One that does not fit raises `ValueError`, with what would.
+An invalid value raises `ValueError`, whose message says what is expected.
 """
 
 import math
@@ -10,14 +10,14 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any
 
-Kind = Callable[[Any], Any]
+Parser = Callable[[Any], Any]
 
 
 def anything(value: Any) -> Any:
     return value
 
 
-def flag(value: Any) -> bool:
+def boolean(value: Any) -> bool:
     words = {"true": True, "false": False, "1": True, "0": False}
     if (word := str(value).strip().lower()) not in words:
         raise ValueError("true or false")
@@ -32,41 +32,35 @@ def number(value: Any) -> float:
     raise ValueError("a number")
 
 
-def amount(value: Any) -> float:
-    with suppress(ValueError):
-        if (result := number(value)) >= 0:
-            return result
-    raise ValueError("a number, 0 or more")
-
-
-def fraction(value: Any) -> float:
-    with suppress(ValueError):
-        if 0 < (result := number(value)) < 1:
-            return result
-    raise ValueError("a number above 0 and below 1")
-
-
-def whole(least: int, most: float = math.inf) -> Kind:
-    def read(value: Any) -> int:
+def _number_where(expected: str, is_valid: Callable[[float], bool], cast: type = float) -> Parser:
+    def parse(value: Any) -> Any:
         with suppress(ValueError):
-            if (result := number(value)).is_integer() and least <= result <= most:
-                return int(result)
-        limits = f", {least} or more" if math.isinf(most) else f" from {least} to {most}"
-        raise ValueError(f"a whole number{limits}")
+            if is_valid(result := number(value)):
+                return cast(result)
+        raise ValueError(expected)
 
-    return read
+    return parse
 
 
-def choice(*words: str) -> Kind:
-    def read(value: Any) -> str:
+non_negative = _number_where("a number, 0 or more", lambda value: value >= 0)
+fraction = _number_where("a number above 0 and below 1", lambda value: 0 < value < 1)
+
+
+def integer(low: int, high: float = math.inf) -> Parser:
+    limits = f", {low} or more" if math.isinf(high) else f" from {low} to {high}"
+    return _number_where(f"a whole number{limits}", lambda n: n % 1 == 0 and low <= n <= high, int)
+
+
+def choice(*words: str) -> Parser:
+    def parse(value: Any) -> str:
         if (word := str(value).strip().lower()) not in words:
             raise ValueError(" or ".join(f'"{each}"' for each in words))
         return word
 
-    return read
+    return parse
 
 
-def text(value: Any) -> str:
+def string(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("a string")
     return str(value).strip()
@@ -81,12 +75,11 @@ def section(value: Any) -> dict[str, Any]:
 def sizes(value: Any) -> list[int]:
     with suppress(ValueError):
         if isinstance(value, list) and value:
-            return list(map(whole(1), value))
+            return list(map(integer(1), value))
     raise ValueError("a list of whole numbers, each 1 or more")
 
 
 def dtype(value: Any) -> str:
     names = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32"}
     word = str(value).strip().lower().removeprefix("torch.")
-    result: str = choice("fp16", "bf16", "fp32")(names.get(word, word))
-    return result
+    return str(choice("fp16", "bf16", "fp32")(names.get(word, word)))

@@ -1,4 +1,4 @@
-"""Builds from a DeepSpeed config what Accelerate's `DummyOptim` and `DummyScheduler` stand for."""
+"""Builds the optimizer and scheduler for Accelerate's `DummyOptim` and `DummyScheduler`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Under the adapters, a job claims the folder that holds its tags."""
+"""Under the adapters, a job holds a lease on the folder that holds its tags."""
 
 import os
 import warnings
@@ -53,7 +53,7 @@ def test_a_second_deepspeed_job_may_read_a_tag_and_neither_resume_nor_save(tmp_p
 
 
 @pytest.mark.slow
-def test_a_second_trainer_is_refused_before_its_first_step_and_may_branch_off(tmp_path):
+def test_a_second_trainer_is_refused_before_its_first_step_and_may_fork_the_run(tmp_path):
     folder = tmp_path / "run"
 
     def first():
