@@ -147,7 +147,7 @@ MISSPELLINGS = {
 }
 
 
-@pytest.mark.parametrize(("path", "meant"), MISSPELLINGS.items())
+@pytest.mark.parametrize(("path", "intended"), MISSPELLINGS.items())
 def test_a_misspelt_key_is_refused_with_the_right_spelling(path, intended):
     with pytest.raises(ConfigError) as refusal:
         Settings(config_with(path))
