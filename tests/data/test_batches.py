@@ -1,5 +1,6 @@
 """`Engine.batches` and `Engine.eval_batches`."""
 
+import inspect
 import itertools
 import random
 
@@ -131,7 +132,7 @@ def test_the_warning_about_another_dataset_points_at_the_loop(tmp_path):
         engine.save(tmp_path), engine.load(tmp_path)
         with pytest.warns(UserWarning, match="begins a new epoch") as caught:
             next(engine.batches(range(12), 3, 1))
-        assert caught[0].filename == __file__
+        assert caught[0].lineno == inspect.currentframe().f_lineno - 1
 
     ranks.run(resume, 1)
 

@@ -136,8 +136,8 @@ class Position:
     def finish_call(self, epochs: int) -> None:
         if self.place.source:  # Any loaded checkpoint was saved inside this loop.
             self._replay = None
-        counts = self.place.batches, self.place.epochs
-        self.place = Place(*counts, "", epochs, calls=self._calls, first_call=self._first_call)
+        place = Place(self.place.batches, self.place.epochs, epochs_of_call=epochs)
+        self.place = replace(place, calls=self._calls, first_call=self._first_call)
         self._dataset, self.is_restored = None, False
 
     def note_save(self) -> bool:
@@ -159,7 +159,8 @@ class Position:
             and job.state(_OptimizerSteps).count == self._steps_before
             and not self.is_restored
         ):
-            self.place, self._dataset, self._at_last_step, self._calls = Place(), None, None, 0
+            self.place, self._calls = Place(), 0
+            self._dataset = self._at_last_step = None
 
     def restore(self, place: Place) -> None:
         """Call it after the optimizers and generators have been restored."""
@@ -195,11 +196,9 @@ class Position:
         """The state, and the number of saved calls left to replay, including this one."""
         if self._calls:
             return self.place, self._replay.calls if self._replay else 0
-        place = (
-            self.place
-            if self.place.first_call
-            else _upgrade_format_1(self.place, call, loader, epochs)
-        )
+        place = self.place
+        if not place.first_call:
+            place = _upgrade_format_1(place, call, loader, epochs)
         starts_from_top = place.first_call and place.first_call.matches(call)
         if not starts_from_top or self.inspector.loops_over_remainder():
             return self.place, 0
