@@ -27,7 +27,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, which the command line should not pay to print its help.
+    # Importing torch takes seconds, and the command line must print its help without that wait.
     if name in __all__:
         return getattr(import_module("shoal.engine"), name)
     if name in ("optim", "symmetric"):

@@ -1,4 +1,4 @@
-"""The engine's settings."""
+"""`Config` and `Offload`, the engine's settings, and helpers that validate arguments."""
 
 import math
 import os
@@ -16,15 +16,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Offload:
-    """What is kept off the device that the model computes on.
+    """What to offload from the compute device to host memory or disk. Pass it as `Config.offload`.
+
+    On the CPU, offload to the host saves nothing, and warns.
 
     Attributes:
-        optimizer: "host" keeps masters, gradient sums and the optimizer's state in host memory,
-            and updates them there. "disk" does so too, but keeps the state in a file in `folder`.
-        folder: For "disk". It should be on a fast local disk.
-        weights: Keeps the shards of the weights in host memory, in stage 3. Trained weights
-            go only if the optimizer does.
-        activations: Moves what forward saves for backward to host memory, block by block.
+        optimizer: `"host"` keeps gradient sums, master weights and the state of Adam, AdamW or SGD
+            in host memory, where CPU kernels update them while the GPU waits. `"disk"` does the
+            same, but keeps the state in a file in `folder`, which also saves memory on the CPU.
+        folder: The folder for `optimizer="disk"`, preferably on a fast local disk. The file is
+            reserved when the engine is made, and is removed when the process ends.
+        weights: Keeps the weight shards of stage 3 in host memory, and copies each block in as it
+            is gathered. Trained weights are offloaded only if the optimizer is.
+        activations: Moves the tensors that forward saves to host memory, block by block, except
+            for the last block's and those under 64 KiB. Backward waits for each copy back.
     """
 
     optimizer: Literal["host", "disk"] | None = None
@@ -48,29 +53,37 @@ class Offload:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """How an `Engine` trains. Ranks must agree on all but timeouts, folders and GPUs.
+    """The settings of an `Engine`.
+
+    All ranks must pass the same values, except for `timeout`, the GPU's index and the offload
+    folder. An invalid value raises `ConfigError`.
 
     Attributes:
-        stage: The ZeRO stage: 1 shards optimizer state, 2 gradients too, and 3 weights too. In
-            shared memory every stage takes the memory of stage 3.
-        placement: Where weights and gradients live. "shared" is memory that all ranks map, and
-            "partitioned" is each rank's own. "auto" shares on the CPUs of one host.
-        device: Where the model computes: "cpu", "cuda" for this rank's GPU, or "cuda:N".
-            "auto" takes a GPU if there is one.
-        precision: "fp32", "bf16" and "fp16" cast the floating-point parameters, never the buffers.
-            "auto" keeps each one's dtype. Trained 16-bit weights have fp32 masters.
-        reproducible: Whether gradients are summed in a fixed order, which gives the same bits on
-            any number of ranks. "auto" is on for the CPU, and off for GPUs.
-        clip_norm: The largest L2 norm of a step's whole gradient, or None for no clipping.
-        reduce: "mean" divides the weighted sum of gradients by the sum of weights. "sum" does not.
-        seed: Decides the order of samples, the dropout under `batches`, and what `init` draws.
+        stage: The ZeRO stage. 0 is plain data parallelism, 1 shards optimizer state and master
+            weights, 2 also gradients, and 3 also weights. With the shared placement all stages
+            behave alike, and take no more memory than stage 3.
+        placement: Where weights and gradients are kept: `"shared"` in memory that all ranks map,
+            or `"partitioned"` in each rank's own. `"auto"` is `"shared"` on the CPUs of one host.
+        device: The compute device: `"cpu"`, `"cuda"` for this rank's GPU, or `"cuda:N"`. `"auto"`
+            takes a GPU if there is one, unless the placement is `"shared"`.
+        precision: Mixed precision. `"fp32"`, `"bf16"` and `"fp16"` cast the floating-point
+            parameters, never the buffers. `"auto"` keeps each parameter's dtype. Trained 16-bit
+            weights have fp32 master weights, and fp16 uses dynamic loss scaling.
+        reproducible: Deterministic training: gradients are summed in a fixed order, so results
+            are bit-identical on any number of ranks. `"auto"` is on for the CPU and off for GPUs.
+        clip_norm: Gradient clipping: the largest L2 norm of the gradient of all parameters in the
+            optimizers. `None` turns clipping off.
+        reduce: `"mean"` divides the weighted sum of the gradients by the sum of the loss weights.
+            `"sum"` does not divide, and the default loss weight is then 1.
+        seed: Seeds the order of samples, the random numbers (such as dropout's) under
+            `Engine.batches` and `Engine.generate`, and an `init` function.
         timeout: The seconds that a rank waits for another before it raises `RankFailure`.
-        offload: What is kept in host memory or on disk.
-        tensor_parallel: How many ranks share the features of each layer.
-        sequence_parallel: How many share the tokens of each sequence.
-        expert_parallel: How many share the experts of each block.
-        tp_plan: For `tensor_parallel`, the style of each module, by a name in which `*` stands for
-            any one part. The default is the model's own.
+        offload: What to keep in host memory or on disk.
+        tensor_parallel: The number of ranks that divide each layer's heads and features.
+        sequence_parallel: The number of ranks that divide each sequence's tokens.
+        expert_parallel: The number of ranks that divide each block's experts.
+        tp_plan: For `tensor_parallel`, a dict from module names to styles such as `"colwise"` and
+            `"rowwise"`. A `*` matches any one part of a name. The default is the model's own plan.
     """
 
     stage: int = 3
@@ -90,6 +103,7 @@ class Config:
 
     @property
     def degrees(self) -> tuple[int, int, int]:
+        """The tensor-, sequence- and expert-parallel degrees."""
         return self.tensor_parallel, self.sequence_parallel, self.expert_parallel
 
     def __post_init__(self) -> None:
@@ -126,7 +140,7 @@ class Config:
 
 
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    # True equals 1, but `stage=True` and `reproducible=1` are both slips.
+    # True equals 1, but `stage=True` and `reproducible=1` are both mistakes.
     if not any(value == c and isinstance(value, bool) == isinstance(c, bool) for c in choices):
         *others, last = map(repr, choices)
         raise ConfigError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")

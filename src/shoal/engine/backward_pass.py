@@ -1,4 +1,4 @@
-"""A backward call: its weight is found, autograd runs, and the step keeps the loss."""
+"""One backward call: checks the loss, runs autograd, and records the loss and its weight."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from shoal.sharding.grads.order import MicroBatch, current_micro_batch
 
 
 class Losses:
-    """The backward calls that one engine has had on this rank since its last step."""
+    """The losses that one engine has received on this rank since its last step."""
 
     def __init__(self, gradients: GradientCapture) -> None:
         self.gradients, gradients.on_clear = gradients, self.clear
@@ -22,8 +22,8 @@ class Losses:
 
     def clear(self) -> None:
         self.terms: list[tuple[Weight, Tensor]] = []  # Each call's weight and loss.
-        self.has_samples = False  # Whether any of those is of samples from the user's own loader.
-        self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest in a loop.
+        self.has_samples = False  # Whether any of them depends on samples from the user's loader.
+        self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest under `batches`.
 
     def infer_weight(self, loss: Tensor) -> Weight:
         micro_batch, (latest, previous) = current_micro_batch(), self._inferred or (None, None)

@@ -1,4 +1,4 @@
-"""The engine: one model, its optimizers, and the training step over all ranks."""
+"""`Engine` and `backward`, the public calls of training."""
 
 import os
 import weakref
@@ -29,13 +29,13 @@ from shoal.data.reader import Reader
 from shoal.data.seeds import derive_seed, seeded
 from shoal.engine.backward_pass import check_loss, run_backward
 from shoal.engine.loss_weights import Weight
-from shoal.engine.model_setup import place, reclaim
+from shoal.engine.model_setup import restore_model, set_up_model
 from shoal.engine.step import FinalGradient, Stepper, StepStats
-from shoal.engine.unmanaged_optimizers import noting_unmanaged
+from shoal.engine.unmanaged_optimizers import tracking_unmanaged
 from shoal.errors import ConfigError, ShoalError
 from shoal.generation import rollout
 from shoal.optim.loss_scale import LossScale
-from shoal.optim.optimizers import Optimizers, warn_of_unsharded
+from shoal.optim.optimizers import Optimizers
 from shoal.profile.recorder import record
 from shoal.profile.results import Profile
 from shoal.sharding.context import describe_settings, make_context
@@ -45,24 +45,33 @@ from shoal.sharding.params.initial_weights import Init
 Collate = Callable[[list[Any]], Any]
 
 
-class _Dropped(Exception):
-    """Leaves `gathered` as a failure does, so that its edits are not kept."""
+class _DiscardEdits(Exception):
+    """Raised to exit `gathered` as an error does, which discards the block's edits."""
 
 
 class Engine:
-    """Trains `model`, which it changes in place, on all ranks of the job.
+    """Trains a model on all ranks, with ZeRO data parallelism and optional model parallelism.
 
-    Every rank makes the engine and calls `step`, `zero_grad`, `barrier`, `all_reduce`,
-    `state_dict`, `gathered`, `save` and `load`, in the same order. In between, ranks may run any
-    code.
+    The engine joins the job, starts torch's default process group if there is none, and shards the
+    model's parameters in place. You call the model as before. A process may have several engines.
+
+    The constructor is a collective call. All ranks must make the collective calls in the same
+    order, from one thread. Between those calls ranks may diverge: take other branches, make more
+    backward calls or none, or generate text of different lengths.
 
     Args:
         model: All ranks start from rank 0's weights, so the others may build it on `meta`.
-        optimizer: One or a list. Without any, the model is only sharded.
-        config: The settings.
-        scheduler: One or a list. `step` advances them.
-        init: The weights for a model built on `meta`: a safetensors file or folder, or a
-            function that `model.apply` can call on each module.
+        optimizer: An optimizer or a list of them. With none, the model is only sharded, as for
+            evaluation or a teacher.
+        config: The settings. The default is `Config()`.
+        scheduler: A learning-rate scheduler or a list of them. `step` advances them.
+        init: The initial weights of a model built on `meta`: a safetensors file or folder, or a
+            function that `model.apply` calls on each module.
+
+    Raises:
+        ConfigError: A setting, the model, an optimizer or a file cannot be used, or there is too
+            little memory.
+        MismatchError: The ranks have different settings, models or optimizers.
     """
 
     def __init__(
@@ -79,7 +88,7 @@ class Engine:
         if not isinstance(config, Config | None):
             raise ConfigError(f"config must be a shoal.Config, not a {type(config).__name__}.")
         self._config = config = config or Config()
-        reclaim(model)
+        restore_model(model)
         self._channel = channel = Channel(bootstrap.join(config.timeout), config.timeout)
         with channel.collective("Engine()"):
             with channel.sync_errors():
@@ -90,10 +99,10 @@ class Engine:
             settings = describe_settings(config, context) | self._optimizers.describe()
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")
-            self._split, self._model = place(model, rules, config, context, init, channel)
+            self._split, self._model = set_up_model(model, rules, config, context, init, channel)
             sharded = self._model
             spans = {sharded.parameters[i]: span for i, span in sharded.placement.spans.items()}
-            self._optimizers.take_over(spans, sharded.store)
+            self._optimizers.shard(spans, sharded.store)
         channel.number_engine()
         trained = {spec.dtype for spec in sharded.specs if spec.role.updated}
         computed = {spec.dtype for spec in sharded.specs}
@@ -116,24 +125,29 @@ class Engine:
         self._release = weakref.finalize(self, _release, state, self._loader)
         self._release.atexit = False
         if self.rank == 0 and self.world_size > 1:
-            warn_of_unsharded(rules)
+            self._optimizers.warn_if_unsharded()
 
     @property
     def rank(self) -> int:
+        """This process's rank in the job."""
         return self._channel.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return self._channel.size
 
     @property
     def device(self) -> torch.device:
-        """Where the model computes, and so where its inputs belong."""
+        """The device that the model computes on, and that its inputs must be on."""
         return self._device
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        """The ranks by "data", "sequence" and "tensor". If none is split, all must ask at once."""
+        """The `DeviceMesh` of the job, with dimensions `"data"`, `"sequence"` and `"tensor"`.
+
+        The first access is a collective call, unless the engine uses model parallelism.
+        """
         if self._split:
             return self._split.device_mesh
         with self._collective("mesh"):
@@ -141,12 +155,12 @@ class Engine:
 
     @property
     def step_count(self) -> int:
-        """The steps taken, skipped ones included."""
+        """The number of optimizer steps taken, including skipped ones."""
         return self._stepper.count
 
     @property
     def epoch_count(self) -> int:
-        """The epochs that `batches` has finished. A loop over epochs may resume from it."""
+        """The number of epochs that `batches` has finished. An epoch loop may resume from it."""
         return self._position.finished_epochs
 
     def batches(
@@ -161,12 +175,29 @@ class Engine:
         drop_last: bool = False,
         num_workers: int = 0,
     ) -> Batches:
-        """For each step, this rank's micro-batches out of a global batch of `batch_size`.
+        """The training data loader: yields, for each step, this rank's micro-batches.
 
-        Every rank passes the whole dataset. The samples, and torch's random numbers inside the
-        loop over micro-batches, do not depend on the number of ranks. `epochs=None` never ends.
-        A call goes on where an unfinished one on the same dataset stopped. After a load, the
-        script's calls give only what the saved run had yet to train on.
+        For gradient accumulation, call `backward` on each micro-batch of an item, and then `step`.
+        All ranks must loop alike. Micro-batch *i* goes to data-parallel replica *i* mod their
+        number. The samples, and the random numbers inside the loop over micro-batches, do not
+        depend on the number of ranks.
+
+        A call resumes an unfinished one on the same dataset. After `load`, the script's calls
+        yield only the batches that the saved run had not yet trained on.
+
+        Args:
+            dataset: The whole dataset, on every rank. It may be map-style or iterable.
+            batch_size: The global batch size: the samples of one step, over all ranks.
+            micro_batch_size: The samples of one forward and backward pass.
+            epochs: The number of epochs. `None` never ends.
+            shuffle: Whether to shuffle each epoch, seeded by `Config.seed`.
+            collate_fn: Makes a micro-batch from a list of samples. The default is torch's.
+            drop_last: Whether to drop an epoch's last batch if it is short.
+            num_workers: The number of loader processes on each rank.
+
+        Returns:
+            An iterator with one item per step. An item has a length, and can be looped over more
+                than once. Its micro-batches are on `device`.
         """
         require_integer("batch_size", batch_size, least=1)
         if epochs is not None:
@@ -184,41 +215,69 @@ class Engine:
         collate_fn: Collate | None = None,
         num_workers: int = 0,
     ) -> Iterator[Any]:
-        """This rank's micro-batches of `dataset`, in order. Each sample goes to just one rank."""
+        """The evaluation data loader: yields this rank's micro-batches, in order and unpadded.
+
+        Each sample goes to exactly one data-parallel replica, so combine the results with
+        `all_reduce`. The training position does not change. All ranks must loop over an iterable
+        dataset. The arguments are those of `batches`.
+        """
         reader = self._make_reader(
             dataset, None, micro_batch_size, False, False, collate_fn, num_workers
         )
 
-        def deal() -> Iterator[Any]:
+        def read() -> Iterator[Any]:
             for share in read_epoch(reader, derive_seed(self._config.seed, "evaluation")):
                 self._channel.control.check()
                 yield from (move(each.contents, self._device) for each in share.micro_batches)
 
-        return Repeatable(deal)
+        return Repeatable(read)
 
     def backward(
         self, loss: Tensor, weight: float | Tensor | None = None, *, retain_graph: bool = False
     ) -> None:
-        """Adds `weight` times the gradient of `loss` to the step, which divides by all weights.
+        """Runs backward, and accumulates the gradient until the next `step`. Not collective.
 
-        The default is the count that `loss` is the mean of, such as its labelled tokens, so that
-        the step's gradient is that of the whole batch.
+        The step's gradient is Σ weight·∇loss / Σ weight, over the backward calls of all ranks. So
+        do not divide the loss by the number of gradient accumulation steps.
+
+        Args:
+            loss: A tensor of one element.
+            weight: The loss's weight. The default is the count that `loss` is the mean of, such as
+                its labelled tokens, which gives the gradient of the whole batch. Weight 0 adds
+                nothing, even if the loss is NaN.
+            retain_graph: As for `torch.Tensor.backward`.
         """
         backward(loss, [self], weight, retain_graph=retain_graph)
 
     def step(self) -> StepStats:
-        """Clips the ranks' summed gradient, updates the weights and advances the schedulers."""
+        """Takes one optimizer step on the accumulated gradient. Collective.
+
+        It finishes the gradient reduction, clips, updates the weights, clears the gradients and
+        advances the schedulers. If the gradient is not finite, the update is skipped.
+
+        Returns:
+            The step's loss, gradient norm and learning rate, the same on every rank.
+
+        Raises:
+            ShoalError: Weights or gradients were changed outside the engine, or the losses cannot
+                be combined. All ranks have dropped the step's gradient, and may continue.
+            MismatchError: The ranks have different hyperparameters or batches. They may continue
+                likewise.
+        """
         return self._step(self._config.clip_norm, {})
 
     def zero_grad(self) -> None:
-        """Drops the gradients of all backward calls since the last step, on all ranks."""
-        self._require_usable("zero_grad()")
+        """Drops the gradients accumulated since the last step, on all ranks. Collective."""
+        self._check_usable("zero_grad()")
         with self._collective("zero_grad()"):
             self._model.drop_gradients()
 
     def barrier(self) -> None:
-        """Returns when every rank has called it."""
-        self._require_open()
+        """Waits until every rank has called it. Collective.
+
+        Put it, or `step`, between uneven work and `torch.distributed` collectives of your own.
+        """
+        self._check_open()
         with self._collective("barrier()"):
             self._channel.barrier()
 
@@ -227,8 +286,19 @@ class Engine:
     @overload
     def all_reduce(self, value: float, op: str = "sum") -> float: ...
     def all_reduce(self, value: float | Tensor, op: str = "sum") -> float | Tensor:
-        """The "sum", "mean", "max" or "min" of the ranks' numbers or tensors, as a new value."""
-        self._require_open()
+        """Reduces a metric over all ranks. Collective.
+
+        It is meant for small values, since each rank receives those of all ranks. Under tensor or
+        sequence parallelism, a sum or mean counts each replica once.
+
+        Args:
+            value: A number or a tensor. It is not modified.
+            op: `"sum"`, `"mean"`, `"max"` or `"min"`.
+
+        Returns:
+            The result, as a new value.
+        """
+        self._check_open()
         require_choice("op", op, values.REDUCTIONS)
         if not isinstance(value, Tensor):
             values.as_number("all_reduce() takes a number or a tensor", value)
@@ -236,27 +306,32 @@ class Engine:
             return values.all_reduce(self._channel, value, op, self._mesh.replica.size)
 
     def state_dict(self) -> dict[str, Any]:
-        """A CPU copy of the full weights (masters, where they exist) and of the buffers."""
-        self._require_usable("state_dict()")
+        """Returns a CPU copy of the full weights and the buffers, on every rank. Collective.
+
+        Under mixed precision it holds the fp32 master weights, where they exist.
+        """
+        self._check_usable("state_dict()")
         with self._collective("state_dict()"):
-            join = self._split.join if self._split else lambda _, whole: whole
-            return self._model.state_dict(join)
+            gather = self._split.join if self._split else lambda _, full: full
+            return self._model.state_dict(gather)
 
     @contextmanager
     def gathered(self, writable: bool = False) -> Iterator[None]:
-        """Inside it the model has its full weights.
+        """A context manager in which every rank's model has its full weights. Collective.
 
-        If `writable`, rank 0's edits are kept, and 16-bit weights are there as their fp32 masters.
+        Args:
+            writable: Keeps rank 0's edits to weights and buffers. 16-bit weights then appear as
+                their fp32 master weights.
         """
-        self._require_usable("gathered()")
+        self._check_usable("gathered()")
         self._serve_experts()
-        is_made = writable and self._position.note_edit()
-        with suppress(_Dropped), self._model.gathered(bool(writable)), ExitStack() as stack:
+        is_replayed = writable and self._position.note_edit()
+        with suppress(_DiscardEdits), self._model.gathered(bool(writable)), ExitStack() as stack:
             if self._split and self._channel.shard_channel:
                 stack.enter_context(self._split.gathered(bool(writable)))
             yield
-            if is_made:
-                raise _Dropped
+            if is_replayed:
+                raise _DiscardEdits
 
     def generate(
         self,
@@ -267,17 +342,27 @@ class Engine:
         timings: dict[str, float] | None = None,
         **options: Any,
     ) -> Any:
-        """What the model's own `generate` gives for `options`, with the weights gathered once.
+        """Runs the model's own `generate` with the current weights, gathered once. Collective.
 
-        All ranks call it. Each replica has its own prompts, which may be none.
+        Each data-parallel replica passes its own prompts, which may be none, and may stop at any
+        length. Sampling is seeded by `Config.seed`, the step, the replica and the number of calls
+        in this step.
 
         Args:
             input_ids: A row for each prompt, padded on the left.
-            attention_mask: 0 for that padding.
-            samples: How many rows each prompt gets. It is read only once for all of them.
-            timings: A dict that gets the milliseconds of "gather", "prefill", "decode" and "total".
+            attention_mask: 0 for that padding. The default is inferred from the padding token.
+            samples: The number of consecutive output rows for each prompt. Tensors in `options`
+                with a row per prompt are repeated alike. A prompt's samples share one prefill if
+                the model uses Transformers' `DynamicCache`.
+            timings: A dict that receives the milliseconds of `"gather"`, `"prefill"` (the shared
+                one), `"decode"` and `"total"`.
+            **options: Passed to the model's `generate`. Tensor and sequence parallelism refuse
+                `max_time`.
+
+        Returns:
+            What the model's `generate` returns, or `input_ids` if it has no rows.
         """
-        self._require_usable("generate()")
+        self._check_usable("generate()")
         clock = rollout.Timings(timings, self._device)
         with clock.of("total"), ExitStack() as stack:
             with clock.of("gather"):
@@ -289,7 +374,7 @@ class Engine:
                 stack.enter_context(self._model.placement.gathered(False, "generate()"))
             with seeded(self._rollout_seeds.next(self.step_count)):
                 model, prompts = self._model.module, input_ids.to(self._device)
-                output = rollout.roll_out(model, prompts, attention_mask, samples, clock, options)
+                output = rollout.generate(model, prompts, attention_mask, samples, clock, options)
             self._serve_experts()
         return output
 
@@ -301,16 +386,26 @@ class Engine:
         wait: bool = True,
         keep: int | None = None,
     ) -> None:
-        """Saves all that the run needs to go on, in a new folder under `dir`.
+        """Saves a checkpoint in a new folder under `dir`. Collective.
+
+        It holds the weights, buffers, optimizer state, schedulers, loss scale, data position and
+        random state, but no gradients.
 
         Args:
             dir: A folder that every rank sees.
-            extra: Plain values and tensors of your own. Rank 0's are saved.
-            wait: If false, it returns once the state is copied. The next `save`, `load` or `close`
-                waits for the writing, and raises if that failed.
-            keep: Once this save is on the disk, all but the latest `keep` are removed.
+            extra: Your own state: numbers, strings, bytes, paths, lists, tuples, sets, dicts,
+                `argparse.Namespace`s, tensors and NumPy arrays, nested up to 64 deep. Subclasses
+                come back as their base, and other objects are refused. Rank 0's is saved.
+            wait: If false, the save is asynchronous: the call returns once the state is copied to
+                host memory, or waits with a warning if there is no memory for the copy. The next
+                `save`, `load` or `close` waits for the write, and raises if it failed.
+            keep: Once this checkpoint is on disk, removes all but the latest `keep`.
+
+        Raises:
+            CheckpointError: It could not be written, or another job is using the folder. Earlier
+                checkpoints are intact, and training may continue.
         """
-        # Between finished epochs, a script that is run again asks for saves that it has made.
+        # Between finished epochs, a resumed script asks again for checkpoints that it has saved.
         if not (self._position.note_save() and self._all_gather("save()", has_saves(dir))[0]):
             self._save(dir, extra, bool(wait), keep, with_frozen=True)
 
@@ -323,72 +418,97 @@ class Engine:
         rename: Rename = None,
         weights_only: bool = False,
     ) -> Loaded | None:
-        """Goes on from the latest save in `dir`, or returns None if there is none yet.
+        """Resumes from the latest checkpoint in `dir`, if there is one. Collective.
 
-        It may come from any ranks, stage or placement, from DeepSpeed, or from
-        torch.distributed.checkpoint. If it is damaged or does not fit, nothing changes.
+        The checkpoint may come from any number of ranks, ZeRO stage, placement or parallel
+        degrees, from DeepSpeed, or from `torch.distributed.checkpoint`.
 
         Args:
-            dir: A folder of saves, or that of one save.
-            step: Loads the save of this step.
-            strict: If false, what only one side has is reported and left alone.
-            rename: From saved names, or their beginnings, to the model's: a dict or a function.
-                None as the new name leaves a tensor out.
-            weights_only: Loads the weights and buffers, and nothing else.
+            dir: A folder of checkpoints, or the folder of one.
+            step: The step to load. The default is the checkpoint that was saved last, even if an
+                earlier one has a higher step.
+            strict: If false, what only the checkpoint or only the engine has is left alone, and
+                listed in the result's `unexpected` or `missing`.
+            rename: Maps saved names to the model's, for weights and optimizer state: a dict of
+                names or prefixes, such as `{"encoder": "backbone"}`, or a function. `None` as the
+                new name leaves a tensor out.
+            weights_only: Loads only weights and buffers. The step count and all else are unchanged.
+
+        Returns:
+            What was loaded, or `None` if `dir` has no checkpoint yet.
+
+        Raises:
+            CheckpointError: The checkpoint is damaged or does not fit, or another job is using
+                the folder. The engine is unchanged.
         """
         request = Request(step, bool(strict), rename, bool(weights_only))
         return self._load(dir, request, may_save_there=True)
 
     def profile(self, dir: str | os.PathLike[str] | None = None) -> AbstractContextManager[Profile]:
-        """Measures the block that it opens, on all ranks. `dir` gets a page and a trace."""
-        self._require_usable("profile()")
+        """A context manager that profiles time, FLOPs and memory on all ranks. Collective.
+
+        Take two steps before it, since those also allocate memory.
+
+        Args:
+            dir: A folder in which rank 0 writes `profile.html`, and `trace.json` for Perfetto.
+
+        Returns:
+            A context manager that yields a `Profile`. Once the block has ended, that is filled in,
+                and the same on all ranks.
+        """
+        self._check_usable("profile()")
         return record(
             self._model, self._device, self._channel, self._collective, lambda: self.step_count, dir
         )
 
     def close(self) -> None:
-        """Waits for a background save, and frees gradients and optimizer state.
+        """Waits for an asynchronous save, and frees the gradients and optimizer state.
 
-        The model becomes an ordinary one again. If it is split, all ranks must call this. If a
-        step or a load has left it half updated, this raises, and so does any use of its weights.
+        Each rank is left with an ordinary model that has the full weights. Dropping the engine
+        does the same, except in partitioned stage 3. It is collective only under model parallelism.
+
+        Raises:
+            CheckpointError: The asynchronous save failed.
+            ShoalError: A failed step or load left the model partially updated. Any use of its
+                weights then raises too.
         """
         if not self._release.alive:
             return
         if not (self._model.torn or self._loader.is_torn):
-            self._require_usable("close()")
+            self._check_usable("close()")
             if self._channel.shard_channel:
                 self.barrier()
         self._release()
         if not self._model.torn:
             self._model.placement.make_whole()
             if self._split:
-                self._split.make_whole()
+                self._split.restore_full_model()
         self._saver.close()
         if self._model.torn:
             self._model.torn.refuse()
 
     def _finish_reduction(self) -> FinalGradient:
-        """Completes the gradient ahead of the step, for an adapter that wants to see it."""
-        self._require_usable("step()", needs_optimizer=True)
+        """Finishes the reduction before the step, for an adapter that reads the gradient."""
+        self._check_usable("step()", needs_optimizer=True)
         if self._model.gradients.final:
             return self._stepper.finish_reduction()
-        with self._collective("the reading of the gradient"):
+        with self._collective("the gradient reduction"):
             return self._stepper.finish_reduction()
 
     def _step(self, clip_norm: float | None, schedule: dict[str, Any]) -> StepStats:
-        self._require_usable("step()", needs_optimizer=True)
+        self._check_usable("step()", needs_optimizer=True)
         with phase("update"), self._collective("step()"):
             stats = self._stepper.update(clip_norm)
-        self._stepper.conclude(stats, schedule)
+        self._stepper.after_update(stats, schedule)
         return stats
 
     def _save(self, dir: Any, extra: Any, wait: bool, keep: int | None, with_frozen: bool) -> None:
-        self._require_usable("save()")
+        self._check_usable("save()")
         with self._collective("save()"):
             self._saver.save(dir, self.step_count, extra, wait, keep, with_frozen)
 
     def _load(self, dir: Any, request: Request, may_save_there: bool = False) -> Loaded | None:
-        self._require_usable("load()", may_be_torn=True)
+        self._check_usable("load()", loads=True)
         with self._collective("load()"):
             self._position.note_load()
             self._saver.await_saves(dir)
@@ -407,10 +527,8 @@ class Engine:
         return self._channel.collective(name)
 
     def _serve_experts(self) -> None:
-        if self._split and self._split.expert_server:
-            self._split.expert_server.serve(
-                self._split.dummy_loss, partial(self.backward, weight=0)
-            )
+        if self._split and (server := self._split.expert_server):
+            server.serve(partial(self.backward, weight=0))
 
     def _make_reader(
         self,
@@ -443,18 +561,16 @@ class Engine:
         with self._collective(call):
             return self._channel.all_gather(value)
 
-    def _require_open(self) -> None:
+    def _check_open(self) -> None:
         if not self._release.alive:
             raise ShoalError("This engine is closed. Make a new one.")
 
-    def _require_usable(
-        self, call: str, needs_optimizer: bool = False, may_be_torn: bool = False
-    ) -> None:
-        self._require_open()
+    def _check_usable(self, call: str, needs_optimizer: bool = False, loads: bool = False) -> None:
+        self._check_open()
         if self._model.torn:
             self._channel.control.check()
             self._model.torn.refuse()
-        if self._loader.is_torn and not may_be_torn:
+        if self._loader.is_torn and not loads:
             raise ShoalError(f"{call} cannot run, as a load failed halfway. Load again first.")
         if self._model.is_gathered:
             raise ShoalError(f"{call} cannot run inside gathered(). Leave that block first.")
@@ -469,34 +585,43 @@ def backward(
     *,
     retain_graph: bool = False,
 ) -> None:
-    """Like `Engine.backward`, for a loss that trains several engines. No other gets a gradient."""
-    named = list(dict.fromkeys([engines] if isinstance(engines, Engine) else engines))
-    if not named or not all(isinstance(engine, Engine) for engine in named):
+    """Like `Engine.backward`, for a loss that trains several engines. Not collective.
+
+    An engine that is not listed gets no gradient, so a generator's loss may pass through a
+    discriminator.
+
+    Args:
+        loss: A tensor of one element.
+        engines: The engine or engines that accumulate the gradient.
+        weight: As for `Engine.backward`. Required if the engines differ in `Config.reduce`.
+        retain_graph: As for `torch.Tensor.backward`.
+    """
+    targets = list(dict.fromkeys([engines] if isinstance(engines, Engine) else engines))
+    if not targets or not all(isinstance(engine, Engine) for engine in targets):
         raise ShoalError("shoal.backward() needs the engines to train, as in [engine, other].")
-    for engine in named:
-        engine._require_usable("backward()", needs_optimizer=True)
+    for engine in targets:
+        engine._check_usable("backward()", needs_optimizer=True)
     given = None if weight is None else values.as_number("weight must be one number", weight)
     check_loss(loss, given)
-    weighed = _infer_weight(loss, named) if given is None else Weight(given)
-    scales = (engine._loss_scale.value for engine in named if engine._loss_scale.is_dynamic)
-    receivers = [engine._stepper.losses for engine in named]
-    takes_mean = named[0]._config.reduce == "mean"
-    is_partial = takes_mean and (named[0].world_size > 1 or current_micro_batch() is not None)
-    strays = noting_unmanaged(None if named[0].step_count else loss)
+    receivers = [engine._stepper.losses for engine in targets]
+    takes_mean = targets[0]._config.reduce == "mean"
+    if given is not None:
+        loss_weight = Weight(given)
+    elif len({engine._config.reduce for engine in targets}) > 1:
+        raise ShoalError("Some of these engines take a mean and some a sum, so pass a weight.")
+    else:
+        inferred = receivers[0].infer_weight(loss)
+        loss_weight = inferred if takes_mean else Weight(float(inferred.value > 0))
+    scales = (engine._loss_scale.value for engine in targets if engine._loss_scale.is_dynamic)
+    is_partial = takes_mean and (targets[0].world_size > 1 or current_micro_batch() is not None)
+    tracking = tracking_unmanaged(None if targets[0].step_count else loss)
     try:
-        with phase("backward"), strays if is_partial else nullcontext():
-            run_backward(loss, receivers, weighed, min(scales, default=1.0), retain_graph)
+        with phase("backward"), tracking if is_partial else nullcontext():
+            run_backward(loss, receivers, loss_weight, min(scales, default=1.0), retain_graph)
     except RuntimeError:
-        for engine in named:  # Autograd's own complaint of a shape names no parameter.
+        for engine in targets:  # Autograd's own shape error does not name the parameter.
             engine._model.check_shapes()
         raise
-
-
-def _infer_weight(loss: Tensor, engines: list[Engine]) -> Weight:
-    if len({engine._config.reduce for engine in engines}) > 1:
-        raise ShoalError("Some of these engines take a mean and some a sum, so pass a weight.")
-    weight = engines[0]._stepper.losses.infer_weight(loss)
-    return weight if engines[0]._config.reduce == "mean" else Weight(float(weight.value > 0))
 
 
 def _release(state: EngineState, loader: Loader) -> None:

@@ -1,4 +1,4 @@
-"""The counts that a loss may be the mean of, where its autograd graph does not say."""
+"""Estimates a loss's divisor from its labels and saved tensors, if its graph does not show it."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,16 +11,16 @@ from shoal._utils.autograd_graph import inputs_of, operation_of
 from shoal._utils.torch_internals import gradient_metadata, saved_packed
 from shoal.sharding.params import saved_tensors
 
-_LARGEST_COUNT = 1 << 31  # A larger number is a seed.
+_LARGEST_COUNT = 1 << 31  # A larger saved scalar is a random seed, not a count.
 
 
 def count_labels(batch: Any) -> list[int]:
-    """Negative integers are padding."""
+    """The number of labels in each label tensor of the batch. Negative integers are padding."""
     return [_count(name, tensor) for name, tensor in _find_labels(batch)]
 
 
 def count_saved(node: Any, batch: Any) -> list[float]:
-    """What a compiled or custom function's backward may divide by, judging by what it has saved."""
+    """The possible divisors of a compiled or custom function, from the tensors that it saved."""
     tensors = [
         each for each in map(saved_tensors.peek, saved_packed(node, "tensors")) if each is not None
     ]
@@ -34,7 +34,7 @@ def count_saved(node: Any, batch: Any) -> list[float]:
 
 
 def _find_labels(batch: Any) -> list[tuple[str, Tensor]]:
-    """If it does not say which tensors are labels, any may be."""
+    """The batch's label tensors, by name. If no name suggests labels, all of its tensors."""
     tensors = list(_named_tensors(batch, ""))
     labels = [entry for entry in tensors if "label" in entry[0] or "target" in entry[0]]
     if any(tensor.ndim > 1 for _, tensor in labels):
@@ -60,7 +60,7 @@ def _count(name: str, tensor: Tensor) -> int:
 
 
 def _is_count(value: Any, labels: list[Tensor], tensors: list[Tensor]) -> bool:
-    """Whether it is whole, or the sum of the labels' class weights."""
+    """Whether `value` is an integer, or the sum of the labels' class weights."""
     if isinstance(value, complex) or not 0 < value < _LARGEST_COUNT:
         return False
     tables = [each for each in tensors if each.ndim == 1 and not each.requires_grad]
@@ -73,7 +73,7 @@ def _is_count(value: Any, labels: list[Tensor], tensors: list[Tensor]) -> bool:
 
 
 def _is_padding_mask(mask: Tensor, labels: list[Tensor]) -> bool:
-    """Whether it leaves out one id of the labels, which come last and may have been shifted."""
+    """Whether `mask` excludes just one id from the last label tensor, which may be shifted."""
     if mask.dtype != torch.bool or not labels or labels[-1].ndim < 2:
         return False
     return any(

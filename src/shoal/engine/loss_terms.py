@@ -1,7 +1,7 @@
-"""Reads from a loss's autograd graph what it is the mean of.
+"""Finds, in a loss's autograd graph, the count that the loss is a mean over.
 
-A loss is taken apart, through additions and scalings, into *terms*. Each ends in the node that
-reduced many values to one, and such a node has kept its divisor for backward.
+A loss is decomposed, through additions and scalings, into *terms*. Each term is the node that
+reduced many values to one, and such a node has saved its divisor for backward.
 """
 
 import enum
@@ -20,13 +20,13 @@ from shoal._utils.torch_internals import custom_function, gradient_metadata, sav
 from shoal.sharding.params import saved_tensors
 
 _MEAN, _SUM = 1, 2  # Torch's numbers for a loss's `reduction`.
-_SLACK = 1e-3  # A divisor often has an epsilon added.
+_ATOL = 1e-3  # A divisor often has an epsilon added.
 _VIEWS = {"Alias", "Clone", "Expand", "Squeeze", "ToCopy", "Unsqueeze", "View", "ReshapeAlias"}
 _LINEAR = _VIEWS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Stack", "Cat", "Select"}
 _LINEAR |= {"NanToNum", "Where"}
 _SUMS = {"Sum", "Nansum"}
 _BY_ROW = {"MultiMarginLoss", "MultilabelMarginLoss"}
-# Samples reach the weights through one of these.
+# The operations in which samples meet weights.
 _LAYERS = re.compile(r"NllLoss|Conv|Embedding|Index|Linear|Rnn|Lstm|(Batch|Layer|Group)Norm")
 _PRODUCTS = re.compile(r"[Mm][mv]$")  # Or these, with an operand that has no gradient.
 
@@ -36,7 +36,7 @@ class Reduction(enum.Enum):
     SUM = enum.auto()
     OTHER = enum.auto()  # Such as a root, or a product of two means.
     HIDDEN = enum.auto()  # Inside torch.compile's graph, or a custom autograd function.
-    PENALTY = enum.auto()  # Of the weights alone, beside a term of the samples.
+    PENALTY = enum.auto()  # Depends only on the weights, in a loss where another term has samples.
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Term:
     size: float = 1.0  # What a mean was divided by.
     factor: float = 1.0  # What a sum was multiplied by. It is NaN if that may have made it a mean.
     is_count: bool = True  # Whether `size` is known to count what was summed.
-    divisors: tuple[float, ...] = ()  # Those that came after the reduction. They are in `size`.
-    is_in_series: bool = False  # Whether `sum` or `torch.stack` has joined it to the loss.
+    divisors: tuple[float, ...] = ()  # Those applied after the reduction. `size` includes them.
+    is_accumulated: bool = False  # Whether Python's `sum` or `torch.stack` added it to the loss.
 
     @property
     def name(self) -> str:
@@ -56,16 +56,16 @@ class Term:
 
 def find_terms(loss: Tensor, samples: int | None = None) -> list[Term]:
     terms = _terms_under(loss.grad_fn, samples) if loss.grad_fn else []
-    of_samples = [len(terms) < 2 or has_samples(term.node) for term in terms]
+    from_samples = [len(terms) < 2 or has_samples(term.node) for term in terms]
     return [
-        term if is_of_samples or not any(of_samples) else Term(term.node, Reduction.PENALTY)
-        for term, is_of_samples in zip(terms, of_samples, strict=True)
+        term if is_from_samples or not any(from_samples) else Term(term.node, Reduction.PENALTY)
+        for term, is_from_samples in zip(terms, from_samples, strict=True)
     ]
 
 
-def are_of_one_sample_each(means: list[Term], samples: int) -> bool:
-    """Whether they look like those of `sum(mean_loss(sample) for sample in batch)`."""
-    if len(means) != samples or not means[0].is_in_series:
+def are_per_sample_means(means: list[Term], samples: int) -> bool:
+    """Whether `means` look like the terms of `sum(mean_loss(sample) for sample in batch)`."""
+    if len(means) != samples or not means[0].is_accumulated:
         return False
     nodes = [term.node for term in means]
     if samples == 1:  # `total = 0; total += loss` has nearly the same graph.
@@ -77,10 +77,10 @@ def are_of_one_sample_each(means: list[Term], samples: int) -> bool:
 
 
 def _terms_under(root: Any, samples: int | None) -> list[Term]:
-    # A loop, since a sum over many time steps is deeper than Python's stack.
+    # Not recursive, since a sum over many time steps would overflow Python's stack.
     terms, seen, pending = [], set(), [(root, tuple[float, ...](), 1.0, False)]
     while pending:
-        node, divisors, factor, is_in_series = pending.pop()
+        node, divisors, factor, is_accumulated = pending.pop()
         if node in seen or hasattr(node, "variable"):
             continue
         seen.add(node)
@@ -89,19 +89,19 @@ def _terms_under(root: Any, samples: int | None) -> list[Term]:
             divisors += (abs(constant.item()),)
         elif name == "Mul" and constant is not None and constant.numel() == 1:
             factor *= constant.item()
-        elif name == "Mean" and _joins_losses(node):
+        elif name == "Mean" and _combines_losses(node):
             divisors += (math.prod(saved(node, "self_sym_sizes")),)
-        elif name not in _LINEAR and not (name in _SUMS and _joins_losses(node)):
-            term = _scale(_read(node, samples), divisors, factor)
-            terms.append(replace(term, divisors=divisors, is_in_series=is_in_series))
+        elif name not in _LINEAR and not (name in _SUMS and _combines_losses(node)):
+            term = _apply_scalings(_read_term(node, samples), divisors, factor)
+            terms.append(replace(term, divisors=divisors, is_accumulated=is_accumulated))
             continue
         # Python's `sum` begins by adding 0.
-        is_in_series |= name == "Stack" or (name == "Add" and len(inputs_of(node)) == 1)
-        pending += [(each, divisors, factor, is_in_series) for each in reversed(inputs_of(node))]
+        is_accumulated |= name == "Stack" or (name == "Add" and len(inputs_of(node)) == 1)
+        pending += [(each, divisors, factor, is_accumulated) for each in reversed(inputs_of(node))]
     return terms
 
 
-def _scale(term: Term, divisors: tuple[float, ...], factor: float) -> Term:
+def _apply_scalings(term: Term, divisors: tuple[float, ...], factor: float) -> Term:
     size = math.prod(divisors)
     if term.reduction is not Reduction.SUM:
         return replace(term, size=term.size * size)
@@ -109,16 +109,16 @@ def _scale(term: Term, divisors: tuple[float, ...], factor: float) -> Term:
         is_normalised = any(map(_adds_up_to_one, _constants_under(term.node)))
         is_normalised |= any(operation_of(each) == "Div" for each in _scalings_under(term.node))
         return replace(term, factor=math.nan if is_normalised else factor)
-    counts = _count_summed(term.node)
+    counts = _possible_counts(term.node)
     if size == 1 and 0 in counts:  # `clamp(min=1)` is the usual guard against an empty mask.
         size = 0
-    is_count = any(abs(size - count) <= _SLACK for count in counts)
+    is_count = any(abs(size - count) <= _ATOL for count in counts)
     if term.name.startswith("NllLoss") and not is_count and size > max(counts[:2]):
-        return replace(term, factor=factor)  # By the labels of the whole batch, say.
+        return replace(term, factor=factor)  # Divided by the whole batch's labels, say.
     return Term(term.node, Reduction.MEAN, size, is_count=is_count)
 
 
-def _count_summed(node: Any) -> list[float]:
+def _possible_counts(node: Any) -> list[float]:
     """The counts that a sum may be taken over: of its labels, rows, elements or mask."""
     shape = saved(node, "self_sym_sizes", None)
     counts: list[float] = []
@@ -135,9 +135,9 @@ def _count_summed(node: Any) -> list[float]:
     return counts + [mask.sum().item() for mask in _constants_under(node) if mask.ndim]
 
 
-def _read(node: Any, samples: int | None) -> Term:
+def _read_term(node: Any, samples: int | None) -> Term:
     name, reduction = operation_of(node), saved(node, "reduction", None)
-    if _is_hidden(node):
+    if _is_opaque(node):
         return Term(node, Reduction.HIDDEN)
     if name == "Mean":
         return _read_mean(node, samples)
@@ -152,18 +152,18 @@ def _read(node: Any, samples: int | None) -> Term:
 
 
 def _read_mean(node: Any, samples: int | None) -> Term:
-    """It may be a mean over positions, each of which is a mean or a sum over the samples."""
+    """The node may average over positions, each of which is a mean or a sum over the samples."""
     size, below = math.prod(saved(node, "self_sym_sizes")), list(_scalings_under(node))
     for inner in filter(_reduces_rows, below):
         rows, *others = saved(inner, "self_sym_sizes")
-        is_of_heads = operation_of(inputs_of(inner)[0]) == "Stack"
+        is_over_heads = operation_of(inputs_of(inner)[0]) == "Stack"
         if operation_of(inner) == "Mean":
             size *= rows
-        elif rows == samples and samples not in others and not is_of_heads:
+        elif rows == samples and samples not in others and not is_over_heads:
             is_divided = any(operation_of(each) == "Div" for each in below)
             return Term(node, Reduction.OTHER if is_divided else Reduction.SUM)
-    share = min(map(_share_kept, _constants_under(node)), default=1.0)
-    return Term(node, Reduction.MEAN, share * size)
+    fraction = min(map(_kept_fraction, _constants_under(node)), default=1.0)
+    return Term(node, Reduction.MEAN, fraction * size)
 
 
 def _reduces_rows(node: Any) -> bool:
@@ -178,7 +178,7 @@ def _has_row_as_target(node: Any, rows: int) -> bool:
 
 
 def _is_in_loop_over_rows(node: Any, rows: int) -> bool:
-    above_model = walk(node, lambda each: each is node or not _takes_samples(each))
+    above_model = walk(node, lambda each: each is node or not _consumes_samples(each))
     loops = (each for each in above_model if operation_of(each) == "Unbind")
     return any(saved(each, "dim") == 0 and len(gradient_metadata(each)) == rows for each in loops)
 
@@ -194,8 +194,8 @@ def _constant_of(node: Any) -> Tensor | None:
     return value if isinstance(value, Tensor | None) else Tensor([value])
 
 
-def _joins_losses(node: Any) -> bool:
-    """Whether a reduction is of values that are each a loss already."""
+def _combines_losses(node: Any) -> bool:
+    """Whether each input value of a reduction is already a reduced loss."""
     sizes = saved(node, "self_sym_sizes", None)
     if sizes is None or len(sizes) != 1:
         return bool(sizes == ())
@@ -204,7 +204,7 @@ def _joins_losses(node: Any) -> bool:
 
 
 def _scalings_under(node: Any) -> Iterator[Any]:
-    """The nodes that a sum's values come from, as far as they have only been scaled."""
+    """The nodes below a reduction that are reached through only views, sums and scalings."""
     scalings = _VIEWS | _SUMS | {"Mul", "Div", "Neg"}
     nodes = walk(node, lambda each: each is node or operation_of(each) in scalings)
     return itertools.islice(nodes, 1, None)
@@ -222,31 +222,31 @@ def _constants_under(node: Any) -> list[Tensor]:
     return [constant for constant in constants if constant is not None]
 
 
-def _share_kept(mask: Tensor) -> float:
-    """By a mask that has been divided by its own mean. It is 1 for any other constant."""
+def _kept_fraction(mask: Tensor) -> float:
+    """The non-zero fraction of a mask that was divided by its mean. 1 for any other constant."""
     if mask.numel() < 2 or not mask.is_floating_point():
         return 1.0
-    share = mask.count_nonzero() / mask.numel()
-    is_scaled = ((mask.mean() - 1).abs() < _SLACK) & ((mask.max() * share - 1).abs() < _SLACK)
-    return float(share.where(is_scaled, 1.0))
+    fraction = mask.count_nonzero() / mask.numel()
+    is_scaled = ((mask.mean() - 1).abs() < _ATOL) & ((mask.max() * fraction - 1).abs() < _ATOL)
+    return float(fraction.where(is_scaled, 1.0))
 
 
 def _adds_up_to_one(weights: Tensor) -> bool:
-    return weights.numel() > 1 and abs(weights.sum().item() - 1) < _SLACK < 1 - weights.max().item()
+    return weights.numel() > 1 and abs(weights.sum().item() - 1) < _ATOL < 1 - weights.max().item()
 
 
-def _is_hidden(node: Any) -> bool:
+def _is_opaque(node: Any) -> bool:
     function = custom_function(node)
     return function is not None and not function.__module__.startswith("shoal.")
 
 
 def has_samples(root: Any) -> bool:
     """Whether a node's value comes from samples, and not from the weights alone."""
-    return any(map(_takes_samples, walk(root)))
+    return any(map(_consumes_samples, walk(root)))
 
 
-def _takes_samples(node: Any) -> bool:
+def _consumes_samples(node: Any) -> bool:
     name, has_constant = operation_of(node), len(inputs_of(node)) < len(node.next_functions)
     return bool(
-        _is_hidden(node) or _LAYERS.search(name) or (has_constant and _PRODUCTS.search(name))
+        _is_opaque(node) or _LAYERS.search(name) or (has_constant and _PRODUCTS.search(name))
     )

@@ -1,8 +1,8 @@
-"""What each backward call weighs, so that a step's gradient is that of the whole batch.
+"""The weight of each backward call, which makes the accumulated gradient the whole batch's.
 
-A mean over the whole batch is the micro-batches' means, each weighted by its divisor. Ranks add
-weighted gradients as they come and divide once, in the step. So a call has one weight, and the
-step checks that one was enough.
+The mean over a batch is the mean of its micro-batches' means, each weighted by its divisor. Ranks
+accumulate weighted gradients and divide once, in the step. So each call has a single weight, and
+the step checks that a single weight was correct for the loss.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shoal.comm.control.values import exact_sum
 from shoal.engine.label_counts import count_labels, count_saved
-from shoal.engine.loss_terms import Reduction, Term, are_of_one_sample_each, find_terms
+from shoal.engine.loss_terms import Reduction, Term, are_per_sample_means, find_terms
 from shoal.errors import ShoalError
 from shoal.sharding.grads.order import MicroBatch
 
@@ -29,55 +29,55 @@ _ADVICE = (
 
 
 class Weight(NamedTuple):
-    """Of one backward call."""
+    """The weight of one backward call, and what it was inferred from."""
 
     value: float
     kind: str = GIVEN
     sizes: Sequence[float] = ()  # The counts that the loss's terms grow with.
     call: int = 0  # How many calls of its micro-batch came before.
     is_count: bool = True  # If not, `value` may be a constant by which a sum was divided.
-    saved_counts: Sequence[float] = ()  # Of hidden terms. One that never changes may be no divisor.
-    # If the loss may add each sample's own mean: the count of one, or 0 if nothing divides them.
+    saved_counts: Sequence[float] = ()  # Possible divisors of opaque terms. Constants are ignored.
+    # If the loss may add up per-sample means: one sample's count, or 0 if their sum is not divided.
     per_sample: float | None = None
 
 
 def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight | None) -> Weight:
-    """`previous` is that of the latest call in the same micro-batch, which its calls all share."""
+    """`previous` is the weight of the micro-batch's last call, since all its calls share one."""
     terms = find_terms(loss, micro_batch.samples if micro_batch else None)
-    # Such a term is there to keep parameters in the graph.
+    # A term that is multiplied by zero only serves to keep parameters in the graph.
     if terms and not (terms := [each for each in terms if each.factor != 0]):
         return Weight(1.0, _ZERO)
-    kind, sizes = _measure(terms, micro_batch)
-    if not all(map(math.isfinite, sizes)):  # So is the loss, and the step will be skipped.
+    kind, sizes = _kind_and_sizes(terms, micro_batch)
+    if not all(map(math.isfinite, sizes)):  # Nor is the loss, so the step will be skipped.
         sizes = [1.0]
     weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes)
     if not micro_batch:
         return weight
-    hidden = [term.node for term in terms if term.reduction is Reduction.HIDDEN]
-    counts = [count for node in hidden for count in count_saved(node, micro_batch.contents)]
+    opaque = [term.node for term in terms if term.reduction is Reduction.HIDDEN]
+    counts = [count for node in opaque for count in count_saved(node, micro_batch.contents)]
     weight = weight._replace(saved_counts=counts)
     if previous and all(sizes):
         return weight._replace(value=previous.value, call=previous.call + 1)
     means = [term for term in terms if term.reduction is Reduction.MEAN]
-    if are_of_one_sample_each(means, micro_batch.samples):
+    if are_per_sample_means(means, micro_batch.samples):
         is_divided = micro_batch.samples in means[0].divisors
         weight = weight._replace(per_sample=is_divided * sizes[0] / micro_batch.samples)
     return weight._replace(is_count=not means or any(term.is_count for term in means))
 
 
 def find_divisor(weights: Sequence[Weight]) -> float:
-    """Of the sum of all ranks' weighted gradients. Raises if no divisor gives the whole batch's."""
+    """The divisor of the summed gradient. Raises if none gives the whole batch's gradient."""
     weights = [each for each in weights if (each.value or any(each.sizes)) and each.kind != _ZERO]
     kinds = sorted({weight.kind for weight in weights})
     if len(weights) > 1 or not all(weight.value for weight in weights):
         _check_kinds(weights, kinds)
         _check_proportions(weights)
-        _check_means_of_samples(weights)
+        _check_per_sample_means(weights)
     return 1.0 if kinds in ([], [SUM]) else exact_sum(weight.value for weight in weights)
 
 
-def _measure(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, list[float]]:
-    means, sums, hidden = (
+def _kind_and_sizes(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, list[float]]:
+    means, sums, opaque = (
         [term for term in terms if term.reduction is reduction]
         for reduction in (Reduction.MEAN, Reduction.SUM, Reduction.HIDDEN)
     )
@@ -87,18 +87,18 @@ def _measure(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, li
         return (kind, sizes) if means else (UNKNOWN, [1.0])
     penalties = sum(term.reduction is Reduction.PENALTY for term in terms)
     if sums and len(sums) + penalties == len(terms):
-        is_plain = not all(_may_divide(term.factor, micro_batch.samples) for term in sums)
+        is_plain = not all(_may_be_reciprocal(term.factor, micro_batch.samples) for term in sums)
         return _MIXED if penalties else SUM if is_plain else _SCALED, [1.0]
-    if means and not hidden:
+    if means and not opaque:
         return _MIXED if sums else kind, sizes
     # It is a mean over samples or over labels, which is the same while those are in proportion.
     sizes += [micro_batch.samples, *count_labels(micro_batch.contents)]
     return kind if means else UNKNOWN, sizes
 
 
-def _may_divide(factor: float, samples: int) -> bool:
-    share = abs(1 / factor) / samples if 0 < abs(factor) < 1 else 0.5
-    return math.isnan(factor) or math.isclose(share, round(share), rel_tol=1e-6)
+def _may_be_reciprocal(factor: float, samples: int) -> bool:
+    multiple = abs(1 / factor) / samples if 0 < abs(factor) < 1 else 0.5
+    return math.isnan(factor) or math.isclose(multiple, round(multiple), rel_tol=1e-6)
 
 
 def _check_kinds(weights: Sequence[Weight], kinds: list[str]) -> None:
@@ -140,8 +140,8 @@ def _check_proportions(weights: Sequence[Weight]) -> None:
         )
 
 
-def _check_means_of_samples(weights: Sequence[Weight]) -> None:
-    """Only if all micro-batches look so, since in one the terms may be as many by chance."""
+def _check_per_sample_means(weights: Sequence[Weight]) -> None:
+    """Raises only if all micro-batches match, as one may have as many terms as rows by chance."""
     counts = {weight.per_sample for weight in weights if not weight.call}
     if None not in counts and (0 in counts or len(counts) > 1):
         raise ShoalError(

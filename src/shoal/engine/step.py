@@ -1,9 +1,9 @@
-"""The step: the ranks agree that it is sound, complete the gradient, and update."""
+"""The optimizer step: check that the ranks agree, finish the gradient reduction, and update."""
 
 import math
 import warnings
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from shoal._utils.formatting import describe_by_rank
@@ -17,29 +17,40 @@ from shoal.engine.loss_weights import Weight, find_divisor
 from shoal.errors import MismatchError, ShoalError, pack_error
 from shoal.optim.optimizers import digest
 from shoal.optim.rule import Shard
-from shoal.parallel.split_model import SplitModel
+from shoal.parallel.parallel_model import ParallelModel
 from shoal.sharding.params.torn import interrupt_deferred
 
-_MOST_TWIN_STEPS = 3
+_SAME_LOSS_STEPS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepStats:
-    """What one step did. It is the same on every rank."""
+    """The result of `Engine.step`. It is the same on every rank.
 
-    step: int  # How many steps have been taken, with this one.
-    loss: float  # Reduced as the gradient is. NaN if no rank called backward.
-    grad_norm: float  # Before clipping.
-    lr: float  # What the first parameter group used in this step.
-    skipped: bool  # The gradient was not finite, so weights and schedule stayed as they were.
-    loss_scale: float  # What the losses were multiplied by for fp16's sake, or else 1.
+    Attributes:
+        step: The number of steps taken, including this one.
+        loss: The loss, reduced over micro-batches and ranks as the gradient is. It is NaN if no
+            rank called `backward`.
+        grad_norm: The gradient's L2 norm before clipping.
+        lr: The learning rate that the first parameter group used in this step.
+        skipped: Whether the gradient was not finite. Such a step is counted, but leaves weights,
+            optimizer state and schedulers unchanged. It warns, unless the loss scale can drop.
+        loss_scale: The factor by which fp16 loss scaling multiplied the losses, or else 1.
+    """
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    skipped: bool
+    loss_scale: float
 
 
 @dataclass(frozen=True)
 class FinalGradient:
-    """A step's gradient, to which no more can be added."""
+    """A step's fully reduced gradient. No backward call can add to it."""
 
-    shards: dict[int, Shard]  # Of the sum, which has yet to be divided.
+    shards: dict[int, Shard]  # By parameter index. They hold the sum, which is not yet divided.
     divisor: float
     norm: float
     loss: float
@@ -47,43 +58,42 @@ class FinalGradient:
 
 class Stepper:
     def __init__(
-        self, state: EngineState, config: Config, split: SplitModel | None, ordered: bool
+        self, state: EngineState, config: Config, parallel: ParallelModel | None, ordered: bool
     ) -> None:
-        self._state, self._split, self._ordered = state, split, ordered
+        self._state, self._parallel, self._ordered = state, parallel, ordered
         self._takes_mean = config.reduce == "mean"
         self.losses = Losses(state.model.gradients)
-        self.count = self._twin_steps = 0
+        self.count = self._same_loss_steps = 0
 
     def finish_reduction(self) -> FinalGradient:
-        """All ranks call it. Until the step, it gives the same again."""
-        gradients = self._state.model.gradients
-        if not gradients.final:
-            divisor, loss = self._agree()
-            is_shared = self._state.model.placement.shares_weights
-            with self._state.model.changing_weights() if is_shared else nullcontext():
-                reduced = self._state.model.placement.reduce()
-            if self._split and self._state.channel.shard_channel:
-                parts = self._state.model.placement.parts
-                norm = self._split.combine(reduced.shards, parts, exact=self._ordered)
-                reduced = replace(reduced, norm=norm)
-            gradients.final = FinalGradient(
-                reduced.shards, divisor, reduced.norm / divisor, loss / divisor
-            )
-        final: FinalGradient = gradients.final
+        """All ranks call it. Further calls before the update return the same result."""
+        model = self._state.model
+        if not model.gradients.final:
+            divisor, loss = self._check_ranks()
+            with model.changing_weights() if model.placement.shares_weights else nullcontext():
+                reduced = model.placement.reduce()
+            shards, norm = reduced.shards, reduced.norm
+            if self._parallel and self._state.channel.shard_channel:
+                self._parallel.sync_gradients(shards)
+                norm = self._parallel.gradient_norm(shards, model.placement.parts, self._ordered)
+            model.gradients.final = FinalGradient(shards, divisor, norm / divisor, loss / divisor)
+        final: FinalGradient = model.gradients.final
         return final
 
     def update(self, clip_norm: float | None) -> StepStats:
-        """All ranks call it, and then `conclude`."""
+        """Clips the gradient and updates the weights. All ranks call it, then `after_update`."""
         model, optimizers = self._state.model, self._state.optimizers
         with phase("communication"):
             final = self.finish_reduction()
         model.gradients.final, skipped = None, not math.isfinite(final.norm)
-        rate = optimizers.learning_rate()
-        # As torch's clip_grad_norm_ has it.
+        rate = optimizers.groups[0].get("lr")
+        lr = math.nan if rate is None else float(rate)
+        # The formula of torch's clip_grad_norm_.
         clip = min(1.0, (clip_norm or math.inf) / (final.norm + 1e-6))
         shards = {model.parameters[index]: shard for index, shard in final.shards.items()}
-        # Other people's optimizers may well fail before they have changed anything.
-        is_watched = self._state.channel.size == 1 and not optimizers.are_fused
+        # An optimizer's own `step` may fail before it changes anything. The model is then usable.
+        is_fused = all(rule.traits.fused for rule in optimizers.rules)
+        is_watched = self._state.channel.size == 1 and not is_fused
         masters = [shard.master for shard in shards.values()] if is_watched else None
         with interrupt_deferred(), model.changing_weights(masters):
             if not skipped:
@@ -98,29 +108,25 @@ class Stepper:
             step=self.count,
             loss=final.loss,
             grad_norm=final.norm,
-            lr=rate,
+            lr=lr,
             skipped=skipped,
             loss_scale=self._state.loss_scale.value,
         )
 
-    def conclude(self, stats: StepStats, schedule: dict[str, Any]) -> None:
-        """The part of a step that needs no other rank. `schedule` goes to the schedulers."""
+    def after_update(self, stats: StepStats, schedule: dict[str, Any]) -> None:
+        """Advances the loss scale and the schedulers, which get `schedule`. Not collective."""
         note_step()
-        is_routine = self._state.loss_scale.update(overflowed=stats.skipped)
+        can_recover = self._state.loss_scale.update(overflowed=stats.skipped)
         if not stats.skipped:
             self._state.optimizers.advance_schedules(schedule)
             self._state.optimizers.schedule_steps += 1
-        elif self._state.channel.rank == 0 and not is_routine:
+        elif self._state.channel.rank == 0 and not can_recover:
             warnings.warn("A step was skipped, as its gradient is not finite.", stacklevel=4)
 
-    def _agree(self) -> tuple[float, float]:
-        """The divisor and the summed loss. If any rank refuses the step, all drop it and raise."""
-        sharded, channel, optimizers = (
-            self._state.model,
-            self._state.channel,
-            self._state.optimizers,
-        )
-        problem = None
+    def _check_ranks(self) -> tuple[float, float]:
+        """Returns the divisor and summed loss. On any rank's error, all drop the step and raise."""
+        state, problem = self._state, None
+        sharded, channel, optimizers = state.model, state.channel, state.optimizers
         try:
             sharded.check_intact()
             sharded.gradients.check_sound()
@@ -129,28 +135,22 @@ class Stepper:
             problem = error
         sharded.gradients.end_micro_step()
         settings = optimizers.settings()
-        own_terms = [(weight, loss.item()) for weight, loss in self.losses.terms]
-        report = [
-            problem and pack_error(problem),
-            digest(settings),
-            self._state.position.latest,
-            own_terms,
-        ]
-        may_be_twin = self.losses.has_samples and not self._state.position.latest[0]
+        losses = [(weight, loss.item()) for weight, loss in self.losses.terms]
+        report = [problem and pack_error(problem), digest(settings), state.position.latest, losses]
+        uses_own_loader = self.losses.has_samples and not state.position.latest[0]
         sharded.gradients.clear()
         reports = sharded.placement.gather_reports(report)
         problems, digests, batches, terms = zip(
             *(channel.all_gather(report) if channel.shard_channel else reports), strict=True
         )
-        weighed = [[(weight[0], loss) for weight, loss in theirs if weight[0]] for theirs in terms]
-        if self._split and not any(problems):
+        weighted = [[(weight[0], loss) for weight, loss in theirs if weight[0]] for theirs in terms]
+        if self._parallel and not any(problems):
             try:
-                self._split.check_replicas(weighed)
+                self._parallel.check_replicas(weighted)
             except MismatchError:
                 sharded.placement.discard()
                 raise
-            per_replica = self._state.mesh.per_replica
-            terms, weighed = tuple(per_replica(terms)), per_replica(weighed)
+            terms, weighted = tuple(state.mesh.per_replica(terms)), state.mesh.per_replica(weighted)
 
         batches, samples = zip(*batches, strict=True)
         differing = [len(set(each) - {""}) > 1 for each in (digests, batches, samples)]
@@ -174,18 +174,18 @@ class Stepper:
         except ShoalError as error:
             sharded.placement.discard()
             channel.raise_on_all(error)
-        self._look_for_twins(weighed if may_be_twin else [])
-        losses = [weight * loss for theirs in weighed for weight, loss in theirs]
-        return divisor if self._takes_mean else 1.0, exact_sum(losses) if losses else math.nan
+        self._warn_of_same_losses(weighted if uses_own_loader else [])
+        products = [weight * loss for theirs in weighted for weight, loss in theirs]
+        return divisor if self._takes_mean else 1.0, exact_sum(products) if products else math.nan
 
-    def _look_for_twins(self, terms: list[list[tuple[float, float]]]) -> None:
-        """Replicas that keep getting the very same losses have the same samples."""
-        are_twins = len(terms) > 1 and all(theirs == terms[0] for theirs in terms)
-        are_twins = are_twins and any(loss for _, loss in terms[0])
-        self._twin_steps = self._twin_steps + 1 if are_twins else 0
-        if self._twin_steps == _MOST_TWIN_STEPS and self._state.channel.rank == 0:
+    def _warn_of_same_losses(self, terms: list[list[tuple[float, float]]]) -> None:
+        """Replicas whose losses are identical step after step are training on the same samples."""
+        are_same = len(terms) > 1 and all(theirs == terms[0] for theirs in terms)
+        are_same = are_same and any(loss for _, loss in terms[0])
+        self._same_loss_steps = self._same_loss_steps + 1 if are_same else 0
+        if self._same_loss_steps == _SAME_LOSS_STEPS and self._state.channel.rank == 0:
             warnings.warn(
-                f"All ranks have had the same losses for {_MOST_TWIN_STEPS} steps, so they are "
+                f"All ranks have had the same losses for {_SAME_LOSS_STEPS} steps, so they are "
                 "training on the same samples. Use engine.batches(), or give your DataLoader a "
                 "DistributedSampler.",
                 stacklevel=7,

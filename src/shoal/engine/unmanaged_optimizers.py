@@ -1,6 +1,6 @@
-"""Refuses the step of an optimizer that no engine has, on a gradient from `engine.backward`.
+"""Raises if an optimizer that no engine manages steps on a gradient from `engine.backward`.
 
-Such a gradient is one rank's, and unweighted. It is known by its signs, which clipping leaves.
+Such a gradient is one rank's, and unweighted. It is recognised by its signs, which clipping keeps.
 """
 
 from collections.abc import Iterator
@@ -16,43 +16,43 @@ from shoal._utils.tensors import digest
 from shoal._utils.torch_internals import version
 from shoal.errors import ShoalError
 from shoal.job import job
-from shoal.optim.optimizers import is_taken_over
+from shoal.optim.optimizers import is_managed
 from shoal.sharding.sharded_model import is_taken
 
 
 class _Unmanaged:
     def __init__(self) -> None:
-        # What such optimizers have stepped, each with the digest of a gradient from the engine.
+        # The tensors of such optimizers, each with the digest of its gradient from the engine.
         self.tensors = WeakIdKeyDictionary()
-        register_optimizer_step_pre_hook(_check)
+        register_optimizer_step_pre_hook(_check_step)
 
 
 @contextmanager
-def noting_unmanaged(loss: Tensor | None) -> Iterator[None]:
+def tracking_unmanaged(loss: Tensor | None) -> Iterator[None]:
     """Wraps a backward call whose gradient is only a part of the step's.
 
-    Before a run's first step no optimizer has shown its tensors, so those of `loss` are taken.
+    Before the first step no optimizer's tensors are known, so the leaves of `loss` are tracked.
     """
     unmanaged = job.state(_Unmanaged).tensors
     for node in walk(loss.grad_fn) if loss is not None else ():
         if (leaf := getattr(node, "variable", None)) is not None and not is_taken(leaf):
             unmanaged.setdefault(leaf, None)
-    before = [(tensor, _state_of(tensor.grad)) for tensor in unmanaged if tensor.requires_grad]
+    before = [(tensor, _version_of(tensor.grad)) for tensor in unmanaged if tensor.requires_grad]
     yield
-    for tensor, state in before:
-        if _state_of(tensor.grad) != state:
+    for tensor, earlier in before:
+        if _version_of(tensor.grad) != earlier:
             unmanaged[tensor] = digest(tensor.grad.sgn())
 
 
-def _check(optimizer: Optimizer, *_: object) -> None:
-    if is_taken_over(optimizer):
+def _check_step(optimizer: Optimizer, *_: object) -> None:
+    if is_managed(optimizer):
         return
     unmanaged = job.state(_Unmanaged).tensors
-    held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    noted = [(tensor.grad, signs) for tensor in held if (signs := unmanaged.get(tensor))]
-    for tensor in held:
+    params = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    tracked = [(tensor.grad, signs) for tensor in params if (signs := unmanaged.get(tensor))]
+    for tensor in params:
         unmanaged[tensor] = None
-    if noted and all(grad is not None and digest(grad.sgn()) == signs for grad, signs in noted):
+    if tracked and all(grad is not None and digest(grad.sgn()) == signs for grad, signs in tracked):
         raise ShoalError(
             f"This {type(optimizer).__name__} is about to use a gradient from engine.backward(), "
             "which is not the whole batch's. Give it to the Engine too, as in "
@@ -60,5 +60,5 @@ def _check(optimizer: Optimizer, *_: object) -> None:
         )
 
 
-def _state_of(gradient: Tensor | None) -> tuple[int, int] | None:
+def _version_of(gradient: Tensor | None) -> tuple[int, int] | None:
     return (id(gradient), version(gradient)) if type(gradient) is Tensor else None

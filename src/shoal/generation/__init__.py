@@ -1,1 +1,1 @@
-"""Generates text with the weights that are being trained."""
+"""Text generation for `Engine.generate`. It may import `data` and the folders below that."""

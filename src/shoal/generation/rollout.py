@@ -1,4 +1,4 @@
-"""Runs a Hugging Face model's `generate`, with each prompt read once for all of its samples."""
+"""Runs a Hugging Face model's `generate`, with one prefill for all samples of a prompt."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ class Timings:
 
     @contextmanager
     def of(self, phase: str, within: str | None = None) -> Iterator[None]:
-        """The time does not count for the phase that it is `within`."""
+        """Adds the block's time to `phase`, and subtracts it from the enclosing phase `within`."""
         started = time.perf_counter()
         yield
         if self._record is not None:
@@ -39,7 +39,7 @@ class Timings:
 
 
 class Seeds:
-    """They depend only on the step, the replica and the count of calls in that step."""
+    """Sampling seeds that depend only on the step, the replica and the calls so far in the step."""
 
     def __init__(self, seed: int, replica: int) -> None:
         self._seed, self._replica, self._step, self._calls = seed, replica, 0, 0
@@ -55,18 +55,16 @@ def check_request(
     require_integer("samples", samples, least=1)
     if replica_size > 1 and _option(model, options, "max_time") is not None:
         raise ShoalError(
-            "With max_time, the ranks of a split model would each stop by their own clock. Give "
+            "With max_time, each model-parallel rank would stop by its own clock. Use "
             "max_new_tokens."
         )
     if not callable(getattr(model, "generate", None)):
-        raise ShoalError(
-            f"generate() needs a model that has one, and {type(model).__name__} has not."
-        )
+        raise ShoalError(f"{type(model).__name__} has no generate() method for the engine to call.")
     if not isinstance(prompts, Tensor) or prompts.ndim != 2 or prompts.is_floating_point():
-        raise ShoalError("input_ids must be a tensor of token numbers, with a row for each prompt.")
+        raise ShoalError("input_ids must be a tensor of token ids, with a row for each prompt.")
 
 
-def roll_out(
+def generate(
     model: Any,
     prompts: Tensor,
     mask: Tensor | None,
@@ -82,24 +80,24 @@ def roll_out(
         if isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(prompts):
             inputs[name] = value.repeat_interleave(samples, 0)
     with torch.no_grad(), in_mode(model, training=False), ExitStack() as stack:
-        if samples > 1 and (reader := _prompt_reader(model, options)):
+        if samples > 1 and (decoder := _find_decoder(model, options)):
             timed = partial(timings.of, "prefill", within="decode")
-            stack.enter_context(sharing_prefill(reader, len(prompts) * samples, samples, timed))
+            stack.enter_context(sharing_prefill(decoder, len(prompts) * samples, samples, timed))
         with timings.of("decode"):
             return model.generate(**inputs)
 
 
-def _prompt_reader(model: nn.Module, options: Mapping[str, Any]) -> nn.Module | None:
-    """The Transformers model that `generate` calls, unless it goes on from the user's cache."""
+def _find_decoder(model: nn.Module, options: Mapping[str, Any]) -> nn.Module | None:
+    """The Transformers model that `generate` calls, or None if the user passed a cache."""
     parts = [part for _, part in pretrained_parts(model)]
     has_cache = any(options.get(name) is not None for name in ("cache", "past_key_values"))
     return parts[0] if len(parts) == 1 and not has_cache else None
 
 
 def _infer_mask(model: Any, prompts: Tensor, options: dict[str, Any]) -> Tensor:
-    """As the model's own `generate` would: it hides the padding, unless that is also an ending."""
-    pad, ends = (_option(model, options, name) for name in ("pad_token_id", "eos_token_id"))
-    if pad is None or (ends is not None and pad in torch.as_tensor(ends)):
+    """Masks the padding token unless it is also an EOS token, as Transformers' `generate` does."""
+    pad, eos = (_option(model, options, name) for name in ("pad_token_id", "eos_token_id"))
+    if pad is None or (eos is not None and pad in torch.as_tensor(eos)):
         return torch.ones_like(prompts)
     return prompts.ne(int(pad)).long()
 

@@ -1,4 +1,4 @@
-"""Reads each prompt once, when `generate` is given it several times in a row.
+"""Runs the prefill once per prompt, when `generate` gets each prompt in several consecutive rows.
 
 The model's own `generate` prepares the inputs. Its first forward pass then runs on one row for each
 prompt, and the logits and the cache are repeated, as beam search repeats a cache.
@@ -22,22 +22,22 @@ Inputs = dict[str, Any]
 def sharing_prefill(
     model: nn.Module, rows: int, samples: int, timed: Callable[[], AbstractContextManager[None]]
 ) -> Iterator[None]:
-    """`model` is one of Transformers', which is about to get `rows` rows."""
+    """Hooks the first forward pass of a Transformers `model`, whose batch has `rows` rows."""
     order = torch.arange(rows) // samples
     with ExitStack() as pending:
 
-        def narrow(_: nn.Module, args: tuple[Any, ...], inputs: Inputs) -> Any:
-            pending.close()  # Only the first pass reads the prompts.
+        def deduplicate(_: nn.Module, args: tuple[Any, ...], inputs: Inputs) -> Any:
+            pending.close()  # Only the first pass is the prefill.
             if args or not inputs.get("use_cache") or not _are_repeats(inputs, order, samples):
                 return None
             given = _find_cache(inputs)
             empty, attributes = copy.deepcopy(given), _tensor_attributes(model)
 
-            def widen(_: nn.Module, __: Any, output: Any) -> Any:
+            def repeat(_: nn.Module, __: Any, output: Any) -> Any:
                 pending.close()
                 cache = _find_cache(output)
                 if cache is None or _tensor_attributes(model).keys() != attributes.keys():
-                    # Its state is out of reach: in a list, as for RWKV, or in its modules.
+                    # State in a list, as RWKV's, or in the modules cannot be repeated.
                     if given is not None:
                         vars(given).update(vars(empty))
                     return model.forward(**inputs)
@@ -45,17 +45,17 @@ def sharing_prefill(
                 output["logits"] = output.logits[order]
                 return output
 
-            pending.enter_context(model.register_forward_hook(widen))
+            pending.enter_context(model.register_forward_hook(repeat))
             pending.enter_context(timed())
-            return args, {name: _firsts(name, value, samples) for name, value in inputs.items()}
+            return args, {name: _first_rows(name, value, samples) for name, value in inputs.items()}
 
-        hook = model.register_forward_pre_hook(narrow, with_kwargs=True, prepend=True)
+        hook = model.register_forward_pre_hook(deduplicate, with_kwargs=True, prepend=True)
         pending.enter_context(hook)
         yield
 
 
 def _is_plain_cache(value: object) -> bool:
-    """Other kinds, subclasses included, may hold more than `reorder_cache` reaches."""
+    """Other kinds, subclasses included, may hold state that `reorder_cache` misses."""
     return type(value) is sys.modules["transformers.cache_utils"].DynamicCache
 
 
@@ -80,7 +80,7 @@ def _are_repeats(inputs: Inputs, order: Tensor, samples: int) -> bool:
     )
 
 
-def _firsts(name: str, value: Any, samples: int) -> Any:
+def _first_rows(name: str, value: Any, samples: int) -> Any:
     def take(tensor: Tensor) -> Tensor:
         if (axis := _row_axis(name, tensor)) is None:
             return tensor

@@ -1,4 +1,4 @@
-"""Optimizers that torch lacks. They are ordinary ones, which work without an engine too."""
+"""Optimizers that torch lacks, as plain `torch.optim.Optimizer`s."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,12 +19,12 @@ _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Keller Jordan's coefficients.
 _ITERATIONS = 5
 
 
-class _Algorithm(Optimizer, ABC):
-    """One that treats each parameter alone."""
+class _PerParameterOptimizer(Optimizer, ABC):
+    """An optimizer that updates each parameter independently of the others."""
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        check_settings(type(self).__name__, param_group)
+        _check_hyperparameters(type(self).__name__, param_group)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -40,7 +40,7 @@ class _Algorithm(Optimizer, ABC):
     def _update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None: ...
 
 
-class Adam(_Algorithm):
+class Adam(_PerParameterOptimizer):
     """Torch's Adam or AdamW, whose bias correction can be turned off."""
 
     def __init__(
@@ -58,11 +58,18 @@ class Adam(_Algorithm):
         super().__init__(params, defaults | {"bias_correction": bias_correction})
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
-        _update_as_adam(weight, gradient, state, group)
+        _adam_update(weight, gradient, state, group)
 
 
-class Lion(_Algorithm):
-    """Steps by the sign of a blend of gradient and momentum, with decoupled weight decay."""
+class Lion(_PerParameterOptimizer):
+    """Lion: steps by the sign of a blend of gradient and momentum.
+
+    Args:
+        params: Parameters or parameter groups.
+        lr: The learning rate.
+        betas: The momentum's share in the blend, and its decay rate.
+        weight_decay: Decoupled weight decay, as in AdamW.
+    """
 
     def __init__(
         self, params: Any, lr: float = 1e-4, betas: Betas = (0.9, 0.99), weight_decay: float = 0.0
@@ -70,16 +77,28 @@ class Lion(_Algorithm):
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
-        mean, (beta1, beta2) = _array(state, "exp_avg", weight), group["betas"]
+        mean, (beta1, beta2) = _state_array(state, "exp_avg", weight), group["betas"]
         _decay(weight, group)
         weight.sub_(gradient.lerp(mean, beta1).sign_(), alpha=group["lr"])
         mean.lerp_(gradient, 1 - beta2)
 
 
-class Lamb(_Algorithm):
-    """Adam, with each parameter's update scaled by the ratio of its norm to the update's.
+class Lamb(_PerParameterOptimizer):
+    """LAMB: Adam with each parameter's update scaled by a trust ratio.
 
-    The ratio is kept between `min_coeff` and `max_coeff`.
+    The ratio is the parameter's norm over its update's norm. It needs whole parameters, so tensor
+    and expert parallelism refuse this optimizer.
+
+    Args:
+        params: Parameters or parameter groups.
+        lr: The learning rate.
+        bias_correction: Whether to apply Adam's bias correction.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator.
+        eps_inside_sqrt: Whether to add `eps` before taking the square root.
+        weight_decay: The multiple of the weight that is added to the update before it is scaled.
+        max_coeff: The upper bound of the trust ratio.
+        min_coeff: The lower bound of the trust ratio.
     """
 
     def __init__(
@@ -100,25 +119,35 @@ class Lamb(_Algorithm):
         super().__init__(params, defaults | {"max_coeff": max_coeff, "min_coeff": min_coeff})
 
     def get_lamb_coeffs(self) -> list[float]:
-        """The latest ratios, of the parameters that this rank updates."""
+        """Returns the latest trust ratios of the parameters that this rank updates."""
         return [float(state["ratio"]) for state in self.state.values() if "ratio" in state]
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
-        mean, square, first, second = _advance_moments(gradient, state, group)
+        mean, square, bias1, bias2 = _update_moments(gradient, state, group)
         inside = group["eps"] * group["eps_inside_sqrt"]
         update = mean / (square + inside).sqrt_().add_(group["eps"] - inside)
         update.add_(weight, alpha=group["weight_decay"])
-        size, change = weight.norm(), update.norm()
-        ratio = torch.where((size > 0) & (change > 0), size / change, torch.nan)
+        w_norm, u_norm = weight.norm(), update.norm()
+        ratio = torch.where((w_norm > 0) & (u_norm > 0), w_norm / u_norm, torch.nan)
         state["ratio"] = ratio.clamp(group["min_coeff"], group["max_coeff"]).nan_to_num(1.0)
-        weight.sub_(update.mul_(state["ratio"]), alpha=group["lr"] * math.sqrt(second) / first)
+        weight.sub_(update.mul_(state["ratio"]), alpha=group["lr"] * math.sqrt(bias2) / bias1)
 
 
-class MuonWithAdam(_Algorithm):
-    """Muon for the hidden matrices, and Adam at `adam_lr` for the rest.
+class MuonWithAdam(_PerParameterOptimizer):
+    """Muon for the hidden matrices, and Adam for the other parameters.
 
-    Give it `model.named_parameters()`, and vectors and what has "embed" or "lm_head" in its name
-    go to Adam. Or give it groups, each with `use_muon`.
+    Muon needs whole matrices, so tensor and expert parallelism refuse this optimizer.
+
+    Args:
+        params: `model.named_parameters()`, of which Adam takes vectors and those with `embed` or
+            `lm_head` in their name. Or parameter groups, each of which sets `use_muon`.
+        lr: Muon's learning rate.
+        momentum: Muon's Nesterov momentum.
+        weight_decay: The weight decay of both.
+        adam_lr: Adam's learning rate.
+        betas: Adam's betas.
+        eps: Adam's epsilon.
+        decoupled_weight_decay: Whether Adam decays weights as AdamW does. Muon always does.
     """
 
     def __init__(
@@ -134,24 +163,24 @@ class MuonWithAdam(_Algorithm):
     ) -> None:
         entries = list(params)
         groups = entries if entries and isinstance(entries[0], dict) else [{"params": entries}]
-        parts = [part for group in groups for part in _divide_for_muon(group)]
+        parts = [part for group in groups for part in _split_for_muon(group)]
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "betas": betas}
         defaults |= {"eps": eps, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__([p if p["use_muon"] else {"lr": adam_lr} | p for p in parts], defaults)
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
         if not group["use_muon"]:
-            _update_as_adam(weight, gradient, state, group)
+            _adam_update(weight, gradient, state, group)
             return
-        mean = _array(state, "momentum_buffer", weight).lerp_(gradient, 1 - group["momentum"])
-        ahead = gradient.lerp(mean, group["momentum"])
-        update = _orthogonalise(ahead.flatten(1) if ahead.ndim == 4 else ahead)
-        tallness = max(1, weight.shape[-2] / max(weight.shape[-1], 1))
+        mean = _state_array(state, "momentum_buffer", weight).lerp_(gradient, 1 - group["momentum"])
+        nesterov = gradient.lerp(mean, group["momentum"])
+        update = _newton_schulz(nesterov.flatten(1) if nesterov.ndim == 4 else nesterov)
+        aspect = max(1, weight.shape[-2] / max(weight.shape[-1], 1))
         _decay(weight, group)
-        weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * math.sqrt(tallness))
+        weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * math.sqrt(aspect))
 
 
-def check_settings(kind: str, group: Group) -> None:
+def _check_hyperparameters(kind: str, group: Group) -> None:
     def is_within(value: object, limit: float) -> bool:
         return isinstance(value, Real | Tensor) and 0 <= float(value) < limit
 
@@ -163,24 +192,24 @@ def check_settings(kind: str, group: Group) -> None:
         raise ConfigError(f"{kind}'s betas must be two numbers from 0 to below 1, not {betas!r}.")
 
 
-def _divide_for_muon(group: Group) -> list[Group]:
+def _split_for_muon(group: Group) -> list[Group]:
     if "use_muon" in group:
         return [group]
     parts: dict[bool, list[Any]] = {True: [], False: []}
     for entry in group["params"]:
         if not isinstance(entry, tuple):
             raise ConfigError(
-                "MuonWithAdam tells embeddings by their names. Give it model.named_parameters(), "
+                "MuonWithAdam finds embeddings by their names. Give it model.named_parameters(), "
                 "or groups that each have use_muon."
             )
         name, parameter = entry
-        is_table = "embed" in name.lower() or "lm_head" in name.lower()
-        parts[parameter.ndim >= 2 and not is_table].append(parameter)
+        is_embedding = "embed" in name.lower() or "lm_head" in name.lower()
+        parts[parameter.ndim >= 2 and not is_embedding].append(parameter)
     return [group | {"params": part, "use_muon": use} for use, part in parts.items() if part]
 
 
-def _orthogonalise(matrices: Tensor) -> Tensor:
-    """Takes their singular values close to 1."""
+def _newton_schulz(matrices: Tensor) -> Tensor:
+    """Approximately orthogonalises the matrices: moves their singular values close to 1."""
     is_tall, (a, b, c) = matrices.shape[-2] > matrices.shape[-1], _NEWTON_SCHULZ
     wide: Tensor = matrices.mT if is_tall else matrices
     wide = wide / (wide.norm(dim=(-2, -1), keepdim=True) + 1e-7)
@@ -191,24 +220,24 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
     return wide.mT if is_tall else wide
 
 
-def _update_as_adam(weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
+def _adam_update(weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
     if group["decoupled_weight_decay"]:
         _decay(weight, group)
     else:
         gradient = gradient.add(weight, alpha=group["weight_decay"])
-    mean, square, first, second = _advance_moments(gradient, state, group)
-    spread = square.sqrt().div_(math.sqrt(second)).add_(group["eps"])
-    weight.addcdiv_(mean, spread, value=-group["lr"] / first)
+    mean, square, bias1, bias2 = _update_moments(gradient, state, group)
+    denominator = square.sqrt().div_(math.sqrt(bias2)).add_(group["eps"])
+    weight.addcdiv_(mean, denominator, value=-group["lr"] / bias1)
 
 
-def _advance_moments(
+def _update_moments(
     gradient: Tensor, state: State, group: Group
 ) -> tuple[Tensor, Tensor, float, float]:
-    """Returns both, and the share of each that is not the zeros that it began as."""
+    """Returns Adam's two moments, and the bias correction of each."""
     beta1, beta2 = group["betas"]
     state["step"] = state.get("step", 0) + 1
-    mean = _array(state, "exp_avg", gradient).lerp_(gradient, 1 - beta1)
-    square = _array(state, "exp_avg_sq", gradient).lerp_(gradient.square(), 1 - beta2)
+    mean = _state_array(state, "exp_avg", gradient).lerp_(gradient, 1 - beta1)
+    square = _state_array(state, "exp_avg_sq", gradient).lerp_(gradient.square(), 1 - beta2)
     steps = float(state["step"]) if group.get("bias_correction", True) else math.inf
     return mean, square, 1 - beta1**steps, 1 - beta2**steps
 
@@ -218,7 +247,7 @@ def _decay(weight: Tensor, group: Group) -> None:
         weight.mul_(1 - group["lr"] * group["weight_decay"])
 
 
-def _array(state: State, name: str, like: Tensor) -> Tensor:
+def _state_array(state: State, name: str, like: Tensor) -> Tensor:
     if name not in state:
         state[name] = torch.zeros_like(like)
     array: Tensor = state[name]

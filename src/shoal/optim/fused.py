@@ -1,13 +1,13 @@
-"""Adam, AdamW and SGD on flat shards.
+"""Fused Adam, AdamW and SGD on flat shards.
 
-On the host, one native pass scales, clips, updates and rounds. On a GPU, torch's kernels do.
+On the CPU, one native pass scales, clips, updates and rounds. On a GPU, torch's fused kernels run.
 """
 
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -20,15 +20,21 @@ from shoal.optim import kernels
 from shoal.optim.rule import (
     NATIVE_DTYPES,
     Group,
-    Needs,
     Rule,
     Shard,
-    Source,
     State,
     StateArray,
+    Traits,
     master_dtype,
 )
 from shoal.optim.stores import Store
+
+
+@runtime_checkable
+class _SavedArray(Protocol):
+    """A state array in a checkpoint, of which any range of elements can be read."""
+
+    def read_into(self, span: range, out: Tensor) -> None: ...
 
 
 @dataclass
@@ -38,35 +44,33 @@ class _State:
 
 
 class FusedRule(Rule):
-    needs = Needs.ELEMENTS
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(optimizer)
+    def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
+        super().__init__(optimizer, traits)
         self._states: dict[nn.Parameter, _State] = {}
 
     @abstractmethod
     def array_names(self, group: Group) -> list[str]:
-        """In the order that the kernels take them."""
+        """The names of the state arrays, in the order that the kernels take them."""
 
     @abstractmethod
-    def _run(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
-        """`steps` counts the updates that the state has seen, this one included."""
+    def _run_native(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
+        """Updates `count` elements on the CPU. `steps` counts the updates, including this one."""
 
     @abstractmethod
     def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
-        """`arrays` are the masters, the gradients, and then each array of the states."""
+        """`arrays` holds the lists of master weights, of gradients, and of each state array."""
 
     def state_arrays(self, group: Group) -> int:
         return len(self.array_names(group))
 
-    def keep_state_of(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
+    def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
         self._store, self._spans = store, spans
         for group, parameter in self.held():
             earlier, span = self.optimizer.state.pop(parameter, None), spans.get(parameter)
             if earlier and span:
                 dtype, part = master_dtype(parameter.dtype), slice(span.start, span.stop)
                 arrays = {
-                    name: store.keep(earlier[name].to_dense().flatten()[part].to(dtype))
+                    name: store.copy_in(earlier[name].to_dense().flatten()[part].to(dtype))
                     for name in self.array_names(group)
                     if earlier.get(name) is not None
                 }
@@ -81,17 +85,17 @@ class FusedRule(Rule):
         return {"step": state.steps, **arrays}
 
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
-        """Arrays that exist are written over, so the state is never in memory twice."""
+        """Overwrites existing arrays in place, so the state is never in memory twice."""
         wanted = []
         for parameter, saved in states.items():
             state = self._states.setdefault(parameter, _State())
-            names = [name for name, value in saved.items() if isinstance(value, Source)]
+            names = [name for name, value in saved.items() if isinstance(value, _SavedArray)]
             state.steps = int(saved.get("step", bool(names)))
             size, dtype = len(self._spans[parameter]), master_dtype(parameter.dtype)
             wanted.append((state, names, torch.empty(size, dtype=dtype, device="meta")))
         self._allocate_missing(wanted)
         arrays = [(p, name) for p in states for name in self._states[p].arrays]
-        for number, part, (array,) in self._store.visit(
+        for number, part, (array,) in self._store.windows(
             [[self._states[parameter].arrays[name]] for parameter, name in arrays]
         ):
             parameter, name = arrays[number]
@@ -113,12 +117,12 @@ class FusedRule(Rule):
         for group, _, state in work:
             states.append([state.arrays[name] for name in self.array_names(group)])
             state.steps += bool(states[-1])
-        alike: dict[object, list[tuple[Group, int, Shard, list[Tensor]]]] = defaultdict(list)
-        for number, part, arrays in self._store.visit(states):
+        batches: dict[object, list[tuple[Group, int, Shard, list[Tensor]]]] = defaultdict(list)
+        for number, part, arrays in self._store.windows(states):
             group, shard, state = work[number]
             if not kernels.is_native(shard.master):
                 key = id(group), state.steps, shard.weight.dtype
-                alike[key].append((group, state.steps, shard, arrays))
+                batches[key].append((group, state.steps, shard, arrays))
                 continue
             master, weight, gradient = shard.master[part], shard.weight[part], shard.gradient[part]
             update = _native.Update(
@@ -129,8 +133,8 @@ class FusedRule(Rule):
                 -scale if group.get("maximize") else scale,
                 [*(array.data_ptr() for array in arrays), 0, 0, 0][:3],
             )
-            self._run(update, len(master), group, state.steps)
-        for batch in alike.values():
+            self._run_native(update, len(master), group, state.steps)
+        for batch in batches.values():
             self._update_in_torch(batch, scale)
 
     @torch.no_grad()
@@ -157,7 +161,7 @@ class FusedRule(Rule):
             state.arrays[name] = array
 
 
-class AdamRule(FusedRule):
+class AdamWrapper(FusedRule):
     @property
     def kind(self) -> str:
         return "AdamW" if self.optimizer.defaults["decoupled_weight_decay"] else "Adam"
@@ -165,46 +169,46 @@ class AdamRule(FusedRule):
     def array_names(self, group: Group) -> list[str]:
         return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else [])]
 
-    def _run(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
-        decoupled, steps = bool(group["decoupled_weight_decay"]), _as_corrected(group, steps)
+    def _run_native(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
+        decoupled, steps = bool(group["decoupled_weight_decay"]), _correction_step(group, steps)
         settings = _native.AdamSettings(**self._numbers(group), decoupled=decoupled, step=steps)
         _native.adam(update, settings, count, torch.get_num_threads())
 
     def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
-        masters, gradients, means, squares, maxima = [*arrays, []][:5]
+        masters, gradients, exp_avgs, exp_avg_sqs, max_exp_avg_sqs = [*arrays, []][:5]
         counts = masters[0].new_full(
-            (len(masters),), _as_corrected(group, steps) - 1, dtype=torch.float32
+            (len(masters),), _correction_step(group, steps) - 1, dtype=torch.float32
         )
         settings: dict[str, Any] = self._numbers(group) | {"fused": True, "maximize": False}
         settings |= {name: bool(group.get(name)) for name in ("amsgrad", "decoupled_weight_decay")}
-        adam(masters, gradients, means, squares, maxima, list(counts), **settings)
+        adam(masters, gradients, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, list(counts), **settings)
 
     def _numbers(self, group: Group) -> dict[str, float]:
         beta1, beta2 = map(float, group["betas"])
         return _floats(group, "lr", "eps", "weight_decay") | {"beta1": beta1, "beta2": beta2}
 
 
-class SgdRule(FusedRule):
+class SgdWrapper(FusedRule):
     def array_names(self, group: Group) -> list[str]:
         return ["momentum_buffer"] if group["momentum"] else []
 
-    def _run(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
+    def _run_native(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
         numbers = _floats(group, "lr", "momentum", "dampening", "weight_decay")
         nesterov = bool(group["nesterov"])
         settings = _native.SgdSettings(**numbers, nesterov=nesterov, first_step=steps == 1)
         _native.sgd(update, settings, count, torch.get_num_threads())
 
     def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
-        masters, gradients, velocities = [*arrays, []][:3]
+        masters, gradients, momenta = [*arrays, []][:3]
         settings: dict[str, Any] = _floats(group, "lr", "momentum", "dampening", "weight_decay")
         settings |= {"nesterov": bool(group["nesterov"]), "fused": True, "maximize": False}
         if steps == 1:  # Torch does not dampen the first gradient.
             settings["dampening"] = 0.0
-        sgd(masters, gradients, list(velocities), **settings)
+        sgd(masters, gradients, list(momenta), **settings)
 
 
-def _as_corrected(group: Group, steps: int) -> int:
-    """After so many steps that no bias is left, Adam corrects for none."""
+def _correction_step(group: Group, steps: int) -> int:
+    """Turns bias correction off with a step count so large that the correction is exactly 1."""
     return steps if group.get("bias_correction", True) else 1 << 50
 
 

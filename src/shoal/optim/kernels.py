@@ -1,4 +1,4 @@
-"""Arithmetic on flat, contiguous tensors: the native loops on the host, and torch's on a GPU."""
+"""Sums and norms of flat, contiguous tensors: native kernels on the CPU, and torch's on a GPU."""
 
 import torch
 from torch import Tensor
@@ -28,17 +28,17 @@ def accumulate(total: Tensor, values: Tensor, weight: float, fresh: bool) -> Non
 
 
 def square_blocks(total: Tensor, squares: Tensor) -> None:
-    """Writes each block's sum of squares. It sets aside nothing of the size of `total`."""
+    """Writes each block's sum of squares. It allocates nothing of the size of `total`."""
     if is_native(total):
         addresses, threads = (total.data_ptr(), squares.data_ptr()), torch.get_num_threads()
         _native.square_blocks(NATIVE_DTYPES[total.dtype], *addresses, len(total), threads)
         return
-    whole, rest = divmod(len(total), _native.BLOCK)
-    if whole:
-        blocks = total[: whole * _native.BLOCK].view(whole, -1)
-        squares[:whole] = torch.linalg.vector_norm(blocks, dim=1)
+    full, rest = divmod(len(total), _native.BLOCK)
+    if full:
+        blocks = total[: full * _native.BLOCK].view(full, -1)
+        squares[:full] = torch.linalg.vector_norm(blocks, dim=1)
     if rest:
-        squares[whole] = torch.linalg.vector_norm(total[-rest:])
+        squares[full] = torch.linalg.vector_norm(total[-rest:])
     squares.square_()
 
 

@@ -9,49 +9,47 @@ class ScaleRules:
     first: float = 2.0**16
     least: float = 1.0
     most: float = 2.0**32
-    window: int = 1000  # It doubles after each run of this many good steps,
-    delay: int = 0  # not counting this many after an overflow.
-    hysteresis: int = 1  # It is halved from this overflow on, counted since it last doubled
-    in_a_row: bool = False  # or, with this, since the last good step.
+    window: int = 1000  # The scale doubles after this many steps without an overflow.
+    delay: int = 0  # The steps after an overflow that do not count towards `window`.
+    hysteresis: int = 1  # Overflows halve the scale once there were this many since it doubled.
+    in_a_row: bool = False  # Whether a good step resets that count.
 
 
-USUAL_RULES = ScaleRules()
+DEFAULT_CONFIG = ScaleRules()
 
 
 class LossScale:
-    """As a power of two, it can be divided out again exactly. Without fp16 it stays at 1."""
+    """The scale is a power of two, so that unscaling is exact. Without fp16 it stays at 1."""
 
     def __init__(self, is_dynamic: bool) -> None:
-        self.follow(USUAL_RULES, is_dynamic)
+        self.follow(DEFAULT_CONFIG, is_dynamic)
 
-    def follow(self, rules: ScaleRules, is_dynamic: bool) -> None:
-        self._rules, self.is_dynamic = rules, is_dynamic
-        self.value = rules.first if is_dynamic else 1.0
+    def follow(self, config: ScaleRules, is_dynamic: bool) -> None:
+        self._config, self.is_dynamic = config, is_dynamic
+        self.value = config.first if is_dynamic else 1.0
         self.good_steps = self.overflows = 0
-        self.is_exhausted = (
-            False  # The latest step overflowed, though it had come all the way down.
-        )
+        self.is_exhausted = False  # Whether the latest step overflowed at the minimum scale.
 
     def restore(self, value: float, good_steps: int, overflows: int) -> None:
-        """They may come from a scaler with other rules."""
+        """Loads saved values, which may come from a scaler with other settings."""
         if self.is_dynamic:
-            power = 2.0 ** math.floor(math.log2(max(value, self._rules.least)))
-            self.value = min(max(power, self._rules.least), self._rules.most)
+            power = 2.0 ** math.floor(math.log2(max(value, self._config.least)))
+            self.value = min(max(power, self._config.least), self._config.most)
             self.good_steps, self.overflows = good_steps, overflows
 
     def update(self, overflowed: bool) -> bool:
-        """Returns whether the step overflowed, and a lower scale may yet mend that."""
-        rules, self.is_exhausted = self._rules, False
+        """Returns whether the step overflowed at a scale that can still be lowered."""
+        config, self.is_exhausted = self._config, False
         if not self.is_dynamic:
             return False
         if overflowed:
             self.good_steps, self.overflows, before = 0, self.overflows + 1, self.value
-            if self.overflows >= rules.hysteresis:
-                self.value = max(before / 2, rules.least)
-                self.is_exhausted = before == rules.least < rules.most
-            return before > rules.least
+            if self.overflows >= config.hysteresis:
+                self.value = max(before / 2, config.least)
+                self.is_exhausted = before == config.least < config.most
+            return before > config.least
         self.good_steps += 1
-        self.overflows *= not rules.in_a_row
-        if self.good_steps > rules.delay and (self.good_steps - rules.delay) % rules.window == 0:
-            self.value, self.overflows = min(2 * self.value, rules.most), 0
+        self.overflows *= not config.in_a_row
+        if self.good_steps > config.delay and (self.good_steps - config.delay) % config.window == 0:
+            self.value, self.overflows = min(2 * self.value, config.most), 0
         return False

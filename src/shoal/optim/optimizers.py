@@ -1,9 +1,9 @@
-"""An engine's optimizers and schedulers: which rule serves each, and what is refused."""
+"""An engine's optimizers and schedulers: wraps and steps them, and refuses their direct use."""
 
 import hashlib
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -12,45 +12,18 @@ from torch import Tensor, nn, optim
 
 from shoal._utils.torch_internals import STATE_DICT_HOOKS, STEP_HOOKS
 from shoal.errors import ConfigError, ShoalError
-from shoal.optim import algorithms
-from shoal.optim.fused import AdamRule, FusedRule, SgdRule
+from shoal.optim import registry
+from shoal.optim.fused import FusedRule
+from shoal.optim.generic import GenericWrapper
 from shoal.optim.rule import Group, Needs, Rule, Shard
 from shoal.optim.stores import Store
-from shoal.optim.whole_parameters import WholeRule
-
-_FUSED = {
-    optim.Adam: AdamRule,
-    optim.AdamW: AdamRule,
-    algorithms.Adam: AdamRule,
-    optim.SGD: SgdRule,
-}
-# These treat each parameter alone, so different ranks can update different parameters.
-_PER_PARAMETER = {
-    optim.ASGD,
-    optim.Adadelta,
-    optim.Adafactor,
-    optim.Adagrad,
-    optim.Adamax,
-    optim.Muon,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-    optim.Rprop,
-    algorithms.Lamb,
-    algorithms.Lion,
-    algorithms.MuonWithAdam,
-}
-_REFUSED = {
-    optim.LBFGS: "it evaluates the loss again inside its step. Use another optimizer",
-    optim.SparseAdam: "gradients are summed densely. Use Adam, which takes sparse ones here",
-}
 
 
 class Optimizers:
     def __init__(self, optimizers: Any, schedulers: Any) -> None:
-        self.rules = [_choose_rule(optimizer) for optimizer in _as_list(optimizers)]
+        self.rules = [_wrap(optimizer) for optimizer in _as_list(optimizers)]
         self.schedulers = _as_list(schedulers)
-        self._members = self._list_members()
+        self._known_ids = self._parameter_ids()
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._updating = False
         self.schedule_steps = 0  # How often the schedulers have been advanced.
@@ -61,16 +34,12 @@ class Optimizers:
     def groups(self) -> list[Group]:
         return [group for rule in self.rules for group in rule.optimizer.param_groups]
 
-    @property
-    def are_fused(self) -> bool:
-        return all(isinstance(rule, FusedRule) for rule in self.rules)
-
-    def take_over(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
-        """From here on this rank has the state of `spans` alone, and only `update` steps."""
+    def shard(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
+        """Keeps only the state of `spans` on this rank. From now on only `update` may step."""
         for rule in self.rules:
-            rule.keep_state_of(spans, store)
+            rule.shard_state(spans, store)
             if isinstance(rule, FusedRule):
-                rule.optimizer.state = _StateElsewhere()
+                rule.optimizer.state = _ShardedState()
             self._hooks += [
                 rule.optimizer.register_step_pre_hook(self._refuse_step),
                 rule.optimizer.register_state_dict_pre_hook(_refuse_state),
@@ -85,19 +54,19 @@ class Optimizers:
         self.rules, self.schedulers = [], []
 
     def check_unchanged(self) -> None:
-        if self._list_members() != self._members:
+        if self._parameter_ids() != self._known_ids:
             raise ShoalError(
                 "The optimizer's parameters changed after the Engine was made. Give it every "
-                "parameter at the start, and freeze those that must wait."
+                "parameter at the start, and freeze those that you train later."
             )
         for rule in self.rules:
-            if isinstance(rule, FusedRule) and type(rule.optimizer.state) is not _StateElsewhere:
-                rule.optimizer.state = _StateElsewhere()
+            if isinstance(rule, FusedRule) and type(rule.optimizer.state) is not _ShardedState:
+                rule.optimizer.state = _ShardedState()
                 _refuse_state()
             _refuse_step_hooks(rule.optimizer, ours={hook.id for hook in self._hooks})
 
     def describe(self) -> dict[str, str]:
-        """What the ranks must agree on at the start. Each will keep a part of its own state."""
+        """What the ranks must agree on at the start. Each keeps a shard of its own state."""
         samples = [
             value.to_dense().flatten()[:64].tolist()
             for rule in self.rules
@@ -123,9 +92,14 @@ class Optimizers:
             if key != "params" and (text := _describe_setting(value))
         }
 
-    def learning_rate(self) -> float:
-        rate = self.rules[0].optimizer.param_groups[0].get("lr")
-        return float("nan" if rate is None else rate)
+    def warn_if_unsharded(self) -> None:
+        for rule in self.rules:
+            if rule.needs is Needs.EVERYTHING:
+                warnings.warn(
+                    f"{type(rule.optimizer).__name__} may keep statistics across parameters, so "
+                    "rank 0 runs its whole step while the others wait. Torch's own are sharded.",
+                    stacklevel=3,
+                )
 
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
         self._updating = True
@@ -137,12 +111,12 @@ class Optimizers:
 
     def advance_schedules(self, arguments: dict[str, Any]) -> None:
         for rule in self.rules:
-            # Torch's schedulers warn unless they see this mark of a step.
+            # Torch's schedulers warn unless they see this flag, which `optimizer.step` sets.
             vars(rule.optimizer)["_opt_called"] = True
         for scheduler in self.schedulers:
             scheduler.step(**arguments)
 
-    def _list_members(self) -> list[int]:
+    def _parameter_ids(self) -> list[int]:
         return [id(parameter) for rule in self.rules for _, parameter in rule.held()]
 
     def _check_scheduler(self, scheduler: Any) -> None:
@@ -165,7 +139,7 @@ class Optimizers:
             raise ShoalError("This optimizer belongs to an Engine. Call engine.step() instead.")
 
 
-def is_taken_over(optimizer: optim.Optimizer) -> bool:
+def is_managed(optimizer: optim.Optimizer) -> bool:
     return _refuse_state in getattr(optimizer, STATE_DICT_HOOKS[0]).values()
 
 
@@ -177,36 +151,21 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _choose_rule(optimizer: object) -> Rule:
+def _wrap(optimizer: object) -> Rule:
     name = type(optimizer).__name__
     if not isinstance(optimizer, optim.Optimizer):
         raise ConfigError(
             f"optimizer must be a torch.optim.Optimizer, a list of them or None, not a {name}. "
             "The call is Engine(model, optimizer, config)."
         )
-    for refused, reason in _REFUSED.items():
+    for refused, reason in registry.REFUSED.items():
         if isinstance(optimizer, refused):
             raise ConfigError(f"{name} cannot be sharded: {reason}.")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ConfigError(f"A sharded step has no gradient. Make the {name} not differentiable.")
     _refuse_step_hooks(optimizer, ours=set())
-    # A subclass may step in any way, unless it says itself that it does not.
-    kind = vars(type(optimizer)).get("steps_like", type(optimizer))
-    if kind in _FUSED:
-        return _FUSED[kind](optimizer)
-    if kind in _PER_PARAMETER:
-        return WholeRule(optimizer, Needs.WHOLE_PARAMETERS)
-    return WholeRule(optimizer, Needs.EVERYTHING)
-
-
-def warn_of_unsharded(rules: Sequence[Rule]) -> None:
-    for rule in rules:
-        if rule.needs is Needs.EVERYTHING:
-            warnings.warn(
-                f"{type(rule.optimizer).__name__} may keep statistics across parameters, so rank 0 "
-                "runs all of its step while the others wait. Torch's own are shared out.",
-                stacklevel=4,
-            )
+    traits = registry.traits_of(optimizer)
+    return (traits.fused or GenericWrapper)(optimizer, traits)
 
 
 def _refuse_step_hooks(optimizer: optim.Optimizer, ours: set[int]) -> None:
@@ -219,14 +178,14 @@ def _refuse_step_hooks(optimizer: optim.Optimizer, ours: set[int]) -> None:
 
 def _refuse_state(*_: object) -> NoReturn:
     raise ShoalError(
-        "This optimizer's state is spread over the ranks of an Engine, so it has no state dict, "
+        "This optimizer's state is sharded over the ranks of an Engine, so it has no state dict, "
         "and cannot be read or edited. Use engine.save() and engine.load(), or load a state dict "
         "before the Engine is made. To reset it, close() the engine and make a new one."
     )
 
 
-class _StateElsewhere(defaultdict[Tensor, Any]):
-    """An empty `optimizer.state` would let a reset of the moments do nothing in silence."""
+class _ShardedState(defaultdict[Tensor, Any]):
+    """Raises on use. With an empty `optimizer.state`, a reset of the moments would do nothing."""
 
     __getitem__ = __setitem__ = clear = pop = values = items = _refuse_state
 
@@ -235,7 +194,7 @@ class _StateElsewhere(defaultdict[Tensor, Any]):
 
 
 def _describe_setting(value: object) -> str:
-    """Empty for what is not a plain hyperparameter."""
+    """Returns "" for a value that is not a plain hyperparameter."""
     if isinstance(value, Tensor):
         return repr(value.tolist())
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""A *rule* applies one of the user's optimizers to this rank's shards."""
+"""`OptimizerWrapper`, which applies a user's optimizer to this rank's shards, and its types."""
 
 import enum
 from abc import ABC, abstractmethod
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,11 +28,20 @@ State = dict[str, Any]
 
 
 class Needs(enum.Enum):
-    """What an optimizer must see at once, and so where its parameters may be sharded."""
+    """What an optimizer's step must see at once, which decides how its parameters are sharded."""
 
     ELEMENTS = "each element alone"
     WHOLE_PARAMETERS = "whole parameters"
     EVERYTHING = "all parameters together"
+
+
+class Traits(NamedTuple):
+    """What Shoal knows of an optimizer class: a row of the table in `registry.py`."""
+
+    needs: Needs
+    is_elementwise: bool = False  # Only such an optimizer is correct on a slice of a tensor.
+    state_arrays: int = 0  # The fewest parameter-sized state arrays that it keeps, if not fused.
+    fused: "type[Rule] | None" = None  # The wrapper that runs it with a fused kernel.
 
 
 @dataclass(frozen=True)
@@ -42,12 +51,12 @@ class Shard:
     start: int
     weight: Tensor
     master: Tensor  # The weight itself, unless that is in half precision.
-    gradient: Tensor  # The step's sum, in the master's dtype. A rule may overwrite it.
+    gradient: Tensor  # The step's sum, in the master's dtype. The update may overwrite it.
 
 
 @dataclass(frozen=True)
 class StateArray:
-    """State with a value for each element of a parameter, of which this rank has `span`."""
+    """Optimizer state with a value per element of a parameter. This rank holds `span` of it."""
 
     store: Store
     array: Any
@@ -58,22 +67,13 @@ class StateArray:
         return self.store.read(self.array, range(start, start + len(span)))
 
 
-@runtime_checkable
-class Source(Protocol):
-    """A tensor of which any run of elements can be fetched."""
-
-    def read_into(self, span: range, out: Tensor) -> None: ...
-
-
 class Rule(ABC):
-    needs: Needs
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
+        self.optimizer, self.traits, self.needs = optimizer, traits, traits.needs
 
     @property
     def kind(self) -> str:
-        """Optimizers of one kind can take each other's state."""
+        """Optimizers of one kind can load each other's state."""
         own = type(self.optimizer)
         return str(vars(own).get("steps_like", own).__name__)
 
@@ -82,20 +82,20 @@ class Rule(ABC):
         """How many arrays of a parameter's size its state is known to need."""
 
     @abstractmethod
-    def keep_state_of(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
-        """Drops what state the optimizer already has, but for these elements."""
+    def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
+        """Drops the optimizer's existing state, except for the elements in `spans`."""
 
     @abstractmethod
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
-        """Takes one step on those of `shards` that it holds, with gradients times `scale`."""
+        """Takes one step on the shards of its own parameters, with gradients times `scale`."""
 
     @abstractmethod
     def state_of(self, parameter: nn.Parameter) -> State:
-        """Under torch's names. It is empty before the parameter's first step."""
+        """The parameter's state, under torch's names. It is empty before its first step."""
 
     @abstractmethod
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
-        """For parameters that this rank has a part of. A `Source` stands for a `StateArray`."""
+        """Loads the state of parameters that this rank has a shard of."""
 
     def own_entries(self) -> State:
         """What a subclass's `state_dict` adds to torch's."""
@@ -117,7 +117,7 @@ class Rule(ABC):
 
     @contextmanager
     def _without_state(self) -> Iterator[None]:
-        """The state and groups are the engine's, and so are the hooks that guard them."""
+        """Hides the sharded state and the hooks that guard it, and then restores the groups too."""
         attributes = vars(self.optimizer)
         ours = {
             name: attributes[name]
@@ -132,5 +132,5 @@ class Rule(ABC):
 
 
 def master_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a parameter's master, gradient sum and optimizer state."""
+    """The dtype of a parameter's master weight, gradient sum and optimizer state."""
     return torch.promote_types(dtype, torch.float32)

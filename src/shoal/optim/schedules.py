@@ -1,4 +1,4 @@
-"""DeepSpeed's learning-rate schedules, with its arguments, its values and its saved state.
+"""DeepSpeed's learning-rate schedulers, with the same arguments, values and state dicts.
 
 A schedule is a function of `last_batch_iteration`, which is -1 until the first `step`.
 """
@@ -24,16 +24,17 @@ class Schedule(ABC):
 
     @abstractmethod
     def get_lr(self) -> list[float]:
-        """What the schedule gives each group now."""
+        """Returns the learning rate that the schedule now gives each parameter group."""
 
     def get_last_lr(self) -> list[float]:
+        """Returns the learning rate that each parameter group has."""
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def step(self, last_batch_iteration: int | None = None) -> None:
-        following = self.last_batch_iteration + 1
-        self.last_batch_iteration = (
-            following if last_batch_iteration is None else last_batch_iteration
-        )
+        """Advances by one step, or to `last_batch_iteration`. `Engine.step` calls it."""
+        if last_batch_iteration is None:
+            last_batch_iteration = self.last_batch_iteration + 1
+        self.last_batch_iteration = last_batch_iteration
         self._apply()
 
     def state_dict(self) -> dict[str, int]:
@@ -42,7 +43,7 @@ class Schedule(ABC):
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.last_batch_iteration = state["last_batch_iteration"]
 
-    def _begin(self) -> None:
+    def _apply_if_new(self) -> None:
         if self.last_batch_iteration == -1:
             self._apply()
 
@@ -68,8 +69,8 @@ class _Warmup(Schedule):
         require_choice("warmup_type", kind, ("log", "linear"))
         self.warmup_num_steps, self.warmup_type = max(2, steps), kind
 
-    def _warmth(self) -> float:
-        """From 0 to 1."""
+    def _warmup_factor(self) -> float:
+        """Rises from 0 to 1 during the warm-up."""
         done = min(max(self.last_batch_iteration, 0), self.warmup_num_steps)
         if self.warmup_type == "linear" or done == self.warmup_num_steps:
             return done / self.warmup_num_steps
@@ -77,7 +78,18 @@ class _Warmup(Schedule):
 
 
 class WarmupLR(_Warmup):
-    """Rises to `warmup_max_lr`, or else to the optimizer's own rate, and stays there."""
+    """Warm-up to a constant learning rate, with DeepSpeed's arguments and values.
+
+    As in DeepSpeed, the first two updates get the lowest rate.
+
+    Args:
+        optimizer: The optimizer to schedule.
+        warmup_min_lr: The initial rate, or a list with one for each parameter group.
+        warmup_max_lr: The final rate, or such a list. `None` takes the optimizer's own rates.
+        warmup_num_steps: The length of the warm-up.
+        warmup_type: `"log"` for a logarithmic warm-up, or `"linear"`.
+        last_batch_iteration: The index of the last step taken, or -1 for a new run.
+    """
 
     def __init__(
         self,
@@ -92,14 +104,18 @@ class WarmupLR(_Warmup):
         peaks = self.get_last_lr() if warmup_max_lr is None else warmup_max_lr
         self.min_lrs = self._per_group("warmup_min_lr", warmup_min_lr)
         self.max_lrs = self._per_group("warmup_max_lr", peaks)
-        self._begin()
+        self._apply_if_new()
 
     def get_lr(self) -> list[float]:
-        return _between(self.min_lrs, self.max_lrs, self._warmth())
+        return _lerp(self.min_lrs, self.max_lrs, self._warmup_factor())
 
 
 class WarmupDecayLR(WarmupLR):
-    """Rises to `warmup_max_lr`, and falls in a line to `warmup_min_lr` again."""
+    """Warm-up and then linear decay, with DeepSpeed's arguments and values.
+
+    The warm-up and its arguments are those of `WarmupLR`. The rate is back at `warmup_min_lr` after
+    `total_num_steps`, which includes the warm-up.
+    """
 
     def __init__(
         self,
@@ -120,11 +136,23 @@ class WarmupDecayLR(WarmupLR):
             return super().get_lr()
         left = max(self.total_num_steps - self.last_batch_iteration, 0)
         length = max(self.total_num_steps - self.warmup_num_steps, 1)
-        return _between(self.min_lrs, self.max_lrs, left / length)
+        return _lerp(self.min_lrs, self.max_lrs, left / length)
 
 
 class WarmupCosineLR(_Warmup):
-    """Rises to the optimizer's own rate, and falls along a cosine. The ratios are to that rate."""
+    """Warm-up and then cosine decay, with DeepSpeed's arguments and values.
+
+    The peak is the optimizer's own rate. As in DeepSpeed, the first two updates get the lowest.
+
+    Args:
+        optimizer: The optimizer to schedule.
+        total_num_steps: The step at which the decay ends, counting the warm-up.
+        warmup_min_ratio: The initial rate, as a fraction of the peak.
+        warmup_num_steps: The length of the warm-up.
+        cos_min_ratio: The final rate, as a fraction of the peak.
+        warmup_type: `"log"` for a logarithmic warm-up, or `"linear"`.
+        last_batch_iteration: The index of the last step taken, or -1 for a new run.
+    """
 
     def __init__(
         self,
@@ -141,20 +169,31 @@ class WarmupCosineLR(_Warmup):
         self.warmup_min_ratio = _number("warmup_min_ratio", warmup_min_ratio)
         self.cos_min_ratio = _number("cos_min_ratio", cos_min_ratio)
         self._peaks = self.get_last_lr()
-        self._begin()
+        self._apply_if_new()
 
     def get_lr(self) -> list[float]:
         if self.last_batch_iteration < 0:
             return [0.0] * len(self._peaks)
-        floor, height = self.warmup_min_ratio, self._warmth()
+        floor, factor = self.warmup_min_ratio, self._warmup_factor()
         if (beyond := self.last_batch_iteration + 1 - self.warmup_num_steps) > 0:
             progress = min(beyond / max(self.total_num_steps - self.warmup_num_steps, 1), 1)
-            floor, height = self.cos_min_ratio, (1 + math.cos(math.pi * progress)) / 2
-        return [peak * (floor + (1 - floor) * height) for peak in self._peaks]
+            floor, factor = self.cos_min_ratio, (1 + math.cos(math.pi * progress)) / 2
+        return [peak * (floor + (1 - floor) * factor) for peak in self._peaks]
 
 
 class LRRangeTest(Schedule):
-    """Grows without end, to find the highest rate that a model bears."""
+    """A learning-rate range test, with DeepSpeed's arguments and values.
+
+    The rate grows without bound, to find the highest at which training is stable.
+
+    Args:
+        optimizer: The optimizer to schedule.
+        lr_range_test_min_lr: The initial rate, or a list with one for each parameter group.
+        lr_range_test_step_size: The steps in one interval.
+        lr_range_test_step_rate: The growth per interval, as a multiple of the initial rate.
+        lr_range_test_staircase: Whether the rate grows only at the end of each interval.
+        last_batch_iteration: The index of the last step taken, or -1 for a new run.
+    """
 
     def __init__(
         self,
@@ -170,7 +209,7 @@ class LRRangeTest(Schedule):
         self.min_lr = self._per_group("lr_range_test_min_lr", lr_range_test_min_lr)
         self.step_size, self.staircase = lr_range_test_step_size, lr_range_test_staircase
         self.step_rate = _number("lr_range_test_step_rate", lr_range_test_step_rate)
-        self._begin()
+        self._apply_if_new()
 
     def get_lr(self) -> list[float]:
         intervals = (self.last_batch_iteration + 1) / self.step_size
@@ -179,9 +218,27 @@ class LRRangeTest(Schedule):
 
 
 class OneCycle(Schedule):
-    """The rate rises and falls once while Adam's first beta does the opposite, and then decays.
+    """The 1cycle policy, with DeepSpeed's arguments and values.
 
-    With `cycle_momentum`, it also sets the second beta to 0.99.
+    The learning rate rises and falls once, and then decays. Each bound may be a list, with a value
+    for each parameter group.
+
+    Args:
+        optimizer: The optimizer to schedule.
+        cycle_min_lr: The rate at both ends of the cycle.
+        cycle_max_lr: The peak rate.
+        decay_lr_rate: After the cycle, the rate is divided by 1 + this × the intervals passed.
+        cycle_first_step_size: The steps of the rise.
+        cycle_second_step_size: The steps of the fall. The default is those of the rise.
+        cycle_first_stair_count: The number of stairs in the rise, or 0 for a straight line.
+        cycle_second_stair_count: The same for the fall. The default is that of the rise.
+        decay_step_size: The steps in one interval of the decay, or 0 for no decay.
+        cycle_momentum: Whether Adam's first beta moves opposite to the rate. This also sets the
+            second beta to 0.99.
+        cycle_min_mom: The first beta at the peak rate.
+        cycle_max_mom: The first beta at both ends of the cycle.
+        decay_mom_rate: After the cycle, the first beta grows by this fraction in each interval.
+        last_batch_iteration: The index of the last step taken, or -1 for a new run.
     """
 
     def __init__(
@@ -206,57 +263,58 @@ class OneCycle(Schedule):
         self.max_lrs = self._per_group("cycle_max_lr", cycle_max_lr)
         self._min_moms = self._per_group("cycle_min_mom", cycle_min_mom)
         self._max_moms = self._per_group("cycle_max_mom", cycle_max_mom)
-        self._legs = _both_legs("step_size", cycle_first_step_size, cycle_second_step_size)
-        self._stairs = _both_legs("stair_count", cycle_first_stair_count, cycle_second_stair_count)
-        if not self._legs[0]:
+        self._phase_steps = _per_phase("step_size", cycle_first_step_size, cycle_second_step_size)
+        self._stairs = _per_phase("stair_count", cycle_first_stair_count, cycle_second_stair_count)
+        if not self._phase_steps[0]:
             raise ConfigError("cycle_first_step_size must be above 0.")
         self.decay_step_size = _number("decay_step_size", decay_step_size)
         self.decay_lr_rate = _number("decay_lr_rate", decay_lr_rate)
         self.decay_mom_rate = _number("decay_mom_rate", decay_mom_rate)
         self.cycle_momentum = cycle_momentum and "betas" in optimizer.defaults
-        self._begin()
+        self._apply_if_new()
 
     def get_lr(self) -> list[float]:
         if (intervals := self._decay_intervals()) is None:
-            return _between(self.min_lrs, self.max_lrs, self._height())
+            return _lerp(self.min_lrs, self.max_lrs, self._cycle_factor())
         return [rate / (1 + self.decay_lr_rate * intervals) for rate in self.min_lrs]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
+        """Returns each parameter group's betas, or `None` without `cycle_momentum`."""
         if self.last_batch_iteration < 0:
-            firsts = self._min_moms
+            beta1s = self._min_moms
         elif (intervals := self._decay_intervals()) is None:
-            firsts = _between(self._max_moms, self._min_moms, self._height())
+            beta1s = _lerp(self._max_moms, self._min_moms, self._cycle_factor())
         else:
-            firsts = [beta * (1 + self.decay_mom_rate * intervals) for beta in self._max_moms]
-        return [(beta, 0.99) for beta in firsts] if self.cycle_momentum else None
+            beta1s = [beta * (1 + self.decay_mom_rate * intervals) for beta in self._max_moms]
+        return [(beta, 0.99) for beta in beta1s] if self.cycle_momentum else None
 
     def _apply(self) -> None:
         super()._apply()
         for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
             group["betas"] = betas
 
-    def _height(self) -> float:
-        """From 0 up to 1, and down again."""
-        at = (self.last_batch_iteration + 1) % sum(self._legs)
-        leg = int(at > self._legs[0])
-        from_foot, stairs = sum(self._legs) - at if leg else at, self._stairs[leg]
+    def _cycle_factor(self) -> float:
+        """Rises from 0 to 1 in the first phase, and falls to 0 in the second."""
+        at = (self.last_batch_iteration + 1) % sum(self._phase_steps)
+        phase = int(at > self._phase_steps[0])
+        distance, stairs = sum(self._phase_steps) - at if phase else at, self._stairs[phase]
         if stairs:
-            return math.floor(from_foot * stairs / self._legs[leg]) / stairs
-        return from_foot / self._legs[leg]
+            return math.floor(distance * stairs / self._phase_steps[phase]) / stairs
+        return distance / self._phase_steps[phase]
 
     def _decay_intervals(self) -> float | None:
-        if (beyond := self.last_batch_iteration - sum(self._legs)) < 0:
+        if (beyond := self.last_batch_iteration - sum(self._phase_steps)) < 0:
             return None
         return (beyond + 1) / self.decay_step_size if self.decay_step_size else 0.0
 
 
-def _both_legs(what: str, first: float, second: float | None) -> tuple[float, float]:
+def _per_phase(what: str, first: float, second: float | None) -> tuple[float, float]:
     rising = _number(f"cycle_first_{what}", first)
     return rising, rising if second is None else _number(f"cycle_second_{what}", second)
 
 
-def _between(starts: Sequence[float], ends: Sequence[float], share: float) -> list[float]:
-    return [start + (end - start) * share for start, end in zip(starts, ends, strict=True)]
+def _lerp(starts: Sequence[float], ends: Sequence[float], fraction: float) -> list[float]:
+    return [start + (end - start) * fraction for start, end in zip(starts, ends, strict=True)]
 
 
 def _number(name: str, value: object) -> float:

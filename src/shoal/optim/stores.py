@@ -1,4 +1,4 @@
-"""Where the state of the fused rules is kept: in memory, or in a file."""
+"""Storage for the state of fused optimizers: in memory, or in a file for disk offload."""
 
 import errno
 import fcntl
@@ -22,25 +22,25 @@ WINDOW = 4 << 20  # The bytes of one array that are read or written at a time.
 PAGE = 4096  # Direct I/O needs offsets and lengths that it divides.
 
 _CACHE_LINE = 64
-_MOST_ARRAYS = 3
+_MAX_ARRAYS = 3
 
 
 class Store(ABC):
     @abstractmethod
     def allocate(self, likes: Sequence[Tensor]) -> list[Any]:
-        """An array of zeros like each of these flat tensors."""
+        """Returns an array of zeros with the size and dtype of each of these flat tensors."""
 
     @abstractmethod
-    def keep(self, values: Tensor) -> Any:
-        """An array with a copy of these."""
+    def copy_in(self, values: Tensor) -> Any:
+        """Returns a new array that holds a copy of `values`."""
 
     @abstractmethod
-    def visit(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
-        """Goes through each state's arrays in parts. What the caller writes to those is kept."""
+    def windows(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
+        """Yields (state index, element range, tensors) for all arrays. Writes to them persist."""
 
     @abstractmethod
     def read(self, array: Any, part: range) -> Iterator[Tensor]:
-        """Goes through those elements in runs, each of which lasts until the next is asked for."""
+        """Yields the elements of `part` in chunks. Each is valid until the next is requested."""
 
     def close(self) -> None:  # noqa: B027
         """Frees what the garbage collector would not."""
@@ -60,10 +60,10 @@ class MemoryStore(Store):
             offset += size
         return arrays
 
-    def keep(self, values: Tensor) -> Tensor:
+    def copy_in(self, values: Tensor) -> Tensor:
         return values.to(self._device, copy=True)
 
-    def visit(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
+    def windows(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
         for number, arrays in enumerate(states):
             yield number, slice(None), list(arrays)
 
@@ -84,7 +84,7 @@ class _Window(NamedTuple):
 
 
 class DiskStore(Store):
-    """The file has no name, so it goes when the process does, however that ends.
+    """Keeps the state in an unnamed file, which is removed however the process ends.
 
     While the caller works on one window, a thread writes back the one before and reads the next.
     """
@@ -104,12 +104,12 @@ class DiskStore(Store):
         except ConfigError:
             self._file.close()
             raise
-        # The page cache would hold in memory just what is meant to leave it.
+        # Without direct I/O, the page cache would keep the offloaded state in memory.
         self._is_direct = False
         with suppress(OSError):
             fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
             self._is_direct = True
-        self._rooms = [[private_pages(WINDOW) for _ in range(_MOST_ARRAYS)] for _ in range(2)]
+        self._buffers = [[private_pages(WINDOW) for _ in range(_MAX_ARRAYS)] for _ in range(2)]
 
     def allocate(self, likes: Sequence[Tensor]) -> list[_Extent]:
         extents = []
@@ -119,13 +119,13 @@ class DiskStore(Store):
         self._reserve(self._used, ShoalError)
         return extents
 
-    def keep(self, values: Tensor) -> _Extent:
+    def copy_in(self, values: Tensor) -> _Extent:
         (extent,) = self.allocate([values])
-        for _, part, (array,) in self.visit([[extent]]):
+        for _, part, (array,) in self.windows([[extent]]):
             array.copy_(values[part])
         return extent
 
-    def visit(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
+    def windows(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
         yield from ((number, slice(None), []) for number, each in enumerate(states) if not each)
         windows = [
             _Window(number, extents, slice(start, min(start + step, extents[0].length)))
@@ -138,16 +138,16 @@ class DiskStore(Store):
             def queue(transfer: Any, at: int) -> list[Future[None]]:
                 if at == len(windows):
                     return []
-                return [disk.submit(self._move, transfer, windows[at], self._rooms[at % 2])]
+                return [disk.submit(self._transfer, transfer, windows[at], self._buffers[at % 2])]
 
             pending = queue(os.preadv, 0)
             for at, (state, extents, part) in enumerate(windows):
                 awaited, pending = pending, queue(os.preadv, at + 1)
-                # The last write may still be under way. It is from the other rooms.
+                # The last write may still be under way. It uses the other set of buffers.
                 awaited.pop(0).result()
                 arrays = [
-                    torch.frombuffer(room, dtype=extent.dtype, count=part.stop - part.start)
-                    for extent, room in zip(extents, self._rooms[at % 2], strict=False)
+                    torch.frombuffer(buffer, dtype=extent.dtype, count=part.stop - part.start)
+                    for extent, buffer in zip(extents, self._buffers[at % 2], strict=False)
                 ]
                 yield state, part, arrays
                 for write in awaited:
@@ -159,41 +159,41 @@ class DiskStore(Store):
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def read(self, array: _Extent, part: range) -> Iterator[Tensor]:
-        step, rooms = WINDOW // array.dtype.itemsize, self._rooms[0]
+        step, buffers = WINDOW // array.dtype.itemsize, self._buffers[0]
         for start in range(part.start - part.start % step, part.stop, step):
             stop = min(start + step, part.stop)
-            self._move(os.preadv, _Window(0, [array], slice(start, stop)), rooms)
-            window = torch.frombuffer(rooms[0], dtype=array.dtype, count=stop - start)
+            self._transfer(os.preadv, _Window(0, [array], slice(start, stop)), buffers)
+            window = torch.frombuffer(buffers[0], dtype=array.dtype, count=stop - start)
             yield window[max(part.start - start, 0) :]
 
     def close(self) -> None:
         self._file.close()
 
-    def _move(self, transfer: Any, window: _Window, rooms: list[mmap.mmap]) -> None:
-        for extent, room in zip(window.extents, rooms, strict=False):
+    def _transfer(self, transfer: Any, window: _Window, buffers: list[mmap.mmap]) -> None:
+        for extent, buffer in zip(window.extents, buffers, strict=False):
             width = extent.dtype.itemsize
             offset = extent.offset + window.part.start * width
             size, done = _round_up((window.part.stop - window.part.start) * width, PAGE), 0
-            with self._explaining(ShoalError):
+            with self._translating_errors(ShoalError):
                 while done < size:
-                    memory = [memoryview(room)[done:size]]
+                    memory = [memoryview(buffer)[done:size]]
                     if not (count := transfer(self._file.fileno(), memory, offset + done)):
                         raise OSError(errno.EIO, "the file has been cut short")
                     done += count
 
     def _reserve(self, size: int, kind: type[ShoalError]) -> None:
-        """So that a full disk is found at the start, and not in the middle of an update."""
+        """Preallocates, so that a full disk fails at the start and not during an update."""
         if size > self._reserved:
             self._reserved, start = size, self._reserved
-            with self._explaining(kind):
+            with self._translating_errors(kind):
                 os.posix_fallocate(self._file.fileno(), start, size - start)
 
     @contextmanager
-    def _explaining(self, kind: type[ShoalError]) -> Iterator[None]:
+    def _translating_errors(self, kind: type[ShoalError]) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            otherwise = f"{error.strerror}. Make room, or give Offload another folder"
+            otherwise = f"{error.strerror}. Free some space, or give Offload another folder"
             raise kind(
                 f"Cannot keep {describe_bytes(self._reserved)} of this rank's optimizer state in "
                 f"{self._folder}: {explain_file_limit(error) or otherwise}."

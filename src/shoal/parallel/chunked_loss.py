@@ -1,4 +1,4 @@
-"""A causal language model's loss, with each rank holding the logits of a few tokens at a time."""
+"""A causal language model's loss under sequence parallelism, a chunk of tokens at a time."""
 
 import warnings
 from collections.abc import Callable
@@ -14,48 +14,48 @@ from shoal.comm.mesh import Axis
 from shoal.parallel import collectives
 from shoal.parallel.model_patch import ModelPatch
 
-CHUNK = 1 << 24  # Logits.
+CHUNK = 1 << 24  # The most logits that a rank holds at once.
 _IGNORED = -100
 
 
 def add_chunked_loss(patch: ModelPatch, model: Any, axis: Axis) -> None:
-    """Other kinds of model compute theirs as ever, on every rank."""
+    """Other kinds of model keep their own loss, which every rank computes in full."""
     if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
         return
-    latest: list[Any] = []
+    base_output: list[Any] = []
 
-    def run_base(forward: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        output = forward(*args, **named)
-        latest[:] = [output] * len(latest)
+    def run_base(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        base_output[:] = [output] * len(base_output)
         return output
 
-    def run_model(forward: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        if named.get("labels") is None:
-            return forward(*args, **named)
+    def run_model(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("labels") is None:
+            return forward(*args, **kwargs)
         if not _has_plain_loss(model, forward):
             warnings.warn(
                 f"{type(model).__name__} has a loss of its own, which cannot be computed in "
                 "chunks. So every rank of a sequence holds all of its logits.",
                 stacklevel=1,
             )
-            return forward(*args, **named)
-        labels, latest[:] = named.pop("labels"), [None]
-        run = partial(forward, *args, **named | {"return_dict": True})
+            return forward(*args, **kwargs)
+        labels, base_output[:] = kwargs.pop("labels"), [None]
+        run = partial(forward, *args, **kwargs | {"return_dict": True})
         try:
             output = run(logits_to_keep=1)
         finally:
-            states = latest.pop()
-        ignored, targets = named.get("ignore_index", _IGNORED), named.get("shift_labels")
+            states = base_output.pop()
+        ignored, targets = kwargs.get("ignore_index", _IGNORED), kwargs.get("shift_labels")
         targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
         kind = type(states)
 
-        def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:
+        def chunk_loss(rows: Tensor, ids: Tensor) -> Tensor:
             logits = _run_head(model.base_model, run, kind(last_hidden_state=rows[None]))
-            return cross_entropy(logits[0].float(), wanted, ignore_index=ignored, reduction="sum")
+            return cross_entropy(logits[0].float(), ids, ignore_index=ignored, reduction="sum")
 
         hidden, width = states[0], output.logits.shape[-1]
-        total = _sum_losses(of_chunk, hidden, targets.to(hidden.device), width, axis)
-        count = named.get("num_items_in_batch")
+        total = _sum_losses(chunk_loss, hidden, targets.to(hidden.device), width, axis)
+        count = kwargs.get("num_items_in_batch")
         # The engine reads a loss's size from the graph, where a sum over a count is a mean.
         total = total[None].sum()
         return type(output)(loss=total / ((targets != ignored).sum() if count is None else count))
@@ -73,7 +73,7 @@ def _has_plain_loss(model: Any, forward: Callable[..., Any]) -> bool:
 
 
 def _run_head(base: Any, run_model: Callable[..., Any], states: Any) -> Tensor:
-    """The model's own way from hidden states to logits, with whatever scaling or capping it has."""
+    """Runs the model's own code from hidden states to logits, with any scaling or capping."""
     real, base.forward = base.forward, lambda *_, **__: states
     try:
         logits: Tensor = run_model(logits_to_keep=0).logits
@@ -83,16 +83,17 @@ def _run_head(base: Any, run_model: Callable[..., Any], states: Any) -> Tensor:
 
 
 def _sum_losses(
-    of_chunk: Callable[..., Tensor], hidden: Tensor, targets: Tensor, width: int, axis: Axis
+    chunk_loss: Callable[..., Tensor], hidden: Tensor, targets: Tensor, width: int, axis: Axis
 ) -> Tensor:
-    runs = axis.divide(targets.numel())
-    ours = slice(runs[axis.rank].start, runs[axis.rank].stop)
-    count = -(-len(runs[0]) * width // CHUNK)  # The same on every rank.
-    rows, wanted = (
+    ranges = axis.divide(targets.numel())
+    ours = slice(ranges[axis.rank].start, ranges[axis.rank].stop)
+    count = -(-len(ranges[0]) * width // CHUNK)  # The same on every rank.
+    rows, ids = (
         each[ours].tensor_split(count) for each in (hidden.flatten(0, 1), targets.flatten())
     )
     losses = [
-        checkpoint(of_chunk, *chunk, use_reentrant=False) if count > 1 else of_chunk(*chunk)
-        for chunk in zip(rows, wanted, strict=True)
+        checkpoint(chunk_loss, *chunk, use_reentrant=False) if count > 1 else chunk_loss(*chunk)
+        for chunk in zip(rows, ids, strict=True)
     ]
-    return collectives.fan_out(collectives.add_up(torch.stack(losses).sum(), axis), axis)
+    total = collectives.reduce_from_region(torch.stack(losses).sum(), axis)
+    return collectives.copy_to_region(total, axis)

@@ -1,8 +1,11 @@
-"""Expert parallelism: each rank has some experts, and every token travels to those that it chose.
+"""Expert parallelism, after GShard (Lepikhin et al., 2020): each rank holds some of the experts.
 
-The ranks of a group have different samples, and so may have more or fewer passes to make. Before
-each they say what they intend. One that is waiting in a call to the engine then makes a *shadow*
-pass, with a token that counts for nothing, so that its experts serve the others.
+Forward: an all-to-all dispatches each token to the ranks of its experts, and another brings the
+results returned to be combined. Backward: the reverse of both. No token is dropped.
+
+The ranks of an expert group have different samples, so some may run more passes than others. Each
+pass is announced first. A rank that is waiting in a collective call of the engine then runs a dummy
+forward or backward, on a token of weight 0, so that its experts serve the other ranks.
 """
 
 import enum
@@ -25,60 +28,60 @@ from shoal.parallel.model_patch import ModelPatch
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_GRAIN = 8  # Features. Grouped matrix products need rows that are multiples of 16 bytes.
+_ALIGN = 8  # Features. Grouped matrix products need rows that are multiples of 16 bytes.
 
 
-class _Intent(enum.IntEnum):
+class _Pass(enum.IntEnum):
     WAITING = 0
     FORWARD = 1
     BACKWARD = 2
 
 
 class ExpertServer:
-    """Keeps the passes of an expert group in step."""
+    """Makes all ranks of an expert group run each forward and backward pass together."""
 
-    def __init__(self, base: Any, axis: Axis) -> None:
-        self._base, self._axis = base, axis
-        self._is_shadowing = False
-        self._losses: list[Tensor] = []
+    def __init__(self, model: Any, base: Any, mesh: Mesh, device: torch.device) -> None:
+        self._model, self._base, self._mesh, self._device = model, base, mesh, device
+        self._in_dummy_pass = False
 
-    def run_base(self, forward: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        if not self._is_shadowing:
-            self._announce(_Intent.FORWARD)
-        return forward(*args, **named)
+    def run_base(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._in_dummy_pass:
+            self._announce(_Pass.FORWARD, torch.is_grad_enabled(), self._base.training)
+        return forward(*args, **kwargs)
 
     def announce_backward(self) -> None:
-        if not self._is_shadowing:
-            self._announce(_Intent.BACKWARD)
+        if not self._in_dummy_pass:
+            self._announce(_Pass.BACKWARD)
 
-    def serve(self, run_model: Callable[[], Tensor], backward: Callable[[Tensor], None]) -> None:
-        """Returns once all of the group are waiting."""
-        while intent := self._announce(_Intent.WAITING):
-            self._is_shadowing = True
+    def serve(self, backward: Callable[[Tensor], None]) -> None:
+        """Runs dummy passes until all ranks of the group are waiting."""
+        losses: list[Tensor] = []
+        while request := self._announce(_Pass.WAITING):
+            kind, with_grad, training = request
+            self._in_dummy_pass = True
             try:
-                if intent[0] == _Intent.BACKWARD:
-                    losses, self._losses = self._losses, []
+                if kind == _Pass.BACKWARD:
                     backward(torch.stack(losses).sum())
-                    continue
-                with torch.set_grad_enabled(bool(intent[1])), torch.random.fork_rng(devices=[]):
-                    differs = self._base.training != intent[2]
-                    with in_mode(self._base, bool(intent[2])) if differs else nullcontext():
-                        loss = run_model()
-                self._losses += [loss] * bool(intent[1])
+                    losses = []
+                else:
+                    losses += [self._dummy_forward(with_grad, training)] * with_grad
             finally:
-                self._is_shadowing = False
-        self._losses = []
+                self._in_dummy_pass = False
 
-    def _announce(self, intent: _Intent) -> list[int] | None:
-        modes = (
-            [torch.is_grad_enabled(), self._base.training] if intent is _Intent.FORWARD else [0, 0]
-        )
-        everyones = self._axis.all_gather([intent, *modes])
-        busy = [theirs for theirs in everyones if theirs[0]]
+    def _dummy_forward(self, with_grad: bool, training: bool) -> Tensor:
+        tokens = torch.zeros(1, self._mesh.sequence.size, dtype=torch.int64, device=self._device)
+        mode = nullcontext() if self._base.training == training else in_mode(self._base, training)
+        with torch.set_grad_enabled(with_grad), torch.random.fork_rng(devices=[]), mode:
+            output = self._model(input_ids=tokens, use_cache=False, return_dict=True)
+            loss: Tensor = output.get("logits", output[0]).float().sum()
+        return loss
+
+    def _announce(self, kind: _Pass, with_grad: bool = False, training: bool = False) -> Any:
+        """Returns the announcement of the ranks that are running a pass, or None if all wait."""
+        announced = self._mesh.expert.all_gather([int(kind), with_grad, bool(training)])
+        busy = [theirs for theirs in announced if theirs[0]]
         if any(theirs != busy[0] for theirs in busy):
-            rows = (
-                f"{_Intent(what).name.lower()}{' with gradients' * g}" for what, g, _ in everyones
-            )
+            rows = (f"{_Pass(k).name.lower()}{' with gradients' * g}" for k, g, _ in announced)
             raise MismatchError(
                 "The ranks of an expert group, numbered within it, are in different passes or "
                 f"modes:\n{describe_by_rank(rows)}\nThey may differ only in how many they make "
@@ -87,7 +90,8 @@ class ExpertServer:
         return busy[0] if busy else None
 
 
-def split_experts(patch: ModelPatch, mesh: Mesh) -> ExpertServer | None:
+def parallelise_experts(patch: ModelPatch, mesh: Mesh, device: torch.device) -> ExpertServer | None:
+    """Slices the experts by expert, and under tensor parallelism by feature."""
     found = {name: module for name, module in patch.model.named_modules() if _is_experts(module)}
     pretrained = find_pretrained(patch.model)
     if mesh.expert.size > 1 and not (found and pretrained):
@@ -96,16 +100,18 @@ def split_experts(patch: ModelPatch, mesh: Mesh) -> ExpertServer | None:
             f"Mixtral's or Qwen's, and {type(patch.model).__name__} has none."
         )
     for name, module in found.items() if mesh.tensor.size * mesh.expert.size > 1 else ():
-        _refuse_unusual(name, module)
+        _check_supported(name, module)
         if mesh.tensor.size > 1:
-            _split_features(patch, name, module, mesh.tensor)
+            _slice_by_feature(patch, name, module, mesh.tensor)
         if mesh.expert.size > 1:
-            _share_out(patch, name, module, mesh.expert)
+            _slice_by_expert(patch, name, module, mesh.expert)
     if mesh.expert.size == 1 or not pretrained:
         return None
-    expert_server = ExpertServer(pretrained[1].base_model, mesh.expert)
-    patch.wrap(pretrained[1].base_model, expert_server.run_base)
-    return expert_server
+    is_peft = hasattr(type(patch.model), "get_base_model")
+    base = pretrained[1].base_model
+    server = ExpertServer(patch.model if is_peft else pretrained[1], base, mesh, device)
+    patch.wrap(base, server.run_base)
+    return server
 
 
 def _is_experts(module: Any) -> bool:
@@ -114,7 +120,7 @@ def _is_experts(module: Any) -> bool:
     return any(p.ndim == 3 for p in own) and all(p.shape[:1] == (count,) for p in own)
 
 
-def _refuse_unusual(name: str, module: Any) -> None:
+def _check_supported(name: str, module: Any) -> None:
     inputs = inspect.signature(module.forward).parameters.values()
     positional = [each for each in inputs if each.kind is each.POSITIONAL_OR_KEYWORD]
     if len(positional) < 3 or any(True for child in module.children() for _ in child.parameters()):
@@ -124,7 +130,7 @@ def _refuse_unusual(name: str, module: Any) -> None:
         )
 
 
-def _share_out(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
+def _slice_by_expert(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
     if module.num_experts < axis.size:
         raise ConfigError(
             f"{name!r} has {module.num_experts} experts, so expert_parallel can be that at most, "
@@ -132,56 +138,54 @@ def _share_out(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
         )
     if name.endswith("base_layer"):
         raise ConfigError(f"{name!r} has an adapter, which expert_parallel cannot split.")
-    runs = axis.divide(module.num_experts)
+    ranges = axis.divide(module.num_experts)
     for parameter in module.parameters(recurse=False):
-        patch.cut(parameter, "expert", 0, [(run,) for run in runs])
-    patch.set(module, "num_experts", len(runs[axis.rank]))
-    patch.wrap(module, partial(_route, runs, axis))
+        patch.slice(parameter, "expert", 0, [(span,) for span in ranges])
+    patch.set(module, "num_experts", len(ranges[axis.rank]))
+    patch.wrap(module, partial(_dispatch_and_combine, ranges, axis))
 
 
-def _route(
-    runs: list[range], axis: Axis, forward: Forward, hidden: Tensor, chosen: Tensor, weights: Tensor
+def _dispatch_and_combine(
+    ranges: list[range], axis: Axis, experts: Forward, hidden: Tensor, top_k: Tensor, gates: Tensor
 ) -> Tensor:
-    """`chosen` and `weights` are tokens × choices. No token is dropped."""
-    order, ours = chosen.flatten().argsort(stable=True), runs[axis.rank]
-    own_counts = chosen.flatten().bincount(minlength=runs[-1].stop).tolist()
+    """`top_k` and `gates` are the experts that the router chose, and their scores: tokens × k."""
+    order, ours = top_k.flatten().argsort(stable=True), ranges[axis.rank]
+    own_counts = top_k.flatten().bincount(minlength=ranges[-1].stop).tolist()
     counts = [theirs[ours.start : ours.stop] for theirs in axis.all_gather(own_counts)]
-    sends, receives = [sum(own_counts[r.start : r.stop]) for r in runs], list(map(sum, counts))
-    arrived = collectives.exchange(hidden[order // chosen.shape[1]], sends, receives, axis)
+    sends, receives = [sum(own_counts[r.start : r.stop]) for r in ranges], list(map(sum, counts))
+    dispatched = collectives.all_to_all(hidden[order // top_k.shape[1]], sends, receives, axis)
     # With a row of zeros for each expert, a rank that gets no token still has a backward pass.
-    repeats = chosen.new_tensor([*counts, [1] * len(ours)]).flatten()
-    experts = (
-        torch.arange(len(ours), device=chosen.device)
-        .repeat(axis.size + 1)
-        .repeat_interleave(repeats)
-    )
-    rows = torch.cat([arrived, arrived.new_zeros(len(ours), arrived.shape[1])])
-    results = forward(rows, experts[:, None], weights.new_ones(len(rows), 1))[: len(arrived)]
-    back = collectives.exchange(results, receives, sends, axis)[order.argsort()]
-    return (back.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)
+    repeats = top_k.new_tensor([*counts, [1] * len(ours)]).flatten()
+    local_ids = torch.arange(len(ours), device=top_k.device)
+    expert_ids = local_ids.repeat(axis.size + 1).repeat_interleave(repeats)
+    rows = torch.cat([dispatched, dispatched.new_zeros(len(ours), dispatched.shape[1])])
+    results = experts(rows, expert_ids[:, None], gates.new_ones(len(rows), 1))[: len(dispatched)]
+    returned = collectives.all_to_all(results, receives, sends, axis)[order.argsort()]
+    return (returned.view(*top_k.shape, -1) * gates[..., None]).sum(1).to(hidden.dtype)
 
 
-def _split_features(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
+def _slice_by_feature(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
     own = dict(module.named_parameters())
-    is_odd = getattr(module, "is_transposed", False) or not getattr(module, "is_concatenated", True)
-    if own.keys() != {"gate_up_proj", "down_proj"} or is_odd or name.endswith("base_layer"):
+    is_plain = not getattr(module, "is_transposed", False) and not name.endswith("base_layer")
+    is_plain = is_plain and getattr(module, "is_concatenated", True)
+    if own.keys() != {"gate_up_proj", "down_proj"} or not is_plain:
         raise ConfigError(
             f"tensor_parallel splits experts that are laid out as Mixtral's, and {name!r} is not. "
             "Use expert_parallel."
         )
     width = module.down_proj.shape[2]
-    if width % _GRAIN or width < _GRAIN * axis.size:
+    if width % _ALIGN or width < _ALIGN * axis.size:
         raise ConfigError(
             f"The experts of {name!r} are {width} wide, and each of {axis.size} ranks needs a "
-            f"multiple of {_GRAIN}. Use expert_parallel."
+            f"multiple of {_ALIGN}. Use expert_parallel."
         )
-    runs = [range(r.start * _GRAIN, r.stop * _GRAIN) for r in axis.divide(width // _GRAIN)]
-    both = [(run, range(width + run.start, width + run.stop)) for run in runs]
-    patch.cut(module.gate_up_proj, "tensor", 1, list(both))
-    patch.cut(module.down_proj, "tensor", 2, [(run,) for run in runs])
+    ranges = [range(r.start * _ALIGN, r.stop * _ALIGN) for r in axis.divide(width // _ALIGN)]
+    both = [(span, range(width + span.start, width + span.stop)) for span in ranges]
+    patch.slice(module.gate_up_proj, "tensor", 1, list(both))
+    patch.slice(module.down_proj, "tensor", 2, [(span,) for span in ranges])
 
-    def run_part(forward: Forward, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        hidden, weights = (collectives.fan_out(each, axis) for each in (hidden, weights))
-        return collectives.add_up(forward(hidden, chosen, weights), axis)
+    def run_part(forward: Forward, hidden: Tensor, top_k: Tensor, weights: Tensor) -> Tensor:
+        hidden, weights = (collectives.copy_to_region(each, axis) for each in (hidden, weights))
+        return collectives.reduce_from_region(forward(hidden, top_k, weights), axis)
 
     patch.wrap(module, run_part)

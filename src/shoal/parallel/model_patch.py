@@ -1,4 +1,4 @@
-"""The changes that split a model. They are listed first, so that a refusal leaves it as it was."""
+"""The edits that parallelise a model. They are recorded first, so a refusal changes nothing."""
 
 import functools
 from collections.abc import Callable
@@ -8,16 +8,15 @@ from typing import Any
 from torch import nn
 
 from shoal.errors import ConfigError
-from shoal.sharding.layout.slices import Slicing
 
 _ABSENT = object()
 
 
-class Overlay:
-    """An object with some attributes replaced."""
+class AttributeProxy:
+    """Forwards attribute reads to `base`, except for the given overrides."""
 
-    def __init__(self, base: Any, **changes: Any) -> None:
-        vars(self).update(changes, _base=base)
+    def __init__(self, base: Any, **overrides: Any) -> None:
+        vars(self).update(overrides, _base=base)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_base":
@@ -26,23 +25,17 @@ class Overlay:
 
 
 @dataclass
-class Division:
-    """How one parameter is split. By axis, a dimension and each rank's runs of it."""
+class SliceSpec:
+    """How a parameter is sliced: for each mesh axis, a dim and each rank's ranges of it."""
 
-    cuts: dict[str, tuple[int, list[tuple[range, ...]]]] = field(default_factory=dict)
-    is_partial: bool = False  # It is whole, and each tensor rank has a part of its gradient.
-
-    def slicing(self, shape: tuple[int, ...], **ranks: int) -> Slicing:
-        slicing = Slicing.whole(shape)
-        for axis, (dimension, runs) in self.cuts.items():
-            slicing = slicing.cut(dimension, runs[ranks[axis]])
-        return slicing
+    by_axis: dict[str, tuple[int, list[tuple[range, ...]]]] = field(default_factory=dict)
+    has_partial_grad: bool = False  # It is replicated, and its gradient needs an all-reduce.
 
 
 class ModelPatch:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.divisions: dict[nn.Parameter, Division] = {}
+        self.slice_specs: dict[nn.Parameter, SliceSpec] = {}
         self._changes: list[tuple[Any, str, Callable[[Any], Any]]] = []
         self._undo: list[tuple[Any, str, Any]] = []
         self._names: dict[nn.Parameter, list[str]] = {}
@@ -56,28 +49,28 @@ class ModelPatch:
         return self._names.get(parameter, [""])[0]
 
     def is_in_tensor_plan(self, parameter: Any) -> bool:
-        division = self.divisions.get(parameter, Division())
-        return division.is_partial or "tensor" in division.cuts
+        slice_spec = self.slice_specs.get(parameter, SliceSpec())
+        return slice_spec.has_partial_grad or "tensor" in slice_spec.by_axis
 
-    def cut(self, parameter: Any, axis: str, dimension: int, runs: list[tuple[range, ...]]) -> None:
+    def slice(self, parameter: Any, axis: str, dim: int, ranges: list[tuple[range, ...]]) -> None:
         if self.is_tied(parameter):
             raise ConfigError(
-                f"{' and '.join(map(repr, self._names[parameter][:2]))} are one weight, so it "
-                'cannot be split. Untie them, or give their modules the style "replicate".'
+                f"{' and '.join(map(repr, self._names[parameter][:2]))} are a tied weight, which "
+                'cannot be sliced. Untie them, or give their modules the style "replicate".'
             )
-        self.divisions.setdefault(parameter, Division()).cuts[axis] = dimension, runs
+        self.slice_specs.setdefault(parameter, SliceSpec()).by_axis[axis] = dim, ranges
 
-    def mark_partial(self, parameter: Any) -> None:
-        self.divisions.setdefault(parameter, Division()).is_partial = True
+    def mark_partial_grad(self, parameter: Any) -> None:
+        self.slice_specs.setdefault(parameter, SliceSpec()).has_partial_grad = True
 
     def set(self, module: nn.Module | nn.Parameter, name: str, value: Any) -> None:
         self._changes.append((module, name, lambda _: value))
 
-    def overlay_config(self, module: nn.Module, **changes: Any) -> None:
-        self._changes.append((module, "config", lambda config: Overlay(config, **changes)))
+    def override_config(self, module: nn.Module, **overrides: Any) -> None:
+        self._changes.append((module, "config", lambda config: AttributeProxy(config, **overrides)))
 
     def wrap(self, module: nn.Module, wrapper: Callable[..., Any], method: str = "forward") -> None:
-        """`wrapper` gets the forward so far, and then its arguments. PEFT bypasses hooks."""
+        """`wrapper` gets the method and then its arguments. A hook would not do: PEFT skips it."""
 
         def make(forward: Any) -> Any:
             return functools.update_wrapper(functools.partial(wrapper, forward), forward)

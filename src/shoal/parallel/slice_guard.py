@@ -1,4 +1,4 @@
-"""Refuses the uses of a split model that would take one rank's slices for the whole weights."""
+"""Raises on uses of a model that would mistake one rank's slices for the full weights."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,19 +11,19 @@ from shoal.errors import ShoalError
 from shoal.parallel.model_patch import ModelPatch
 
 
-class Slices:
+class SliceGuard:
     def __init__(self, patch: ModelPatch) -> None:
-        """For a `patch` that has all its cuts."""
-        sliced = [parameter for parameter, division in patch.divisions.items() if division.cuts]
+        """All slices must be in `patch` already."""
+        sliced = [parameter for parameter, spec in patch.slice_specs.items() if spec.by_axis]
         self._names = {id(parameter): patch.name_of(parameter) for parameter in sliced}
         for parameter in sliced:
             patch.set(parameter, "_shoal_slice", _Unpicklable())
         for module in patch.model.modules():
             if not self._names.keys().isdisjoint(map(id, module.parameters(recurse=False))):
-                patch.wrap(module, _without_values, "_save_to_state_dict")
+                patch.wrap(module, _guard_state_dict, "_save_to_state_dict")
 
     def check_loss(self, loss: Tensor) -> None:
-        """The model's own use of a slice is always behind the collective that completes it."""
+        """In the model's own graph, a collective always lies between a slice and the loss."""
         for node in walk(loss.grad_fn, _is_local) if self._names else ():
             if name := self._names.get(id(getattr(node, "variable", None))):
                 raise ShoalError(
@@ -34,18 +34,18 @@ class Slices:
 
 
 def _is_local(node: Any) -> bool:
-    """Any custom function but stage 3's may be a collective."""
+    """Any custom function may be a collective, except the one for stage 3's gathered copies."""
     return not custom_function(node) or operation_of(node) == "_Link"
 
 
 class _Unpicklable:
-    """A parameter is pickled with its attributes."""
+    """As an attribute of a parameter, it makes pickling the parameter raise."""
 
     def __reduce__(self) -> NoReturn:
         _refuse()
 
 
-def _without_values(save: Callable[..., None], state: Any, prefix: str, keep_vars: bool) -> None:
+def _guard_state_dict(save: Callable[..., None], state: Any, prefix: str, keep_vars: bool) -> None:
     if not keep_vars:
         _refuse()
     save(state, prefix, keep_vars)
@@ -54,6 +54,6 @@ def _without_values(save: Callable[..., None], state: Any, prefix: str, keep_var
 def _refuse() -> NoReturn:
     raise ShoalError(
         "This rank has only slices of the weights. Save or read them inside "
-        "`with engine.gathered():`, or get them whole with engine.state_dict(). All ranks make "
+        "`with engine.gathered():`, or get them in full with engine.state_dict(). All ranks make "
         "either call."
     )

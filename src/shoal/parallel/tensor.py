@@ -1,7 +1,9 @@
-"""Tensor parallelism: each rank computes some of a layer's features.
+"""Tensor parallelism, after Megatron-LM (Shoeybi et al., 2019): ranks divide a layer's features.
 
-A *region* is some column layers, which split their outputs, and the row layer that takes those and
-adds up the ranks' results. Between the two, each rank has only its own heads or features.
+A *region* is some column-parallel layers, whose outputs are sliced, and the row-parallel layer that
+takes those as its inputs. Between the two, each rank has only its own heads or features.
+
+Forward: an all-reduce of the region's output. Backward: an all-reduce of its input's gradient.
 """
 
 import math
@@ -18,27 +20,27 @@ from shoal.comm.mesh import Axis
 from shoal.errors import ConfigError
 from shoal.parallel import collectives
 from shoal.parallel.model_patch import ModelPatch
-from shoal.parallel.rng import Fork
-from shoal.parallel.tp_plan import COLUMNS, PARTIAL, WHOLE, Entry, match_plan
+from shoal.parallel.rng import RngTracker
+from shoal.parallel.tp_plan import COLUMN_STYLES, PARTIAL_GRAD, REPLICATED_STYLES, Entry, match_plan
 
 Forward = Callable[..., Tensor]
-Runs = list[tuple[range, ...]]  # By rank.
+Ranges = list[tuple[range, ...]]  # By rank.
 
 _HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads", "heads")
 _KEY_HEADS = ("num_key_value_heads", "n_kv_heads", "num_kv_heads")
 _WIDTHS = ("split_size", "all_head_size", "inner_dim", "embed_dim")
-_ENTRANCE = "shoal_region"  # Marks the autograd node at which a region's gradients are added up.
+_REGION_INPUT = "shoal_region"  # Marks the autograd node that all-reduces a region's gradient.
 
 
-class _Layer:
+class _Linear:
     """A `Linear`, or GPT-2's transposed `Conv1D`, with any LoRA adapters on it."""
 
     def __init__(self, entry: Entry) -> None:
         self.name, self.outer, self.style = entry
         self.base = getattr(self.outer, "base_layer", self.outer)
         self.is_transposed = type(self.base).__name__ == "Conv1D"
-        downs, ups = (getattr(self.outer, name, {}) for name in ("lora_A", "lora_B"))
-        self.adapters = [(downs[name], ups[name]) for name in downs]
+        lora_as, lora_bs = (getattr(self.outer, name, {}) for name in ("lora_A", "lora_B"))
+        self.adapters = [(lora_as[name], lora_bs[name]) for name in lora_as]
         plain = (self.base, *(factor for pair in self.adapters for factor in pair))
         known = {id(p) for each in plain for p in each.parameters(recurse=False)}
         is_linear = all(
@@ -47,121 +49,123 @@ class _Layer:
         if not is_linear or not known.issuperset(map(id, self.outer.parameters())):
             raise ConfigError(
                 f"{self.name!r} is a {type(self.outer).__name__}, and the style {self.style!r} is "
-                'for linear layers, with plain LoRA at most. "replicate" leaves it whole.'
+                'for linear layers, with plain LoRA at most. "replicate" keeps it in full.'
             )
         self.outputs, self.inputs = self.base.weight.shape[:: -1 if self.is_transposed else 1]
 
-    def cut_outputs(self, patch: ModelPatch, runs: Runs, rank: int) -> None:
-        patch.cut(self.base.weight, "tensor", int(self.is_transposed), runs)
-        for parameter in (self.base.bias, *(p for _, up in self.adapters for p in up.parameters())):
+    def make_column_parallel(self, patch: ModelPatch, ranges: Ranges, rank: int) -> None:
+        patch.slice(self.base.weight, "tensor", int(self.is_transposed), ranges)
+        lora_weights = [p for _, lora_b in self.adapters for p in lora_b.parameters()]
+        for parameter in (self.base.bias, *lora_weights):
             if parameter is not None:
-                patch.cut(parameter, "tensor", 0, runs)
-        for down, _ in self.adapters:
-            patch.mark_partial(down.weight)
+                patch.slice(parameter, "tensor", 0, ranges)
+        for lora_a, _ in self.adapters:
+            patch.mark_partial_grad(lora_a.weight)
         width = "nf" if self.is_transposed else "out_features"
-        patch.set(self.base, width, sum(map(len, runs[rank])))
+        patch.set(self.base, width, sum(map(len, ranges[rank])))
 
-    def cut_inputs(self, patch: ModelPatch, runs: Runs, rank: int) -> None:
-        patch.cut(self.base.weight, "tensor", int(not self.is_transposed), runs)
-        for down, up in self.adapters:
-            patch.cut(down.weight, "tensor", 1, runs)
-            patch.mark_partial(up.weight)
-        for each in (self.base, *(up for _, up in self.adapters)):
+    def make_row_parallel(self, patch: ModelPatch, ranges: Ranges, rank: int) -> None:
+        patch.slice(self.base.weight, "tensor", int(not self.is_transposed), ranges)
+        for lora_a, lora_b in self.adapters:
+            patch.slice(lora_a.weight, "tensor", 1, ranges)
+            patch.mark_partial_grad(lora_b.weight)
+        for each in (self.base, *(lora_b for _, lora_b in self.adapters)):
             if each.bias is not None:
-                patch.mark_partial(each.bias)
+                patch.mark_partial_grad(each.bias)
                 patch.wrap(each, partial(_with_bias_once, each, rank == 0))
         width = "nx" if self.is_transposed else "in_features"
-        patch.set(self.base, width, sum(map(len, runs[rank])))
+        patch.set(self.base, width, sum(map(len, ranges[rank])))
 
 
 class _Region:
     def __init__(self, axis: Axis, check: Callable[[Tensor], None] | None = None) -> None:
-        self._axis, self._fork, self._check = axis, Fork(axis.rank), check
+        self._axis, self._rng, self._check = axis, RngTracker(axis.rank), check
         self._entered: set[nn.Module] = set()
         self._input: tuple[Tensor, Tensor] | None = None
 
     def column(
-        self, layer: nn.Module, forward: Forward, values: Tensor, *rest: Any, **named: Any
+        self, layer: nn.Module, forward: Forward, values: Tensor, *rest: Any, **kwargs: Any
     ) -> Tensor:
-        if layer in self._entered:  # The last visit ended early, as a recomputation does.
+        if layer in self._entered:  # The last pass ended early, as a recomputation does.
             self._entered.clear()
         if layer.training and not self._entered:
-            self._fork.enter()
+            self._rng.fork()
         self._entered.add(layer)
         if values.requires_grad and torch.is_grad_enabled():
             # The layers that share an input then share the all-reduce of its gradient.
             if not self._input or self._input[0] is not values:
-                self._input = values, collectives.fan_out(values, self._axis)
+                self._input = values, collectives.copy_to_region(values, self._axis)
                 if not torch.compiler.is_compiling() and (node := self._input[1].grad_fn):
-                    node.metadata[_ENTRANCE] = True  # type: ignore[index]
+                    node.metadata[_REGION_INPUT] = True  # type: ignore[index]
             values = self._input[1]
-        return forward(values, *rest, **named)
+        return forward(values, *rest, **kwargs)
 
-    def row(self, forward: Forward, values: Tensor, *rest: Any, **named: Any) -> Tensor:
+    def row(self, forward: Forward, values: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
         try:
             if self._check and values.requires_grad and not torch.compiler.is_compiling():
                 self._check(values)
                 self._check = None
-            return collectives.add_up(forward(values, *rest, **named), self._axis)
+            return collectives.reduce_from_region(forward(values, *rest, **kwargs), self._axis)
         finally:
-            self._fork.leave()
+            self._rng.restore()
             self._entered.clear()
             self._input = None
 
 
-def split_layers(patch: ModelPatch, plan: Mapping[str, str] | None, axis: Axis) -> None:
-    entries, columns = match_plan(patch.model, plan), list[_Layer]()
+def parallelise_layers(patch: ModelPatch, plan: Mapping[str, str] | None, axis: Axis) -> None:
+    entries, columns = match_plan(patch.model, plan), list[_Linear]()
     listed = {p for entry in entries for p in entry.module.parameters()}
     for entry in entries:
-        if entry.style == PARTIAL:
+        if entry.style == PARTIAL_GRAD:
             for parameter in entry.module.parameters():
-                patch.mark_partial(parameter)
-        elif entry.style in COLUMNS:
-            columns.append(_Layer(entry))
+                patch.mark_partial_grad(parameter)
+        elif entry.style in COLUMN_STYLES:
+            columns.append(_Linear(entry))
         elif entry.style == "rowwise":
-            _split_region(patch, columns, _Layer(entry), listed, axis)
+            _parallelise_region(patch, columns, _Linear(entry), listed, axis)
             columns = []
-        elif entry.style not in WHOLE:
-            _split_alone(patch, _Layer(entry), axis)
+        elif entry.style not in REPLICATED_STYLES:
+            _parallelise_layer(patch, _Linear(entry), axis)
     if columns:
         raise ConfigError(
-            f'{columns[0].name!r} is split by columns, and no "rowwise" layer follows it in the '
+            f'{columns[0].name!r} is column-parallel, and no "rowwise" layer follows it in the '
             'plan. Add that, or give it the style "colwise_gather_output".'
         )
 
 
-def _split_alone(patch: ModelPatch, layer: _Layer, axis: Axis) -> None:
+def _parallelise_layer(patch: ModelPatch, layer: _Linear, axis: Axis) -> None:
     region, gathers = _Region(axis), layer.style == "colwise_gather_output"
-    runs = _divide(layer.name, layer.outputs if gathers else layer.inputs, "features", axis)
+    ranges = _divide(layer.name, layer.outputs if gathers else layer.inputs, "features", axis)
 
-    def gathering(forward: Forward, values: Tensor) -> Tensor:
-        return collectives.join(forward(collectives.fan_out(values, axis)), -1, runs, axis)
+    def gather_output(forward: Forward, values: Tensor) -> Tensor:
+        part = forward(collectives.copy_to_region(values, axis))
+        return collectives.gather_from_region(part, -1, ranges, axis)
 
     def tied(forward: Forward, values: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             return forward(values)
-        ours, bias = slice(runs[axis.rank].start, runs[axis.rank].stop), layer.base.bias
+        ours, bias = slice(ranges[axis.rank].start, ranges[axis.rank].stop), layer.base.bias
         part = linear(values, layer.base.weight[ours], None if bias is None else bias[ours])
-        return collectives.join(part, -1, runs, axis)
+        return collectives.gather_from_region(part, -1, ranges, axis)
 
-    def splitting(forward: Forward, values: Tensor) -> Tensor:
-        return region.row(forward, collectives.keep_own(values, -1, runs, axis))
+    def split_input(forward: Forward, values: Tensor) -> Tensor:
+        return region.row(forward, collectives.scatter_to_region(values, -1, ranges, axis))
 
     if gathers and patch.is_tied(layer.base.weight):
-        if not layer.is_transposed:  # It stays whole, but without gradients its work can be shared.
+        if not layer.is_transposed:  # It is replicated, but inference can divide its work.
             patch.wrap(layer.base, tied)
         return
-    cut = layer.cut_outputs if gathers else layer.cut_inputs
-    cut(patch, [(run,) for run in runs], axis.rank)
-    patch.wrap(layer.outer, gathering if gathers else splitting)
+    parallelise = layer.make_column_parallel if gathers else layer.make_row_parallel
+    parallelise(patch, [(span,) for span in ranges], axis.rank)
+    patch.wrap(layer.outer, gather_output if gathers else split_input)
 
 
-def _split_region(
-    patch: ModelPatch, columns: list[_Layer], row: _Layer, listed: set[nn.Parameter], axis: Axis
+def _parallelise_region(
+    patch: ModelPatch, columns: list[_Linear], row: _Linear, listed: set[nn.Parameter], axis: Axis
 ) -> None:
     if not columns:
         raise ConfigError(
-            f'{row.name!r} is "rowwise", and no layer before it in the plan is split by columns. '
+            f'{row.name!r} is "rowwise", and no layer before it in the plan is column-parallel. '
             'Give it the style "rowwise_split_input" or, if it is a head, "colwise_gather_output".'
         )
     name = columns[0].name.rpartition(".")[0]
@@ -178,29 +182,29 @@ def _split_region(
         raise ConfigError(f"{name!r} must be split between heads. Give it head_dim or num_heads.")
     if not count or any(width % count for width in widths):
         raise ConfigError(
-            f"The layers of {name!r} have the widths {widths}, which heads do not fill."
+            f"The layers of {name!r} have the widths {widths}, which do not divide by head."
         )
-    units = _divide(name, count, "key-value heads" if head_width else "features", axis)
-    region = _Region(axis, partial(_refuse_whole_weights, patch, row.name))
+    groups = _divide(name, count, "key-value heads" if head_width else "features", axis)
+    region = _Region(axis, partial(_refuse_replicated_weights, patch, row.name))
     if isinstance(activation := getattr(owner, "act_fn", None), nn.Module):
         for parameter in set(activation.parameters()) - listed:
-            patch.mark_partial(parameter)
+            patch.mark_partial_grad(parameter)
     for layer, own in zip(columns, segments, strict=True):
-        layer.cut_outputs(patch, _runs_of(own, units), axis.rank)
+        layer.make_column_parallel(patch, _ranges_of(own, groups), axis.rank)
         patch.wrap(layer.outer, partial(region.column, layer.outer))
-    row.cut_inputs(patch, _runs_of([row.inputs], units), axis.rank)
+    row.make_row_parallel(patch, _ranges_of([row.inputs], groups), axis.rank)
     patch.wrap(row.outer, region.row)
     if head_width and is_attention:
         _refuse_unlisted(name, owner, listed, {head_width, row.inputs // head_width, count})
-        share = len(units[axis.rank])
-        _shrink_counts(patch, owner, row.inputs, share, count)
+        share = len(groups[axis.rank])
+        _scale_counts(patch, owner, row.inputs, share, count)
         if columns[0].style == "packed_qkv" and "config" in vars(owner):
             own_heads = row.inputs // head_width * share // count
-            patch.overlay_config(owner, num_attention_heads=own_heads, num_key_value_heads=share)
+            patch.override_config(owner, num_attention_heads=own_heads, num_key_value_heads=share)
 
 
-def _find_segments(layer: _Layer, row_width: int) -> list[int]:
-    """The widths of the layers that are fused in it."""
+def _find_segments(layer: _Linear, row_width: int) -> list[int]:
+    """The output widths of the layers that are fused in `layer`."""
     if layer.style == "colwise":
         return [layer.outputs]
     queries = [row_width] * (layer.style == "packed_qkv")
@@ -221,15 +225,15 @@ def _divide(name: str, count: int, what: str, axis: Axis) -> list[range]:
     return axis.divide(count)
 
 
-def _runs_of(widths: Sequence[int], units: list[range]) -> Runs:
-    places = [(sum(widths[:at]), width // units[-1].stop) for at, width in enumerate(widths)]
+def _ranges_of(widths: Sequence[int], groups: list[range]) -> Ranges:
+    places = [(sum(widths[:at]), width // groups[-1].stop) for at, width in enumerate(widths)]
     return [
-        tuple(range(start + run.start * size, start + run.stop * size) for start, size in places)
-        for run in units
+        tuple(range(start + span.start * size, start + span.stop * size) for start, size in places)
+        for span in groups
     ]
 
 
-def _shrink_counts(patch: ModelPatch, owner: nn.Module, width: int, share: int, count: int) -> None:
+def _scale_counts(patch: ModelPatch, owner: nn.Module, width: int, share: int, count: int) -> None:
     for key in (*_HEADS, *_KEY_HEADS, *_WIDTHS):
         value = vars(owner).get(key)
         if isinstance(value, int) and (key not in _WIDTHS or value == width):
@@ -244,20 +248,20 @@ def _refuse_unlisted(
         if parameter not in listed and parameter.ndim and parameter.shape[0] in sizes:
             raise ConfigError(
                 f"{name}.{own_name} seems to act on heads, and the plan does not have it. Give its "
-                f'module the style "{PARTIAL}" if all heads share it, or "replicate" if it acts '
-                "before or after them."
+                f'module the style "{PARTIAL_GRAD}" if all heads share it, or "replicate" if it '
+                "acts before or after them."
             )
 
 
-def _refuse_whole_weights(patch: ModelPatch, row: str, values: Tensor) -> None:
-    """Only a real pass shows what acts inside a region, where gradients are partial."""
-    for node in walk(values.grad_fn, lambda each: _ENTRANCE not in each.metadata):
+def _refuse_replicated_weights(patch: ModelPatch, row: str, values: Tensor) -> None:
+    """Only a real pass shows which weights act inside a region, where gradients are partial."""
+    for node in walk(values.grad_fn, lambda each: _REGION_INPUT not in each.metadata):
         weight = getattr(node, "variable", None)
         if (name := patch.name_of(weight)) and not patch.is_in_tensor_plan(weight):
             raise ConfigError(
-                f"{name!r} reaches {row!r} without passing a layer that is split by columns, so "
-                "each rank would get only a part of its gradient. If it acts on the split "
-                f'features, give its module the style "{PARTIAL}" in tp_plan.'
+                f"{name!r} reaches {row!r} without passing a column-parallel layer, so "
+                "each rank would get only a part of its gradient. If it acts on the sliced "
+                f'features, give its module the style "{PARTIAL_GRAD}" in tp_plan.'
             )
 
 
@@ -265,5 +269,5 @@ def _with_bias_once(layer: Any, adds: bool, forward: Forward, values: Tensor) ->
     if adds:
         return forward(values)
     weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-    # Its gradient of zeros keeps the ranks' reductions in step.
+    # The bias gets a zero gradient here, so that all ranks reduce the same parameters.
     return linear(values, weight, layer.bias * 0 if torch.is_grad_enabled() else None)

@@ -1,4 +1,4 @@
-"""Finds which style of tensor parallelism each module gets."""
+"""Matches a tensor-parallel plan, in Transformers' `tp_plan` format, to a model's modules."""
 
 import re
 from collections.abc import Mapping
@@ -9,14 +9,15 @@ from torch import nn
 from shoal.errors import ConfigError
 from shoal.hf.models import bare_name, find_pretrained
 
-COLUMNS = ("colwise", "packed_colwise", "packed_qkv")
-PARTIAL = "replicated_with_grad_allreduce"
-WHOLE = ("replicate", "embedding_rowwise")
-STYLES = (*COLUMNS, "rowwise", "colwise_gather_output", "rowwise_split_input", PARTIAL, *WHOLE)
+COLUMN_STYLES = ("colwise", "packed_colwise", "packed_qkv")
+PARTIAL_GRAD = "replicated_with_grad_allreduce"
+REPLICATED_STYLES = ("replicate", "embedding_rowwise")
+_STANDALONE_STYLES = ("colwise_gather_output", "rowwise_split_input")
+STYLES = (*COLUMN_STYLES, "rowwise", *_STANDALONE_STYLES, PARTIAL_GRAD, *REPLICATED_STYLES)
 
 _OLD_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
-# Transformers has no plan for the first, and that of the second gathers after every layer.
-_OWN_PLANS = {
+# Transformers has no plan for GPT-2, and its plan for Phi-3 gathers after every layer.
+_BUILTIN_PLANS = {
     "gpt2": {
         "h.*.attn.c_attn": "packed_qkv",
         "h.*.attn.c_proj": "rowwise",
@@ -39,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def match_plan(model: nn.Module, given: Mapping[str, str] | None) -> list[Entry]:
-    """Block by block, and within a block in the plan's order."""
+    """Returns the matches block by block, and within a block in the plan's order."""
     plan = dict(given) if given is not None else _find_plan(model)
     if not plan:
         raise ConfigError(
@@ -69,12 +70,12 @@ def match_plan(model: nn.Module, given: Mapping[str, str] | None) -> list[Entry]
 def _find_plan(model: nn.Module) -> dict[str, str]:
     path, pretrained = find_pretrained(model) or ("", model)
     plan = dict(getattr(pretrained, "tp_plan", None) or {})
-    if own := _OWN_PLANS.get(getattr(getattr(pretrained, "config", None), "model_type", "")):
+    if own := _BUILTIN_PLANS.get(getattr(getattr(pretrained, "config", None), "model_type", "")):
         base = "" if pretrained.base_model is pretrained else f"{pretrained.base_model_prefix}."
         plan = {base + pattern: style for pattern, style in own.items()}
         plan["lm_head"] = "colwise_gather_output"
     if not any("*" in pattern for pattern in plan) and hasattr(pretrained, "config"):
         return {}  # It would split only the head.
-    # Experts are split by their own rule.
+    # `experts.py` slices the experts.
     kept = {pattern: style for pattern, style in plan.items() if ".experts" not in pattern}
     return {bare_name(f"{path}.{pattern}".lstrip(".")): style for pattern, style in kept.items()}

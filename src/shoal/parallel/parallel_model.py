@@ -1,0 +1,295 @@
+"""`ParallelModel`: slices a model's weights, gathers them again, and synchronises gradients.
+
+Each shard group trains its slice as if that were the model. So a parameter that an axis does not
+slice is replicated along that axis, and the copies' gradients are synchronised before each update.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor, nn
+
+from shoal import _native
+from shoal._utils.tensors import have_same_bits, replace_data
+from shoal.comm.control.channel import Channel
+from shoal.comm.control.values import exact_sum
+from shoal.config import Config
+from shoal.errors import ConfigError, MismatchError, ShoalError
+from shoal.hf.models import find_pretrained
+from shoal.optim import kernels
+from shoal.optim.rule import Rule, Shard
+from shoal.parallel.experts import parallelise_experts
+from shoal.parallel.model_patch import ModelPatch, SliceSpec
+from shoal.parallel.sequence import parallelise_sequences
+from shoal.parallel.slice_guard import SliceGuard
+from shoal.parallel.tensor import parallelise_layers
+from shoal.sharding.context import EngineContext
+from shoal.sharding.grads.capture import LossSharing
+from shoal.sharding.layout.buckets import Spec
+from shoal.sharding.layout.slices import Slicing
+from shoal.sharding.params.edits import check_shapes, undone_edit
+from shoal.sharding.params.initial_weights import Init, InitialWeights, share_buffers
+
+MODEL_ATTRIBUTE = "_shoal_parallel"  # The attribute of a model that holds its `ParallelModel`.
+_SAMPLE = 4096  # About how many elements of each input the ranks of a replica compare.
+_AXES = ("tensor", "expert")
+_DUMMY_ADVICE = (
+    " A rank with fewer micro-batches runs dummy passes on the Hugging Face model's own output, so "
+    "if your loss has another head, choose a batch size that gives every rank as many."
+)
+
+
+class ParallelModel:
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Sequence[nn.Parameter],
+        specs: Sequence[Spec],
+        rules: Sequence[Rule],
+        config: Config,
+        context: EngineContext,
+        channel: Channel,
+    ) -> None:
+        """All ranks call it. It changes nothing yet."""
+        self.mesh = mesh = context.mesh
+        self.device_mesh = mesh.connect(context.device, channel)
+        self._model, self._channel, self._device = model, channel, context.device
+        self._full_specs, self._rules, self._seed = specs, rules, config.seed
+        self._parameters, self._patch = parameters, ModelPatch(model)
+        with channel.sync_errors():
+            if mesh.tensor.size > 1:
+                parallelise_layers(self._patch, config.tp_plan, mesh.tensor)
+            if mesh.sequence.size > 1:
+                parallelise_sequences(self._patch, mesh.sequence, mesh.tensor.size)
+            self.expert_server = parallelise_experts(self._patch, mesh, context.device)
+            for rule in rules if channel.shard_channel else ():
+                if not rule.traits.is_elementwise:
+                    raise ConfigError(
+                        f"{rule.kind} may need whole matrices, which tensor and expert "
+                        "parallelism slice. Use an elementwise optimizer, such as Adam or SGD."
+                    )
+        pretrained = find_pretrained(model)
+        check_loss = SliceGuard(self._patch).check_loss
+        self._was_restructured = False
+        if mesh.replica.size > 1:
+            self._patch.wrap(pretrained[1].base_model if pretrained else model, self._check_inputs)
+        self._slice_specs = [self._patch.slice_specs.get(p, SliceSpec()) for p in self._parameters]
+        self.specs = list(map(self._local_spec, self._full_specs, self._slice_specs))
+        announce = self.expert_server.announce_backward if self.expert_server else None
+        self.loss_sharing = LossSharing(mesh.data.size, mesh.sequence.size, announce, check_loss)
+
+    def slice_weights(self, init: Init) -> "_SlicedWeights":
+        """Replaces parameters by this rank's slices, and applies the patch. All ranks call it."""
+        full = InitialWeights(
+            self._model, self._full_specs, init, self._seed, self._channel, None, self._parameters
+        )
+        share_buffers(self._model, self._device, self._channel)
+        for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
+            local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
+            if full.is_from_rank_zero(index) and self._channel.shard_channel:
+                values = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+                if self._channel.rank == 0:
+                    values.copy_(parameter.detach())
+                self._broadcast_to_shard_groups(values)
+                if self.mesh.shard.rank == 0:
+                    local = spec.slicing.take(values).clone(memory_format=torch.contiguous_format)
+            elif not spec.is_split:
+                continue
+            for state in (rule.optimizer.state.get(parameter, {}) for rule in self._rules):
+                for name, value in state.items():
+                    if spec.is_split and getattr(value, "shape", None) == spec.full_shape:
+                        state[name] = spec.slicing.take(value).clone()
+            parameter.grad = None
+            replace_data(parameter, local)
+        self._patch.apply()
+        vars(self._model)[MODEL_ATTRIBUTE] = self
+        return _SlicedWeights(full, self.specs)
+
+    def join(self, index: int, local: Tensor) -> Tensor:
+        """The full tensor, on the CPU, from each rank's slice. All ranks call it."""
+        slice_spec, spec = self._slice_specs[index], self.specs[index]
+        local = local.detach().cpu()
+        for name, (dim, ranges) in slice_spec.by_axis.items():
+            shape = (*local.shape[:dim], spec.full_shape[dim], *local.shape[dim + 1 :])
+            slicings = [Slicing.whole(shape).cut(dim, theirs) for theirs in ranges]
+            parts = [local.new_empty(slicing.shape) for slicing in slicings]
+            axis = getattr(self.mesh, name)
+            parts[axis.rank].copy_(local)
+            local = local.new_empty(shape)
+            for rank, (slicing, part) in enumerate(zip(slicings, parts, strict=True)):
+                dist.broadcast(part, group=axis.group, group_src=rank)
+                slicing.put(part, local)
+        return local
+
+    @contextmanager
+    def gathered(self, writable: bool) -> Iterator[None]:
+        """Shows the full, unpatched model during the block. The slices must be unsharded first."""
+        name = f"gathered(writable={writable})"
+        parameters, channel = self._parameters, self._channel
+        slices = {i: parameters[i].data for i, spec in enumerate(self.specs) if spec.is_split}
+        parameter_ids = list(map(id, self._model.parameters()))
+        try:
+            with channel.collective(name):
+                for index, local in slices.items():
+                    parameters[index].data = self.join(index, local).to(local.device)
+            self._patch.revert()
+            yield
+            with channel.collective(f"the end of {name}"):
+                with channel.sync_errors():
+                    check_shapes(parameters, self._full_specs)
+                    if not writable:
+                        self._refuse_edits(slices)
+                if writable:
+                    self._keep_edits(slices)
+        finally:
+            self._was_restructured |= parameter_ids != list(map(id, self._model.parameters()))
+            for index, local in slices.items():
+                parameters[index].data = local
+            self._patch.revert()
+            self._patch.apply()
+
+    def restore_full_model(self) -> None:
+        """Undoes `slice_weights`. All ranks call it, once their slices are unsharded."""
+        for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
+            if spec.is_split:
+                replace_data(parameter, self.join(index, parameter).to(parameter.device))
+        self._patch.revert()
+        vars(self._model).pop(MODEL_ATTRIBUTE, None)
+
+    def sync_gradients(self, shards: Mapping[int, Shard]) -> None:
+        """Gives all copies of a replicated parameter the same, full gradient. All ranks call it."""
+        for name in _AXES:
+            axis = getattr(self.mesh, name)
+            candidates = shards if axis.size > 1 else ()
+            replicated = [i for i in candidates if name not in self._slice_specs[i].by_axis]
+            digests = axis.all_gather(hash(tuple(replicated)))
+            with self._channel.sync_errors():
+                if len(set(digests)) > 1:
+                    advice = _DUMMY_ADVICE if name == "expert" else ""
+                    raise MismatchError(
+                        f"The ranks of one {name} group got gradients for different parameters. "
+                        f"They must take the same path through the model.{advice}"
+                    )
+            works = []
+            for index in replicated:
+                gradient, group = shards[index].gradient, axis.group
+                if name == "expert" or self._slice_specs[index].has_partial_grad:
+                    works.append(dist.all_reduce(gradient, group=group, async_op=True))
+                else:  # Each rank has the full gradient, but GPUs may round it differently.
+                    works.append(dist.broadcast(gradient, group=group, async_op=True, group_src=0))
+            for work in works:
+                work.wait()
+
+    def gradient_norm(
+        self, shards: Mapping[int, Shard], parts: Mapping[int, range], exact: bool
+    ) -> float:
+        """The full model's gradient norm, which counts each element once. All ranks call it."""
+        squares = []
+        for index, shard in shards.items():
+            if self.specs[index].is_first_copy and (part := parts[index]):
+                values = shard.gradient[part.start - shard.start :][: len(part)]
+                blocks = -(-len(part) // _native.BLOCK)
+                squares.append(values.new_empty(blocks, dtype=torch.float64))
+                kernels.square_blocks(values, squares[-1])
+        if exact:  # With its rounding error, the total does not depend on how ranks divide it.
+            terms = torch.cat(squares).tolist() if squares else []
+            total = exact_sum(terms)
+            sums = [total, exact_sum([*terms, -total]) if math.isfinite(total) else 0]
+        else:
+            sums = [float(sum(each.sum() for each in squares))]
+        return math.sqrt(exact_sum(chain.from_iterable(self._channel.all_gather(sums))))
+
+    def check_replicas(self, terms: Sequence[Sequence[tuple[float, float]]]) -> None:
+        """Raises unless a replica's ranks agree in `terms`, their (weight, loss) pairs."""
+        for rank in range(len(terms)):
+            first = rank - rank % self.mesh.replica.size
+            pairs = zip(chain(*terms[rank]), chain(*terms[first]), strict=False)
+            differ = any(abs(a - b) > 1e-4 * abs(b) for a, b in pairs)
+            if differ or len(terms[rank]) != len(terms[first]):
+                raise MismatchError(
+                    f"Ranks {first} and {rank} hold parts of one model, and got "
+                    "different losses or weights. They need the same samples and the same seed, "
+                    "which engine.batches gives them. Your own loader must shard by "
+                    'engine.mesh["data"].'
+                )
+
+    def _broadcast_to_shard_groups(self, values: Tensor) -> None:
+        """From rank 0 to the first rank of each shard group."""
+        for axis in (self.mesh.tensor, self.mesh.expert) if self.mesh.shard.rank == 0 else ():
+            dist.broadcast(values, group=axis.group, group_src=0)
+
+    def _refuse_edits(self, slices: Mapping[int, Tensor]) -> None:
+        edited = [
+            self.specs[i].name
+            for i, local in slices.items()
+            if not have_same_bits(self.specs[i].slicing.take(self._parameters[i].data), local)
+        ]
+        if edited:
+            raise undone_edit(edited)
+
+    def _keep_edits(self, slices: Mapping[int, Tensor]) -> None:
+        """Sends rank 0's edits to each shard group's first rank, whose edits the group keeps."""
+        for index, spec in enumerate(self.specs) if self.mesh.shard.rank == 0 else ():
+            parameter = self._parameters[index]
+            values = torch.empty(spec.full_shape, dtype=spec.precise_dtype, device="cpu")
+            values.copy_(parameter.data)
+            self._broadcast_to_shard_groups(values)
+            slices.get(index, parameter.data).copy_(spec.slicing.take(values))
+
+    def _local_spec(self, spec: Spec, slice_spec: SliceSpec) -> Spec:
+        slicing = Slicing.whole(spec.shape)
+        for name, (dim, ranges) in slice_spec.by_axis.items():
+            slicing = slicing.cut(dim, ranges[getattr(self.mesh, name).rank])
+        axes = tuple(sorted(slice_spec.by_axis))
+        first = not any(getattr(self.mesh, name).rank for name in _AXES if name not in axes)
+        return replace(spec, shape=slicing.shape, slicing=slicing, axes=axes, is_first_copy=first)
+
+    def _check_inputs(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._was_restructured:
+            raise ShoalError(
+                "The model's layers were changed inside gathered(), so it cannot run in parallel "
+                "any more. Call engine.close() on all ranks to get the full model."
+            )
+        config = getattr(self._model, "config", None)
+        wants_heads = kwargs.get("output_attentions", getattr(config, "output_attentions", False))
+        if wants_heads and self.mesh.tensor.size > 1:
+            raise ShoalError(
+                "output_attentions would give only this rank's heads. Make this call inside "
+                "`with engine.gathered():`."
+            )
+        digest = xxhash.xxh3_64()
+        for value in (*args, *kwargs.values()):
+            # An input that requires a gradient was computed, and so may differ by rounding.
+            if isinstance(value, Tensor) and value.ndim and not value.requires_grad:
+                sample = value.flatten()[:: value.numel() // _SAMPLE | 1]
+                digest.update(sample.cpu().double().contiguous().numpy().tobytes())
+        if len(set(self.mesh.replica.all_gather(digest.intdigest()))) > 1:
+            raise MismatchError(
+                "The ranks that hold parts of one model were given different inputs. Use "
+                'engine.batches and engine.generate, or shard the data by engine.mesh["data"].'
+            )
+        return forward(*args, **kwargs)
+
+
+class _SlicedWeights:
+    """A shard group's initial weights. Its first rank holds the slices of those from rank 0."""
+
+    def __init__(self, full: InitialWeights, specs: Sequence[Spec]) -> None:
+        self._full, self._specs = full, specs
+
+    def is_from_rank_zero(self, index: int) -> bool:
+        return self._full.is_from_rank_zero(index)
+
+    def read(self, index: int, span: range) -> Tensor:
+        spec = self._specs[index]
+        if self.is_from_rank_zero(index) or not spec.is_split:
+            return self._full.read(index, span)
+        full = self._full.read(index, range(math.prod(spec.full_shape))).view(spec.full_shape)
+        return spec.slicing.take(full).reshape(-1)[span.start : span.stop]
