@@ -110,7 +110,7 @@ def train_with_shoal(model, data, config):
 
 
 def check_checkpoints(config, folder):
-    """A step after a load gives what it gave after the save, and the CPU can load it too."""
+    """The step after a load equals the step after the save, and the CPU can load it too."""
 
     def start(config):
         model = Model(depth=3)
@@ -172,7 +172,7 @@ def run_rank(rank, size, folder, names, device):
 
 
 def run(names, device):
-    """Whether they all pass. Those with as many ranks share a job."""
+    """Whether they all pass. Checks with the same number of ranks share a job."""
     gpus = torch.cuda.device_count() if device == "cuda" else 3
     passed = True
     for ranks in dict.fromkeys(CHECKS[name][0] for name in names):

@@ -146,7 +146,7 @@ def test_a_hugging_face_model_on_padded_labels(placement, size, settings):
     assert_close(actual, whole_batch(loss_of, padded(), build))
 
 
-def test_a_loader_of_ones_own(placement):
+def test_a_custom_loader(placement):
     loss_of = of_logits(LOSSES["tokens"])
 
     def train(rank):
@@ -160,14 +160,14 @@ def test_a_loader_of_ones_own(placement):
     assert_close(ranks.run(train, 2)[0], whole_batch(loss_of, padded()))
 
 
-def test_a_hidden_size_is_the_samples_while_each_has_as_many_labels():
+def test_an_opaque_loss_is_weighted_by_samples_if_their_label_counts_are_equal():
     data = [{"input_ids": row, "labels": row} for row in toys.sentences(7) % CLASSES]
     hidden = of_logits(lambda x, y, m: Opaque.apply(by_token(x, y)))
     actual = ranks.run(lambda rank: one_step(hidden, data, 3), 2)[0]
     assert_close(actual, whole_batch(hidden, data))
 
 
-def test_the_calls_of_one_micro_batch_count_alike():
+def test_the_calls_of_one_micro_batch_share_a_weight():
     data = [{"input_ids": row, "labels": row} for row in toys.sentences(7) % CLASSES]
     both = of_logits(lambda x, y, m: [by_token(x, y), m(y)[:, 0].square().mean()])
     actual = ranks.run(lambda rank: one_step(both, data, 3), 2)[0]
@@ -191,7 +191,7 @@ REFUSED = {
 }
 
 
-def test_a_loss_that_no_weight_makes_right_is_refused_and_nothing_is_lost(placement):
+def test_a_loss_with_no_correct_weight_raises_and_changes_nothing(placement):
     def train(rank):
         for words, loss_of in REFUSED.items():
             model = tagger()
@@ -256,7 +256,7 @@ def test_a_compiled_loss_is_refused_if_it_has_saved_an_uneven_divisor(placement)
     assert_close(ranks.run(train, 2, limit=120)[0], whole_batch(of_logits(LOSSES["tokens"]), data))
 
 
-def test_summing_leaves_the_means_as_they_are_but_drops_an_empty_one():
+def test_reduce_sum_adds_the_means_and_drops_an_empty_one():
     loss_of = of_logits(LOSSES["tokens"])
 
     def in_parts(model, batch):
@@ -267,18 +267,20 @@ def test_summing_leaves_the_means_as_they_are_but_drops_an_empty_one():
     assert_close(actual, whole_batch(in_parts, padded()))
 
 
-@pytest.mark.parametrize("is_split", [False, True])
-def test_ranks_that_train_on_the_same_batches_are_told(is_split):
+@pytest.mark.parametrize("has_sampler", [False, True])
+def test_ranks_that_train_on_the_same_batches_get_a_warning(has_sampler):
     def train(rank):
         model, engine = toys.start()
         data = toys.sentences(16)
-        sampler = DistributedSampler(data) if is_split else None
+        sampler = DistributedSampler(data) if has_sampler else None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            for batch in DataLoader(data, 2, shuffle=not is_split, sampler=sampler):
+            for batch in DataLoader(data, 2, shuffle=not has_sampler, sampler=sampler):
                 engine.backward(model(batch))
                 engine.step()
         return [str(warning.message) for warning in caught]
 
-    told = ranks.run(train, 2)[0]
-    assert len(told) == (not is_split) and all("DistributedSampler" in text for text in told)
+    messages = ranks.run(train, 2)[0]
+    assert len(messages) == (not has_sampler) and all(
+        "DistributedSampler" in text for text in messages
+    )

@@ -1,4 +1,4 @@
-"""Mistakes that would otherwise give a wrong result in silence."""
+"""Mistakes that would otherwise give a wrong result silently."""
 
 import re
 from functools import partial
@@ -105,7 +105,7 @@ def edit(model, _):
     model.blocks[0].up.bias.add_(1)
 
 
-SPOILS_THE_STEP = {
+RAISES_AT_THE_STEP = {
     "'blocks.0.up.bias' changed outside": edit,
     "changed outside the engine": lambda m, _: setattr(m.head.weight, "data", m.head.weight + 1),
     "added to the model, removed or replaced": lambda m, _: setattr(m, "head", nn.Linear(2, 2)),
@@ -117,7 +117,7 @@ SPOILS_THE_STEP = {
 }
 
 
-@pytest.mark.parametrize("words", SPOILS_THE_STEP)
+@pytest.mark.parametrize("words", RAISES_AT_THE_STEP)
 def test_one_ranks_mistake_stops_the_step_on_all(words):
     def train(rank):
         model = Net()
@@ -127,7 +127,7 @@ def test_one_ranks_mistake_stops_the_step_on_all(words):
         engine.backward(model(toys.sentences(2)))
         engine.barrier()
         if rank == 1:
-            SPOILS_THE_STEP[words](model, optimizer)
+            RAISES_AT_THE_STEP[words](model, optimizer)
         with pytest.raises(shoal.ShoalError, match=("" if rank else "On rank 1: .*") + words):
             engine.step()
         assert torch.equal(weight.float(), before) and engine.step_count == 0
@@ -155,7 +155,7 @@ RAISES_AT_ONCE = {
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("words", RAISES_AT_ONCE)
-def test_raises_at_once_and_the_step_goes_on(words):
+def test_raises_at_once_and_the_step_can_continue(words):
     def train(rank):
         model = Net()
         optimizer = toys.sgd(model)
@@ -199,7 +199,7 @@ def test_a_backward_that_fails_midway(recover):
     assert ranks.run(train, 2) == ranks.run(lambda rank: toys.take_step(*toys.start()), 2)
 
 
-def test_a_trainable_parameter_in_no_optimizer_draws_a_warning():
+def test_a_trainable_parameter_in_no_optimizer_warns():
     def train(rank):
         model, engine = toys.start(optimizer=lambda model: toys.sgd(model.blocks))
         with pytest.warns(match="'embedding.weight' requires a gradient"):
@@ -208,7 +208,7 @@ def test_a_trainable_parameter_in_no_optimizer_draws_a_warning():
     ranks.run(train, 1)
 
 
-def test_thawing_a_dtype_that_cannot_be_trained():
+def test_unfreezing_a_dtype_that_cannot_be_trained():
     def train(rank):
         model, engine = toys.start(
             lambda: nn.Linear(2, 2, dtype=torch.cfloat).requires_grad_(False)

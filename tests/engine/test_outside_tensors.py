@@ -58,7 +58,7 @@ def test_they_are_summed_clipped_saved_and_resumed(tmp_path, placement):
         torch.testing.assert_close(result, alone, atol=0, rtol=0)
 
 
-def test_beside_a_split_model(placement):
+def test_with_tensor_parallelism(placement):
     def train(rank, **settings):
         model, (optimizer, _), loss_of, tensors = build()
         engine = shoal.Engine(model, optimizer, shoal.Config(**settings))

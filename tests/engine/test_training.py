@@ -1,4 +1,4 @@
-"""Training equals single-process PyTorch, and has the same bits on any number of ranks."""
+"""Training equals single-process PyTorch, and is bit-identical on any number of ranks."""
 
 import math
 import warnings
@@ -61,13 +61,13 @@ def test_case_matches_torch(name):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
-def test_case_has_the_same_bits_on_any_ranks(name):
+def test_case_is_bit_identical_on_any_ranks(name):
     training = case(name, dropout=0.2, optimizer=adamw, shuffle=True, config={"clip_norm": 0.1})
     assert min(training.assert_same_bits_on_any_ranks().norms) > 0.1, "clipping must take effect"
 
 
-def test_same_bits_whatever_the_timing():
-    def dawdle(blocks, hidden, tokens):
+def test_bit_identical_whatever_the_timing():
+    def with_delays(blocks, hidden, tokens):
         import random
         import time
 
@@ -77,9 +77,9 @@ def test_same_bits_whatever_the_timing():
         return hidden
 
     options = {"data": toys.sentences(18), "batch_size": 9, "micro_batch_size": 1}
-    hurried = Training(model=partial(Net, 0.1), **options).with_shoal(1)
+    undelayed = Training(model=partial(Net, 0.1), **options).with_shoal(1)
     toys.assert_identical(
-        Training(model=partial(Net, 0.1, dawdle), **options).with_shoal(4), hurried
+        Training(model=partial(Net, 0.1, with_delays), **options).with_shoal(4), undelayed
     )
 
 
@@ -123,7 +123,7 @@ def test_empty_scalar_frozen_and_unused_parameters(optimizer):
 
 
 @pytest.mark.parametrize("optimizer", [sgd, adamw])
-def test_freezing_and_thawing(optimizer):
+def test_freezing_and_unfreezing(optimizer):
     Training(partly_frozen, optimizer, before_step=freeze_and_thaw).assert_matches_torch()
 
 
@@ -209,15 +209,15 @@ def test_several_threads_on_large_parameters():
     toys.assert_close(training.with_shoal(2, threads=2), training.with_torch())
 
 
-@pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
-def test_a_gradient_that_is_not_finite_skips_the_step(poison):
+@pytest.mark.parametrize("bad_value", [math.inf, -math.inf, math.nan])
+def test_a_gradient_that_is_not_finite_skips_the_step(bad_value):
     def train(rank):
         model = Net()
         optimizer = adamw(model)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         engine = shoal.Engine(model, optimizer, scheduler=scheduler)
         before = engine.state_dict()
-        extra = model.blocks[2].down.bias[3] * poison if rank == 1 else 0
+        extra = model.blocks[2].down.bias[3] * bad_value if rank == 1 else 0
         engine.backward(model(toys.sentences(2)) + extra)
         with pytest.warns(match="not finite") if rank == 0 else torch.no_grad():
             stats = engine.step()
@@ -230,16 +230,16 @@ def test_a_gradient_that_is_not_finite_skips_the_step(poison):
 
 
 def test_zero_grad_drops_the_step_so_far():
-    def train(rank, wasteful):
+    def train(rank, extra_calls):
         toys.shrink_thresholds()
         model, engine = toys.start()
-        for _ in range(rank * wasteful):
+        for _ in range(rank * extra_calls):
             engine.backward(model(toys.sentences(3, seed=9)), weight=5)
         engine.zero_grad()
         return toys.take_step(model, engine), engine.state_dict()
 
     (stats, weights), (expected_stats, expected) = (
-        ranks.run(partial(train, wasteful=wasteful), 3)[0] for wasteful in (2, 0)
+        ranks.run(partial(train, extra_calls=extra_calls), 3)[0] for extra_calls in (2, 0)
     )
     assert stats == expected_stats
     toys.assert_same_tensors(weights, expected)

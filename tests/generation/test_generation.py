@@ -34,15 +34,16 @@ def test_each_replica_gets_the_plain_models_tokens_before_and_after_a_step(pair,
     ranks.run(work, 4)
 
 
-def test_a_prompt_is_read_once_for_its_samples_and_the_weights_are_gathered_once():
+def test_samples_share_one_prefill_and_the_weights_are_gathered_once():
     def work(rank):
         model, engine = families.start("gpt2", placement="partitioned")
-        shapes, timings, peers = [], {}, engine._model.placement._coordinator.peers
+        shapes, timings = [], {}
+        collectives = engine._model.placement._coordinator.collectives
         model.transformer.wte.register_forward_hook(
             lambda _, given, __: shapes.append(given[0].shape)
         )
-        gather, gathers = peers.all_gather, []
-        peers.all_gather = lambda *given: gathers.append(1) or gather(*given)
+        gather, gathers = collectives.all_gather, []
+        collectives.all_gather = lambda *given: gathers.append(1) or gather(*given)
         tokens = engine.generate(PROMPTS[:2], samples=3, timings=timings, **GREEDY)
         assert shapes == [(2, 5), *[(6, 1)] * 5] and len(gathers) == 3
         assert torch.equal(tokens[:, :5], PROMPTS[[0, 0, 0, 1, 1, 1]])
@@ -52,7 +53,7 @@ def test_a_prompt_is_read_once_for_its_samples_and_the_weights_are_gathered_once
     ranks.run(work, 2)
 
 
-def test_a_rank_that_ends_early_holds_up_no_other():
+def test_a_rank_that_ends_early_blocks_no_other():
     def work(rank):
         _, engine = families.start("qwen2", placement="partitioned")
         free = engine.generate(PROMPTS[:1], **GREEDY)[0].tolist()

@@ -51,7 +51,7 @@ def test_lion_steps_by_the_sign_of_the_blend():
     assert weights == pytest.approx([0.85 * 0.95 - 0.1, 0.85 * 0.95 + 0.1])
 
 
-def test_lamb_scales_by_a_bounded_ratio_and_gives_snapshots():
+def test_lamb_scales_by_a_bounded_ratio_and_reports_it():
     def lamb(**options):
         return lambda p: optim.Lamb(p, 0.1, betas=(0.0, 0.0), eps=0, **options)
 

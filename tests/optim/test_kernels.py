@@ -1,4 +1,4 @@
-"""The native loops: right values, and the same bits from every instruction set and thread count."""
+"""The native kernels: correct, and bit-identical on every instruction set and thread count."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ def _best_instruction_set():
     _native.use_instruction_set(_native.instruction_sets()[0])
 
 
-def everywhere(compute):
+def on_every_instruction_set(compute):
     """The result, which must not depend on the instruction set or the threads."""
     results = []
     for name in _native.instruction_sets():
@@ -45,7 +45,7 @@ def test_accumulate_and_norm(dtype, length):
         _native.square_blocks(NATIVE_DTYPES[dtype], *arrays, length, threads)
         return total, _native.sum_in_order(squares.data_ptr(), len(squares))
 
-    total, square = everywhere(compute)
+    total, square = on_every_instruction_set(compute)
     assert torch.equal(total, first.to(wide) * 0.3 + second.to(wide) * 7)
     assert square == pytest.approx(total.double().square().sum().item(), rel=1e-12)
 
@@ -80,7 +80,7 @@ def test_updates(kernel, dtype, length):
                     kernel(update, step, count, threads)
         return master, weight
 
-    master, weight = everywhere(compute)
+    master, weight = on_every_instruction_set(compute)
     assert torch.equal(compute(1, cut=length // 3)[0], master), "a tail differs from a vector"
     assert dtype == wide or torch.equal(weight, master.to(dtype))
 

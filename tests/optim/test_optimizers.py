@@ -9,7 +9,8 @@ import torch
 from torch import nn, optim
 
 import shoal
-from shoal.optim import loss_scale
+from shoal.optim import loss_scale, registry
+from shoal.optim.rule import Needs
 from tests.support import ranks, toys
 from tests.support.cases import OPTIMIZERS
 from tests.support.toys import Net, Training
@@ -63,9 +64,19 @@ def test_an_unknown_optimizer_sees_all_parameters():
     def start(rank):
         with warnings.catch_warnings(record=True, action="always") as caught:
             toys.start(optimizer=lambda model: Normalised(model.parameters()))
+        assert all(warning.filename == toys.__file__ for warning in caught), "the Engine's caller"
         return [str(warning.message)[:30] for warning in caught]
 
     assert ranks.run(start, 2) == [["Normalised may keep statistics"], []]
+
+
+def test_the_registry_has_every_exported_optimizer_and_no_subclass():
+    exported = [getattr(shoal.optim, name) for name in shoal.optim.__all__]
+    assert {kind for kind in exported if issubclass(kind, optim.Optimizer)} < {*registry.OPTIMIZERS}
+    for name, is_elementwise in [("AdamW", True), ("Custom", False)]:
+        traits = registry.traits_of(type(name, (optim.AdamW,), {})([torch.ones(1)]))
+        assert (traits.needs, traits.fused) == (Needs.EVERYTHING, None)
+        assert traits.is_elementwise == is_elementwise
 
 
 @pytest.mark.sweep
@@ -139,21 +150,26 @@ def train_mixed_by_hand(training, dtype, scale):
 @pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", [toys.sgd, toys.adamw, lambda m: optim.RAdam(m.parameters())])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_16_bits_step_fp32_masters(precision, optimizer):
+def test_mixed_precision_steps_fp32_master_weights(precision, optimizer):
     dtype, scale = {"bf16": (torch.bfloat16, 1), "fp16": (torch.float16, 1024)}[precision]
 
     def model():
-        loss_scale.USUAL_RULES = loss_scale.ScaleRules(first=1024.0)
+        loss_scale.DEFAULT_CONFIG = loss_scale.ScaleRules(first=1024.0)
         made = Net()
         made.blocks[0].requires_grad_(False)
         return made
 
-    def thaw(model, step):
+    def unfreeze(model, step):
         model.blocks[0].requires_grad_(step > 0)
 
     data = toys.sentences(24)
     training = Training(
-        model, optimizer, before_step=thaw, data=data, batch_size=8, config={"precision": precision}
+        model,
+        optimizer,
+        before_step=unfreeze,
+        data=data,
+        batch_size=8,
+        config={"precision": precision},
     )
     result = training.assert_same_bits_on_any_ranks()
     assert {weight.dtype for weight in result.weights.values()} == {torch.float32}
@@ -186,7 +202,7 @@ def test_fp16_scales_the_loss_as_torchs_scaler_does():
         return weight.float().sum() * slope
 
     def train(rank):
-        loss_scale.USUAL_RULES = loss_scale.ScaleRules(window=2)
+        loss_scale.DEFAULT_CONFIG = loss_scale.ScaleRules(window=2)
         model = nn.ParameterList([torch.zeros(3000)])
         optimizer = optim.SGD(model.parameters(), lr=1)
         engine = shoal.Engine(model, optimizer, shoal.Config(precision="fp16", reduce="sum"))

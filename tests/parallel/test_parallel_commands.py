@@ -1,4 +1,4 @@
-"""Split models, reached from the commands, DeepSpeed's configs and the Trainer."""
+"""Model parallelism through the commands, DeepSpeed's configs and the Trainer."""
 
 import json
 
@@ -25,13 +25,13 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_shoal_generate_streams_what_the_plain_model_says(model):
+def test_shoal_generate_matches_the_plain_model(model):
     tokenizer = small_models.byte_tokenizer()
     plain = transformers.AutoModelForCausalLM.from_pretrained(model)
     tokens = plain.generate(torch.tensor([tokenizer("-n $x")["input_ids"]]), max_new_tokens=12)
     result = shoal("generate", "--model", model, "-n", 3, "--max-new-tokens", 12, "--", "-n $x")
-    wanted = tokenizer.decode(tokens[0, 5:], skip_special_tokens=True)
-    assert (result.stdout.split(), result.stderr) == (wanted.split(), "")
+    reference = tokenizer.decode(tokens[0, 5:], skip_special_tokens=True)
+    assert (result.stdout.split(), result.stderr) == (reference.split(), "")
     for options, words in [([""], "is empty"), (["a", "--chat"], "no chat"), (["a"], "64 tokens")]:
         assert words in in_process("generate", "--model", model, *options)[1]
 

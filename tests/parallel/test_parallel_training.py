@@ -1,4 +1,4 @@
-"""Split models against the unsplit ones in plain PyTorch."""
+"""Tensor, sequence and expert parallelism against plain PyTorch."""
 
 import copy
 import functools
@@ -32,21 +32,21 @@ def compare(names, size, recompute=False, **settings):
         results = []
         for family in names:
             model = families.build(family)
-            recompute and model.activation_checkpointing_enable()
+            recompute and model.gradient_checkpointing_enable()
             results.append(families.take_steps(*families.start(model, **settings)))
         return results
 
-    everyones = groups.run(work, size) if isinstance(size, str) else ranks.run(work, size, 120)
+    per_rank = groups.run(work, size) if isinstance(size, str) else ranks.run(work, size, 120)
     for number, family in enumerate(names):
         torch.testing.assert_close(
-            everyones[0][number],
+            per_rank[0][number],
             expected(family),
             rtol=1e-5,
             atol=1e-5,
             msg=lambda m: f"{family}: {m}",  # noqa: B023
         )
-        toys.assert_same_tensors(everyones[-1][number][1], everyones[0][number][1])
-    return everyones[0]
+        toys.assert_same_tensors(per_rank[-1][number][1], per_rank[0][number][1])
+    return per_rank[0]
 
 
 @pytest.mark.slow
@@ -70,7 +70,7 @@ def test_pairs_of_axes_on_four_ranks(pair, placement):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", PAIRS[:3], ids=str)
-def test_stages_recomputation_and_hosts_change_no_bit(pair):
+def test_bit_identical_across_stages_recomputation_and_hosts(pair):
     names = ["qwen2_moe"]
     ((_, first),) = compare(names, 2, **degrees(*pair))
     for size, settings in [(4, {"stage": 0}), (4, {"recompute": True}), ("0101", {"stage": 2})]:
@@ -82,10 +82,10 @@ def test_stages_recomputation_and_hosts_change_no_bit(pair):
 
 
 @pytest.mark.parametrize("pair", [(3, 1, 1), (1, 3, 1)], ids=str)
-def test_dropout_differs_only_where_ranks_have_different_parts(pair):
+def test_dropout_differs_only_between_slices(pair):
     def work(rank):
         model = families.build("gpt2", attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3)
-        model.activation_checkpointing_enable()
+        model.gradient_checkpointing_enable()
         return families.take_steps(*families.start(model, **degrees(*pair)))[0]
 
     assert 0.01 < (ranks.run(work, 3)[0] - expected("gpt2")[0])[:, 0].abs().max() < 0.5
@@ -93,14 +93,14 @@ def test_dropout_differs_only_where_ranks_have_different_parts(pair):
 
 @pytest.mark.sweep
 def test_a_rank_that_gets_no_token_and_uneven_evaluation(placement):
-    def lopsided():
+    def one_expert_only():
         model = families.build("mixtral")
         for layer in model.model.layers:
             layer.mlp.gate.register_forward_hook(lambda _, __, out: (*out[:2], out[2] * 0))
         return model
 
     def work(rank, **settings):
-        model, engine = families.start(lopsided(), **settings)
+        model, engine = families.start(one_expert_only(), **settings)
         result = families.take_steps(model, engine)
         with torch.no_grad():
             losses = [model(**b).loss.item() for b in engine.eval_batches(families.DATA[:5], 1)]
@@ -123,7 +123,7 @@ class Attention(nn.Module):
         return self.out(mixed.reshape(*hidden.shape[:2], self.embed_dim))
 
 
-class Own(nn.Module):
+class CustomModel(nn.Module):
     def __init__(self, heads=4, head_width=3):
         super().__init__()
         torch.manual_seed(0)
@@ -150,23 +150,23 @@ PLAN = {
 
 
 @pytest.mark.parametrize(
-    ("heads", "head_width", "shares", "words"),
+    ("heads", "head_width", "local_heads", "local_vocab"),
     [
         (6, 64, [2, 2, 1, 1], [26, 25, 25, 25]),
         (4, 3, [2, 1, 1], [34, 34, 33]),
         (4, 3, [2, 2], [51, 50]),
     ],
 )
-def test_a_plan_of_the_users_with_uneven_and_fused_weights(heads, head_width, shares, words):
+def test_a_custom_plan_with_uneven_and_fused_weights(heads, head_width, local_heads, local_vocab):
     def work(rank):
-        plain, tokens = Own(heads, head_width), toys.sentences(2)
+        plain, tokens = CustomModel(heads, head_width), toys.sentences(2)
         model = copy.deepcopy(plain)
-        config = shoal.Config(tensor_parallel=len(shares), tp_plan=PLAN)
+        config = shoal.Config(tensor_parallel=len(local_heads), tp_plan=PLAN)
         engine = shoal.Engine(model, torch.optim.SGD(model.parameters(), 1), config)
         own = model.attention.num_heads, model.attention.embed_dim, len(model.head.weight)
-        assert own == (shares[rank], shares[rank] * head_width, words[rank])
+        assert own == (local_heads[rank], local_heads[rank] * head_width, local_vocab[rank])
         assert (model.embed_dim, model.table.weight.shape) == (8, (101, 8))
-        if len(shares) == 2:
+        if len(local_heads) == 2:
             rows = [[0, 1, 4, 5], [2, 3, 6, 7]][rank]
             assert torch.equal(model.gate_up.weight, plain.gate_up.weight[rows])
         with torch.no_grad():
@@ -177,10 +177,10 @@ def test_a_plan_of_the_users_with_uneven_and_fused_weights(heads, head_width, sh
         assert_close(model.state_dict(), plain.state_dict())
         assert_close(model(tokens), plain(tokens))
 
-    ranks.run(work, len(shares))
+    ranks.run(work, len(local_heads))
 
 
-def test_a_tied_head_stays_whole_and_a_dropped_engine_leaves_a_usable_model():
+def test_a_tied_head_is_replicated_and_a_dropped_engine_leaves_a_usable_model():
     def work(rank):
         plain, tokens = families.build("llama"), toys.sentences(2)
         with torch.device("meta" if rank else "cpu"):
@@ -199,49 +199,49 @@ def test_a_tied_head_stays_whole_and_a_dropped_engine_leaves_a_usable_model():
     ranks.run(work, 2)
 
 
-def test_what_cannot_be_split_is_refused_and_leaves_the_model_alone():
+def test_an_unsupported_model_or_plan_raises_and_changes_nothing():
     def plan(**changes):
         return {"tensor_parallel": 2, "tp_plan": PLAN | changes}
 
     def with_head_norm():
-        (model := Own()).attention.norm = nn.LayerNorm(3)
+        (model := CustomModel()).attention.norm = nn.LayerNorm(3)
         return model
 
     def llama(**options):
         return lambda: families.build("llama", **options)
 
     cases = [
-        (Own, {"tensor_parallel": 3}, "does not divide the 2 ranks.*among 1, 2"),
-        (Own, degrees(2, 2), "sequence_parallel is 2, which does not divide the 1 groups"),
-        (Own, {"tensor_parallel": 2}, "Own has no plan"),
-        (Own, plan(down="diagonal"), "'down' has the style 'diagonal'"),
-        (Own, plan(nothing="colwise"), "no such module"),
-        (Own, plan(table="colwise"), "'table' is a Embedding"),
-        (Own, plan(head="rowwise"), "'head' is \"rowwise\", and no layer before it"),
-        (Own, plan(head="colwise"), "'head' is split by columns, and no"),
+        (CustomModel, {"tensor_parallel": 3}, "does not divide the 2 ranks.*among 1, 2"),
+        (CustomModel, degrees(2, 2), "sequence_parallel is 2, which does not divide the 1 groups"),
+        (CustomModel, {"tensor_parallel": 2}, "CustomModel has no plan"),
+        (CustomModel, plan(down="diagonal"), "'down' has the style 'diagonal'"),
+        (CustomModel, plan(nothing="colwise"), "no such module"),
+        (CustomModel, plan(table="colwise"), "'table' is a Embedding"),
+        (CustomModel, plan(head="rowwise"), "'head' is \"rowwise\", and no layer before it"),
+        (CustomModel, plan(head="colwise"), "'head' is column-parallel, and no"),
         (with_head_norm, plan(), "attention.norm.weight seems to act on heads"),
         (llama(num_key_value_heads=1), degrees(2), "self_attn' has 1 key-value heads"),
         (llama(), {"expert_parallel": 2}, "LlamaForCausalLM has none"),
-        (Own, {"sequence_parallel": 2}, "needs a Hugging Face decoder"),
+        (CustomModel, {"sequence_parallel": 2}, "needs a Hugging Face decoder"),
     ]
 
     def work(rank):
-        for build, settings, words in cases:
+        for build, settings, message in cases:
             model = build()
             before = copy.deepcopy(model.state_dict())
-            with pytest.raises(ConfigError, match=words):
+            with pytest.raises(ConfigError, match=message):
                 shoal.Engine(model, config=shoal.Config(**settings))
             toys.assert_same_tensors(model.state_dict(), before)
-        with pytest.raises(ConfigError, match="Lamb may look at whole matrices"):
+        with pytest.raises(ConfigError, match="Lamb may need whole matrices"):
             families.start("llama", lambda m: shoal.optim.Lamb(m.parameters()), **degrees(2))
 
     ranks.run(work, 2)
 
 
-def test_partners_with_different_samples_are_told():
+def test_different_samples_within_a_replica_raise():
     def work(rank):
         model, engine = families.start("llama", **degrees(2))
-        own, _ = families.start(Own(), tensor_parallel=2, tp_plan=PLAN)
+        own, _ = families.start(CustomModel(), tensor_parallel=2, tp_plan=PLAN)
         for each in (model, own):
             with pytest.raises(MismatchError, match="different inputs"):
                 each(toys.sentences(2, seed=rank))
@@ -254,7 +254,7 @@ def test_partners_with_different_samples_are_told():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("pair", PAIRS[:3], ids=str)
-def test_every_survivor_hears_of_a_dead_rank(pair, placement):
+def test_a_dead_rank_raises_on_every_other_rank(pair, placement):
     def work(rank):
         model, engine = families.start("mixtral", timeout=100, **degrees(*pair))
         families.take_steps(model, engine, until=1)

@@ -1,4 +1,4 @@
-"""Models and losses that stray from Llama's: each is split rightly, or refused."""
+"""Models and losses that differ from Llama's: each is parallelised correctly, or refused."""
 
 import copy
 import warnings
@@ -49,7 +49,7 @@ class PenalisedForCausalLM(transformers.LlamaForCausalLM):
         return output
 
 
-def test_a_loss_of_the_users_own_is_kept():
+def test_a_custom_loss_is_kept():
     def work(rank):
         smoothed = families.build("llama")
         smoothed.loss_function = lambda logits, labels, **_: nn.functional.cross_entropy(
@@ -62,7 +62,7 @@ def test_a_loss_of_the_users_own_is_kept():
     ranks.run(work, 2)
 
 
-def test_a_weight_between_a_column_and_a_row_gets_its_whole_gradient_or_is_refused(placement):
+def test_a_weight_inside_a_region_gets_its_full_gradient_or_raises(placement):
     def work(rank):
         compare(families.build("llama", hidden_act="prelu"), tensor_parallel=2)
         model, inputs = nn.Sequential(nn.Linear(8, 12), nn.PReLU(), nn.Linear(12, 8)), torch.eye(8)
@@ -76,13 +76,13 @@ def test_a_weight_between_a_column_and_a_row_gets_its_whole_gradient_or_is_refus
     ranks.run(work, 2)
 
 
-def test_attention_that_is_fused_by_head_is_cut_between_heads():
+def test_attention_that_is_fused_by_head_is_sliced_between_heads():
     ranks.run(lambda rank: compare(families.build("gpt_neox"), tensor_parallel=3), 3)
     in_fours = {"num_attention_heads": 4, "hidden_size": 32, "head_dim": 8, "rotary_dim": 4}
     ranks.run(lambda rank: compare(families.build("codegen", **in_fours), tensor_parallel=2), 2)
 
 
-def test_uneven_passes_leave_modes_alone_and_work_with_a_routers_loss():
+def test_dummy_passes_restore_modes_and_work_with_a_router_loss():
     def work(rank, **settings):
         model = families.build("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
         model.model.layers[0].eval()
@@ -98,7 +98,7 @@ def test_uneven_passes_leave_modes_alone_and_work_with_a_routers_loss():
     )
 
 
-def test_what_would_go_wrong_in_silence_is_refused(tmp_path):
+def test_uses_that_would_be_silently_wrong_raise(tmp_path):
     def work(rank):
         (model := families.build("mixtral")).model.layers[0].mlp.experts.norm = nn.LayerNorm(4)
         with pytest.raises(ConfigError, match="modules with weights inside"):
@@ -121,13 +121,13 @@ def test_what_would_go_wrong_in_silence_is_refused(tmp_path):
     assert_close(saved.state_dict(), families.build("llama").state_dict())
 
 
-def test_padding_is_hidden_from_generation_as_the_model_itself_would():
+def test_generation_masks_padding_as_the_plain_model_does():
     def work(rank):
         prompts = BATCH["input_ids"].clone()
         prompts[1, :6] = 0
         options = {"do_sample": False, "max_new_tokens": 6, "pad_token_id": 0}
-        wanted = families.build("llama").eval().generate(prompts, **options)
+        reference = families.build("llama").eval().generate(prompts, **options)
         _, engine = families.start("llama")
-        assert torch.equal(engine.generate(prompts, samples=2, **options)[::2], wanted)
+        assert torch.equal(engine.generate(prompts, samples=2, **options)[::2], reference)
 
     ranks.run(work, 1)
