@@ -1,4 +1,4 @@
-"""The doctor, on small libraries, against what the real loader does with them."""
+"""The doctor's findings on small libraries, compared with what the real loader does with them."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def rows(report):
     return {row.name: row for row in report.libraries}
 
 
-def test_a_sound_stack_has_three_versions_of_each_library(stack):
+def test_a_sound_environment_shows_the_wanted_recorded_and_found_versions(stack):
     report = stack.examine()
     assert report.findings == [] and report.software["torch"] == "2.11.0+cu128"
     found = {name: (r.wanted, r.recorded, r.found, r.evidence) for name, r in rows(report).items()}
@@ -51,17 +51,17 @@ def test_a_sound_stack_has_three_versions_of_each_library(stack):
 
 
 def test_the_command_loads_neither_torch_nor_what_it_inspects(stack):
-    mark, command = stack.folder / "mark", [sys.executable, "-X", "importtime", *SHOAL[1:]]
+    marker, command = stack.folder / "loaded", [sys.executable, "-X", "importtime", *SHOAL[1:]]
     run = subprocess.run(
         [*command, "doctor", "--python", stack.folder / "env", "--json"],
-        env=ENVIRONMENT | {"MARK": str(mark)},
+        env=ENVIRONMENT | {"MARK": str(marker)},
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0 and json.loads(run.stdout)["sound"]
-    assert " torch" not in run.stderr and not mark.exists()
-    stack.really_import(MARK=mark)
-    assert mark.exists()
+    assert " torch" not in run.stderr and not marker.exists()
+    stack.really_import(MARK=marker)
+    assert marker.exists()
 
 
 def test_the_real_torch_here_is_sound():
@@ -74,7 +74,7 @@ def test_it_picks_the_copy_that_the_loader_does(tmp_path, tag):
     stack, listed, preloaded = Stack(tmp_path, tag), tmp_path / "listed", tmp_path / "preloaded"
     stacks.nccl(listed, "2.28.3"), stacks.nccl(preloaded, "2.28.9")
     foreign = bytearray(stacks.nccl(tmp_path / "foreign").read_bytes())
-    foreign[18] ^= 1  # Another processor.
+    foreign[18] ^= 1  # Another architecture.
     (tmp_path / "foreign/libnccl.so.2").write_bytes(foreign)
     path = {"LD_LIBRARY_PATH": f"{tmp_path}/none:{tmp_path}/foreign:{listed}/"}
     for variables, version, via in [
@@ -89,7 +89,7 @@ def test_it_picks_the_copy_that_the_loader_does(tmp_path, tag):
         assert codes(report) == ["warning newer-library"] * (version != "2.27.5")
 
 
-def test_torchs_own_preloading_beats_the_library_path(stack):
+def test_torchs_preloading_takes_precedence_over_the_library_path(stack):
     old = stacks.jit_link(stack.folder / "old", "12.1.105").parent
     (stack.site / "nvidia/cu12").symlink_to(".")
     with (stack.site / "torch/__init__.py").open("a") as init:
@@ -98,7 +98,7 @@ def test_torchs_own_preloading_beats_the_library_path(stack):
     assert report.findings == [] and rows(report)["nvJitLink"].via == "torch's preloading"
 
 
-def test_the_systems_cache_is_read(stack):
+def test_the_system_cache_is_read(stack):
     system = stack.folder / "system"
     system.mkdir(), (stack.root / "etc/ld.so.cache").unlink()
     (stack.lib / "libcudart.so.12").rename(system / "libcudart.so.12.4.127")
@@ -169,13 +169,13 @@ def test_a_library_that_lacks_a_symbol_version(stack):
     assert "needs NEW" in finding.message and finding.fix == "unset LD_LIBRARY_PATH"
 
 
-def test_parts_of_another_cudnn(stack):
+def test_sub_libraries_of_another_cudnn(stack):
     other = stacks.cudnn_graph(stack.folder / "other", 90100).parent
     assert codes(stack.examine(LD_LIBRARY_PATH=other)) == ["warning mixed-cudnn"]
 
 
 @pytest.mark.parametrize(
-    ("built", "host", "word"),
+    ("built", "host", "phrase"),
     [
         ("3.3.24", "3.2.5", "older host library"),
         ("3.4.5", "3.5.19", "layout changed in 3.5.19"),
@@ -184,7 +184,7 @@ def test_parts_of_another_cudnn(stack):
         ("3.5.19", "3.6.5", None),
     ],
 )
-def test_an_extension_with_the_device_code_of_another_nvshmem(stack, built, host, word):
+def test_an_extension_with_the_device_code_of_another_nvshmem(stack, built, host, phrase):
     code = (
         "__attribute__((used)) static const int _ZL27nvshmemi_device_lib_version[] = "
         f"{{{built.replace('.', ',')}}};"
@@ -192,9 +192,9 @@ def test_an_extension_with_the_device_code_of_another_nvshmem(stack, built, host
     needs = [stacks.nvshmem(stack.lib, host)]
     stack.record("deep_ep", "1.0", build(stack.site / "deep_ep_cpp.so", needs=needs, code=code))
     found = [each for each in stack.examine().findings if each.code == "nvshmem"]
-    assert len(found) == bool(word)
+    assert len(found) == bool(phrase)
     for finding in found:
-        assert all(part in finding.message for part in (built, host, word, "deep-ep 1.0"))
+        assert all(part in finding.message for part in (built, host, phrase, "deep-ep 1.0"))
         assert "--no-binary=deep-ep" in finding.fix and f"nvshmem-cu12=={built}" in finding.fix
 
 
@@ -214,7 +214,7 @@ def test_extensions_for_another_torch_or_cuda(stack):
     assert "stale.so, of stale 1," in only(report, "extension").message
 
 
-def test_a_compiler_is_not_needed_and_a_wrong_one_affects_only_others(stack):
+def test_no_compiler_is_needed_and_a_mismatched_nvcc_is_only_a_warning(stack):
     report = stack.examine(PATH=stack.folder)
     assert report.findings == [] and report.machine["C++ compiler"].startswith("none")
     (nvcc := stack.folder / "nvcc").write_text(
@@ -227,7 +227,7 @@ def test_a_compiler_is_not_needed_and_a_wrong_one_affects_only_others(stack):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("kernel", "library", "word"),
+    ("kernel", "library", "phrase"),
     [
         ("570.86.15", "570.86.15", None),
         ("470.57.02", "470.57.02", "needs driver 525"),
@@ -235,7 +235,7 @@ def test_a_compiler_is_not_needed_and_a_wrong_one_affects_only_others(stack):
         ("570.86.15", "550.54.14", "does not belong"),
     ],
 )
-def test_the_driver(stack, kernel, library, word):
+def test_the_driver(stack, kernel, library, phrase):
     stack.write(
         "proc/driver/nvidia/version",
         f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {kernel}  Thu Jan 23 2025\nGCC "
@@ -247,7 +247,7 @@ def test_the_driver(stack, kernel, library, word):
     (stack.lib / "libcuda.so.1").symlink_to(f"libcuda.so.{library}")
     report = stack.examine(LD_LIBRARY_PATH=stack.lib)
     assert (report.machine["GPUs"], report.machine["NVIDIA driver"]) == ("2 × NVIDIA H100", kernel)
-    assert word in only(report, "driver").message if word else report.findings == []
+    assert phrase in only(report, "driver").message if phrase else report.findings == []
 
 
 def test_a_change_that_keeps_the_size_and_the_date_is_found(stack, monkeypatch):
@@ -259,7 +259,7 @@ def test_a_change_that_keeps_the_size_and_the_date_is_found(stack, monkeypatch):
 
 
 def test_any_damage_to_a_library_is_a_finding(stack):
-    path, chance = stack.lib / "libnccl.so.2", random.Random(0)
+    path, generator = stack.lib / "libnccl.so.2", random.Random(0)
     whole = path.read_bytes()
     for damaged in (b"", b"text", whole[:40], whole[:2000], whole[:-1]):
         path.write_bytes(damaged)
@@ -267,7 +267,7 @@ def test_any_damage_to_a_library_is_a_finding(stack):
     for _ in range(12):
         damaged = bytearray(whole)
         for _ in range(60):  # Headers and tables are at both ends.
-            damaged[chance.randrange(-2000, 2000)] = chance.randrange(256)
+            damaged[generator.randrange(-2000, 2000)] = generator.randrange(256)
         path.write_bytes(damaged)
         assert "Not sound" in stack.examine().as_text()
     path.unlink()
@@ -276,7 +276,7 @@ def test_any_damage_to_a_library_is_a_finding(stack):
     assert "not a regular file" in only(stack.examine(), "unreadable-library").message
 
 
-def test_lost_modules_stale_records_and_what_hides_torch(stack):
+def test_missing_modules_stale_records_and_a_module_that_shadows_torch(stack):
     stack.record("torch", "2.10.0", stack.core, requires=["nvidia-nccl-cu11==2.21.5"])
     report = stack.examine()
     assert codes(report) == ["warning stale-record"]
@@ -289,7 +289,7 @@ def test_lost_modules_stale_records_and_what_hides_torch(stack):
     assert "hides torch" in only(stack.examine(PYTHONPATH=stack.folder), "no-torch").message
 
 
-def test_a_system_library_that_crashes_shoals_own_core_is_a_finding(tmp_path):
+def test_a_system_library_that_crashes_the_native_module_is_a_finding(tmp_path):
     whole = subprocess.check_output(["c++", "-print-file-name=libstdc++.so.6"], text=True)
     with open(whole.strip(), "rb") as library:
         (tmp_path / "libstdc++.so.6").write_bytes(library.read(300_000))

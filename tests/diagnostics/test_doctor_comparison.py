@@ -5,12 +5,15 @@ import socket
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
 from shoal import ConfigError
 from shoal.diagnostics.doctor import exchange
+from shoal.diagnostics.doctor.comparison import JobReport
+from shoal.diagnostics.doctor.report import parse_report
 from tests.support import ranks, stacks, toys
 from tests.support.commands import SHOAL, in_process, on_hosts, shoal
 from tests.support.namespaces import FIRST
@@ -28,9 +31,26 @@ def test_a_diff_shows_only_what_differs(stack, tmp_path):
     first.write_text(json.dumps(stack.examine().as_json()), "utf-16")  # As PowerShell saves it.
     second.write_text(json.dumps(stack.examine(**stack.newer).as_json()), "utf-8-sig")
     assert in_process("doctor", "--diff", first, first) == (0, "Nothing differs.\n")
-    code, said = in_process("doctor", "--diff", first, second, "--json")
-    assert code == 1 and json.loads(said).keys() == {"NCCL", "NCCL, file", "findings"}
-    assert json.loads(said)["NCCL"] == {str(first): "2.27.5", str(second): "2.28.3"}
+    code, output = in_process("doctor", "--diff", first, second, "--json")
+    assert code == 1 and json.loads(output).keys() == {"NCCL", "NCCL, file", "findings"}
+    assert json.loads(output)["NCCL"] == {str(first): "2.27.5", str(second): "2.28.3"}
+
+
+def test_a_report_with_a_value_that_is_not_text_is_rejected(stack):
+    saved = stack.examine().as_json()
+    row = saved["libraries"][0] | {"path": 1}
+    for change in ({"host": 1}, {"machine": {"OS": None}}, {"libraries": [row]}, {"findings": [1]}):
+        with pytest.raises(ValueError, match="not a complete report"):
+            parse_report(json.dumps(saved | change).encode())
+
+
+def test_a_job_report_lists_absent_ranks_first_and_a_common_finding_once(stack):
+    report = stack.examine(**stack.newer)
+    merged = JobReport({0: report, 2: replace(report, host="other")}, world_size=3)
+    absent, newer = merged.as_json()["findings"]
+    assert not merged.is_sound and absent["message"] == "No report came from rank 1."
+    assert newer["message"].startswith("On every host: torch asks for")
+    assert merged.as_text().startswith("2 of 3 ranks, on 2 hosts.\n\nNothing differs.")
 
 
 @pytest.mark.parametrize(
@@ -38,14 +58,14 @@ def test_a_diff_shows_only_what_differs(stack, tmp_path):
     ["", "[]", '{"format": 1}', '{"format": 2}', "[" * 100_000, " " * (2 << 20), None],
     ids=lambda text: repr(text)[:16],
 )
-def test_what_is_no_report_is_refused(tmp_path, text):
+def test_a_file_that_is_not_a_report_is_rejected(tmp_path, text):
     path = tmp_path / "a.json"
     text is None or path.write_text(text)
-    code, said = in_process("doctor", "--diff", path, path)
-    assert code == 1 and said.startswith("shoal: ") and str(path) in said
+    code, output = in_process("doctor", "--diff", path, path)
+    assert code == 1 and output.startswith("shoal: ") and str(path) in output
 
 
-def test_under_a_launcher_alike_ranks_have_nothing_to_show(stack):
+def test_under_a_launcher_identical_ranks_show_no_differences(stack):
     result = shoal("run", "-n", 3, "-m", "shoal", "doctor", "--python", stack.python)
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("3 of 3 ranks, on 1 host.\n\nNothing differs.\n")
@@ -61,30 +81,31 @@ def test_under_slurm_it_names_the_host_that_differs(stack):
         slurm = {"SLURM_PROCID": str(rank), "SLURM_STEP_NUM_TASKS": "3", "MASTER_ADDR": FIRST}
         return rank, [*command, "--python", stack.python], slurm | variables
 
-    (code, said, _), *others = on_hosts(task(0), task(1, **stack.newer), task(2))
-    lines = [line.split() for line in said.splitlines()]
+    (code, output, _), *others = on_hosts(task(0), task(1, **stack.newer), task(2))
+    lines = [line.split() for line in output.splitlines()]
     assert lines[2:4] == [["NCCL", "node0,", "node2", "2.27.5"], ["node1", "2.28.3"]]
-    assert "different versions of NCCL" in said and "On node1: torch asks for" in said
-    assert code == 1 and "Python" not in said and others == [(0, "", "")] * 2
+    assert "different versions of NCCL" in output and "On node1: torch asks for" in output
+    assert code == 1 and "Python" not in output and others == [(0, "", "")] * 2
 
 
 @pytest.mark.slow
-def test_a_rank_that_stays_away_is_not_waited_for(stack, monkeypatch):
-    monkeypatch.setattr(exchange, "PATIENCE", 3)
+def test_an_absent_rank_is_awaited_only_until_the_timeout(stack, monkeypatch):
+    monkeypatch.setattr(exchange, "TIMEOUT", 3)
     report = stack.examine()
-    with socket.create_server(("127.0.0.1", 0)) as stranger, ThreadPoolExecutor() as pool:
+    with socket.create_server(("127.0.0.1", 0)) as unrelated, ThreadPoolExecutor() as pool:
         jobs = [
-            exchange.Job(rank, 3, "127.0.0.1", stranger.getsockname()[1] - 1) for rank in (0, 2)
+            exchange.JobInfo(rank, 3, "127.0.0.1", unrelated.getsockname()[1] - 1)
+            for rank in (0, 2)
         ]
         monkeypatch.setattr(exchange, "_PORTS", 1)
         with pytest.raises(ConfigError, match="could not reach rank 0"):
-            exchange.hand_in(jobs[1], report)
-        assert stranger.accept()[0].recv(1) == b""
-        stranger.close()
-        handed = pool.submit(exchange.hand_in, jobs[1], report)
-        with exchange.collect(jobs[0], report) as reports:
+            exchange.send_report(jobs[1], report)
+        assert unrelated.accept()[0].recv(1) == b""
+        unrelated.close()
+        sent = pool.submit(exchange.send_report, jobs[1], report)
+        with exchange.collect_reports(jobs[0], report) as reports:
             assert reports == {0: report, 2: report}
-        handed.result()
+        sent.result()
 
 
 def test_an_engine_warns_once_if_its_ranks_run_different_versions():

@@ -1,4 +1,4 @@
-"""`shoal selftest`, on a sound host and with faults put in."""
+"""`shoal selftest`, on a healthy host and with injected faults."""
 
 import getpass
 import json
@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from shoal.diagnostics.selftest import report
-from shoal.diagnostics.selftest.report import Attempt, Result
+from shoal.diagnostics.selftest.report import CheckResult, Report, RunResult
 from tests.support import ranks
 from tests.support.commands import ENVIRONMENT, SHOAL, on_hosts, shoal
 from tests.support.namespaces import FIRST
@@ -41,7 +41,7 @@ def test_on_two_hosts_that_share_no_folder(tmp_path):
 
 
 @pytest.mark.slow
-def test_it_outlives_crashes_and_hangs_and_tells_flaky_from_failed(tmp_path):
+def test_it_survives_crashes_and_hangs_and_distinguishes_flaky_from_failed(tmp_path):
     def work(rank):
         import os
         import time
@@ -51,7 +51,7 @@ def test_it_outlives_crashes_and_hangs_and_tells_flaky_from_failed(tmp_path):
         from shoal.diagnostics.selftest import checks, supervisor
 
         def once(fault):
-            def check(here):
+            def check(context):
                 mark = tmp_path / fault.__name__
                 if rank == 1 and not mark.exists():
                     mark.touch(), fault()
@@ -65,12 +65,12 @@ def test_it_outlives_crashes_and_hangs_and_tells_flaky_from_failed(tmp_path):
         def hang():
             time.sleep(100)
 
-        def corrupt(here):
+        def corrupt(context):
             real = dist.all_reduce
             dist.all_reduce = lambda x, *a, **k: (real(x, *a, **k), x[-1:].add_(rank))[0]
-            checks.CHECKS["all-reduce"](here)
+            checks.CHECKS["all-reduce"](context)
 
-        supervisor.LIMIT, supervisor._GRACE = 6, 1
+        supervisor.TIME_LIMIT, supervisor._GRACE = 6, 1
         os.environ["LOCAL_RANK"] = str(rank)
         faulty = {"crash": once(crash), "hang": once(hang), "corrupt": corrupt}
         return supervisor.main(tmp_path, faulty | {"after": checks.CHECKS["all-reduce"]})
@@ -81,6 +81,7 @@ def test_it_outlives_crashes_and_hangs_and_tells_flaky_from_failed(tmp_path):
     text = (tmp_path / "report.md").read_text()
     assert "FAILED\n\n2 of 5 checks passed, 2 flaky, 1 failed." in text
     assert "rank 1: Its process ended: Killed." in text and "did not end within 6 s" in text
+    assert "crash, attempt 1: failed\n\n    rank 1: Its process" in text  # Rank 0 only aborted.
     assert "rank 1: WrongResult: 1 of 1 values" in text
     tags = [
         [each.tag for each in case]
@@ -98,17 +99,17 @@ def test_a_torch_that_cannot_be_imported_still_gets_a_report(tmp_path):
     assert statuses(tmp_path) == {"environment": "failed", "import torch": "failed"}
 
 
-def test_the_report_keeps_secrets_out_and_names_as_text(tmp_path, monkeypatch):
+def test_the_report_redacts_secrets_and_escapes_markup(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefghijk")
     monkeypatch.setenv("HOME", "/data/alice")
     monkeypatch.setattr(getpass, "getuser", lambda: "alice")
     private = "hf_abcdefghijk in /data/alice/x, /scratch/alice_1, /home/bob/y and https://u:pw1@h"
     markup = "`<b>|@all [a](b)\x00"
     results = [
-        Result("one", [Attempt("failed", f"{private}\n{markup}")]),
-        Result("two", [Attempt("passed", markup)]),
+        CheckResult("one", [RunResult("failed", f"{private}\n{markup}")]),
+        CheckResult("two", [RunResult("passed", markup)]),
     ]
-    report.publish(results, [{"host": markup, "CPU": markup}], 1, tmp_path)
+    Report(results, [{"host": markup, "CPU": markup}], 1).publish(tmp_path)
     for name in report.FILES:
         text = (tmp_path / name).read_text()
         assert "~/x" in text and not any(word in text for word in ("hf_", "alice", "bob", "pw1"))

@@ -1,4 +1,4 @@
-"""Profiles, against counts by formula and ranks that are made slow."""
+"""The profile's FLOPs against formulas, and its times on ranks that are slowed down."""
 
 import copy
 import json
@@ -16,10 +16,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import shoal
 from shoal._utils import phases
+from shoal.job import job
 from shoal.profile import recorder
 from tests.support import families, groups, ranks, small_models, toys
 
-PAUSE = 1.0  # Long beside the time that a busy machine may hold a rank up.
+PAUSE = 1.0  # Much longer than the scheduling delays of a busy machine.
 
 
 def test_each_profile_counts_from_zero_and_leaves_nothing_behind():
@@ -33,7 +34,8 @@ def test_each_profile_counts_from_zero_and_leaves_nothing_behind():
             assert (profile.steps, profile.modules[""].parameters) == (0, 12)
         with pytest.raises(ZeroDivisionError), engine.profile():
             _ = 1 / 0
-        assert torch.bmm is bmm and not phases.listener and not model._forward_hooks
+        assert torch.bmm is bmm and not model._forward_hooks
+        assert not job.state(phases.Profiling).listener
         assert not torch._C._len_torch_dispatch_stack()
 
     ranks.run(work, 1)
@@ -82,7 +84,7 @@ def test_the_flops_of_a_transformer_match_the_formula(placement, tensor):
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
-def test_the_count_is_torchs_own_and_the_weights_keep_their_bits(placement, reentrant):
+def test_the_flops_match_torchs_counter_and_the_weights_are_bit_identical(placement, reentrant):
     def route(blocks, hidden, _):
         for block in blocks:
             recompute = torch.utils.checkpoint.checkpoint
@@ -97,8 +99,8 @@ def test_the_count_is_torchs_own_and_the_weights_keep_their_bits(placement, reen
         model, engine = toys.start(lambda: toys.Net(route=route))
         with engine.profile() as profile:
             toys.take_step(model, engine)
-        twin, plain = toys.start(lambda: toys.Net(route=route))
-        toys.take_step(twin, plain)
+        unprofiled, plain = toys.start(lambda: toys.Net(route=route))
+        toys.take_step(unprofiled, plain)
         toys.assert_same_tensors(engine.state_dict(), plain.state_dict())
         with FlopCounterMode(display=False) as counter:
             toys.Net(route=route)(toys.sentences(2)).backward()
@@ -128,7 +130,7 @@ def train_with_a_slow_rank(rank, where, folder=None):
     return profile
 
 
-def check_blame(profile, where):
+def check_slow_rank(profile, where):
     assert profile.slowest_rank == 1 and re.search(
         r"Rank 1, on .*, is the slowest: it", str(profile)
     )
@@ -142,17 +144,19 @@ def check_blame(profile, where):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("where", ["forward", "backward", "other"])
-def test_it_points_at_a_slow_rank_and_the_others_are_seen_to_wait(placement, where):
+def test_it_names_a_slow_rank_and_shows_the_others_waiting(placement, where):
     profile = ranks.run(lambda rank: train_with_a_slow_rank(rank, where), 3)[0]
-    check_blame(profile, where)
+    check_slow_rank(profile, where)
     assert min(profile.ranks[rank].seconds["waiting"] for rank in (0, 2)) > PAUSE
 
 
-def test_it_points_at_a_slow_rank_on_another_host():
-    check_blame(groups.run(lambda rank: train_with_a_slow_rank(rank, "other"), "01")[0], "other")
+def test_it_names_a_slow_rank_on_another_host():
+    check_slow_rank(
+        groups.run(lambda rank: train_with_a_slow_rank(rank, "other"), "01")[0], "other"
+    )
 
 
-def test_memory_is_told_by_kind(placement):
+def test_memory_is_reported_by_kind(placement):
     def work(rank):
         layers = lambda: nn.Sequential(nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 512))  # noqa: E731
         model, engine = toys.start(layers, toys.adamw, precision="bf16")
@@ -170,10 +174,10 @@ def test_memory_is_told_by_kind(placement):
     assert 3 <= profile.ranks[0].memory["activations"] / (2048 * 512 * 2) <= 6
 
 
-@pytest.mark.parametrize("room", [recorder.SEGMENTS, 40])
-def test_the_trace_has_a_lane_for_each_rank_whose_spans_nest(tmp_path, room):
+@pytest.mark.parametrize("limit", [recorder.MAX_SEGMENTS, 40])
+def test_the_trace_has_a_lane_for_each_rank_whose_spans_nest(tmp_path, limit):
     def work(rank):
-        recorder.SEGMENTS = room
+        recorder.MAX_SEGMENTS = limit
         return train_with_a_slow_rank(rank, "forward", tmp_path / "new")
 
     assert ranks.run(work, 2)[0].steps == 2
@@ -187,11 +191,11 @@ def test_the_trace_has_a_lane_for_each_rank_whose_spans_nest(tmp_path, room):
             assert len(ends) < 3 and all(span["ts"] + span["dur"] <= end for end in ends)
             ends.append(span["ts"] + span["dur"])
         names = {span["name"] for span in spans}
-        assert room < 100 or {"step 1", "step 2", "blocks.1.up", *phases.PHASES} <= names
-    assert ("The first" in (tmp_path / "new/profile.html").read_text()) == (room < 100)
+        assert limit < 100 or {"step 1", "step 2", "blocks.1.up", *phases.PHASES} <= names
+    assert ("The first" in (tmp_path / "new/profile.html").read_text()) == (limit < 100)
 
 
-def test_names_stay_text_in_the_page(tmp_path):
+def test_names_are_escaped_in_the_page(tmp_path):
     name = '"><script>alert(1)</script>\x1b[2J'
 
     def work(rank):
@@ -209,22 +213,21 @@ def test_names_stay_text_in_the_page(tmp_path):
     assert not tags & {"script", "link", "img"} and name in texts and "://" not in page
 
 
-def test_a_load_is_no_step_and_a_copy_of_the_model_is_free_of_the_profile(tmp_path):
+def test_a_load_is_not_a_step_and_a_copy_of_the_model_is_not_profiled(tmp_path):
     def work(rank):
         model, engine = toys.start()
         toys.take_step(model, engine), engine.save(tmp_path), engine.close()
         model, engine = toys.start()
         with engine.profile() as profile:
             engine.load(tmp_path), toys.take_step(model, engine)
-            twin = copy.deepcopy(model.blocks[0].up)
-        assert profile.steps == 1 and pickle.loads(pickle.dumps(twin))(torch.ones(48)).shape == (
-            70,
-        )
+            clone = copy.deepcopy(model.blocks[0].up)
+        assert profile.steps == 1
+        assert pickle.loads(pickle.dumps(clone))(torch.ones(48)).shape == (70,)
 
     ranks.run(work, 1)
 
 
-def test_misuse_is_refused_on_all_ranks(tmp_path):
+def test_misuse_raises_on_all_ranks(tmp_path):
     (tmp_path / "file").touch()
 
     def work(rank):

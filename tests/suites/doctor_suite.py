@@ -1,6 +1,6 @@
-"""Holds the doctor to a real CUDA build of torch: python tests/real_stack.py ENVIRONMENT
+"""Tests the doctor on a real CUDA build of torch: python -m tests.suites.doctor_suite ENVIRONMENT
 
-It needs no GPU. It forces another NCCL into that environment, and mends it as the doctor says.
+It needs no GPU. It installs a conflicting NCCL in that environment, and applies the doctor's fix.
 """
 
 import ctypes
@@ -14,8 +14,8 @@ import time
 from shoal.diagnostics.doctor.components import COMPONENTS
 
 
-def ask_libraries():
-    """Runs in the environment: what importing torch maps, and what each library says it is."""
+def query_libraries():
+    """Runs in the environment. Prints the files that torch loads, and the libraries' versions."""
     import torch  # noqa: F401
 
     def number(name, function, handle=()):
@@ -30,18 +30,18 @@ def ask_libraries():
     path = {os.path.basename(file).partition(".so")[0]: file for file in files}
     name = ctypes.create_string_buffer(256)
     ctypes.CDLL(path["libnvshmem_host"]).nvshmem_info_get_name(name)
-    said = {"NVSHMEM": name.value.decode().partition(" v")[2]}
+    versions = {"NVSHMEM": name.value.decode().partition(" v")[2]}
     for component, code, unit in [
         ("NCCL", number(path["libnccl"], "ncclGetVersion"), 10000),
         ("cuDNN", number(path["libcudnn"], "cudnnGetVersion", None), 10000),
         ("cuBLASLt", number(path["libcublasLt"], "cublasLtGetVersion", None), 10000),
     ]:
-        said[component] = f"{code // unit}.{code % unit // 100}.{code % 100}"
+        versions[component] = f"{code // unit}.{code % unit // 100}.{code % 100}"
     for component in ("cuBLAS", "cuFFT", "cuRAND", "cuSOLVER", "cuSPARSE", "cuSPARSELt"):
         stem = component.lower().replace("lt", "Lt")
         parts = (number(path[f"lib{stem}"], f"{stem}GetProperty", [kind]) for kind in range(3))
-        said[component] = ".".join(map(str, parts))
-    print(json.dumps([files, said]))
+        versions[component] = ".".join(map(str, parts))
+    print(json.dumps([files, versions]))
 
 
 def doctor(python):
@@ -56,21 +56,19 @@ def doctor(python):
 def main(python):
     report = doctor(python)
     assert report["sound"]
-    code = f"import ctypes, json, os\n{inspect.getsource(ask_libraries)}\nask_libraries()"
-    files, said = json.loads(subprocess.check_output([python, "-W", "ignore", "-c", code]))
+    code = f"import ctypes, json, os\n{inspect.getsource(query_libraries)}\nask_libraries()"
+    files, versions = json.loads(subprocess.check_output([python, "-W", "ignore", "-c", code]))
     rows = {row["name"]: row for row in report["libraries"]}
     mapped = {f for f in files if any(each.is_file(os.path.basename(f)) for each in COMPONENTS)}
     assert {os.path.realpath(row["path"]) for row in rows.values() if row["path"]} == mapped
-    assert {name: rows[name]["found"] for name in said} == said
-    print(f"{len(mapped)} paths and {len(said)} versions agree with the loaded libraries.")
+    assert {name: rows[name]["found"] for name in versions} == versions
+    print(f"{len(mapped)} paths and {len(versions)} versions agree with the loaded libraries.")
 
     forced = ["install", "--quiet", "--no-deps", "nvidia-nccl-cu12==2.18.3"]
     subprocess.run([python, "-m", "pip", *forced], check=True)
-    complaint = subprocess.run(
-        [python, "-c", "import torch"], capture_output=True, text=True
-    ).stderr
+    stderr = subprocess.run([python, "-c", "import torch"], capture_output=True, text=True).stderr
     findings = {each["code"]: each for each in doctor(python)["findings"]}
-    assert "undefined symbol: nccl" in complaint
+    assert "undefined symbol: nccl" in stderr
     assert {"two-owners", "missing-symbol", "known-bad"} <= findings.keys()
     for finding in findings.values():
         print(f"  {finding['message']}")

@@ -1,4 +1,7 @@
-"""The `shoal` command. Each subcommand imports torch only once its options are known good."""
+"""The `shoal` command, with one module per subcommand. May import every other folder.
+
+A subcommand imports torch only after checking its options, so that help and errors are quick.
+"""
 
 import sys
 from typing import Annotated
@@ -14,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"max_content_width": 100},
-    rich_markup_mode=None,  # Its tables cut long names short.
+    rich_markup_mode=None,  # Rich's tables truncate long option names.
 )
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run.run)
 app.command(cls=train.SpreadingFiles, no_args_is_help=True)(train.train)
@@ -25,8 +28,8 @@ app.command()(selftest.selftest)
 app.add_typer(checkpoint.app, name="checkpoint")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"shoal {shoal.__version__}")
         raise typer.Exit
 
@@ -37,7 +40,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Train one PyTorch model on many processes."""
+    """Train a PyTorch model on many processes, on one node or several."""
 
 
 def main() -> None:

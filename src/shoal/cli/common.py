@@ -1,4 +1,4 @@
-"""What the commands that start ranks have in common."""
+"""Options and helpers that several commands share."""
 
 import importlib.util
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -11,42 +11,39 @@ from shoal.errors import ConfigError
 if TYPE_CHECKING:
     from shoal.launch.outcome import Outcome
 
-MOST_RANKS = 1024
-
 Threads = Annotated[
     int | None,
     typer.Option(
         min=1,
         max=4096,
-        show_default="its share of the cores",
-        help="Threads per rank. Fix it to get the same bits on another number of ranks.",
+        show_default="the rank's share of the cores",
+        help="Threads per rank. Keep it fixed for deterministic results on any number of ranks.",
     ),
 ]
 Hosts = Annotated[
     int | None,
     typer.Option(
         min=1,
-        show_default="1, or the tasks of Slurm or MPI",
-        help="How many hosts run this same command.",
+        show_default="1, or as Slurm or MPI says",
+        help="Number of hosts (nodes) in a multi-node job. Run the same command on each.",
     ),
 ]
 Address = Annotated[
     str | None,
-    typer.Option("--rendezvous", metavar="HOST[:PORT]", help="The address of the first host."),
+    typer.Option("--rendezvous", metavar="HOST[:PORT]", help="Address of the first host (node)."),
 ]
 Restarts = Annotated[
     int,
-    typer.Option("--max-restarts", min=0, help="How often to start the ranks anew if one fails."),
+    typer.Option("--max-restarts", min=0, help="How many times to restart after a failure."),
 ]
 MinHosts = Annotated[
-    int | None, typer.Option(min=1, show_default="1", help="The fewest hosts to restart with.")
+    int | None, typer.Option(min=1, show_default="1", help="Fewest hosts to restart with.")
 ]
 
 
 def ranks_option(default: str) -> Any:
-    return typer.Option(
-        "-n", "--ranks", min=1, max=MOST_RANKS, help="Ranks on this host.", show_default=default
-    )
+    text = "Number of ranks (processes) on this host."
+    return typer.Option("-n", "--ranks", min=1, max=1024, help=text, show_default=default)
 
 
 def finish(outcome: "Outcome") -> NoReturn:

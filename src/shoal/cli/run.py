@@ -11,7 +11,7 @@ from shoal.errors import ConfigError
 
 def run(
     script: Annotated[str, typer.Argument(help="The Python script that every rank runs.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed to the script.")] = None,
     ranks: Annotated[int | None, ranks_option("one for each GPU")] = None,
     threads: Threads = None,
     hosts: Hosts = None,
@@ -19,33 +19,27 @@ def run(
     restarts: Restarts = 0,
     min_hosts: MinHosts = None,
     module: Annotated[
-        bool, typer.Option("-m", "--module", help="The script is a module, as in python -m.")
+        bool, typer.Option("-m", "--module", help="Run SCRIPT as a module, like python -m.")
     ] = False,
     strict_mkl: Annotated[
         bool,
         typer.Option(
-            "--strict-mkl", help="Ask MKL for the same bits on any number of threads (MKL_CBWR)."
+            "--strict-mkl", help="Make MKL deterministic on any number of threads (MKL_CBWR)."
         ),
     ] = False,
     pass_local_rank: Annotated[
-        bool,
-        typer.Option(
-            "--pass-local-rank", help="Give the script --local_rank=N, as deepspeed does."
-        ),
+        bool, typer.Option("--pass-local-rank", help="Pass --local_rank=N, as deepspeed does.")
     ] = False,
 ) -> None:
     """Run a script on several ranks, each with its own cores or GPU."""
     if not module and not Path(script).is_file():
-        raise ConfigError(f"There is no script at {script}. The form is: shoal run -n 2 train.py")
+        raise ConfigError(f"There is no script at {script}. Usage: shoal run -n 2 train.py")
     from shoal.launch.launcher import launch, ranks_for_gpus
     from shoal.launch.rendezvous import Rendezvous
 
     rendezvous = Rendezvous(hosts, address, restarts, min_hosts)
     if not (ranks := ranks or ranks_for_gpus(rendezvous)):
-        raise ConfigError("There is no GPU here, so say how many ranks to start, as in -n 2.")
-    options: dict[str, Any] = {"is_module": module, "threads": threads, "strict_mkl": strict_mkl}
-    finish(
-        launch(
-            script, arguments or [], ranks, rendezvous, pass_local_rank=pass_local_rank, **options
-        )
-    )
+        raise ConfigError("This host has no GPU, so give the number of ranks, as in -n 2.")
+    options: dict[str, Any] = {"is_module": module, "threads": threads}
+    options |= {"strict_mkl": strict_mkl, "pass_local_rank": pass_local_rank}
+    finish(launch(script, arguments or [], ranks, rendezvous, **options))

@@ -13,10 +13,10 @@ def selftest(
     hosts: Hosts = None,
     address: Address = None,
     output: Annotated[
-        Path, typer.Option(help="The folder for the report. All hosts should see it.")
+        Path, typer.Option(help="Folder for the report. In a multi-node job, use a shared one.")
     ] = Path("shoal-selftest"),
 ) -> None:
-    """Check collectives, training and checkpoints here, and write a report for a ticket."""
-    from shoal.diagnostics.selftest.starting import start
+    """Test collectives, training and checkpoints on this host or cluster, and write a report."""
+    from shoal.diagnostics.selftest.launcher import start
 
     finish(start(output, ranks, hosts, address))

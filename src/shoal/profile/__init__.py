@@ -1,1 +1,4 @@
-"""Where a step's time, arithmetic and memory go. `Engine.profile` is the way in."""
+"""The profiler behind `Engine.profile`: time, FLOPs and memory, by rank, phase and module.
+
+`recorder.py` runs it, and `results.py` holds what it returns. May import `sharding` and below.
+"""

@@ -1,4 +1,4 @@
-"""What a profile found, and its summary as text."""
+"""The results of a profile, and the text and table rows that present them."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -6,14 +6,31 @@ from dataclasses import dataclass, field
 from shoal._utils.formatting import describe_bytes, printable, table
 from shoal._utils.phases import PHASES
 
-_NOTICEABLE = 1.1  # A rank stands out if it works this much longer than the others.
+MODULE_COLUMNS = [
+    "module",
+    "parameters",
+    "forward FLOPs",
+    "backward FLOPs",
+    "forward ms",
+    "backward ms",
+]
+_STRAGGLER_RATIO = 1.1  # Of a straggler's busy time to the median of the other ranks'.
 _SHOWN_MODULES = 12
-_OWN_PHASES = [name for name in PHASES if name not in ("communication", "waiting")]
+_BUSY_PHASES = [name for name in PHASES if name not in ("communication", "waiting")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleProfile:
-    """A module with those inside it. FLOPs are summed over the ranks, and seconds averaged."""
+    """The cost of one module, including its submodules, over the profiled block.
+
+    Attributes:
+        kind: The name of the module's class.
+        parameters: The number of parameter elements in the full, unsharded module.
+        forward_flops: FLOPs of the forward passes, summed over the ranks. A multiply-add is two.
+        backward_flops: The same for the backward passes, with any recomputed activations.
+        forward_seconds: Time in the forward passes, averaged over the ranks.
+        backward_seconds: The same for the backward passes.
+    """
 
     kind: str
     parameters: int
@@ -25,93 +42,94 @@ class ModuleProfile:
 
 @dataclass(frozen=True, kw_only=True)
 class RankProfile:
+    """The time and memory of one rank, over the profiled block.
+
+    Attributes:
+        host: The name of the rank's host.
+        seconds: Time by phase: `forward`, `backward`, `communication`, `waiting`, `update` and
+            `other`, such as data loading. The phases add up to the length of the block.
+        memory: Bytes of `weights`, `masters` (fp32 master weights), `gradients` and
+            `optimizer state`, computed from the layout, and the measured peak of `activations`.
+    """
+
     host: str
-    seconds: dict[str, float]  # By phase.
-    memory: dict[str, int]  # Bytes by kind.
+    seconds: dict[str, float]
+    memory: dict[str, int]
 
 
 @dataclass(kw_only=True)
 class Profile:
-    """It is empty until its block ends, and then equal on all ranks. Figures cover the block."""
+    """What `Engine.profile` measured. It is empty until the block ends, then equal on all ranks.
+
+    The attributes are totals for the block. `print(profile)` shows a summary per step.
+
+    Attributes:
+        steps: The number of optimizer steps taken.
+        flops: FLOPs of all ranks, including those outside the model, such as in a loss.
+        modules: The cost of each module, by name. The model's own name is `""`.
+        ranks: The time and memory of each rank, in rank order.
+    """
 
     steps: int = 0
-    flops: int = 0  # With those outside the model, as in a loss.
-    modules: dict[str, ModuleProfile] = field(default_factory=dict)  # The model's own name is "".
+    flops: int = 0
+    modules: dict[str, ModuleProfile] = field(default_factory=dict)
     ranks: list[RankProfile] = field(default_factory=list)
 
     @property
     def slowest_rank(self) -> int:
-        """The one that spent the longest on other things than communication and waiting."""
-        return max(range(len(self.ranks)), key=lambda rank: _work(self.ranks[rank]), default=0)
+        """The rank that spent the most time outside communication and waiting."""
+        return max(range(len(self.ranks)), key=lambda rank: _busy(self.ranks[rank]), default=0)
 
     def __str__(self) -> str:
         if not self.ranks:
             return "The profile is not ready until its block has ended."
         rows = module_rows(self)
-        # Those nearest the top, and of a list of blocks only the first.
-        names = [
-            name for name in rows if not any(p.isdigit() and p != "0" for p in name.split("."))
-        ]
+        # Show the outermost modules, and only the first of a numbered list of blocks.
+        names = [n for n in rows if not any(p.isdigit() and p != "0" for p in n.split("."))]
         shown = sorted(names, key=lambda name: name.count("."))[:_SHOWN_MODULES]
         modules = [MODULE_COLUMNS, *(rows[name] for name in names if name in shown)]
-        tables = (
-            table(each, numeric_from=1) for each in (time_rows(self), memory_rows(self), modules)
-        )
-        return "\n\n".join([f"{headline(self)}\n{verdict(self)}", *tables])
-
-
-MODULE_COLUMNS = [
-    "module",
-    "parameters",
-    "forward FLOPs",
-    "backward FLOPs",
-    "forward ms",
-    "backward ms",
-]
+        tables = (table(t, numeric_from=1) for t in (time_rows(self), memory_rows(self), modules))
+        return "\n\n".join([f"{headline(self)}\n{slowest(self)}", *tables])
 
 
 def headline(profile: Profile) -> str:
-    seconds, steps = sum(profile.ranks[0].seconds.values()), profile.steps
-    rate = f"{_amount(profile.flops / seconds)}FLOP/s over {len(profile.ranks)} rank"
-    rate += "s" * (len(profile.ranks) > 1)
+    seconds, steps, size = sum(profile.ranks[0].seconds.values()), profile.steps, len(profile.ranks)
+    time = f"{_ms_per_step(profile, seconds)} ms"
+    rate = f"{_with_prefix(profile.flops / seconds)}FLOP/s over {size} rank{'s' * (size > 1)}"
     if not steps:
-        return f"{_milliseconds(profile, seconds)} ms with no step, at {rate}."
-    return (
-        f"{steps} step{'s' * (steps > 1)} of {_milliseconds(profile, seconds)} ms, at {rate}. "
-        "Figures are per step."
-    )
+        return f"{time} with no step, at {rate}."
+    return f"{steps} step{'s' * (steps > 1)} of {time}, at {rate}. Figures are per step."
 
 
-def verdict(profile: Profile) -> str:
-    slowest = profile.ranks[profile.slowest_rank]
-    if not (others := [each for each in profile.ranks if each is not slowest]):
-        return f"Its longest phase is {max(PHASES, key=slowest.seconds.__getitem__)}."
-    usual = statistics.median(map(_work, others))
-    who = f"Rank {profile.slowest_rank}, on {printable(slowest.host)},"
-    if _work(slowest) < _NOTICEABLE * usual:
-        return f"The ranks are within a tenth of one another. {who} is the slowest."
+def slowest(profile: Profile) -> str:
+    """A sentence that names the slowest rank, or the longest phase if there is one rank."""
+    rank = profile.ranks[profile.slowest_rank]
+    if not (others := [each for each in profile.ranks if each is not rank]):
+        return f"Its longest phase is {max(PHASES, key=rank.seconds.__getitem__)}."
+    median = statistics.median(map(_busy, others))
+    who = f"Rank {profile.slowest_rank}, on {printable(rank.host)},"
+    if _busy(rank) < _STRAGGLER_RATIO * median:
+        return f"The ranks are within 10% of one another. {who} is the slowest."
     excess = {
-        name: slowest.seconds[name] - statistics.median(each.seconds[name] for each in others)
-        for name in _OWN_PHASES
+        name: rank.seconds[name] - statistics.median(each.seconds[name] for each in others)
+        for name in _BUSY_PHASES
     }
-    cause = max(excess, key=excess.__getitem__)
+    cause, lag = max(excess, key=excess.__getitem__), _ms_per_step(profile, _busy(rank) - median)
     where = "outside the model and the engine" if cause == "other" else f"in {cause}"
-    return (
-        f"{who} is the slowest: it works {_milliseconds(profile, _work(slowest) - usual)} ms "
-        f"longer than the others, mostly {where}."
-    )
+    return f"{who} is the slowest: it works {lag} ms longer than the others, mostly {where}."
 
 
 def time_rows(profile: Profile) -> list[list[str]]:
     rows = (
-        [f"rank {rank}", *(_milliseconds(profile, each.seconds[name]) for name in PHASES)]
+        [f"rank {rank}", *(_ms_per_step(profile, each.seconds[name]) for name in PHASES)]
         for rank, each in enumerate(profile.ranks)
     )
     return [["ms", *PHASES], *rows]
 
 
 def memory_rows(profile: Profile) -> list[list[str]]:
-    kinds = memory_kinds(profile)
+    """Leaves out the kinds of memory that no rank has."""
+    kinds = list({kind: 0 for each in profile.ranks for kind, size in each.memory.items() if size})
     rows = (
         [f"rank {rank}", *(describe_bytes(each.memory.get(kind, 0)) for kind in kinds)]
         for rank, each in enumerate(profile.ranks)
@@ -119,37 +137,24 @@ def memory_rows(profile: Profile) -> list[list[str]]:
     return [["memory", *kinds], *rows]
 
 
-def memory_kinds(profile: Profile) -> list[str]:
-    return list({kind: 0 for each in profile.ranks for kind, size in each.memory.items() if size})
-
-
 def module_rows(profile: Profile) -> dict[str, list[str]]:
-    steps = profile.steps or 1
-    return {
-        name: [
-            name or each.kind,
-            f"{each.parameters:,}",
-            *(
-                _amount(flops / steps).strip()
-                for flops in (each.forward_flops, each.backward_flops)
-            ),
-            *(
-                _milliseconds(profile, seconds)
-                for seconds in (each.forward_seconds, each.backward_seconds)
-            ),
-        ]
-        for name, each in profile.modules.items()
-    }
+    rows, steps = {}, profile.steps or 1
+    for name, each in profile.modules.items():
+        flops = (_with_prefix(n / steps).strip() for n in (each.forward_flops, each.backward_flops))
+        times = (_ms_per_step(profile, s) for s in (each.forward_seconds, each.backward_seconds))
+        rows[name] = [name or each.kind, f"{each.parameters:,}", *flops, *times]
+    return rows
 
 
-def _work(rank: RankProfile) -> float:
-    return sum(rank.seconds[name] for name in _OWN_PHASES)
+def _busy(rank: RankProfile) -> float:
+    return sum(rank.seconds[name] for name in _BUSY_PHASES)
 
 
-def _milliseconds(profile: Profile, seconds: float) -> str:
+def _ms_per_step(profile: Profile, seconds: float) -> str:
     return f"{1000 * seconds / (profile.steps or 1):,.1f}"
 
 
-def _amount(count: float) -> str:
+def _with_prefix(count: float) -> str:
+    """Such as "1.5 G"."""
     power = min(len(str(int(count))) - 1, 15) // 3
     return f"{count / 1000**power:.1f} {'kMGTP'[power - 1]}" if power else f"{count:.0f} "

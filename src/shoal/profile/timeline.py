@@ -1,4 +1,4 @@
-"""One rank's time, as a row of *segments*, each spent in one phase and at most one module."""
+"""One rank's time as consecutive *segments*, each spent in one phase and at most one module."""
 
 import threading
 import time
@@ -17,9 +17,9 @@ Segment = tuple[int, Phase, str | None]  # Its end in nanoseconds, its phase and
 
 
 class Timeline:
-    def __init__(self, device: torch.device, count_steps: Callable[[], int], room: int) -> None:
-        """It keeps `room` segments. The totals cover all."""
-        self._device, self._count_steps, self._room = device, count_steps, room
+    def __init__(self, device: torch.device, count_steps: Callable[[], int], limit: int) -> None:
+        """It stores the first `limit` segments. `totals` covers all of them."""
+        self._device, self._count_steps, self._limit = device, count_steps, limit
         self._thread = threading.get_ident()
         self.phases: list[Phase] = ["other"]
         self.module: str | None = None
@@ -29,8 +29,8 @@ class Timeline:
         self._origin, self._last, self._waited = time.perf_counter_ns(), 0, _native.time_waited()
 
     @property
-    def is_ours(self) -> bool:
-        """Other threads, such as that of a background save, do not hold up the step."""
+    def is_training_thread(self) -> bool:
+        """Other threads, such as that of a background save, do not delay the step."""
         return threading.get_ident() == self._thread or in_backward()
 
     @property
@@ -39,34 +39,34 @@ class Timeline:
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
-        if not self.is_ours or self.phases[-1] == "waiting":
+        if not self.is_training_thread or self.phases[-1] == "waiting":
             yield
             return
         module = self.module
-        self.enter(phase)
+        self.push(phase)
         try:
             yield
         finally:
-            self.leave()
+            self.pop()
             self.module = module
         if phase == "update":
             self.step_ends.append((self._count_steps(), self._last))
 
-    def enter(self, phase: Phase) -> None:
-        self.cut()
+    def push(self, phase: Phase) -> None:
+        self.end_segment()
         self.phases.append(phase)
 
-    def leave(self) -> None:
-        self.cut()
+    def pop(self) -> None:
+        self.end_segment()
         self.phases.pop()
 
-    def move_to(self, module: str | None) -> None:
+    def set_module(self, module: str | None) -> None:
         if module != self.module:
-            self.cut()
+            self.end_segment()
             self.module = module
 
-    def cut(self) -> None:
-        """Ends a segment. What it spent in the native core's waits is put at its end."""
+    def end_segment(self) -> None:
+        """Any time spent in the native module's waits becomes a "waiting" segment after it."""
         devices.synchronize(self._device)
         now, waited = time.perf_counter_ns() - self._origin, _native.time_waited()
         busy_until = max(self._last, now - (waited - self._waited))
@@ -80,6 +80,6 @@ class Timeline:
         self.totals[phase, module] += end - self._last
         if self.segments and self.segments[-1] == (self._last, phase, module):
             self.segments.pop()
-        if len(self.segments) < self._room:
+        if len(self.segments) < self._limit:
             self.segments.append((end, phase, module))
         self._last = end

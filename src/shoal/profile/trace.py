@@ -1,4 +1,4 @@
-"""The timelines in Chrome's trace format, which Perfetto opens."""
+"""Converts the ranks' timelines to Chrome's trace format, which Perfetto opens."""
 
 import bisect
 import itertools
@@ -12,6 +12,8 @@ from shoal.profile.timeline import Segment
 
 @dataclass(frozen=True)
 class Lane:
+    """The timeline of one rank."""
+
     segments: Sequence[Segment]
     step_ends: Sequence[tuple[int, int]]
 
@@ -27,26 +29,18 @@ def make_trace(profile: Profile, lanes: Sequence[Lane]) -> dict[str, Any]:
     """A process for each rank, with one row of steps, one of phases and one of modules."""
     events: list[dict[str, Any]] = []
     for rank, lane in enumerate(lanes):
-        name = f"rank {rank} on {profile.ranks[rank].host}"
-        events.append({"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": name}})
-        # Viewers add a start and a length in floating point, so whole microseconds nest safely.
-        events += [
-            {
-                "ph": "X",
-                "name": label,
-                "pid": rank + 1,
-                "tid": rank + 1,
-                "ts": start // 1000,
-                "dur": end // 1000 - start // 1000,
-            }
-            for start, end, label in _nest(lane, profile.modules[""].kind)
-            if end // 1000 > start // 1000
-        ]
+        name, pid = f"rank {rank} on {profile.ranks[rank].host}", rank + 1
+        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
+        for start, end, label in _nested_spans(lane, profile.modules[""].kind):
+            # Viewers add `ts` and `dur` in floating point, so only whole microseconds nest safely.
+            if (duration := end // 1000 - start // 1000) > 0:
+                times = {"ts": start // 1000, "dur": duration}
+                events.append({"ph": "X", "name": label, "pid": pid, "tid": pid, **times})
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _nest(lane: Lane, model: str) -> Iterator[tuple[int, int, str]]:
-    """Outer spans come before those inside them."""
+def _nested_spans(lane: Lane, model: str) -> Iterator[tuple[int, int, str]]:
+    """The spans of steps, phases and modules. Each comes before those inside it."""
     ends = [end for _, end in lane.step_ends]
     pieces = []
     for start, end, phase, module in lane.spans():

@@ -1,5 +1,5 @@
-"""Says whether an environment's torch and CUDA libraries belong together, by reading their files.
+"""`shoal doctor`: checks that an environment's torch and CUDA libraries are compatible.
 
-A *component* is one of NVIDIA's products, such as NCCL. A *library* is a file, a *wheel* is
-whatever an installer has recorded, and a *finding* is a fault or a warning, with its fix.
+It reads their files and never loads them. Torch may be what is broken, so this folder imports only
+`system`, `_utils` and `errors`. `runner.py` runs the checks of the three `*_checks.py` modules.
 """

@@ -1,4 +1,8 @@
-"""Reads a shared library as data. It is never loaded, so none of its code runs."""
+"""Parses a shared library. It is never loaded, so none of its code runs.
+
+pyelftools parses the headers and symbol versions. Its section and symbol objects would take
+seconds for torch's libraries, so the large tables are unpacked here.
+"""
 
 import os
 import stat
@@ -7,10 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from elftools.elf.elffile import ELFFile
-from elftools.elf.gnuversions import GNUVerDefSection, GNUVerNeedSection
 
 _SYMBOL = struct.Struct("<IBxHQQ")  # Name, binding and type, section, address, size.
 _DYNAMIC = struct.Struct("<qQ")
@@ -19,12 +22,19 @@ _LOCAL, _GLOBAL = 0, 1
 _WEAK_VERSION = 2
 
 
-class Unreadable(Exception):
-    """Says what is wrong with the file, as in "is truncated"."""
+class UnreadableLibrary(Exception):
+    """Its text says what is wrong with the file, as in "is truncated"."""
 
 
-class Foreign(Unreadable):
-    """The loader passes over such a file, and looks further."""
+class WrongArchitecture(UnreadableLibrary):
+    """The loader skips such a file, and continues its search."""
+
+
+class Symbols(NamedTuple):
+    defined: set[bytes]
+    undefined: set[bytes]  # Without the weak ones.
+    defined_versions: set[str]  # Such as GLIBCXX_3.4.30.
+    needed_versions: list[tuple[str, str]]  # The library that must define each, and the version.
 
 
 class Library:
@@ -32,18 +42,18 @@ class Library:
         self.path = path
         with self._open() as elf:
             status = os.fstat(elf.stream.fileno())
-            self.identity = (status.st_dev, status.st_ino)
+            self.inode = (status.st_dev, status.st_ino)
             self.machine: str = elf["e_machine"]
             if elf.elfclass != 64 or not elf.little_endian:
-                raise Foreign("is for another kind of processor")
-            parts = _headers(elf, elf.structs.Elf_Phdr, "ph")
-            ends = [part["p_offset"] + part["p_filesz"] for part in parts]
-            ends.append(elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"])
-            if max(ends) > status.st_size:
-                raise Unreadable(f"is truncated: it has {status.st_size:,} of {max(ends):,} bytes")
-            self._headers = _headers(elf, elf.structs.Elf_Shdr, "sh")
-            if not self._headers:
-                raise Unreadable("has no section headers, so its symbols cannot be checked")
+                raise WrongArchitecture("is for another architecture")
+            segments = _headers(elf, elf.structs.Elf_Phdr, "ph")
+            ends = [segment["p_offset"] + segment["p_filesz"] for segment in segments]
+            size, end = status.st_size, elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"]
+            if (end := max([end, *ends])) > size:
+                raise UnreadableLibrary(f"is truncated: it has {size:,} of {end:,} bytes")
+            self._sections = _headers(elf, elf.structs.Elf_Shdr, "sh")
+            if not self._sections:
+                raise UnreadableLibrary("has no section headers, so its symbols cannot be checked")
             entries, names = self._table(elf, "SHT_DYNAMIC")
             tags = [
                 (tag, os.fsdecode(_name(names, value)))
@@ -56,48 +66,33 @@ class Library:
         self.rpath = "" if self.runpath else dict(tags).get(_RPATH, "")
 
     @cached_property
-    def symbols(self) -> tuple[set[bytes], set[bytes]]:
-        """Those that it offers, and those that it cannot do without."""
-        offered, needed = set(), set()
+    def symbols(self) -> Symbols:
+        defined, undefined = set(), set()
         with self._open() as elf:
             entries, names = self._table(elf, "SHT_DYNSYM")
-            for name, kind, section, _, _ in _SYMBOL.iter_unpack(entries):
-                if section and kind >> 4 != _LOCAL:
-                    offered.add(names[name : names.index(0, name)])
-                elif kind >> 4 == _GLOBAL:
-                    needed.add(names[name : names.index(0, name)])
-        return offered, needed
+            for name, info, section, _, _ in _SYMBOL.iter_unpack(entries):
+                if section and info >> 4 != _LOCAL:
+                    defined.add(names[name : names.index(0, name)])
+                elif info >> 4 == _GLOBAL:
+                    undefined.add(names[name : names.index(0, name)])
+            versions = {next(each).name for _, each in self._versions(elf, "SHT_GNU_verdef")}
+            needed_versions = [
+                (str(file.name), version.name)
+                for file, each in self._versions(elf, "SHT_GNU_verneed")
+                for version in each
+                if not version["vna_flags"] & _WEAK_VERSION
+            ]
+        return Symbols(defined, undefined, versions, needed_versions)
 
-    @cached_property
-    def versions(self) -> tuple[set[str], list[tuple[str, str]]]:
-        """The symbol versions, such as GLIBCXX_3.4.30, that it offers, and needs from each file."""
-        offered: set[str] = set()
-        needed: list[tuple[str, str]] = []
+    def rodata(self) -> bytes:
+        """The read-only data, which holds the library's strings."""
         with self._open() as elf:
-            for index, header in enumerate(self._headers):
-                if header["sh_type"] not in ("SHT_GNU_verdef", "SHT_GNU_verneed"):
-                    continue
-                section = elf.get_section(index)
-                if isinstance(section, GNUVerDefSection):
-                    offered.update(next(names).name for _, names in section.iter_versions())
-                elif isinstance(section, GNUVerNeedSection):
-                    needed += [
-                        (str(file.name), version.name)
-                        for file, versions in section.iter_versions()
-                        for version in versions
-                        if not version["vna_flags"] & _WEAK_VERSION
-                    ]
-        return offered, needed
-
-    def constants(self) -> bytes:
-        """Its read-only data, which holds its texts."""
-        with self._open() as elf:
-            names = _contents(elf, self._headers[elf.get_shstrndx()])
-            found = (each for each in self._headers if _name(names, each["sh_name"]) == b".rodata")
+            names = _contents(elf, self._sections[elf.get_shstrndx()])
+            found = (each for each in self._sections if _name(names, each["sh_name"]) == b".rodata")
             return b"".join(_contents(elf, header) for header in found)
 
     def definition(self, symbol: str) -> bytes:
-        """A function's code or a variable's value. It is empty if the file does not name it."""
+        """A function's code or a variable's value. It is empty if there is no such symbol."""
         wanted = symbol.encode() + b"\0"
         with self._open() as elf:
             for kind in ("SHT_DYNSYM", "SHT_SYMTAB"):
@@ -105,38 +100,42 @@ class Library:
                 if wanted not in names:
                     continue
                 for name, _, section, address, size in _SYMBOL.iter_unpack(entries):
-                    if 0 < section < len(self._headers) and names.startswith(wanted, name):
-                        header = self._headers[section]
+                    if 0 < section < len(self._sections) and names.startswith(wanted, name):
+                        header = self._sections[section]
                         return _read(elf, header["sh_offset"] + address - header["sh_addr"], size)
         return b""
 
     def _table(self, elf: ELFFile, kind: str) -> tuple[bytes, bytes]:
-        """A section's entries, and the names that they point into."""
-        for header in self._headers:
+        """A section's entries, and the string table that they point into."""
+        for header in self._sections:
             if header["sh_type"] == kind:
-                return _contents(elf, header), _contents(elf, self._headers[header["sh_link"]])
+                return _contents(elf, header), _contents(elf, self._sections[header["sh_link"]])
         return b"", b""
+
+    def _versions(self, elf: Any, kind: str) -> Iterator[tuple[Any, Any]]:
+        for index, header in enumerate(self._sections):
+            if header["sh_type"] == kind:
+                yield from elf.get_section(index).iter_versions()
 
     @contextmanager
     def _open(self) -> Iterator[ELFFile]:
         try:
             if not stat.S_ISREG(self.path.stat().st_mode):
-                raise Unreadable("is not a regular file")
+                raise UnreadableLibrary("is not a regular file")
             with self.path.open("rb") as file:
                 yield ELFFile(file)
         except OSError as error:
-            raise Unreadable(f"cannot be read: {error.strerror}") from None
-        except Unreadable:
+            raise UnreadableLibrary(f"cannot be read: {error.strerror}") from None
+        except UnreadableLibrary:
             raise
         except Exception:  # A damaged file can make the parser raise almost anything.
-            raise Unreadable("is truncated, damaged or not a library") from None
+            raise UnreadableLibrary("is truncated, damaged or not a library") from None
 
 
-def _headers(elf: ELFFile, form: Any, kind: str) -> list[Any]:
-    """The headers alone. Pyelftools's own sections and symbols would take seconds for torch."""
+def _headers(elf: ELFFile, parser: Any, kind: str) -> list[Any]:
     size = elf[f"e_{kind}entsize"]
     table = _read(elf, elf[f"e_{kind}off"], size * elf[f"e_{kind}num"])
-    return [form.parse(table[start : start + size]) for start in range(0, len(table), size or 1)]
+    return [parser.parse(table[start : start + size]) for start in range(0, len(table), size or 1)]
 
 
 def _contents(elf: ELFFile, header: Any) -> bytes:
@@ -145,7 +144,7 @@ def _contents(elf: ELFFile, header: Any) -> bytes:
 
 def _read(elf: ELFFile, offset: int, size: int) -> bytes:
     if offset + size > elf.stream_len:
-        raise Unreadable("is truncated")
+        raise UnreadableLibrary("is truncated")
     return os.pread(elf.stream.fileno(), size, offset)
 
 

@@ -1,41 +1,37 @@
-"""The commands that mend an installation."""
+"""Builds the shell command that fixes a finding."""
 
 import os
 import re
 import shlex
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
 from shoal.diagnostics.doctor.components import component_of_file
 from shoal.diagnostics.doctor.installation import Installation
 from shoal.diagnostics.doctor.wheels import Wheel
 
 
-def for_library(torch: Installation, name: str, path: Path | None = None, via: str = "") -> str:
-    """For a library that is absent, or of which the loader picks a wrong file."""
+def for_library(torch: Installation, name: str, path: Path | None, via: str) -> str:
+    """For a library that is missing, or for which the loader picks the wrong file `path`."""
     component = component_of_file(name)
-    use = torch.uses.get(component) if component else None
-    claims = torch.wheels.claims_on(path) if path else []
-    is_wanted = any(claim.wheel.name in torch.wanted for claim in claims)
-    steps = [without(torch, via, path)] if path and via.startswith("LD_") and not is_wanted else []
-    if (
-        claims
-        and not is_wanted
-        and not steps
-        and _is_listed(torch, site := claims[0].wheel.folder.parent)
-    ):
-        steps, claims = [without(torch, "PYTHONPATH", site / name)], []  # Pip leaves those alone.
-    if use and use.wanted and (not steps or not use.recorded):
-        rivals = [claim.wheel.name for claim in claims if claim.wheel.name not in torch.wanted]
-        steps += [torch.wheels.command("uninstall", *rivals)] if rivals else []
-        steps.append(_reinstall(torch, f"{use.wanted.name}{use.wanted.specifier}"))
+    dependency = torch.dependencies.get(component) if component else None
+    owners = [entry.wheel for entry in torch.wheels.entries_for(path)] if path else []
+    steps = []
+    if path and not any(wheel.name in torch.wanted for wheel in owners):
+        if via.startswith("LD_"):
+            steps = [remove_from(torch, via, path)]
+        elif owners and _is_on_pythonpath(torch, site := owners[0].folder.parent):
+            # Pip does not uninstall from such a folder.
+            steps, owners = [remove_from(torch, "PYTHONPATH", site / name)], []
+    if dependency and (wanted := dependency.wanted) and (not steps or not dependency.recorded):
+        if conflicting := [wheel.name for wheel in owners if wheel.name not in torch.wanted]:
+            steps.append(torch.wheels.command("uninstall", *conflicting))
+        steps.append(_reinstall(torch, f"{wanted.name}{wanted.specifier}"))
     if steps:
         return " && ".join(steps)
-    if claims:
-        return for_wheel(torch, claims[0].wheel)
+    if owners:
+        return for_wheel(torch, owners[0])
     if path and not path.is_relative_to(torch.folder):
-        return f"export LD_PRELOAD=/path/to/a/sound/and/newer/{shlex.quote(name)}"
+        return f"export LD_PRELOAD=/path/to/an/intact/and/newer/{shlex.quote(name)}"
     if path or name.startswith(("/", "libtorch", "libc10")):
         return for_torch(torch)
     return f"export LD_LIBRARY_PATH=/the/folder/of/{shlex.quote(name)}:$LD_LIBRARY_PATH"
@@ -44,7 +40,7 @@ def for_library(torch: Installation, name: str, path: Path | None = None, via: s
 def for_wheel(torch: Installation, wheel: Wheel) -> str:
     if wheel.name == "torch":
         return for_torch(torch)
-    wanted = torch.wanted.get(canonicalize_name(wheel.name))
+    wanted = torch.wanted.get(wheel.name)
     return _reinstall(torch, f"{wheel.name}{wanted.specifier if wanted else '==' + wheel.version}")
 
 
@@ -55,29 +51,24 @@ def for_torch(torch: Installation) -> str:
     return _reinstall(torch, f"torch=={version}" if version else "torch", *index)
 
 
-def for_rebuilding(torch: Installation, wheel: Wheel) -> str:
-    return _reinstall(
-        torch, "--no-cache-dir", "--no-build-isolation", f"--no-binary={wheel.name}", wheel.name
-    )
+def rebuild(torch: Installation, wheel: Wheel) -> str:
+    options = ["--no-cache-dir", "--no-build-isolation", f"--no-binary={wheel.name}"]
+    return _reinstall(torch, *options, wheel.name)
 
 
-def without(torch: Installation, variable: str, path: Path) -> str:
-    """Takes a library, or its folder, out of LD_PRELOAD or a list of folders."""
+def remove_from(torch: Installation, variable: str, path: Path) -> str:
+    """Removes a library from LD_PRELOAD, or its folder from a variable that lists folders."""
     is_preload = variable == "LD_PRELOAD"
-    entries = re.split(r"[\s:]" if is_preload else "[:;]", torch.environment.get(variable, ""))
-    culprit = os.path.realpath(path if is_preload else path.parent)
-    kept = [
-        each
-        for each in entries
-        if each not in ("", path.name) and os.path.realpath(each) != culprit
-    ]
+    items = re.split(r"[\s:]" if is_preload else "[:;]", torch.environment.get(variable, ""))
+    bad = os.path.realpath(path if is_preload else path.parent)
+    kept = [each for each in items if each not in ("", path.name) and os.path.realpath(each) != bad]
     return f"export {variable}={shlex.quote(':'.join(kept))}" if kept else f"unset {variable}"
 
 
-def _is_listed(torch: Installation, site: Path) -> bool:
+def _is_on_pythonpath(torch: Installation, site: Path) -> bool:
     listed = filter(None, torch.environment.get("PYTHONPATH", "").split(":"))
     return str(site) in map(os.path.realpath, listed) and not site.samefile(torch.folder.parent)
 
 
-def _reinstall(torch: Installation, *words: str) -> str:
-    return torch.wheels.command("install", "--force-reinstall", "--no-deps", *words)
+def _reinstall(torch: Installation, *arguments: str) -> str:
+    return torch.wheels.command("install", "--force-reinstall", "--no-deps", *arguments)

@@ -1,4 +1,4 @@
-"""One environment's torch, and what importing it would load."""
+"""An environment's installed torch, and the libraries that `import torch` would load."""
 
 import os
 import re
@@ -11,43 +11,43 @@ from packaging.requirements import Requirement
 from shoal.diagnostics.doctor import components
 from shoal.diagnostics.doctor.components import COMPONENTS, Component, Version, parse_version
 from shoal.diagnostics.doctor.interpreter import Interpreter
-from shoal.diagnostics.doctor.loader import Loader, Mapped, Refusal
-from shoal.diagnostics.doctor.report import Row
+from shoal.diagnostics.doctor.loader import LinkError, Loader, SharedObject
+from shoal.diagnostics.doctor.report import LibraryRow
 from shoal.diagnostics.doctor.wheels import Wheel, Wheels
 from shoal.system.cgroups import read
 
-# Which wheels' libraries torch loads by path differs by release, so its own list is read.
+# An entry of the list of libraries that torch preloads by path. The list differs by release.
 _PRELOAD = re.compile(r'\(\s*"(\w+)",\s*"(lib[\w-]+\.so\.\*\[0-9\])"')
 
 
 @dataclass(frozen=True)
-class Use:
-    """A component, as torch wants it and as it would get it."""
+class Dependency:
+    """A component: what torch requires, what is installed, and what would be loaded."""
 
     component: Component
     wanted: Requirement | None
     recorded: list[Wheel]
-    mapped: Mapped | None
+    loaded: SharedObject | None
     version: Version
     evidence: str
 
-    def as_row(self) -> Row:
+    def as_row(self) -> LibraryRow:
         wanted = str(self.wanted.specifier or "any") if self.wanted else ""
         show = str if len(self.recorded) > 1 else lambda wheel: wheel.version
-        return Row(
+        return LibraryRow(
             self.component.name,
             wanted.removeprefix("==").removesuffix(".*"),
             ", ".join(map(show, self.recorded)),
-            components.show_version(self.version),
+            components.format_version(self.version),
             self.evidence,
-            str(self.mapped.path) if self.mapped else "",
-            self.mapped.via if self.mapped else "",
+            str(self.loaded.path) if self.loaded else "",
+            self.loaded.via if self.loaded else "",
         )
 
 
 def find_torch(python: Interpreter) -> Path | None:
-    """Its folder, or a module that Python would take for it."""
-    for site in python.folders:
+    """Torch's folder, or a torch.py that shadows it."""
+    for site in python.sys_path:
         if os.path.isfile(site / "torch/__init__.py"):
             return site / "torch"
         if os.path.isfile(site / "torch.py"):
@@ -55,78 +55,66 @@ def find_torch(python: Interpreter) -> Path | None:
     return None
 
 
+@dataclass
 class Installation:
-    def __init__(
-        self,
-        python: Interpreter,
-        wheels: Wheels,
-        folder: Path,
-        environment: Mapping[str, str],
-        root: Path,
-    ) -> None:
-        self.python, self.wheels, self.folder = python, wheels, folder
-        self.environment, self.root = environment, root
+    python: Interpreter
+    wheels: Wheels
+    folder: Path
+    environment: Mapping[str, str]
+    root: Path
+
+    def __post_init__(self) -> None:
         assignments = r"^(\w+)[^=\n]*= *['\"]([^'\"\n]*)"
-        stated = dict(re.findall(assignments, read(folder / "version.py"), re.MULTILINE))
+        stated = dict(re.findall(assignments, read(self.folder / "version.py"), re.MULTILINE))
         self.version, self.cuda = stated.get("__version__", ""), stated.get("cuda", "")
         self.cuda_major = next(iter(parse_version(self.cuda)), None)
-        self.stale_records = wheels.drop_others("torch", self.version)
-        self.wheel = wheels.get("torch")
-        self.wanted = wheels.required_by(self.wheel) if self.wheel else {}
-        self.loader = Loader(python.program, environment, root)
-        self.refusals = self._import()
-        uses = map(self._find_use, COMPONENTS)
-        self.uses = {use.component: use for use in uses if use.wanted or use.mapped}
+        self.stale_records = self.wheels.drop_stale("torch", self.version)
+        self.wheel = self.wheels.get("torch")
+        self.wanted = self.wheels.required_by(self.wheel) if self.wheel else {}
+        self.loader = Loader(self.python.program, self.environment, self.root)
+        self.link_errors = self._simulate_import()
+        found = map(self._find_dependency, COMPONENTS)
+        self.dependencies = {each.component: each for each in found if each.wanted or each.loaded}
 
-    def _import(self) -> list[Refusal]:
-        loader, first = self.loader, self.folder / "lib/libtorch_global_deps.so"
-        before = len(loader.mapped)
-        if os.path.exists(first):  # A torch that was built in place may have none.
-            failed = loader.open(first, "torch", is_global=True)
-            if failed:
-                loader.forget(before)
-            if failed or any(components.RUNTIME.is_file(each.path.name) for each in loader.mapped):
+    def _simulate_import(self) -> list[LinkError]:
+        loader, global_deps = self.loader, self.folder / "lib/libtorch_global_deps.so"
+        errors, before = [], len(loader.loaded)
+        if os.path.exists(global_deps):  # A torch that was built in place may have none.
+            if failed := loader.dlopen(global_deps, "torch", is_global=True):
+                loader.unload_from(before)
+            if failed or any(components.RUNTIME.is_file(each.path.name) for each in loader.loaded):
                 self._preload()
-        refusals = loader.open(first, "torch", is_global=True) if os.path.exists(first) else []
+            errors = loader.dlopen(global_deps, "torch", is_global=True)
         modules = [self.folder / f"_C{suffix}" for suffix in self.python.suffixes]
-        return refusals + loader.open(next(filter(os.path.exists, modules), modules[0]), "torch")
+        return errors + loader.dlopen(next(filter(os.path.exists, modules), modules[0]), "torch")
 
     def _preload(self) -> None:
         for name, pattern in _PRELOAD.findall(read(self.folder / "__init__.py")):
-            places = (f"nvidia/{name}", f"nvidia/cu{self.cuda_major}", name)
-            paths = (
-                path
-                for site in self.python.folders
-                for place in places
-                for path in (site / place / "lib").glob(pattern)
-            )
-            before = len(self.loader.mapped)
-            if (path := next(paths, None)) and self.loader.open(path, "torch's preloading"):
-                self.loader.forget(before)  # Torch hides this failure, and preloads no more.
+            packages = (f"nvidia/{name}", f"nvidia/cu{self.cuda_major}", name)
+            folders = (site / each / "lib" for site in self.python.sys_path for each in packages)
+            path = next((path for folder in folders for path in folder.glob(pattern)), None)
+            before = len(self.loader.loaded)
+            if path and self.loader.dlopen(path, "torch's preloading"):
+                self.loader.unload_from(before)  # Torch ignores the error, and stops preloading.
                 return
 
-    def _find_use(self, component: Component) -> Use:
-        wanted = next(
-            (each for name, each in self.wanted.items() if component.is_wheel(name)), None
-        )
+    def _find_dependency(self, component: Component) -> Dependency:
+        wanted = next((self.wanted[name] for name in self.wanted if component.is_wheel(name)), None)
         recorded = [wheel for wheel in self.wheels.all if component.is_wheel(wheel.name)]
-        # Of two copies, the one that serves other libraries.
-        served = [need for each in self.loader.mapped[::-1] for need in each.needs.values()]
-        copies = (
-            each
-            for each in served + self.loader.mapped
-            if component.is_file(each.path.name) or component.is_file(each.library.soname)
-        )
-        mapped = next(copies, None)
-        version, evidence = self._find_version(component, mapped) if mapped else ((), "")
-        return Use(component, wanted, recorded, mapped, version, evidence)
+        # If two copies are loaded, prefer the one that other libraries link to.
+        linked = [need for each in self.loader.loaded[::-1] for need in each.needs.values()]
+        for copy in linked + self.loader.loaded:
+            if component.is_file(copy.path.name) or component.is_file(copy.library.soname):
+                version, evidence = self._find_version(component, copy)
+                return Dependency(component, wanted, recorded, copy, version, evidence)
+        return Dependency(component, wanted, recorded, None, (), "")
 
-    def _find_version(self, component: Component, mapped: Mapped) -> tuple[Version, str]:
-        if inside := components.version_inside(component, mapped.library):
+    def _find_version(self, component: Component, loaded: SharedObject) -> tuple[Version, str]:
+        if inside := components.version_in_contents(component, loaded.library):
             return inside, "contents"
-        if len(named := components.version_in_name(mapped.library)) > 2:
+        if len(named := components.version_in_name(loaded.library)) > 2:
             return named, "file name"
-        for claim in self.wheels.claims_on(mapped.path):
-            if component.is_wheel(claim.wheel.name) and self.wheels.holds(claim):
-                return parse_version(claim.wheel.version), "record"
+        for entry in self.wheels.entries_for(loaded.path):
+            if component.is_wheel(entry.wheel.name) and self.wheels.is_intact(entry):
+                return parse_version(entry.wheel.version), "record"
         return named, "soname"

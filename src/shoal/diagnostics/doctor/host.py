@@ -1,0 +1,97 @@
+"""Describes the host: its CPUs, GPUs and driver, and which of Shoal's fast paths work on it."""
+
+import ctypes
+import json
+import os
+import platform
+import re
+import signal
+from collections import Counter
+from pathlib import Path
+
+from shoal._utils.formatting import describe_bytes
+from shoal.diagnostics.doctor.report import Finding, fault
+from shoal.system.cgroups import read
+from shoal.system.cores import find_cores
+from shoal.system.memory import available_memory
+
+_VECTORS = ["avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "sve2", "bf16"]
+
+
+def describe_machine(root: Path) -> dict[str, str]:
+    cpuinfo, cores = read(root / "proc/cpuinfo"), find_cores(root)
+    features = _field(cpuinfo, "flags|Features").split()
+    folders = sorted((root / "proc/driver/nvidia/gpus").glob("*"))
+    gpus = Counter(_field(read(folder / "information"), "Model") for folder in folders)
+    system = re.search(r'^PRETTY_NAME="?([^"\n]*)', read(root / "etc/os-release"), re.MULTILINE)
+    return {
+        "OS": system[1] if system else "Linux",
+        "kernel": platform.release(),
+        "libc": " ".join(platform.libc_ver()),
+        "CPU": _field(cpuinfo, "model name") or platform.machine(),
+        "vector instructions": " ".join(name for name in _VECTORS if name in features) or "none",
+        "cores": f"{sum(map(len, cores.nodes))} for this process",
+        "NUMA nodes": str(len(cores.nodes)),
+        "CPU quota": "none" if cores.quota is None else f"{cores.quota:g} CPUs",
+        "memory available": describe_bytes(available_memory(root)),
+        "GPUs": ", ".join(f"{count} × {model}" for model, count in gpus.items()) or "none",
+        "NVIDIA driver": kernel_driver(root) or "none",
+    }
+
+
+def kernel_driver(root: Path) -> str:
+    match = re.search(r"NVRM.* ([0-9]{3,}\.[0-9.]+) ", read(root / "proc/driver/nvidia/version"))
+    return match[1] if match else ""
+
+
+def probe_fast_paths() -> tuple[dict[str, str], list[Finding]]:
+    """Tries each fast path, since a container may forbid what the kernel supports.
+
+    It does so in a child process, since a broken system library may crash the native module.
+    """
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            os.write(writer, json.dumps(_probe_in_child()).encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        output = pipe.read()
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    result = json.loads(output) if output else signal.strsignal(-code or signal.SIGABRT)
+    if isinstance(result, dict):
+        return result, []
+    message = f"Shoal's native module cannot run here: {result}. Fix any other fault first."
+    fix = "pip install --force-reinstall --no-deps .  # in Shoal's folder, on this host"
+    return {"shared memory": "no"}, [fault("native-core", message, fix)]
+
+
+def _probe_in_child() -> dict[str, str] | str:
+    try:
+        from shoal import _native
+
+        segment = _native.Segment(_native.Segment.create(_native.HUGE_PAGE))
+        has_huge_pages = segment.commit_huge_page(0)
+    except (ImportError, OSError, RuntimeError) as error:
+        return str(error)
+    no_ptrace = "no, so large messages are copied twice (allow ptrace: kernel.yama.ptrace_scope=0)"
+    return {
+        "shared memory": "yes",
+        "vector kernels": _native.instruction_sets()[0],
+        "huge pages": "yes" if has_huge_pages else "no (they need Linux 6.1, and free memory)",
+        "direct reads of peers": "yes" if _can_read_parent() else no_ptrace,
+    }
+
+
+def _can_read_parent() -> bool:
+    """A rule that forbids this also forbids one rank to read another's memory."""
+    word = ctypes.c_long()
+    ours, theirs = ((ctypes.c_size_t * 2)(at, 8) for at in (ctypes.addressof(word), id(None)))
+    one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    return bool(ctypes.CDLL(None).process_vm_readv(os.getppid(), ours, one, theirs, one, flags) > 0)
+
+
+def _field(text: str, name: str) -> str:
+    match = re.search(rf"^(?:{name})\s*:\s*(.*)", text, re.MULTILINE)
+    return match[1].strip() if match else ""
