@@ -44,7 +44,7 @@ def test_show(saved):
     assert "DeepSpeed 0.19.6 (stage 3), 3-rank" in checkpoint("show", DEEPSPEED / "stage3-fp32")[1]
 
 
-def test_verify_looks_at_every_save_and_export_at_what_it_takes(saved, tmp_path):
+def test_verify_looks_at_every_checkpoint_and_export_at_what_it_takes(saved, tmp_path):
     folder = shutil.copytree(saved[0], tmp_path / "run")
     code, said = checkpoint("verify", folder)
     assert (code, said.count("intact")) == (0, 2)
@@ -130,7 +130,7 @@ def test_dcps_weights_are_exported(tmp_path):
     torch.testing.assert_close(exported, weights[2], atol=0, rtol=0)
 
 
-def test_torch_goes_on_from_an_export_for_dcp(saved, tmp_path):
+def test_torch_resumes_from_an_export_for_dcp(saved, tmp_path):
     assert checkpoint("export", saved[0], tmp_path, "--format", "dcp")[0] == 0
 
     def resume(rank):

@@ -182,7 +182,7 @@ def train_with_torch(folder, how, rank):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("how", ["rows", "columns", "flattened", "unsharded"])
-def test_a_run_of_fsdp_goes_on(tmp_path, how):
+def test_a_run_of_fsdp_resumes(tmp_path, how):
     weights = ranks.run(partial(train_with_torch, tmp_path, how), 3)[0]
 
     def resume(rank, placement):

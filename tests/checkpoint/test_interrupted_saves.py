@@ -47,29 +47,29 @@ def before_operations(act):
         setattr(owner, name, wrap(name, getattr(owner, name)))
 
 
-def receipts_in(draft):
-    return len(list(draft.path.glob("*.receipt")))
+def rank_manifests_in(staging):
+    return len(list(staging.path.glob("*.receipt")))
 
 
 def leave_the_commit_to(committer, rank):
-    """To finish last is not enough: a rank that waits, or is held up, may see all receipts too."""
+    """Finishing last is not enough: a waiting or slow rank may also see all rank manifests."""
     if rank != committer:
-        commit.Draft.commit_if_complete = lambda _: None
+        commit.StagingDirectory.commit_if_complete = lambda _: None
         return
-    write = commit.Draft.write
+    write = commit.StagingDirectory.write
 
-    def after_the_others(draft, *given):
-        wait_until(lambda: receipts_in(draft) == draft._ranks - 1)
-        write(draft, *given)
+    def after_the_others(staging, *given):
+        wait_until(lambda: rank_manifests_in(staging) == staging._ranks - 1)
+        write(staging, *given)
 
-    commit.Draft.write = after_the_others
+    commit.StagingDirectory.write = after_the_others
 
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def break_down(*_):
+def raise_io_error(*_):
     raise OSError(errno.EIO, os.strerror(errno.EIO))
 
 
@@ -80,8 +80,8 @@ def break_down(*_):
         (die, 0, True, False),
         (die, 1, False, False),
         (die, 1, True, True),
-        (break_down, 0, True, True),
-        (break_down, 1, False, False),
+        (raise_io_error, 0, True, True),
+        (raise_io_error, 1, False, False),
     ],
 )
 def test_a_fault_before_each_operation_of_a_save(tmp_path, fault, victim, wait, again):
@@ -129,8 +129,8 @@ def test_a_fault_before_each_operation_of_a_save(tmp_path, fault, victim, wait, 
     assert all(new for new, reported in zip(is_new, reported_saved, strict=True) if reported)
 
 
-def test_a_rank_that_gives_up_at_any_point_of_anothers_commit_spoils_no_save(tmp_path):
-    """Its share is complete, and it fails when it tries to commit, as for want of a descriptor."""
+def test_a_rank_that_gives_up_at_any_point_of_anothers_commit_damages_no_checkpoint(tmp_path):
+    """Its file is complete, and it fails when it tries to commit, as for want of a descriptor."""
     weights = saves.write(tmp_path / "before", steps=1)
     folders = [shutil.copytree(tmp_path / "before", tmp_path / str(at)) for at in range(8)]
 
@@ -138,7 +138,10 @@ def test_a_rank_that_gives_up_at_any_point_of_anothers_commit_spoils_no_save(tmp
         model, engine = saves.start()
         for _ in range(2):
             saves.step(model, engine)
-        try_to_commit, give_up = commit.Draft.commit_if_complete, commit.Draft.give_up
+        try_to_commit, abort = (
+            commit.StagingDirectory.commit_if_complete,
+            commit.StagingDirectory.abort,
+        )
         countdown = -1
 
         def flag(name):
@@ -150,32 +153,32 @@ def test_a_rank_that_gives_up_at_any_point_of_anothers_commit_spoils_no_save(tmp
                 flag("fail").write_text("")
                 wait_until(flag("failed").exists)
 
-        def commit_with_interruption(draft):
+        def commit_with_interruption(staging):
             nonlocal countdown
-            wait_until(lambda: receipts_in(draft) == 2)
+            wait_until(lambda: rank_manifests_in(staging) == 2)
             countdown = int(folder.name)
-            try_to_commit(draft)
+            try_to_commit(staging)
 
         def fail(_):
             wait_until(flag("fail").exists)
-            break_down()
+            raise_io_error()
 
-        def give_up_and_tell(*given):
-            failure = give_up(*given)
+        def abort_and_signal(*given):
+            failure = abort(*given)
             flag("failed").touch()
             return failure
 
         if rank == 0:
             before_operations(interrupt)
-            commit.Draft.commit_if_complete = commit_with_interruption
+            commit.StagingDirectory.commit_if_complete = commit_with_interruption
         else:
-            commit.Draft.commit_if_complete = fail
-            commit.Draft.give_up = give_up_and_tell
+            commit.StagingDirectory.commit_if_complete = fail
+            commit.StagingDirectory.abort = abort_and_signal
         steps = []
         for folder in folders:
             with pytest.raises(CheckpointError, match="Input/output error") as raised:
                 engine.save(folder, keep=1)
-            steps.append(1 if "Earlier saves are as they were" in str(raised.value) else 2)
+            steps.append(1 if "Earlier checkpoints are unchanged" in str(raised.value) else 2)
         return steps
 
     def load(rank):
@@ -193,7 +196,7 @@ def test_a_rank_that_gives_up_at_any_point_of_anothers_commit_spoils_no_save(tmp
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_waiting_rank_commits_if_no_writer_saw_all_receipts(tmp_path, fails):
+def test_a_waiting_rank_commits_if_no_writer_saw_all_rank_manifests(tmp_path, fails):
     """As on a file system that is slow to show new files."""
     weights = saves.write(tmp_path, steps=2)
     shutil.rmtree(saves.latest(tmp_path))
@@ -202,15 +205,15 @@ def test_a_waiting_rank_commits_if_no_writer_saw_all_receipts(tmp_path, fails):
         model, engine = saves.start()
         for _ in range(2):
             saves.step(model, engine)
-        try_to_commit = commit.Draft.commit_if_complete
+        try_to_commit = commit.StagingDirectory.commit_if_complete
 
-        def only_while_waiting(draft):
+        def only_while_waiting(staging):
             if rank == 0 and threading.current_thread() is threading.main_thread():
-                try_to_commit(draft)
+                try_to_commit(staging)
 
-        commit.Draft.commit_if_complete = only_while_waiting
+        commit.StagingDirectory.commit_if_complete = only_while_waiting
         if fails:
-            manifest.merge = break_down
+            manifest.merge = raise_io_error
         engine.save(tmp_path, wait=False, keep=1)
         engine.close()
 
@@ -223,7 +226,7 @@ def test_a_waiting_rank_commits_if_no_writer_saw_all_receipts(tmp_path, fails):
 
 
 @pytest.mark.parametrize("happens", [True, False])
-def test_a_rename_that_reports_an_error_and_may_yet_happen_spoils_no_save(tmp_path, happens):
+def test_a_rename_that_reports_an_error_and_may_yet_happen_damages_no_checkpoint(tmp_path, happens):
     """As on NFS. The other rank comes to commit after this one has given up."""
     folder, failed = tmp_path / "run", tmp_path / "failed"
     weights = saves.write(folder, steps=2)
@@ -233,13 +236,16 @@ def test_a_rename_that_reports_an_error_and_may_yet_happen_spoils_no_save(tmp_pa
         model, engine = saves.start()
         for _ in range(2):
             saves.step(model, engine)
-        write, rename = commit.Draft.write, os.rename
+        write, rename = commit.StagingDirectory.write, os.rename
         if rank == 0:
-            commit.Draft.write = lambda *given: (wait_until(failed.exists), write(*given))
+            commit.StagingDirectory.write = lambda *given: (
+                wait_until(failed.exists),
+                write(*given),
+            )
         else:
             os.rename = lambda old, new: (
                 (happens or new.suffix != ".receipt") and rename(old, new),
-                break_down(),
+                raise_io_error(),
             )
         engine.save(folder, wait=False, keep=1)
         try:
@@ -257,7 +263,7 @@ def test_a_rank_that_cannot_even_write_its_reason_is_named_at_once(tmp_path):
     def work(rank):
         _, engine = saves.start()
         if rank == 1:
-            os.fsync = os.unlink = pathlib.Path.write_text = break_down
+            os.fsync = os.unlink = pathlib.Path.write_text = raise_io_error
         engine.save(tmp_path, wait=False)
         engine.close()
 
@@ -271,12 +277,14 @@ def test_a_save_whose_name_is_not_synced_says_so_and_replaces_none(tmp_path):
     def work(rank):
         _, engine = saves.start()
         sync = commit.sync_folder
-        commit.sync_folder = lambda path: (break_down if any(path.glob("*.json")) else sync)(path)
+        commit.sync_folder = lambda path: (raise_io_error if any(path.glob("*.json")) else sync)(
+            path
+        )
         engine.save(tmp_path, keep=1)
 
     for error in ranks.errors(work, 2):
-        assert "is saved, but may not outlast a crash" in str(error)
-    assert [save.path.name for save in commit.list_saves(tmp_path)] == [
+        assert "is saved, but may not survive a crash" in str(error)
+    assert [save.path.name for save in commit.list_committed(tmp_path)] == [
         "step-00000001.1",
         "step-00000000.2",
     ]
@@ -285,8 +293,8 @@ def test_a_save_whose_name_is_not_synced_says_so_and_replaces_none(tmp_path):
 @pytest.mark.parametrize("call", ["save", "load"])
 def test_an_engine_waits_for_anothers_background_save_to_its_folder(tmp_path, call):
     def work(rank):
-        (_, first), write = saves.start(), commit.Draft.write
-        commit.Draft.write = lambda *given: (time.sleep(0.5 * rank), write(*given))
+        (_, first), write = saves.start(), commit.StagingDirectory.write
+        commit.StagingDirectory.write = lambda *given: (time.sleep(0.5 * rank), write(*given))
         first.save(tmp_path, extra="first", wait=False)
         loaded = getattr(saves.start()[1], call)(tmp_path)
         first.close()
@@ -320,7 +328,7 @@ def test_all_is_synced_before_the_commit_and_that_before_anything_is_removed(tmp
         "fsync step-00000000.2",
         "rename 0.manifest",
         "fsync step-00000000.2",
-        f"fsync {tmp_path.name}",  # The older save has its trash mark.
+        f"fsync {tmp_path.name}",  # The older checkpoint has its trash marker.
         "unlink manifest.json",
         "fsync step-00000001.1",
         "unlink rank-00000.safetensors",
@@ -329,17 +337,21 @@ def test_all_is_synced_before_the_commit_and_that_before_anything_is_removed(tmp
 
 
 @pytest.mark.parametrize("wait", [True, False])
-@pytest.mark.parametrize("room", [0, 200_000])
-def test_a_full_disk_fails_the_save_on_every_rank_and_the_run_goes_on(small_disk, room, wait):
+@pytest.mark.parametrize("free_bytes", [0, 200_000])
+def test_a_full_disk_fails_the_save_on_every_rank_and_the_run_continues(
+    small_disk, free_bytes, wait
+):
     folder, filler = small_disk / "run", small_disk / "filler"
     weights = saves.write(folder, steps=1)
-    filler.write_bytes(bytes(shutil.disk_usage(folder).free - room))
+    filler.write_bytes(bytes(shutil.disk_usage(folder).free - free_bytes))
 
     def work(rank):
         model, engine = saves.start()
         engine.load(folder)
         saves.step(model, engine)
-        with pytest.raises(CheckpointError, match=r"No space left.*Earlier saves are as they were"):
+        with pytest.raises(
+            CheckpointError, match=r"No space left.*Earlier checkpoints are unchanged"
+        ):
             engine.save(folder, wait=wait, keep=1)
             engine.save(folder, keep=1)
         engine.barrier()
@@ -371,17 +383,21 @@ def test_one_ranks_failure_in_the_background_is_raised_on_all_at_the_next_call(t
     saves.assert_resumes(tmp_path, weights, 1)
 
 
-def test_training_goes_on_while_the_disk_is_busy(tmp_path, placement):
+def test_training_continues_while_the_disk_is_busy(tmp_path, placement):
     def work(rank):
         model, engine = saves.start()
         saves.step(model, engine)
-        weights, may_write, write = engine.state_dict(), threading.Event(), commit.Draft.write
-        commit.Draft.write = lambda *given: may_write.wait(50) and write(*given)
+        weights, may_write, write = (
+            engine.state_dict(),
+            threading.Event(),
+            commit.StagingDirectory.write,
+        )
+        commit.StagingDirectory.write = lambda *given: may_write.wait(50) and write(*given)
         extra = {"seen": [1], "best": toys.sentences(1)}
         engine.save(tmp_path, extra=extra, wait=False)
         extra["seen"].append(2), extra["best"].zero_()
         saves.step(model, engine)
-        assert not commit.list_saves(tmp_path)
+        assert not commit.list_committed(tmp_path)
         engine.barrier()
         may_write.set()
         loaded = engine.load(tmp_path)
@@ -399,7 +415,7 @@ def test_a_background_save_with_no_memory_for_its_copy_is_made_at_once(tmp_path)
             saver.available_memory = lambda: 0
         with pytest.warns(match="lacks the memory") if rank == 0 else nullcontext():
             engine.save(tmp_path, wait=False)
-        assert commit.list_saves(tmp_path)
+        assert commit.list_committed(tmp_path)
         return engine.state_dict()
 
     weights = ranks.run(work, 2)[0]
@@ -418,7 +434,7 @@ def test_a_script_that_ends_at_once_still_completes_its_background_save(tmp_path
 
 
 @pytest.mark.slow
-def test_a_script_that_never_hears_of_a_failed_save_does_not_end_well(small_disk):
+def test_a_script_that_never_sees_a_failed_save_exits_with_1(small_disk):
     code = "import sys, torch, shoal\nengine = shoal.Engine(torch.nn.Linear(999, 999))\n"
     command = [sys.executable, "-c", f"{code}engine.save(sys.argv[1], wait=False)", small_disk]
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)

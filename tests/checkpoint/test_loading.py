@@ -47,7 +47,7 @@ def test_nothing_saved_yet_is_none_and_a_wrong_folder_is_an_error(tmp_path):
         for folder, options, words in [
             (tmp_path / "outer", {}, "folders in it: 'best'"),
             (tmp_path / "output", {}, "folders in it: 'checkpoints'"),
-            (tmp_path / "logs", {"step": 3}, "no save of step 3. Nothing is saved there"),
+            (tmp_path / "logs", {"step": 3}, "no checkpoint of step 3. Nothing is saved there"),
             (tmp_path / "unknown", {"step": 3}, "No such file"),
             (tmp_path / "outer" / "best", {"step": 3}, "of step 1, not of step 3"),
             (tmp_path / "logs" / "manifest.json", {}, "is not a folder"),
@@ -60,7 +60,7 @@ def test_nothing_saved_yet_is_none_and_a_wrong_folder_is_an_error(tmp_path):
     ranks.run(work, 2)
 
 
-def test_an_older_step_and_then_the_latest_save_is_the_one_that_counts(tmp_path):
+def test_an_older_step_and_then_the_latest_checkpoint_is_the_one_that_counts(tmp_path):
     weights = saves.write(tmp_path, steps=4)
     saves.assert_resumes(tmp_path, weights, 4)
     saves.assert_resumes(tmp_path, weights, 2, step=2)
@@ -210,9 +210,9 @@ def test_weights_only_reads_none_of_the_optimizers_bytes(tmp_path, placement):
         model, engine = saves.start(optimizer=toys.sgd, seed=1)
         preadv, reads = os.preadv, []
 
-        def spying(descriptor, rooms, offset):
-            reads.append((os.readlink(f"/proc/self/fd/{descriptor}"), offset, len(rooms[0])))
-            return preadv(descriptor, rooms, offset)
+        def spying(descriptor, buffers, offset):
+            reads.append((os.readlink(f"/proc/self/fd/{descriptor}"), offset, len(buffers[0])))
+            return preadv(descriptor, buffers, offset)
 
         os.preadv = spying
         assert engine.load(tmp_path, weights_only=True).step == 2 and engine.step_count == 0
@@ -232,8 +232,8 @@ def test_weights_only_reads_none_of_the_optimizers_bytes(tmp_path, placement):
 @pytest.mark.parametrize("settings", [{"placement": "shared"}, *({"stage": s} for s in range(4))])
 def test_a_load_makes_as_many_collectives_for_1000_parameters_as_for_10(tmp_path, settings):
     def work(rank):
-        meet, launch, calls, counts = ControlGroup.meet, Endpoint.launch, [], []
-        ControlGroup.meet = lambda *given: calls.append("meeting") or meet(*given)
+        gather, launch, calls, counts = ControlGroup.all_gather, Endpoint.launch, [], []
+        ControlGroup.all_gather = lambda *a, **k: calls.append("control") or gather(*a, **k)
         Endpoint.launch = lambda *given, **named: calls.append("call") or launch(*given, **named)
         for layers in (5, 500):
             build = partial(with_parts, *map(str, range(layers)))
@@ -313,7 +313,7 @@ def test_compiled_and_plain_models_share_checkpoints(tmp_path):
     saves.assert_resumes(tmp_path, weights, 2)
 
 
-def test_a_save_that_cannot_work_says_why_on_every_rank_and_the_run_goes_on(tmp_path):
+def test_a_save_that_cannot_work_says_why_on_every_rank_and_the_run_continues(tmp_path):
     (tmp_path / "file").touch()
 
     def work(rank):
@@ -324,7 +324,7 @@ def test_a_save_that_cannot_work_says_why_on_every_rank_and_the_run_goes_on(tmp_
             (folder, {"extra": {"args": argparse.FileType()}}, "extra/args cannot.*FileType"),
             (folder, {"extra": {torch.ones(1): 1}}, "a key is a tensor"),
             (folder, {"extra": np.ma.array([1], mask=[1])}, "MaskedArray"),
-            (folder / "step-00000001.1", {}, "itself a save"),
+            (folder / "step-00000001.1", {}, "itself a checkpoint"),
             (folder, {"extra": endless}, "holds itself"),
             (folder, {"keep": 0}, "keep must be"),
             (tmp_path / "file" / "run", {}, "a file is in the way"),
@@ -366,7 +366,7 @@ def test_every_format_keeps_loading(version):
         engine._loader.warn_of_changes = lambda: None  # This may be another CPU.
         loaded = engine.load(
             f"{SAVED}/format-{version}/step-00000003.1"
-        )  # The run would be claimed.
+        )  # Its parent would be leased.
         assert (loaded.step, loaded.extra["note"]) == (3, {1: ("a", b"b", float("inf"))})
         actual = {f"saved/{name}": value for name, value in engine.state_dict().items()}
         actual["drawn"], actual["best"] = torch.rand(3), loaded.extra["best"]

@@ -10,7 +10,7 @@ import pytest
 from shoal import CheckpointError
 from shoal.checkpoint.format import commit
 from shoal.checkpoint.readers import find_save, list_every_save
-from tests.checkpoint.test_interrupted_saves import before_operations, receipts_in
+from tests.checkpoint.test_interrupted_saves import before_operations, rank_manifests_in
 from tests.support import commands, ranks, saves, toys
 from tests.support.ranks import wait_until
 
@@ -28,7 +28,7 @@ def rename_like_s3fs(old, new):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("again", [False, True])
-def test_a_kill_at_any_point_leaves_the_last_whole_save(tmp_path, again):
+def test_a_kill_at_any_point_leaves_the_last_complete_checkpoint(tmp_path, again):
     """A copy of the folder stands for each kill. With `again`, a step is saved a second time."""
     folder = tmp_path / "run"
     weights = saves.write(folder, steps=2)
@@ -97,7 +97,7 @@ def test_a_mount_that_cannot_rename_a_folder_saves_and_prunes(tmp_path, placemen
 
 
 @pytest.mark.slow
-def test_a_rank_that_commits_at_any_point_of_anothers_commit_spoils_no_save(tmp_path):
+def test_a_rank_that_commits_at_any_point_of_anothers_commit_damages_no_checkpoint(tmp_path):
     """As on two hosts, neither of which sees yet that the other has begun."""
     weights = saves.write(tmp_path / "before", steps=1)
     folders = [shutil.copytree(tmp_path / "before", tmp_path / str(at)) for at in range(24)]
@@ -106,31 +106,35 @@ def test_a_rank_that_commits_at_any_point_of_anothers_commit_spoils_no_save(tmp_
         model, engine = saves.start()
         for _ in range(2):
             saves.step(model, engine)
-        try_to_commit, listdir, count = commit.Draft.commit_if_complete, os.listdir, iter(())
+        try_to_commit, listdir, count = (
+            commit.StagingDirectory.commit_if_complete,
+            os.listdir,
+            iter(()),
+        )
 
         def interrupt(*_):
             if next(count, None) == int(folder.name):
                 folder.with_suffix(".go").mkdir()
                 wait_until(folder.with_suffix(".done").exists)
 
-        def first(draft):
+        def first(staging):
             nonlocal count
-            wait_until(lambda: receipts_in(draft) == 2)
+            wait_until(lambda: rank_manifests_in(staging) == 2)
             count = itertools.count()
-            try_to_commit(draft)
+            try_to_commit(staging)
             count = iter(())
             folder.with_suffix(".go").mkdir(exist_ok=True)
 
-        def second(draft):
+        def second(staging):
             wait_until(folder.with_suffix(".go").exists)
-            try_to_commit(draft)
+            try_to_commit(staging)
             folder.with_suffix(".done").touch()
 
         if rank == 0:
             before_operations(interrupt)
         else:
             os.listdir = lambda path: [name for name in listdir(path) if name != "0.manifest"]
-        commit.Draft.commit_if_complete = second if rank else first
+        commit.StagingDirectory.commit_if_complete = second if rank else first
         for folder in folders:
             engine.save(folder, keep=1)
 
@@ -145,8 +149,8 @@ def test_a_rank_that_commits_at_any_point_of_anothers_commit_spoils_no_save(tmp_
     ranks.run(load, 1)
 
 
-def test_what_a_kill_left_in_the_first_layout_is_passed_over_and_cleared(tmp_path):
-    """There, the files lay in the draft, and a save was renamed to be removed."""
+def test_what_a_kill_left_in_the_first_layout_is_ignored_and_cleared(tmp_path):
+    """There, the files were in the staging directory, and a removal began with a rename."""
     weights = saves.write(tmp_path, steps=1)
     save = saves.latest(tmp_path)
     for name in (".step-00000002.2.draft", ".step-00000000.1.trash", f".{save.name}.trash"):
@@ -164,7 +168,7 @@ def test_what_a_kill_left_in_the_first_layout_is_passed_over_and_cleared(tmp_pat
     saves.assert_resumes(tmp_path, weights, 1, size=1, step=1)
 
 
-def test_a_save_that_has_lost_all_its_files_is_damaged_and_not_unfinished(tmp_path):
+def test_a_checkpoint_that_has_lost_all_its_files_is_damaged_and_not_unfinished(tmp_path):
     saves.write(tmp_path, steps=2, size=1)
     for file in saves.latest(tmp_path).iterdir():
         file.unlink()
@@ -172,7 +176,7 @@ def test_a_save_that_has_lost_all_its_files_is_damaged_and_not_unfinished(tmp_pa
     assert isinstance(error, CheckpointError) and "manifest.json is missing" in str(error)
 
 
-def test_removing_a_link_to_a_save_leaves_the_save_whole(tmp_path):
+def test_removing_a_link_to_a_checkpoint_leaves_its_target_intact(tmp_path):
     weights = saves.write(tmp_path / "base", steps=1, size=1)
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "step-00000001.1").symlink_to(saves.latest(tmp_path / "base"))

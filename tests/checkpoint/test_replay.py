@@ -293,7 +293,7 @@ def test_data_that_is_drawn_after_the_load_is_refused_unless_it_is_the_same(tmp_
 @pytest.mark.parametrize("saved", ["in-epoch-2", "after-epoch-2"])
 @pytest.mark.parametrize("start", ["from the top", "from the saved epoch"])
 def test_format_1_resumes_at_the_right_sample(tmp_path, saved, start):
-    """The saves are of `for epoch in range(3)` around batches(range(7), 3, 1), by that release."""
+    """That release saved them in `for epoch in range(3)` around batches(range(7), 3, 1)."""
     shutil.copytree(SAVED / "format-1-loops" / saved, tmp_path / "run")
 
     def work(rank):
@@ -327,27 +327,27 @@ def test_a_changed_hyperparameter_takes_effect(tmp_path, placement, schedule, si
     before, after = SCHEDULES[schedule]
 
     def work(rank):
-        told = []
-        logging.getLogger("shoal").warning = lambda text, *_: told.append(text)
+        logged = []
+        logging.getLogger("shoal").warning = lambda text, *_: logged.append(text)
         execute(Run.train, tmp_path, rate=0.1, scheduler=before, eps=1e-3)
         Run(tmp_path, rate=0.1, scheduler=before, eps=1e-3).engine.close()
-        assert not told
+        assert not logged
         if schedule == "another function":
             (run := Run(tmp_path, rate=0.1, scheduler=after, eps=1e-3)).engine.close()
             assert run.optimizer.param_groups[0]["lr"] == 0.1 * (1 - 2 / 9)
         run = Run(tmp_path, rate=0.01, scheduler=after, weight_decay=0.5, eps=1e-3)
-        return {k: v for k, v in run.optimizer.param_groups[0].items() if k != "params"}, told
+        return {k: v for k, v in run.optimizer.param_groups[0].items() if k != "params"}, logged
 
     optimizer = torch.optim.AdamW(toys.Net().parameters(), lr=0.01, weight_decay=0.5, eps=1e-3)
     scheduler = after and after(optimizer)
     for _ in range(2):
         optimizer.step()
         scheduler and scheduler.step()
-    (group, told), *others = ranks.run(work, size)
+    (group, logged), *others = ranks.run(work, size)
     assert others == [(group, [])] * (size - 1)
     assert group == {name: optimizer.param_groups[0][name] for name in group}
-    assert "lr from 0.1 to 0.01" in " ".join(told) and "weight_decay" in " ".join(told)
-    assert ("T_max from 2 to 9" in " ".join(told)) == (schedule == "longer")
+    assert "lr from 0.1 to 0.01" in " ".join(logged) and "weight_decay" in " ".join(logged)
+    assert ("T_max from 2 to 9" in " ".join(logged)) == (schedule == "longer")
 
 
 class Averaging(torch.optim.SGD):
@@ -373,11 +373,11 @@ def test_what_an_optimizer_adds_to_its_state_dict_is_resumed(tmp_path, precision
             optimizer = lambda model: Averaging(model.parameters(), momentum=0.9)  # noqa: E731
             return toys.start(optimizer=optimizer, precision=precision)
 
-        (model, engine), (twin, resumed) = start(), start()
+        (model, engine), (reference, resumed) = start(), start()
         toys.take_step(model, engine)
         engine.save(tmp_path)
         resumed.load(tmp_path)
-        assert toys.take_step(twin, resumed) == toys.take_step(model, engine)
+        assert toys.take_step(reference, resumed) == toys.take_step(model, engine)
         toys.assert_same_tensors(resumed.state_dict(), engine.state_dict())
 
     ranks.run(work, 1)

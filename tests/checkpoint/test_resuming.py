@@ -1,4 +1,4 @@
-"""A run that stops and goes on, on whatever layout, is the run that never stopped."""
+"""A run that stops and resumes, on any layout, is bit-identical to an uninterrupted one."""
 
 import random
 import warnings
@@ -36,10 +36,10 @@ class Numbered:
         return index, self.sentences[index]
 
 
-def leg(training, folder, until, wait, rank):
+def segment(training, folder, until, wait, rank):
     toys.shrink_thresholds()
     warnings.filterwarnings("ignore", "Offload to the host saves nothing")
-    torch.manual_seed(folder.exists())  # A resumed run must owe nothing to its first weights.
+    torch.manual_seed(folder.exists())  # A resumed run must not depend on its initial weights.
     model, optimizers, schedulers = training.build()
     engine = shoal.Engine(model, optimizers, shoal.Config(**training.config), scheduler=schedulers)
     engine.load(folder)
@@ -60,22 +60,22 @@ def leg(training, folder, until, wait, rank):
     return weights, stats, seen
 
 
-def in_legs(training, folder, *legs, wait=True):
-    """Each leg is the ranks, their settings, and the step at which they stop."""
+def in_segments(training, folder, *segments, wait=True):
+    """Each segment is the ranks, their settings, and the step at which they stop."""
     stats, seen = [], []
-    for size, settings, until in legs:
+    for size, settings, until in segments:
         run = groups.run if isinstance(size, str) else ranks.run
-        results = run(partial(leg, training.but(**settings), folder, until, wait), size)
+        results = run(partial(segment, training.but(**settings), folder, until, wait), size)
         stats += results[0][1]
         seen += [sample for _, _, samples in results for sample in samples]
     assert sorted(seen) == [(epoch, number) for epoch in range(2) for number in range(31)]
     return results[0][0], list(map(repr, stats))
 
 
-def assert_unbroken(training, folder, *legs, wait=True):
-    weights, stats = in_legs(training, folder / "broken", *legs, wait=wait)
-    expected, expected_stats = in_legs(training, folder / "unbroken", (1, SHARED, None))
-    # A frozen weight may have a master in one placement alone, for a thawed neighbour's sake.
+def assert_same_as_uninterrupted(training, folder, *segments, wait=True):
+    weights, stats = in_segments(training, folder / "broken", *segments, wait=wait)
+    expected, expected_stats = in_segments(training, folder / "unbroken", (1, SHARED, None))
+    # A frozen weight may have a master in one placement alone, if its neighbour is unfrozen.
     toys.assert_same_tensors(weights, {k: v.to(weights[k].dtype) for k, v in expected.items()})
     assert stats == expected_stats
 
@@ -93,7 +93,7 @@ ACROSS = (4, SHARED, 2), (3, stage(2), 5), (1, stage(3), None)
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("wait", [True, False])
 def test_on_4_then_3_then_1_ranks_in_other_stages_and_placements(tmp_path, precision, wait):
-    assert_unbroken(USUAL.but(precision=precision), tmp_path, *ACROSS, wait=wait)
+    assert_same_as_uninterrupted(USUAL.but(precision=precision), tmp_path, *ACROSS, wait=wait)
 
 
 @pytest.mark.sweep
@@ -101,7 +101,7 @@ def test_on_4_then_3_then_1_ranks_in_other_stages_and_placements(tmp_path, preci
 def test_through_every_stage_and_offload(tmp_path, precision):
     disk = shoal.Offload(optimizer="disk", folder=tmp_path / "disk")
     host = shoal.Offload(optimizer="host", weights=True)
-    legs = [
+    segments = [
         (2, stage(0), 1),
         (4, stage(3), 2),
         (3, stage(0, offload=disk), 3),
@@ -111,13 +111,15 @@ def test_through_every_stage_and_offload(tmp_path, precision):
         (3, SHARED, 8),  # And of the run, after which nothing is left to do.
         (2, stage(2), None),
     ]
-    assert_unbroken(USUAL.but(precision=precision), tmp_path, *legs)
+    assert_same_as_uninterrupted(USUAL.but(precision=precision), tmp_path, *segments)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("wait", [True, False])
 def test_on_several_hosts_and_then_on_fewer(tmp_path, wait):
-    assert_unbroken(USUAL, tmp_path, ("0012", {}, 2), ("01", {}, 5), (2, {}, None), wait=wait)
+    assert_same_as_uninterrupted(
+        USUAL, tmp_path, ("0012", {}, 2), ("01", {}, 5), (2, {}, None), wait=wait
+    )
 
 
 class Counting(optim.Optimizer):
@@ -163,7 +165,9 @@ def test_optimizers(tmp_path, name, precision):
         warnings.filterwarnings("ignore", "(Counting|Adafactor) may keep statistics")
         return OPTIMIZERS[name](model)
 
-    assert_unbroken(replace(USUAL, optimizer=optimizer).but(precision=precision), tmp_path, *ACROSS)
+    assert_same_as_uninterrupted(
+        replace(USUAL, optimizer=optimizer).but(precision=precision), tmp_path, *ACROSS
+    )
 
 
 class Halving(lr_scheduler.LRScheduler):
@@ -189,23 +193,25 @@ SCHEDULERS = {
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedulers(tmp_path, name):
-    assert_unbroken(replace(USUAL, scheduler=SCHEDULERS[name]), tmp_path, *ACROSS)
+    assert_same_as_uninterrupted(replace(USUAL, scheduler=SCHEDULERS[name]), tmp_path, *ACROSS)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", [toys.adamw, OPTIMIZERS["sgd with no state"]])
 @pytest.mark.parametrize("resumed", [SHARED, stage(0), stage(3)])
-def test_a_thawed_weight_keeps_its_master_and_its_own_step_count(tmp_path, optimizer, resumed):
+def test_an_unfrozen_weight_keeps_its_master_and_its_own_step_count(tmp_path, optimizer, resumed):
     def half_frozen():
         model = Net()
         model.blocks[1].requires_grad_(False)
         return model
 
-    def thaw(model, step):
+    def unfreeze(model, step):
         model.blocks[1].up.requires_grad_(step in (1, 6))
 
-    training = Training(half_frozen, optimizer, before_step=thaw, config={"precision": "bf16"})
-    assert_unbroken(training, tmp_path, (2, SHARED, 3), (3, resumed, 5), (2, stage(2), None))
+    training = Training(half_frozen, optimizer, before_step=unfreeze, config={"precision": "bf16"})
+    assert_same_as_uninterrupted(
+        training, tmp_path, (2, SHARED, 3), (3, resumed, 5), (2, stage(2), None)
+    )
 
 
 class Odd(nn.Module):
@@ -225,7 +231,9 @@ class Odd(nn.Module):
 
 @pytest.mark.parametrize("precision", ["auto", "bf16"])
 def test_empty_scalar_and_odd_tensors(tmp_path, precision):
-    assert_unbroken(Training(Odd, toys.adamw).but(precision=precision), tmp_path, *ACROSS)
+    assert_same_as_uninterrupted(
+        Training(Odd, toys.adamw).but(precision=precision), tmp_path, *ACROSS
+    )
 
 
 def test_tensors_of_many_blocks_read_by_several_threads(tmp_path):
@@ -360,7 +368,7 @@ def test_other_data_or_conditions_draw_a_warning(tmp_path):
     ranks.run(work, 1)
 
 
-def test_generators_go_on_and_a_new_rank_differs_only_if_the_old_ones_did(tmp_path):
+def test_generators_resume_and_a_new_rank_differs_only_if_the_old_ones_did(tmp_path):
     def draw():
         return torch.rand(()).item(), random.gauss(0, 1), np.random.randn()
 

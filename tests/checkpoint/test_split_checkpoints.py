@@ -1,4 +1,4 @@
-"""Checkpoints and first weights, between any degrees."""
+"""Checkpoints and initial weights, across tensor, sequence and expert parallel degrees."""
 
 from functools import partial
 
@@ -29,7 +29,7 @@ OPTIMIZERS = {
 def test_a_run_moves_between_degrees_and_exports_the_original(
     tmp_path, placement, family, optimizer, route
 ):
-    def leg(rank, step, settings, folder):
+    def segment(rank, step, settings, folder):
         model, engine = families.start(family, OPTIMIZERS[optimizer], **settings)
         engine._loader.warn_of_changes = lambda: None
         engine.load(folder)
@@ -37,10 +37,10 @@ def test_a_run_moves_between_degrees_and_exports_the_original(
         engine.save(folder, wait=step != 1), engine.close()
         return weights
 
-    expected = ranks.run(partial(leg, step=3, settings={}, folder=tmp_path / "unbroken"), 1)[0]
+    expected = ranks.run(partial(segment, step=3, settings={}, folder=tmp_path / "unbroken"), 1)[0]
     for step, (size, settings) in enumerate(route, 1):
         weights = ranks.run(
-            partial(leg, step=step, settings=settings, folder=tmp_path / "run"), size
+            partial(segment, step=step, settings=settings, folder=tmp_path / "run"), size
         )[0]
     assert_close(weights, expected)
     assert in_process("checkpoint", "export", tmp_path / "run", tmp_path / "out")[0] == 0

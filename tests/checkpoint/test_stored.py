@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from shoal.checkpoint.format.stored import Piece, Stored
-from shoal.checkpoint.format.values import MOST_DEPTH, decode, encode
+from shoal.checkpoint.format.model_folder import write_file
+from shoal.checkpoint.format.stored import Piece, StoredTensor
+from shoal.checkpoint.format.values import MAX_DEPTH, decode, encode
 from shoal.sharding.layout.slices import Box
 
 
@@ -48,23 +50,23 @@ def test_any_span_of_a_tensor_cut_into_any_boxes_and_runs(seed):
         whole = torch.arange(math.prod(shape)).view(shape)
         pieces = list(pieces_of(whole, generator))
         stored, span = (
-            Stored(whole.dtype, shape, pieces),
+            StoredTensor(whole.dtype, shape, pieces),
             generator.choice(cut(whole.numel(), generator)),
         )
         out = torch.empty(len(span) + 2, dtype=generator.choice([torch.int64, torch.float32]))[2:]
         stored.read_into(span, out)
         stored.verify(span)
         assert out.tolist() == list(span) and stored.read().equal(whole)
-        assert set().union(*(piece.array.verified for piece in pieces)) == set(span)
+        assert set().union(*(piece.storage.verified for piece in pieces)) == set(span)
         for wrong in (pieces[1:], [*pieces, pieces[0]]):
             with pytest.raises(ValueError, match="pieces"):
-                Stored(whole.dtype, shape, wrong)
+                StoredTensor(whole.dtype, shape, wrong)
 
 
 def test_boxes_that_add_up_but_overlap_are_refused():
     pieces = [Piece(Box(corner, (2, 2)), range(4), None) for corner in [(0, 0), (0, 1)]]
     with pytest.raises(ValueError, match="overlap"):
-        Stored(torch.int64, (2, 4), pieces)
+        StoredTensor(torch.int64, (2, 4), pieces)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +94,17 @@ def test_kinds_of_text_become_plain_text():
 
 def test_the_deepest_value_that_saves_also_loads():
     value = 0
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         value = {1: value}  # Its JSON nests deepest.
     assert decode(json.loads(json.dumps(encode(value, "extra", None))), {}) == value
+
+
+def test_a_state_dict_is_written_as_plain_safetensors(tmp_path):
+    state = {
+        "transposed": torch.randn(3, 5).bfloat16().T,
+        "scalar": torch.tensor(7),
+        "empty": torch.empty(0, 4),
+        "mask": torch.rand(9) > 0.5,
+    }
+    write_file(tmp_path / "model.safetensors", state | {"tied": state["transposed"]})
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), state, atol=0, rtol=0)

@@ -167,14 +167,14 @@ def test_the_commands_build_a_model_as_from_pretrained_does(tmp_path):
     def work(rank):
         for folder in (untied, partly_fp32):
             model = pretrained.causal_model(str(folder), torch.bfloat16, with_weights=False)
-            assert pretrained.loads_in_parts(folder, model)
+            assert pretrained.supports_sharded_load(folder, model)
             shoal.Engine(model, init=folder).close()
             assert_same(model.state_dict(), load(folder, dtype=torch.bfloat16).state_dict())
 
     ranks.run(work, 1, limit=120)
     edit(untied, {"model.norm.weight": None})
     with pytest.raises(shoal.ConfigError, match=r"no weights for 'model\.norm\.weight'"):
-        pretrained.loads_in_parts(untied, unloaded(untied))
+        pretrained.supports_sharded_load(untied, unloaded(untied))
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def render(name, messages, **options):
         return templates.tokenizer(name).apply_chat_template(messages, **options)
 
 
-def marked_by_twin(name, messages):
+def marked_by_trl(name, messages):
     """The last reply."""
     options = {"chat_template": templates.twin(name), "return_assistant_tokens_mask": True}
     marked = render(name, messages, **options)
@@ -82,20 +82,20 @@ def marked_by_twin(name, messages):
 
 
 def gist(reply):
-    """Some twins mark an empty reasoning block that the prompt has, or end with another token."""
+    """TRL may mark an empty reasoning block that the prompt has, or end with another token."""
     return re.sub(r"</?think>|\s|<end>|<\|im_end\|>", "", reply)
 
 
 @pytest.mark.sweep
 @each_template
-def test_each_reply_is_trained_after_its_own_prompt_as_the_twin_marks_it(name):
+def test_each_reply_is_trained_after_its_own_prompt_as_trl_marks_it(name):
     found = trained(templates.tokenizer(name), CHAT)
     assert len(found) == 2
     for index, (prompt, reply) in zip((1, 3), found, strict=True):
         assert prompt == render(name, CHAT[:index], tokenize=False, add_generation_prompt=True)
         assert re.findall("Hi|Hello|Bye|Ciao", reply) == [CHAT[index]["content"]]
         if templates.twin(name):
-            assert gist(reply) == gist(marked_by_twin(name, CHAT[: index + 1]))
+            assert gist(reply) == gist(marked_by_trl(name, CHAT[: index + 1]))
 
 
 @pytest.mark.sweep
@@ -115,7 +115,7 @@ def test_tool_calls_are_trained_or_refused(name):
     assert re.findall("Hi|Köln|Drizzle|Wet", call + answer) == ["Köln", "Wet"]
     assert gist(answer).endswith(gist(trained(tokenizer, [user("Hi"), CALLS[3]])[0][1]))
     if templates.twin(name):
-        assert gist(call) == gist(marked_by_twin(name, CALLS[:2]))
+        assert gist(call) == gist(marked_by_trl(name, CALLS[:2]))
 
     as_json[1] = calling(json.dumps(ARGUMENTS, separators=",:"))
     assert trained(tokenizer, as_json, tools=tools and json.dumps(tools)) == found
@@ -154,7 +154,7 @@ def test_replies_share_a_sample_unless_the_template_rewrites_them(name, count):
     assert len(make(templates.tokenizer(name), CHAT)) == count
 
 
-def test_a_real_tokenizer_gives_the_tokens_and_the_mask_of_the_twin():
+def test_a_real_tokenizer_gives_the_tokens_and_the_mask_of_trl():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     ((tokens, labels),) = make(tokenizer, CHAT)
     options = {"chat_template": templates.twin("smollm2"), "return_assistant_tokens_mask": True}

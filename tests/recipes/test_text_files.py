@@ -100,7 +100,7 @@ def test_a_bad_file(tmp_path, monkeypatch, name, text, words):
 
 
 def test_texts_are_joined_and_cut_with_nothing_lost(monkeypatch):
-    monkeypatch.setattr(samples, "_PIECE", 8)
+    monkeypatch.setattr(samples, "_CHUNK_CHARACTERS", 8)
     tokenizer = small_models.byte_tokenizer()
     made = samples.SampleMaker(tokenizer, 16).make([Document("", text) for text in TEXTS])
     assert [sample.shape[1] for sample in made] == [16, 16, 16, 3]

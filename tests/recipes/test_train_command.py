@@ -135,15 +135,15 @@ def test_a_step_on_chats_is_that_of_one_process_on_the_tokens_that_trl_marks(tmp
 
 
 @pytest.mark.parametrize(
-    ("words", "options", "way_out"),
+    ("words", "options", "remedy"),
     [(9, ["--seq-len", 32], "Raise --seq-len"), (40, [], "takes no more")],
 )
-def test_a_conversation_that_does_not_fit_is_refused(tmp_path, words, options, way_out):
+def test_a_conversation_that_does_not_fit_is_refused(tmp_path, words, options, remedy):
     options = [*options, *chat_model(tmp_path, "phi3"), "--output", tmp_path / "out"]
     chats = [[*QUESTION, ANSWER], [*QUESTION, ANSWER | {"content": "fox " * words}]]
     write_chats(tmp_path, chats)
     said = refusal(*options)
-    assert "chats.jsonl:2: " in said and way_out in said and "--truncate" in said
+    assert "chats.jsonl:2: " in said and remedy in said and "--truncate" in said
 
 
 def refusal(*arguments):
@@ -200,7 +200,7 @@ def test_bad_outputs(model, tmp_path):
     (foreign / "metrics.jsonl").write_text("{}")
     assert "did not write" in refusal(*start, foreign)
     assert "it is a file" in refusal(*start, model / "config.json")
-    with Output(tmp_path).claimed(0):
+    with Output(tmp_path).leased(0):
         assert "Another run" in refusal(*start, tmp_path)
 
 

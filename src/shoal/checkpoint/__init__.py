@@ -1,6 +1,6 @@
-"""Saves an engine's state, and loads it under any layout.
+"""Saves an engine's state, and loads it under any layout. It may import `parallel` and below.
 
-- A *save* is the folder of one step. It has a *draft* until its manifest *commits* it.
-- A *snapshot* is what a save holds, in any format, with its tensors still on disk.
-- A *stored* tensor is made of *pieces*, and each piece lies in one *array* in a file.
+A checkpoint is the folder of one step, inside the *root* folder that a run saves in. `format/` has
+its files and commit protocol, and `foreign/` reads other tools' checkpoints. `readers.py` opens
+either kind for `load/`, `export/` and `inspection.py`. `save/` writes one.
 """

@@ -1,4 +1,4 @@
-"""The parts of an engine that a checkpoint takes its state from, and gives it back to."""
+"""The parts of an engine that are saved in a checkpoint and restored from one."""
 
 import copy
 import platform
@@ -21,19 +21,12 @@ from shoal.sharding.context import EngineContext
 from shoal.sharding.sharded_model import ShardedModel
 
 SEED = "Config.seed"
-# These choose an implementation. The script decides them, and not the checkpoint.
-_NOT_SETTINGS = {
-    "params",
-    "param_names",
-    "foreach",
-    "fused",
-    "capturable",
-    "differentiable",
-}
+# Keys of a parameter group that are no hyperparameters. The script sets them, not the checkpoint.
+_NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
 class Initial:
-    """The settings of the groups and the states of the schedulers, as the script made them."""
+    """The parameter groups' settings and the schedulers' states when the engine was created."""
 
     def __init__(self, optimizers: Optimizers) -> None:
         states = {id(group): settings_in(group) for group in optimizers.groups}
@@ -54,24 +47,27 @@ class EngineState:
     initial: Initial
     position: Position
     loss_scale: LossScale
-    conditions: dict[str, str]  # What equal bits depend on.
+    conditions: dict[str, str]  # What bit-identical results depend on, such as the seed and CPU.
     mesh: Mesh
 
     @cached_property
     def indices(self) -> dict[int, int]:
-        """Of the parameters, by their ids."""
+        """Maps each parameter's `id` to its index."""
         return {id(parameter): index for index, parameter in enumerate(self.model.parameters)}
 
     @cached_property
     def names(self) -> list[list[str]]:
-        """By index, all that each parameter goes by."""
+        """The names of each parameter, by its index. A tied weight has several."""
         return [list(dict.fromkeys(map(plain_name, spec.names))) for spec in self.model.specs]
 
     def members(self, group: dict[str, Any]) -> list[int]:
         return [self.indices[id(parameter)] for parameter in group["params"]]
 
+    def buffer_ids(self) -> set[int]:
+        return set(map(id, self.model.module.buffers()))
+
     def other_state(self) -> dict[str, Any]:
-        """What the model's state dict has besides parameters, such as buffers."""
+        """The state dict's entries that are not parameters: buffers and modules' extra state."""
         ours = {name for names in self.names for name in names}
         state = self.model.module.state_dict(keep_vars=True)
         return {
@@ -84,29 +80,26 @@ class EngineState:
 def describe_conditions(config: Config, context: EngineContext) -> dict[str, str]:
     conditions = {SEED: str(config.seed), "Config.precision": config.precision}
     conditions["device"] = context.device.type
-    if context.device.type == "cpu" and context.ordered:  # Only there are equal bits promised.
+    if context.device.type == "cpu" and context.ordered:  # Only then is training deterministic.
         conditions |= {"CPU": _cpu_model(), "torch": str(torch.__version__)}
         conditions["the split by tensor, sequence and expert"] = str(config.degrees)
         conditions["threads per rank"] = str(torch.get_num_threads())
     return conditions
 
 
-def settings_in(group: dict[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = without_code(
-        {k: v for k, v in group.items() if k not in _NOT_SETTINGS}
-    )
-    return settings
+def settings_in(group: dict[str, Any]) -> Any:
+    return without_code({key: value for key, value in group.items() if key not in _NOT_SETTINGS})
 
 
 def without_code(state: Any) -> Any:
-    """Leaves out the functions in a scheduler's state. The script that resumes makes them anew."""
+    """Drops the functions from a scheduler's state. The resuming script creates them again."""
     if type(state) is dict:
         return {key: without_code(value) for key, value in state.items() if not _is_code(value)}
     return list(map(without_code, state)) if type(state) is list else state
 
 
 def shared_state(rule: Rule) -> dict[Any, Any]:
-    """What an optimizer keeps for all parameters together."""
+    """The optimizer state that belongs to no single parameter."""
     return {k: v for k, v in dict.items(rule.optimizer.state) if not isinstance(k, torch.Tensor)}
 
 

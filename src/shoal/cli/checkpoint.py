@@ -13,19 +13,19 @@ app = typer.Typer(
     help="Show, verify and export the checkpoints of Shoal, DeepSpeed and PyTorch.",
 )
 
-_FOLDER = "A folder of saves, or that of one save."
+_FOLDER = "A folder of checkpoints, or one checkpoint."
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help=_FOLDER)]
 
 
 def _step(default: str) -> Any:
-    return typer.Option(min=0, help="The step of the save.", show_default=default)
+    return typer.Option(min=0, help="The step of the checkpoint.", show_default=default)
 
 
 @app.command(no_args_is_help=True)
 def show(
     folder: Folder,
     step: Annotated[int | None, _step("the latest")] = None,
-    tensors: Annotated[bool, typer.Option("--tensors", help="List the model's too.")] = False,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List the tensors too.")] = False,
 ) -> None:
     """Say what a checkpoint holds."""
     from shoal.checkpoint import inspection
@@ -36,7 +36,7 @@ def show(
 
 @app.command(no_args_is_help=True)
 def verify(folder: Folder, step: Annotated[int | None, _step("all")] = None) -> None:
-    """Check every tensor against its checksums. Exits with 1 if any save is damaged."""
+    """Check every tensor against its checksums. Exits with 1 if any checkpoint is damaged."""
     from shoal.checkpoint import inspection
 
     is_sound = True
@@ -56,7 +56,7 @@ def export(
     step: Annotated[int | None, _step("the latest")] = None,
     dtype: Annotated[
         Literal["fp32", "bf16", "fp16"] | None,
-        typer.Option(help="Of the weights.", show_default="as saved"),
+        typer.Option(help="The weights' dtype.", show_default="as saved"),
     ] = None,
     format: Annotated[
         Literal["safetensors", "dcp"],

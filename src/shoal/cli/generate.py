@@ -9,22 +9,22 @@ from shoal.errors import ConfigError
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The text to go on from.")],
+    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
     model: Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")],
     ranks: Annotated[int | None, ranks_option("one for each GPU, or 1")] = None,
     threads: Threads = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="Where it stops at the latest.")] = 128,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 128,
     temperature: Annotated[
         float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")
     ] = 0,
     top_p: Annotated[
-        float, typer.Option(min=0, max=1, help="Samples from this much of the mass.")
+        float, typer.Option(min=0, max=1, help="Nucleus sampling's probability mass.")
     ] = 1,
     chat: Annotated[bool, typer.Option("--chat", help="The prompt is a user's message.")] = False,
     precision: Annotated[
-        Literal["fp32", "bf16", "fp16"], typer.Option(help="Of the weights.")
+        Literal["fp32", "bf16", "fp16"], typer.Option(help="The weights' dtype.")
     ] = "fp32",
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides the samples.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The seed for sampling.")] = 0,
 ) -> None:
     """Stream a language model's text, with each layer split across the ranks."""
     if top_p < 1 and not temperature:

@@ -68,9 +68,9 @@ def train(
     address: Address = None,
     restarts: Restarts = 0,
     min_hosts: MinHosts = None,
-    tensor_parallel: Annotated[int, _count("Ranks that share each layer.")] = 1,
-    sequence_parallel: Annotated[int, _count("Ranks that share each sequence.")] = 1,
-    expert_parallel: Annotated[int, _count("Ranks that share each block's experts.")] = 1,
+    tensor_parallel: Annotated[int, _count("Ranks that split each layer.")] = 1,
+    sequence_parallel: Annotated[int, _count("Ranks that split each sequence.")] = 1,
+    expert_parallel: Annotated[int, _count("Ranks that split each block's experts.")] = 1,
     steps: Annotated[int | None, _count("Optimizer steps, in place of --epochs.")] = None,
     epochs: Annotated[int | None, _count("Passes over the data.", default="1")] = None,
     batch_size: Annotated[int, _count("Samples per step, over all ranks.")] = 8,
@@ -84,18 +84,16 @@ def train(
     ] = False,
     lr: Annotated[float | None, _amount("Peak learning rate.", "5e-5, or 3e-4 with LoRA")] = None,
     schedule: Annotated[
-        Literal["cosine", "linear", "constant"], typer.Option(help="How it falls after warm-up.")
+        Literal["cosine", "linear", "constant"], typer.Option(help="The decay after warm-up.")
     ] = "cosine",
     warmup_steps: Annotated[
-        int | None, _count("Steps over which it rises.", least=0, default="a tenth")
+        int | None, _count("Learning rate warm-up steps.", least=0, default="a tenth")
     ] = None,
     weight_decay: Annotated[float, _amount("AdamW's, on matrices only.")] = 0.01,
     clip_norm: Annotated[float, _amount("The largest gradient norm. 0 turns clipping off.")] = 1.0,
     precision: Annotated[
         Literal["fp32", "bf16", "fp16"],
-        typer.Option(
-            help="bf16 and fp16 keep fp32 master weights, and write the result in 16 bits."
-        ),
+        typer.Option(help="bf16 and fp16 keep fp32 master weights, and write a 16-bit model."),
     ] = "fp32",
     lora_rank: Annotated[int | None, _count("Train LoRA adapters of this rank only.")] = None,
     activation_checkpointing: Annotated[
@@ -122,7 +120,7 @@ def train(
     profile: Annotated[
         bool, typer.Option("--profile", help="Profile the third step, in OUTPUT/profile.")
     ] = False,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides order and dropout.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds order and dropout.")] = 0,
     timeout: Annotated[float, _amount("Seconds that a rank waits for another.")] = 600,
 ) -> None:
     """Fine-tune a causal language model on text or conversations."""
@@ -169,16 +167,14 @@ def train(
         for paths in (data, eval_data)
     )
     from shoal.launch.rendezvous import Rendezvous
-    from shoal.recipes.train.deepspeed_config import Configured
+    from shoal.recipes.train.deepspeed_config import ConfigResolver
     from shoal.recipes.train.finetune import finetune
 
     documents = documents or python_documentation()
     held_out = evaluation or eval_samples
     rendezvous = Rendezvous(hosts, address, restarts, min_hosts)
-    configured = Configured(settings, _typed_options(context)) if settings else None
-    finish(
-        finetune(recipe, configured, documents, held_out, ranks, threads, rendezvous, typer.echo)
-    )
+    resolver = ConfigResolver(settings, _typed_options(context)) if settings else None
+    finish(finetune(recipe, resolver, documents, held_out, ranks, threads, rendezvous, typer.echo))
 
 
 def _typed_options(context: typer.Context) -> set[str]:

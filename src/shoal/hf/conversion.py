@@ -1,8 +1,8 @@
-"""Between the tensors of a Transformers model and those of its files, by Transformers' own mapping.
+"""Converts between a Transformers model's tensors and its files', with Transformers' own mapping.
 
 The files may name a tensor differently, or hold it in parts, such as one for each expert. Each
 conversion runs first on the meta device, which gives names and shapes, and again when it is read.
-Transformers is imported only for a model that is one of its own.
+Transformers is imported only if the model is a Transformers model.
 """
 
 import copy
@@ -23,24 +23,25 @@ from shoal.hf.weight_files import LazyTensor
 
 def from_stored(model: Any, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """What `from_pretrained` would make of the files' tensors, by the model's bare names."""
-    # Some operations ask for a parameter's shape, which must be the whole one even after a split.
-    outline = _outline(model)
-    whole = SimpleNamespace(config=model.config, get_parameter=outline.__getitem__)
+    # Some conversions ask for a parameter's shape. They need the full shape, not that of a slice.
+    metas = _meta_tensors(model)
+    unsliced = SimpleNamespace(config=model.config, get_parameter=metas.__getitem__)
     converted: dict[str, LazyTensor] = {}
-    for group in _group(model, outline, stored):
+    for group in _group(model, metas, stored):
         if group.converter is None:
             converted[group.name] = stored[next(iter(group.patterns))]
             continue
         keys = tuple(each for key in group.patterns for each in stored[key].keys)
-        for name, like in group.convert(whole, {k: stored[k].like for k in group.patterns}).items():
-            converted[name] = LazyTensor(like, partial(group.read, whole, stored, name), keys)
+        inputs = {key: stored[key].meta for key in group.patterns}
+        for name, meta in group.convert(unsliced, inputs).items():
+            converted[name] = LazyTensor(meta, partial(group.read, unsliced, stored, name), keys)
     return converted
 
 
 def to_stored(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """What `save_pretrained` would write for the tensors of `model`, which may be on `meta`.
 
-    Those that are made together come one after another, and are made once if read in that order.
+    Tensors from one conversion are adjacent, and it runs only once if they are read in order.
     """
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -51,12 +52,12 @@ def to_stored(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTe
     def read(names: tuple[str, ...], key: str) -> Any:
         return revert(names)[key]
 
-    likes = revert_weight_conversion(model, {name: each.like for name, each in tensors.items()})
+    stored_metas = revert_weight_conversion(model, {n: each.meta for n, each in tensors.items()})
     stored, left = {}, dict(tensors)
-    for group in _group(model, _outline(model), likes):
-        names = tuple(group.convert(model, likes)) if group.converter else (group.name,)
+    for group in _group(model, _meta_tensors(model), stored_metas):
+        names = tuple(group.convert(model, stored_metas)) if group.converter else (group.name,)
         for key in group.patterns:
-            lazy = LazyTensor(likes[key], partial(read, names, key), names)
+            lazy = LazyTensor(stored_metas[key], partial(read, names, key), names)
             stored[key] = lazy if group.converter else tensors[group.name]
         for name in names:
             del left[name]
@@ -68,7 +69,7 @@ def to_stored(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTe
 class _Group:
     """Stored tensors that become one or more of the model's together."""
 
-    name: str  # Of the first of those.
+    name: str  # Of the first resulting tensor.
     converter: Any  # None if the tensor is only renamed.
     patterns: dict[str, str]  # By key, the converter's pattern that it matched.
 
@@ -92,8 +93,8 @@ class _Group:
         return self.convert(model, {key: stored[key].read() for key in self.patterns})[name]
 
 
-def _group(model: Any, outline: dict[str, Tensor], keys: Mapping[str, Any]) -> Sequence[_Group]:
-    """Keys that the model has no use for are in no group."""
+def _group(model: Any, metas: dict[str, Tensor], keys: Mapping[str, Any]) -> Sequence[_Group]:
+    """Groups the keys by the conversion that they feed. Keys that the model lacks are dropped."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -107,16 +108,16 @@ def _group(model: Any, outline: dict[str, Tensor], keys: Mapping[str, Any]) -> S
     groups: dict[str, _Group] = {}
     prefix = model.base_model_prefix
     for key in sorted(keys, key=loading.dot_natural_key):  # Experts are stacked in this order.
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, outline)
-        if name not in outline and key in outline:
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, metas)
+        if name not in metas and key in metas:
             name, pattern = key, None
-        if name in outline:
+        if name in metas:
             group = groups.setdefault(name, _Group(name, by_pattern.get(pattern), {}))
             group.patterns[key] = pattern
     return list(groups.values())
 
 
-def _outline(model: nn.Module) -> dict[str, Tensor]:
+def _meta_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {
         bare_name(name): torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         for name, tensor in persistent_tensors(model).items()

@@ -1,4 +1,4 @@
-"""What a save notes of a Hugging Face model, so that it can be exported without the model."""
+"""What a checkpoint records of a Hugging Face model, so that it can be exported without it."""
 
 import json
 from typing import Any
@@ -7,38 +7,40 @@ from torch import nn
 
 from shoal.hf.models import plain_name
 
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _ADAPTER = "default"
 
 
-def describe(model: nn.Module) -> dict[str, Any]:
-    """Its configuration files and, with PEFT, how to merge each LoRA layer. Empty for others."""
+def describe(model: nn.Module, use_diff: bool = False) -> dict[str, Any]:
+    """Its config files, without defaults if `use_diff`, and how to merge each LoRA layer."""
     model = getattr(model, "_orig_mod", model)
     has_adapter = hasattr(type(model), "get_base_model")
     base: Any = model.get_base_model() if has_adapter else model  # type: ignore[operator]
     if not hasattr(getattr(base, "config", None), "to_json_string"):
         return {}
     try:
-        files = {"config.json": json.loads(base.config.to_json_string(use_diff=False))}
+        config = json.loads(base.config.to_json_string(use_diff=use_diff))
+        config.pop("_name_or_path", None)
+        files = {CONFIG: config | {"architectures": [type(base).__name__]}}
+        # Not by its `save_pretrained`, which refuses harmless settings like an unused temperature.
         if generation := getattr(base, "generation_config", None):
-            files["generation_config.json"] = json.loads(generation.to_json_string())
-        files["config.json"]["architectures"] = [type(base).__name__]
-        files["config.json"].pop("_name_or_path", None)
+            files[GENERATION_CONFIG] = json.loads(generation.to_json_string())
         texts = {name: json.dumps(contents, indent=2) for name, contents in files.items()}
-    except (TypeError, ValueError):  # The user has put an object in it, and training needs none.
+    except (TypeError, ValueError):  # The config holds an object. That must not fail a save.
         texts = {}
     has_adapter |= any(hasattr(module, "base_layer") for module in model.modules())  # Injected.
     return {"files": texts} | ({"lora": _describe_lora(model)} if has_adapter else {})
 
 
 def lora_names(layer: str, how: dict[str, Any]) -> tuple[str, str, str]:
-    """Of the frozen weight, and of the two factors."""
+    """The names of the layer's frozen weight, and of its factors A and B."""
     base = how.get("weight", "base_layer.weight")
     down, up = (f"{layer}.lora_{factor}.{_ADAPTER}.weight" for factor in "AB")
     return f"{layer}.{base}", down, up
 
 
 def _describe_lora(model: nn.Module) -> dict[str, Any]:
-    """Only the layers whose change is the plain product of two matrices."""
+    """Describes only the layers whose update is the plain product of two matrices."""
     layers: dict[str, Any] = dict(model.named_modules())
     return {
         plain_name(name): _describe_layer(layer)

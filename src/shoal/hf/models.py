@@ -1,6 +1,6 @@
 """Recognises the models of Transformers and PEFT, and the names of their tensors.
 
-Neither library is imported for a model that is not its own.
+It imports neither library.
 """
 
 import sys
@@ -23,7 +23,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def pretrained_parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The outermost Transformers models in it, each with what its tensors' names begin with."""
+    """The outermost Transformers models in it, each with the prefix of its tensors' names."""
     if is_pretrained(module):
         yield prefix, module
         return
@@ -42,12 +42,13 @@ def persistent_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def bare_name(name: str) -> str:
+    """The name in the original model, without the wrappers of torch or of PEFT."""
     bare = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
     return bare.removeprefix(_PEFT_PREFIX)
 
 
 def plain_lora_adapters(model: nn.Module) -> dict[str, object]:
-    """How PEFT initialises each. Others, such as PiSSA, start from the weights that they adapt."""
+    """Each adapter's `init_lora_weights`, unless it depends on the base weights, as PiSSA does."""
     configs = (vars(module).get("peft_config", {}) for module in model.modules())
     inits = {n: getattr(c, "init_lora_weights", None) for each in configs for n, c in each.items()}
     return {name: how for name, how in inits.items() if how in (True, False, "gaussian")}
@@ -60,5 +61,5 @@ def find_pretrained(model: nn.Module) -> tuple[str, Any] | None:
 
 
 def plain_name(name: str) -> str:
-    """Without torch's wrappers, so that a run may resume without them."""
+    """The name without torch's wrappers, so that a run may resume without them."""
     return ".".join(part for part in name.split(".") if part not in _TORCH_WRAPPERS)

@@ -1,7 +1,6 @@
-"""Finds, builds and saves Hugging Face causal language models. No code in a model is ever run."""
+"""Downloads and builds Hugging Face causal language models. Remote code is never run."""
 
 import copy
-import json
 import re
 import textwrap
 from collections import Counter
@@ -19,6 +18,7 @@ from transformers.utils import cached_file
 
 from shoal._utils.formatting import describe_names
 from shoal.errors import ConfigError
+from shoal.hf import weight_files
 from shoal.hf.models import persistent_tensors
 from shoal.hf.stored_weights import StoredWeights
 
@@ -31,13 +31,13 @@ _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 256, 1 << 16
 
 
 def load_tokenizer(name: str) -> Any:
-    """The first thing asked of a model, so it also says whether there is one."""
+    """The commands call this first, so it also reports a model that does not exist."""
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
         raise ConfigError(f"--model {name} is not a folder. Give a model's folder or its Hub name.")
     try:
         AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # The hub, JSON and tokenizers each have their own.
+    except Exception as error:  # The Hub, JSON and tokenizers each raise their own types.
         raise _unloadable(name, error) from None
     if not tokenizer("a b", add_special_tokens=False)["input_ids"]:
         raise ConfigError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
@@ -45,7 +45,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def outline_of(name: str) -> Any:
-    """Any kind of model, on the meta device."""
+    """Builds a model of any kind on the meta device."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or [""])[0], None)
@@ -57,17 +57,17 @@ def outline_of(name: str) -> Any:
 
 
 def fetch_weights(name: str, download: bool = True) -> Path:
-    """Their folder. It downloads them before there are ranks that could time out meanwhile."""
+    """Returns the weights' folder. Call it before the launch, so that no rank times out on it."""
     fetch = partial(cached_file, name, local_files_only=not download)
     try:
         try:
-            return Path(fetch("model.safetensors")).parent
+            return Path(fetch(weight_files.SINGLE_FILE)).parent
         except OSError:
-            index = Path(fetch("model.safetensors.index.json"))
-            for file in set(json.loads(index.read_bytes())["weight_map"].values()):
+            folder = Path(fetch(weight_files.INDEX)).parent
+            for file in weight_files.file_names(folder):
                 fetch(file)
-            return index.parent
-    except (OSError, ValueError, KeyError) as error:
+            return folder
+    except (OSError, ValueError) as error:
         raise ConfigError(
             f"Cannot get the safetensors weights of {name}, and pickled ones are never loaded: "
             f"{_one_line(error)}"
@@ -75,13 +75,9 @@ def fetch_weights(name: str, download: bool = True) -> Path:
 
 
 def digest_weights(folder: Path) -> str:
-    """Of evenly spread blocks of each file, as no host is to read the whole of a large model."""
-    names = ["model.safetensors"]
-    if not (folder / names[0]).exists():
-        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
-        names = sorted(set(index["weight_map"].values()))
+    """Hashes evenly spaced blocks of each file, so that no host reads all of a large model."""
     digest = xxhash.xxh3_64()
-    for path in (folder / name for name in names):
+    for path in (folder / name for name in weight_files.file_names(folder)):
         size = path.stat().st_size
         with path.open("rb") as file:
             for start in range(0, size, max(size // _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES)):
@@ -90,17 +86,17 @@ def digest_weights(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def loads_in_parts(folder: Path, outline: Any) -> bool:
+def supports_sharded_load(folder: Path, meta_model: Any) -> bool:
     """Whether `Engine(init=folder)` can read the files. Quantised ones need `from_pretrained`."""
-    if _is_quantised(outline):
+    if getattr(meta_model.config, "quantization_config", None):
         return False
-    if absent := StoredWeights(folder, outline).absent():
-        raise _incomplete(outline.name_or_path, absent)
+    if absent := StoredWeights(folder, meta_model).absent():
+        raise _incomplete(meta_model.name_or_path, absent)
     return True
 
 
 def causal_model(name: str, dtype: torch.dtype | str, with_weights: bool) -> Any:
-    """Without weights, it is on the meta device."""
+    """Without `with_weights`, the model is on the meta device."""
     try:
         if with_weights:
             model, report = AutoModelForCausalLM.from_pretrained(
@@ -119,7 +115,7 @@ def causal_model(name: str, dtype: torch.dtype | str, with_weights: bool) -> Any
             with suppress(OSError):  # A model need not have one.
                 model.generation_config = GenerationConfig.from_pretrained(name)
             _keep_in_fp32(model)
-            with suppress(ConfigError):  # Before the download, the outline need not be exact.
+            with suppress(ConfigError):  # Before the download, the meta model need not be exact.
                 _untie_as_stored(model, fetch_weights(name, download=False))
     except Exception as error:
         raise _unloadable(name, error) from None
@@ -128,12 +124,8 @@ def causal_model(name: str, dtype: torch.dtype | str, with_weights: bool) -> Any
     return model
 
 
-def _is_quantised(model: Any) -> bool:
-    return bool(getattr(model.config, "quantization_config", None))
-
-
 def _keep_in_fp32(model: Any) -> None:
-    """`from_pretrained` does so where 16 bits are too few, and `from_config` does not."""
+    """Upcasts the modules that `from_pretrained` keeps in fp32, which `from_config` does not."""
     globs = list(model._keep_in_fp32_modules_strict or ())
     if model.dtype == torch.float16:
         globs += model._keep_in_fp32_modules or ()
@@ -144,7 +136,7 @@ def _keep_in_fp32(model: Any) -> None:
 
 
 def _untie_as_stored(model: Any, folder: Path) -> None:
-    """As `from_pretrained` does where the config ties weights that the files tell apart."""
+    """Unties weights that the config ties but that differ in the files, like `from_pretrained`."""
     for names in StoredWeights(folder, model).unequal_ties():
         for path, _, attribute in (name.rpartition(".") for name in names[1:]):
             module = model.get_submodule(path)

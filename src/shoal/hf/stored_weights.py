@@ -25,28 +25,28 @@ class StoredWeights:
         configs = [type(part.config) for _, part in self._parts]
         extras = [file for config in configs for file in getattr(config, "extra_files", ())]
         self._stored = list_tensors(self._path, extras)
-        offered = self._convert()
+        available = self._convert()
         self._names: dict[Tensor, list[str]] = {}
         self._by_name: dict[str, LazyTensor] = {}
         self.found: dict[Tensor, LazyTensor] = {}
         for name, tensor in persistent_tensors(model).items():
             self._names.setdefault(tensor, []).append(name)
             spellings = (name, bare_name(name), bare_name(_PEFT_COPY.sub("", name)))
-            if stored := next((offered[each] for each in spellings if each in offered), None):
-                self._check_fit(name, tensor, stored)
+            if stored := next((available[each] for each in spellings if each in available), None):
+                self._check_compatible(name, tensor, stored)
                 self._by_name[name] = stored
                 self.found.setdefault(tensor, stored)
 
     def absent(self) -> list[str]:
-        """The tensors that would be left random, or empty, without the user having asked for it."""
-        is_outline = any(parameter.is_meta for parameter in self._model.parameters())
+        """The tensors that the files lack, unless the user has initialised them on purpose."""
+        is_on_meta = any(parameter.is_meta for parameter in self._model.parameters())
         adapters = plain_lora_adapters(self._model)
         return [
             names[0]
             for tensor, names in self._names.items()
             if tensor not in self.found
             and tensor.numel()
-            and not (is_outline and self._was_built(tensor, names[0]))
+            and not (is_on_meta and self._was_built(tensor, names[0]))
             and not any(map(self._is_optional, names))
             and not ((factor := _LORA_FACTOR.search(names[0])) and factor[1] in adapters)
         ]
@@ -88,33 +88,33 @@ class StoredWeights:
 
     def _convert(self) -> dict[str, LazyTensor]:
         """The stored tensors, under the names that Transformers gives them as it loads."""
-        offered = dict(self._stored)
+        available = dict(self._stored)
         for path, part in self._parts:
             prefix = bare_name(path)
-            ours = {k.removeprefix(prefix): v for k, v in offered.items() if k.startswith(prefix)}
+            ours = {k.removeprefix(prefix): v for k, v in available.items() if k.startswith(prefix)}
             converted = from_stored(part, ours)
             used = {key for each in converted.values() for key in each.keys}
-            offered = {key: each for key, each in offered.items() if key not in used}
-            offered |= {prefix + name: each for name, each in converted.items()}
-        return offered
+            available = {key: each for key, each in available.items() if key not in used}
+            available |= {prefix + name: each for name, each in converted.items()}
+        return available
 
-    def _check_fit(self, name: str, tensor: Tensor, stored: LazyTensor) -> None:
-        like, source = stored.like, f"{describe_names(stored.keys)} in {self._path}"
+    def _check_compatible(self, name: str, tensor: Tensor, stored: LazyTensor) -> None:
+        meta, source = stored.meta, f"{describe_names(stored.keys)} in {self._path}"
         is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-        if is_weight and like.itemsize == 1 < tensor.itemsize:
+        if is_weight and meta.itemsize == 1 < tensor.itemsize:
             raise ConfigError(
-                f"{source} is quantised to {like.dtype}, and means nothing without its scales. "
+                f"{source} is quantised to {meta.dtype}, and means nothing without its scales. "
                 "Load the model with from_pretrained, dequantised, and leave out init."
             )
-        if like.shape != tensor.shape:
+        if meta.shape != tensor.shape:
             raise ConfigError(
-                f"{name!r} has shape {tuple(like.shape)} as {source}, and {tuple(tensor.shape)} in "
+                f"{name!r} has shape {tuple(meta.shape)} as {source}, and {tuple(tensor.shape)} in "
                 "the model. Build the model with the configuration that these weights were saved "
                 "with."
             )
 
     def _was_built(self, tensor: Tensor, name: str) -> bool:
-        """A buffer goes by its module, as some ways to build on `meta` leave all buffers off it."""
+        """Whether it has real values. A buffer follows its module, as meta inits may skip it."""
         module = self._model.get_submodule(name.rpartition(".")[0])
         others = () if isinstance(tensor, nn.Parameter) else module.parameters(recurse=False)
         return not any(each.is_meta for each in (tensor, *others))

@@ -1,6 +1,7 @@
-"""The tensors in safetensors files, and the names under which a model's tensors are stored."""
+"""The file names of a Hugging Face model's safetensors weights, and the one reader of them."""
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -11,37 +12,53 @@ from torch import Tensor
 
 from shoal.errors import ConfigError
 
+SINGLE_FILE = "model.safetensors"
+NUMBERED_FILE = "model-{:05d}-of-{:05d}.safetensors"
+INDEX = "model.safetensors.index.json"  # Maps each tensor's name to a numbered file.
+PATTERN = "model*.safetensors*"  # Matches all three.
+
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor:
     """A tensor that is read only when it is needed, and is not kept."""
 
-    like: Tensor  # Its shape and dtype, on the meta device.
+    meta: Tensor  # Its shape and dtype, on the meta device.
     read: Callable[[], Tensor]
-    keys: tuple[str, ...]  # Of the stored tensors that it is made from.
+    keys: tuple[str, ...]  # The names of the stored tensors that it is made from.
+
+
+def file_names(folder: Path) -> list[str]:
+    """The weight files of a folder that has `SINGLE_FILE` or `INDEX`."""
+    if (folder / SINGLE_FILE).is_file():
+        return [SINGLE_FILE]
+    try:
+        weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
+        return sorted(set(map(os.fspath, weight_map.values())))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise ConfigError(f"{folder / INDEX} is damaged. Copy or download it again.") from None
 
 
 def list_tensors(path: Path, extra_files: Iterable[str] = ()) -> dict[str, LazyTensor]:
-    """Of a file or a folder. `extra_files` are read too, if the folder has them."""
+    """The tensors in a file or a folder. `extra_files` are read too, if the folder has them."""
     tensors: dict[str, LazyTensor] = {}
-    homes: dict[str, Path] = {}
+    files: dict[str, Path] = {}
     extras = [path / name for name in extra_files if (path / name).is_file()]
     for file in dict.fromkeys([*_list_files(path), *extras]):
         try:
             with safe_open(file, "pt") as contents:  # It maps the file, and reads only the header.
-                likes = {key: contents.get_tensor(key).to("meta") for key in contents.keys()}  # noqa: SIM118
+                metas = {key: contents.get_tensor(key).to("meta") for key in contents.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise ConfigError(
                 f"{file} is not a readable safetensors file ({error}). Copy or download it "
                 "again, or convert it: pickled weights are never loaded."
             ) from None
-        for key, like in likes.items():
-            if homes.setdefault(key, file) != file:
+        for key, meta in metas.items():
+            if files.setdefault(key, file) != file:
                 raise ConfigError(
-                    f"{key!r} is in both {homes[key]} and {file}. Give init the one file that you "
+                    f"{key!r} is in both {files[key]} and {file}. Give init the one file that you "
                     "mean, or a folder with one model in it."
                 )
-            tensors[key] = LazyTensor(like, partial(_read, file, key), (key,))
+            tensors[key] = LazyTensor(meta, partial(_read, file, key), (key,))
     return tensors
 
 
@@ -57,17 +74,8 @@ def _list_files(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise ConfigError(f"init={str(path)!r} does not exist. Give a safetensors file or folder.")
-    index = path / "model.safetensors.index.json"
-    if (path / "model.safetensors").is_file():
-        return [path / "model.safetensors"]
-    if index.is_file():
-        try:
-            names = {
-                Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()
-            }
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise ConfigError(f"{index} is damaged. Copy or download it again.") from None
-        return [path / name for name in sorted(names)]
+    if (path / SINGLE_FILE).is_file() or (path / INDEX).is_file():
+        return [path / Path(name).name for name in file_names(path)]
     if files := sorted(path.glob("*.safetensors")):
         return files
     raise ConfigError(f"{path} has no .safetensors file. Pickled weights are never loaded.")

@@ -1,1 +1,1 @@
-"""What the commands do."""
+"""What `shoal train` and `shoal generate` do. It may import every folder but `cli`."""

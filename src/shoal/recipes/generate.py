@@ -13,6 +13,7 @@ from transformers import GenerationConfig, TextStreamer
 
 from shoal._utils.logs import log_to_stderr
 from shoal._utils.text import decode_text
+from shoal.checkpoint.export.exporter import DTYPES
 from shoal.config import Config
 from shoal.engine import Engine
 from shoal.errors import ConfigError
@@ -21,8 +22,6 @@ from shoal.launch.launcher import launch, ranks_for_gpus
 from shoal.launch.outcome import Outcome
 from shoal.launch.rendezvous import Rendezvous
 from shoal.recipes.datasets.chat_template import ChatTemplate
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,16 @@ class Prompt:
 
 def launch_generation(prompt: Prompt, ranks: int | None, threads: int | None) -> Outcome:
     tokenizer = pretrained.load_tokenizer(prompt.model)
-    outline = pretrained.causal_model(prompt.model, _DTYPES[prompt.precision], with_weights=False)
+    meta_model = pretrained.causal_model(prompt.model, DTYPES[prompt.precision], with_weights=False)
     count = _encode(prompt, tokenizer).shape[1]
-    if count + prompt.length > (
-        most := getattr(outline.config, "max_position_embeddings", None) or sys.maxsize
-    ):
+    most = getattr(meta_model.config, "max_position_embeddings", None)
+    if most and count + prompt.length > most:
         raise ConfigError(
             f"{prompt.model} takes {most} tokens at most, and the prompt has {count}. Shorten it, "
             "or lower --max-new-tokens."
         )
-    if pretrained.loads_in_parts(weights := pretrained.fetch_weights(prompt.model), outline):
+    weights = pretrained.fetch_weights(prompt.model)
+    if pretrained.supports_sharded_load(weights, meta_model):
         prompt = replace(prompt, weights=str(weights))
     rendezvous = Rendezvous(1, None)
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
@@ -66,29 +65,29 @@ def _encode(prompt: Prompt, tokenizer: Any) -> torch.Tensor:
         messages = [{"role": "user", "content": text}]
         text = ChatTemplate(tokenizer).render(messages, prompt=True)
     if not (tokens := tokenizer(text, add_special_tokens=not prompt.is_chat)["input_ids"]):
-        raise ConfigError("The prompt is empty. Give some text to go on from.")
+        raise ConfigError("The prompt is empty. Give some text to continue.")
     return torch.tensor([tokens])
 
 
 def _run_rank(prompt: Prompt) -> None:
     log_to_stderr()
-    leads, ranks = os.environ["RANK"] == "0", int(os.environ["WORLD_SIZE"])
+    is_rank_0, ranks = os.environ["RANK"] == "0", int(os.environ["WORLD_SIZE"])
     tokenizer = pretrained.load_tokenizer(prompt.model)
     model = pretrained.causal_model(
-        prompt.model, _DTYPES[prompt.precision], leads and not prompt.weights
+        prompt.model, DTYPES[prompt.precision], is_rank_0 and not prompt.weights
     )
     engine = Engine(
         model, None, Config(tensor_parallel=ranks, seed=prompt.seed), init=prompt.weights
     )
     ends = model.generation_config.eos_token_id
     ends = tokenizer.eos_token_id if ends is None else ends
-    # The model's own penalties and the like would otherwise apply unseen.
+    # The model's own penalties and the like would otherwise apply silently.
     model.generation_config = GenerationConfig(
         eos_token_id=ends, pad_token_id=tokenizer.eos_token_id
     )
     sampling = {"temperature": prompt.temperature, "top_p": prompt.top_p, "top_k": 0}
     options: dict[str, Any] = {"do_sample": True, **sampling} if prompt.temperature else {}
-    if leads:
+    if is_rank_0:
         options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     engine.generate(_encode(prompt, tokenizer), max_new_tokens=prompt.length, **options)
 

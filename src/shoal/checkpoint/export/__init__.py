@@ -1,1 +1,1 @@
-"""What `shoal checkpoint` does. Each task runs in one process, with no model and no job."""
+"""Writes a checkpoint or a live model for other tools: as a Hugging Face folder, or for DCP."""

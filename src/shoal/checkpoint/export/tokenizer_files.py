@@ -1,4 +1,4 @@
-"""A save of `shoal train` holds its tokenizer's files, so that an export is a whole model."""
+"""The tokenizer's files in a checkpoint of `shoal train`, which make its export complete."""
 
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,7 +12,7 @@ _KEY = "shoal train's tokenizer"
 
 
 def pack(folder: Path) -> dict[str, Any]:
-    """For a save's `extra`. Tensors stay out of the manifest, which every reader parses."""
+    """Returns entries for `extra`. They are tensors, to keep the manifest small."""
     files = {
         str(path.relative_to(folder)): torch.from_numpy(np.fromfile(path, np.uint8))
         for path in sorted(folder.rglob("*"))
@@ -22,7 +22,7 @@ def pack(folder: Path) -> dict[str, Any]:
 
 
 def unpack(extra: Any) -> dict[str, bytes]:
-    """The files by their paths in a model's folder. Other saves have none."""
+    """The files' contents, by their paths in a model folder. Empty for any other checkpoint."""
     files = read_all(extra.get(_KEY, {})) if isinstance(extra, dict) else {}
     for name in files:
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts:

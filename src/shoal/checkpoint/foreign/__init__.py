@@ -1,1 +1,13 @@
-"""Reads the checkpoints of DeepSpeed and torch.distributed.checkpoint, as data alone."""
+"""Reads other tools' checkpoints, without importing those tools or running code from the files.
+
+To support another format, write a module with these two functions, and add it to `FORMATS`:
+
+    matches(names: list[str]) -> bool    Whether a folder with these file names is in the format.
+    read(files: Files) -> Checkpoint     Parses the metadata, and leaves the tensors on disk.
+
+`engine.load` and `shoal checkpoint` then accept it. `archives.py` reads `torch.save` files.
+"""
+
+from shoal.checkpoint.foreign import dcp, deepspeed
+
+FORMATS = (dcp, deepspeed)  # The first that matches is used.

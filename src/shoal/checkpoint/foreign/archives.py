@@ -1,6 +1,6 @@
-"""Reads what `torch.save` wrote: a zip of one pickle, and a *record* for each storage.
+"""Reads the files of `torch.save`: a zip with one pickle, and a *record* for each storage.
 
-The tensors stay on disk. A record is checked against its CRC, as torch never does.
+The tensors stay on disk. Each record is checked against its CRC, which `torch.load` does not do.
 """
 
 import io
@@ -8,6 +8,7 @@ import math
 import struct
 import zipfile
 import zlib
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -15,16 +16,8 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.foreign.pickles import unpickle
-from shoal.checkpoint.format.files import MOST_METADATA_BYTES, Files, memory_of
-from shoal.checkpoint.format.stored import (
-    Array,
-    Piece,
-    Stored,
-    allocate,
-    as_count,
-    as_shape,
-    whole_box,
-)
+from shoal.checkpoint.format.files import MAX_METADATA_BYTES, Files, memory_of
+from shoal.checkpoint.format.stored import Storage, StoredTensor, allocate, as_count, as_shape
 
 _STORAGES = {
     "torch.DoubleStorage": torch.float64,
@@ -46,13 +39,13 @@ _CHUNK = 1 << 20
 
 
 def read_archive(files: Files, name: str, extent: range | None = None) -> Any:
-    """The saved value, from a whole file or from some of its bytes."""
+    """Returns the saved object. `extent` is the archive's bytes, if it is only part of the file."""
     extent = range(files.size(name)) if extent is None else extent
     if extent.stop > files.size(name):
         raise files.damaged(name, "has been cut short")
     with files.parsing(name):
         try:
-            entries = zipfile.ZipFile(_Window(files, name, extent)).infolist()
+            entries = zipfile.ZipFile(_FileRange(files, name, extent)).infolist()
         except (zipfile.BadZipFile, NotImplementedError, struct.error):
             problem = "has been cut short or altered, or is older than torch 1.6: it is not a zip"
             raise files.damaged(name, problem) from None
@@ -67,7 +60,7 @@ def read_archive(files: Files, name: str, extent: range | None = None) -> Any:
 
         if "byteorder" in by_name and record("byteorder").read_whole() != b"little":
             raise files.damaged(name, "is from a big-endian machine")
-        tensor = cache(_make_tensor)  # So that tied weights are one.
+        tensor = cache(_make_tensor)  # Tied weights become one object.
         known = {
             **_STORAGES,
             "torch._utils._rebuild_tensor_v2": lambda *a: tensor(*a[0], *a[1:4]),
@@ -79,7 +72,9 @@ def read_archive(files: Files, name: str, extent: range | None = None) -> Any:
         return unpickle(record("data.pkl").read_whole(), known, storage)
 
 
-class _Window(io.RawIOBase):
+class _FileRange(io.RawIOBase):
+    """A range of a file's bytes, as a file object for `zipfile`."""
+
     def __init__(self, files: Files, name: str, extent: range) -> None:
         self._files, self._name, self._extent, self._at = files, name, extent, 0
 
@@ -104,13 +99,14 @@ class _Record:
         is_stored = magic == b"PK\x03\x04" and entry.compress_type == zipfile.ZIP_STORED
         if not is_stored or self._start + self.size > archive.stop:
             raise ValueError(f"the record {entry.filename!r} is not as torch writes it")
-        self._is_verified = entry.CRC == 0  # Torch can be told to leave it out.
+        self._is_verified = entry.CRC == 0  # Torch can be set to write no CRC.
 
     def verify(self) -> None:
         if not self._is_verified:
-            crc, room = 0, memory_of(allocate(min(self.size, _CHUNK), torch.uint8))
+            crc, scratch = 0, memory_of(allocate(min(self.size, _CHUNK), torch.uint8))
             for at in range(0, self.size, _CHUNK):
-                self._files.read_into(self._name, self._start + at, part := room[: self.size - at])
+                part = scratch[: self.size - at]
+                self._files.read_into(self._name, self._start + at, part)
                 crc = zlib.crc32(part, crc)
             if crc != self._entry.CRC:
                 problem = f"its record {self._entry.filename!r} does not match its checksum"
@@ -118,7 +114,7 @@ class _Record:
             self._is_verified = True
 
     def read_whole(self) -> bytes:
-        if self.size <= MOST_METADATA_BYTES:
+        if self.size <= MAX_METADATA_BYTES:
             self.verify()
         return self._files.read(self._name, self._start, self.size)
 
@@ -127,46 +123,45 @@ class _Record:
         self._files.read_into(self._name, self._start + offset, memory_of(out))
 
 
+@dataclass
 class _Contiguous:
-    def __init__(self, record: _Record, first: int) -> None:
-        self._record, self._first = record, first
+    record: _Record
+    first: int
 
     def verify(self, span: range) -> None:
-        self._record.verify()
+        self.record.verify()
 
     def read(self, start: int, out: Tensor) -> None:
-        self._record.read_into((self._first + start) * out.itemsize, out)
+        self.record.read_into((self.first + start) * out.itemsize, out)
 
 
+@dataclass
 class _Strided(_Contiguous):
-    """Such as a transposed weight. Any part of it may need all of its storage."""
+    """A non-contiguous tensor, such as a transposed weight. Any read may need its whole storage."""
 
-    def __init__(
-        self, record: _Record, first: int, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> None:
-        super().__init__(record, first)
-        self._shape, self._strides = shape, strides
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
     def read(self, start: int, out: Tensor) -> None:
-        super().read(0, storage := allocate(_reach(self._shape, self._strides), out.dtype))
-        values = allocate(math.prod(self._shape), out.dtype)
-        values.view(self._shape).copy_(storage.as_strided(self._shape, self._strides))
+        super().read(0, storage := allocate(_storage_size(self.shape, self.strides), out.dtype))
+        values = allocate(math.prod(self.shape), out.dtype)
+        values.view(self.shape).copy_(storage.as_strided(self.shape, self.strides))
         out.copy_(values[start : start + len(out)])
 
 
 def _make_tensor(
     record: _Record, dtype: torch.dtype, first: int, shape: Any, strides: Any
-) -> Stored:
+) -> StoredTensor:
     shape, strides = as_shape(shape), tuple(map(as_count, strides))
-    if not (size := math.prod(shape)):
-        return Stored(dtype, shape, [])
-    if (as_count(first) + _reach(shape, strides)) * dtype.itemsize > record.size:
+    if not math.prod(shape):
+        return StoredTensor(dtype, shape, [])
+    if (as_count(first) + _storage_size(shape, strides)) * dtype.itemsize > record.size:
         raise ValueError("a tensor lies outside its storage")
-    array: Array = _Contiguous(record, first)
+    storage: Storage = _Contiguous(record, first)
     if any(n > 1 and strides[d] != math.prod(shape[d + 1 :]) for d, n in enumerate(shape)):
-        array = _Strided(record, first, shape, strides)
-    return Stored(dtype, shape, [Piece(whole_box(shape), range(size), array)])
+        storage = _Strided(record, first, shape, strides)
+    return StoredTensor.in_one_piece(dtype, shape, storage)
 
 
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def _storage_size(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,19 +1,19 @@
-"""Cuts parameters out of flat buffers, and finds the state of those that have no name."""
+"""Splits flat buffers, such as DeepSpeed's, into parameters and their optimizer state."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shoal.checkpoint.format.snapshot import SavedGroup, State
-from shoal.checkpoint.format.stored import Piece, Stored, whole_box
+from shoal.checkpoint.format.contents import SavedGroup
+from shoal.checkpoint.format.stored import Piece, StoredTensor, whole_box
+from shoal.checkpoint.format.values import State
 
 Shape = tuple[int, ...]
-EngineState = tuple[Stored, range]  # Some elements of a buffer.
 
 
-def join(shape: Shape, runs: Sequence[EngineState]) -> Stored:
-    """The tensor that is these runs, one after another. What is left over is padding."""
+def concatenate(shape: Shape, runs: Sequence[tuple[StoredTensor, range]]) -> StoredTensor:
+    """Concatenates these ranges of buffers into one tensor. Any excess is padding."""
     pieces, done, size = [], 0, math.prod(shape)
     for buffer, run in runs:
         if run.stop > buffer.size or buffer.dtype != runs[0][0].dtype:
@@ -21,14 +21,16 @@ def join(shape: Shape, runs: Sequence[EngineState]) -> Stored:
         if count := min(len(run), size - done):
             (whole,) = buffer.pieces
             pieces.append(
-                Piece(whole_box(shape), range(done, done + count), whole.array, run.start)
+                Piece(whole_box(shape), range(done, done + count), whole.storage, run.start)
             )
             done += count
-    return Stored(runs[0][0].dtype, shape, pieces)
+    return StoredTensor(runs[0][0].dtype, shape, pieces)
 
 
-def cut_in_turn(buffers: Sequence[Stored], shapes: Sequence[Shape]) -> list[Stored]:
-    """The buffers, joined, hold one tensor after another."""
+def split_concatenated(
+    buffers: Sequence[StoredTensor], shapes: Sequence[Shape]
+) -> list[StoredTensor]:
+    """For buffers that, concatenated, hold one tensor after another, as in ZeRO stages 1 and 2."""
     edges = [0, *itertools.accumulate(buffer.size for buffer in buffers)]
     tensors, start = [], 0
     for shape in shapes:
@@ -37,25 +39,25 @@ def cut_in_turn(buffers: Sequence[Stored], shapes: Sequence[Shape]) -> list[Stor
             (buffer, range(buffer.size)[max(start - edge, 0) : max(stop - edge, 0)])
             for buffer, edge in zip(buffers, edges, strict=False)
         ]
-        tensors.append(join(shape, runs))
+        tensors.append(concatenate(shape, runs))
         start = stop
     return tensors
 
 
-def cut_across(buffers: Sequence[Stored], shapes: Sequence[Shape]) -> list[Stored]:
-    """Each buffer holds an equal part of every tensor."""
+def split_sharded(buffers: Sequence[StoredTensor], shapes: Sequence[Shape]) -> list[StoredTensor]:
+    """For buffers that each hold an equal shard of every tensor, as in ZeRO stage 3."""
     tensors, start = [], 0
     for shape in shapes:
         run = range(start, start := start + -(-math.prod(shape) // len(buffers)))
-        tensors.append(join(shape, [(buffer, run) for buffer in buffers]))
+        tensors.append(concatenate(shape, [(buffer, run) for buffer in buffers]))
     return tensors
 
 
-def cut_state(states: Sequence[State], shapes: Sequence[Shape], cut: Any) -> list[State]:
-    """From the state of each flat buffer, that of each tensor. Scalars hold for all."""
+def split_state(states: Sequence[State], shapes: Sequence[Shape], split: Any) -> list[State]:
+    """Turns the flat buffers' optimizer states into one for each tensor. Scalars are repeated."""
     columns = {
-        name: cut([state[name] for state in states], shapes)
-        if isinstance(value, Stored) and value.shape
+        name: split([state[name] for state in states], shapes)
+        if isinstance(value, StoredTensor) and value.shape
         else [value] * len(shapes)
         for name, value in states[0].items()
     }
@@ -66,13 +68,15 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def cut_unnamed(group: SavedGroup, shapes: Sequence[Shape]) -> list[tuple[Stored | None, State]]:
-    """The master and the state of parameters of these shapes. Empty if they do not fit."""
+def split_unnamed(
+    group: SavedGroup, shapes: Sequence[Shape]
+) -> list[tuple[StoredTensor | None, State]]:
+    """The master weight and state of each parameter. Empty if the shapes do not fit the group."""
     states, masters = group.unnamed, group.masters
-    if not isinstance(masters, Stored):
-        places = range(len(states)) if len(shapes) == len(states) else ()
-        return [(masters[at] if masters else None, states[at]) for at in places]
+    if not isinstance(masters, StoredTensor):
+        positions = range(len(states)) if len(shapes) == len(states) else ()
+        return [(masters[at] if masters else None, states[at]) for at in positions]
     if masters.size != sum(map(math.prod, shapes)):
         return []
-    cut = cut_in_turn([masters], shapes), cut_state(states, shapes, cut_in_turn)
-    return list(zip(*cut, strict=True))
+    split = split_concatenated([masters], shapes), split_state(states, shapes, split_concatenated)
+    return list(zip(*split, strict=True))

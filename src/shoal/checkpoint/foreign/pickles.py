@@ -1,7 +1,7 @@
 """Reads a pickle as data. Nothing that it names is imported or called.
 
-A few names stand for plain values. Any other gives an inert `Opaque`, which only remembers what the
-pickle would have made the object from.
+A few known classes become plain values. Any other becomes an inert `Opaque`, which only records the
+arguments and state that the pickle gives it.
 """
 
 import io
@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from shoal.checkpoint.format.values import MOST_DEPTH, find_dtype, make_numpy
+from shoal.checkpoint.format.values import MAX_DEPTH, find_dtype, make_numpy
 
 
 class Opaque:
@@ -53,7 +53,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 
 
 class _Unpickler(pickle._Unpickler):
-    """The one in C allocates whatever a damaged length asks for."""
+    """The Python unpickler, because the C one allocates whatever a damaged length asks for."""
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
@@ -74,7 +74,7 @@ class _Unpickler(pickle._Unpickler):
         return self._storage(reference)
 
     def _build(self) -> None:
-        """Torch hangs versions on its dicts, and nothing else may have its attributes set."""
+        """Sets state only on an `Opaque`. That drops the `_metadata` of torch's state dicts."""
         state = self.stack.pop()
         if isinstance(self.stack[-1], Opaque):
             self.stack[-1].state = state
@@ -87,7 +87,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def unpickle(data: bytes, known: Mapping[str, Any] | None = None, storage: Any = None) -> Any:
-    """Plain values. An object comes as the dict of its attributes, or as what it was made from."""
+    """Returns plain values. An object becomes its attribute dict, or its constructor arguments."""
     try:
         return _simplify(_Unpickler(data, known or {}, storage).load(), {}, 0)
     except (pickle.UnpicklingError, EOFError, struct.error) as error:
@@ -99,8 +99,8 @@ def _simplify(value: Any, done: dict[int, Any], depth: int) -> Any:
         return getattr(value, "kind", None)
     if not isinstance(value, Opaque | dict | list | tuple | set | frozenset):
         return None if callable(value) else value
-    if depth > MOST_DEPTH:
-        raise ValueError(f"it nests more than {MOST_DEPTH} deep")
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests more than {MAX_DEPTH} deep")
 
     def inner(item: Any) -> Any:
         return _simplify(item, done, depth + 1)

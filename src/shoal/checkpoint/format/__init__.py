@@ -1,1 +1,1 @@
-"""The files of a checkpoint, the commit protocol, and what every reader returns."""
+"""Shoal's checkpoint files, the commit protocol, and the `Checkpoint` that every reader returns."""

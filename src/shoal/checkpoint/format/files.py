@@ -1,4 +1,4 @@
-"""The files of one save, open for reading. Whatever goes wrong with one, the error names it."""
+"""Reads the files of one checkpoint, on a thread pool. Every error names the file."""
 
 import os
 import stat
@@ -17,10 +17,10 @@ from shoal.errors import CheckpointError, ShoalError, describe_error
 
 T = TypeVar("T")
 
-MOST_METADATA_BYTES = 256 << 20
-_MOST_OPEN = 256
-_CHECKED_IN_A_RUN = 8  # Enough blocks for the kernel to read ahead.
-# What comes of treating data of one shape as if it had another.
+MAX_METADATA_BYTES = 256 << 20
+_MAX_OPEN = 256
+_BLOCKS_PER_CHECK = 8  # Enough blocks for the kernel to read ahead.
+# What parsing raises when data has an unexpected structure.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
@@ -28,7 +28,7 @@ class Files:
     def __init__(self, folder: Path, advice: str) -> None:
         """`advice` ends the message of every error."""
         self.folder, self.advice = folder, advice
-        # They stay open, so that a save can be read to its end while another job prunes it.
+        # They stay open, so that a checkpoint can still be read while another job prunes it.
         self._open: dict[str, int] = {}
         self._lock = threading.Lock()
         self._threads = torch.get_num_threads()
@@ -45,7 +45,7 @@ class Files:
         if not os.path.lexists(self.folder):
             return CheckpointError(
                 f"{self.folder} was removed while it was being read, as happens when a running job "
-                "keeps only its latest saves. Try again, or have that job keep more."
+                "keeps only its latest checkpoints. Try again, or have that job keep more."
             )
         return CheckpointError(f"{self.folder / name} {problem}. {self.advice}")
 
@@ -66,45 +66,45 @@ class Files:
         return self.read(name, 0, self.size(name))
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        """For metadata."""
-        if size > MOST_METADATA_BYTES:
-            limit = describe_bytes(MOST_METADATA_BYTES)
+        """For metadata only: the size is limited."""
+        if size > MAX_METADATA_BYTES:
+            limit = describe_bytes(MAX_METADATA_BYTES)
             raise self.damaged(name, f"has more than {limit} of metadata")
-        room = bytearray(size)
-        self.read_into(name, offset, memoryview(room))
-        return bytes(room)
+        buffer = bytearray(size)
+        self.read_into(name, offset, memoryview(buffer))
+        return bytes(buffer)
 
-    def read_into(self, name: str, offset: int, room: memoryview) -> None:
+    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         with self._descriptor(name) as descriptor:
-            while room:
-                if not (count := os.preadv(descriptor, [room], offset)):
+            while buffer:
+                if not (count := os.preadv(descriptor, [buffer], offset)):
                     raise self.damaged(name, "has been cut short")
-                room, offset = room[count:], offset + count
+                buffer, offset = buffer[count:], offset + count
 
-    def share_out(self, function: Callable[[Sequence[T]], None], items: Sequence[T]) -> None:
-        """Gives each of the rank's threads a run of `items`."""
+    def run_parallel(self, function: Callable[[Sequence[T]], None], items: Sequence[T]) -> None:
+        """Calls `function` on each of the rank's threads with a part of `items`, and waits."""
         if self._threads == 1 or len(items) < 2:
             return function(items)
         step = -(-len(items) // self._threads)
-        runs = [
+        futures = [
             self._pool.submit(function, items[i : i + step]) for i in range(0, len(items), step)
         ]
-        for error in [run.exception() for run in runs]:
+        for error in [future.exception() for future in futures]:
             if error:
                 raise error
         return None
 
     def check(self, function: Callable[[Sequence[T]], None], items: Sequence[T]) -> None:
-        """Like `share_out`, for a function that only reads. Within `checking` it does not wait."""
+        """Like `run_parallel`, but within `deferred_checks` it returns without waiting."""
         if self._checks is None:
-            return self.share_out(function, items)
-        for start in range(0, len(items), _CHECKED_IN_A_RUN):
-            self._checks.append(self._pool.submit(function, items[start:][:_CHECKED_IN_A_RUN]))
+            return self.run_parallel(function, items)
+        for start in range(0, len(items), _BLOCKS_PER_CHECK):
+            self._checks.append(self._pool.submit(function, items[start:][:_BLOCKS_PER_CHECK]))
         return None
 
     @contextmanager
-    def checking(self) -> Iterator[None]:
-        """Keeps the disk busy from one tensor to the next. Its end raises the first failure."""
+    def deferred_checks(self) -> Iterator[None]:
+        """Overlaps checks to keep the disk busy. On exit it waits, and raises the first error."""
         self._checks = []
         try:
             yield
@@ -118,7 +118,7 @@ class Files:
         try:
             with self._lock:
                 descriptor = self._open[name] if name in self._open else self._open_file(name)
-                if is_kept := name in self._open or len(self._open) < _MOST_OPEN:
+                if is_kept := name in self._open or len(self._open) < _MAX_OPEN:
                     self._open[name] = descriptor
             try:
                 yield descriptor

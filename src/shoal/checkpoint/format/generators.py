@@ -1,4 +1,4 @@
-"""The states of the random number generators, as a save holds them."""
+"""The states of the random number generators, as a checkpoint stores them."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from shoal.data.seeds import generator_states
 
 
 def pack_generators() -> dict[str, Any]:
-    """With their long rows of numbers as tensors, which keeps the manifest small."""
+    """Stores Python's and NumPy's long lists of integers as tensors, to keep the manifest small."""
     states = dict(generator_states())
     for name in ("python", "numpy"):
         head, numbers, *rest = states[name]

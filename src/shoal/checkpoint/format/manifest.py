@@ -1,6 +1,6 @@
-"""The manifest of a save. `docs/checkpoint-format.md` specifies it.
+"""Writes and parses a checkpoint's manifest, which `docs/checkpoint-format.md` specifies.
 
-Each rank describes its own file in a *receipt*, and the manifest is the receipts, merged.
+Each rank describes its own file in a rank manifest, and `merge` joins those into the manifest.
 """
 
 import itertools
@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 from shoal._utils.formatting import describe_bytes
-from shoal.checkpoint.format.files import MOST_METADATA_BYTES, Files
-from shoal.checkpoint.format.snapshot import SavedGroup, SavedOptimizer, SavedScheduler, Snapshot
-from shoal.checkpoint.format.stored import Piece, Stored, as_count, as_shape, whole_box
-from shoal.checkpoint.format.tensor_files import DIGITS, Blocks, Part, Written, checksum
+from shoal.checkpoint.format.contents import Checkpoint, SavedGroup, SavedOptimizer, SavedScheduler
+from shoal.checkpoint.format.files import MAX_METADATA_BYTES, Files
+from shoal.checkpoint.format.stored import Piece, StoredTensor, as_count, as_shape, whole_box
+from shoal.checkpoint.format.tensor_files import DIGITS, BlockStorage, WriteItem, Written, checksum
 from shoal.checkpoint.format.values import decode, find_dtype, name_dtype
 from shoal.errors import CheckpointError
 from shoal.sharding.layout.slices import Box
@@ -33,42 +33,44 @@ def file_of(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def make_receipt(rank: int, parts: Sequence[Part], written: Written, state: Json) -> bytes:
+def make_rank_manifest(
+    rank: int, items: Sequence[WriteItem], written: Written, state: Json
+) -> bytes:
     tensors: Json = {}
-    for part in parts:
-        offset, checksums = written.places[part.name]
-        run = {"start": part.run.start, "count": len(part.run)}
+    for item in items:
+        offset, checksums = written.locations[item.name]
+        run = {"start": item.run.start, "count": len(item.run)}
         piece: Json = {"file": rank, "offset": offset, **run, "checksums": checksums}
-        piece |= {"box": [part.box.offset, part.box.shape]} if part.box else {}
-        entry = {"dtype": name_dtype(part.dtype), "shape": part.shape, "pieces": []}
-        tensors.setdefault(part.key, entry)["pieces"] += [piece] * bool(part.run)
+        piece |= {"box": [item.box.offset, item.box.shape]} if item.box else {}
+        entry = {"dtype": name_dtype(item.dtype), "shape": item.shape, "pieces": []}
+        tensors.setdefault(item.key, entry)["pieces"] += [piece] * bool(item.run)
     file = {"size": written.size, "header": [len(written.header), checksum(written.header)]}
     return _dump({"file": file, "tensors": tensors, "state": state})
 
 
-def merge(receipts: Sequence[bytes]) -> bytes:
-    """The receipts come in the order of the ranks. Rank 0's has all that they share."""
-    parsed = [json.loads(receipt) for receipt in receipts]
-    contents = parsed[0]["state"] | {"files": [receipt["file"] for receipt in parsed]}
-    contents["generators"] = [receipt["state"]["generators"] for receipt in parsed]
+def merge(rank_manifests: Sequence[bytes]) -> bytes:
+    """Takes the rank manifests in rank order. Rank 0's has the state that all ranks share."""
+    parsed = [json.loads(each) for each in rank_manifests]
+    contents = parsed[0]["state"] | {"files": [each["file"] for each in parsed]}
+    contents["generators"] = [each["state"]["generators"] for each in parsed]
     tensors = contents["tensors"] = parsed[0]["tensors"]
-    for receipt in parsed[1:]:
-        contents["optimizer_state"] |= receipt["state"]["optimizer_state"]
-        for key, theirs in receipt["tensors"].items():
+    for each in parsed[1:]:
+        contents["optimizer_state"] |= each["state"]["optimizer_state"]
+        for key, theirs in each["tensors"].items():
             ours = tensors.setdefault(key, theirs | {"pieces": []})
             assert (ours["dtype"], ours["shape"]) == (theirs["dtype"], theirs["shape"])
             ours["pieces"] += theirs["pieces"]
     rest = _dump(contents)[1:] + b"\n"
     text = OPENING + f'{VERSION},"checksum":"{checksum(rest)}",\n'.encode() + rest
-    if len(text) > MOST_METADATA_BYTES:
+    if len(text) > MAX_METADATA_BYTES:
         raise CheckpointError(
             f"The manifest would take {describe_bytes(len(text))}, and the limit is "
-            f"{describe_bytes(MOST_METADATA_BYTES)}. Put the large parts of extra in tensors."
+            f"{describe_bytes(MAX_METADATA_BYTES)}. Put the large parts of extra in tensors."
         )
     return text
 
 
-def read(files: Files) -> Snapshot:
+def read(files: Files) -> Checkpoint:
     text = files.read_whole(NAME)
     first = _FIRST_LINE.match(text)
     if first and int(first[1]) > VERSION:
@@ -77,20 +79,20 @@ def read(files: Files) -> Snapshot:
             f"has format version {int(first[1])}, and this Shoal reads up to {VERSION}, so it "
             "needs a newer Shoal",
         )
-    is_sealed = first and first[2] == checksum(memoryview(text)[first.end() :]).encode()
-    if not first or not is_sealed or int(first[1]) < 1:
+    is_intact = first and first[2] == checksum(memoryview(text)[first.end() :]).encode()
+    if not first or not is_intact or int(first[1]) < 1:
         raise files.damaged(NAME, "has been altered or cut short: it does not match its checksum")
     with files.parsing(NAME):
-        return _read_snapshot(files, json.loads(text))
+        return _read_checkpoint(files, json.loads(text))
 
 
-def _read_snapshot(files: Files, contents: Json) -> Snapshot:
+def _read_checkpoint(files: Files, contents: Json) -> Checkpoint:
     sizes = [as_count(file["size"]) for file in contents["files"]]
     extents: dict[int, list[range]] = defaultdict(list)
     tensors = {
         key: _read_tensor(files, key, entry, extents) for key, entry in contents["tensors"].items()
     }
-    # No byte serves two tensors, so together they are no larger than the files.
+    # No byte may belong to two tensors, so the tensors cannot be larger than the files.
     for rank, used in extents.items():
         used.sort(key=lambda extent: extent.start)
         overlap = any(one.stop > other.start for one, other in itertools.pairwise(used))
@@ -108,11 +110,8 @@ def _read_snapshot(files: Files, contents: Json) -> Snapshot:
         return SavedGroup(value(entry["settings"]), entry["parameters"], initial=initial)
 
     if contents["version"] == 1:
-        contents = {
-            "outside": {},
-            "other_buffers": {},
-            "schedule_steps": contents["step"],
-        } | contents
+        added = {"outside": {}, "other_buffers": {}, "schedule_steps": contents["step"]}
+        contents = added | contents
 
     optimizers = [
         SavedOptimizer(
@@ -123,7 +122,7 @@ def _read_snapshot(files: Files, contents: Json) -> Snapshot:
         )
         for entry in contents["optimizers"]
     ]
-    return Snapshot(
+    return Checkpoint(
         files=files,
         origin=f"Shoal (format {contents['version']}), {len(sizes)}-rank job, {contents['time']}",
         step=as_count(contents["step"]),
@@ -150,17 +149,21 @@ def _read_snapshot(files: Files, contents: Json) -> Snapshot:
     )
 
 
-def _read_tensor(files: Files, key: str, entry: Json, extents: dict[int, list[range]]) -> Stored:
+def _read_tensor(
+    files: Files, key: str, entry: Json, extents: dict[int, list[range]]
+) -> StoredTensor:
     dtype, shape, pieces = find_dtype(entry["dtype"]), as_shape(entry["shape"]), []
     for piece in entry["pieces"]:
         rank, offset, start, count = (
             as_count(piece[field]) for field in ("file", "offset", "start", "count")
         )
         extents[rank].append(extent := range(offset, offset + count * dtype.itemsize))
-        array = Blocks(files, file_of(rank), key, extent, dtype.itemsize, piece["checksums"])
+        storage = BlockStorage(
+            files, file_of(rank), key, extent, dtype.itemsize, piece["checksums"]
+        )
         box = Box(*map(as_shape, piece["box"])) if "box" in piece else whole_box(shape)
-        pieces.append(Piece(box, range(start, start + count), array))
-    return Stored(dtype, shape, pieces)
+        pieces.append(Piece(box, range(start, start + count), storage))
+    return StoredTensor(dtype, shape, pieces)
 
 
 def _check_files(files: Files, entries: Sequence[Json], rank: int, ranks: int) -> None:

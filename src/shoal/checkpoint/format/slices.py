@@ -1,4 +1,4 @@
-"""Between the full tensors of a checkpoint and the slices that the ranks of a split model have."""
+"""Maps between a checkpoint's full tensors and the slices of tensor or expert parallelism."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.format.stored import WINDOW, Piece, Stored, allocate, count_before, whole_box
+from shoal.checkpoint.format.stored import WINDOW, StoredTensor, allocate, count_before
 from shoal.sharding.layout.slices import Box, Slicing
 
 Chunks = Callable[[], Iterable[Tensor]]
 
 
 def as_boxes(slicing: Slicing, run: range, chunks: Chunks) -> Iterator[tuple[Box, range, Chunks]]:
-    """A run of the local tensor, as a run of each box of the full one."""
+    """Splits a run of this rank's slice into a run of each box that it covers of the full one."""
     for outer, inner in slicing.boxes():
         if own := range(*(count_before(at, inner, slicing.shape) for at in (run.start, run.stop))):
             yield outer, own, partial(_select, chunks, run.start, inner, slicing.shape)
@@ -32,18 +32,17 @@ def _select(chunks: Chunks, start: int, box: Box, shape: tuple[int, ...]) -> Ite
         yield chunk if box.shape == shape else chunk[inside]
 
 
-def local_part(stored: Stored, slicing: Slicing) -> Stored:
-    """What has another shape than the full tensor, such as a count, is returned as it is."""
+def local_slice(stored: StoredTensor, slicing: Slicing) -> StoredTensor:
+    """This rank's slice. A tensor of another shape, such as a step count, is returned unchanged."""
     if stored.shape != slicing.full_shape or slicing.shape == slicing.full_shape:
         return stored
-    piece = Piece(whole_box(slicing.shape), range(math.prod(slicing.shape)), _Rows(stored, slicing))
-    return Stored(stored.dtype, slicing.shape, [piece])
+    return StoredTensor.in_one_piece(stored.dtype, slicing.shape, _Rows(stored, slicing))
 
 
 class _Rows:
-    """Reads the full tensor's rows that the slice crosses, a few at a time."""
+    """A slice's storage. It reads the full tensor's rows that the slice crosses, in windows."""
 
-    def __init__(self, stored: Stored, slicing: Slicing) -> None:
+    def __init__(self, stored: StoredTensor, slicing: Slicing) -> None:
         self._stored, self._slicing = stored, slicing
         self._full, self._local = math.prod(stored.shape[1:]), math.prod(slicing.shape[1:])
 
@@ -59,7 +58,7 @@ class _Rows:
             out[max(first - start, 0) :][: len(wanted)] = wanted
 
     def _windows(self, span: range) -> Iterator[tuple[int, range]]:
-        """Where each begins in the local tensor, and its span of the full one."""
+        """Yields each window's start in the slice, and its span in the full tensor."""
         first, last = span.start // self._local, -(-span.stop // self._local)
         step, at = max(WINDOW // self._full, 1), 0
         for run in self._slicing.runs[0]:

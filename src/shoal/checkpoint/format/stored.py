@@ -1,6 +1,7 @@
-"""A tensor on disk, from which any run of elements can be read, however it was cut to be saved.
+"""A tensor on disk, of which any range can be read, however it was sharded when it was saved.
 
-Elements are numbered in row-major order, and a *span* is a range of those numbers.
+Elements are numbered in row-major order. A *span* is a range of the tensor's elements, and a *run*
+a range within one box of it. A *piece*, like a chunk in DCP, says which storage holds a run.
 """
 
 import math
@@ -16,13 +17,13 @@ from shoal.errors import CheckpointError
 from shoal.sharding.layout.slices import Box
 from shoal.system.memory import available_memory
 
-WINDOW = 1 << 21  # The elements that pass through a buffer at a time.
-_MOST_DIMENSIONS = 64
-_SURELY_FITS = 64 << 20
+WINDOW = 1 << 21  # The most elements that go through a scratch buffer at a time.
+_MAX_DIMENSIONS = 64
+_UNCHECKED_BYTES = 64 << 20
 
 
-class Array(Protocol):
-    """Elements that lie one after another."""
+class Storage(Protocol):
+    """A flat sequence of elements in a file."""
 
     def verify(self, span: range) -> None: ...
     def read(self, start: int, out: Tensor) -> None: ...
@@ -31,14 +32,14 @@ class Array(Protocol):
 @dataclass(frozen=True)
 class Piece:
     box: Box
-    run: range  # Of the box's own elements.
-    array: Array
-    first: int = 0  # Where the run begins in the array.
+    run: range
+    storage: Storage
+    storage_offset: int = 0  # Where the run begins in the storage.
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
-    """Making one raises `ValueError` unless the pieces cover it exactly once."""
+class StoredTensor:
+    """The constructor raises `ValueError` unless the pieces cover the tensor exactly once."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -48,6 +49,10 @@ class Stored:
         if not isinstance(self.dtype, torch.dtype):
             raise ValueError("a tensor has no known dtype")
         _check_cover(as_shape(self.shape), self.pieces)
+
+    @staticmethod
+    def in_one_piece(dtype: torch.dtype, shape: tuple[int, ...], data: Storage) -> "StoredTensor":
+        return StoredTensor(dtype, shape, [Piece(whole_box(shape), range(math.prod(shape)), data)])
 
     @property
     def size(self) -> int:
@@ -59,26 +64,23 @@ class Stored:
 
     def verify(self, span: range | None = None) -> None:
         for piece, run, first in self._overlaps(range(self.size) if span is None else span):
-            piece.array.verify(range(first, first + len(run)))
+            piece.storage.verify(range(first, first + len(run)))
 
     def read(self) -> Tensor:
         whole = allocate(self.size, self.dtype)
         self.read_into(range(self.size), whole)
         return whole.view(self.shape)
 
-    def windows(self) -> Iterator[Tensor]:
-        for span in _split(range(self.size)):
-            yield self._read_window(span)
-
     def read_into(self, span: range, out: Tensor) -> None:
         """`out` is flat and contiguous, and may have any dtype and device."""
         if out.dtype != self.dtype or not out.is_cpu:
-            for part in _split(span):
-                out[part.start - span.start : part.stop - span.start] = self._read_window(part)
+            for part in windows(span):
+                self.read_into(part, values := allocate(len(part), self.dtype))
+                out[part.start - span.start : part.stop - span.start] = values
             return
         for piece, run, first in self._overlaps(span):
             if piece.box.shape == self.shape:
-                piece.array.read(first, out[run.start - span.start : run.stop - span.start])
+                piece.storage.read(first, out[run.start - span.start : run.stop - span.start])
                 continue
             strides = _strides(self.shape)
             for box in _boxes_of(run, piece.box.shape):
@@ -86,24 +88,20 @@ class Stored:
                 at = sum((outer + inner) * stride for outer, inner, stride in corner) - span.start
                 target = out.as_strided(box.shape, strides, out.storage_offset() + at)
                 if target.is_contiguous():
-                    piece.array.read(first, target.view(-1))
+                    piece.storage.read(first, target.view(-1))
                 else:
-                    piece.array.read(first, values := allocate(target.numel(), self.dtype))
+                    piece.storage.read(first, values := allocate(target.numel(), self.dtype))
                     target.copy_(values.view(box.shape))
                 first += target.numel()
 
-    def _read_window(self, span: range) -> Tensor:
-        self.read_into(span, values := allocate(len(span), self.dtype))
-        return values
-
     def _overlaps(self, span: range) -> Iterator[tuple[Piece, range, int]]:
-        """Each piece's run of elements in `span`, and where that begins in its array."""
+        """Each piece's run of elements in `span`, and where that begins in its storage."""
         for piece in self.pieces if span else ():
             start, stop = span.start, span.stop
             if piece.box.shape != self.shape:
                 start, stop = (count_before(at, piece.box, self.shape) for at in (start, stop))
             if run := range(max(start, piece.run.start), min(stop, piece.run.stop)):
-                yield piece, run, piece.first + run.start - piece.run.start
+                yield piece, run, piece.storage_offset + run.start - piece.run.start
 
 
 def whole_box(shape: tuple[int, ...]) -> Box:
@@ -117,7 +115,7 @@ def as_count(value: object) -> int:
 
 
 def as_shape(sizes: Sequence[object]) -> tuple[int, ...]:
-    if len(sizes) > _MOST_DIMENSIONS:
+    if len(sizes) > _MAX_DIMENSIONS:
         raise ValueError("a tensor has too many dimensions")
     shape = tuple(map(as_count, sizes))
     as_count(math.prod(filter(None, shape)))
@@ -126,7 +124,7 @@ def as_shape(sizes: Sequence[object]) -> tuple[int, ...]:
 
 def allocate(count: int, dtype: torch.dtype) -> Tensor:
     size = count * dtype.itemsize
-    if size > _SURELY_FITS and size > (available := available_memory()):
+    if size > _UNCHECKED_BYTES and size > (available := available_memory()):
         raise CheckpointError(
             f"A tensor in the checkpoint takes {describe_bytes(size)}, and this host has "
             f"{describe_bytes(available)} of memory left."
@@ -134,7 +132,7 @@ def allocate(count: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(count, dtype=dtype, device="cpu")
 
 
-def _split(span: range) -> Iterator[range]:
+def windows(span: range) -> Iterator[range]:
     return (span[at : at + WINDOW] for at in range(0, len(span), WINDOW))
 
 
@@ -155,7 +153,7 @@ def count_before(element: int, box: Box, shape: tuple[int, ...]) -> int:
 
 
 def _boxes_of(run: range, shape: tuple[int, ...]) -> Iterator[Box]:
-    """A run as a few boxes, in order: ends of rows, whole rows, beginnings of rows."""
+    """Splits a run into a few boxes, in order: row ends, whole rows, then row beginnings."""
     at, strides = run.start, _strides(shape)
     while at < run.stop:
         corner = tuple(at // stride % size for stride, size in zip(strides, shape, strict=True))
@@ -173,17 +171,17 @@ def _check_cover(shape: tuple[int, ...], pieces: Sequence[Piece]) -> None:
         covered[piece.box] = piece.run.stop
     if sum(covered.values()) != math.prod(shape):
         raise ValueError("the pieces of a tensor do not add up to it")
-    level: list[Box] = []  # The boxes so far that reach down to the next one's first row.
+    active: list[Box] = []  # The earlier boxes that extend to the next box's first row.
     for box in sorted(covered, key=lambda box: box.offset):
         edges = zip(as_shape(box.offset), as_shape(box.shape), shape, strict=True)
-        level = [other for other in level if other.offset[0] + other.shape[0] > box.offset[0]]
+        active = [other for other in active if other.offset[0] + other.shape[0] > box.offset[0]]
         if (
             covered[box] != math.prod(box.shape)
             or any(start + size > limit for start, size, limit in edges)
-            or any(_intersect(box, other) for other in level)
+            or any(_intersect(box, other) for other in active)
         ):
             raise ValueError("the pieces of a tensor overlap or lie outside it")
-        level.append(box)
+        active.append(box)
 
 
 def _intersect(first: Box, second: Box) -> bool:

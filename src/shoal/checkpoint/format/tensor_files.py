@@ -1,4 +1,7 @@
-"""Writes safetensors files from a stream, with a checksum for each block, and reads the blocks."""
+"""Shoal's one safetensors writer, and a reader for the checksummed blocks that it writes.
+
+The safetensors library cannot do this: it needs all of a file's tensors in memory at once.
+"""
 
 import json
 import os
@@ -37,20 +40,20 @@ _FLUSH = 16 << 20  # Bytes between requests that the kernel start writing to the
 
 
 @dataclass(frozen=True)
-class Part:
-    """A run of a tensor's elements that is to be written."""
+class WriteItem:
+    """A run of a tensor's elements to be written, like DCP's class of this name."""
 
     key: str
     dtype: torch.dtype
     shape: tuple[int, ...]  # Of the full tensor.
     run: range
-    # Flat tensors on any device. Each need last only until the next is asked for.
+    # Yields the values as flat tensors on any device. Each need only be valid until the next.
     chunks: Callable[[], Iterable[Tensor]]
-    box: Box | None = None  # If given, the run counts within that part of the tensor.
+    box: Box | None = None  # If given, `run` counts within this box of the tensor.
 
     @property
     def name(self) -> str:
-        """In the file, which may have several boxes of one tensor."""
+        """Its key in the file, which may hold several boxes of one tensor."""
         return f"{self.key}@{','.join(map(str, self.box.offset))}" if self.box else self.key
 
     @property
@@ -61,22 +64,22 @@ class Part:
 class Written(NamedTuple):
     header: bytes
     size: int
-    places: dict[str, tuple[int, str]]  # By name, the offset and the checksums of the blocks.
+    locations: dict[str, tuple[int, str]]  # By name, the offset and the checksums of the blocks.
 
 
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
-def write_tensors(descriptor: int, parts: Iterable[Part]) -> Written:
-    """Fills an empty file, and returns once it is on the disk."""
-    parts = sorted(parts, key=lambda part: -part.dtype.itemsize)  # That aligns them all.
-    header, places = _make_header(parts), {}
+def write_tensors(descriptor: int, items: Iterable[WriteItem]) -> Written:
+    """Writes to an empty file, and syncs it."""
+    items = sorted(items, key=lambda item: -item.dtype.itemsize)  # That aligns them all.
+    header, locations = _make_header(items), {}
     write_fully(descriptor, header)
     size, flushed = len(header), 0
-    for part in parts:
+    for item in items:
         offset, checksums, block = size, [], xxhash.xxh3_64()
-        for chunk in (each for whole in part.chunks() for each in whole.split(_FLUSH)):
+        for chunk in (each for whole in item.chunks() for each in whole.split(_FLUSH)):
             rest = memory_of(chunk.cpu())
             while rest:
                 left = BLOCK - (size - offset) % BLOCK
@@ -84,17 +87,17 @@ def write_tensors(descriptor: int, parts: Iterable[Part]) -> Written:
                 block.update(data)
                 write_fully(descriptor, data)
                 size += len(data)
-                if len(data) == left or size == offset + part.nbytes:
+                if len(data) == left or size == offset + item.nbytes:
                     checksums.append(block.hexdigest())
                     block.reset()
                 if size - flushed >= _FLUSH:
-                    # Linux takes this as a call to write the pages out, and keeps them meanwhile.
+                    # Linux starts writing the dirty pages out, and does not drop them meanwhile.
                     os.posix_fadvise(descriptor, flushed, size - flushed, os.POSIX_FADV_DONTNEED)
                     flushed = size
-        assert size == offset + part.nbytes
-        places[part.name] = offset, "".join(checksums)
+        assert size == offset + item.nbytes
+        locations[item.name] = offset, "".join(checksums)
     os.fsync(descriptor)
-    return Written(header, size, places)
+    return Written(header, size, locations)
 
 
 def write_fully(descriptor: int, data: bytes | memoryview) -> None:
@@ -103,27 +106,28 @@ def write_fully(descriptor: int, data: bytes | memoryview) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
-class Blocks:
-    """An array in one of these files. Every block is checked whenever it is read."""
+class BlockStorage:
+    """The storage of one piece. Each block's checksum is verified whenever it is read."""
 
     def __init__(
-        self, files: Files, name: str, key: str, extent: range, width: int, checksums: str
+        self, files: Files, name: str, key: str, extent: range, itemsize: int, checksums: str
     ) -> None:
         if len(checksums) != DIGITS * -(-len(extent) // BLOCK):
             raise ValueError(f"{key!r} has the wrong number of checksums")
         self._files, self._name, self._key = files, name, key
-        self._extent, self._width, self._checksums = extent, width, checksums
+        self._extent, self._itemsize, self._checksums = extent, itemsize, checksums
 
     def verify(self, span: range) -> None:
         def check(numbers: Sequence[int]) -> None:
-            room = _make_room()
+            buffer = _block_buffer()
             for number in numbers:
-                self._read_block(number, room)
+                self._read_block(number, buffer)
 
-        self._files.check(check, _blocks_in(span.start * self._width, span.stop * self._width))
+        start, stop = span.start * self._itemsize, span.stop * self._itemsize
+        self._files.check(check, _blocks_in(start, stop))
 
     def read(self, start: int, out: Tensor) -> None:
-        memory, first = memory_of(out), start * self._width
+        memory, first = memory_of(out), start * self._itemsize
 
         def copy(numbers: Sequence[int]) -> None:
             for number in numbers:
@@ -131,17 +135,18 @@ class Blocks:
                 if at >= 0 and at + len(self._block(number)) <= len(memory):
                     self._read_block(number, memory[at:])
                 else:
-                    wanted = self._read_block(number, _make_room())[max(-at, 0) : len(memory) - at]
+                    block = self._read_block(number, _block_buffer())
+                    wanted = block[max(-at, 0) : len(memory) - at]
                     memory[max(at, 0) :][: len(wanted)] = wanted
 
-        self._files.share_out(copy, _blocks_in(first, first + len(memory)))
+        self._files.run_parallel(copy, _blocks_in(first, first + len(memory)))
 
     def _block(self, number: int) -> range:
         return self._extent[number * BLOCK :][:BLOCK]
 
-    def _read_block(self, number: int, room: memoryview) -> memoryview:
+    def _read_block(self, number: int, buffer: memoryview) -> memoryview:
         block = self._block(number)
-        self._files.read_into(self._name, block.start, data := room[: len(block)])
+        self._files.read_into(self._name, block.start, data := buffer[: len(block)])
         if checksum(data) != self._checksums[number * DIGITS : (number + 1) * DIGITS]:
             raise self._files.damaged(
                 self._name,
@@ -151,7 +156,7 @@ class Blocks:
         return data
 
 
-def _make_room() -> memoryview:
+def _block_buffer() -> memoryview:
     return memory_of(torch.empty(BLOCK, dtype=torch.uint8, device="cpu"))
 
 
@@ -159,16 +164,16 @@ def _blocks_in(start: int, stop: int) -> range:
     return range(start // BLOCK, -(-stop // BLOCK))
 
 
-def _make_header(parts: Sequence[Part]) -> bytes:
+def _make_header(items: Sequence[WriteItem]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for part in parts:
-        is_whole = len(part.run) == torch.Size(part.shape).numel()
-        code, shape = CODES.get(part.dtype), part.shape if is_whole else [len(part.run)]
-        entries[part.name] = {
+    for item in items:
+        is_whole = len(item.run) == torch.Size(item.shape).numel()
+        code, shape = CODES.get(item.dtype), item.shape if is_whole else [len(item.run)]
+        entries[item.name] = {
             "dtype": code or "U8",
-            "shape": shape if code else [part.nbytes],
-            "data_offsets": [offset, offset := offset + part.nbytes],
+            "shape": shape if code else [item.nbytes],
+            "data_offsets": [offset, offset := offset + item.nbytes],
         }
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -1,11 +1,11 @@
-"""Carries plain Python values through JSON unchanged. What JSON lacks goes as {"$tag": ...}."""
+"""Encodes plain Python values as JSON without loss. A type that JSON lacks is {"$tag": ...}."""
 
 import argparse
 import base64
 import enum
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.format.stored import Stored
+from shoal.checkpoint.format.stored import StoredTensor
 from shoal.errors import CheckpointError
 
-MOST_DEPTH = 64
+State = dict[str, Any]  # A state dict, whose tensors may be `StoredTensor`s.
+
+MAX_DEPTH = 64
 NUMPY_KINDS = "biufcSU"
 
 _SEQUENCES = {"$size": torch.Size, "$tuple": tuple, "$set": set, "$frozenset": frozenset}
@@ -38,15 +40,15 @@ def refer_to(key: str) -> dict[str, str]:
     return {"$tensor": key}
 
 
-def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int = 0) -> Any:
-    """`keep` takes each tensor with its path, and returns the key that it will be stored under."""
-    if depth > MOST_DEPTH:
+def encode(value: Any, path: str, store: Callable[[Tensor, str], str], depth: int = 0) -> Any:
+    """`store` is called with each tensor and its path, and returns the key that it is stored by."""
+    if depth > MAX_DEPTH:
         raise CheckpointError(
-            f"{path[:80]}… cannot be saved: it nests more than {MOST_DEPTH} deep, or holds itself."
+            f"{path[:80]}… cannot be saved: it nests more than {MAX_DEPTH} deep, or holds itself."
         )
 
     def inner(item: Any, key: object) -> Any:
-        return encode(item, f"{path}/{key}", keep, depth + 1)
+        return encode(item, f"{path}/{key}", store, depth + 1)
 
     if isinstance(value, str) and not isinstance(value, enum.Enum):
         return str.__str__(value)
@@ -59,7 +61,7 @@ def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, Tensor) and _is_plain(value):
-        return refer_to(keep(value, path))
+        return refer_to(store(value, path))
     if isinstance(value, list):
         return [inner(item, number) for number, item in enumerate(value)]
     if isinstance(value, Mapping):
@@ -91,10 +93,10 @@ def encode(value: Any, path: str, keep: Callable[[Tensor, str], str], depth: int
     )
 
 
-def decode(value: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Any:
+def decode(value: Any, tensors: Mapping[str, StoredTensor], depth: int = 0) -> Any:
     """The tensors stay on disk."""
-    if depth > 4 * MOST_DEPTH:  # A level of the value takes up to three of JSON.
-        raise ValueError(f"a value nests more than {MOST_DEPTH} deep")
+    if depth > 4 * MAX_DEPTH:  # A level of the value takes up to three of JSON.
+        raise ValueError(f"a value nests more than {MAX_DEPTH} deep")
 
     def inner(item: Any) -> Any:
         return decode(item, tensors, depth + 1)
@@ -134,13 +136,13 @@ def make_numpy(dtype: str, shape: Any, data: bytes) -> Any:
     return flat[0] if shape is None else flat.reshape(shape).copy()
 
 
-def replace_stored(value: Any, function: Callable[[Stored], Any]) -> Any:
-    """A copy of `value`, with what `function` makes of each stored tensor."""
-    done: dict[int, Any] = {}  # A value may be in many places, and must not be made that often.
+def map_stored(value: Any, function: Callable[[StoredTensor], Any]) -> Any:
+    """A copy of `value` in which `function` has been applied to each stored tensor."""
+    done: dict[int, Any] = {}  # An object that occurs many times is converted only once.
 
     def visit(item: Any) -> Any:
         if id(item) not in done:
-            if isinstance(item, Stored):
+            if isinstance(item, StoredTensor):
                 done[id(item)] = function(item)
             elif isinstance(item, dict):
                 done[id(item)] = type(item)({key: visit(each) for key, each in item.items()})
@@ -156,13 +158,13 @@ def replace_stored(value: Any, function: Callable[[Stored], Any]) -> Any:
 
 
 def read_all(value: Any) -> Any:
-    return replace_stored(value, Stored.read)
+    return map_stored(value, StoredTensor.read)
 
 
-def find_stored(value: Any) -> Iterator[Stored]:
-    found: list[Stored] = []
-    replace_stored(value, found.append)
-    return iter(found)
+def find_stored(value: Any) -> list[StoredTensor]:
+    found: list[StoredTensor] = []
+    map_stored(value, found.append)
+    return found
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""Matches a snapshot to an engine, and copies it into the shards."""
+"""Matches a checkpoint to an engine, and copies it into each rank's shards."""

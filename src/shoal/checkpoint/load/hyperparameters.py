@@ -1,7 +1,7 @@
-"""Lets a hyperparameter that the script has changed since a save take effect.
+"""Applies the hyperparameters that the script has changed since the checkpoint was saved.
 
-A run changes its own too, as a scheduler does. So a save has the values with which its script made
-the engine, and a load compares those with the ones of the script that loads it.
+Training changes hyperparameters too, as a scheduler does. So a checkpoint stores their initial
+values, and a load compares those with the initial values in the loading script.
 """
 
 import copy
@@ -13,56 +13,56 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from shoal.checkpoint.engine_state import EngineState
-from shoal.checkpoint.format.snapshot import SavedGroup, State
-from shoal.checkpoint.format.values import read_all
+from shoal.checkpoint.format.contents import SavedGroup
+from shoal.checkpoint.format.values import State, read_all
 from shoal.optim.rule import Group
 
 _RATES = ("lr", "initial_lr")
 
 
-def follow_script(
-    run: EngineState,
+def apply_script_changes(
+    engine: EngineState,
     groups: Sequence[tuple[Group, State, SavedGroup]],
     schedulers: Sequence[tuple[Any, State | None]],
     steps: int,
 ) -> list[str]:
-    """Edits the settings that each group is to get, and says how.
+    """Edits the settings that each group is about to get, and returns a message for each change.
 
-    The schedulers, which come with their first states in the saved run, have their saved state by
-    now. `steps` is how often they had been advanced.
+    Each scheduler has loaded its saved state by now, and is paired with its initial state in the
+    saved run. `steps` is how often the schedulers had been stepped.
     """
-    notes, rescheduled = [], False
+    messages, rescheduled = [], False
     for scheduler, saved in schedulers:
-        initial = run.initial.of(scheduler)
+        initial = engine.initial.of(scheduler)
         if changed := _find_changes(read_all(saved or {}), initial):
             rescheduled = True
             names = [name for name in changed if "lr" not in name.removesuffix("s").split("_")]
-            notes += [_describe(f"{type(scheduler).__name__}'s {n}", *changed[n]) for n in names]
+            messages += [_describe(f"{type(scheduler).__name__}'s {n}", *changed[n]) for n in names]
         elif saved is not None and _has_other_function(scheduler):
             rescheduled = True
-            notes.append(_describe("its schedule", "one function", "another"))
+            messages.append(_describe("its schedule", "one function", "another"))
     for group, settings, source in groups:
         known = {"initial_lr": settings["initial_lr"]} if "initial_lr" in settings else {}
-        saved, initial = read_all(source.initial or known), run.initial.of(group)
+        saved, initial = read_all(source.initial or known), engine.initial.of(group)
         for name, (old, new) in (changed := _find_changes(saved, initial)).items():
-            notes += [_describe(name, old, new)] * (name != "initial_lr" or "lr" not in changed)
+            messages += [_describe(name, old, new)] * (name != "initial_lr" or "lr" not in changed)
             settings[name] = settings[name] * (new / old) if name == "lr" and old else new
             if name == "lr" and _are_same(old, read_all(source.settings)["lr"]):
-                settings[name] = copy.deepcopy(new)  # With no rounding.
+                settings[name] = copy.deepcopy(new)  # Avoids the rounding error of the ratio.
         rescheduled |= bool(schedulers) and not changed.keys().isdisjoint(_RATES)
         if source.initial is None and not known:
-            notes += [
+            messages += [
                 f"{name} is {new} in the script, and stays at the checkpoint's {old}, as that does "
                 "not say whether its run had changed it. To change it, set it after load()."
                 for name, (old, new) in _find_changes(settings, initial).items()
             ]
     if rescheduled:
-        _reschedule(run, groups, steps)
-    return list(dict.fromkeys(notes))
+        _reschedule(engine, groups, steps)
+    return list(dict.fromkeys(messages))
 
 
 def _has_other_function(scheduler: Any) -> bool:
-    """A function is not saved, but the rates that it gave last are."""
+    """A `LambdaLR`'s function is not saved, but its last learning rates are."""
     if type(scheduler) is not LambdaLR:
         return False
     pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
@@ -71,18 +71,18 @@ def _has_other_function(scheduler: Any) -> bool:
 
 
 def _reschedule(
-    run: EngineState, groups: Sequence[tuple[Group, State, SavedGroup]], steps: int
+    engine: EngineState, groups: Sequence[tuple[Group, State, SavedGroup]], steps: int
 ) -> None:
-    """Takes the script's own schedules as far as the saved ones had come."""
-    before = [(group, dict(group)) for group in run.optimizers.groups]
+    """Steps the script's own schedulers from their initial state to the saved step."""
+    before = [(group, dict(group)) for group in engine.optimizers.groups]
     try:
         for group, settings, _ in groups:
-            rates = {name: value for name, value in run.initial.of(group).items() if name in _RATES}
+            rates = {k: v for k, v in engine.initial.of(group).items() if k in _RATES}
             group.update(copy.deepcopy(settings | rates))
-        for scheduler in run.optimizers.schedulers:
-            scheduler.load_state_dict(copy.deepcopy(run.initial.of(scheduler)))
+        for scheduler in engine.optimizers.schedulers:
+            scheduler.load_state_dict(copy.deepcopy(engine.initial.of(scheduler)))
         for _ in range(steps):
-            run.optimizers.advance_schedules({})
+            engine.optimizers.advance_schedules({})
         for group, settings, _ in groups:
             settings.update({name: group[name] for name in settings})
     finally:  # The groups change only once all ranks know that the load will succeed.
@@ -91,7 +91,7 @@ def _reschedule(
 
 
 def _describe(name: str, old: Any, new: Any) -> str:
-    return f"The script has changed {name} from {old} to {new} since the save. That takes effect."
+    return f"The script has changed {name} from {old} to {new}. The new value takes effect."
 
 
 def _find_changes(saved: State, own: State) -> dict[str, tuple[Any, Any]]:

@@ -1,4 +1,4 @@
-"""Takes the ranks through a load. Each checks all that it will read, and only then do any copy."""
+"""Loads a checkpoint. Every rank verifies all that it will read before any rank copies data."""
 
 import copy
 import warnings
@@ -17,13 +17,13 @@ from shoal._utils.logs import log
 from shoal._utils.tensors import have_same_bits
 from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import SEED, EngineState, shared_state, without_code
+from shoal.checkpoint.format.contents import Checkpoint
 from shoal.checkpoint.format.generators import unpack_generators
-from shoal.checkpoint.format.slices import local_part
-from shoal.checkpoint.format.snapshot import Snapshot, State
-from shoal.checkpoint.format.stored import WINDOW, Stored, allocate, as_count
-from shoal.checkpoint.format.values import find_stored, read_all, replace_stored
-from shoal.checkpoint.load.hyperparameters import follow_script
-from shoal.checkpoint.load.model_match import Gaps, ModelMatch, Request
+from shoal.checkpoint.format.slices import local_slice
+from shoal.checkpoint.format.stored import StoredTensor, allocate, as_count, windows
+from shoal.checkpoint.format.values import State, find_stored, map_stored, read_all
+from shoal.checkpoint.load.hyperparameters import apply_script_changes
+from shoal.checkpoint.load.model_match import ModelMatch, Request
 from shoal.checkpoint.load.optimizer_match import OptimizerMatch
 from shoal.checkpoint.readers import as_folder, find_save, open_save
 from shoal.config import require_integer
@@ -36,115 +36,127 @@ from shoal.optim.rule import master_dtype
 
 @dataclass(frozen=True, kw_only=True)
 class Loaded:
-    """What a load found. It is the same on every rank."""
+    """The result of `Engine.load`. It is the same on every rank.
+
+    Example:
+        ```python
+        loaded = engine.load("checkpoints")  # None if nothing has been saved there yet.
+        best_loss = loaded.extra["best_loss"] if loaded else float("inf")
+        ```
+
+    Attributes:
+        step: The number of optimizer steps that had been taken when the checkpoint was saved.
+        extra: The `extra` that rank 0 passed to `Engine.save`, with its tensors on the CPU. For
+            another tool's checkpoint, the entries that are no model, optimizer or scheduler.
+        missing: What the engine has and the checkpoint lacks: names from the state dict, or
+            phrases such as `"optimizer AdamW"`. These keep their values. Empty if `strict`.
+        unexpected: What the checkpoint has and the engine lacks, likewise. Empty if `strict`.
+        path: The folder of the checkpoint that was loaded.
+    """
 
     step: int
     extra: Any
-    missing: list[str]  # What the engine has and the checkpoint lacks. It was left alone.
-    unexpected: list[str]  # What the checkpoint has and the engine lacks.
-    path: Path  # The folder of the save.
+    missing: list[str]
+    unexpected: list[str]
+    path: Path
 
 
 class Loader:
-    def __init__(self, run: EngineState) -> None:
-        self._run = run
-        self.is_torn = False  # Whether the state is a mix of two.
+    def __init__(self, engine: EngineState) -> None:
+        self._engine = engine
+        self.is_torn = False  # Whether a load failed while it was copying.
         self._changes: list[str] = []
 
     def load(self, folder: Any, request: Request) -> Loaded | None:
         """All ranks call it."""
         step, weights_only = request.step, request.weights_only
-        run, channel, place = self._run, self._run.channel, None
+        engine, channel, relative = self._engine, self._engine.channel, None
         with channel.sync_errors():
             root = as_folder(folder)
             if step is not None:
                 require_integer("step", step, least=0)
-            run.model.check_intact()
-            run.optimizers.check_unchanged()
-            # One rank looks, so that all take the same save while another job adds to them.
+            engine.model.check_intact()
+            engine.optimizers.check_unchanged()
+            # Rank 0 chooses, so that all load the same checkpoint even if another job adds one.
             if channel.rank == 0 and (path := find_save(root, step)):
-                place = str(path.relative_to(root))
-        if (place := channel.broadcast(place)) is None:
+                relative = str(path.relative_to(root))
+        if (relative := channel.broadcast(relative)) is None:
             return None
         with ExitStack() as stack, outside_modes():
             with channel.sync_errors():
-                snapshot = stack.enter_context(open_save(root / place, step))
-                plan = _Plan(snapshot, run, request)
+                checkpoint = stack.enter_context(open_save(root / relative, step))
+                plan = _LoadPlan(checkpoint, engine, request)
                 if request.strict:
-                    _refuse_gaps(plan.gaps, snapshot)
-                with snapshot.files.parsing(""):
+                    plan.match.require_complete()
+                with checkpoint.files.parsing(""):
                     plan.verify()
             channel.require_same(plan.describe(), "checkpoints", "Call load() alike on every rank.")
-            with plan.giving_to_users_objects(), channel.sync_errors():
-                plan.give_to_users_objects()
-            was_torn, self.is_torn = self.is_torn, True
-            run.model.drop_gradients()
-            with channel.sync_errors(), _explaining_tear():
+            with plan.rollback_on_error(), channel.sync_errors():
+                plan.load_user_objects()
+            was_partial, self.is_torn = self.is_torn, True
+            engine.model.drop_gradients()
+            with channel.sync_errors(), _reporting_partial_load():
                 plan.copy()
-            self.is_torn = was_torn and weights_only
-        self._changes = [] if weights_only else _find_changes(snapshot, run)
-        for note in plan.notes if channel.rank == 0 else ():
-            log.warning(note)
-        gaps, path = plan.gaps, snapshot.files.folder
+            self.is_torn = was_partial and weights_only
+        self._changes = [] if weights_only else _find_changes(checkpoint, engine)
+        for message in plan.messages if channel.rank == 0 else ():
+            log.warning(message)
         return Loaded(
-            step=snapshot.step,
+            step=checkpoint.step,
             extra=plan.extra,
-            missing=gaps.missing,
-            unexpected=gaps.unexpected,
-            path=path,
+            missing=plan.match.missing,
+            unexpected=plan.match.unexpected,
+            path=checkpoint.files.folder,
         )
 
     def warn_of_changes(self) -> None:
-        if self._changes and self._run.channel.rank == 0:
+        if self._changes and self._engine.channel.rank == 0:
             is_reordered = any(change.startswith(SEED) for change in self._changes)
             warnings.warn(
-                f"Since the checkpoint was saved, {', and '.join(self._changes)}. So the run goes "
-                "on with other bits than if it had never stopped"
-                f"{', and with the samples in another order' * is_reordered}.",
+                f"Since the checkpoint was saved, {', and '.join(self._changes)}. So the results "
+                "will not be bit-identical to those of an uninterrupted run"
+                f"{', and the samples come in another order' * is_reordered}.",
                 stacklevel=4,
             )
 
 
-class _Plan:
-    """All that one rank is to load."""
+class _LoadPlan:
+    """Everything that one rank will load."""
 
-    def __init__(self, snapshot: Snapshot, run: EngineState, request: Request) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine: EngineState, request: Request) -> None:
         weights_only, self._follows_script = request.weights_only, request.follows_script
-        snapshot = replace(snapshot, model=snapshot.model | snapshot.outside)
-        self._snapshot, self._run, self._weights_only = snapshot, run, weights_only
-        self.gaps, self.notes = Gaps(), list[str]()
-        steps = snapshot.schedule_steps
-        self._schedule_steps = snapshot.step if steps is None else steps
-        self._model = ModelMatch(snapshot, run, request, self.gaps)
-        with snapshot.files.parsing(""):
-            snapshot.check_files(run.channel.rank, run.channel.size)
-            self._optimizers = (
-                None
-                if weights_only
-                else OptimizerMatch(snapshot, run, self._model, request, self.gaps)
-            )
-        spans = run.model.placement.spans
+        checkpoint = replace(checkpoint, model=checkpoint.model | checkpoint.outside)
+        self._checkpoint, self._engine, self._weights_only = checkpoint, engine, weights_only
+        self.messages: list[str] = []
+        steps = checkpoint.schedule_steps
+        self._schedule_steps = checkpoint.step if steps is None else steps
+        self.match = ModelMatch(checkpoint, engine, request)
+        with checkpoint.files.parsing(""):
+            checkpoint.check_files(engine.channel.rank, engine.channel.size)
+            self._optimizers = None if weights_only else OptimizerMatch(self.match, engine, request)
+        spans = engine.model.placement.spans
         states = self._optimizers.states if self._optimizers else []
-        as_local = [partial(local_part, slicing=spec.slicing) for spec in run.model.specs]
-        self._weights = {i: as_local[i](weight) for i, weight in self._model.weights.items()}
+        self._schedulers = self._optimizers.schedulers if self._optimizers else []
+        as_local = [partial(local_slice, slicing=spec.slicing) for spec in engine.model.specs]
+        self._weights = {i: as_local[i](weight) for i, weight in self.match.weights.items()}
         self._states = [
-            (rule, index, replace_stored(state, as_local[index]))
+            (rule, index, map_stored(state, as_local[index]))
             for rule, index, state in states
             if index in spans
         ]
 
     def describe(self) -> dict[str, str]:
-        snapshot = self._snapshot
+        checkpoint = self._checkpoint
         return {
-            "the save": f"of step {snapshot.step}, by {snapshot.origin}",
+            "the checkpoint": f"of step {checkpoint.step}, by {checkpoint.origin}",
             "weights_only": str(self._weights_only),
-            "what is missing": describe_names(self.gaps.missing, most=10) or "nothing",
+            "what is missing": describe_names(self.match.missing, most=10) or "nothing",
         }
 
     def verify(self) -> None:
-        """Reads the small things, and checks the large."""
-        snapshot, placement = self._snapshot, self._run.model.placement
-        with snapshot.files.checking():
+        """Reads the small values into memory, and verifies the checksums of the large tensors."""
+        checkpoint, placement = self._checkpoint, self._engine.model.placement
+        with checkpoint.files.deferred_checks():
             for index, weight in self._weights.items():
                 weight.verify(placement.kept[index])
             for rule, index, state in self._states:
@@ -152,58 +164,57 @@ class _Plan:
                     array.verify(placement.spans[index] if isinstance(rule, FusedRule) else None)
         for index in self._weights:
             self._check_tie(index, placement.parts[index])
-        self.extra, self._others = read_all(snapshot.extra), read_all(self._model.others)
-        self._other_buffers = read_all(snapshot.other_buffers)
+        self.extra, self._others = read_all(checkpoint.extra), read_all(self.match.others)
+        self._other_buffers = read_all(checkpoint.other_buffers)
         if self._optimizers:
             self._shared = [
                 (rule, read_all(saved.shared), read_all(saved.own))
                 for rule, saved in self._optimizers.shared
             ]
             self._generators = self._choose_generators()
-            self._place = _read_place(snapshot.position) if snapshot.position else None
-            self._loss_scale = copy.copy(self._run.loss_scale)
-            if scale := snapshot.loss_scale:
+            self._place = _read_place(checkpoint.position) if checkpoint.position else None
+            self._loss_scale = copy.copy(self._engine.loss_scale)
+            if scale := checkpoint.loss_scale:
                 counts = (as_count(scale.get(name, 0)) for name in ("good_steps", "overflows"))
                 self._loss_scale.restore(float(scale["value"]), *counts)
 
     @contextmanager
-    def giving_to_users_objects(self) -> Iterator[None]:
-        """Their own code takes this state, and may refuse it. Then all go back to what they had."""
-        schedulers = [each for each, _ in self._optimizers.schedulers] if self._optimizers else []
-        before = [(each, copy.deepcopy(without_code(each.state_dict()))) for each in schedulers]
-        own = self._run.other_state()
-        special = copy.deepcopy({name: own[name] for name in self._find_special()})
+    def rollback_on_error(self) -> Iterator[None]:
+        """Restores the schedulers and the modules' extra state if any rank rejects the new one."""
+        before = [(s, copy.deepcopy(without_code(s.state_dict()))) for s, _ in self._schedulers]
+        own = self._engine.other_state()
+        extra_state = copy.deepcopy({name: own[name] for name in self._extra_state_names()})
         try:
             yield
         except CheckpointError:
-            self._give(before, special)
+            self._load_state_dicts(before, extra_state)
             raise
 
-    def give_to_users_objects(self) -> None:
-        schedulers = self._optimizers.schedulers if self._optimizers else []
+    def load_user_objects(self) -> None:
+        extra_state = {name: self._others[name] for name in self._extra_state_names()}
         try:
-            self._give(schedulers, {name: self._others[name] for name in self._find_special()})
-            if (match := self._optimizers) and self._follows_script:
-                found = match.settings, match.initial_states, self._schedule_steps
-                self.notes = follow_script(self._run, *found)
+            self._load_state_dicts(self._schedulers, extra_state)
+            if (optimizers := self._optimizers) and self._follows_script:
+                found = optimizers.settings, optimizers.initial_states, self._schedule_steps
+                self.messages = apply_script_changes(self._engine, *found)
         except Exception as error:
             raise CheckpointError(
-                f"A scheduler or module refused its state from {self._snapshot.files.folder}: "
+                f"A scheduler or module refused its state from {self._checkpoint.files.folder}: "
                 f"{describe_error(error)}"
             ) from error
 
     def copy(self) -> None:
-        run, weights = self._run, self._weights
-        run.model.placement.overwrite(
+        engine, weights = self._engine, self._weights
+        engine.model.placement.overwrite(
             weights,
-            self._model.mastered,
+            self.match.has_master,
             lambda index, span, out: weights[index].read_into(span, out),
         )
-        own = run.other_state()
-        for name in self._others.keys() - self._find_special():
+        own = engine.other_state()
+        for name in self._others.keys() - self._extra_state_names():
             value, layout = self._others[name], own[name].layout
             own[name].copy_(value if layout == torch.strided else value.to_sparse(layout=layout))
-        run.model.restore_buffers(self._other_buffers)
+        engine.model.restore_buffers(self._other_buffers)
         if not self._optimizers:
             return
         for rule, shared, entries in self._shared:
@@ -211,75 +222,72 @@ class _Plan:
             for key in shared_state(rule):
                 del rule.optimizer.state[key]
             rule.optimizer.state.update(shared)
-            states = {run.model.parameters[i]: (i, s) for r, i, s in self._states if r is rule}
+            states = {engine.model.parameters[i]: (i, s) for r, i, s in self._states if r is rule}
             if isinstance(rule, FusedRule):
                 rule.replace_state({parameter: state for parameter, (_, state) in states.items()})
                 continue
             for parameter, (index, state) in states.items():
-                rule.replace_state({parameter: self._read_whole_state(index, state)})
+                rule.replace_state({parameter: self._read_unsharded_state(index, state)})
         for group, settings, _ in self._optimizers.settings:
             group.update(settings)
-        run.optimizers.schedule_steps = self._schedule_steps
-        vars(run.loss_scale).update(vars(self._loss_scale))
+        engine.optimizers.schedule_steps = self._schedule_steps
+        vars(engine.loss_scale).update(vars(self._loss_scale))
         if self._generators:
             seeds.set_generator_states(self._generators)
         if self._place:
-            run.position.restore(self._place)
+            engine.position.restore(self._place)
 
-    def _find_special(self) -> list[str]:
-        """What a module adds to its state dict besides buffers."""
-        own, buffers = self._run.other_state(), set(map(id, self._run.model.module.buffers()))
+    def _extra_state_names(self) -> list[str]:
+        """The state dict's entries that are not buffers, such as those of `get_extra_state`."""
+        own, buffers = self._engine.other_state(), self._engine.buffer_ids()
         return [name for name in self._others if id(own[name]) not in buffers]
 
-    def _give(self, schedulers: list[tuple[Any, State]], special: State) -> None:
+    def _load_state_dicts(self, schedulers: list[tuple[Any, State]], extra_state: State) -> None:
         for scheduler, state in schedulers:
             scheduler.load_state_dict(state)
-        if special:
-            self._run.model.module.load_state_dict(special, strict=False)
+        if extra_state:
+            self._engine.model.module.load_state_dict(extra_state, strict=False)
 
     def _check_tie(self, index: int, span: range) -> None:
-        first, *others = self._model.saved_names[index]
-        saved = self._snapshot.model
+        first, *others = self.match.saved_names[index]
+        saved = self._checkpoint.model
         for other in (name for name in others if saved[name] is not saved[first]):
-            for part in (span[at : at + WINDOW] for at in range(0, len(span), WINDOW)):
+            for part in windows(span):
                 pair = allocate(2 * len(part), saved[first].dtype).view(2, -1)
                 saved[first].read_into(part, pair[0])
                 saved[other].read_into(part, pair[1])
                 if not have_same_bits(*pair):
                     raise CheckpointError(
                         f"{first!r} and {other!r} are one weight in the model, and differ in "
-                        f"{self._snapshot.files.folder}. Untie them, or choose one with "
+                        f"{self._checkpoint.files.folder}. Untie them, or choose one with "
                         f"rename={{{other!r}: None}}."
                     )
 
-    def _read_whole_state(self, index: int, state: State) -> State:
-        weight, model = self._model.weights[index], self._run.model
+    def _read_unsharded_state(self, index: int, state: State) -> State:
+        weight, model = self.match.weights[index], self._engine.model
 
-        def place(stored: Stored) -> Tensor:
-            # State follows the dtype of the master, if it did so before.
+        def place(stored: StoredTensor) -> Tensor:
+            # State that had its master weight's dtype gets the master weight's new dtype.
             follows = stored.dtype == master_dtype(weight.dtype)
             dtype = master_dtype(model.specs[index].dtype) if follows else stored.dtype
             return stored.read().to(model.optimizer_device, dtype)
 
-        # Torch counts steps on the host.
-        return {
-            k: read_all(v) if k == "step" else replace_stored(v, place) for k, v in state.items()
-        }
+        # Torch keeps `step` on the CPU.
+        return {k: read_all(v) if k == "step" else map_stored(v, place) for k, v in state.items()}
 
     def _choose_generators(self) -> State:
-        """A new rank has what the others had if they agreed, and else numbers of its own."""
-        saved, rank = self._snapshot.generators, self._run.channel.rank
-        if not saved:
+        """A new rank takes the states that all saved ranks shared, and fresh ones otherwise."""
+        if not (saved := self._checkpoint.generators):
             return {}
-        rank = self._run.mesh.replica.ranks[0]  # The ranks of a replica must draw alike.
+        rank = self._engine.mesh.replica.ranks[0]  # A replica's ranks must draw the same numbers.
         if rank < len(saved):
             chosen = unpack_generators(read_all(saved[rank]))
         else:
             first, last = (unpack_generators(read_all(saved[at])) for at in (0, -1))
-            with seeds.seeded(seeds.derive_seed(self._snapshot.step, "new rank", rank)):
+            with seeds.seeded(seeds.derive_seed(self._checkpoint.step, "new rank", rank)):
                 fresh = seeds.read_generators()
             chosen = fresh | {k: v for k, v in first.items() if _are_equal(v, last.get(k))}
-        with seeds.seeded(0):  # A trial, while nothing has changed yet.
+        with seeds.seeded(0):  # A dry run, so that a bad state fails before anything changes.
             seeds.write_generators(chosen)
         return chosen
 
@@ -290,42 +298,25 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 def _read_place(saved: State) -> Place:
     counts = dict(saved)
-    source, split, first = (
-        counts.pop("source"),
-        counts.pop("split", None),
-        counts.pop("first_call", None),
-    )
+    source = counts.pop("source")
+    split, first = counts.pop("split", None), counts.pop("first_call", None)
     place = Place(**{name: as_count(value) for name, value in counts.items()})  # type: ignore[arg-type]
     call = first and Call(list(first["location"]), str(first["source"]), str(first["fingerprint"]))
     return replace(place, source=str(source), split=split and str(split), first_call=call)
 
 
-def _refuse_gaps(gaps: Gaps, snapshot: Snapshot) -> None:
-    findings = [
-        f"{lead} {describe_names(names, most=5)}."
-        for lead, names in (("It lacks", gaps.missing), ("The engine lacks", gaps.unexpected))
-        if names
-    ]
-    if findings:
-        raise CheckpointError(
-            f"{snapshot.files.folder} does not fit this engine. {' '.join(findings)} Pass rename= "
-            "if names have changed, strict=False to leave these alone, or weights_only=True to "
-            "start the optimizer afresh."
-        )
-
-
-def _find_changes(snapshot: Snapshot, run: EngineState) -> list[str]:
-    if not run.optimizers.rules:
+def _find_changes(checkpoint: Checkpoint, engine: EngineState) -> list[str]:
+    if not engine.optimizers.rules:
         return []
     return [
-        f"{name} has gone from {was} to {run.conditions[name]}"
-        for name, was in snapshot.conditions.items()
-        if run.conditions.get(name, was) != was
+        f"{name} has gone from {was} to {engine.conditions[name]}"
+        for name, was in checkpoint.conditions.items()
+        if engine.conditions.get(name, was) != was
     ]
 
 
 @contextmanager
-def _explaining_tear() -> Iterator[None]:
+def _reporting_partial_load() -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,14 +1,15 @@
-"""Decides what in a snapshot goes where in a run, and finds what does not fit."""
+"""Matches a checkpoint's tensors to a model's by name, and finds those that do not fit."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from shoal._utils.formatting import describe_names
 from shoal.checkpoint.engine_state import EngineState
-from shoal.checkpoint.format.snapshot import Snapshot
-from shoal.checkpoint.format.stored import Stored
+from shoal.checkpoint.format.contents import Checkpoint
+from shoal.checkpoint.format.stored import StoredTensor
 from shoal.errors import CheckpointError
 from shoal.hf.models import plain_name
 
@@ -17,7 +18,7 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 @dataclass(frozen=True)
 class Request:
-    """What a load is to take. The last four are for the adapters."""
+    """The options of `Engine.load`. Only the adapters in `compat` set the last four."""
 
     step: int | None = None
     strict: bool = True
@@ -26,51 +27,55 @@ class Request:
     optimizers: bool = True
     schedulers: bool = True
     may_lack_frozen: bool = False
-    follows_script: bool = True  # Whether its changes to hyperparameters take effect.
-
-
-@dataclass
-class Gaps:
-    missing: list[str] = field(default_factory=list)  # What the run has, and the snapshot lacks.
-    unexpected: list[str] = field(default_factory=list)
+    follows_script: bool = True  # Whether the script's changes to hyperparameters take effect.
 
 
 class ModelMatch:
-    def __init__(self, snapshot: Snapshot, run: EngineState, request: Request, gaps: Gaps) -> None:
-        self._snapshot = snapshot
-        self.saved_names: dict[int, list[str]] = {}  # By the index of each parameter that is there.
-        self.weights: dict[int, Stored] = {}
-        self.others: dict[str, Any] = {}  # Under the names in the model's state dict.
-        sources, left_out = self._rename_all(request.rename), set(snapshot.left_out)
-        for index, (spec, names) in enumerate(zip(run.model.specs, run.names, strict=True)):
+    def __init__(self, checkpoint: Checkpoint, engine: EngineState, request: Request) -> None:
+        self.checkpoint = checkpoint
+        self.missing: list[str] = []  # In the engine, and not in the checkpoint.
+        self.saved_names: dict[int, list[str]] = {}  # By the index of each matched parameter.
+        self.weights: dict[int, StoredTensor] = {}
+        self.others: dict[str, Any] = {}  # Buffers and extra state, by the model's names.
+        sources, left_out = self._rename_all(request.rename), set(checkpoint.left_out)
+        for index, (spec, names) in enumerate(zip(engine.model.specs, engine.names, strict=True)):
             if found := [sources.pop(name) for name in names if name in sources]:
                 self.saved_names[index] = found
-                self.weights[index] = snapshot.model[found[0]]
+                self.weights[index] = checkpoint.model[found[0]]
                 for source in found:
                     self._check_shape(source, names[0], spec.full_shape)
             elif spec.is_outside and request.weights_only:
                 continue
-            elif run.model.parameters[index].requires_grad or not (
+            elif engine.model.parameters[index].requires_grad or not (
                 request.may_lack_frozen or names[0] in left_out
             ):
-                gaps.missing.append(names[0])
-        buffers = set(map(id, run.model.module.buffers()))
-        for name, value in run.other_state().items():
+                self.missing.append(names[0])
+        buffers = engine.buffer_ids()
+        for name, value in engine.other_state().items():
             if plain_name(name) not in sources:
-                gaps.missing.append(plain_name(name))
+                self.missing.append(plain_name(name))
                 continue
             source = sources.pop(plain_name(name))
-            self.others[name] = snapshot.model[source]
+            self.others[name] = checkpoint.model[source]
             if isinstance(value, Tensor) and id(value) in buffers:
                 self._check_shape(source, name, tuple(value.shape))
-        trains = run.optimizers.rules and not request.weights_only
-        gaps.unexpected += [name for name in sources if trains or name not in snapshot.outside]
-        self.mastered = {i for i, names in self.saved_names.items() if names[0] in snapshot.masters}
+        trains = engine.optimizers.rules and not request.weights_only
+        self.unexpected = [name for name in sources if trains or name not in checkpoint.outside]
+        self.has_master = {i for i, n in self.saved_names.items() if n[0] in checkpoint.masters}
+
+    def require_complete(self) -> None:
+        sides = {"It lacks": self.missing, "The engine lacks": self.unexpected}
+        if found := [f"{side} {describe_names(n, most=5)}." for side, n in sides.items() if n]:
+            raise CheckpointError(
+                f"{self.checkpoint.files.folder} does not fit this engine. {' '.join(found)} Pass "
+                "rename= if names have changed, strict=False to leave these alone, or "
+                "weights_only=True to start the optimizer afresh."
+            )
 
     def _rename_all(self, rename: Rename) -> dict[str, str]:
-        """The saved names, by the model's."""
+        """Maps the names in the model to the names in the checkpoint."""
         renamed, sources = _as_function(rename), dict[str, str]()
-        for saved in self._snapshot.model:
+        for saved in self.checkpoint.model:
             name = renamed(plain_name(saved))
             if not isinstance(name, str | None):
                 raise CheckpointError(
@@ -82,12 +87,12 @@ class ModelMatch:
         return sources
 
     def _check_shape(self, source: str, name: str, shape: tuple[int, ...]) -> None:
-        saved = self._snapshot.model[source]
-        if not isinstance(saved, Stored) or saved.shape != shape:
-            found = f"shape {saved.shape}" if isinstance(saved, Stored) else "no tensor"
+        saved = self.checkpoint.model[source]
+        if not isinstance(saved, StoredTensor) or saved.shape != shape:
+            found = f"shape {saved.shape}" if isinstance(saved, StoredTensor) else "no tensor"
             raise CheckpointError(
                 f"{name!r} has shape {shape} in the model, and {found} in "
-                f"{self._snapshot.files.folder}. Build the model as it was saved, or leave that "
+                f"{self.checkpoint.files.folder}. Build the model as it was saved, or leave that "
                 f"out with rename={{{plain_name(source)!r}: None}} and strict=False."
             )
 
@@ -102,7 +107,7 @@ def _as_function(rename: Rename) -> Callable[[str], str | None]:
         raise CheckpointError(
             "rename must be a function of a saved name, or a dict such as {'old.': 'new.'}."
         )
-    # By whole parts of a name, so that "fc1" leaves "fc10" alone.
+    # Prefixes match whole components of a name, so that "fc1" does not match "fc10".
     stems = {old.strip("."): new and new.strip(".") for old, new in table.items()}
 
     def renamed(name: str) -> str | None:

@@ -1,32 +1,27 @@
-"""Matches saved optimizers and schedulers to a run's.
+"""Matches a checkpoint's optimizers and schedulers to an engine's.
 
-State follows a parameter's name, and a group takes the settings that its parameters had.
+State is matched by parameter name, and a group takes the settings that its parameters had.
 """
 
 import copy
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from shoal.checkpoint.engine_state import EngineState, settings_in
-from shoal.checkpoint.foreign.flat import cut_unnamed
-from shoal.checkpoint.format.snapshot import (
-    SavedGroup,
-    SavedOptimizer,
-    SavedScheduler,
-    Snapshot,
-    State,
-)
-from shoal.checkpoint.format.stored import Stored
-from shoal.checkpoint.format.values import read_all
-from shoal.checkpoint.load.model_match import Gaps, ModelMatch, Request
+from shoal.checkpoint.foreign.flat import split_unnamed
+from shoal.checkpoint.format.contents import SavedGroup, SavedOptimizer, SavedScheduler
+from shoal.checkpoint.format.stored import StoredTensor
+from shoal.checkpoint.format.values import State, read_all
+from shoal.checkpoint.load.model_match import ModelMatch, Request
 from shoal.optim.fused import FusedRule
 from shoal.optim.rule import Group, Rule
 from shoal.sharding.layout.buckets import Role
 
-_SAMPLE = 64  # The elements by which a master with no name is checked against a weight.
-# A state is of one of these, torch's or ours, only if it has one of their own fields.
+_SAMPLE = 64  # The elements compared to check that an unnamed master weight fits a weight.
+# A saved state fits one of these optimizers only if it has one of that optimizer's own fields.
 _OWN_FIELDS = {
     "ASGD": {"ax"},
     "Adadelta": {"acc_delta"},
@@ -43,8 +38,8 @@ _OWN_FIELDS = {
 
 
 @dataclass
-class _Held:
-    """One parameter, as a saved optimizer had it."""
+class _SavedParameter:
+    """One parameter's optimizer, group and state in the checkpoint."""
 
     optimizer: SavedOptimizer
     group: SavedGroup
@@ -52,87 +47,81 @@ class _Held:
 
 
 class OptimizerMatch:
-    def __init__(
-        self, snapshot: Snapshot, run: EngineState, model: ModelMatch, request: Request, gaps: Gaps
-    ) -> None:
-        self._snapshot, self._run, self._model, self._gaps = snapshot, run, model, gaps
+    def __init__(self, model: ModelMatch, engine: EngineState, request: Request) -> None:
+        """Adds what does not match to `model.missing` and `model.unexpected`."""
+        self._checkpoint, self._engine, self._model = model.checkpoint, engine, model
         self.states: list[tuple[Rule, int, State]] = []  # With each parameter's index.
         self.settings: list[tuple[Group, State, SavedGroup]] = []
         self.shared: list[tuple[Rule, SavedOptimizer]] = []
         self.schedulers: list[tuple[Any, State]] = []
-        self.initial_states: list[tuple[Any, State | None]] = []  # Of those, in the saved run.
-        if not run.optimizers.rules:  # It is for evaluation, and has no use for any of this.
+        self.initial_states: list[tuple[Any, State | None]] = []  # Theirs in the saved run.
+        if not engine.optimizers.rules:  # An engine for evaluation loads no optimizer.
             return
-        held = self._find_named() | self._find_unnamed() if request.optimizers else {}
+        unmatched = self._find_named() | self._find_unnamed() if request.optimizers else {}
         in_order = [
-            not request.optimizers or self._match_optimizer(rule, held)
-            for rule in run.optimizers.rules
+            not request.optimizers or self._match_optimizer(rule, unmatched)
+            for rule in engine.optimizers.rules
         ]
-        gaps.unexpected += [
-            f"optimizer state of {run.names[index][0]}" for index in held if held[index].state
-        ]
+        unused = (engine.names[index][0] for index in unmatched if unmatched[index].state)
+        model.unexpected += [f"optimizer state of {name}" for name in unused]
         if request.schedulers:
             self._match_schedulers(in_order)
 
-    def _find_named(self) -> dict[int, _Held]:
-        snapshot = self._snapshot
+    def _find_named(self) -> dict[int, _SavedParameter]:
+        weights, states = self._checkpoint.model, self._checkpoint.optimizer_state
         # By the tensor, as a tied weight's state is under just one of its names.
         by_weight = {
-            id(snapshot.model[name]): _Held(
-                optimizer, group, snapshot.optimizer_state.get(name, {})
-            )
-            for optimizer in snapshot.optimizers
+            id(weights[name]): _SavedParameter(optimizer, group, states.get(name, {}))
+            for optimizer in self._checkpoint.optimizers
             for group in optimizer.groups
             for name in group.names
-            if name in snapshot.model
+            if name in weights
         }
         return {
-            index: by_weight[id(snapshot.model[name])]
+            index: by_weight[id(weights[name])]
             for index, names in self._model.saved_names.items()
             for name in reversed(names)
-            if id(snapshot.model[name]) in by_weight
+            if id(weights[name]) in by_weight
         }
 
-    def _find_unnamed(self) -> dict[int, _Held]:
-        """By their places in the groups, as torch itself does."""
-        held = {}
-        for rule, optimizer in zip(
-            self._run.optimizers.rules, self._snapshot.optimizers, strict=False
-        ):
-            ours = filter(None, map(self._run.members, rule.optimizer.param_groups))
+    def _find_unnamed(self) -> dict[int, _SavedParameter]:
+        """Matches parameters by their position in the groups, as `load_state_dict` does."""
+        saved, rules = {}, self._engine.optimizers.rules
+        for rule, optimizer in zip(rules, self._checkpoint.optimizers, strict=False):
+            ours = filter(None, map(self._engine.members, rule.optimizer.param_groups))
             theirs = (group for group in optimizer.groups if group.unnamed)
             for members, group in zip(ours, theirs, strict=False):
-                trained = [i for i in members if self._run.model.parameters[i].requires_grad]
-                found = self._place(group, members) or self._place(group, trained)
+                trained = [i for i in members if self._engine.model.parameters[i].requires_grad]
+                found = self._pair_up(group, members) or self._pair_up(group, trained)
                 for index, (master, state) in found.items():
-                    held[index] = _Held(optimizer, group, state)
+                    saved[index] = _SavedParameter(optimizer, group, state)
                     if master:
                         self._model.weights[index] = master
-        return held
+        return saved
 
-    def _place(self, group: SavedGroup, members: list[int]) -> dict[int, tuple[Any, State]]:
-        found = cut_unnamed(group, [self._run.model.specs[index].full_shape for index in members])
-        placed = dict(zip(members, found, strict=True)) if found else {}
-        for index, (master, _) in placed.items():
+    def _pair_up(self, group: SavedGroup, members: list[int]) -> dict[int, tuple[Any, State]]:
+        found = split_unnamed(group, [self._engine.model.specs[i].full_shape for i in members])
+        matched = dict(zip(members, found, strict=True)) if found else {}
+        for index, (master, _) in matched.items():
             weight = self._model.weights.get(index)
             if not weight or (master and not _rounds_to(master, weight)):
                 return {}
-        return placed
+        return matched
 
-    def _match_optimizer(self, rule: Rule, held: dict[int, _Held]) -> bool:
-        """Takes its parameters out of `held`. Returns whether its groups are as they were saved."""
-        run, kind = self._run, type(rule.optimizer).__name__
+    def _match_optimizer(self, rule: Rule, unmatched: dict[int, _SavedParameter]) -> bool:
+        """Pops its parameters from `unmatched`. Returns whether its groups kept their order."""
+        engine, kind = self._engine, type(rule.optimizer).__name__
         groups = [
-            (group, {index: held.pop(index) for index in run.members(group) if index in held})
+            (group, {i: unmatched.pop(i) for i in engine.members(group) if i in unmatched})
             for group in rule.optimizer.param_groups
         ]
-        everyone = [(group, i, each) for group, found in groups for i, each in found.items()]
-        if not everyone or not all(self._fits(rule, *entry) for entry in everyone):
-            self._gaps.missing.append(f"optimizer {kind}")
-            others = {each.optimizer.kind or "of another kind" for _, _, each in everyone}
-            self._gaps.unexpected += [f"optimizer {other}" for other in sorted(others)]
+        entries = [(group, i, each) for group, found in groups for i, each in found.items()]
+        if not entries or not all(self._fits(rule, *entry) for entry in entries):
+            self._model.missing.append(f"optimizer {kind}")
+            others = {each.optimizer.kind or "of another kind" for _, _, each in entries}
+            self._model.unexpected += [f"optimizer {other}" for other in sorted(others)]
             return False
-        saved = everyone[0][2].optimizer
+        saved = entries[0][2].optimizer
         self.shared.append((rule, saved))
         theirs = iter(group for group in saved.groups if group.names or group.unnamed)
         empty = iter(group for group in saved.groups if not group.names and not group.unnamed)
@@ -147,24 +136,24 @@ class OptimizerMatch:
                 in_order = False
             settings = [_settings_for(group, source, saved) for source in sources]
             if len({repr(sorted(each.items())) for each in settings}) > 1:
-                self._gaps.missing.append(f"settings of group {number} of {kind}")
+                self._model.missing.append(f"settings of group {number} of {kind}")
             elif settings:
                 self.settings.append((group, settings[0], sources[0]))
-            for index in run.members(group):
-                spec = run.model.specs[index]
+            for index in engine.members(group):
+                spec = engine.model.specs[index]
                 if index in found:
-                    self.states.append((rule, index, _complete(found[index], rule)))
+                    self.states.append((rule, index, _normalise_state(found[index], rule)))
                 elif index in self._model.weights and spec.role is Role.TRAINED and spec.size:
-                    self._gaps.missing.append(f"optimizer state of {run.names[index][0]}")
+                    self._model.missing.append(f"optimizer state of {engine.names[index][0]}")
         return in_order and next(theirs, None) is None
 
-    def _fits(self, rule: Rule, group: Group, index: int, held: _Held) -> bool:
-        if held.optimizer.kind not in (None, rule.kind):
+    def _fits(self, rule: Rule, group: Group, index: int, entry: _SavedParameter) -> bool:
+        if entry.optimizer.kind not in (None, rule.kind):
             return False
-        settings, shape = held.group.settings, self._run.model.specs[index].full_shape
-        if held.optimizer.kind is None and len(settings) > 1:  # Another tool's, known by its looks.
-            marks = ("betas", "momentum")
-            if any((mark in group) != (mark in settings) for mark in marks):
+        settings, shape = entry.group.settings, self._engine.model.specs[index].full_shape
+        if entry.optimizer.kind is None and len(settings) > 1:  # Another tool's: infer its kind.
+            keys = ("betas", "momentum")
+            if any((key in group) != (key in settings) for key in keys):
                 return False
             if not settings.get("bias_correction", True) and "bias_correction" not in group:
                 return False
@@ -172,33 +161,31 @@ class OptimizerMatch:
             # Other libraries have optimizers of the same names, with other fields.
             is_known = type(rule.optimizer).__module__.startswith(("torch.", "shoal."))
             fields = _OWN_FIELDS.get(rule.kind) if is_known else None
-            return not (fields and held.state and fields.isdisjoint(held.state))
-        arrays = {name: value for name, value in held.state.items() if name != "step" and value}
+            return not (fields and entry.state and fields.isdisjoint(entry.state))
+        arrays = {name: value for name, value in entry.state.items() if name != "step" and value}
         wanted = set(rule.array_names(group | settings))
-        if held.optimizer.kind is None and arrays and arrays.keys() != wanted:
+        if entry.optimizer.kind is None and arrays and arrays.keys() != wanted:
             return False
-        return all(isinstance(array, Stored) and array.shape == shape for array in arrays.values())
+        return all(isinstance(a, StoredTensor) and a.shape == shape for a in arrays.values())
 
     def _match_schedulers(self, in_order: list[bool]) -> None:
-        run, saved = self._run, list(self._snapshot.schedulers)
-        sound = [
-            r.optimizer for r, fits in zip(run.optimizers.rules, in_order, strict=True) if fits
-        ]
-        for scheduler in run.optimizers.schedulers:
-            # Its state has lists with a number for each group.
-            usable = getattr(scheduler, "optimizer", run.optimizers.rules[0].optimizer) in sound
-            found = next((each for each in saved if usable and _is_like(scheduler, each)), None)
+        rules, saved = self._engine.optimizers.rules, list(self._checkpoint.schedulers)
+        matched = [rule.optimizer for rule in itertools.compress(rules, in_order)]
+        for scheduler in self._engine.optimizers.schedulers:
+            # Its state has lists with a number for each group, so the groups must be in order.
+            usable = getattr(scheduler, "optimizer", rules[0].optimizer) in matched
+            found = next((s for s in saved if usable and _is_same_kind(scheduler, s)), None)
             if not found:
-                self._gaps.missing.append(f"scheduler {type(scheduler).__name__}")
+                self._model.missing.append(f"scheduler {type(scheduler).__name__}")
                 continue
             saved = [each for each in saved if each is not found]
             own = copy.copy(scheduler.state_dict())
             self.schedulers.append((scheduler, own | read_all(found.state)))
             self.initial_states.append((scheduler, found.initial))
-        self._gaps.unexpected += [f"scheduler {each.kind or 'of another kind'}" for each in saved]
+        self._model.unexpected += [f"scheduler {s.kind or 'of another kind'}" for s in saved]
 
 
-def _rounds_to(master: Stored, weight: Stored) -> bool:
+def _rounds_to(master: StoredTensor, weight: StoredTensor) -> bool:
     span = range(min(weight.size, _SAMPLE))
     samples = torch.empty(2, len(span), dtype=weight.dtype, device="cpu")
     if master.shape != weight.shape:
@@ -214,20 +201,20 @@ def _settings_for(group: Group, saved: SavedGroup, optimizer: SavedOptimizer) ->
     return {key: value for key, value in settings.items() if optimizer.kind or key in group}
 
 
-def _complete(held: _Held, rule: Rule) -> State:
+def _normalise_state(entry: _SavedParameter, rule: Rule) -> State:
     state = {
         name: value
-        for name, value in held.state.items()
-        if held.optimizer.kind or value is not None
+        for name, value in entry.state.items()
+        if entry.optimizer.kind or value is not None
     }
-    if state and "step" not in state and "step" in held.group.settings:  # As Apex counts them.
-        state["step"] = held.group.settings["step"]
+    if state and "step" not in state and "step" in entry.group.settings:  # As Apex counts them.
+        state["step"] = entry.group.settings["step"]
     if "step" in state and isinstance(rule, FusedRule):
         state["step"] = int(read_all(state["step"]))
     return state
 
 
-def _is_like(scheduler: Any, saved: SavedScheduler) -> bool:
+def _is_same_kind(scheduler: Any, saved: SavedScheduler) -> bool:
     if not hasattr(scheduler, "state_dict"):
         return False
     if saved.kind:

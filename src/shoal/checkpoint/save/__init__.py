@@ -1,1 +1,1 @@
-"""Writes an engine's state, from all ranks."""
+"""Writes an engine's state as a checkpoint, from all ranks."""

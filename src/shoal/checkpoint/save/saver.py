@@ -1,4 +1,4 @@
-"""Takes the ranks through a save, at once or in the background."""
+"""Saves a checkpoint from all ranks, synchronously or on a background thread."""
 
 import atexit
 import mmap
@@ -10,6 +10,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,16 @@ from shoal._utils.logs import log
 from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format import commit
-from shoal.checkpoint.format.commit import Draft, Failure, explaining
+from shoal.checkpoint.format.commit import Failure, StagingDirectory, translate_os_errors
 from shoal.checkpoint.format.manifest import Json
-from shoal.checkpoint.format.tensor_files import Part
+from shoal.checkpoint.format.tensor_files import WriteItem
 from shoal.checkpoint.load.model_match import Request
 from shoal.checkpoint.readers import as_folder
-from shoal.checkpoint.save.capture import Capture
-from shoal.checkpoint.save.ownership import Ownership, real
+from shoal.checkpoint.save.ownership import Ownership, real_path
+from shoal.checkpoint.save.plan import SavePlan
 from shoal.config import require_integer
 from shoal.errors import CheckpointError, RankFailure, describe_error
+from shoal.job import job
 from shoal.optim.stores import private_pages
 from shoal.system.limits import explain_file_limit
 from shoal.system.memory import available_memory
@@ -35,71 +37,75 @@ from shoal.system.memory import available_memory
 _POLL_SECONDS = 0.01
 _ALIGNMENT = 64
 
-# The last background save of this process to each folder.
-_background: weakref.WeakValueDictionary[Path, "_Writing"] = weakref.WeakValueDictionary()
-_unraised: dict["_Writing", int] = {}  # Background saves that failed, and in which process.
+
+class _BackgroundSaves:
+    def __init__(self) -> None:
+        self.latest = weakref.WeakValueDictionary[Path, _Writer]()  # To each folder.
+        self.unraised: dict[_Writer, int] = {}  # Failed saves, with the pid of their process.
 
 
-class _Writing:
-    """One rank's share of a save that has begun."""
+class _Writer:
+    """Writes one rank's part of a checkpoint, and keeps any failure for later."""
 
-    def __init__(self, draft: Draft, parts: Sequence[Part], state: Json, owner: Ownership) -> None:
-        self.draft = draft
+    def __init__(
+        self, staging: StagingDirectory, items: Sequence[WriteItem], state: Json, owner: Ownership
+    ) -> None:
+        self.staging = staging
         self.thread: threading.Thread | None = None
-        self._contents = parts, state, owner  # The claim must last, even if the engine does not.
+        self._contents = items, state, owner  # `owner` keeps the lease if the engine is dropped.
         self._failure: Failure | None = None
         self._cause: Exception | None = None
 
     def run(self) -> None:
         try:
-            self.draft.write(*self._contents[:2])
-            self.draft.commit_if_complete()
+            self.staging.write(*self._contents[:2])
+            self.staging.commit_if_complete()
         except Exception as error:
-            self._failure, self._cause = _give_up(self.draft, error), error
+            self._failure, self._cause = _abort(self.staging, error), error
         finally:
             del self._contents
 
-    def start(self, staging: mmap.mmap) -> None:
+    def start(self, host_buffer: mmap.mmap) -> None:
         def run() -> None:
             self.run()
-            # The next save finds the pages ready, unless the kernel has had a better use for them.
+            # The next save reuses the pages, unless the kernel has reclaimed them.
             with suppress(OSError):
-                staging.madvise(mmap.MADV_FREE)
+                host_buffer.madvise(mmap.MADV_FREE)
             if self._failure:  # The script may never make the call that raises it.
-                _unraised[self] = os.getpid()
-                log.error(_as_error(self.draft, self._failure))
+                job.state(_BackgroundSaves).unraised[self] = os.getpid()
+                log.error(_as_error(self.staging, self._failure))
 
         self.thread = threading.Thread(target=run, name="shoal-save", daemon=False)
         self.thread.start()
-        _background[real(self.draft.path.parent)] = self
+        job.state(_BackgroundSaves).latest[real_path(self.staging.path.parent)] = self
 
     def join(self) -> None:
         """The caller then calls `raise_failure`."""
         if self.thread:
             self.thread.join()
-        _unraised.pop(self, None)
+        job.state(_BackgroundSaves).unraised.pop(self, None)
 
     def raise_failure(self, have_all_stopped: bool) -> None:
         if failure := self._failure:
             is_final = failure.is_final or have_all_stopped
-            raise _as_error(self.draft, Failure(failure.reason, is_final)) from self._cause
+            raise _as_error(self.staging, Failure(failure.reason, is_final)) from self._cause
 
 
 @atexit.register
 def _fail_if_a_save_is_lost() -> None:
     """Python has joined the writers by now, and has no other way to change the exit code."""
-    if os.getpid() in _unraised.values():
+    if os.getpid() in job.state(_BackgroundSaves).unraised.values():
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         os._exit(1)
 
 
 class Saver:
-    def __init__(self, run: EngineState) -> None:
-        self._run, self._channel = run, run.channel
-        self._writing: _Writing | None = None
-        self._staging: mmap.mmap | None = None
-        self._ownership = Ownership(run)
+    def __init__(self, engine: EngineState) -> None:
+        self._engine, self._channel = engine, engine.channel
+        self._writer: _Writer | None = None
+        self._host_buffer: mmap.mmap | None = None
+        self._ownership = Ownership(engine)
 
     def save(
         self, folder: Any, step: int, extra: Any, wait: bool, keep: int | None, with_frozen: bool
@@ -109,41 +115,41 @@ class Saver:
         channel, name = self._channel, None
         with channel.sync_errors(), outside_modes():
             root = as_folder(folder)
-            if commit.SAVE.fullmatch(root.name):
-                raise CheckpointError(f"{root} is itself a save. Save in {root.parent} instead.")
+            if commit.FOLDER_NAME.fullmatch(root.name):
+                raise CheckpointError(f"{root} is itself a checkpoint. Save in {root.parent}.")
             if keep is not None:
                 require_integer("keep", keep, least=1)
-            self._run.model.check_intact()
-            self._run.optimizers.check_unchanged()
+            self._engine.model.check_intact()
+            self._engine.optimizers.check_unchanged()
             self._ownership.refuse_other_engine(root)
-            capture = Capture(self._run, step, extra, with_frozen)
-            with explaining(root):
+            plan = SavePlan(self._engine, step, extra, with_frozen)
+            with translate_os_errors(root):
                 commit.make_root(root)
-        self._ownership.claim(root)
+        self._ownership.lease_to_save(root)
         with channel.sync_errors(), outside_modes():
-            staged = None if wait else self._stage(capture.parts)
-            with explaining(root):
-                name = commit.begin_draft(root, step) if channel.rank == 0 else None
-        wishes = channel.all_gather([name, keep and int(keep), staged is not None])
-        names, keeps, are_staged = zip(*wishes, strict=True)
-        draft = Draft(root / names[0], channel.rank, channel.size, keeps[0])
-        with self._discarding(draft), channel.sync_errors(), explaining(root):
+            copied = None if wait else self._copy_to_host(plan.items)
+            with translate_os_errors(root):
+                name = commit.create_staging_directory(root, step) if channel.rank == 0 else None
+        gathered = channel.all_gather([name, keep and int(keep), copied is not None])
+        names, keeps, have_copied = zip(*gathered, strict=True)
+        staging = StagingDirectory(root / names[0], channel.rank, channel.size, keeps[0])
+        with self._discard_on_error(staging), channel.sync_errors(), translate_os_errors(root):
             try:
-                draft.join()
+                staging.join()
             except FileNotFoundError:
                 raise CheckpointError(
                     f"{root} is not the folder that rank 0 saves in. Give every rank the same "
                     "one, on a file system that all hosts share."
                 ) from None
         self._ownership.note_save(root)
-        self._writing = _Writing(draft, staged or capture.parts, capture.state, self._ownership)
-        if all(are_staged):
-            assert self._staging
-            self._writing.start(self._staging)
+        self._writer = _Writer(staging, copied or plan.items, plan.state, self._ownership)
+        if all(have_copied):
+            assert self._host_buffer
+            self._writer.start(self._host_buffer)
         else:
-            self._writing.run()
-            self._finish_reduction()
-        if not wait and not all(are_staged) and channel.rank == 0:
+            self._writer.run()
+            self._finish_save()
+        if not wait and not all(have_copied) and channel.rank == 0:
             warnings.warn(
                 "Training waited for this save, as a host lacks the memory for the copy that a "
                 "save in the background needs.",
@@ -151,18 +157,19 @@ class Saver:
             )
 
     def await_saves(self, folder: Any) -> None:
-        """This engine's, and any other engine's to `folder`. All ranks call it."""
-        self._finish_reduction()
+        """Waits for this engine's save, and for any other engine's to `folder`. All call it."""
+        self._finish_save()
         with self._channel.sync_errors():
-            if (anothers := _background.get(real(as_folder(folder)))) and anothers.thread:
-                anothers.thread.join()
-        if anothers:
-            with suppress(OSError):  # Its engine must know that even after this one's pruning.
-                anothers.draft.is_committed()
+            other = job.state(_BackgroundSaves).latest.get(real_path(as_folder(folder)))
+            if other and other.thread:
+                other.thread.join()
+        if other:
+            with suppress(OSError):  # Cache the answer, before this engine prunes that checkpoint.
+                other.staging.is_committed()
 
     def lease_to_resume(self, folder: Any, request: Request) -> None:
         """Refuses a load from another running job's folder, if this one trains. All call it."""
-        if self._run.optimizers.rules and request.optimizers and not request.weights_only:
+        if self._engine.optimizers.rules and request.optimizers and not request.weights_only:
             with self._channel.sync_errors():
                 root = as_folder(folder)
                 if request.step is not None:
@@ -170,114 +177,114 @@ class Saver:
             self._ownership.lease_to_resume(root, request.step)
 
     def lease_tree(self, folder: Any) -> None:
-        """For an adapter that makes a folder in this one for each save. All ranks call it."""
+        """For an adapter that makes a subfolder for each checkpoint. All ranks call it."""
         with self._channel.sync_errors():
             root = as_folder(folder)
-        self._ownership.claim(root, with_subfolders=True)
+        self._ownership.lease_to_save(root, with_subfolders=True)
 
     def take_over(self, folder: Any) -> None:
-        """After a load, from any other engine of this process that has saved there."""
+        """After a load, lets this engine save where another engine of this process has saved."""
         self._ownership.note_load(as_folder(folder))
 
     def close(self) -> None:
-        """Like `_finish_reduction`, for one rank alone."""
-        writing, self._writing, self._staging = self._writing, None, None
+        """Like `_finish_save`, but without collectives, so one rank may call it alone."""
+        writer, self._writer, self._host_buffer = self._writer, None, None
         with closing(self._ownership):
-            if not writing:
+            if not writer:
                 return
-            writing.join()
-            writing.raise_failure(have_all_stopped=False)
+            writer.join()
+            writer.raise_failure(have_all_stopped=False)
             try:
-                self._await_commit(writing.draft)
+                self._await_commit(writer.staging)
             except RankFailure as failure:
-                raise _as_error(writing.draft, Failure(str(failure), is_final=False)) from None
+                raise _as_error(writer.staging, Failure(str(failure), is_final=False)) from None
 
-    def _finish_reduction(self) -> None:
-        """Returns once the latest save is committed, or raises on all ranks. All call it."""
-        if not (writing := self._writing):
+    def _finish_save(self) -> None:
+        """Returns once the latest checkpoint is committed, or raises on all ranks. All call it."""
+        if not (writer := self._writer):
             return
-        writing.join()
-        self._writing, channel = None, self._channel
-        with self._discarding(writing.draft):
+        writer.join()
+        self._writer, channel = None, self._channel
+        with self._discard_on_error(writer.staging):
             channel.barrier()
             with channel.sync_errors():
-                writing.raise_failure(have_all_stopped=True)
+                writer.raise_failure(have_all_stopped=True)
             with channel.sync_errors():
                 if channel.rank == 0:
-                    self._await_commit(writing.draft)
+                    self._await_commit(writer.staging)
 
-    def _await_commit(self, draft: Draft) -> None:
-        deadline, lost = time.monotonic() + self._channel.timeout, None
-        with explaining(draft.final.parent):
-            while not draft.is_committed():
+    def _await_commit(self, staging: StagingDirectory) -> None:
+        deadline, rank_failure = time.monotonic() + self._channel.timeout, None
+        with translate_os_errors(staging.final.parent):
+            while not staging.is_committed():
                 # On a file system that is slow to show new files, each rank may miss another's.
                 try:
-                    draft.commit_if_complete()
+                    staging.commit_if_complete()
                 except Exception as error:
-                    raise _as_error(draft, _give_up(draft, error)) from error
-                failure = draft.find_failure()
-                if draft.is_committed():
+                    raise _as_error(staging, _abort(staging, error)) from error
+                failure = staging.find_failure()
+                if staging.is_committed():
                     return
                 if not failure and time.monotonic() > deadline:
                     reason = "the other ranks did not finish within Config(timeout=...)"
                     failure = Failure(reason, is_final=False)
                 if failure:
                     if failure.is_final:
-                        draft.free_share()
-                    raise _as_error(draft, failure)
-                if lost:
-                    raise lost
+                        staging.remove_own_file()
+                    raise _as_error(staging, failure)
+                if rank_failure:
+                    raise rank_failure
                 try:
                     self._channel.control.check()
                 except RankFailure as error:
-                    lost = error  # One more look: the rank may have finished before it left.
+                    rank_failure = error  # Look once more: it may have finished before it exited.
                 time.sleep(_POLL_SECONDS)
 
-    def _stage(self, parts: Sequence[Part]) -> list[Part] | None:
-        """Copies them to host memory, so that training can go on. None if there is no room."""
-        size = sum(part.nbytes + _ALIGNMENT for part in parts)
-        if not self._staging or len(self._staging) < size:
-            self._staging = None
+    def _copy_to_host(self, items: Sequence[WriteItem]) -> list[WriteItem] | None:
+        """Copies the items to host memory, so training can continue. None if they do not fit."""
+        size = sum(item.nbytes + _ALIGNMENT for item in items)
+        if not self._host_buffer or len(self._host_buffer) < size:
+            self._host_buffer = None
             # The host's other ranks are doing the same.
             if size * len(self._channel.control.host.ranks) > available_memory():
                 return None
-            self._staging = private_pages((size + size // 100) // _ALIGNMENT * _ALIGNMENT)
-        room, staged = torch.frombuffer(self._staging, dtype=torch.uint8), []
-        views, at = {dtype: room.view(dtype) for dtype in {part.dtype for part in parts}}, 0
-        for part in parts:
-            copies, done = [], at // part.dtype.itemsize
-            for chunk in part.chunks():
-                copies.append(views[part.dtype][done : (done := done + chunk.numel())].copy_(chunk))
-            staged.append(Part(part.key, part.dtype, part.shape, part.run, copies.copy, part.box))
-            at += part.nbytes + -part.nbytes % _ALIGNMENT
-        return staged
+            self._host_buffer = private_pages((size + size // 100) // _ALIGNMENT * _ALIGNMENT)
+        buffer, copied = torch.frombuffer(self._host_buffer, dtype=torch.uint8), []
+        views, at = {dtype: buffer.view(dtype) for dtype in {item.dtype for item in items}}, 0
+        for item in items:
+            copies, done = [], at // item.dtype.itemsize
+            for chunk in item.chunks():
+                copies.append(views[item.dtype][done : (done := done + chunk.numel())].copy_(chunk))
+            copied.append(replace(item, chunks=copies.copy))
+            at += item.nbytes + -item.nbytes % _ALIGNMENT
+        return copied
 
     @contextmanager
-    def _discarding(self, draft: Draft) -> Iterator[None]:
+    def _discard_on_error(self, staging: StagingDirectory) -> Iterator[None]:
         try:
             yield
         except CheckpointError:
             if self._channel.rank == 0:
-                draft.discard()
+                staging.discard()
             raise
 
 
-def _give_up(draft: Draft, error: Exception) -> Failure:
+def _abort(staging: StagingDirectory, error: Exception) -> Failure:
     reason = explain_file_limit(error) or getattr(error, "strerror", None) or describe_error(error)
-    return draft.give_up(reason)
+    return staging.abort(reason)
 
 
-def _as_error(draft: Draft, failure: Failure) -> CheckpointError:
+def _as_error(staging: StagingDirectory, failure: Failure) -> CheckpointError:
     reason = failure.reason.rstrip(".")
     with suppress(OSError):
-        if draft.is_committed():
-            trouble = "may not outlast a crash" if draft.is_unsynced else "tidying up failed"
-            return CheckpointError(f"{draft.final} is saved, but {trouble}: {reason}.")
+        if staging.is_committed():
+            problem = "may not survive a crash" if staging.is_unsynced else "cleaning up failed"
+            return CheckpointError(f"{staging.final} is saved, but {problem}: {reason}.")
     if failure.is_final:
         return CheckpointError(
-            f"Saving {draft.final} failed: {reason}. Earlier saves are as they were."
+            f"Saving {staging.final} failed: {reason}. Earlier checkpoints are unchanged."
         )
     return CheckpointError(
-        f"Saving {draft.final} may have failed: {reason}. Unless another rank still completes it, "
-        "earlier saves are as they were."
+        f"Saving {staging.final} may have failed: {reason}. Unless another rank still completes "
+        "it, earlier checkpoints are unchanged."
     )

@@ -1,7 +1,7 @@
 """A model's chat template, and how it ends a reply.
 
-A template is a program, and none declares what it takes or writes. So it is given short
-conversations with marks for contents, and what it writes around the marks is read off.
+A template is a program, and none declares what it takes or writes. So it is probed with short
+conversations whose contents are markers, and its behaviour is inferred from the text around them.
 """
 
 import inspect
@@ -27,12 +27,12 @@ PLAIN = (
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
     "{{ 'assistant:\\n' if add_generation_prompt }}"
 )
-MARK = "qzmarkzq"  # No filter of a template escapes, trims or splits it.
+MARKER = "qzmarkzq"  # No filter of a template escapes, trims or splits it.
 
 _ATOM = re.compile(r"<[^<>\n]*>|.", re.DOTALL)
 _REASONED = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _QUESTION: Message = {"role": "user", "content": "Question"}
-_REPLY: Message = {"role": "assistant", "content": MARK}
+_REPLY: Message = {"role": "assistant", "content": MARKER}
 _CALL_ID = "123456789"  # Mistral's templates want nine characters.
 # What a template gets for today, so that samples are the same on any day and any host. It is the
 # date that Llama's templates print when they have no clock.
@@ -52,8 +52,8 @@ class Ending(NamedTuple):
     stop: str  # The token in that at which generation stops.
 
 
-def shared_start(first: str, second: str) -> str:
-    """Their common beginning, which never ends within a tag."""
+def common_prefix(first: str, second: str) -> str:
+    """Their longest common prefix that does not end inside a `<tag>`."""
     length = 0
     for one, other in zip(_ATOM.finditer(first), _ATOM.finditer(second), strict=False):
         if one[0] != other[0]:
@@ -74,7 +74,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], chat: Document | None = None, prompt: bool = False
     ) -> str:
-        """With what `chat` has beside its messages, and if `prompt`, the opening of a reply."""
+        """Includes `chat`'s tools, documents and options. `prompt` adds the generation prompt."""
         if chat and (taken := self._arguments & chat.template_options.keys()):
             # One of them is the template itself, and no code in the data is ever run.
             raise ConfigError(f'"chat_template_kwargs" cannot set {min(taken)!r}. Remove it.')
@@ -82,19 +82,19 @@ class ChatTemplate:
 
     @cached_property
     def text_ending(self) -> Ending:
-        written = self._probe(_REPLY).partition(MARK)[2]
-        following = self._probe(_REPLY, _QUESTION, prompt=True).partition(MARK)[2]
+        written = self._probe(_REPLY).partition(MARKER)[2]
+        following = self._probe(_REPLY, _QUESTION, prompt=True).partition(MARKER)[2]
         if not written.strip():  # GLM: the next role's marker ends a reply.
             return self._ending(written, self._through_first_token(following) or written)
         if written == self._probe(prompt=True).rpartition(_QUESTION["content"])[2]:
             # It opens another reply, asked or not.
             return self._ending(written, self._through_first_token(written) or written)
-        shared = shared_start(written, following)  # Phi-3 also ends the whole text.
+        shared = common_prefix(written, following)  # Phi-3 also ends the whole text.
         return self._ending(written, shared if self._last_token(shared) else written)
 
     @cached_property
     def call_ending(self) -> Ending:
-        """That of a reply with tool calls."""
+        """The ending of a reply with tool calls."""
         usual, once = self.text_ending, self._probe(_calling(1))
         if usual.written.strip() and once.endswith(usual.written):
             return usual
@@ -106,7 +106,7 @@ class ChatTemplate:
             return usual._replace(written="")
         result = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": "Result"}
         following = self._probe(_calling(1), result, prompt=True)
-        following = following.removeprefix(shared_start(once, following))
+        following = following.removeprefix(common_prefix(once, following))
         return self._ending("", self._through_first_token(following))
 
     def _ending(self, written: str, trained: str) -> Ending:
@@ -140,18 +140,18 @@ class ChatTemplate:
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """The templates of models that also see images read a list, and pass over a string."""
-        messages = [*self._system, {"role": "user", "content": MARK}]
-        return not self._shows_mark(messages) and self._shows_mark([*map(_in_parts, messages)])
+        """The templates of models that also see images read a list, and ignore a string."""
+        messages = [*self._system, {"role": "user", "content": MARKER}]
+        return not self._shows_marker(messages) and self._shows_marker([*map(_in_parts, messages)])
 
     @cached_property
     def _takes_reasoning_apart(self) -> bool:
         """Whether it would put an empty block before the reasoning in a reply's content."""
         messages = [*self._system, _QUESTION]
-        apart = _REPLY | {"reasoning_content": MARK, "content": "Answer"}
-        inside = _REPLY | {"content": f"<think>{MARK}</think>Answer"}
+        apart = _REPLY | {"reasoning_content": MARKER, "content": "Answer"}
+        inside = _REPLY | {"content": f"<think>{MARKER}</think>Answer"}
         return (
-            self._shows_mark([*messages, apart])
+            self._shows_marker([*messages, apart])
             and self._apply([*messages, inside], None, prompt=False).count("</think>") > 1
         )
 
@@ -161,16 +161,16 @@ class ChatTemplate:
         for as_json in (False, True):
             reply = _with_json_arguments(_calling(1)) if as_json else _calling(1)
             messages = [*self._system, _QUESTION, reply]
-            if self._shows_mark([*map(_in_parts, messages)] if self._takes_parts else messages):
+            if self._shows_marker([*map(_in_parts, messages)] if self._takes_parts else messages):
                 return as_json
         raise ConfigError(
             'the model\'s chat template leaves out "tool_calls". Write the calls in "content", or '
             "take a model whose template has tools."
         )
 
-    def _shows_mark(self, messages: list[Message]) -> bool:
+    def _shows_marker(self, messages: list[Message]) -> bool:
         with suppress(Exception):  # A template may raise anything.
-            return MARK in self._apply(messages, None, prompt=False)
+            return MARKER in self._apply(messages, None, prompt=False)
         return False
 
     def _apply(self, messages: list[Message], chat: Document | None, prompt: bool) -> str:
@@ -188,7 +188,7 @@ class ChatTemplate:
 
 
 def _calling(count: int) -> Message:
-    function = {"name": "f", "arguments": {"x": MARK}}
+    function = {"name": "f", "arguments": {"x": MARKER}}
     call = {"id": _CALL_ID, "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call] * count}
 

@@ -1,4 +1,4 @@
-"""Checks a record of training data, and gives a conversation the one form that templates take."""
+"""Validates a record of training data, and normalises a conversation for chat templates."""
 
 import json
 import re
@@ -65,13 +65,13 @@ def _to_conversation(record: dict[str, Any], origin: str) -> Document:
         messages.insert(0, _checked_message(system, origin, '"system"'))
     if record.get("functions"):
         raise ConfigError(f'{origin}: "functions" is an older form. Write them as "tools".')
-    tools = _unpacked(record.get("tools") or [])
+    tools = _parse_if_json(record.get("tools") or [])
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ConfigError(f'{origin}: "tools" must be a list of JSON schemas.')
-    options = _unpacked(record.get("chat_template_kwargs") or {})
+    options = _parse_if_json(record.get("chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise ConfigError(f'{origin}: "chat_template_kwargs" must be an object.')
-    sources = _unpacked(record.get("documents") or [])
+    sources = _parse_if_json(record.get("documents") or [])
     if not isinstance(sources, list) or not all(map(_has_text, sources)):
         raise ConfigError(
             f'{origin}: "documents" must be a list of objects, such as {{"title": …, "text": …}}.'
@@ -86,7 +86,7 @@ def _has_text(source: Any) -> bool:
 def _checked_message(message: Any, origin: str, what: str) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ConfigError(f'{origin}: {what} needs a "role" and a "content".')
-    # A table gives every message every field, and templates ask whether a field is there.
+    # Tabular formats give every message every field, and templates test whether a field exists.
     checked = {key: value for key, value in message.items() if value not in (None, [])}
     checked["role"] = role = message["role"].strip().lower()
     if role not in _ROLES:
@@ -101,7 +101,7 @@ def _checked_message(message: Any, origin: str, what: str) -> Message:
             f'{origin}: the "function_call" of {what} is an older form. Write it as "tool_calls".'
         )
     if "tool_calls" in checked:
-        calls = _unpacked(checked["tool_calls"])
+        calls = _parse_if_json(checked["tool_calls"])
         if not isinstance(calls, list) or role != "assistant":
             raise ConfigError(
                 f'{origin}: the "tool_calls" of {what} must be a list, in a message of the '
@@ -119,7 +119,7 @@ def _checked_call(call: Any, origin: str, what: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ConfigError(f'{origin}: a tool call of {what} needs a "function" with a "name".')
-    arguments = _unpacked(function.get("arguments") or function.get("parameters") or {})
+    arguments = _parse_if_json(function.get("arguments") or function.get("parameters") or {})
     if not isinstance(arguments, dict):
         raise ConfigError(
             f'{origin}: the "arguments" of a tool call of {what} must be an object, or the JSON '
@@ -129,7 +129,7 @@ def _checked_call(call: Any, origin: str, what: str) -> dict[str, Any]:
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": named}
 
 
-def _unpacked(value: Any) -> Any:
+def _parse_if_json(value: Any) -> Any:
     """OpenAI's format, and tables, keep nested values as strings of JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -150,5 +150,5 @@ def _checked_text(value: Any, origin: str, what: str) -> str:
 
 def checked_unicode(text: str, origin: str, what: str) -> str:
     if _SURROGATE.search(text):
-        raise ConfigError(f"{origin}: {what} has half of a \\u escape pair. Mend or remove it.")
+        raise ConfigError(f"{origin}: {what} has half of a \\u escape pair. Fix or remove it.")
     return text

@@ -1,7 +1,7 @@
 """Renders each reply of a conversation as the model would have to generate it.
 
 That is the prompt which the template makes of the earlier messages, then the reply, then its end.
-Replies share a text as long as each prompt goes on from the reply before. Where the template
+Replies share a text as long as each prompt continues the previous reply. Where the template
 rewrites earlier turns, as Qwen3's does, a reply gets a text of its own.
 """
 
@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from shoal.errors import ConfigError, describe_error
-from shoal.recipes.datasets.chat_template import MARK, ChatTemplate, shared_start
+from shoal.recipes.datasets.chat_template import MARKER, ChatTemplate, common_prefix
 from shoal.recipes.datasets.documents import Document, Message, checked_unicode, is_trained
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -20,6 +20,8 @@ _NO_REASONING = re.compile(r"(<think>\s*)?</think>\s*\Z")  # A prompt may rule i
 
 @dataclass(frozen=True)
 class Passage:
+    """The text of one training sample."""
+
     text: str
     replies: list[tuple[int, int]]  # Where each starts and stops in the text.
     stops: set[str]  # The tokens that end them.
@@ -34,7 +36,7 @@ def render_replies(chat: Document, template: ChatTemplate) -> list[Passage]:
     except Exception as error:  # A template may raise anything.
         raise ConfigError(
             f"{chat.origin}: the model's chat template refuses these messages "
-            f"({describe_error(error)}). Mend or remove them."
+            f"({describe_error(error)}). Fix or remove them."
         ) from None
     for passage in passages:
         checked_unicode(passage.text, chat.origin, "the record")
@@ -57,13 +59,13 @@ def _render(messages: list[Message], chat: Document, template: ChatTemplate) -> 
 
 
 def _check_context(messages: list[Message], chat: Document, template: ChatTemplate) -> None:
-    """A reply must not be learnt without what it answers."""
-    marks = {
-        index: f"{MARK}{index}{MARK}"
+    """Refuses a template that drops a message or tool, since a reply needs its whole context."""
+    markers = {
+        index: f"{MARKER}{index}{MARKER}"
         for index, message in enumerate(messages)
         if message["role"] != "assistant" and message["content"].strip()
     }
-    marked = [m | {"content": marks.get(i, m["content"])} for i, m in enumerate(messages)]
+    marked = [m | {"content": markers.get(i, m["content"])} for i, m in enumerate(messages)]
     marked = marked[:-1] or marked
     text = template.render(marked, chat, prompt=True)
     if chat.tools and text == template.render(marked, replace(chat, tools=None), prompt=True):
@@ -72,8 +74,8 @@ def _check_context(messages: list[Message], chat: Document, template: ChatTempla
             "instead, or take a model whose template has tools."
         )
     _check_sources(marked, chat, template)
-    for index, mark in marks.items():
-        if mark not in text:
+    for index, marker in markers.items():
+        if marker not in text:
             raise ConfigError(
                 f"the model's chat template leaves out message {index + 1}, whose role is "
                 f"{messages[index]['role']}. Give it another role, or remove it."
@@ -84,15 +86,15 @@ def _check_sources(messages: list[Message], chat: Document, template: ChatTempla
     """Templates differ in the field that they take a document's text from."""
     if not chat.sources:
         return
-    marks, marked = {}, []
+    markers, marked = {}, []
     for number, source in enumerate(chat.sources, start=1):
         lengths = {key: len(value) for key, value in source.items() if isinstance(value, str)}
         name = "text" if "text" in lengths else max(lengths, key=lengths.__getitem__)
-        marks[number, name] = mark = f"{MARK}d{number}{MARK}"
-        marked.append(source | {name: mark})
+        markers[number, name] = marker = f"{MARKER}d{number}{MARKER}"
+        marked.append(source | {name: marker})
     text = template.render(messages, replace(chat, sources=marked), prompt=True)
-    for (number, name), mark in marks.items():
-        if mark not in text:
+    for (number, name), marker in markers.items():
+        if marker not in text:
             raise ConfigError(
                 f'the model\'s chat template leaves out the "{name[:40]}" of entry {number} of '
                 '"documents". Put them in a message instead, or take a model whose template has '
@@ -103,16 +105,16 @@ def _check_sources(messages: list[Message], chat: Document, template: ChatTempla
 def _split_whole(
     messages: list[Message], chat: Document, template: ChatTemplate
 ) -> tuple[str, str]:
-    """As `_split`, with nothing of the last message left out."""
+    """Like `_split`, but makes sure that the template drops nothing of the last message."""
     *context, message = messages
     prompt, reply = _split(messages, chat, template)
     if _find_missing(message, reply) == "content":
         # Some templates cut the reasoning out of every reply, as they expect only past ones.
-        prompt, reply = _split([*context, message | {"content": MARK}], chat, template)
+        prompt, reply = _split([*context, message | {"content": MARKER}], chat, template)
         content = message["content"]
         if prompt.rstrip().endswith("<think>"):
             content = content.lstrip().removeprefix("<think>").lstrip()
-        reply = reply.replace(MARK, content)
+        reply = reply.replace(MARKER, content)
     if reply.lstrip().startswith("<think>"):
         prompt = _NO_REASONING.sub("", prompt)
     if missing := _find_missing(message, reply):
@@ -128,19 +130,19 @@ def _split(messages: list[Message], chat: Document, template: ChatTemplate) -> t
     *context, message = messages
     text = template.render(messages, chat)
     if not context:  # A template makes no prompt of nothing.
-        opening = template.render([{"role": "assistant", "content": MARK}], chat)
-        prompt = shared_start(opening.partition(MARK)[0], text)
+        opening = template.render([{"role": "assistant", "content": MARKER}], chat)
+        prompt = common_prefix(opening.partition(MARKER)[0], text)
         return prompt, text.removeprefix(prompt)
     prompt = template.render(context, chat, prompt=True)
     if text.startswith(prompt):
         return prompt, text.removeprefix(prompt)
 
     # They may differ anywhere, so compare them from the end of the message before.
-    mark = MARK.upper()
-    context[-1] = context[-1] | {"content": mark}
-    opening = template.render(context, chat, prompt=True).split(mark, 1)[1]
-    turn = template.render([*context, message], chat).split(mark, 1)[1]
-    shared = shared_start(opening, turn)
+    marker = MARKER.upper()
+    context[-1] = context[-1] | {"content": marker}
+    opening = template.render(context, chat, prompt=True).split(marker, 1)[1]
+    turn = template.render([*context, message], chat).split(marker, 1)[1]
+    shared = common_prefix(opening, turn)
     filled_in, reply = opening.removeprefix(shared), turn.removeprefix(shared)
     if filled_in.strip() and filled_in.strip() in reply:
         # The prompt closes an empty reasoning block, and this reply has reasoning.
@@ -149,7 +151,7 @@ def _split(messages: list[Message], chat: Document, template: ChatTemplate) -> t
 
 
 def _find_missing(message: Message, reply: str) -> str | None:
-    """A field of the message that is not whole in its rendering."""
+    """A field of the message that its rendering lacks, wholly or in part."""
     for name in ("content", *_REASONING_FIELDS):
         parts = _THINK.split(str(message.get(name, "")))
         if not all(part.strip() in reply for part in parts):

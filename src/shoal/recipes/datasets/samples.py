@@ -19,13 +19,13 @@ from shoal.recipes.datasets.documents import Document
 from shoal.recipes.datasets.replies import Passage, render_replies
 
 IGNORED = -100  # The label that transformers leaves out of the loss.
-_PIECE = 1 << 16  # Characters. A tokenizer is slow, and greedy for memory, on longer texts.
+_CHUNK_CHARACTERS = 1 << 16  # A tokenizer is slow on longer texts, and takes much memory.
 
 Sample = NDArray[np.int32]  # Two rows: tokens and labels.
 
 
 class TooLong(ConfigError):
-    """The caller knows where the limit comes from, and adds the way out."""
+    """A conversation is over the token limit. The caller knows which limit, and adds a remedy."""
 
 
 class SampleMaker:
@@ -144,9 +144,9 @@ def _cut_texts(texts: list[str], tokenizer: Any, length: int) -> Iterator[Sample
 def _split_text(text: str) -> list[str]:
     """Cuts before a space where it can, since tokens begin there anyway."""
     parts, start = [], 0
-    while len(text) - start > _PIECE:
-        stop = text.rfind(" ", start + _PIECE // 2, start + _PIECE)
-        stop = start + _PIECE if stop < 0 else stop
+    while len(text) - start > _CHUNK_CHARACTERS:
+        stop = text.rfind(" ", start + _CHUNK_CHARACTERS // 2, start + _CHUNK_CHARACTERS)
+        stop = start + _CHUNK_CHARACTERS if stop < 0 else stop
         parts.append(text[start:stop])
         start = stop
     return [*parts, text[start:]]

@@ -94,7 +94,7 @@ def _parse_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             where = f"column {error.colno}" + (f" of line {error.lineno}" * (error.lineno != line))
             fault = f"{error.msg.removesuffix(' at')}, {where}"
             raise ConfigError(
-                f"{path}:{line}: this is not valid JSON ({fault}). Mend or remove the record."
+                f"{path}:{line}: this is not valid JSON ({fault}). Fix or remove the record."
             ) from None
         except (RecursionError, ValueError):
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""How `shoal train` saves as it goes, and knows a run that it can go on with."""
+"""When and where `shoal train` saves checkpoints, and which ones it may resume from."""
 
 import signal
 import time
@@ -11,12 +11,12 @@ import torch
 import xxhash
 
 from shoal.checkpoint.export import tokenizer_files
-from shoal.checkpoint.format.commit import list_saves
+from shoal.checkpoint.format.commit import list_committed
 from shoal.checkpoint.readers import find_save, open_save
 from shoal.engine import Engine
 from shoal.errors import CheckpointError, ConfigError
 from shoal.recipes.datasets.samples import Sample
-from shoal.recipes.train import rescue
+from shoal.recipes.train import fallback
 from shoal.recipes.train.recipe import Recipe
 
 SAVE_SECONDS = 600
@@ -26,7 +26,7 @@ _KEEP = 2
 
 
 class NowhereToSave(CheckpointError):
-    """All ranks raise it, with the engine intact."""
+    """No folder could take a checkpoint. All ranks raise it, and the engine is intact."""
 
 
 def digest_samples(samples: list[Sample]) -> str:
@@ -41,11 +41,11 @@ def refuse_other_run(folder: Path, recipe: Recipe) -> None:
         raise ConfigError(f"{folder} is in the way of the checkpoints. Choose another --output.")
     if not folder.is_dir() or not (path := find_save(folder.absolute(), None)):
         return
-    with open_save(path) as snapshot:
-        saved = snapshot.extra.get("identity") if isinstance(snapshot.extra, dict) else None
+    with open_save(path) as checkpoint:
+        saved = checkpoint.extra.get("identity") if isinstance(checkpoint.extra, dict) else None
     if not isinstance(saved, dict):
         raise ConfigError(f"`shoal train` did not write {path}. Choose another --output.")
-    saved = {"weights": recipe.initial_weights} | saved  # Earlier releases did not note them.
+    saved = {"weights": recipe.initial_weights} | saved  # Earlier releases did not store it.
     changes = [
         _describe(name, saved.get(name))
         for name, value in recipe.identity.items()
@@ -53,8 +53,8 @@ def refuse_other_run(folder: Path, recipe: Recipe) -> None:
     ]
     if changes:
         raise ConfigError(
-            f"{folder} holds step {snapshot.step} of an unfinished run, which had "
-            f"{', '.join(changes)}. Repeat its command to go on with it. To start over, remove "
+            f"{folder} holds step {checkpoint.step} of an unfinished run, which had "
+            f"{', '.join(changes)}. Repeat its command to resume it. To start over, remove "
             "that folder or choose another --output."
         )
 
@@ -68,16 +68,16 @@ def _describe(option: str, value: object) -> str:
 
 
 class Saves:
-    """One rank's. Making it loads the latest save. From then on, `STOP_SIGNALS` ask for one."""
+    """Loads the latest checkpoint, and from then on saves periodically and on `STOP_SIGNALS`."""
 
     def __init__(self, engine: Engine, folder: Path, recipe: Recipe, tokenizer: Path) -> None:
         self._engine, self._folder, self._every = engine, folder, recipe.save_every
-        self._rescue_folders = rescue.list_rescue_folders(recipe)
-        self.latest = self._find_furthest()  # The folder with the latest save.
+        self._fallback_folders = fallback.list_folders(recipe)
+        self.latest = self._find_furthest()  # The folder with the latest checkpoint.
         loaded = engine.load(self.latest)
         fresh = {"identity": recipe.identity, "began": time.time(), "skipped in a row": 0}
-        self.memo: dict[str, Any] = loaded.extra if loaded else fresh
-        self.memo |= tokenizer_files.pack(tokenizer)
+        self.extra: dict[str, Any] = loaded.extra if loaded else fresh
+        self.extra |= tokenizer_files.pack(tokenizer)
         self.stop_signal = 0
         self._saved_step, self._tried_at = engine.step_count, time.monotonic()
         self._has_failed = False
@@ -94,65 +94,66 @@ class Saves:
         else:
             is_due = self._every > 0 and self._engine.step_count % self._every == 0
         is_due |= self._has_failed and waited > RETRY_SECONDS
-        # A signal outranks a save that is merely due.
-        wish = 128 + self.stop_signal if self.stop_signal else int(is_due)
-        agreed = int(self._engine.all_reduce(wish, "max"))
+        # Under max, a signal on any rank takes precedence over a periodic save.
+        request = 128 + self.stop_signal if self.stop_signal else int(is_due)
+        agreed = int(self._engine.all_reduce(request, "max"))
         if agreed > 1:
             self.stop_signal = agreed - 128
             self.save_somewhere()
         elif agreed:
-            self._save_and_go_on()
+            self._save_periodically()
         return agreed > 1
 
     def save_somewhere(self) -> None:
-        """For a run that ends here, and so cannot try again later."""
-        if self._try(self._folder) and (failure := self._try(self._folder)):
-            self._rescue(failure)
-            self._warn(f"{failure} {self._describe_rescue()}")
+        """Saves a run that ends here, so it retries at once, and then uses a fallback folder."""
+        if self._try_save(self._folder) and (failure := self._try_save(self._folder)):
+            self._save_to_fallback(failure)
+            self._warn(f"{failure} {self._describe_fallback()}")
 
-    def _save_and_go_on(self) -> None:
-        failure = self._try(self._folder)
+    def _save_periodically(self) -> None:
+        failure = self._try_save(self._folder)
         if failure and self._has_failed:
-            self._rescue(failure)
+            self._save_to_fallback(failure)
             raise CheckpointError(
                 f"{failure} That was the second failure in a row, so the run has stopped. "
-                f"{self._describe_rescue()} Mend the cause or give another --output, and the same "
-                "command goes on from there."
+                f"{self._describe_fallback()} Fix the cause or give another --output, and the same "
+                "command resumes from there."
             )
         if failure:
             self._warn(f"{failure} It is tried again within {RETRY_SECONDS} seconds.")
         self._has_failed, self._tried_at = bool(failure), time.monotonic()
 
-    def _rescue(self, failure: CheckpointError) -> None:
-        for folder in self._rescue_folders:
-            is_made = self._engine.all_reduce(int(rescue.make_private(folder)), "min")
-            if is_made and not self._try(folder):
+    def _save_to_fallback(self, failure: CheckpointError) -> None:
+        for folder in self._fallback_folders:
+            is_made = self._engine.all_reduce(int(fallback.make_private(folder)), "min")
+            if is_made and not self._try_save(folder):
                 return
-        places = ", ".join(dict.fromkeys(str(folder.parent) for folder in self._rescue_folders))
+        places = ", ".join(dict.fromkeys(str(folder.parent) for folder in self._fallback_folders))
         raise NowhereToSave(
-            f"{failure} None of {places} could take the save from all ranks either, so the run has "
-            f"stopped. Mend the cause, and the same command goes on from step {self._saved_step}."
+            f"{failure} None of {places} could take the checkpoint from all ranks either, so the "
+            "run has stopped. Fix the cause, and the same command resumes from step "
+            f"{self._saved_step}."
         )
 
-    def _describe_rescue(self) -> str:
-        if warning := rescue.warn_if_in_memory(self.latest):
+    def _describe_fallback(self) -> str:
+        if warning := fallback.warn_if_in_memory(self.latest):
             warning += " The command also looks for it in the working directory."
         return f"Step {self._saved_step} is saved in {self.latest} instead.{warning}"
 
-    def _try(self, folder: Path) -> CheckpointError | None:
+    def _try_save(self, folder: Path) -> CheckpointError | None:
         try:
-            self._engine.save(folder, extra=self.memo, keep=_KEEP)
+            self._engine.save(folder, extra=self.extra, keep=_KEEP)
         except CheckpointError as error:
             return error
         self.latest, self._saved_step = folder, self._engine.step_count
         return None
 
     def _find_furthest(self) -> Path:
-        """A rescued save counts if every rank sees it, and it is beyond those in the output."""
+        """The folder with the highest step. A fallback folder counts only if all ranks see it."""
         steps = [_latest_step(self._folder)]
-        steps += [_latest_step(f) if rescue.is_ours(f) else 0 for f in self._rescue_folders]
+        steps += [_latest_step(f) if fallback.is_owned(f) else 0 for f in self._fallback_folders]
         seen = self._engine.all_reduce(torch.tensor(steps), "min")
-        return [self._folder, *self._rescue_folders][int(seen.argmax())]
+        return [self._folder, *self._fallback_folders][int(seen.argmax())]
 
     def _warn(self, text: str) -> None:
         if self._engine.rank == 0:
@@ -164,5 +165,5 @@ class Saves:
 
 
 def _latest_step(folder: Path) -> int:
-    saves = list_saves(folder) if folder.is_dir() else []
-    return saves[-1].step if saves else 0
+    committed = list_committed(folder) if folder.is_dir() else []
+    return committed[-1].step if committed else 0

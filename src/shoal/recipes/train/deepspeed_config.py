@@ -16,12 +16,14 @@ _PEAK, _WARMUP = "scheduler.params.warmup_max_lr", "scheduler.params.warmup_num_
 
 
 @dataclass(frozen=True)
-class Configured:
+class ConfigResolver:
+    """Reconciles the config with the options, in three steps as more becomes known."""
+
     settings: Settings
     given: Collection[str]  # The options that the user typed.
 
     def apply(self, recipe: Recipe) -> Recipe:
-        """All but the batch and the schedule's length."""
+        """Applies everything but the batch sizes and the schedule's length."""
         settings, given = self.settings, self.given
         values = {
             "fp16.enabled": (recipe.precision == "fp16", "--precision"),
@@ -56,7 +58,7 @@ class Configured:
         )
 
     def apply_batch(self, recipe: Recipe, ranks: int) -> Recipe:
-        """Any ranks serve any batch, so their number matters only if the config says so."""
+        """Any world size can run any batch, so `ranks` matters only if the config depends on it."""
         settings, given = self.settings, self.given
         values = {
             TOTAL: (recipe.batch_size, "--batch-size"),
@@ -68,9 +70,10 @@ class Configured:
             if option in given:
                 sizes.fill({key: (value, option)}, binding=[key])
                 sizes.set(key, value)
-        waits = any(map(sizes.is_auto, (TOTAL, ACCUMULATION))) or not settings.gives(MICRO)
-        if sizes["elasticity.enabled"] or sizes.gives(ACCUMULATION) or not (waits or sizes[TOTAL]):
-            if not (sizes[TOTAL] or sizes[MICRO] or sizes["elasticity.enabled"]):
+        needs_options = any(map(sizes.is_auto, (TOTAL, ACCUMULATION))) or not settings.gives(MICRO)
+        is_elastic = sizes["elasticity.enabled"]
+        if is_elastic or sizes.gives(ACCUMULATION) or not (needs_options or sizes[TOTAL]):
+            if not (sizes[TOTAL] or sizes[MICRO] or is_elastic):
                 sizes.set(MICRO, recipe.micro_batch_size)
             total, micro, _ = resolve_batch(sizes, ranks)
         else:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shoal.checkpoint.format.commit import remove_saves
+from shoal.checkpoint.format.commit import remove_checkpoints
 from shoal.comm.mesh import check_degrees
 from shoal.errors import ConfigError
 from shoal.hf import pretrained
@@ -21,9 +21,9 @@ from shoal.launch.rendezvous import Rendezvous
 from shoal.optim.optimizers import Optimizers
 from shoal.recipes.datasets.documents import Document
 from shoal.recipes.datasets.samples import Sample, SampleMaker, TooLong, save_samples
-from shoal.recipes.train import rescue, train_rank
+from shoal.recipes.train import fallback, train_rank
 from shoal.recipes.train.checkpoints import STOP_SIGNALS, digest_samples, refuse_other_run
-from shoal.recipes.train.deepspeed_config import Configured
+from shoal.recipes.train.deepspeed_config import ConfigResolver
 from shoal.recipes.train.model import build_model
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.recipe import TEXT_LENGTH, Recipe
@@ -32,13 +32,13 @@ from shoal.sharding.shared.placement import memory_needs
 from shoal.system.cores import find_cores
 from shoal.system.memory import require_memory
 
-_MOST_DEFAULT_RANKS = 8  # Each has activations of its own, so more is the user's choice.
-_MOST_HELD_OUT = 64
+_MAX_DEFAULT_RANKS = 8  # Each has activations of its own, so more is the user's choice.
+_MAX_HELD_OUT = 64
 
 
 def finetune(
     recipe: Recipe,
-    configured: Configured | None,
+    resolver: ConfigResolver | None,
     documents: Sequence[Document],
     held_out: Sequence[Document] | int | None,
     ranks: int | None,
@@ -47,16 +47,16 @@ def finetune(
     say: Callable[[str], None],
 ) -> Outcome:
     """`held_out` is documents of its own, or how many samples to set aside from the others."""
-    recipe = configured.apply(recipe) if configured else recipe
+    recipe = resolver.apply(recipe) if resolver else recipe
     train_rank.make_config(recipe)
     tokenizer = pretrained.load_tokenizer(recipe.model)
-    outline = build_model(recipe, with_weights=False)
-    needs = _check_fit(outline, recipe, rendezvous.hosts)
-    training, evaluation, stops = _make_samples(recipe, tokenizer, outline, documents, held_out)
-    _check_vocabulary(outline, [*training, *evaluation], recipe)
+    meta_model = build_model(recipe, with_weights=False)
+    needs = _check_memory(meta_model, recipe, rendezvous.hosts)
+    training, evaluation, stops = _make_samples(recipe, tokenizer, meta_model, documents, held_out)
+    _check_vocabulary(meta_model, [*training, *evaluation], recipe)
 
     def sized(all_ranks: int) -> Recipe:
-        return configured.apply_batch(recipe, all_ranks) if configured else recipe
+        return resolver.apply_batch(recipe, all_ranks) if resolver else recipe
 
     for_split = -(-recipe.fewest_ranks // rendezvous.hosts) if recipe.fewest_ranks > 1 else None
     ranks = ranks or ranks_for_gpus(rendezvous) or for_split
@@ -65,24 +65,24 @@ def finetune(
         check_degrees(train_rank.make_config(recipe), ranks)
     recipe = sized(ranks * rendezvous.hosts)
     steps = recipe.count_steps(len(training))
-    if configured:
-        recipe = configured.apply_length(recipe, steps)
-        train_rank.make_scheduler(train_rank.make_optimizer(outline, recipe), recipe, steps)
-        configured.settings.report()
+    if resolver:
+        recipe = resolver.apply_length(recipe, steps)
+        train_rank.make_scheduler(train_rank.make_optimizer(meta_model, recipe), recipe, steps)
+        resolver.settings.report()
     _check_plan(recipe, ranks * rendezvous.hosts // recipe.replica_size, steps, len(evaluation))
 
     recipe = replace(recipe, data=digest_samples(training), stop_tokens=stops)
 
     # Every host prepares the same data. Only the first, which has rank 0, writes the result.
     output = Output(recipe.output) if rendezvous.is_first else None
-    claim = output.claimed(needs["weights"]) if output else nullcontext()
-    with claim, tempfile.TemporaryDirectory(prefix="shoal-") as name:
+    lease = output.leased(needs["weights"]) if output else nullcontext()
+    with lease, tempfile.TemporaryDirectory(prefix="shoal-") as name:
         weights = pretrained.fetch_weights(recipe.model)
-        if pretrained.loads_in_parts(weights, outline):
+        if pretrained.supports_sharded_load(weights, meta_model):
             recipe = replace(recipe, weights=str(weights))
         elif rendezvous.hosts > 1 or torch.cuda.device_count():
             warnings.warn(
-                f"{recipe.model} is quantised, so rank 0 needs room for the whole model at the "
+                f"{recipe.model} is quantised, so rank 0 needs memory for the whole model at the "
                 "start and at the end.",
                 stacklevel=1,
             )
@@ -93,7 +93,7 @@ def finetune(
         save_samples(training, folder / "training")
         save_samples(evaluation, folder / "held-out")
         tokenizer.save_pretrained(folder / "tokenizer")
-        trained = sum(p.numel() for p in outline.parameters() if p.requires_grad)
+        trained = sum(p.numel() for p in meta_model.parameters() if p.requires_grad)
         where = f" of each of {rendezvous.hosts} hosts" if rendezvous.hosts > 1 else ""
         say(
             f"Training {trained:,} parameters of {recipe.model} on {_count(ranks, 'rank')}{where}: "
@@ -107,13 +107,13 @@ def finetune(
             output.mark_as_ours()
         program = train_rank.__name__
         outcome = launch(program, [name], ranks, rendezvous, is_module=True, threads=threads)
-        rescue.remove_empty_folders(recipe)
+        fallback.remove_empty_folders(recipe)
         # A signal that comes after the last step stops nothing.
         if not output or not output.is_published:
             return outcome
-        rescued = filter(rescue.is_ours, rescue.list_rescue_folders(recipe))
-        for saves in (output.checkpoints, *rescued):
-            remove_saves(saves)
+        fallbacks = filter(fallback.is_owned, fallback.list_folders(recipe))
+        for root in (output.checkpoints, *fallbacks):
+            remove_checkpoints(root)
     say(f"Saved the model and metrics.jsonl in {output.folder}")
     return Outcome(0) if outcome.exit_code - 128 in STOP_SIGNALS else outcome
 
@@ -121,13 +121,13 @@ def finetune(
 def _make_samples(
     recipe: Recipe,
     tokenizer: Any,
-    outline: Any,
+    meta_model: Any,
     documents: Sequence[Document],
     held_out: Sequence[Document] | int | None,
 ) -> tuple[list[Sample], list[Sample], list[int]]:
-    """Those to train on, those to evaluate on, and the tokens at which the model learns to stop."""
+    """Returns the training samples, the evaluation samples, and the stop tokens in them."""
     asked = recipe.sequence_length
-    longest = getattr(outline.config.get_text_config(), "max_position_embeddings", None) or 0
+    longest = getattr(meta_model.config.get_text_config(), "max_position_embeddings", None) or 0
     if asked and 0 < longest < asked:
         raise ConfigError(f"{recipe.model} takes {longest} tokens at most. Lower --seq-len.")
     limit = asked or (longest if longest > 0 else None)
@@ -137,15 +137,15 @@ def _make_samples(
         training = maker.make(documents)
         stops = sorted(maker.stop_tokens)
         if isinstance(held_out, int | None):
-            return *_set_aside(training, held_out, recipe.seed), stops
+            return *_hold_out(training, held_out, recipe.seed), stops
         return training, maker.make(held_out), stops
     except TooLong as error:
-        way_out = (
+        remedy = (
             f"{recipe.model} takes no more, so split what is too long"
             if limit == longest
             else "Raise --seq-len or leave it out"
         )
-        raise ConfigError(f"{error} {way_out}, or give --truncate to drop the rest.") from None
+        raise ConfigError(f"{error} {remedy}, or give --truncate to drop the rest.") from None
 
 
 def _count(number: int, noun: str) -> str:
@@ -169,9 +169,9 @@ def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
         )
 
 
-def _check_fit(outline: Any, recipe: Recipe, hosts: int) -> dict[str, int]:
-    rules = Optimizers(train_rank.make_optimizer(outline, recipe), None).rules
-    needs = memory_needs(scan_model(outline, rules, recipe.precision))
+def _check_memory(meta_model: Any, recipe: Recipe, hosts: int) -> dict[str, int]:
+    rules = Optimizers(train_rank.make_optimizer(meta_model, recipe), None).rules
+    needs = memory_needs(scan_model(meta_model, rules, recipe.precision))
     if train_rank.make_config(recipe).offload:
         del needs["optimizer state"]
     if not torch.cuda.device_count():  # The ranks look at their GPUs themselves.
@@ -180,8 +180,8 @@ def _check_fit(outline: Any, recipe: Recipe, hosts: int) -> dict[str, int]:
     return needs
 
 
-def _check_vocabulary(outline: Any, samples: list[Sample], recipe: Recipe) -> None:
-    rows = len(outline.get_input_embeddings().weight)
+def _check_vocabulary(meta_model: Any, samples: list[Sample], recipe: Recipe) -> None:
+    rows = len(meta_model.get_input_embeddings().weight)
     if (highest := max(int(sample[0].max()) for sample in samples)) >= rows:
         raise ConfigError(
             f"The tokenizer of {recipe.model} gives token {highest}, and its model has {rows}. "
@@ -189,11 +189,11 @@ def _check_vocabulary(outline: Any, samples: list[Sample], recipe: Recipe) -> No
         )
 
 
-def _set_aside(
+def _hold_out(
     samples: list[Sample], count: int | None, seed: int
 ) -> tuple[list[Sample], list[Sample]]:
     if count is None:
-        count = min(len(samples) // 20, _MOST_HELD_OUT)
+        count = min(len(samples) // 20, _MAX_HELD_OUT)
     if count >= len(samples):
         raise ConfigError(
             f"--eval-samples {count} leaves nothing to train on, as the data makes {len(samples)} "
@@ -207,7 +207,7 @@ def _set_aside(
 def _choose_ranks(sized: Callable[[int], Recipe], threads: int | None, hosts: int) -> int:
     """The most ranks that all get equal work, and leave few cores idle."""
     cores = max(1, find_cores().usable // (threads or 1))
-    for ranks in range(min(cores, _MOST_DEFAULT_RANKS), 1, -1):
+    for ranks in range(min(cores, _MAX_DEFAULT_RANKS), 1, -1):
         with suppress(ConfigError):  # A config's batch may not suit so many.
             is_even = sized(ranks * hosts).micro_batches % (ranks * hosts) == 0
             if is_even and cores % ranks <= cores // 8:

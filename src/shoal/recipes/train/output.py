@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shoal._utils.formatting import describe_bytes
-from shoal.checkpoint.format.claims import Claim, Taken
 from shoal.checkpoint.format.commit import make_root
-from shoal.checkpoint.format.model_folder import PATTERN as _WEIGHTS
+from shoal.checkpoint.format.lease import Lease, LeaseHeld
 from shoal.errors import ConfigError
+from shoal.hf.weight_files import PATTERN as _WEIGHTS
 
 
 class Output:
@@ -21,7 +21,7 @@ class Output:
         self.staging = self.folder / ".unfinished"  # The new model, until all of it is written.
         self.checkpoints = self.folder / "checkpoints"  # Of a run that has not finished.
         self.profile = self.folder / "profile"
-        self._mark = self.folder / ".shoal-train"
+        self._marker = self.folder / ".shoal-train"
         self._metrics = self.folder / "metrics.jsonl"
         self._pending_metrics = self.folder / "metrics.unfinished.jsonl"
 
@@ -34,7 +34,7 @@ class Output:
         return self.staging.is_dir() and not any(self.staging.iterdir())
 
     def mark_as_ours(self) -> None:
-        self._mark.write_text("`shoal train --output` may replace the model in this folder.\n")
+        self._marker.write_text("`shoal train --output` may replace the model in this folder.\n")
 
     def tensorboard_folder(self, began: float) -> Path:
         """One for each run, so that their curves stay apart."""
@@ -49,15 +49,15 @@ class Output:
         return self._pending_metrics if self._metrics.exists() else self._metrics
 
     @contextmanager
-    def claimed(self, model_bytes: int) -> Iterator[None]:
+    def leased(self, model_bytes: int) -> Iterator[None]:
         """Checks that the result can be saved here, and keeps other runs out."""
         try:
-            claim = Claim(self.folder.resolve(), make_root(self.folder))
-            for _ in claim.acquire():
+            lease = Lease(self.folder.resolve(), make_root(self.folder))
+            for _ in lease.acquire():
                 pass
-        except Taken as rival:
+        except LeaseHeld as holder:
             raise ConfigError(
-                f"Another run ({rival}) is writing to {self.folder}. Choose another --output."
+                f"Another run ({holder}) is writing to {self.folder}. Choose another --output."
             ) from None
         except OSError as error:
             raise self._unwritable(error) from None
@@ -66,10 +66,10 @@ class Output:
             yield
         finally:
             shutil.rmtree(self.staging, ignore_errors=True)
-            claim.release()
+            lease.release()
 
     def publish(self, metrics: Path) -> None:
-        """Moves the staged model in. Once the old one is touched, only renames remain to do."""
+        """Moves the staged model into place. Once the old one is touched, only renames remain."""
         staged = sorted(self.staging.iterdir())
         for file in (path for path in self.staging.rglob("*") if path.is_file()):
             shutil.copymode(metrics, file)  # Safetensors ignores the umask.
@@ -94,7 +94,7 @@ class Output:
         taken = self.has_model or any(
             (self.folder / n).exists() for n in ("config.json", "adapter", "metrics.jsonl")
         )
-        if taken and not self._mark.exists():
+        if taken and not self._marker.exists():
             raise ConfigError(
                 f"{self.folder} holds files that `shoal train` did not write and would replace. "
                 "Choose another --output."
@@ -107,7 +107,7 @@ class Output:
         if (free := shutil.disk_usage(self.folder).free) < model_bytes:
             raise ConfigError(
                 f"The model takes {describe_bytes(model_bytes)}, and the disk of {self.folder} "
-                f"has {describe_bytes(free)} free. Make room, or choose another --output."
+                f"has {describe_bytes(free)} free. Free some space, or choose another --output."
             )
 
     def _unwritable(self, error: OSError) -> ConfigError:

@@ -67,7 +67,7 @@ class Recorder:
         self._for_next_line = {}
         text = json.dumps({"step": stats.step, **line, "skipped": stats.skipped})
         self._unwritten += f"{text}\n".encode()
-        # A full disk must not end the run here. A save finds it too, and keeps the state.
+        # A full disk must not end the run here. The next save fails too, and uses a fallback.
         with suppress(OSError):
             self.write_lines()
         with suppress(OSError):
@@ -102,7 +102,7 @@ class Recorder:
 def recording(
     first: int, steps: int, metrics: Path, tensorboard: Path | None
 ) -> Iterator[Recorder]:
-    """`first` steps are done already. What was recorded of later ones is dropped."""
+    """Opens the logs of a run that has done `first` steps, and drops entries of later steps."""
     console = _Console()
     columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
     with ExitStack() as stack:
@@ -137,7 +137,7 @@ def _close(board: Any) -> None:
 
 
 def _length_through(step: int, metrics: Path) -> int:
-    """A crash may have cut the last line short."""
+    """The bytes of the complete lines up to `step`. A crash may have cut the last line short."""
     length = 0
     with metrics.open("rb") as lines, suppress(ValueError, LookupError, TypeError):
         for line in lines:

@@ -38,11 +38,11 @@ class Recipe:
     sequence_parallel: int
     expert_parallel: int
     truncate: bool = False
-    weights: str | None = None  # The folder from which each rank can read its own part of them.
+    weights: str | None = None  # The folder from which each rank can read its shard of the weights.
     config: dict[str, Any] | None = None  # DeepSpeed's, as far as it has been filled in.
     initial_weights: str = ""  # A digest of the model's files.
     data: str = ""  # A digest of the samples.
-    stop_tokens: Sequence[int] = ()  # Those that end a text or a reply in them.
+    stop_tokens: Sequence[int] = ()  # The tokens that end a text or a reply in the samples.
 
     def write(self, folder: Path) -> None:
         (folder / "recipe.json").write_text(json.dumps(asdict(self)))

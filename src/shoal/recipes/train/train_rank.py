@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError
 
 from shoal._utils.logs import log_to_stderr
-from shoal.checkpoint.export.live_model import export, export_save
+from shoal.checkpoint.export import live_model
 from shoal.compat.deepspeed.config import factories, translation
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.driver import scale_losses
@@ -24,9 +24,9 @@ from shoal.engine import Engine, StepStats
 from shoal.errors import CheckpointError, ShoalError
 from shoal.optim.loss_scale import ScaleRules
 from shoal.recipes.datasets.samples import SavedSamples, collate, count_targets
-from shoal.recipes.train import rescue
+from shoal.recipes.train import fallback
 from shoal.recipes.train.checkpoints import NowhereToSave, Saves
-from shoal.recipes.train.model import build_model, save_model
+from shoal.recipes.train.model import build_model
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.progress import Recorder, recording, say
 from shoal.recipes.train.recipe import Recipe
@@ -35,83 +35,86 @@ _AXES = ("tensor", "sequence", "expert")
 
 
 def main(folder: Path) -> None:
-    recipe, leads = Recipe.read(folder), os.environ["RANK"] == "0"
+    recipe, is_rank_0 = Recipe.read(folder), os.environ["RANK"] == "0"
     training, held_out = SavedSamples(folder / "training"), SavedSamples(folder / "held-out")
     steps, output = recipe.count_steps(len(training)), Output(recipe.output)
 
     log_to_stderr()
     torch.manual_seed(recipe.seed)
-    model = build_model(recipe, with_weights=leads)
+    model = build_model(recipe, with_weights=is_rank_0)
     _add_stop_tokens(model, recipe.stop_tokens)
     optimizer = make_optimizer(model, recipe)
     scheduler = make_scheduler(optimizer, recipe, steps)
     engine = Engine(model, optimizer, make_config(recipe), scheduler=scheduler, init=recipe.weights)
     scale_losses(engine, _scale_rules(recipe))
 
-    saves = Saves(engine, output.checkpoints, recipe, folder / "tokenizer")
+    checkpointer = Saves(engine, output.checkpoints, recipe, folder / "tokenizer")
     metrics = output.metrics_file(resumes=engine.step_count > 0)
-    board = output.tensorboard_folder(saves.memo["began"]) if recipe.tensorboard else None
-    if leads and engine.step_count:
-        say(f"Going on from step {engine.step_count}, which is saved in {saves.latest}")
-    record = recording(engine.step_count, steps, metrics, board) if leads else nullcontext()
+    board = output.tensorboard_folder(checkpointer.extra["began"]) if recipe.tensorboard else None
+    if is_rank_0 and engine.step_count:
+        say(f"Going on from step {engine.step_count}, which is saved in {checkpointer.latest}")
+    record = recording(engine.step_count, steps, metrics, board) if is_rank_0 else nullcontext()
     try:
         with record as recorder:
-            _train(engine, model, recipe, training, held_out, recorder, saves)
+            _train(engine, model, recipe, training, held_out, recorder, checkpointer)
         if engine.step_count == steps and (recipe.is_split or not recipe.weights):
-            # Only a checkpoint has a split model's tensors whole, or outlasts the engine.
-            saves.save_somewhere()
+            # A tensor- or expert-parallel model is exported from this checkpoint. A quantised one
+            # needs it in case the export fails, as its engine is closed by then.
+            checkpointer.save_somewhere()
     except NowhereToSave as error:
-        raise CheckpointError(f"{error}{_rescue_weights(engine, model, recipe, folder)}") from None
+        raise CheckpointError(f"{error}{_keep_weights(engine, model, recipe, folder)}") from None
     if engine.step_count < steps:
         if os.environ["LOCAL_RANK"] == "0":
             say(f"Saved step {engine.step_count}. The same command goes on from there.")
-        sys.exit(128 + saves.stop_signal)
-    if not leads:  # They serve their shards until rank 0 has ended.
+        sys.exit(128 + checkpointer.stop_signal)
+    if not is_rank_0:  # They serve their shards until rank 0 has ended.
         return
     try:
         if recipe.is_split:
-            export_save(model, saves.latest, output.staging, recipe.precision)
+            live_model.export_checkpoint(
+                model, checkpointer.latest, output.staging, recipe.precision
+            )
         elif recipe.weights:
-            export(model, output.staging)
+            live_model.export(model, output.staging)
         else:
             engine.close()
-            save_model(model, recipe, output.staging)
+            live_model.export_quantised(model, output.staging)
         assert recorder
         recorder.write_lines()
         output.publish(metrics)
     except (OSError, SafetensorError, CheckpointError) as error:
-        way_out = f"Mend the cause, and the same command goes on from {saves.latest}."
+        remedy = f"Fix the cause, and the same command resumes from {checkpointer.latest}."
         is_readable = recipe.weights and not recipe.is_split
-        if is_readable and (kept := _rescue_model(model, recipe, folder, "model")):
-            way_out = f"It is in {kept} instead.{rescue.warn_if_in_memory(kept)}"
-        raise ShoalError(f"Cannot save the model in {output.folder}: {error}\n{way_out}") from None
+        if is_readable and (kept := _write_to_fallback(model, recipe, folder, "model")):
+            remedy = f"It is in {kept} instead.{fallback.warn_if_in_memory(kept)}"
+        raise ShoalError(f"Cannot save the model in {output.folder}: {error}\n{remedy}") from None
 
 
-def _rescue_weights(engine: Engine, model: Any, recipe: Recipe, prepared: Path) -> str:
-    """They need less room than a save, and no shared folder. Returns what to tell the user."""
+def _keep_weights(engine: Engine, model: Any, recipe: Recipe, prepared: Path) -> str:
+    """Saves only the weights, which need less space and no shared folder. Returns a message."""
     step, kept = engine.step_count, None
     with engine.gathered() if recipe.is_split or not recipe.weights else nullcontext():
         if engine.rank == 0:
-            kept = _rescue_model(model, recipe, prepared, f"model-step-{step}")
+            kept = _write_to_fallback(model, recipe, prepared, f"model-step-{step}")
     if engine.rank:
         engine.barrier()  # They serve their shards, until rank 0's error ends this.
     if not kept:
         return ""
     return (
         f" The model of step {step}, without the optimizer's state, is in {kept} on "
-        f"{socket.gethostname()}.{rescue.warn_if_in_memory(kept)}"
+        f"{socket.gethostname()}.{fallback.warn_if_in_memory(kept)}"
     )
 
 
-def _rescue_model(model: Any, recipe: Recipe, prepared: Path, name: str) -> Path | None:
+def _write_to_fallback(model: Any, recipe: Recipe, prepared: Path, name: str) -> Path | None:
     def write(folder: Path) -> None:
         shutil.copytree(prepared / "tokenizer", folder, dirs_exist_ok=True)
         if recipe.weights:
-            export(model, folder)
+            live_model.export(model, folder)
         else:  # With LoRA this is the adapter alone, as a merge would edit the engine's weights.
             model.save_pretrained(folder)
 
-    return rescue.keep_model(recipe, name, write)
+    return fallback.keep_model(recipe, name, write)
 
 
 def make_config(recipe: Recipe) -> Config:
@@ -145,7 +148,7 @@ def make_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, steps: int)
 
 
 def _add_stop_tokens(model: Any, taught: Sequence[int]) -> None:
-    """Before any save, so that an export of a checkpoint has them too."""
+    """Call it before any save, so that an exported checkpoint has them too."""
     own = model.generation_config.eos_token_id
     own = [own] if isinstance(own, int) else list(own or ())
     if new := [token for token in taught if token not in own]:
@@ -164,7 +167,7 @@ def _train(
     training: SavedSamples,
     held_out: SavedSamples,
     recorder: Recorder | None,
-    saves: Saves,
+    checkpointer: Saves,
 ) -> None:
     steps = recipe.count_steps(len(training))
     eval_every = recipe.eval_every or -(-steps // 4)
@@ -180,8 +183,8 @@ def _train(
         eval_loss = _evaluate(engine, model, held_out, recipe) if due else None
         if recorder:
             recorder.record_step(stats, all_tokens, seconds, eval_loss)
-        skipped_in_a_row = saves.memo["skipped in a row"] + 1 if stats.skipped else 0
-        saves.memo["skipped in a row"] = skipped_in_a_row
+        skipped_in_a_row = checkpointer.extra["skipped in a row"] + 1 if stats.skipped else 0
+        checkpointer.extra["skipped in a row"] = skipped_in_a_row
         gives_up = skipped_in_a_row >= 3 or (stats.skipped and stats.step == steps)
         # While fp16's loss scale can still come down, a skipped step is routine.
         if skipped_in_a_row == steps or (
@@ -191,14 +194,14 @@ def _train(
                 f"Training diverged: the gradient of step {stats.step} is not finite. No model "
                 "was saved. Try a lower --lr."
             )
-        if stats.step < steps and saves.after_step():
+        if stats.step < steps and checkpointer.after_step():
             return
 
 
 def _take_steps(
     engine: Engine, model: Any, batches: Iterator[Any], steps: int, recipe: Recipe
 ) -> Iterator[tuple[StepStats, float, float]]:
-    """With each step's tokens and seconds."""
+    """Yields each step's statistics, tokens and seconds."""
 
     def take_step() -> tuple[StepStats, float, float]:
         started, tokens = time.perf_counter(), 0

@@ -10,7 +10,7 @@ import torch
 
 import shoal
 from shoal import CheckpointError
-from shoal.checkpoint.format.commit import remove_saves
+from shoal.checkpoint.format.commit import remove_checkpoints
 from shoal.checkpoint.load import loader
 from shoal.checkpoint.readers import open_save
 from tests.support import ranks, saves, toys
@@ -25,19 +25,19 @@ def original(tmp_path_factory):
 
 
 def refusals(folders, size=3):
-    """What loading each folder says. The run then goes on as if it had not tried."""
+    """What loading each folder says. The run then continues as if it had not tried."""
 
     def work(rank):
-        (model, engine), (twin_model, twin) = saves.start(seed=1), saves.start(seed=1)
-        saves.step(model, engine), saves.step(twin_model, twin)
+        (model, engine), (reference_model, reference) = saves.start(seed=1), saves.start(seed=1)
+        saves.step(model, engine), saves.step(reference_model, reference)
         peak, messages = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, []
         for folder in folders:
             with pytest.raises(CheckpointError) as raised:
                 engine.load(folder)
             messages.append(str(raised.value))
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < peak + 100_000  # In kB.
-        assert saves.step(model, engine) == saves.step(twin_model, twin)
-        toys.assert_same_tensors(engine.state_dict(), twin.state_dict())
+        assert saves.step(model, engine) == saves.step(reference_model, reference)
+        toys.assert_same_tensors(engine.state_dict(), reference.state_dict())
         return messages
 
     return list(zip(*ranks.run(work, size), strict=True))
@@ -88,12 +88,12 @@ def test_every_rank_names_the_file_and_how_to_ask_for_an_older_step(original, tm
     saves.assert_resumes(folders[0], original[1], 1, step=1)
 
 
-def test_a_save_that_its_job_removes_under_a_reader_is_not_called_damaged(original, tmp_path):
+def test_a_checkpoint_that_its_job_removes_under_a_reader_is_not_called_damaged(original, tmp_path):
     folder = shutil.copytree(original[0], tmp_path / "run")
-    with open_save(saves.latest(folder)) as snapshot:
-        remove_saves(folder)
+    with open_save(saves.latest(folder)) as checkpoint:
+        remove_checkpoints(folder)
         with pytest.raises(CheckpointError, match="was removed while it was being read"):
-            snapshot.check_files(0, 1)
+            checkpoint.check_files(0, 1)
 
 
 def test_no_byte_of_any_file_can_change_unnoticed(original, tmp_path):
@@ -191,7 +191,7 @@ def test_a_file_that_changes_between_the_check_and_the_copy_stops_training(origi
 
     def work(rank):
         model, engine = saves.start(seed=1)
-        copy = loader._Plan.copy
+        copy = loader._LoadPlan.copy
 
         def too_late(plan):
             if rank == 1:
@@ -199,7 +199,7 @@ def test_a_file_that_changes_between_the_check_and_the_copy_stops_training(origi
                     file.write(bytes(100_000))
             copy(plan)
 
-        loader._Plan.copy = too_late
+        loader._LoadPlan.copy = too_late
         with pytest.raises(CheckpointError, match=r"(?s)has been altered.*only a part"):
             engine.load(folder)
         with pytest.raises(shoal.ShoalError, match="a load failed halfway"):

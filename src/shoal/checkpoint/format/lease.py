@@ -1,8 +1,8 @@
-"""Keeps a second job out of the folder that a job saves in.
+"""The lease that keeps a second job from saving in the same folder.
 
-A *claim* is an empty file in that folder. Its name says which process made it, and a thread of that
-process keeps its time fresh. On the same host, the kernel says at once whether the process lives.
-From another, the claim is watched until it is refreshed, or its lease runs out.
+A lease is an empty `.claim-*` file in that folder. Its name identifies the owning process, in which
+a heartbeat thread updates its modification time. On the same host, /proc shows at once whether the
+owner is alive. Another host watches the file until it is updated or the lease expires.
 
 File locks would not do: many network mounts have none, or grant them to each host separately, and
 forked data workers inherit them.
@@ -24,9 +24,9 @@ import xxhash
 
 from shoal._utils.logs import log
 
-BEAT_SECONDS = 3.0
+HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 75.0  # Mounts may show a file's old time for a minute.
-_LEAST_BEATS = 3  # To watch for, however old a claim looks: the hosts' clocks may differ.
+_MIN_HEARTBEATS = 3  # Heartbeats to wait for even if a lease looks expired, as clocks may differ.
 _POLL_SECONDS = 0.1
 _NAME = re.compile(r"\.claim-(\w+)-(\d+)-(\d+)-(\w+)-(.*)-\w+")
 
@@ -34,74 +34,74 @@ _NAME = re.compile(r"\.claim-(\w+)-(\d+)-(\d+)-(\w+)-(.*)-\w+")
 class _Owner(NamedTuple):
     machine: str  # The same for processes that see one another in /proc.
     pid: str
-    started: str  # Pids are used again.
-    folder: str  # A claim that was copied along with its folder holds nothing.
+    started: str  # The process's start time, because pids are reused.
+    folder: str  # A lease that was copied along with its folder is not valid for the copy.
     host: str
 
 
-class Taken(Exception):
-    """Another job has the folder. The text names its process."""
+class LeaseHeld(Exception):
+    """Another job holds the lease. The message names its process."""
 
 
-class Claim:
-    """It lasts until it is released or collected, or the process ends."""
+class Lease:
+    """It is held until it is released or garbage-collected, or the process ends."""
 
     def __init__(self, root: Path, made: Sequence[Path]) -> None:
-        """`made` are folders to remove with it, if they have stayed empty."""
+        """`made` lists new folders, which are removed on release if they are still empty."""
         self._root, self._owner = root, _this_process(root)
         self._path = root / f".claim-{'-'.join(self._owner)}-{secrets.token_hex(4)}"
         self._ended = threading.Event()
         self.release = weakref.finalize(self, _release, self._path, made, self._ended, os.getpid())
 
     def is_held(self) -> bool:
-        """Not if the folder was removed, or another job has taken this one for dead."""
+        """False if the folder was removed, or another job has judged the lease expired."""
         with suppress(FileNotFoundError):
             return self._path.name in os.listdir(self._root)
         return False
 
     def acquire(self) -> Iterator[None]:
-        """Raises `Taken`, or ends with the claim held. It yields whenever it has had to wait."""
+        """Takes the lease, or raises `LeaseHeld`. It yields after each short wait."""
         dead: set[str] = set()
         while True:
-            for name, owner in self._list_rivals(dead).items():
+            for name, owner in self._list_others(dead).items():
                 if (yield from self._is_alive(self._root / name, owner)):
-                    raise Taken(f"process {owner.pid} on {owner.host}")
+                    raise LeaseHeld(f"process {owner.pid} on {owner.host}")
                 dead.add(name)
                 with suppress(OSError):
                     (self._root / name).unlink()
             self._path.touch()
-            if not self._list_rivals(dead):
+            if not self._list_others(dead):
                 break
-            self._path.unlink(missing_ok=True)  # Two came at once. Chance picks one.
+            self._path.unlink(missing_ok=True)  # Two jobs raced. Each backs off for a random time.
             time.sleep(_POLL_SECONDS * secrets.randbelow(100) / 20)
             yield
-        beat = (self._path, self._ended)
-        threading.Thread(target=_refresh, args=beat, name="shoal-claim", daemon=True).start()
+        arguments = (self._path, self._ended)
+        threading.Thread(target=_heartbeat, args=arguments, name="shoal-lease", daemon=True).start()
 
-    def _list_rivals(self, dead: set[str]) -> dict[str, _Owner]:
+    def _list_others(self, dead: set[str]) -> dict[str, _Owner]:
         matches = filter(None, map(_NAME.fullmatch, set(os.listdir(self._root)) - dead))
         owners = {match[0]: _Owner(*match.groups()) for match in matches}
         return {name: owner for name, owner in owners.items() if owner[:3] != self._owner[:3]}
 
     def _is_alive(self, path: Path, owner: _Owner) -> Generator[None, None, bool]:
         if owner.machine == self._owner.machine:
-            if _start_of(owner.pid) != owner.started:
+            if _start_time(owner.pid) != owner.started:
                 return False
             if owner.folder == self._owner.folder:
                 return True
         with suppress(FileNotFoundError):
-            first = _time_of(path)
+            first = _modified_at(path)
             left = min(first + LEASE_SECONDS - time.time(), LEASE_SECONDS)
-            patience = max(left, _LEAST_BEATS * BEAT_SECONDS)
+            seconds = max(left, _MIN_HEARTBEATS * HEARTBEAT_SECONDS)
             log.warning(
-                f"Process {owner.pid} on {owner.host} has claimed {self._root}. Waiting up "
-                f"to {patience:.0f} s to see whether it still runs."
+                f"Process {owner.pid} on {owner.host} has a lease on {self._root}. Waiting "
+                f"up to {seconds:.0f} s to see whether it still runs."
             )
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + seconds
             while time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
                 yield
-                if _time_of(path) != first:
+                if _modified_at(path) != first:
                     return True
         return False
 
@@ -115,15 +115,15 @@ def _this_process(root: Path) -> _Owner:
     host, pid = re.sub(r"[^\w.-]", "_", socket.gethostname()), os.readlink("/proc/self")
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     machine = f"{host} {boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
-    return _Owner(_digest(machine), pid, str(_start_of(pid)), _digest(str(root)), host)
+    return _Owner(_digest(machine), pid, str(_start_time(pid)), _digest(str(root)), host)
 
 
 def _digest(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(os.fsencode(text))
 
 
-def _start_of(pid: str) -> str | None:
-    """In ticks since the boot. None if the process has ended."""
+def _start_time(pid: str) -> str | None:
+    """The process's start time in ticks since boot, or None if it has ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
@@ -131,14 +131,14 @@ def _start_of(pid: str) -> str | None:
     return None if fields[0] in (b"Z", b"X") else fields[19].decode()
 
 
-def _time_of(path: Path) -> float:
+def _modified_at(path: Path) -> float:
     with open(path, "rb") as file:  # Unlike a bare stat, opening makes NFS ask the server.
         return os.fstat(file.fileno()).st_mtime
 
 
-def _refresh(path: Path, ended: threading.Event) -> None:
-    while not ended.wait(BEAT_SECONDS):
-        with suppress(OSError):  # The next save finds out whether the claim is lost.
+def _heartbeat(path: Path, ended: threading.Event) -> None:
+    while not ended.wait(HEARTBEAT_SECONDS):
+        with suppress(OSError):  # The next save finds out whether the lease is lost.
             os.utime(path)
 
 

@@ -13,7 +13,7 @@ import torch
 
 import shoal
 from shoal import CheckpointError
-from shoal.checkpoint.format import claims, commit
+from shoal.checkpoint.format import commit, lease
 from tests.support import commands, ranks, saves, toys
 from tests.support.ranks import wait_until
 
@@ -41,7 +41,7 @@ def first_job(folder, size=1, saves_first=True, meanwhile=lambda: None):
     paused, resumed = folder.with_suffix(".paused"), folder.with_suffix(".resumed")
 
     def work(rank):
-        claims.BEAT_SECONDS = 0.01
+        lease.HEARTBEAT_SECONDS = 0.01
         model, engine = saves.start()
         engine.load(folder)
         saves.step(model, engine)
@@ -84,17 +84,17 @@ def test_a_second_job_is_refused_before_it_trains_or_writes(tmp_path, placement,
     assert_trained(saves.weights_in(folder), 2)
 
 
-@pytest.mark.parametrize("has_saves", [False, True])
-def test_a_job_has_its_folder_from_its_load_on(tmp_path, has_saves):
+@pytest.mark.parametrize("has_checkpoints", [False, True])
+def test_a_job_has_its_folder_from_its_load_on(tmp_path, has_checkpoints):
     folder = tmp_path / "run"
-    if has_saves:
+    if has_checkpoints:
         saves.write(folder, steps=1, size=1)
     with first_job(folder, saves_first=False):
         (error,) = ranks.errors(lambda rank: saves.start()[1].load(folder), 1)
     assert REFUSAL in str(error)
 
 
-def test_a_running_jobs_saves_can_be_read(tmp_path):
+def test_a_running_jobs_checkpoints_can_be_read(tmp_path):
     folder = tmp_path / "run"
 
     def read(rank):
@@ -123,7 +123,7 @@ def test_a_killed_job_restarts_at_once_though_its_forked_worker_lives(tmp_path):
         note.write_text(str(pid))
 
     def restart(rank):
-        claims.LEASE_SECONDS = 1000
+        lease.LEASE_SECONDS = 1000
         model, engine = saves.start(seed=1)
         assert engine.load(folder).step == 1
         saves.step(model, engine)
@@ -143,19 +143,19 @@ def test_a_killed_job_restarts_at_once_though_its_forked_worker_lives(tmp_path):
 def test_a_job_on_another_host_is_refused_while_the_first_runs_and_not_after(tmp_path):
     folder = tmp_path / "run"
 
-    def second(rank, lease):
-        claims.socket.gethostname = lambda: "node-7.example"
-        claims.BEAT_SECONDS, claims.LEASE_SECONDS = 0.01, lease
+    def second(rank, seconds):
+        lease.socket.gethostname = lambda: "node-7.example"
+        lease.HEARTBEAT_SECONDS, lease.LEASE_SECONDS = 0.01, seconds
         return saves.start()[1].load(folder).step
 
     with first_job(folder):
-        for error in ranks.errors(lambda rank: second(rank, lease=1000), 2):
+        for error in ranks.errors(lambda rank: second(rank, seconds=1000), 2):
             assert REFUSAL in str(error)
-    assert ranks.run(lambda rank: second(rank, lease=0.3), 2) == [1, 1]
+    assert ranks.run(lambda rank: second(rank, seconds=0.3), 2) == [1, 1]
 
 
 @pytest.mark.slow
-def test_a_job_that_was_taken_for_dead_does_not_save_over_its_successor(tmp_path):
+def test_a_job_whose_lease_expired_does_not_save_over_its_successor(tmp_path):
     folder, successor = tmp_path / "run", tmp_path / "alias"
 
     with first_job(folder) as stalled:
@@ -170,7 +170,7 @@ def test_a_job_that_was_taken_for_dead_does_not_save_over_its_successor(tmp_path
 @pytest.mark.slow
 def test_a_copy_of_a_running_jobs_folder_is_free(tmp_path):
     def resume(rank):
-        claims.LEASE_SECONDS = claims.BEAT_SECONDS = 0.01
+        lease.LEASE_SECONDS = lease.HEARTBEAT_SECONDS = 0.01
         return saves.start()[1].load(tmp_path / "copy").step
 
     with first_job(tmp_path / "run"):
@@ -181,20 +181,20 @@ def test_a_copy_of_a_running_jobs_folder_is_free(tmp_path):
 def test_one_of_the_jobs_that_start_at_the_same_moment_gets_the_folder(tmp_path):
     def work(rank):
         _, engine = saves.start()
-        claim, look = claims.Claim(tmp_path, []), claims.Claim._list_rivals
+        ours, look = lease.Lease(tmp_path, []), lease.Lease._list_others
         looks = iter(range(2))
 
         def all_at_once(*given):
-            """Each finds the folder free, and then finds the claims of all the others."""
-            rivals = look(*given) if (number := next(looks, None)) != 1 else None
+            """Each finds the folder free, and then finds the leases of all the others."""
+            others = look(*given) if (number := next(looks, None)) != 1 else None
             if number is not None:
                 engine.barrier()
-            return look(*given) if rivals is None else rivals
+            return look(*given) if others is None else others
 
-        claims.Claim._list_rivals = all_at_once
+        lease.Lease._list_others = all_at_once
         try:
-            list(claim.acquire())
-        except claims.Taken:
+            list(ours.acquire())
+        except lease.LeaseHeld:
             return engine.all_reduce(0)
         return engine.all_reduce(1)
 
@@ -228,10 +228,10 @@ def test_an_engine_that_is_closed_or_dropped_leaves_nothing_behind(tmp_path):
     ranks.run(work, 1)
 
 
-def test_the_saves_of_a_killed_job_are_removed_with_its_claim(tmp_path):
+def test_the_checkpoints_of_a_killed_job_are_removed_with_its_lease(tmp_path):
     with first_job(tmp_path / "run"):
         pass
-    commit.remove_saves(tmp_path / "run")
+    commit.remove_checkpoints(tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

@@ -1,4 +1,4 @@
-"""Where `shoal train` keeps a run whose output folder cannot be written to."""
+"""The `shoal-rescue-*` folders, which `shoal train` falls back on if it cannot write its output."""
 
 import json
 import os
@@ -15,8 +15,8 @@ from shoal.errors import CheckpointError
 from shoal.recipes.train.recipe import Recipe
 
 
-def list_rescue_folders(recipe: Recipe) -> list[Path]:
-    """Those likeliest to outlast the job come first.
+def list_folders(recipe: Recipe) -> list[Path]:
+    """The folders likeliest to survive the job come first.
 
     They are named after the run's settings, so the same command finds them with any --output.
     """
@@ -26,8 +26,8 @@ def list_rescue_folders(recipe: Recipe) -> list[Path]:
     return [Path(place, f"shoal-rescue-{os.getuid()}-{digest}").absolute() for place in places]
 
 
-def is_ours(folder: Path) -> bool:
-    """Anyone can make a folder of that name in /tmp."""
+def is_owned(folder: Path) -> bool:
+    """Whether this user owns it. Anyone can create a folder of that name in /tmp."""
     with suppress(OSError):
         return folder.lstat().st_uid == os.getuid()
     return False
@@ -36,31 +36,31 @@ def is_ours(folder: Path) -> bool:
 def make_private(folder: Path) -> bool:
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    return is_ours(folder)
+    return is_owned(folder)
 
 
 def remove_empty_folders(recipe: Recipe) -> None:
-    """For when the ranks have ended. Until then their claims are in those that they tried."""
-    for folder in filter(is_ours, list_rescue_folders(recipe)):
+    """Call it after the ranks have exited. Until then, their leases are in these folders."""
+    for folder in filter(is_owned, list_folders(recipe)):
         with suppress(OSError):
             folder.rmdir()
 
 
 def keep_model(recipe: Recipe, name: str, write: Callable[[Path], None]) -> Path | None:
-    """In the first place on this host that has room. No other host need see it."""
-    for place in filter(make_private, list_rescue_folders(recipe)):
-        draft = place / f".{name}.unfinished"
+    """Writes a model to the first fallback folder with space. Other hosts need not see it."""
+    for place in filter(make_private, list_folders(recipe)):
+        staging = place / f".{name}.unfinished"
         try:
-            write(draft)
+            write(staging)
             shutil.rmtree(place / name, ignore_errors=True)
-            return draft.rename(place / name)
+            return staging.rename(place / name)
         except (OSError, SafetensorError, CheckpointError):
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
     return None
 
 
 def warn_if_in_memory(folder: Path) -> str:
-    """A sentence to follow the one that names the folder, or nothing."""
+    """A sentence that warns if `folder` is on a RAM disk, or else an empty string."""
     with suppress(OSError):
         device = folder.stat().st_dev
         number = f"{os.major(device)}:{os.minor(device)}"
