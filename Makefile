@@ -120,4 +120,5 @@ $(VENV)/torch-$(TORCH):
 $(VENV)/has-%: $(VENV)/torch-$(TORCH) pyproject.toml $(NATIVE)
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) torch==$(TORCH) --no-build-isolation \
 		--config-settings=build-dir=$(VENV)/build --editable '.[$*]'
+	$(BIN)/python -m nanobind.stubgen --quiet -m shoal._native -o src/shoal/_native.pyi
 	touch $@

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import shoal
 from shoal._utils import phases
+from shoal.job import job
 
 
 def main():
@@ -37,9 +38,9 @@ def main():
 
     marks = []
     step()
-    phases.listener = lambda name: marks.append(name) or nullcontext()
+    job.state(phases.Profiling).listener = lambda name: marks.append(name) or nullcontext()
     step()
-    phases.listener = None
+    job.state(phases.Profiling).listener = None
     off, on = [], []
     for _ in range(options.rounds):
         off.append(step())

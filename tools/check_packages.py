@@ -17,7 +17,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 def check_contents(wheel: Path) -> None:
     """It must have the package's tracked files, with its types, the native core, and no more."""
     listed = subprocess.check_output(["git", "ls-files", "-z"], cwd="src", text=True)
-    tracked = set(listed.split("\0")[:-1]) | {"shoal/py.typed", "shoal/_native.pyi"}
+    tracked = set(listed.split("\0")[:-1]) | {"shoal/py.typed"}
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
     records = {name for name in names if ".dist-info/" in name}

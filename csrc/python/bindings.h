@@ -1,5 +1,6 @@
 // csrc/python/ holds the nanobind bindings of `shoal._native`, and is the only folder that includes
-// Python's headers. Keep src/shoal/_native.pyi in step with it. This header has shared GIL code.
+// Python's headers. `make` generates the module's type stub from them. This header has shared GIL
+// code.
 #pragma once
 
 #include <nanobind/nanobind.h>

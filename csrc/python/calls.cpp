@@ -93,12 +93,12 @@ void bind_calls(nb::module_& m) {
       .def_ro("factor", &Call::factor)
       .def_ro("timeout", &Call::timeout)
       .def_rw("source", &Call::source)
-      .def("given_to",
+      .def("send_buffer",
            [=](const TensorCall& call, int peer) { return or_empty(call.send_buffer(peer)); })
-      .def("taken_from",
+      .def("recv_buffer",
            [=](const TensorCall& call, int peer) { return or_empty(call.recv_buffer(peer)); })
       .def("signature", &Call::signature)
-      .def("balance", &Call::size_checksum)
+      .def("size_checksum", &Call::size_checksum)
       .def("describe", [](const TensorCall& call) { return to_text(call.describe()); })
       .def("protect_inputs", &Call::protect_inputs, WithoutGil());
 

@@ -142,14 +142,14 @@ void bind_fast_path(nb::module_& m) {
   nb::class_<FastPath>(m, "FastPath")
       .def(nb::init<const CallBuilder&, PyCommunicator&, nb::object, nb::object, nb::dict>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
-      .def_rw("open", &FastPath::enabled)
+      .def_rw("enabled", &FastPath::enabled)
       .def("launch", &FastPath::launch, "kind"_a, "inputs"_a, "outputs"_a, "options"_a,
            "input_splits"_a.none() = nb::none(), "output_splits"_a.none() = nb::none());
 }
 
-nb::object make_phase(const PyCommunicator& communicator, Kind kind, std::vector<Buffer> inputs,
-                      std::vector<Buffer> outputs, int root, int tag, Element element, Op op,
-                      double factor) {
+TensorCall* make_phase(const PyCommunicator& communicator, Kind kind, std::vector<Buffer> inputs,
+                       std::vector<Buffer> outputs, int root, int tag, Element element, Op op,
+                       double factor) {
   auto call = std::make_unique<TensorCall>();
   call->phase = true;
   call->kind = call->record.kind = kind;
@@ -162,7 +162,7 @@ nb::object make_phase(const PyCommunicator& communicator, Kind kind, std::vector
   call->factor = factor;
   call->inputs = std::move(inputs);
   call->outputs = std::move(outputs);
-  return nb::cast(call.release(), nb::rv_policy::take_ownership);
+  return call.release();
 }
 
 nb::dict status(const PyCommunicator& communicator, int peer) {
@@ -182,7 +182,7 @@ void bind_core(nb::module_& m) {
   nb::class_<Limits>(m, "Limits")
       .def(nb::init<>())
       .def_rw("slot", &Limits::slot)
-      .def_rw("sliced", &Limits::two_shot)
+      .def_rw("two_shot", &Limits::two_shot)
       .def_rw("mapped", &Limits::mapped)
       .def_rw("direct", &Limits::direct)
       .def_rw("ring", &Limits::ring)
@@ -206,7 +206,7 @@ void bind_core(nb::module_& m) {
            [](PyCommunicator& self, const TensorCall& call) { self.core().log().add(call.record); })
       .def("check", [](PyCommunicator& self) { self.membership().check(); })
       .def(
-          "watch",
+          "wait_for_failure",
           [](PyCommunicator& self, double seconds) {
             Membership& membership = self.membership();
             const auto ended = [&] { return membership.broken() || membership.left(); };
@@ -225,9 +225,9 @@ void bind_core(nb::module_& m) {
           "awaited"_a.none(), "cause"_a)
       .def("set_note",
            [](PyCommunicator& self, std::string_view note) { self.membership().set_note(note); })
-      .def("post_verdict",
+      .def("post_diagnosis",
            [](PyCommunicator& self, std::string_view text) { self.core().post_diagnosis(text); })
-      .def("verdict", [](PyCommunicator& self) { return self.core().diagnosis(); })
+      .def("diagnosis", [](PyCommunicator& self) { return self.core().diagnosis(); })
       .def("status", status)
       .def_prop_ro("broken", [](PyCommunicator& self) { return self.membership().broken(); })
       .def_prop_ro("left", [](PyCommunicator& self) { return self.membership().left(); })
@@ -245,7 +245,7 @@ void bind_core(nb::module_& m) {
 
 // Calls `action` with an atomic view of the number at `address`.
 template <class Action>
-nb::object atomically(Element element, std::uintptr_t address, Action action) {
+nb::typed<nb::object, double> atomically(Element element, std::uintptr_t address, Action action) {
   const auto as = [&]<class T>(T) {
     return nb::cast(action(std::atomic_ref(*reinterpret_cast<T*>(address))));
   };

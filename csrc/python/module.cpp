@@ -85,7 +85,7 @@ void bind_control_group(nb::module_& m) {
           nb::keep_alive<1, 2>())
       .def_static("segment_size", &ControlGroup::segment_size)
       .def(
-          "exchange",
+          "all_gather",
           [](ControlGroup& group, nb::bytes call, nb::bytes payload, double timeout,
              GradientSum* draining, int threads) {
             std::function<void()> on_poll;
@@ -145,7 +145,7 @@ void bind_gradient_sum(nb::module_& m) {
           WithoutGil())
       .def("take_added", &GradientSum::take_added)
       .def("drain", &GradientSum::drain, WithoutGil())
-      .def("relieve", &GradientSum::wait_for_capacity, WithoutGil())
+      .def("wait_for_capacity", &GradientSum::wait_for_capacity, WithoutGil())
       .def("flush", &GradientSum::flush, WithoutGil())
       .def("filled", &GradientSum::filled)
       .def("reset", &GradientSum::reset);
@@ -226,6 +226,6 @@ NB_MODULE(_native, m) {
   m.def("use_huge_pages", shoal::use_huge_pages, shoal::WithoutGil());
   m.def("time_waits", shoal::Membership::time_waits);
   m.def("time_waited", shoal::Membership::time_waited);
-  m.def("merge_slivers", shoal::flush_malloc_cache);
+  m.def("flush_malloc_cache", shoal::flush_malloc_cache);
   m.def("release_freed_memory", shoal::release_freed_memory);
 }

@@ -169,7 +169,7 @@ class _HostMemory:
         self._group, self._endpoint = group, group.endpoint
         host, size = self._endpoint.host, group.size()
         if len(host.hosts) > 1:
-            local_ranks = describe_ranks(host.names[rank] for rank in host.ranks)
+            local_ranks = describe_ranks(host.global_ranks[rank] for rank in host.ranks)
             raise ConfigError(
                 f"Symmetric memory needs all ranks on one host, and this one has only "
                 f"{local_ranks}. Make a group for each host with dist.new_group()."
@@ -206,7 +206,7 @@ class _HostMemory:
 
     def wait_signal(self, rank: int, channel: int) -> None:
         endpoint = self._endpoint
-        call = endpoint.maker.build(Kind.WAIT_SIGNAL, [], [], None, None, None, rank, channel)
+        call = endpoint.builder.build(Kind.WAIT_SIGNAL, [], [], None, None, None, rank, channel)
         assert call
         endpoint.call_native(endpoint.native.log, call)
         endpoint.call_native(self._region.wait_signal, rank, channel, call.timeout)

@@ -28,9 +28,9 @@ def test_versions_and_views():
 def test_storages():
     tensor = torch.zeros(4)
     assert internals.has_storage(tensor) and not internals.has_storage(tensor.to_sparse())
-    assert not internals.is_held_elsewhere(tensor)
+    assert not internals.has_other_references(tensor)
     view = tensor[1:]
-    assert internals.is_held_elsewhere(tensor)
+    assert internals.has_other_references(tensor)
     addresses = list(map(internals.storage_address, (tensor, view, tensor.clone())))
     assert addresses[0] == addresses[1] != addresses[2]
 

@@ -12,7 +12,7 @@ import shoal
 from shoal import CheckpointError
 from shoal.checkpoint.format.commit import remove_checkpoints
 from shoal.checkpoint.load import loader
-from shoal.checkpoint.readers import open_save
+from shoal.checkpoint.readers import open_checkpoint
 from tests.support import ranks, saves, toys
 
 FILE, MANIFEST = "rank-00001.safetensors", "manifest.json"
@@ -90,7 +90,7 @@ def test_every_rank_names_the_file_and_how_to_ask_for_an_older_step(original, tm
 
 def test_a_checkpoint_that_its_job_removes_under_a_reader_is_not_called_damaged(original, tmp_path):
     folder = shutil.copytree(original[0], tmp_path / "run")
-    with open_save(saves.latest(folder)) as checkpoint:
+    with open_checkpoint(saves.latest(folder)) as checkpoint:
         remove_checkpoints(folder)
         with pytest.raises(CheckpointError, match="was removed while it was being read"):
             checkpoint.check_files(0, 1)

@@ -242,7 +242,7 @@ def test_a_load_makes_as_many_collectives_for_1000_parameters_as_for_10(tmp_path
             engine.save(tmp_path / str(layers))
             control = engine._channel.control
             for group in control.process_groups:
-                group.endpoint.fast_path.open = False  # So that every call is seen.
+                group.endpoint.fast_path.enabled = False  # So that every call is seen.
             calls.clear()
             engine.load(tmp_path / str(layers))
             counts.append(list(calls))

@@ -9,7 +9,7 @@ import pytest
 
 from shoal import CheckpointError
 from shoal.checkpoint.format import commit
-from shoal.checkpoint.readers import find_save, list_every_save
+from shoal.checkpoint.readers import find_checkpoint, list_checkpoints
 from tests.checkpoint.test_interrupted_saves import before_operations, rank_manifests_in
 from tests.support import commands, ranks, saves, toys
 from tests.support.ranks import wait_until
@@ -55,12 +55,14 @@ def test_a_kill_at_any_point_leaves_the_last_complete_checkpoint(tmp_path, again
     def check(rank):
         (_, engine), found = saves.start(seed=1), []
         for copy in copies:
-            assert list(list_every_save(copy)) and find_save(copy, None) in list_every_save(copy)
+            assert list(list_checkpoints(copy)) and find_checkpoint(copy, None) in list_checkpoints(
+                copy
+            )
             loaded = engine.load(copy)
             found.append(loaded.extra == "new")
             assert loaded.step == (2 if again or found[-1] else 1)
             toys.assert_same_tensors(engine.state_dict(), weights[loaded.step])
-            for save in list_every_save(copy):
+            for save in list_checkpoints(copy):
                 engine.load(save)
             engine.save(copy, keep=1)
             assert len(saves.names_in(copy)) == 1, "the next save clears away the remains"

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import deserialize
+from safetensors.torch import load_file, save
 
 from shoal.checkpoint.format.model_folder import write_file
 from shoal.checkpoint.format.stored import Piece, StoredTensor
+from shoal.checkpoint.format.tensor_files import CODES
 from shoal.checkpoint.format.values import MAX_DEPTH, decode, encode
 from shoal.sharding.layout.slices import Box
 
@@ -108,3 +110,10 @@ def test_a_state_dict_is_written_as_plain_safetensors(tmp_path):
     }
     write_file(tmp_path / "model.safetensors", state | {"tied": state["transposed"]})
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), state, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", CODES, ids=str)
+def test_every_dtype_is_written_as_the_safetensors_library_writes_it(tmp_path, dtype):
+    values = torch.randint(2, (3, 16), dtype=torch.uint8).view(dtype)
+    write_file(path := tmp_path / "model.safetensors", {"x": values})
+    assert deserialize(path.read_bytes()) == deserialize(save({"x": values}))

@@ -194,7 +194,7 @@ def test_the_timeout_is_ten_minutes_unless_chosen_and_a_call_may_have_its_own():
     def work(rank):
         dist.init_process_group("shoal")
         chosen = dist.new_group(timeout=timedelta(minutes=30))
-        assert (groups.endpoint().maker.timeout, chosen.endpoint.maker.timeout) == (600, 1800)
+        assert (groups.endpoint().builder.timeout, chosen.endpoint.builder.timeout) == (600, 1800)
         if rank == 1:
             time.sleep(2)
         elif "timeout" in inspect.signature(dist.barrier).parameters:

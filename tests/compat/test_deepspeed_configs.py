@@ -169,7 +169,7 @@ def test_ignored_keys_are_reported_together_and_a_scripts_own_one_by_one():
     config |= {"fp16": {"enabled": False, "hysteresis": 1}, "_gradient_cliping": 1, keys.TOTAL: 4}
     config["autotuning"] = {"max_train_batch_size": 8, "arg_mappings": {keys.MICRO: "--size"}}
     with pytest.warns(UserWarning) as caught:
-        checked(config | dict.fromkeys(own, 1)).report()
+        checked(config | dict.fromkeys(own, 1)).warn_of_unused_keys()
     *unknown, ignored = (str(each.message) for each in caught)
     assert unknown == [f"the config: {name} is no key of DeepSpeed's." for name in own]
     assert "reduce_bucket_size" in ignored and "fp16.hysteresis: fp16.enabled is false" in ignored
@@ -261,7 +261,7 @@ def test_muon_has_a_rate_for_each_part_and_keeps_the_groups_settings():
 def test_the_loss_scale_has_deepspeeds_hysteresis():
     scale, seen = LossScale(True), []
     section = {"initial_scale_power": 4, "loss_scale_window": 2}
-    scale.follow(translation.scale_rules(Settings({"fp16": section})), True)
+    scale.configure(translation.scale_config(Settings({"fp16": section})), True)
     for overflowed in (True, True, False, False, False):
         scale.update(overflowed)
         seen.append(scale.value)

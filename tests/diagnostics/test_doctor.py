@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from shoal.diagnostics.doctor import wheels
-from shoal.diagnostics.doctor.examination import examine
+from shoal.diagnostics.doctor.runner import run_checks
 from tests.support import stacks
 from tests.support.commands import ENVIRONMENT, SHOAL, shoal
 from tests.support.stacks import Stack, build
@@ -36,7 +36,7 @@ def rows(report):
 
 
 def test_a_sound_environment_shows_the_wanted_recorded_and_found_versions(stack):
-    report = stack.examine()
+    report = stack.run_checks()
     assert report.findings == [] and report.software["torch"] == "2.11.0+cu128"
     found = {name: (r.wanted, r.recorded, r.found, r.evidence) for name, r in rows(report).items()}
     in_code = ("9.10.2", "contents") if platform.machine() == "x86_64" else ("9.10.2.21", "record")
@@ -65,7 +65,7 @@ def test_the_command_loads_neither_torch_nor_what_it_inspects(stack):
 
 
 def test_the_real_torch_here_is_sound():
-    report = examine(sys.executable, os.environ)
+    report = run_checks(sys.executable, os.environ)
     assert report.is_sound and report.fast_paths["shared memory"] == "yes", report.as_text()
 
 
@@ -81,7 +81,7 @@ def test_it_picks_the_copy_that_the_loader_does(tmp_path, tag):
         (path, *(("2.27.5", "RPATH of") if tag == "RPATH" else ("2.28.3", "LD_LIBRARY_PATH"))),
         (path | {"LD_PRELOAD": preloaded / "libnccl.so.2"}, "2.28.9", "LD_PRELOAD"),
     ]:
-        row = rows(report := stack.examine(**variables))["NCCL"]
+        row = rows(report := stack.run_checks(**variables))["NCCL"]
         assert (row.found, row.recorded) == (version, "2.27.5") and row.via.startswith(via)
         assert {each for each in stack.really_import(**variables)[1] if "nccl" in each} == {
             row.path
@@ -94,7 +94,7 @@ def test_torchs_preloading_takes_precedence_over_the_library_path(stack):
     (stack.site / "nvidia/cu12").symlink_to(".")
     with (stack.site / "torch/__init__.py").open("a") as init:
         init.write('PRELOADED = [("nvjitlink", "libnvJitLink.so.*[0-9]")]')
-    report = stack.examine(LD_LIBRARY_PATH=old)
+    report = stack.run_checks(LD_LIBRARY_PATH=old)
     assert report.findings == [] and rows(report)["nvJitLink"].via == "torch's preloading"
 
 
@@ -113,7 +113,7 @@ def test_the_system_cache_is_read(stack):
         stack.root / "etc/ld.so.cache",
     ]
     subprocess.run([*ldconfig, system], check=True)
-    row = rows(report := stack.examine())["CUDA runtime"]
+    row = rows(report := stack.run_checks())["CUDA runtime"]
     assert (row.found, row.evidence, row.via) == ("12.4.127", "file name", "the system cache")
     assert codes(report) == ["fault changed-file", "fault older-library"]
 
@@ -122,7 +122,7 @@ def test_two_wheels_own_one_file_that_holds_the_older_build(stack):
     stack.record(
         "nvidia_nccl_cu11", "2.18.3", stacks.nccl(stack.lib, "2.18.3", "11.0", ["ncclAllReduce"])
     )
-    report = stack.examine()
+    report = stack.run_checks()
     assert "undefined symbol: ncclMemFree" in stack.really_import()[0]
     assert "needs 'ncclMemFree', which" in (missing := only(report, "missing-symbol")).message
     assert f"{stack.lib}/libnccl.so.2 (NCCL 2.18.3 for CUDA 11," in missing.message
@@ -147,7 +147,7 @@ def test_an_old_toolkit_on_the_library_path_hides_the_wheels_copy(stack):
     old = stacks.jit_link(stack.folder / "old", "12.1.105")
     variables = {"LD_LIBRARY_PATH": f"/opt/x y:{old.parent}"}
     assert "__nvJitLinkComplete_12_4" in stack.really_import(**variables)[0]
-    finding = only(stack.examine(**variables), "missing-symbol")
+    finding = only(stack.run_checks(**variables), "missing-symbol")
     assert f"{old} (nvJitLink 12.1.105, found by LD_LIBRARY_PATH)" in finding.message
     assert finding.fix == "export LD_LIBRARY_PATH='/opt/x y'"
 
@@ -165,13 +165,13 @@ def test_a_library_that_lacks_a_symbol_version(stack):
     )
     old = versioned(stack.folder / "old", "OLD").parent
     assert "version `NEW' not found" in stack.really_import(LD_LIBRARY_PATH=old)[0]
-    finding = only(stack.examine(LD_LIBRARY_PATH=old), "missing-symbol")
+    finding = only(stack.run_checks(LD_LIBRARY_PATH=old), "missing-symbol")
     assert "needs NEW" in finding.message and finding.fix == "unset LD_LIBRARY_PATH"
 
 
 def test_sub_libraries_of_another_cudnn(stack):
     other = stacks.cudnn_graph(stack.folder / "other", 90100).parent
-    assert codes(stack.examine(LD_LIBRARY_PATH=other)) == ["warning mixed-cudnn"]
+    assert codes(stack.run_checks(LD_LIBRARY_PATH=other)) == ["warning mixed-cudnn"]
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_an_extension_with_the_device_code_of_another_nvshmem(stack, built, host
     )
     needs = [stacks.nvshmem(stack.lib, host)]
     stack.record("deep_ep", "1.0", build(stack.site / "deep_ep_cpp.so", needs=needs, code=code))
-    found = [each for each in stack.examine().findings if each.code == "nvshmem"]
+    found = [each for each in stack.run_checks().findings if each.code == "nvshmem"]
     assert len(found) == bool(phrase)
     for finding in found:
         assert all(part in finding.message for part in (built, host, phrase, "deep-ep 1.0"))
@@ -209,19 +209,19 @@ def test_extensions_for_another_torch_or_cuda(stack):
         "stale", "1", build(stack.site / "stale.so", uses=["_ZN3c103oldEv"], needs=[stack.core])
     )
     stack.record("other", "1", build(stack.site / "other.so", needs=[stack.core, runtime]))
-    report = stack.examine()
+    report = stack.run_checks()
     assert codes(report) == ["fault extension", "warning mixed-cuda"]
     assert "stale.so, of stale 1," in only(report, "extension").message
 
 
 def test_no_compiler_is_needed_and_a_mismatched_nvcc_is_only_a_warning(stack):
-    report = stack.examine(PATH=stack.folder)
+    report = stack.run_checks(PATH=stack.folder)
     assert report.findings == [] and report.machine["C++ compiler"].startswith("none")
     (nvcc := stack.folder / "nvcc").write_text(
         "#!/bin/sh\necho Cuda compilation tools, release 11.8, V11.8.89"
     )
     nvcc.chmod(0o755)
-    report = stack.examine(PATH=stack.folder)
+    report = stack.run_checks(PATH=stack.folder)
     assert report.is_sound and "offload are not affected" in only(report, "nvcc").message
 
 
@@ -245,7 +245,7 @@ def test_the_driver(stack, kernel, library, phrase):
         stack.write(f"proc/driver/nvidia/gpus/{gpu}/information", "Model: \t\t NVIDIA H100\nIRQ: 1")
     build(stack.lib / f"libcuda.so.{library}")
     (stack.lib / "libcuda.so.1").symlink_to(f"libcuda.so.{library}")
-    report = stack.examine(LD_LIBRARY_PATH=stack.lib)
+    report = stack.run_checks(LD_LIBRARY_PATH=stack.lib)
     assert (report.machine["GPUs"], report.machine["NVIDIA driver"]) == ("2 × NVIDIA H100", kernel)
     assert phrase in only(report, "driver").message if phrase else report.findings == []
 
@@ -255,7 +255,7 @@ def test_a_change_that_keeps_the_size_and_the_date_is_found(stack, monkeypatch):
     before = (path := stack.lib / "libnccl.so.2").stat()
     path.write_bytes(path.read_bytes().replace(b"2.27.5", b"2.27.7"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert codes(stack.examine()) == ["fault changed-file", "warning newer-library"]
+    assert codes(stack.run_checks()) == ["fault changed-file", "warning newer-library"]
 
 
 def test_any_damage_to_a_library_is_a_finding(stack):
@@ -263,30 +263,30 @@ def test_any_damage_to_a_library_is_a_finding(stack):
     whole = path.read_bytes()
     for damaged in (b"", b"text", whole[:40], whole[:2000], whole[:-1]):
         path.write_bytes(damaged)
-        assert codes(stack.examine()) == ["fault changed-file", "fault unreadable-library"]
+        assert codes(stack.run_checks()) == ["fault changed-file", "fault unreadable-library"]
     for _ in range(12):
         damaged = bytearray(whole)
         for _ in range(60):  # Headers and tables are at both ends.
             damaged[generator.randrange(-2000, 2000)] = generator.randrange(256)
         path.write_bytes(damaged)
-        assert "Not sound" in stack.examine().as_text()
+        assert "Not sound" in stack.run_checks().as_text()
     path.unlink()
-    assert codes(stack.examine()) == ["fault changed-file", "fault missing-library"]
+    assert codes(stack.run_checks()) == ["fault changed-file", "fault missing-library"]
     os.mkfifo(path)
-    assert "not a regular file" in only(stack.examine(), "unreadable-library").message
+    assert "not a regular file" in only(stack.run_checks(), "unreadable-library").message
 
 
 def test_missing_modules_stale_records_and_a_module_that_shadows_torch(stack):
     stack.record("torch", "2.10.0", stack.core, requires=["nvidia-nccl-cu11==2.21.5"])
-    report = stack.examine()
+    report = stack.run_checks()
     assert codes(report) == ["warning stale-record"]
     subprocess.run(report.findings[0].fix, shell=True, check=True)
-    assert stack.examine().findings == []
+    assert stack.run_checks().findings == []
     with (stack.site / "torch-2.11.0.dist-info/RECORD").open("a") as record:
         record.write("torch/nn/__init__.py,,\ntorch/test/a.py,,\n")
-    assert "lost 'torch/nn/__init__.py' since" in only(stack.examine(), "changed-file").message
+    assert "lost 'torch/nn/__init__.py' since" in only(stack.run_checks(), "changed-file").message
     (stack.folder / "torch.py").touch()
-    assert "hides torch" in only(stack.examine(PYTHONPATH=stack.folder), "no-torch").message
+    assert "hides torch" in only(stack.run_checks(PYTHONPATH=stack.folder), "no-torch").message
 
 
 def test_a_system_library_that_crashes_the_native_module_is_a_finding(tmp_path):
@@ -299,13 +299,13 @@ def test_a_system_library_that_crashes_the_native_module_is_a_finding(tmp_path):
 
 
 def test_a_broken_environment_is_a_finding(stack):
-    assert codes(stack.examine(LD_PRELOAD="/no/such.so")) == ["warning preload"]
+    assert codes(stack.run_checks(LD_PRELOAD="/no/such.so")) == ["warning preload"]
     for path in stack.site.glob("*.dist-info/*"):
         path.write_bytes(b'\xff"a.so",\0,\nRequires-Dist: ==(\nb.so,sha256=,x\n')
-    assert stack.examine().as_text()
+    assert stack.run_checks().as_text()
     (stack.site / "torch/_C.so").unlink()
-    assert "for another Python" in only(stack.examine(), "missing-library").message
+    assert "for another Python" in only(stack.run_checks(), "missing-library").message
     shutil.rmtree(stack.site / "torch")
-    assert codes(stack.examine()) == ["fault no-torch"]
+    assert codes(stack.run_checks()) == ["fault no-torch"]
     for python in (stack.folder / "none", stack.folder, "/bin/false", "/bin/echo"):
-        assert codes(examine(str(python), {})) == ["fault no-python"]
+        assert codes(run_checks(str(python), {})) == ["fault no-python"]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from shoal import ConfigError
-from shoal.diagnostics.doctor import exchange
+from shoal.diagnostics.doctor import collector
 from shoal.diagnostics.doctor.comparison import JobReport
 from shoal.diagnostics.doctor.report import parse_report
 from tests.support import ranks, stacks, toys
@@ -28,8 +28,8 @@ def stack(tmp_path_factory):
 
 def test_a_diff_shows_only_what_differs(stack, tmp_path):
     first, second = tmp_path / "a.json", tmp_path / "b.json"
-    first.write_text(json.dumps(stack.examine().as_json()), "utf-16")  # As PowerShell saves it.
-    second.write_text(json.dumps(stack.examine(**stack.newer).as_json()), "utf-8-sig")
+    first.write_text(json.dumps(stack.run_checks().as_json()), "utf-16")  # As PowerShell saves it.
+    second.write_text(json.dumps(stack.run_checks(**stack.newer).as_json()), "utf-8-sig")
     assert in_process("doctor", "--diff", first, first) == (0, "Nothing differs.\n")
     code, output = in_process("doctor", "--diff", first, second, "--json")
     assert code == 1 and json.loads(output).keys() == {"NCCL", "NCCL, file", "findings"}
@@ -37,7 +37,7 @@ def test_a_diff_shows_only_what_differs(stack, tmp_path):
 
 
 def test_a_report_with_a_value_that_is_not_text_is_rejected(stack):
-    saved = stack.examine().as_json()
+    saved = stack.run_checks().as_json()
     row = saved["libraries"][0] | {"path": 1}
     for change in ({"host": 1}, {"machine": {"OS": None}}, {"libraries": [row]}, {"findings": [1]}):
         with pytest.raises(ValueError, match="not a complete report"):
@@ -45,7 +45,7 @@ def test_a_report_with_a_value_that_is_not_text_is_rejected(stack):
 
 
 def test_a_job_report_lists_absent_ranks_first_and_a_common_finding_once(stack):
-    report = stack.examine(**stack.newer)
+    report = stack.run_checks(**stack.newer)
     merged = JobReport({0: report, 2: replace(report, host="other")}, world_size=3)
     absent, newer = merged.as_json()["findings"]
     assert not merged.is_sound and absent["message"] == "No report came from rank 1."
@@ -90,20 +90,20 @@ def test_under_slurm_it_names_the_host_that_differs(stack):
 
 @pytest.mark.slow
 def test_an_absent_rank_is_awaited_only_until_the_timeout(stack, monkeypatch):
-    monkeypatch.setattr(exchange, "TIMEOUT", 3)
-    report = stack.examine()
+    monkeypatch.setattr(collector, "TIMEOUT", 3)
+    report = stack.run_checks()
     with socket.create_server(("127.0.0.1", 0)) as unrelated, ThreadPoolExecutor() as pool:
         jobs = [
-            exchange.JobInfo(rank, 3, "127.0.0.1", unrelated.getsockname()[1] - 1)
+            collector.JobInfo(rank, 3, "127.0.0.1", unrelated.getsockname()[1] - 1)
             for rank in (0, 2)
         ]
-        monkeypatch.setattr(exchange, "_PORTS", 1)
+        monkeypatch.setattr(collector, "_PORTS", 1)
         with pytest.raises(ConfigError, match="could not reach rank 0"):
-            exchange.send_report(jobs[1], report)
+            collector.send_report(jobs[1], report)
         assert unrelated.accept()[0].recv(1) == b""
         unrelated.close()
-        sent = pool.submit(exchange.send_report, jobs[1], report)
-        with exchange.collect_reports(jobs[0], report) as reports:
+        sent = pool.submit(collector.send_report, jobs[1], report)
+        with collector.collect_reports(jobs[0], report) as reports:
             assert reports == {0: report, 2: report}
         sent.result()
 

@@ -92,12 +92,12 @@ def test_scheduler_variables():
     assert find_task({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None, "a batch script"
     task = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
     on_one_host = find_task(task | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "MASTER_PORT": "77"})
-    assert on_one_host.meeting_point() == ("127.0.0.1", 77)
+    assert on_one_host.rendezvous_address() == ("127.0.0.1", 77)
     with pytest.raises(shoal.ConfigError, match="Give every rank MASTER_ADDR"):
-        find_task(task).meeting_point()
+        find_task(task).rendezvous_address()
     daemons = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NODELIST": "b"}
     in_slurm = find_task(task | daemons | {"SLURM_JOB_NODELIST": "a,b"})
-    assert (in_slurm.rank, in_slurm.meeting_point()[0]) == (1, "a")
+    assert (in_slurm.rank, in_slurm.rendezvous_address()[0]) == (1, "a")
 
 
 def free_address():

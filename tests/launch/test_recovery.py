@@ -212,7 +212,7 @@ def test_shoal_train_resumes_after_sigterm_and_a_crash_on_other_ranks(training, 
         output, said = launcher.communicate(timeout=60)
     assert (launcher.returncode, said) == (143, "shoal: Stopped by SIGTERM.\n")
     stopped = len(metrics(tmp_path))
-    assert f"Saved step {stopped}. The same command goes on" in output
+    assert f"Saved step {stopped}. The same command resumes" in output
 
     code, said = in_process(*command, "--lr", 0.5, "--seq-len", 16)
     assert code == 1 and "had --seq-len 32, --lr 0.003, other samples (from" in said
@@ -229,7 +229,7 @@ def test_shoal_train_resumes_after_sigterm_and_a_crash_on_other_ranks(training, 
         launcher.children()[1].kill()
         output, said = launcher.communicate(timeout=100)
     assert launcher.returncode == 0 and "Restarting (1 of 1)" in said
-    resumed = [int(line.split()[4][:-1]) for line in output.splitlines() if "Going on" in line]
+    resumed = [int(line.split()[3][:-1]) for line in output.splitlines() if "Resuming" in line]
     assert resumed[0] == stopped and resumed[1] > stopped + 10
     assert_same_run(tmp_path, baseline)
 
@@ -246,14 +246,14 @@ def test_ctrl_c_saves_a_model_that_exports_whole_and_keeps_a_second_run_out(tmp_
         printed, said = launcher.communicate(timeout=60)
     assert launcher.returncode == 130 and said.endswith("shoal: Stopped by SIGINT.\n")
     stopped = len(metrics(output))
-    assert f"Saved step {stopped}. The same command goes on" in printed
+    assert f"Saved step {stopped}. The same command resumes" in printed
 
     assert in_process("checkpoint", "export", output / "checkpoints", tmp_path / "export")[0] == 0
     assert reply_of(tmp_path / "export") == "fox<end_of_turn>"
 
     with running(*command) as launcher:
         await_step(output, stopped + 1)
-        assert any(f"Going on from step {stopped}," in line for line in launcher.stdout)
+        assert any(f"Resuming from step {stopped}," in line for line in launcher.stdout)
         launcher.stdout.close()  # A terminal that closes takes the output with it.
         launcher.send_signal(signal.SIGHUP)
         assert launcher.wait(timeout=60) == 129 and "Traceback" not in launcher.stderr.read()
@@ -326,7 +326,7 @@ def test_hosts_that_share_no_space_for_a_checkpoint_keep_the_model(training, tmp
 
 
 def test_metrics_wait_for_space_on_the_disk(small_disk):
-    with progress.recording(0, 2, small_disk / "metrics.jsonl", None) as recorder:
+    with progress.open_recorder(0, 2, small_disk / "metrics.jsonl", None) as recorder:
         with suppress(OSError):
             (small_disk / "filler").write_bytes(bytes(2_000_000))
         for step in (1, 2):
@@ -341,7 +341,9 @@ def test_a_failed_save_is_tried_again_soon_and_one_that_succeeds_makes_up_for_it
     def train(rank):
         model, engine = saves.start()
         recipe = SimpleNamespace(identity={"run": str(tmp_path)}, save_every=3)
-        saver = checkpoints.Saves(engine, folder := tmp_path / "run", recipe, tmp_path / "none")
+        saver = checkpoints.Checkpointer(
+            engine, folder := tmp_path / "run", recipe, tmp_path / "none"
+        )
         checkpoints.RETRY_SECONDS, real_save, tried = 0, engine.save, []
 
         def save(*arguments, **options):
@@ -366,7 +368,7 @@ def test_a_hangup_asks_for_a_save_unless_under_nohup(tmp_path):
         recipe, stops = SimpleNamespace(identity={"run": str(tmp_path)}, save_every=0), []
         for inherited in (signal.SIG_IGN, signal.SIG_DFL):
             signal.signal(signal.SIGHUP, inherited)
-            saver = checkpoints.Saves(engine, tmp_path / "run", recipe, tmp_path / "none")
+            saver = checkpoints.Checkpointer(engine, tmp_path / "run", recipe, tmp_path / "none")
             saves.step(model, engine)
             if rank:
                 signal.raise_signal(signal.SIGHUP)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shoal import _native
-from shoal.optim.rule import NATIVE_DTYPES, master_dtype
+from shoal.optim.wrapper import NATIVE_DTYPES, master_dtype
 
 LENGTHS = [1, 7, 1025, 70_001]
 

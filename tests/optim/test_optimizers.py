@@ -10,7 +10,7 @@ from torch import nn, optim
 
 import shoal
 from shoal.optim import loss_scale, registry
-from shoal.optim.rule import Needs
+from shoal.optim.wrapper import Needs
 from tests.support import ranks, toys
 from tests.support.cases import OPTIMIZERS
 from tests.support.toys import Net, Training
@@ -154,7 +154,7 @@ def test_mixed_precision_steps_fp32_master_weights(precision, optimizer):
     dtype, scale = {"bf16": (torch.bfloat16, 1), "fp16": (torch.float16, 1024)}[precision]
 
     def model():
-        loss_scale.DEFAULT_CONFIG = loss_scale.ScaleRules(first=1024.0)
+        loss_scale.DEFAULT_CONFIG = loss_scale.LossScaleConfig(initial=1024.0)
         made = Net()
         made.blocks[0].requires_grad_(False)
         return made
@@ -202,7 +202,7 @@ def test_fp16_scales_the_loss_as_torchs_scaler_does():
         return weight.float().sum() * slope
 
     def train(rank):
-        loss_scale.DEFAULT_CONFIG = loss_scale.ScaleRules(window=2)
+        loss_scale.DEFAULT_CONFIG = loss_scale.LossScaleConfig(window=2)
         model = nn.ParameterList([torch.zeros(3000)])
         optimizer = optim.SGD(model.parameters(), lr=1)
         engine = shoal.Engine(model, optimizer, shoal.Config(precision="fp16", reduce="sum"))

@@ -74,7 +74,7 @@ def test_an_idle_rank_in_another_engines_step_blocks_no_backward():
 def test_gradients_do_not_pile_up_behind_an_idle_rank(idling):
     def train(rank):
         toys.shrink_thresholds()
-        shared_sums.PATIENCE = 0.2 if idling == "asleep" else 100
+        shared_sums.FIRST_WAIT_SECONDS = 0.2 if idling == "asleep" else 100
         model, engine = toys.start(partial(nn.Linear, 100, 100, bias=False))
         alive, most = [], 0
         model.weight.register_hook(lambda g: alive.append(StorageWeakRef(g.untyped_storage())))

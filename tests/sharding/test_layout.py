@@ -8,7 +8,7 @@ from torch import nn
 
 from shoal._native import BLOCK
 from shoal.optim.optimizers import Optimizers
-from shoal.optim.rule import Needs
+from shoal.optim.wrapper import Needs
 from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import plan_layout
 from shoal.sharding.model_scan import scan_model
@@ -28,7 +28,7 @@ def test_shards_cover_each_trained_element_once(seed):
     parameters = list(model.parameters())
     optimizers = [torch.optim.Adam(parameters[::3]), torch.optim.RMSprop(parameters[1::3])]
     specs, ranks = (
-        scan_model(model, Optimizers(optimizers, None).rules, "auto"),
+        scan_model(model, Optimizers(optimizers, None).wrappers, "auto"),
         choose.randint(1, 7),
     )
     layout = plan_layout(specs, ranks)

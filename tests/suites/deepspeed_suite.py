@@ -76,7 +76,7 @@ def compare_loss_scales():
     from deepspeed.runtime.fp16 import loss_scaler
 
     from shoal.compat.deepspeed.config.settings import Settings
-    from shoal.compat.deepspeed.config.translation import scale_rules
+    from shoal.compat.deepspeed.config.translation import scale_config
     from shoal.optim.loss_scale import LossScale
 
     loss_scaler.dist.get_rank, draw = lambda: 1, random.Random(0)  # It logs on rank 0.
@@ -85,7 +85,7 @@ def compare_loss_scales():
         section = {"initial_scale_power": 4, "loss_scale_window": window, "hysteresis": hysteresis}
         section["consecutive_hysteresis"] = in_a_row
         ours = LossScale(True)
-        ours.follow(scale_rules(Settings({"fp16": section})), True)
+        ours.configure(scale_config(Settings({"fp16": section})), True)
         theirs = loss_scaler.DynamicLossScaler(16, window, 1, hysteresis, in_a_row, False)
         for overflowed in (draw.random() < 0.3 for _ in range(50)):
             ours.update(overflowed), theirs.update_scale(overflowed)

@@ -17,7 +17,7 @@ from tests.support import ranks
 from tests.support.namespaces import ip, make
 
 NEVER = 1 << 62
-TINY = {"slot": 256, "sliced": 128, "ring": 1024, "eager": 64, "mapped": 1}
+TINY = {"slot": 256, "two_shot": 128, "ring": 1024, "eager": 64, "mapped": 1}
 # Limits under which small tensors take each path.
 LIMITS = {
     "default": {},

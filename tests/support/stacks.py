@@ -7,7 +7,7 @@ import subprocess
 import sysconfig
 import venv
 
-from shoal.diagnostics.doctor.examination import examine
+from shoal.diagnostics.doctor.runner import run_checks
 
 INIT = """
 import ctypes, os
@@ -109,8 +109,8 @@ class Stack:
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         (self.root / name).write_text(text)
 
-    def examine(self, **variables):
-        return examine(str(self.python), {k: str(v) for k, v in variables.items()}, self.root)
+    def run_checks(self, **variables):
+        return run_checks(str(self.python), {k: str(v) for k, v in variables.items()}, self.root)
 
     def really_import(self, **variables):
         """The loader's complaint, and the files that it mapped."""

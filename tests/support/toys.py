@@ -26,7 +26,7 @@ def shrink_thresholds():
     """So that tiny models are chunked, deferred and waited for as large ones are."""
     shared_sums.CHUNK = 1024
     shared_sums.DEFERRED_BYTES = 8192
-    shared_sums.PATIENCE = 0.05
+    shared_sums.FIRST_WAIT_SECONDS = 0.05
     embedding_rows.LARGE_TABLE = 1
     ordered_reducer.DEFERRED_BYTES = 8192
     stores.WINDOW = stores.PAGE

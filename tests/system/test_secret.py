@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from shoal import ConfigError
 from shoal.comm import stores
-from shoal.diagnostics.doctor import exchange
+from shoal.diagnostics.doctor import collector
 from shoal.launch.rendezvous import Rendezvous
 from shoal.system import handshake
 from shoal.system.interfaces import listen
@@ -201,7 +201,7 @@ def test_a_job_on_one_host_has_no_secret_and_keeps_to_loopback(start, tmp_path):
     def work(rank):
         start_without_launcher(host, variables[rank])
         del os.environ["SHOAL_SECRET"]
-        assert exchange.find_job().host in ("127.0.0.1", "localhost")
+        assert collector.find_job().host in ("127.0.0.1", "localhost")
         _, engine = toys.start()
         return engine.world_size, {address for address, _ in listeners()}
 

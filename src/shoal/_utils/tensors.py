@@ -23,7 +23,7 @@ def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
     swap_keeping_hooks(parameter, replacement)
 
 
-def place_of(tensor: Tensor) -> tuple[object, ...]:
+def view_key(tensor: Tensor) -> tuple[object, ...]:
     """It is equal for two tensors that view the same memory in the same way."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
@@ -32,7 +32,7 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(tensor.dim_order()).is_contiguous()
 
 
-def have_same_bits(first: Tensor, second: Tensor) -> bool:
+def bitwise_equal(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     return not first.numel() or torch.equal(
@@ -62,12 +62,12 @@ def digest(tensor: Tensor) -> str:
     return state.hexdigest()
 
 
-def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def sentinel(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Filled with a value that no initializer writes, so that a skipped tensor can be detected."""
     return torch.full(shape, _sentinel_value(dtype), dtype=dtype, device="cpu")
 
 
-def is_blank(tensor: Tensor) -> bool:
+def has_sentinel(tensor: Tensor) -> bool:
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().any())
     return tensor.numel() > 0 and bool((tensor == _sentinel_value(tensor.dtype)).all())
@@ -80,7 +80,7 @@ def _sentinel_value(dtype: torch.dtype) -> float:
 
 
 @contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+def training_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Sets train or eval mode for the block, and then restores each module's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.train(training)

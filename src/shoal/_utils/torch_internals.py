@@ -79,7 +79,7 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
-def is_held_elsewhere(tensor: Tensor) -> bool:
+def has_other_references(tensor: Tensor) -> bool:
     """Whether any other tensor uses its storage."""
     # Two references always exist: the tensor's, and that of the storage's Python object.
     return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)

@@ -12,11 +12,11 @@ import torch
 from shoal.comm.control.channel import Channel
 from shoal.comm.mesh import Mesh
 from shoal.config import Config
-from shoal.data.position import Position
+from shoal.data.position import DataPosition
 from shoal.hf.models import plain_name
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers
-from shoal.optim.rule import Rule
+from shoal.optim.wrapper import OptimizerWrapper
 from shoal.sharding.context import EngineContext
 from shoal.sharding.sharded_model import ShardedModel
 
@@ -25,7 +25,7 @@ SEED = "Config.seed"
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
-class Initial:
+class InitialSettings:
     """The parameter groups' settings and the schedulers' states when the engine was created."""
 
     def __init__(self, optimizers: Optimizers) -> None:
@@ -44,8 +44,8 @@ class EngineState:
     channel: Channel
     model: ShardedModel
     optimizers: Optimizers
-    initial: Initial
-    position: Position
+    initial: InitialSettings
+    position: DataPosition
     loss_scale: LossScale
     conditions: dict[str, str]  # What bit-identical results depend on, such as the seed and CPU.
     mesh: Mesh
@@ -98,9 +98,9 @@ def without_code(state: Any) -> Any:
     return list(map(without_code, state)) if type(state) is list else state
 
 
-def shared_state(rule: Rule) -> dict[Any, Any]:
+def shared_state(wrapper: OptimizerWrapper) -> dict[Any, Any]:
     """The optimizer state that belongs to no single parameter."""
-    return {k: v for k, v in dict.items(rule.optimizer.state) if not isinstance(k, torch.Tensor)}
+    return {k: v for k, v in dict.items(wrapper.optimizer.state) if not isinstance(k, torch.Tensor)}
 
 
 def _is_code(value: object) -> bool:

@@ -8,19 +8,25 @@ from shoal._utils.formatting import describe_bytes, describe_names, printable
 from shoal.checkpoint.format.contents import Checkpoint, SavedOptimizer
 from shoal.checkpoint.format.model_folder import untied
 from shoal.checkpoint.format.values import find_stored, name_dtype, read_all
-from shoal.checkpoint.readers import as_folder, find_save, list_every_save, list_steps, open_save
+from shoal.checkpoint.readers import (
+    as_folder,
+    find_checkpoint,
+    list_checkpoints,
+    list_steps,
+    open_checkpoint,
+)
 from shoal.errors import CheckpointError
 
 
 def require_checkpoint(folder: Path, step: int | None) -> Path:
-    if not (path := find_save(as_folder(folder), step)):
+    if not (path := find_checkpoint(as_folder(folder), step)):
         found = "holds no checkpoint" if folder.exists() else "does not exist"
         raise CheckpointError(f"{folder} {found}. Give the folder that a run saves in.")
     return path
 
 
 def show(folder: Path, step: int | None, with_tensors: bool) -> Iterator[str]:
-    with open_save(path := require_checkpoint(folder, step), step) as checkpoint:
+    with open_checkpoint(path := require_checkpoint(folder, step), step) as checkpoint:
         with checkpoint.files.parsing(""):
             checkpoint.check_files(0, 1)
             rows = list(_describe(checkpoint))
@@ -37,13 +43,13 @@ def show(folder: Path, step: int | None, with_tensors: bool) -> Iterator[str]:
 
 def list_to_verify(folder: Path, step: int | None) -> list[Path]:
     latest, root = require_checkpoint(folder, step), as_folder(folder)
-    others = [*list_steps(root).values(), *list_every_save(root)] if step is None else []
+    others = [*list_steps(root).values(), *list_checkpoints(root)] if step is None else []
     return list(dict.fromkeys([*others, latest]))
 
 
 def verify(path: Path, step: int | None) -> int:
     """Raises at the first damage. Returns the size of the tensors in bytes."""
-    with open_save(path, step) as checkpoint, checkpoint.files.parsing(""):
+    with open_checkpoint(path, step) as checkpoint, checkpoint.files.parsing(""):
         checkpoint.check_files(0, 1)
         holders = checkpoint, *checkpoint.optimizers, *checkpoint.groups, *checkpoint.schedulers
         tensors = find_stored([vars(each) for each in holders])

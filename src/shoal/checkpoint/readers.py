@@ -28,7 +28,7 @@ def as_folder(folder: object) -> Path:
     return Path(folder).expanduser().absolute()  # The script may chdir during a background save.
 
 
-def has_saves(folder: object) -> bool:
+def has_checkpoints(folder: object) -> bool:
     return as_folder(folder).is_dir() and bool(list_committed(as_folder(folder)))
 
 
@@ -41,16 +41,16 @@ def list_steps(root: Path) -> dict[int, Path]:
     return steps
 
 
-def list_every_save(root: Path, depth: int = _MAX_DEPTH) -> Iterator[Path]:
+def list_checkpoints(root: Path, depth: int = _MAX_DEPTH) -> Iterator[Path]:
     """Every checkpoint under `root`, including those under DeepSpeed tags of any name."""
     for path in _list_folders(root):
         if _find_reader(path):
             yield path
         elif depth > 1:
-            yield from list_every_save(path, depth - 1)
+            yield from list_checkpoints(path, depth - 1)
 
 
-def find_save(root: Path, step: int | None) -> Path | None:
+def find_checkpoint(root: Path, step: int | None) -> Path | None:
     """None if nothing has been saved there yet."""
     try:
         return _find_checkpoint(root, step)
@@ -64,7 +64,7 @@ def find_save(root: Path, step: int | None) -> Path | None:
 
 
 @contextmanager
-def open_save(path: Path, step: int | None = None) -> Iterator[Checkpoint]:
+def open_checkpoint(path: Path, step: int | None = None) -> Iterator[Checkpoint]:
     """If `step` is given, the checkpoint must be of that step."""
     with closing(Files(path, _advice_on_damage(path))) as files:
         try:

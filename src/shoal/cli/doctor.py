@@ -26,8 +26,8 @@ def doctor(
     """Check that torch, CUDA, NCCL and NVSHMEM are compatible. Exits with 1 on a fault."""
     if diff and python:
         raise ConfigError("--diff compares saved reports, so it takes no --python.")
-    from shoal.diagnostics.doctor import comparison, exchange
-    from shoal.diagnostics.doctor.examination import examine
+    from shoal.diagnostics.doctor import collector, comparison
+    from shoal.diagnostics.doctor.runner import run_checks
 
     def print_and_exit(data: Any, text: str, succeeded: bool) -> NoReturn:
         text = json.dumps(data, indent=2) if as_json else text
@@ -38,13 +38,13 @@ def doctor(
     if diff:
         found = comparison.differences({str(path): comparison.read_report(path) for path in diff})
         print_and_exit(found, comparison.describe_differences(found), not found)
-    job = exchange.find_job()
-    report = examine(sys.executable if python is None else python, os.environ)
+    job = collector.find_job()
+    report = run_checks(sys.executable if python is None else python, os.environ)
     if not job:
         print_and_exit(report.as_json(), report.as_text(), report.is_sound)
     elif job.rank:
-        exchange.send_report(job, report)
+        collector.send_report(job, report)
     else:
-        with exchange.collect_reports(job, report) as reports:
+        with collector.collect_reports(job, report) as reports:
             merged = comparison.JobReport(reports, job.size)
             print_and_exit(merged.as_json(), merged.as_text(), merged.is_sound)

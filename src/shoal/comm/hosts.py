@@ -31,7 +31,7 @@ class Host:
 
     rank: int
     hosts: list[list[int]]  # The ranks of every host, ordered by leader.
-    names: list[int]  # Each rank's number in the whole job, for messages.
+    global_ranks: list[int]  # Messages use these.
     links: list[socket.socket]  # From the leader to the others, or from another to the leader.
 
     @property
@@ -41,7 +41,7 @@ class Host:
     @property
     def members(self) -> list[int]:
         """The global ranks of this host."""
-        return [self.names[rank] for rank in self.ranks]
+        return [self.global_ranks[rank] for rank in self.ranks]
 
     @property
     def local_rank(self) -> int:
@@ -94,7 +94,7 @@ def find_host(store: dist.Store, rank: int, size: int, timeout: float, call: str
     return Host(rank, hosts, [global_rank for _, _, global_rank in contacts], links)
 
 
-def fresh_keys(store: dist.Store, purpose: str, rank: int, size: int) -> dist.Store:
+def unique_store(store: dist.Store, purpose: str, rank: int, size: int) -> dist.Store:
     """A prefix that no earlier use had, since a store can outlive process groups and ranks."""
     prefix = f"shoal/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{purpose} of {size}"
     return dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/uses by {rank}', 1)}", store)

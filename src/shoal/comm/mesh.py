@@ -68,7 +68,7 @@ class Mesh:
     def __init__(self, config: Config, rank: int, ranks: int) -> None:
         check_degrees(config, ranks)
         tensor, sequence, expert = config.degrees
-        self.is_split = max(config.degrees) > 1
+        self.is_model_parallel = max(config.degrees) > 1
         self._grid = grid = torch.arange(ranks, device="cpu").view(-1, sequence, tensor)
         self.data, self.sequence, self.tensor = (_axis(grid, d, rank) for d in range(3))
         self.shard, self.expert = (_axis(grid.view(-1, expert, tensor), d, rank) for d in range(2))

@@ -46,7 +46,7 @@ def connect(host: Host, timeout: float) -> _native.Communicator:
     return native
 
 
-class OneHost:
+class SingleHostTransport:
     def __init__(self, native: _native.Communicator, host: Host) -> None:
         self._native, self._ranks = native, host.members
         self.run, self.start, self.wait = native.run, native.start, native.wait

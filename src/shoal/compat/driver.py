@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.checkpoint.load.loader import Loaded
-from shoal.checkpoint.load.model_match import Request
+from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.comm.control import values
 from shoal.config import Config
 from shoal.engine import Engine, backward
 from shoal.engine.step import StepStats
 from shoal.errors import CheckpointError, ConfigError, ShoalError, describe_error
 from shoal.job import job
-from shoal.optim.loss_scale import ScaleRules
-from shoal.optim.rule import StateArray
+from shoal.optim.loss_scale import LossScaleConfig
+from shoal.optim.wrapper import StateArray
 from shoal.sharding.params.resharded import Resharded
 
 Folder = str | os.PathLike[str]
@@ -108,16 +108,16 @@ class Driver:
     def lease(self, folder: Folder, call: str) -> None:
         """Keeps other jobs out of a folder that has a subfolder for each checkpoint."""
         with self.engine._collective(call):
-            self.engine._saver.lease_tree(folder)
+            self.engine._saver.lease_with_subfolders(folder)
 
-    def lease_to_resume(self, folder: Folder, request: Request, call: str) -> None:
+    def lease_to_resume(self, folder: Folder, options: LoadOptions, call: str) -> None:
         with self.engine._collective(call):
-            self.engine._saver.lease_to_resume(folder, request)
+            self.engine._saver.lease_to_resume(folder, options)
 
     def save(self, folder: Folder, extra: Any, with_frozen: bool = True) -> None:
         self.engine._save(folder, extra, True, 1, with_frozen)
 
-    def load(self, folder: Folder, request: Request, scheduler: Any = None) -> Loaded | None:
+    def load(self, folder: Folder, options: LoadOptions, scheduler: Any = None) -> Loaded | None:
         """`scheduler` is one that the engine does not advance, and the checkpoint may hold."""
         optimizers = self._state.optimizers
         schedulers = optimizers.schedulers
@@ -127,9 +127,9 @@ class Driver:
         try:
             for each, _ in views:
                 each.optimizer = self.optimizer
-            wanted = request.schedulers and bool(optimizers.schedulers)
-            request = replace(request, schedulers=wanted, follows_script=False)
-            loaded = self.engine._load(folder, request)
+            wanted = options.schedulers and bool(optimizers.schedulers)
+            options = replace(options, schedulers=wanted, follows_script=False)
+            loaded = self.engine._load(folder, options)
         finally:
             optimizers.schedulers = schedulers
             for each, view in views:
@@ -174,7 +174,7 @@ class Driver:
                 raise CheckpointError(f"{name} failed: {describe_error(failure)}") from failure
 
     def weight_shard(self, parameter: Tensor) -> Tensor:
-        return self._state.model.placement.read_part(self._state.indices[id(parameter)]).clone()
+        return self._state.model.placement.read_shard(self._state.indices[id(parameter)]).clone()
 
     def gradient_shard(self, parameter: Tensor) -> Tensor | None:
         index = self._state.indices[id(parameter)]
@@ -186,13 +186,13 @@ class Driver:
 
     def state_shard(self, parameter: Tensor) -> dict[str, Any]:
         """The optimizer's state for this rank's shard, with flat tensors."""
-        span, rules = self._shard_range(parameter), self._state.optimizers.rules
+        span, wrappers = self._shard_range(parameter), self._state.optimizers.wrappers
         return {
             name: torch.cat([chunk.clone() for chunk in value.read(span)])
             if isinstance(value, StateArray)
             else value
-            for rule in (rules if span else ())
-            for name, value in rule.state_of(parameter).items()  # type: ignore[arg-type]
+            for wrapper in (wrappers if span else ())
+            for name, value in wrapper.state_of(parameter).items()  # type: ignore[arg-type]
         }
 
     def all_gather(self, name: str, parameter: Tensor, shard: Tensor | None) -> Tensor | None:
@@ -202,8 +202,8 @@ class Driver:
             full = values.concatenate(channel, shard)
         if full is None or full.numel() != parameter.numel():
             return full
-        full, split = full.view(parameter.shape), self.engine._split
-        full = split.join(self._state.indices[id(parameter)], full) if split else full
+        full, parallel = full.view(parameter.shape), self.engine._parallel
+        full = parallel.gather_full(self._state.indices[id(parameter)], full) if parallel else full
         return full.to(self.engine.device)
 
     def set_weight(self, parameter: Tensor, value: Tensor) -> None:
@@ -227,16 +227,16 @@ class Driver:
 
     def synchronize(self) -> None:
         """Must come between uneven work and a collective that is not the engine's."""
-        if self.shards_weights or (self.engine._split and self.engine._split.expert_server):
+        if self.shards_weights or (self.engine._parallel and self.engine._parallel.expert_server):
             self.engine.barrier()
 
     def _shard_range(self, parameter: Tensor) -> range:
-        return self._state.model.placement.parts[self._state.indices[id(parameter)]]
+        return self._state.model.placement.owned_spans[self._state.indices[id(parameter)]]
 
 
-def scale_losses(engine: Engine, rules: ScaleRules, even_in_fp32: bool = False) -> None:
+def scale_losses(engine: Engine, scaling: LossScaleConfig, even_in_fp32: bool = False) -> None:
     scale = engine._state.loss_scale
-    scale.follow(rules, scale.is_dynamic or even_in_fp32)
+    scale.configure(scaling, scale.is_dynamic or even_in_fp32)
 
 
 def drivers_of(parameters: Iterable[Tensor]) -> list[Driver]:

@@ -8,8 +8,8 @@ import torch
 
 from shoal._utils.torch_internals import tree_map
 from shoal.data.call_site import Location
-from shoal.data.position import Position
-from shoal.data.reader import LocalBatch, Reader
+from shoal.data.loader import LocalBatch, RankLoader
+from shoal.data.position import DataPosition
 from shoal.data.seeds import derive_seed, preserving_generators, seed_generators
 from shoal.data.streams import read_stream
 from shoal.errors import ConfigError
@@ -32,17 +32,17 @@ class MicroBatches:
             for micro_batch in self._batch.micro_batches:
                 set_current(replace(micro_batch))
                 seed_generators(derive_seed(self._seed, micro_batch.number))
-                yield move(micro_batch.contents, self._device)
+                yield to_device(micro_batch.contents, self._device)
 
 
-def move(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Any, device: torch.device) -> Any:
     """Moves tensors and anything else with a `to` method, such as Hugging Face and PyG batches."""
     if device.type == "cpu":
         return batch
     return tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, batch)
 
 
-class Repeatable(Iterator[T]):
+class RestartableIterator(Iterator[T]):
     """An iterator that restarts when it is iterated after exhaustion, as a DataLoader would."""
 
     def __init__(self, start: Callable[[], Iterator[T]]) -> None:
@@ -61,15 +61,15 @@ class Repeatable(Iterator[T]):
             raise
 
 
-class Batches(Repeatable[MicroBatches]):
+class Batches(RestartableIterator[MicroBatches]):
     """One item per optimizer step. It has a length if the dataset does."""
 
     def __init__(
         self,
-        loader: Reader,
+        loader: RankLoader,
         epochs: int | None,
         seed: int,
-        position: Position,
+        position: DataPosition,
         device: torch.device,
     ) -> None:
         self._plan = _Plan(loader, epochs, seed, position, device, position.inspector.call_site())
@@ -88,7 +88,7 @@ class Batches(Repeatable[MicroBatches]):
 
 
 def read_epoch(
-    loader: Reader, seed: int, start: int = 0, split: str | None = None
+    loader: RankLoader, seed: int, start: int = 0, split: str | None = None
 ) -> Iterator[LocalBatch]:
     if loader.is_map_style:
         return loader.read_map_style(seed, start)
@@ -99,45 +99,45 @@ def read_epoch(
 class _Plan:
     """Separate from `Batches`, as a reference cycle with its generator would keep workers alive."""
 
-    loader: Reader
+    loader: RankLoader
     epochs: int | None
     seed: int
-    position: Position
+    position: DataPosition
     device: torch.device
     site: Location
 
     def steps(self) -> Iterator[MicroBatches]:
         loader, position, has_loaded = self.loader, self.position, False
         while self.epochs != 0:
-            before, was_restored = position.place.batches, position.is_restored
+            before, was_restored = position.state.batches, position.is_restored
             call = position.identify(loader, self.site)
             start = position.begin_call(call, loader, self.epochs, has_loaded)
             for batch in self._read_epochs(*start) if start else ():
-                seed = derive_seed(self.seed, "step", position.place.batches)
+                seed = derive_seed(self.seed, "step", position.state.batches)
                 yield MicroBatches(batch, seed, self.device)
                 if has_loaded := position.is_restored:  # The loop's body loaded a checkpoint.
                     break
             else:
                 # If the previous call stopped right at its end, this one restarts. But a run that
                 # was saved there has nothing left to do.
-                if was_restored or position.place.batches != before:
+                if was_restored or position.state.batches != before:
                     return
 
     def _read_epochs(self, done: int, start: int) -> Iterator[LocalBatch]:
         loader, position = self.loader, self.position
         fingerprint = position.fingerprint(loader)
         while self.epochs is None or done < self.epochs:
-            epoch, split = position.place.epochs + (start == 0), position.place.split
+            epoch, split = position.state.epochs + (start == 0), position.state.split
             for batch in read_epoch(loader, derive_seed(self.seed, "epoch", epoch), start, split):
-                position.latest = (
+                position.last_batch = (
                     f"{batch.global_size} from sample {start} in epoch {epoch} of {loader.source}, "
                     f"in micro-batches of {loader.micro_batch_size}",
                     fingerprint or (f"{batch.digest:016x}" if batch.digest else ""),
                 )
                 start += batch.global_size
-                place = replace(position.place, batches=position.place.batches + 1, epochs=epoch)
-                place = replace(place, source=loader.source, epochs_of_call=done, sample=start)
-                position.advance(replace(place, split=batch.split), loader.dataset)
+                state = replace(position.state, batches=position.state.batches + 1, epochs=epoch)
+                state = replace(state, source=loader.source, epochs_of_call=done, sample=start)
+                position.advance(replace(state, split=batch.split), loader.dataset)
                 yield batch
             if start == 0:
                 raise ConfigError(

@@ -24,7 +24,7 @@ from shoal.data.digests import (
     digest_fields,
     digest_sample,
 )
-from shoal.data.reader import LocalBatch, Reader, batched
+from shoal.data.loader import LocalBatch, RankLoader, batched
 from shoal.data.seeds import derive_seed, read_generators, seeded
 from shoal.data.workers import WorkerStreams
 from shoal.errors import ConfigError
@@ -33,19 +33,21 @@ T = TypeVar("T")
 SHUFFLE_BUFFER, _PREFIX_SIZE = 1024, 16  # In samples.
 
 
-def read_stream(loader: Reader, seed: int, start: int, split: str | None) -> Iterator[LocalBatch]:
+def read_stream(
+    loader: RankLoader, seed: int, start: int, split: str | None
+) -> Iterator[LocalBatch]:
     """`split` is how the stream was split while its first `start` samples were read, if known."""
     open_stream = partial(Stream, loader.for_workers(), seed, start)
     # Copies of a plain iterator would share the offset of any file that it has open.
     is_plain = loader.is_iterator and not isinstance(loader.dataset, Dataset)
-    workers = min(loader.workers, 1) if is_plain else loader.workers
+    workers = min(loader.num_workers, 1) if is_plain else loader.num_workers
     stream = WorkerStreams(open_stream, workers) if workers else open_stream()
     by_worker = not are_same_stream(stream.prefixes, "workers")
     prefixes = stream.prefixes if by_worker else stream.prefixes[:1]
     gathered = loader.gather(prefixes)
     by_rank = not are_same_stream([list(itertools.chain(*each)) for each in gathered], "ranks")
     workers, is_exact = max(map(len, gathered)), all(each == prefixes for each in gathered)
-    parts = [f"{loader.ranks} ranks"] * by_rank + [f"{workers} workers"] * (workers > 1)
+    parts = [f"{loader.num_replicas} ranks"] * by_rank + [f"{workers} workers"] * (workers > 1)
     current_split = " and ".join(parts)
     if start and split not in (None, current_split):
         raise ConfigError(
@@ -68,11 +70,11 @@ def read_stream(loader: Reader, seed: int, start: int, split: str | None) -> Ite
 class Stream:
     """One process's pass over an iterable dataset."""
 
-    def __init__(self, loader: Reader, seed: int, start: int) -> None:
+    def __init__(self, loader: RankLoader, seed: int, start: int) -> None:
         self._loader, self._seed, self._start = loader, seed, start
         self._uses_generators = False
         samples = self._read_seeded()
-        is_alone = loader.ranks * loader.replica_size == 1 and loader.workers < 2
+        is_alone = loader.num_replicas * loader.replica_size == 1 and loader.num_workers < 2
         prefix = list(itertools.islice(samples, 0 if is_alone else _PREFIX_SIZE))
         # A field drawn from the seeded generators is equal even in streams that differ.
         self.prefixes = [digest_fields(prefix, with_labels=not self._uses_generators)]
@@ -106,7 +108,7 @@ class Stream:
 
 
 def _batch_replicated(
-    loader: Reader, samples: Iterator[Any], seed: int, start: int, first: int = 0, step: int = 1
+    loader: RankLoader, samples: Iterator[Any], seed: int, start: int, first: int = 0, step: int = 1
 ) -> Iterator[LocalBatch]:
     """For a stream that every rank reads whole. Yields this rank's part of every `step`th batch."""
     samples = itertools.islice(_maybe_shuffle(loader, samples, seed), start, None)
@@ -114,12 +116,12 @@ def _batch_replicated(
     for number, batch in itertools.islice(batches, first, None, step):
         if len(batch) == loader.batch_size or not loader.drop_last:
             local = loader.collate_local(batch, list, seed, start + number * loader.batch_size)
-            ends = [batch[0], batch[-1]] if loader.ranks > 1 else []
+            ends = [batch[0], batch[-1]] if loader.num_replicas > 1 else []
             yield replace(local, digest=digest_sample(ends))
 
 
 def _batch_split(
-    loader: Reader, samples: Iterator[Any], sketch: DigestSketch, seed: int, start: int
+    loader: RankLoader, samples: Iterator[Any], sketch: DigestSketch, seed: int, start: int
 ) -> Iterator[LocalBatch]:
     """For a dataset that splits itself by rank. Each rank collates only its own samples."""
 
@@ -134,7 +136,7 @@ def _batch_split(
     merged = _RoundRobin(loader, samples)
 
     def generate() -> Iterator[LocalBatch]:
-        offset, next_check = start, 2 * max(start, SKETCH_SIZE * loader.ranks)
+        offset, next_check = start, 2 * max(start, SKETCH_SIZE * loader.num_replicas)
         deque(merged.advance(start), maxlen=0)
         while True:
             ours = list(merged.advance(offset + loader.batch_size))
@@ -153,9 +155,9 @@ def _batch_split(
 class _RoundRobin:
     """Interleaves the ranks' streams. Ranks exchange only counts, and never samples."""
 
-    def __init__(self, loader: Reader, samples: Iterator[Any]) -> None:
+    def __init__(self, loader: RankLoader, samples: Iterator[Any]) -> None:
         self._loader, self._samples = loader, samples
-        self._lengths = [math.inf] * loader.ranks
+        self._lengths = [math.inf] * loader.num_replicas
         self._taken = self.offset = 0
 
     def advance(self, offset: int) -> Iterator[Any]:
@@ -186,7 +188,7 @@ def _count_per_stream(count: int, lengths: Sequence[float]) -> list[int]:
     return counts
 
 
-def _maybe_shuffle(loader: Reader, samples: Iterator[T], seed: int) -> Iterator[T]:
+def _maybe_shuffle(loader: RankLoader, samples: Iterator[T], seed: int) -> Iterator[T]:
     return _shuffled(samples, random.Random(seed)) if loader.shuffle else samples
 
 

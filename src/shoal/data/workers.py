@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shoal.data.digests import SKETCH_SIZE, DigestSketch, check_overlap
-from shoal.data.reader import LocalBatch, batched, iterate_in_workers
+from shoal.data.loader import LocalBatch, batched, iterate_in_workers
 
 if TYPE_CHECKING:
     from shoal.data.streams import Stream

@@ -18,7 +18,7 @@ from shoal.optim.optimizers import Optimizers
 from shoal.sharding.context import check_offloadable
 from shoal.sharding.layout.buckets import plan_layout
 from shoal.sharding.model_scan import scan_model
-from shoal.sharding.partitioned.plan import Plan
+from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.shared.placement import memory_needs
 
 # Harmless values for what a Trainer would fill in.
@@ -36,8 +36,8 @@ def explain(
         check_degrees(translation.engine_config(settings, on_gpu, 1), ranks)
         sizes = _describe_batch(settings, ranks)
         config = translation.engine_config(settings, on_gpu, translation.default_timeout())
-        rules = _try_optimizer(settings, _toy_model()).rules
-        check_offloadable(config.offload or Offload(), rules)
+        wrappers = _try_optimizer(settings, _toy_model()).wrappers
+        check_offloadable(config.offload or Offload(), wrappers)
     except ConfigError:
         yield from _tabulate(settings)
         raise
@@ -73,13 +73,13 @@ def _tabulate(settings: Settings) -> Iterator[str]:
 def _describe(settings: Settings, key: str, value: object) -> str:
     if settings.is_auto(key):
         return "filled in later"
-    return f"{value}{'' if settings.gives(key) else ', by default'}"
+    return f"{value}{'' if settings.has_value(key) else ', by default'}"
 
 
 def _fewest_ranks(settings: Settings) -> int:
     if settings["elasticity.enabled"]:
         return batch.choose_elastic_batch(settings, None)[1][0]
-    if all(map(settings.gives, batch.BATCH_KEYS)):
+    if all(map(settings.has_value, batch.BATCH_KEYS)):
         return max(int(settings[TOTAL] // (settings[MICRO] * settings[ACCUMULATION])), 1)
     return 1
 
@@ -87,7 +87,7 @@ def _fewest_ranks(settings: Settings) -> int:
 def _describe_batch(settings: Settings, ranks: int) -> str:
     if batch.is_pending(settings):
         return "filled in later"
-    if not any(map(settings.gives, batch.BATCH_KEYS)) and not settings["elasticity.enabled"]:
+    if not any(map(settings.has_value, batch.BATCH_KEYS)) and not settings["elasticity.enabled"]:
         return f"from the Trainer or `shoal train`. For initialize(), give {TOTAL}"
     total, micro, steps = batch.resolve_batch(settings, ranks)
     noun = "ranks" if settings.replica_size == 1 else "replicas"
@@ -109,31 +109,31 @@ def _try_optimizer(settings: Settings, model: nn.Module) -> Optimizers:
     for key in filter(trial.is_auto, trial.keys_in("optimizer") + trial.keys_in("scheduler")):
         trial.set(key, _DUMMY_VALUES.get(key.rpartition(".")[2], 1))
     optimizer: Any = torch.optim.AdamW(model.parameters())
-    if factories.has(trial, "optimizer"):
+    if trial.has_section("optimizer"):
         optimizer = factories.build_optimizer(trial, model, model.parameters())
-    if factories.has(trial, "scheduler"):
+    if trial.has_section("scheduler"):
         lists = [trial[key] for key in trial.keys_in("scheduler") if isinstance(trial[key], list)]
         groups = [{"params": _toy_model().weight} for _ in range(max([1, *map(len, lists)]))]
         scheduled = torch.optim.Adam(groups)
         Optimizers(scheduled, factories.build_scheduler(trial, scheduled))  # It validates the pair.
     for key in settings.keys_in("optimizer"):
         if trial.entries[key].status is Status.IGNORED:
-            settings.set_aside([key], trial.entries[key].note)
+            settings.ignore([key], trial.entries[key].note)
     return Optimizers(optimizer, None)
 
 
 def _describe_memory(
     settings: Settings, config: Config, name: str, ranks: int, on_gpu: bool
 ) -> Iterator[str]:
-    from shoal.hf.pretrained import outline_of
+    from shoal.hf.pretrained import build_meta_model
 
-    model = outline_of(name)
-    specs = scan_model(model, _try_optimizer(settings, model).rules, config.precision)
+    model = build_meta_model(name)
+    specs = scan_model(model, _try_optimizer(settings, model).wrappers, config.precision)
     offload = config.offload or Offload()
     if on_gpu:
         layout, device = plan_layout(specs, ranks, padded=True), torch.device("cuda")
         plans = (
-            Plan(layout, rank, ranks, config.stage, False, device, offload)
+            StagePlan(layout, rank, ranks, config.stage, False, device, offload)
             for rank in (0, ranks - 1)
         )
         needs = max((plan.memory_needs() for plan in plans), key=lambda n: sum(n[0].values()))
@@ -146,7 +146,7 @@ def _describe_memory(
     count = sum(spec.size for spec in specs)
     if offload.optimizer == "disk":
         by_memory["disk"] = {"optimizer state": memory_needs(specs)["optimizer state"] // ranks}
-    assumed = "" if factories.has(settings, "optimizer") else " and AdamW"
+    assumed = "" if settings.has_section("optimizer") else " and AdamW"
     yield f"With the {count:,} parameters of {name}{assumed}, each rank needs, before activations:"
     for memory, sizes in by_memory.items():
         parts = ", ".join(f"{what} {describe_bytes(size)}" for what, size in sizes.items() if size)

@@ -8,7 +8,7 @@ from torch import Tensor
 from shoal.engine.loss_terms import has_samples
 from shoal.engine.loss_weights import Weight, infer_weight
 from shoal.errors import ShoalError
-from shoal.sharding.grads.capture import GradientCapture, capturing
+from shoal.sharding.grads.capture import GradientCapture, capture_backward
 from shoal.sharding.grads.order import MicroBatch, current_micro_batch
 
 
@@ -53,7 +53,9 @@ def check_loss(loss: object, weight: float | None) -> None:
 def run_backward(
     loss: Tensor, receivers: Sequence[Losses], weight: Weight, scale: float, retain_graph: bool
 ) -> None:
-    with capturing(loss, [each.gradients for each in receivers], weight.value, scale) as factor:
+    with capture_backward(
+        loss, [each.gradients for each in receivers], weight.value, scale
+    ) as factor:
         if factor is not None:
             (loss if factor == 1 else loss.float() * factor).backward(retain_graph=retain_graph)
     for receiver in receivers if weight.value or weight.sizes else ():

@@ -15,17 +15,17 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
 from shoal._utils.phases import phase
-from shoal.checkpoint.engine_state import EngineState, Initial, describe_conditions
+from shoal.checkpoint.engine_state import EngineState, InitialSettings, describe_conditions
 from shoal.checkpoint.load.loader import Loaded, Loader
-from shoal.checkpoint.load.model_match import Rename, Request
-from shoal.checkpoint.readers import has_saves
+from shoal.checkpoint.load.model_match import LoadOptions, Rename
+from shoal.checkpoint.readers import has_checkpoints
 from shoal.checkpoint.save.saver import Saver
 from shoal.comm.control import bootstrap, values
 from shoal.comm.control.channel import Channel
 from shoal.config import Config, require_choice, require_integer
-from shoal.data.batches import Batches, Repeatable, move, read_epoch
-from shoal.data.position import Position
-from shoal.data.reader import Reader
+from shoal.data.batches import Batches, RestartableIterator, read_epoch, to_device
+from shoal.data.loader import RankLoader
+from shoal.data.position import DataPosition
 from shoal.data.seeds import derive_seed, seeded
 from shoal.engine.backward_pass import check_loss, run_backward
 from shoal.engine.loss_weights import Weight
@@ -93,33 +93,37 @@ class Engine:
         with channel.collective("Engine()"):
             with channel.sync_errors():
                 self._optimizers = Optimizers(optimizer, scheduler)
-                rules = self._optimizers.rules
-                context = make_context(config, channel.control.host, rules)
+                wrappers = self._optimizers.wrappers
+                context = make_context(config, channel.control.host, wrappers)
             self._device, self._mesh = context.device, context.mesh
             settings = describe_settings(config, context) | self._optimizers.describe()
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")
-            self._split, self._model = set_up_model(model, rules, config, context, init, channel)
+            self._parallel, self._model = set_up_model(
+                model, wrappers, config, context, init, channel
+            )
             sharded = self._model
-            spans = {sharded.parameters[i]: span for i, span in sharded.placement.spans.items()}
+            spans = {
+                sharded.parameters[i]: span for i, span in sharded.placement.updated_spans.items()
+            }
             self._optimizers.shard(spans, sharded.store)
-        channel.number_engine()
-        trained = {spec.dtype for spec in sharded.specs if spec.role.updated}
+        channel.register_engine()
+        trained = {spec.dtype for spec in sharded.specs if spec.role.is_updatable}
         computed = {spec.dtype for spec in sharded.specs}
         self._loss_scale = LossScale(is_dynamic=bool(trained) and torch.float16 in computed)
-        self._position = Position(self._optimizers.groups, leads=self.rank == 0)
+        self._position = DataPosition(self._optimizers.groups, logs=self.rank == 0)
         conditions = describe_conditions(config, context)
         state = EngineState(
             channel,
             sharded,
             self._optimizers,
-            Initial(self._optimizers),
+            InitialSettings(self._optimizers),
             self._position,
             self._loss_scale,
             conditions,
             self._mesh,
         )
-        self._state, self._stepper = state, Stepper(state, config, self._split, context.ordered)
+        self._state, self._stepper = state, Stepper(state, config, self._parallel, context.ordered)
         self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
         self._saver, self._loader = Saver(state), Loader(state)
         self._release = weakref.finalize(self, _release, state, self._loader)
@@ -148,8 +152,8 @@ class Engine:
 
         The first access is a collective call, unless the engine uses model parallelism.
         """
-        if self._split:
-            return self._split.device_mesh
+        if self._parallel:
+            return self._parallel.device_mesh
         with self._collective("mesh"):
             return self._mesh.connect(self._device, self._channel)
 
@@ -202,10 +206,10 @@ class Engine:
         require_integer("batch_size", batch_size, least=1)
         if epochs is not None:
             require_integer("epochs", epochs, least=0)
-        reader = self._make_reader(
+        loader = self._make_loader(
             dataset, batch_size, micro_batch_size, shuffle, drop_last, collate_fn, num_workers
         )
-        return Batches(reader, epochs, self._config.seed, self._position, self._device)
+        return Batches(loader, epochs, self._config.seed, self._position, self._device)
 
     def eval_batches(
         self,
@@ -221,16 +225,16 @@ class Engine:
         `all_reduce`. The training position does not change. All ranks must loop over an iterable
         dataset. The arguments are those of `batches`.
         """
-        reader = self._make_reader(
+        loader = self._make_loader(
             dataset, None, micro_batch_size, False, False, collate_fn, num_workers
         )
 
         def read() -> Iterator[Any]:
-            for share in read_epoch(reader, derive_seed(self._config.seed, "evaluation")):
+            for batch in read_epoch(loader, derive_seed(self._config.seed, "evaluation")):
                 self._channel.control.check()
-                yield from (move(each.contents, self._device) for each in share.micro_batches)
+                yield from (to_device(each.contents, self._device) for each in batch.micro_batches)
 
-        return Repeatable(read)
+        return RestartableIterator(read)
 
     def backward(
         self, loss: Tensor, weight: float | Tensor | None = None, *, retain_graph: bool = False
@@ -312,7 +316,7 @@ class Engine:
         """
         self._check_usable("state_dict()")
         with self._collective("state_dict()"):
-            gather = self._split.join if self._split else lambda _, full: full
+            gather = self._parallel.gather_full if self._parallel else lambda _, full: full
             return self._model.state_dict(gather)
 
     @contextmanager
@@ -325,10 +329,10 @@ class Engine:
         """
         self._check_usable("gathered()")
         self._serve_experts()
-        is_replayed = writable and self._position.note_edit()
+        is_replayed = writable and self._position.record_edit()
         with suppress(_DiscardEdits), self._model.gathered(bool(writable)), ExitStack() as stack:
-            if self._split and self._channel.shard_channel:
-                stack.enter_context(self._split.gathered(bool(writable)))
+            if self._parallel and self._channel.shard_channel:
+                stack.enter_context(self._parallel.gathered(bool(writable)))
             yield
             if is_replayed:
                 raise _DiscardEdits
@@ -406,7 +410,9 @@ class Engine:
                 checkpoints are intact, and training may continue.
         """
         # Between finished epochs, a resumed script asks again for checkpoints that it has saved.
-        if not (self._position.note_save() and self._all_gather("save()", has_saves(dir))[0]):
+        if not (
+            self._position.record_save() and self._all_gather("save()", has_checkpoints(dir))[0]
+        ):
             self._save(dir, extra, bool(wait), keep, with_frozen=True)
 
     def load(
@@ -441,7 +447,7 @@ class Engine:
             CheckpointError: The checkpoint is damaged or does not fit, or another job is using
                 the folder. The engine is unchanged.
         """
-        request = Request(step, bool(strict), rename, bool(weights_only))
+        request = LoadOptions(step, bool(strict), rename, bool(weights_only))
         return self._load(dir, request, may_save_there=True)
 
     def profile(self, dir: str | os.PathLike[str] | None = None) -> AbstractContextManager[Profile]:
@@ -474,18 +480,18 @@ class Engine:
         """
         if not self._release.alive:
             return
-        if not (self._model.torn or self._loader.is_torn):
+        if not (self._model.partial_update or self._loader.is_partially_updated):
             self._check_usable("close()")
             if self._channel.shard_channel:
                 self.barrier()
         self._release()
-        if not self._model.torn:
-            self._model.placement.make_whole()
-            if self._split:
-                self._split.restore_full_model()
+        if not self._model.partial_update:
+            self._model.placement.unshard_permanently()
+            if self._parallel:
+                self._parallel.restore_full_model()
         self._saver.close()
-        if self._model.torn:
-            self._model.torn.refuse()
+        if self._model.partial_update:
+            self._model.partial_update.raise_error()
 
     def _finish_reduction(self) -> FinalGradient:
         """Finishes the reduction before the step, for an adapter that reads the gradient."""
@@ -507,16 +513,16 @@ class Engine:
         with self._collective("save()"):
             self._saver.save(dir, self.step_count, extra, wait, keep, with_frozen)
 
-    def _load(self, dir: Any, request: Request, may_save_there: bool = False) -> Loaded | None:
+    def _load(self, dir: Any, request: LoadOptions, may_save_there: bool = False) -> Loaded | None:
         self._check_usable("load()", loads=True)
         with self._collective("load()"):
-            self._position.note_load()
-            self._saver.await_saves(dir)
+            self._position.record_load()
+            self._saver.wait_for_saves(dir)
             if may_save_there:
                 self._saver.lease_to_resume(dir, request)
             loaded = self._loader.load(dir, request)
         if loaded:
-            self._saver.take_over(dir)
+            self._saver.record_load(dir)
             self._stepper.count = self.step_count if request.weights_only else loaded.step
             self._loader.warn_of_changes()
         return loaded
@@ -527,10 +533,10 @@ class Engine:
         return self._channel.collective(name)
 
     def _serve_experts(self) -> None:
-        if self._split and (server := self._split.expert_server):
+        if self._parallel and (server := self._parallel.expert_server):
             server.serve(partial(self.backward, weight=0))
 
-    def _make_reader(
+    def _make_loader(
         self,
         dataset: Any,
         batch_size: int | None,
@@ -539,19 +545,19 @@ class Engine:
         drop_last: bool,
         collate: Collate | None,
         workers: int,
-    ) -> Reader:
+    ) -> RankLoader:
         require_integer("micro_batch_size", micro_batch_size, least=1)
         require_integer("num_workers", workers, least=0)
-        return Reader(
+        return RankLoader(
             dataset=dataset,
             batch_size=int(batch_size or micro_batch_size * self._mesh.data.size),
             micro_batch_size=int(micro_batch_size),
             shuffle=shuffle,
             drop_last=drop_last,
-            collate=collate or default_collate,
-            workers=int(workers),
+            collate_fn=collate or default_collate,
+            num_workers=int(workers),
             rank=self._mesh.data.rank,
-            ranks=self._mesh.data.size,
+            num_replicas=self._mesh.data.size,
             replica_size=self._mesh.replica.size,
             in_lockstep=batch_size is not None,
             all_gather=partial(self._all_gather, "batches()" if batch_size else "eval_batches()"),
@@ -567,14 +573,14 @@ class Engine:
 
     def _check_usable(self, call: str, needs_optimizer: bool = False, loads: bool = False) -> None:
         self._check_open()
-        if self._model.torn:
+        if self._model.partial_update:
             self._channel.control.check()
-            self._model.torn.refuse()
-        if self._loader.is_torn and not loads:
+            self._model.partial_update.raise_error()
+        if self._loader.is_partially_updated and not loads:
             raise ShoalError(f"{call} cannot run, as a load failed halfway. Load again first.")
         if self._model.is_gathered:
             raise ShoalError(f"{call} cannot run inside gathered(). Leave that block first.")
-        if needs_optimizer and not self._optimizers.rules:
+        if needs_optimizer and not self._optimizers.wrappers:
             raise ShoalError(f"{call} needs an optimizer, and this engine was made without one.")
 
 
@@ -625,7 +631,7 @@ def backward(
 
 
 def _release(state: EngineState, loader: Loader) -> None:
-    if loader.is_torn:
-        state.model.tear("a load failed halfway")
+    if loader.is_partially_updated:
+        state.model.mark_partially_updated("a load failed halfway")
     state.optimizers.release()
     state.model.close()

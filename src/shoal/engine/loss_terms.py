@@ -35,7 +35,7 @@ class Reduction(enum.Enum):
     MEAN = enum.auto()
     SUM = enum.auto()
     OTHER = enum.auto()  # Such as a root, or a product of two means.
-    HIDDEN = enum.auto()  # Inside torch.compile's graph, or a custom autograd function.
+    OPAQUE = enum.auto()  # Inside torch.compile's graph, or a custom autograd function.
     PENALTY = enum.auto()  # Depends only on the weights, in a loss where another term has samples.
 
 
@@ -138,7 +138,7 @@ def _possible_counts(node: Any) -> list[float]:
 def _read_term(node: Any, samples: int | None) -> Term:
     name, reduction = operation_of(node), saved(node, "reduction", None)
     if _is_opaque(node):
-        return Term(node, Reduction.HIDDEN)
+        return Term(node, Reduction.OPAQUE)
     if name == "Mean":
         return _read_mean(node, samples)
     if reduction == _MEAN and name.startswith("NllLoss"):  # It leaves out ignored labels.

@@ -53,7 +53,7 @@ def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight 
     weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes)
     if not micro_batch:
         return weight
-    opaque = [term.node for term in terms if term.reduction is Reduction.HIDDEN]
+    opaque = [term.node for term in terms if term.reduction is Reduction.OPAQUE]
     counts = [count for node in opaque for count in count_saved(node, micro_batch.contents)]
     weight = weight._replace(saved_counts=counts)
     if previous and all(sizes):
@@ -79,7 +79,7 @@ def find_divisor(weights: Sequence[Weight]) -> float:
 def _kind_and_sizes(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, list[float]]:
     means, sums, opaque = (
         [term for term in terms if term.reduction is reduction]
-        for reduction in (Reduction.MEAN, Reduction.SUM, Reduction.HIDDEN)
+        for reduction in (Reduction.MEAN, Reduction.SUM, Reduction.OPAQUE)
     )
     kind = "a mean from " + " and ".join(sorted({term.name for term in means}))
     sizes = [term.size for term in means]

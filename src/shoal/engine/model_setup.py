@@ -7,37 +7,37 @@ from torch import nn
 
 from shoal.comm.control.channel import Channel
 from shoal.config import Config
-from shoal.optim.rule import Rule
+from shoal.optim.wrapper import OptimizerWrapper
 from shoal.parallel.parallel_model import MODEL_ATTRIBUTE, ParallelModel
 from shoal.sharding import sharded_model
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
 from shoal.sharding.model_scan import name_parameters
 from shoal.sharding.params.initial_weights import Init, InitialWeights
-from shoal.sharding.sharded_model import ShardedModel, examine, is_claimed
+from shoal.sharding.sharded_model import ShardedModel, any_managed, check_model
 
 
 def set_up_model(
     model: nn.Module,
-    rules: Sequence[Rule],
+    wrappers: Sequence[OptimizerWrapper],
     config: Config,
     context: EngineContext,
     init: Init,
     channel: Channel,
 ) -> tuple[ParallelModel | None, ShardedModel]:
-    specs = examine(model, rules, config, context, channel)
-    parameters = list(name_parameters(model, rules))
+    specs = check_model(model, wrappers, config, context, channel)
+    parameters = list(name_parameters(model, wrappers))
     shard = partial(ShardedModel, model, parameters, config, context, channel)
-    if not context.mesh.is_split:
+    if not context.mesh.is_model_parallel:
         weights = partial(InitialWeights, model, specs, init, config.seed, channel)
         return None, shard(specs, lambda parts: weights(parts, parameters), LossSharing())
-    parallel = ParallelModel(model, parameters, specs, rules, config, context, channel)
+    parallel = ParallelModel(model, parameters, specs, wrappers, config, context, channel)
     slices = parallel.slice_weights(init)
     return parallel, shard(parallel.specs, lambda _: slices, parallel.loss_sharing)
 
 
 def restore_model(model: nn.Module) -> None:
     """Restores the full weights of a model whose engine was dropped. All ranks call it."""
-    sharded_model.reclaim(model)
-    if (parallel := vars(model).get(MODEL_ATTRIBUTE)) and not is_claimed(model.parameters()):
+    sharded_model.unshard_abandoned(model)
+    if (parallel := vars(model).get(MODEL_ATTRIBUTE)) and not any_managed(model.parameters()):
         parallel.restore_full_model()

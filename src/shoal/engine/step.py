@@ -11,14 +11,14 @@ from shoal._utils.phases import phase
 from shoal.checkpoint.engine_state import EngineState
 from shoal.comm.control.values import exact_sum
 from shoal.config import Config
-from shoal.data.position import note_step
+from shoal.data.position import record_step
 from shoal.engine.backward_pass import Losses
 from shoal.engine.loss_weights import Weight, find_divisor
 from shoal.errors import MismatchError, ShoalError, pack_error
 from shoal.optim.optimizers import digest
-from shoal.optim.rule import Shard
+from shoal.optim.wrapper import Shard
 from shoal.parallel.parallel_model import ParallelModel
-from shoal.sharding.params.torn import interrupt_deferred
+from shoal.sharding.params.partial_update import interrupt_deferred
 
 _SAME_LOSS_STEPS = 3
 
@@ -75,7 +75,9 @@ class Stepper:
             shards, norm = reduced.shards, reduced.norm
             if self._parallel and self._state.channel.shard_channel:
                 self._parallel.sync_gradients(shards)
-                norm = self._parallel.gradient_norm(shards, model.placement.parts, self._ordered)
+                norm = self._parallel.gradient_norm(
+                    shards, model.placement.owned_spans, self._ordered
+                )
             model.gradients.final = FinalGradient(shards, divisor, norm / divisor, loss / divisor)
         final: FinalGradient = model.gradients.final
         return final
@@ -92,7 +94,7 @@ class Stepper:
         clip = min(1.0, (clip_norm or math.inf) / (final.norm + 1e-6))
         shards = {model.parameters[index]: shard for index, shard in final.shards.items()}
         # An optimizer's own `step` may fail before it changes anything. The model is then usable.
-        is_fused = all(rule.traits.fused for rule in optimizers.rules)
+        is_fused = all(wrapper.traits.fused for wrapper in optimizers.wrappers)
         is_watched = self._state.channel.size == 1 and not is_fused
         masters = [shard.master for shard in shards.values()] if is_watched else None
         with interrupt_deferred(), model.changing_weights(masters):
@@ -102,7 +104,7 @@ class Stepper:
             with phase("communication"):
                 model.placement.end_step()
         with phase("communication"):
-            model.agree_on_buffers()
+            model.sync_buffers()
         self.count += 1
         return StepStats(
             step=self.count,
@@ -115,7 +117,7 @@ class Stepper:
 
     def after_update(self, stats: StepStats, schedule: dict[str, Any]) -> None:
         """Advances the loss scale and the schedulers, which get `schedule`. Not collective."""
-        note_step()
+        record_step()
         can_recover = self._state.loss_scale.update(overflowed=stats.skipped)
         if not stats.skipped:
             self._state.optimizers.advance_schedules(schedule)
@@ -129,15 +131,20 @@ class Stepper:
         sharded, channel, optimizers = state.model, state.channel, state.optimizers
         try:
             sharded.check_intact()
-            sharded.gradients.check_sound()
+            sharded.gradients.check_valid()
             optimizers.check_unchanged()
         except ShoalError as error:
             problem = error
         sharded.gradients.end_micro_step()
         settings = optimizers.settings()
         losses = [(weight, loss.item()) for weight, loss in self.losses.terms]
-        report = [problem and pack_error(problem), digest(settings), state.position.latest, losses]
-        uses_own_loader = self.losses.has_samples and not state.position.latest[0]
+        report = [
+            problem and pack_error(problem),
+            digest(settings),
+            state.position.last_batch,
+            losses,
+        ]
+        uses_own_loader = self.losses.has_samples and not state.position.last_batch[0]
         sharded.gradients.clear()
         reports = sharded.placement.gather_reports(report)
         problems, digests, batches, terms = zip(

@@ -17,7 +17,7 @@ from shoal._utils.torch_internals import version
 from shoal.errors import ShoalError
 from shoal.job import job
 from shoal.optim.optimizers import is_managed
-from shoal.sharding.sharded_model import is_taken
+from shoal.sharding.sharded_model import is_in_engine
 
 
 class _Unmanaged:
@@ -35,7 +35,7 @@ def tracking_unmanaged(loss: Tensor | None) -> Iterator[None]:
     """
     unmanaged = job.state(_Unmanaged).tensors
     for node in walk(loss.grad_fn) if loss is not None else ():
-        if (leaf := getattr(node, "variable", None)) is not None and not is_taken(leaf):
+        if (leaf := getattr(node, "variable", None)) is not None and not is_in_engine(leaf):
             unmanaged.setdefault(leaf, None)
     before = [(tensor, _version_of(tensor.grad)) for tensor in unmanaged if tensor.requires_grad]
     yield

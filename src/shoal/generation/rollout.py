@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.tensors import in_mode
+from shoal._utils.tensors import training_mode
 from shoal.config import require_integer
 from shoal.data.seeds import derive_seed
 from shoal.errors import ShoalError
@@ -79,7 +79,7 @@ def generate(
     for name, value in inputs.items():
         if isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(prompts):
             inputs[name] = value.repeat_interleave(samples, 0)
-    with torch.no_grad(), in_mode(model, training=False), ExitStack() as stack:
+    with torch.no_grad(), training_mode(model, training=False), ExitStack() as stack:
         if samples > 1 and (decoder := _find_decoder(model, options)):
             timed = partial(timings.of, "prefill", within="decode")
             stack.enter_context(sharing_prefill(decoder, len(prompts) * samples, samples, timed))

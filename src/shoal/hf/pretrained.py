@@ -44,7 +44,7 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def outline_of(name: str) -> Any:
+def build_meta_model(name: str) -> Any:
     """Builds a model of any kind on the meta device."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -45,7 +45,7 @@ class Rendezvous:
         elif address:
             self.host, self.port = _parse_address(address)
         elif task:
-            self.host, self.port = task.meeting_point()
+            self.host, self.port = task.rendezvous_address()
         else:
             raise ConfigError(
                 f"--hosts {hosts} needs --rendezvous HOST[:PORT], the address of the first host. "

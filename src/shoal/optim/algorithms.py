@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal.errors import ConfigError
-from shoal.optim.rule import Group, State
+from shoal.optim.wrapper import Group, State
 
 Betas = tuple[float, float]
 

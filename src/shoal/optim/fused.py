@@ -17,17 +17,17 @@ from torch.optim.sgd import sgd
 from shoal import _native
 from shoal._utils.torch_internals import foreach_copy_, foreach_mul_
 from shoal.optim import kernels
-from shoal.optim.rule import (
+from shoal.optim.stores import Store
+from shoal.optim.wrapper import (
     NATIVE_DTYPES,
     Group,
-    Rule,
+    OptimizerWrapper,
     Shard,
     State,
     StateArray,
     Traits,
     master_dtype,
 )
-from shoal.optim.stores import Store
 
 
 @runtime_checkable
@@ -43,7 +43,7 @@ class _State:
     arrays: dict[str, Any] = field(default_factory=dict)  # The store's, under torch's names.
 
 
-class FusedRule(Rule):
+class FusedWrapper(OptimizerWrapper):
     def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
         super().__init__(optimizer, traits)
         self._states: dict[nn.Parameter, _State] = {}
@@ -65,7 +65,7 @@ class FusedRule(Rule):
 
     def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
         self._store, self._spans = store, spans
-        for group, parameter in self.held():
+        for group, parameter in self.parameters():
             earlier, span = self.optimizer.state.pop(parameter, None), spans.get(parameter)
             if earlier and span:
                 dtype, part = master_dtype(parameter.dtype), slice(span.start, span.stop)
@@ -107,7 +107,7 @@ class FusedRule(Rule):
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
         work = [
             (group, shards[parameter], self._states.setdefault(parameter, _State()))
-            for group, parameter in self.held()
+            for group, parameter in self.parameters()
             if parameter in shards
         ]
         self._allocate_missing(
@@ -161,7 +161,7 @@ class FusedRule(Rule):
             state.arrays[name] = array
 
 
-class AdamWrapper(FusedRule):
+class AdamWrapper(FusedWrapper):
     @property
     def kind(self) -> str:
         return "AdamW" if self.optimizer.defaults["decoupled_weight_decay"] else "Adam"
@@ -188,7 +188,7 @@ class AdamWrapper(FusedRule):
         return _floats(group, "lr", "eps", "weight_decay") | {"beta1": beta1, "beta2": beta2}
 
 
-class SgdWrapper(FusedRule):
+class SgdWrapper(FusedWrapper):
     def array_names(self, group: Group) -> list[str]:
         return ["momentum_buffer"] if group["momentum"] else []
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from shoal.optim.rule import Group, Rule, Shard, State, Traits
 from shoal.optim.stores import Store
+from shoal.optim.wrapper import Group, OptimizerWrapper, Shard, State, Traits
 
 
-class GenericWrapper(Rule):
+class GenericWrapper(OptimizerWrapper):
     def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
         super().__init__(optimizer, traits)
         self._masters: dict[nn.Parameter, nn.Parameter] = {}
@@ -18,7 +18,7 @@ class GenericWrapper(Rule):
         return 1 if group.get("use_muon") else self.traits.state_arrays
 
     def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
-        for _, parameter in self.held():
+        for _, parameter in self.parameters():
             state = self.optimizer.state.get(parameter, {})
             made_on_meta = any(isinstance(v, Tensor) and v.is_meta for v in state.values())
             if made_on_meta or (parameter.numel() and parameter not in spans):
@@ -39,7 +39,11 @@ class GenericWrapper(Rule):
                 self.optimizer.state[key] = state
 
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
-        ours = {parameter: shards[parameter] for _, parameter in self.held() if parameter in shards}
+        ours = {
+            parameter: shards[parameter]
+            for _, parameter in self.parameters()
+            if parameter in shards
+        }
         if not ours:
             return
         stepped = {

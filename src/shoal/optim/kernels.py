@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shoal import _native
-from shoal.optim.rule import NATIVE_DTYPES
+from shoal.optim.wrapper import NATIVE_DTYPES
 
 NATIVE_DEVICES = {"cpu"}  # Tests empty it, to run on the CPU what a GPU runs.
 

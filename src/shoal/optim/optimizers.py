@@ -13,15 +13,15 @@ from torch import Tensor, nn, optim
 from shoal._utils.torch_internals import STATE_DICT_HOOKS, STEP_HOOKS
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim import registry
-from shoal.optim.fused import FusedRule
+from shoal.optim.fused import FusedWrapper
 from shoal.optim.generic import GenericWrapper
-from shoal.optim.rule import Group, Needs, Rule, Shard
 from shoal.optim.stores import Store
+from shoal.optim.wrapper import Group, Needs, OptimizerWrapper, Shard
 
 
 class Optimizers:
     def __init__(self, optimizers: Any, schedulers: Any) -> None:
-        self.rules = [_wrap(optimizer) for optimizer in _as_list(optimizers)]
+        self.wrappers = [_wrap(optimizer) for optimizer in _as_list(optimizers)]
         self.schedulers = _as_list(schedulers)
         self._known_ids = self._parameter_ids()
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
@@ -32,26 +32,26 @@ class Optimizers:
 
     @property
     def groups(self) -> list[Group]:
-        return [group for rule in self.rules for group in rule.optimizer.param_groups]
+        return [group for wrapper in self.wrappers for group in wrapper.optimizer.param_groups]
 
     def shard(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
         """Keeps only the state of `spans` on this rank. From now on only `update` may step."""
-        for rule in self.rules:
-            rule.shard_state(spans, store)
-            if isinstance(rule, FusedRule):
-                rule.optimizer.state = _ShardedState()
+        for wrapper in self.wrappers:
+            wrapper.shard_state(spans, store)
+            if isinstance(wrapper, FusedWrapper):
+                wrapper.optimizer.state = _ShardedState()
             self._hooks += [
-                rule.optimizer.register_step_pre_hook(self._refuse_step),
-                rule.optimizer.register_state_dict_pre_hook(_refuse_state),
-                rule.optimizer.register_load_state_dict_pre_hook(_refuse_state),
+                wrapper.optimizer.register_step_pre_hook(self._refuse_step),
+                wrapper.optimizer.register_state_dict_pre_hook(_refuse_state),
+                wrapper.optimizer.register_load_state_dict_pre_hook(_refuse_state),
             ]
 
     def release(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for rule in self.rules:
-            rule.optimizer.state = defaultdict(dict)
-        self.rules, self.schedulers = [], []
+        for wrapper in self.wrappers:
+            wrapper.optimizer.state = defaultdict(dict)
+        self.wrappers, self.schedulers = [], []
 
     def check_unchanged(self) -> None:
         if self._parameter_ids() != self._known_ids:
@@ -59,24 +59,29 @@ class Optimizers:
                 "The optimizer's parameters changed after the Engine was made. Give it every "
                 "parameter at the start, and freeze those that you train later."
             )
-        for rule in self.rules:
-            if isinstance(rule, FusedRule) and type(rule.optimizer.state) is not _ShardedState:
-                rule.optimizer.state = _ShardedState()
+        for wrapper in self.wrappers:
+            if (
+                isinstance(wrapper, FusedWrapper)
+                and type(wrapper.optimizer.state) is not _ShardedState
+            ):
+                wrapper.optimizer.state = _ShardedState()
                 _refuse_state()
-            _refuse_step_hooks(rule.optimizer, ours={hook.id for hook in self._hooks})
+            _refuse_step_hooks(wrapper.optimizer, ours={hook.id for hook in self._hooks})
 
     def describe(self) -> dict[str, str]:
         """What the ranks must agree on at the start. Each keeps a shard of its own state."""
         samples = [
             value.to_dense().flatten()[:64].tolist()
-            for rule in self.rules
-            for _, parameter in rule.held()
-            if (state := rule.optimizer.state.get(parameter)) and state.get("step", 1)
+            for wrapper in self.wrappers
+            for _, parameter in wrapper.parameters()
+            if (state := wrapper.optimizer.state.get(parameter)) and state.get("step", 1)
             for value in state.values()
             if isinstance(value, Tensor) and not value.is_meta
         ]
         return {
-            "the optimizer": ", ".join(type(rule.optimizer).__name__ for rule in self.rules),
+            "the optimizer": ", ".join(
+                type(wrapper.optimizer).__name__ for wrapper in self.wrappers
+            ),
             "the number of schedulers": str(len(self.schedulers)),
             "the optimizer's state": f"one with digest {digest(samples)}" if samples else "empty",
         }
@@ -85,18 +90,18 @@ class Optimizers:
         """The hyperparameters, which must be the same on every rank that updates a shard."""
         return {
             f"{key!r} of group {index} of optimizer {number}": text
-            for number, rule in enumerate(self.rules)
-            if rule.needs is not Needs.EVERYTHING
-            for index, group in enumerate(rule.optimizer.param_groups)
+            for number, wrapper in enumerate(self.wrappers)
+            if wrapper.needs is not Needs.EVERYTHING
+            for index, group in enumerate(wrapper.optimizer.param_groups)
             for key, value in group.items()
             if key != "params" and (text := _describe_setting(value))
         }
 
     def warn_if_unsharded(self) -> None:
-        for rule in self.rules:
-            if rule.needs is Needs.EVERYTHING:
+        for wrapper in self.wrappers:
+            if wrapper.needs is Needs.EVERYTHING:
                 warnings.warn(
-                    f"{type(rule.optimizer).__name__} may keep statistics across parameters, so "
+                    f"{type(wrapper.optimizer).__name__} may keep statistics across parameters, so "
                     "rank 0 runs its whole step while the others wait. Torch's own are sharded.",
                     stacklevel=3,
                 )
@@ -104,20 +109,20 @@ class Optimizers:
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
         self._updating = True
         try:
-            for rule in self.rules:
-                rule.update(shards, scale)
+            for wrapper in self.wrappers:
+                wrapper.update(shards, scale)
         finally:
             self._updating = False
 
     def advance_schedules(self, arguments: dict[str, Any]) -> None:
-        for rule in self.rules:
+        for wrapper in self.wrappers:
             # Torch's schedulers warn unless they see this flag, which `optimizer.step` sets.
-            vars(rule.optimizer)["_opt_called"] = True
+            vars(wrapper.optimizer)["_opt_called"] = True
         for scheduler in self.schedulers:
             scheduler.step(**arguments)
 
     def _parameter_ids(self) -> list[int]:
-        return [id(parameter) for rule in self.rules for _, parameter in rule.held()]
+        return [id(parameter) for wrapper in self.wrappers for _, parameter in wrapper.parameters()]
 
     def _check_scheduler(self, scheduler: Any) -> None:
         name = type(scheduler).__name__
@@ -128,7 +133,7 @@ class Optimizers:
             )
         if not callable(getattr(scheduler, "step", None)) or isinstance(scheduler, optim.Optimizer):
             raise ConfigError(f"scheduler must be a learning-rate scheduler, not a {name}.")
-        ours = [rule.optimizer for rule in self.rules]
+        ours = [wrapper.optimizer for wrapper in self.wrappers]
         if not ours or getattr(scheduler, "optimizer", ours[0]) not in ours:
             raise ConfigError(
                 f"The {name} schedules an optimizer that the Engine was not given. Pass both."
@@ -151,7 +156,7 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _wrap(optimizer: object) -> Rule:
+def _wrap(optimizer: object) -> OptimizerWrapper:
     name = type(optimizer).__name__
     if not isinstance(optimizer, optim.Optimizer):
         raise ConfigError(

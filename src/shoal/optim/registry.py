@@ -4,7 +4,7 @@ from torch import optim
 
 from shoal.optim import algorithms
 from shoal.optim.fused import AdamWrapper, SgdWrapper
-from shoal.optim.rule import Needs, Traits
+from shoal.optim.wrapper import Needs, Traits
 
 OPTIMIZERS = {
     optim.Adam: Traits(Needs.ELEMENTS, is_elementwise=True, fused=AdamWrapper),

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from shoal._utils.formatting import describe_by_rank
-from shoal._utils.tensors import in_mode
+from shoal._utils.tensors import training_mode
 from shoal.comm.mesh import Axis, Mesh
 from shoal.errors import ConfigError, MismatchError
 from shoal.hf.models import find_pretrained
@@ -70,7 +70,11 @@ class ExpertServer:
 
     def _dummy_forward(self, with_grad: bool, training: bool) -> Tensor:
         tokens = torch.zeros(1, self._mesh.sequence.size, dtype=torch.int64, device=self._device)
-        mode = nullcontext() if self._base.training == training else in_mode(self._base, training)
+        mode = (
+            nullcontext()
+            if self._base.training == training
+            else training_mode(self._base, training)
+        )
         with torch.set_grad_enabled(with_grad), torch.random.fork_rng(devices=[]), mode:
             output = self._model(input_ids=tokens, use_cache=False, return_dict=True)
             loss: Tensor = output.get("logits", output[0]).float().sum()

@@ -17,14 +17,14 @@ import xxhash
 from torch import Tensor, nn
 
 from shoal import _native
-from shoal._utils.tensors import have_same_bits, replace_data
+from shoal._utils.tensors import bitwise_equal, replace_data
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.values import exact_sum
 from shoal.config import Config
 from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
 from shoal.optim import kernels
-from shoal.optim.rule import Rule, Shard
+from shoal.optim.wrapper import OptimizerWrapper, Shard
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
 from shoal.parallel.sequence import parallelise_sequences
@@ -32,10 +32,10 @@ from shoal.parallel.slice_guard import SliceGuard
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
-from shoal.sharding.layout.buckets import Spec
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.layout.slices import Slicing
-from shoal.sharding.params.edits import check_shapes, undone_edit
-from shoal.sharding.params.initial_weights import Init, InitialWeights, share_buffers
+from shoal.sharding.params.edits import check_shapes, undone_edit_error
+from shoal.sharding.params.initial_weights import Init, InitialWeights, broadcast_buffers
 
 MODEL_ATTRIBUTE = "_shoal_parallel"  # The attribute of a model that holds its `ParallelModel`.
 _SAMPLE = 4096  # About how many elements of each input the ranks of a replica compare.
@@ -51,8 +51,8 @@ class ParallelModel:
         self,
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
-        specs: Sequence[Spec],
-        rules: Sequence[Rule],
+        specs: Sequence[ParameterSpec],
+        wrappers: Sequence[OptimizerWrapper],
         config: Config,
         context: EngineContext,
         channel: Channel,
@@ -61,7 +61,7 @@ class ParallelModel:
         self.mesh = mesh = context.mesh
         self.device_mesh = mesh.connect(context.device, channel)
         self._model, self._channel, self._device = model, channel, context.device
-        self._full_specs, self._rules, self._seed = specs, rules, config.seed
+        self._full_specs, self._wrappers, self._seed = specs, wrappers, config.seed
         self._parameters, self._patch = parameters, ModelPatch(model)
         with channel.sync_errors():
             if mesh.tensor.size > 1:
@@ -69,10 +69,10 @@ class ParallelModel:
             if mesh.sequence.size > 1:
                 parallelise_sequences(self._patch, mesh.sequence, mesh.tensor.size)
             self.expert_server = parallelise_experts(self._patch, mesh, context.device)
-            for rule in rules if channel.shard_channel else ():
-                if not rule.traits.is_elementwise:
+            for wrapper in wrappers if channel.shard_channel else ():
+                if not wrapper.traits.is_elementwise:
                     raise ConfigError(
-                        f"{rule.kind} may need whole matrices, which tensor and expert "
+                        f"{wrapper.kind} may need whole matrices, which tensor and expert "
                         "parallelism slice. Use an elementwise optimizer, such as Adam or SGD."
                     )
         pretrained = find_pretrained(model)
@@ -90,7 +90,7 @@ class ParallelModel:
         full = InitialWeights(
             self._model, self._full_specs, init, self._seed, self._channel, None, self._parameters
         )
-        share_buffers(self._model, self._device, self._channel)
+        broadcast_buffers(self._model, self._device, self._channel)
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
             if full.is_from_rank_zero(index) and self._channel.shard_channel:
@@ -102,7 +102,7 @@ class ParallelModel:
                     local = spec.slicing.take(values).clone(memory_format=torch.contiguous_format)
             elif not spec.is_split:
                 continue
-            for state in (rule.optimizer.state.get(parameter, {}) for rule in self._rules):
+            for state in (wrapper.optimizer.state.get(parameter, {}) for wrapper in self._wrappers):
                 for name, value in state.items():
                     if spec.is_split and getattr(value, "shape", None) == spec.full_shape:
                         state[name] = spec.slicing.take(value).clone()
@@ -112,7 +112,7 @@ class ParallelModel:
         vars(self._model)[MODEL_ATTRIBUTE] = self
         return _SlicedWeights(full, self.specs)
 
-    def join(self, index: int, local: Tensor) -> Tensor:
+    def gather_full(self, index: int, local: Tensor) -> Tensor:
         """The full tensor, on the CPU, from each rank's slice. All ranks call it."""
         slice_spec, spec = self._slice_specs[index], self.specs[index]
         local = local.detach().cpu()
@@ -138,7 +138,7 @@ class ParallelModel:
         try:
             with channel.collective(name):
                 for index, local in slices.items():
-                    parameters[index].data = self.join(index, local).to(local.device)
+                    parameters[index].data = self.gather_full(index, local).to(local.device)
             self._patch.revert()
             yield
             with channel.collective(f"the end of {name}"):
@@ -159,7 +159,7 @@ class ParallelModel:
         """Undoes `slice_weights`. All ranks call it, once their slices are unsharded."""
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             if spec.is_split:
-                replace_data(parameter, self.join(index, parameter).to(parameter.device))
+                replace_data(parameter, self.gather_full(index, parameter).to(parameter.device))
         self._patch.revert()
         vars(self._model).pop(MODEL_ATTRIBUTE, None)
 
@@ -229,10 +229,10 @@ class ParallelModel:
         edited = [
             self.specs[i].name
             for i, local in slices.items()
-            if not have_same_bits(self.specs[i].slicing.take(self._parameters[i].data), local)
+            if not bitwise_equal(self.specs[i].slicing.take(self._parameters[i].data), local)
         ]
         if edited:
-            raise undone_edit(edited)
+            raise undone_edit_error(edited)
 
     def _keep_edits(self, slices: Mapping[int, Tensor]) -> None:
         """Sends rank 0's edits to each shard group's first rank, whose edits the group keeps."""
@@ -243,7 +243,7 @@ class ParallelModel:
             self._broadcast_to_shard_groups(values)
             slices.get(index, parameter.data).copy_(spec.slicing.take(values))
 
-    def _local_spec(self, spec: Spec, slice_spec: SliceSpec) -> Spec:
+    def _local_spec(self, spec: ParameterSpec, slice_spec: SliceSpec) -> ParameterSpec:
         slicing = Slicing.whole(spec.shape)
         for name, (dim, ranges) in slice_spec.by_axis.items():
             slicing = slicing.cut(dim, ranges[getattr(self.mesh, name).rank])
@@ -281,7 +281,7 @@ class ParallelModel:
 class _SlicedWeights:
     """A shard group's initial weights. Its first rank holds the slices of those from rank 0."""
 
-    def __init__(self, full: InitialWeights, specs: Sequence[Spec]) -> None:
+    def __init__(self, full: InitialWeights, specs: Sequence[ParameterSpec]) -> None:
         self._full, self._specs = full, specs
 
     def is_from_rank_zero(self, index: int) -> bool:

@@ -13,7 +13,6 @@ from transformers import GenerationConfig, TextStreamer
 
 from shoal._utils.logs import log_to_stderr
 from shoal._utils.text import decode_text
-from shoal.checkpoint.export.exporter import DTYPES
 from shoal.config import Config
 from shoal.engine import Engine
 from shoal.errors import ConfigError
@@ -22,6 +21,7 @@ from shoal.launch.launcher import launch, ranks_for_gpus
 from shoal.launch.outcome import Outcome
 from shoal.launch.rendezvous import Rendezvous
 from shoal.recipes.datasets.chat_template import ChatTemplate
+from shoal.sharding.params.precision import DTYPES
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from shoal.comm.hosts import Host
 from shoal.comm.mesh import Mesh
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
-from shoal.optim.rule import Needs, Rule
+from shoal.optim.wrapper import Needs, OptimizerWrapper
 from shoal.sharding.layout.blocks import find_blocks
-from shoal.sharding.layout.buckets import Role, Spec
+from shoal.sharding.layout.buckets import ParameterSpec, Role
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class EngineContext:
     mesh: Mesh
 
 
-def make_context(config: Config, host: Host, rules: Sequence[Rule]) -> EngineContext:
-    mesh = Mesh(config, host.rank, len(host.names))
+def make_context(config: Config, host: Host, wrappers: Sequence[OptimizerWrapper]) -> EngineContext:
+    mesh = Mesh(config, host.rank, len(host.global_ranks))
     device, offload = _choose_device(config, host), config.offload or Offload()
     if config.placement == "shared" and len(host.hosts) > 1:
         parts = "; ".join(map(describe_ranks, host.hosts))
@@ -36,7 +36,7 @@ def make_context(config: Config, host: Host, rules: Sequence[Rule]) -> EngineCon
             f"The ranks cannot all share memory, as they are on different hosts ({parts}). Use "
             "placement='auto', or start all ranks as one user in one network namespace."
         )
-    check_offloadable(offload, rules)
+    check_offloadable(offload, wrappers)
     to_host = offload.optimizer == "host" or offload.weights or offload.activations
     if to_host and device.type == "cpu" and host.rank == 0:
         warnings.warn(
@@ -59,16 +59,16 @@ def describe_settings(config: Config, context: EngineContext) -> dict[str, str]:
     return {name: str(value) for name, value in settings.items()}
 
 
-def check_offloadable(offload: Offload, rules: Sequence[Rule]) -> None:
-    for rule in rules if offload.optimizer else ():
-        if rule.needs is not Needs.ELEMENTS:
+def check_offloadable(offload: Offload, wrappers: Sequence[OptimizerWrapper]) -> None:
+    for wrapper in wrappers if offload.optimizer else ():
+        if wrapper.needs is not Needs.ELEMENTS:
             raise ConfigError(
-                f"The state of {type(rule.optimizer).__name__} cannot be offloaded. Use Adam, "
+                f"The state of {type(wrapper.optimizer).__name__} cannot be offloaded. Use Adam, "
                 "AdamW or SGD, or do not offload the optimizer."
             )
 
 
-def check_model_offload(offload: Offload, model: nn.Module, specs: Sequence[Spec]) -> None:
+def check_model_offload(offload: Offload, model: nn.Module, specs: Sequence[ParameterSpec]) -> None:
     if offload.activations and not find_blocks(model):
         raise ConfigError(
             "Activations are offloaded block by block, and this model has no repeated blocks. Put "

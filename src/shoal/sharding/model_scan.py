@@ -9,30 +9,36 @@ from torch import nn
 from shoal._utils.formatting import describe_names
 from shoal._utils.tensors import is_dense
 from shoal.errors import ConfigError
-from shoal.optim.rule import NATIVE_DTYPES, Group, Needs, Rule
+from shoal.optim.wrapper import NATIVE_DTYPES, Group, Needs, OptimizerWrapper
 from shoal.sharding.layout.blocks import ROOT_UNIT, find_blocks
-from shoal.sharding.layout.buckets import OUTSIDE_PREFIX, Role, Spec
+from shoal.sharding.layout.buckets import OUTSIDE_PREFIX, ParameterSpec, Role
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.precision import choose_dtypes, untrainable_error
 
 
-def name_parameters(model: nn.Module, rules: Sequence[Rule]) -> dict[nn.Parameter, list[str]]:
+def name_parameters(
+    model: nn.Module, wrappers: Sequence[OptimizerWrapper]
+) -> dict[nn.Parameter, list[str]]:
     """The names of the model's parameters in order, then of the optimizers' other tensors."""
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
-    outside = dict.fromkeys(p for rule in rules for _, p in rule.held() if p not in names)
+    outside = dict.fromkeys(
+        p for wrapper in wrappers for _, p in wrapper.parameters() if p not in names
+    )
     return names | {tensor: [f"{OUTSIDE_PREFIX}{number}"] for number, tensor in enumerate(outside)}
 
 
-def scan_model(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[Spec]:
+def scan_model(
+    model: nn.Module, wrappers: Sequence[OptimizerWrapper], precision: str
+) -> list[ParameterSpec]:
     """A spec for each of `name_parameters`, in that order. Raises if one cannot be sharded."""
-    names = name_parameters(model, rules)
+    names = name_parameters(model, wrappers)
     for parameter, (name, *_) in names.items():
         _check_parameter(name, parameter)
     _check_overlaps(names)
     _check_modules(model)
-    holders = _find_holders(rules, names)
+    holders = _find_holders(wrappers, names)
     _check_up_to_date(names, holders)
     dtypes = choose_dtypes(model, precision)
     blocks = set(find_blocks(model))
@@ -43,15 +49,15 @@ def scan_model(model: nn.Module, rules: Sequence[Rule], precision: str) -> list[
         shape, dtype = tuple(parameter.shape), dtypes.get(parameter, parameter.dtype)
         role, needs, state_arrays = Role.NO_OPTIMIZER, Needs.ELEMENTS, 0
         if parameter in holders and dtype in NATIVE_DTYPES:
-            rule, group = holders[parameter]
+            wrapper, group = holders[parameter]
             role = Role.TRAINED if parameter.requires_grad else Role.FROZEN
-            needs, state_arrays = rule.needs, rule.state_arrays(group)
+            needs, state_arrays = wrapper.needs, wrapper.state_arrays(group)
         elif parameter in holders:
             if parameter.requires_grad:
                 raise untrainable_error(aliases[0], dtype)
             role = Role.UNTRAINABLE
         specs.append(
-            Spec(
+            ParameterSpec(
                 names=tuple(aliases),
                 unit=units.pop() if len(units) == 1 else ROOT_UNIT,
                 shape=shape,
@@ -71,17 +77,17 @@ def _unit_of(name: str, blocks: set[str]) -> str:
 
 
 def _find_holders(
-    rules: Sequence[Rule], names: dict[nn.Parameter, list[str]]
-) -> dict[nn.Parameter, tuple[Rule, Group]]:
+    wrappers: Sequence[OptimizerWrapper], names: dict[nn.Parameter, list[str]]
+) -> dict[nn.Parameter, tuple[OptimizerWrapper, Group]]:
     holders = {}
-    for rule in rules:
-        for group, parameter in rule.held():
+    for wrapper in wrappers:
+        for group, parameter in wrapper.parameters():
             if parameter in holders:
                 raise ConfigError(
                     f"Parameter {names[parameter][0]!r} is in the optimizers twice, so it would "
                     "be updated twice. List it once."
                 )
-            holders[parameter] = (rule, group)
+            holders[parameter] = (wrapper, group)
     return holders
 
 

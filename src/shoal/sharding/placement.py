@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shoal.comm.control.channel import Channel
 from shoal.optim import kernels
-from shoal.optim.rule import Shard
+from shoal.optim.wrapper import Shard
 from shoal.sharding.layout.buckets import Layout
 from shoal.system import heap
 
@@ -65,18 +65,22 @@ class GradientReducer(Protocol):
 
 class Placement(ABC):
     reducer: GradientReducer
-    spans: dict[int, range]  # The elements that this rank updates.
-    parts: dict[int, range]  # The elements in its shards, even frozen ones. No other rank has them.
-    kept: dict[int, range]  # The elements that it stores, and so reads in `overwrite`.
+    updated_spans: dict[int, range]  # The elements that this rank updates.
+    owned_spans: dict[
+        int, range
+    ]  # The elements in its shards, even frozen ones. No other rank has them.
+    stored_spans: dict[int, range]  # The elements that it stores, and so reads in `overwrite`.
     shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
     needs_late_sums = True  # Whether a sum takes only one gradient from each micro-step.
 
     def __init__(self, channel: Channel, layout: Layout, device: torch.device) -> None:
         self._channel, self.layout = channel, layout
-        self.parts = self.kept = layout.owned_spans(channel.rank)
+        self.owned_spans = self.stored_spans = layout.owned_spans(channel.rank)
         self._stepped: list[int] = []  # The parameters that got a gradient on any rank.
         self._shards: dict[int, Shard] = {}
-        self._trains_on_cpu = device.type == "cpu" and any(s.role.updated for s in layout.specs)
+        self._trains_on_cpu = device.type == "cpu" and any(
+            s.role.is_updatable for s in layout.specs
+        )
         self._step = 0
 
     def backward(self) -> AbstractContextManager[None]:
@@ -112,7 +116,7 @@ class Placement(ABC):
         """CPU copies of the parameters, or of their master weights. All ranks call it."""
 
     @abstractmethod
-    def read_part(self, index: int) -> Tensor:
+    def read_shard(self, index: int) -> Tensor:
         """A view of this rank's shard of a parameter, or of its master weights if it has any."""
 
     @abstractmethod
@@ -133,7 +137,7 @@ class Placement(ABC):
     def memory_held(self) -> dict[str, int]:
         """This rank's bytes by purpose. Shared memory is divided equally among the ranks."""
 
-    def make_whole(self) -> None:  # noqa: B027
+    def unshard_permanently(self) -> None:  # noqa: B027
         """Gives the model its full weights permanently. It may need the other ranks' shards."""
 
     @abstractmethod
@@ -145,7 +149,7 @@ class Placement(ABC):
         """Views of the weights, master weights and gradient that the optimizer works on."""
 
     def _stepped_shards(self) -> dict[int, Shard]:
-        ours = [index for index in self._stepped if index in self.spans]
+        ours = [index for index in self._stepped if index in self.updated_spans]
         self._shards |= {i: self._make_shard(i) for i in ours if i not in self._shards}
         return {index: self._shards[index] for index in ours}
 

@@ -15,26 +15,26 @@ from shoal.comm.control.channel import Channel
 from shoal.config import Config
 from shoal.errors import ConfigError, ShoalError
 from shoal.job import job
-from shoal.optim.rule import Rule, master_dtype
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
+from shoal.optim.wrapper import OptimizerWrapper, master_dtype
 from shoal.sharding.buffers.batch_norms import BatchNormSync
 from shoal.sharding.buffers.sync import BufferSync
 from shoal.sharding.context import EngineContext, check_model_offload
 from shoal.sharding.grads.capture import GradientCapture, LossSharing
 from shoal.sharding.grads.order import enter_collective
 from shoal.sharding.layout.blocks import find_blocks
-from shoal.sharding.layout.buckets import Role, Spec, plan_layout
+from shoal.sharding.layout.buckets import ParameterSpec, Role, plan_layout
 from shoal.sharding.memory_check import check_memory
 from shoal.sharding.model_scan import name_parameters, scan_model
 from shoal.sharding.params.edits import resized_error
-from shoal.sharding.params.initial_weights import WeightSource, share_buffers
+from shoal.sharding.params.initial_weights import WeightSource, broadcast_buffers
+from shoal.sharding.params.partial_update import PartialUpdate
 from shoal.sharding.params.precision import cast_layer_inputs
 from shoal.sharding.params.resharded import Resharded
-from shoal.sharding.params.torn import PartialUpdate
 from shoal.sharding.params.weight_averages import UpcastOnCopy, upcast_averages_of
 from shoal.sharding.partitioned.placement import PartitionedPlacement
-from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
+from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Placement
 from shoal.sharding.shared.placement import SharedPlacement
 
@@ -51,7 +51,7 @@ class ShardedModel:
         config: Config,
         context: EngineContext,
         world: Channel,
-        specs: Sequence[Spec],
+        specs: Sequence[ParameterSpec],
         find_source: Callable[[Mapping[int, range] | None], WeightSource],
         sharing: LossSharing,
     ) -> None:
@@ -59,14 +59,14 @@ class ShardedModel:
         self._world, self._channel = world, (channel := world.shard_channel or world)
         self.module, self.parameters, self.specs = model, parameters, specs
         self._device, self.is_gathered = context.device, False
-        self.torn: PartialUpdate | None = None
+        self.partial_update: PartialUpdate | None = None
         downcast = [
             parameter
             for parameter, spec in zip(parameters, specs, strict=True)
             if spec.dtype.itemsize == 2 < parameter.dtype.itemsize
         ]
         self.placement, self.store = self._make_placement(config, context, find_source)
-        share_buffers(model, self._device, channel)
+        broadcast_buffers(model, self._device, channel)
         self._norms = norms = BatchNormSync(model, world, context.mesh)
         self.buffers = BufferSync(model, norms.modules, world, self._device)
         self.gradients = GradientCapture(
@@ -120,11 +120,13 @@ class ShardedModel:
             yield
         except BaseException:
             if masters is None or sums() != before:
-                self.tear("a step failed while its weights were being updated")
+                self.mark_partially_updated("a step failed while its weights were being updated")
             raise
 
-    def tear(self, cause: str) -> None:
-        self.torn = self.torn or PartialUpdate(self.parameters, self.specs, cause)
+    def mark_partially_updated(self, cause: str) -> None:
+        self.partial_update = self.partial_update or PartialUpdate(
+            self.parameters, self.specs, cause
+        )
 
     def drop_gradients(self) -> None:
         """All ranks call it."""
@@ -132,7 +134,7 @@ class ShardedModel:
         self.placement.gather_reports(None)
         self.placement.discard()
 
-    def agree_on_buffers(self) -> None:
+    def sync_buffers(self) -> None:
         """All ranks call it."""
         with outside_modes():
             self._norms.sync()
@@ -184,7 +186,7 @@ class ShardedModel:
                 if self._has_same_parameters():
                     self.check_intact()
             if writable and all(self._world.all_gather(self._has_same_parameters())):
-                share_buffers(self.module, self._device, self._world)
+                broadcast_buffers(self.module, self._device, self._world)
                 self._norms.refresh()
 
     def close(self) -> None:
@@ -201,8 +203,8 @@ class ShardedModel:
         model, channel, specs = self.module, self._channel, self.specs
         layout = plan_layout(specs, channel.size, padded=not context.is_shared)
         stage = 3 if context.is_shared else config.stage  # Shared memory is divided as in stage 3.
-        offload, device, lockstep = context.offload, context.device, context.mesh.is_split
-        plan = Plan(
+        offload, device, lockstep = context.offload, context.device, context.mesh.is_model_parallel
+        plan = StagePlan(
             layout, channel.rank, channel.size, stage, context.ordered, device, offload, lockstep
         )
         self.optimizer_device = plan.optimizer_device
@@ -225,17 +227,17 @@ class ShardedModel:
         return list(map(id, self.module.parameters())) == own
 
 
-def examine(
+def check_model(
     model: nn.Module,
-    rules: Sequence[Rule],
+    wrappers: Sequence[OptimizerWrapper],
     config: Config,
     context: EngineContext,
     channel: Channel,
-) -> list[Spec]:
+) -> list[ParameterSpec]:
     """Runs the checks that are possible before the model changes. All ranks call it."""
     with channel.sync_errors():
-        _check_unmanaged(name_parameters(model, rules))
-        specs = scan_model(model, rules, config.precision)
+        _check_unmanaged(name_parameters(model, wrappers))
+        specs = scan_model(model, wrappers, config.precision)
         check_model_offload(context.offload, model, specs)
     channel.require_same(
         _describe(model, specs), "models", "Build the same model and optimizer on every rank."
@@ -243,31 +245,31 @@ def examine(
     return specs
 
 
-def is_taken(tensor: Tensor) -> bool:
+def is_in_engine(tensor: Tensor) -> bool:
     """Whether an engine manages the tensor. That engine may be unreachable already."""
     return id(tensor) in job.state(_Managed)
 
 
-def is_claimed(parameters: Iterable[nn.Parameter]) -> bool:
+def any_managed(parameters: Iterable[nn.Parameter]) -> bool:
     identities = list(map(id, parameters))
     if not (managed := job.state(_Managed)).isdisjoint(identities):
         gc.collect()  # The other engine may be unreachable already.
     return not managed.isdisjoint(identities)
 
 
-def reclaim(model: nn.Module) -> None:
+def unshard_abandoned(model: nn.Module) -> None:
     """Unshards a model whose stage-3 engine was dropped, so that a new engine can take it."""
     if any(isinstance(parameter, Resharded) for parameter in model.parameters()):
         gc.collect()  # That engine may be unreachable already.
     for parameter in model.parameters():
-        if isinstance(parameter, Resharded) and not is_taken(parameter):
+        if isinstance(parameter, Resharded) and not is_in_engine(parameter):
             if isinstance(parameter._source, PartialUpdate):
-                parameter._source.refuse()
+                parameter._source.raise_error()
             assert isinstance(parameter._source, ShardedWeights)
-            parameter._source.make_whole()
+            parameter._source.unshard_permanently()
 
 
-def _open_store(plan: Plan) -> Store:
+def _open_store(plan: StagePlan) -> Store:
     if plan.offload.folder is None:
         return MemoryStore(plan.optimizer_device)
     specs, size = plan.layout.specs, 0
@@ -278,15 +280,15 @@ def _open_store(plan: Plan) -> Store:
 
 
 def _check_unmanaged(names: dict[nn.Parameter, list[str]]) -> None:
-    for parameter, (name, *_) in names.items() if is_claimed(names) else ():
-        if is_taken(parameter):
+    for parameter, (name, *_) in names.items() if any_managed(names) else ():
+        if is_in_engine(parameter):
             raise ConfigError(
                 f"Parameter {name!r} belongs to another Engine. Call close() on that one first, "
                 "or give one engine both models and a list of optimizers."
             )
 
 
-def _describe(model: nn.Module, specs: Sequence[Spec]) -> dict[str, str]:
+def _describe(model: nn.Module, specs: Sequence[ParameterSpec]) -> dict[str, str]:
     facts = {
         f"parameter {' = '.join(map(repr, spec.names))}": (
             f"{spec.dtype} of shape {spec.shape}, {spec.role.value}"

@@ -42,7 +42,7 @@ class Task:
             return local_size == str(self.size)
         return self._is_by_srun and self._lookup("SLURM_STEP_NUM_NODES") == "1"
 
-    def meeting_point(self) -> tuple[str, int]:
+    def rendezvous_address(self) -> tuple[str, int]:
         """The address of the first task's host, and a port that differs between Slurm's jobs."""
         port = self._lookup("MASTER_PORT")
         if not port and (job := self._lookup("SLURM_JOB_ID")).isdigit():

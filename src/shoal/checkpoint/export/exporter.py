@@ -16,12 +16,11 @@ from shoal.checkpoint.format import model_folder
 from shoal.checkpoint.format.commit import sync_folder
 from shoal.checkpoint.format.contents import Checkpoint
 from shoal.checkpoint.inspection import require_checkpoint
-from shoal.checkpoint.readers import open_save
+from shoal.checkpoint.readers import open_checkpoint
 from shoal.errors import CheckpointError
 from shoal.hf import weight_files
 from shoal.hf.description import CONFIG
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from shoal.sharding.params.precision import DTYPES
 
 
 def export(
@@ -33,7 +32,7 @@ def export(
     allows_partial: bool = False,
 ) -> int:
     """Returns the step of the checkpoint that it exported."""
-    with open_save(require_checkpoint(source, step), step) as checkpoint:
+    with open_checkpoint(require_checkpoint(source, step), step) as checkpoint:
         taken = ("*.distcp", ".metadata") if as_dcp else (weight_files.PATTERN,)
         with _staging_directory(target, taken) as folder, checkpoint.files.parsing(""):
             checkpoint.check_files(0, 1)

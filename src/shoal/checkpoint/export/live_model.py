@@ -11,7 +11,7 @@ from shoal.checkpoint.export import exporter
 from shoal.checkpoint.export.hugging_face import Source, config_files, merged_weights, read
 from shoal.checkpoint.format.model_folder import write_folder
 from shoal.checkpoint.inspection import require_checkpoint
-from shoal.checkpoint.readers import open_save
+from shoal.checkpoint.readers import open_checkpoint
 from shoal.hf.conversion import to_stored
 from shoal.hf.description import describe
 
@@ -31,7 +31,7 @@ def export(model: Any, folder: Path) -> None:
 def export_checkpoint(model: Any, root: Path, folder: Path, precision: str) -> None:
     """For a tensor- or expert-parallel model, whose full tensors only a checkpoint has."""
     exporter.export(root, folder, None, precision, as_dcp=False)
-    with open_save(require_checkpoint(root, None)) as checkpoint:
+    with open_checkpoint(require_checkpoint(root, None)) as checkpoint:
         _save_adapter(model, checkpoint.model, folder)
 
 

@@ -25,6 +25,10 @@ CODES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",
     torch.complex64: "C64",
     torch.int64: "I64",
     torch.int32: "I32",
@@ -170,6 +174,8 @@ def _make_header(items: Sequence[WriteItem]) -> bytes:
     for item in items:
         is_whole = len(item.run) == torch.Size(item.shape).numel()
         code, shape = CODES.get(item.dtype), item.shape if is_whole else [len(item.run)]
+        if code == "F4":  # Torch counts pairs of values.
+            shape = [*shape[:-1], 2 * (shape or [1])[-1]]
         entries[item.name] = {
             "dtype": code or "U8",
             "shape": shape if code else [item.nbytes],

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format.contents import SavedGroup
 from shoal.checkpoint.format.values import State, read_all
-from shoal.optim.rule import Group
+from shoal.optim.wrapper import Group
 
 _RATES = ("lr", "initial_lr")
 

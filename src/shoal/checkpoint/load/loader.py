@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shoal._utils.formatting import describe_names
 from shoal._utils.logs import log
-from shoal._utils.tensors import have_same_bits
+from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import SEED, EngineState, shared_state, without_code
 from shoal.checkpoint.format.contents import Checkpoint
@@ -23,15 +23,15 @@ from shoal.checkpoint.format.slices import local_slice
 from shoal.checkpoint.format.stored import StoredTensor, allocate, as_count, windows
 from shoal.checkpoint.format.values import State, find_stored, map_stored, read_all
 from shoal.checkpoint.load.hyperparameters import apply_script_changes
-from shoal.checkpoint.load.model_match import ModelMatch, Request
+from shoal.checkpoint.load.model_match import LoadOptions, ModelMatch
 from shoal.checkpoint.load.optimizer_match import OptimizerMatch
-from shoal.checkpoint.readers import as_folder, find_save, open_save
+from shoal.checkpoint.readers import as_folder, find_checkpoint, open_checkpoint
 from shoal.config import require_integer
 from shoal.data import seeds
-from shoal.data.position import Call, Place
+from shoal.data.position import CallKey, PositionState
 from shoal.errors import CheckpointError, describe_error
-from shoal.optim.fused import FusedRule
-from shoal.optim.rule import master_dtype
+from shoal.optim.fused import FusedWrapper
+from shoal.optim.wrapper import master_dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,12 +64,12 @@ class Loaded:
 class Loader:
     def __init__(self, engine: EngineState) -> None:
         self._engine = engine
-        self.is_torn = False  # Whether a load failed while it was copying.
+        self.is_partially_updated = False  # Whether a load failed while it was copying.
         self._changes: list[str] = []
 
-    def load(self, folder: Any, request: Request) -> Loaded | None:
+    def load(self, folder: Any, options: LoadOptions) -> Loaded | None:
         """All ranks call it."""
-        step, weights_only = request.step, request.weights_only
+        step, weights_only = options.step, options.weights_only
         engine, channel, relative = self._engine, self._engine.channel, None
         with channel.sync_errors():
             root = as_folder(folder)
@@ -78,26 +78,26 @@ class Loader:
             engine.model.check_intact()
             engine.optimizers.check_unchanged()
             # Rank 0 chooses, so that all load the same checkpoint even if another job adds one.
-            if channel.rank == 0 and (path := find_save(root, step)):
+            if channel.rank == 0 and (path := find_checkpoint(root, step)):
                 relative = str(path.relative_to(root))
         if (relative := channel.broadcast(relative)) is None:
             return None
         with ExitStack() as stack, outside_modes():
             with channel.sync_errors():
-                checkpoint = stack.enter_context(open_save(root / relative, step))
-                plan = _LoadPlan(checkpoint, engine, request)
-                if request.strict:
+                checkpoint = stack.enter_context(open_checkpoint(root / relative, step))
+                plan = _LoadPlan(checkpoint, engine, options)
+                if options.strict:
                     plan.match.require_complete()
                 with checkpoint.files.parsing(""):
                     plan.verify()
             channel.require_same(plan.describe(), "checkpoints", "Call load() alike on every rank.")
             with plan.rollback_on_error(), channel.sync_errors():
                 plan.load_user_objects()
-            was_partial, self.is_torn = self.is_torn, True
+            was_partial, self.is_partially_updated = self.is_partially_updated, True
             engine.model.drop_gradients()
             with channel.sync_errors(), _reporting_partial_load():
                 plan.copy()
-            self.is_torn = was_partial and weights_only
+            self.is_partially_updated = was_partial and weights_only
         self._changes = [] if weights_only else _find_changes(checkpoint, engine)
         for message in plan.messages if channel.rank == 0 else ():
             log.warning(message)
@@ -123,25 +123,25 @@ class Loader:
 class _LoadPlan:
     """Everything that one rank will load."""
 
-    def __init__(self, checkpoint: Checkpoint, engine: EngineState, request: Request) -> None:
-        weights_only, self._follows_script = request.weights_only, request.follows_script
+    def __init__(self, checkpoint: Checkpoint, engine: EngineState, options: LoadOptions) -> None:
+        weights_only, self._follows_script = options.weights_only, options.follows_script
         checkpoint = replace(checkpoint, model=checkpoint.model | checkpoint.outside)
         self._checkpoint, self._engine, self._weights_only = checkpoint, engine, weights_only
         self.messages: list[str] = []
         steps = checkpoint.schedule_steps
         self._schedule_steps = checkpoint.step if steps is None else steps
-        self.match = ModelMatch(checkpoint, engine, request)
+        self.match = ModelMatch(checkpoint, engine, options)
         with checkpoint.files.parsing(""):
             checkpoint.check_files(engine.channel.rank, engine.channel.size)
-            self._optimizers = None if weights_only else OptimizerMatch(self.match, engine, request)
-        spans = engine.model.placement.spans
+            self._optimizers = None if weights_only else OptimizerMatch(self.match, engine, options)
+        spans = engine.model.placement.updated_spans
         states = self._optimizers.states if self._optimizers else []
         self._schedulers = self._optimizers.schedulers if self._optimizers else []
         as_local = [partial(local_slice, slicing=spec.slicing) for spec in engine.model.specs]
         self._weights = {i: as_local[i](weight) for i, weight in self.match.weights.items()}
         self._states = [
-            (rule, index, map_stored(state, as_local[index]))
-            for rule, index, state in states
+            (wrapper, index, map_stored(state, as_local[index]))
+            for wrapper, index, state in states
             if index in spans
         ]
 
@@ -158,21 +158,25 @@ class _LoadPlan:
         checkpoint, placement = self._checkpoint, self._engine.model.placement
         with checkpoint.files.deferred_checks():
             for index, weight in self._weights.items():
-                weight.verify(placement.kept[index])
-            for rule, index, state in self._states:
+                weight.verify(placement.stored_spans[index])
+            for wrapper, index, state in self._states:
                 for array in find_stored(state):
-                    array.verify(placement.spans[index] if isinstance(rule, FusedRule) else None)
+                    array.verify(
+                        placement.updated_spans[index]
+                        if isinstance(wrapper, FusedWrapper)
+                        else None
+                    )
         for index in self._weights:
-            self._check_tie(index, placement.parts[index])
+            self._check_tie(index, placement.owned_spans[index])
         self.extra, self._others = read_all(checkpoint.extra), read_all(self.match.others)
         self._other_buffers = read_all(checkpoint.other_buffers)
         if self._optimizers:
             self._shared = [
-                (rule, read_all(saved.shared), read_all(saved.own))
-                for rule, saved in self._optimizers.shared
+                (wrapper, read_all(saved.shared), read_all(saved.own))
+                for wrapper, saved in self._optimizers.shared
             ]
             self._generators = self._choose_generators()
-            self._place = _read_place(checkpoint.position) if checkpoint.position else None
+            self._position = _read_position(checkpoint.position) if checkpoint.position else None
             self._loss_scale = copy.copy(self._engine.loss_scale)
             if scale := checkpoint.loss_scale:
                 counts = (as_count(scale.get(name, 0)) for name in ("good_steps", "overflows"))
@@ -217,25 +221,29 @@ class _LoadPlan:
         engine.model.restore_buffers(self._other_buffers)
         if not self._optimizers:
             return
-        for rule, shared, entries in self._shared:
-            rule.load_own_entries(entries)
-            for key in shared_state(rule):
-                del rule.optimizer.state[key]
-            rule.optimizer.state.update(shared)
-            states = {engine.model.parameters[i]: (i, s) for r, i, s in self._states if r is rule}
-            if isinstance(rule, FusedRule):
-                rule.replace_state({parameter: state for parameter, (_, state) in states.items()})
+        for wrapper, shared, entries in self._shared:
+            wrapper.load_extra_state(entries)
+            for key in shared_state(wrapper):
+                del wrapper.optimizer.state[key]
+            wrapper.optimizer.state.update(shared)
+            states = {
+                engine.model.parameters[i]: (i, s) for r, i, s in self._states if r is wrapper
+            }
+            if isinstance(wrapper, FusedWrapper):
+                wrapper.replace_state(
+                    {parameter: state for parameter, (_, state) in states.items()}
+                )
                 continue
             for parameter, (index, state) in states.items():
-                rule.replace_state({parameter: self._read_unsharded_state(index, state)})
+                wrapper.replace_state({parameter: self._read_unsharded_state(index, state)})
         for group, settings, _ in self._optimizers.settings:
             group.update(settings)
         engine.optimizers.schedule_steps = self._schedule_steps
         vars(engine.loss_scale).update(vars(self._loss_scale))
         if self._generators:
             seeds.set_generator_states(self._generators)
-        if self._place:
-            engine.position.restore(self._place)
+        if self._position:
+            engine.position.restore(self._position)
 
     def _extra_state_names(self) -> list[str]:
         """The state dict's entries that are not buffers, such as those of `get_extra_state`."""
@@ -256,7 +264,7 @@ class _LoadPlan:
                 pair = allocate(2 * len(part), saved[first].dtype).view(2, -1)
                 saved[first].read_into(part, pair[0])
                 saved[other].read_into(part, pair[1])
-                if not have_same_bits(*pair):
+                if not bitwise_equal(*pair):
                     raise CheckpointError(
                         f"{first!r} and {other!r} are one weight in the model, and differ in "
                         f"{self._checkpoint.files.folder}. Untie them, or choose one with "
@@ -296,17 +304,19 @@ def _are_equal(first: Any, second: Any) -> bool:
     return torch.equal(first, second) if isinstance(first, Tensor) else bool(first == second)
 
 
-def _read_place(saved: State) -> Place:
+def _read_position(saved: State) -> PositionState:
     counts = dict(saved)
     source = counts.pop("source")
     split, first = counts.pop("split", None), counts.pop("first_call", None)
-    place = Place(**{name: as_count(value) for name, value in counts.items()})  # type: ignore[arg-type]
-    call = first and Call(list(first["location"]), str(first["source"]), str(first["fingerprint"]))
+    place = PositionState(**{name: as_count(value) for name, value in counts.items()})  # type: ignore[arg-type]
+    call = first and CallKey(
+        list(first["location"]), str(first["source"]), str(first["fingerprint"])
+    )
     return replace(place, source=str(source), split=split and str(split), first_call=call)
 
 
 def _find_changes(checkpoint: Checkpoint, engine: EngineState) -> list[str]:
-    if not engine.optimizers.rules:
+    if not engine.optimizers.wrappers:
         return []
     return [
         f"{name} has gone from {was} to {engine.conditions[name]}"

@@ -17,7 +17,7 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadOptions:
     """The options of `Engine.load`. Only the adapters in `compat` set the last four."""
 
     step: int | None = None
@@ -31,23 +31,23 @@ class Request:
 
 
 class ModelMatch:
-    def __init__(self, checkpoint: Checkpoint, engine: EngineState, request: Request) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine: EngineState, options: LoadOptions) -> None:
         self.checkpoint = checkpoint
         self.missing: list[str] = []  # In the engine, and not in the checkpoint.
         self.saved_names: dict[int, list[str]] = {}  # By the index of each matched parameter.
         self.weights: dict[int, StoredTensor] = {}
         self.others: dict[str, Any] = {}  # Buffers and extra state, by the model's names.
-        sources, left_out = self._rename_all(request.rename), set(checkpoint.left_out)
+        sources, left_out = self._rename_all(options.rename), set(checkpoint.left_out)
         for index, (spec, names) in enumerate(zip(engine.model.specs, engine.names, strict=True)):
             if found := [sources.pop(name) for name in names if name in sources]:
                 self.saved_names[index] = found
                 self.weights[index] = checkpoint.model[found[0]]
                 for source in found:
                     self._check_shape(source, names[0], spec.full_shape)
-            elif spec.is_outside and request.weights_only:
+            elif spec.is_outside and options.weights_only:
                 continue
             elif engine.model.parameters[index].requires_grad or not (
-                request.may_lack_frozen or names[0] in left_out
+                options.may_lack_frozen or names[0] in left_out
             ):
                 self.missing.append(names[0])
         buffers = engine.buffer_ids()
@@ -59,7 +59,7 @@ class ModelMatch:
             self.others[name] = checkpoint.model[source]
             if isinstance(value, Tensor) and id(value) in buffers:
                 self._check_shape(source, name, tuple(value.shape))
-        trains = engine.optimizers.rules and not request.weights_only
+        trains = engine.optimizers.wrappers and not options.weights_only
         self.unexpected = [name for name in sources if trains or name not in checkpoint.outside]
         self.has_master = {i for i, n in self.saved_names.items() if n[0] in checkpoint.masters}
 

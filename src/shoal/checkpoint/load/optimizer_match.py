@@ -15,9 +15,9 @@ from shoal.checkpoint.foreign.flat import split_unnamed
 from shoal.checkpoint.format.contents import SavedGroup, SavedOptimizer, SavedScheduler
 from shoal.checkpoint.format.stored import StoredTensor
 from shoal.checkpoint.format.values import State, read_all
-from shoal.checkpoint.load.model_match import ModelMatch, Request
-from shoal.optim.fused import FusedRule
-from shoal.optim.rule import Group, Rule
+from shoal.checkpoint.load.model_match import LoadOptions, ModelMatch
+from shoal.optim.fused import FusedWrapper
+from shoal.optim.wrapper import Group, OptimizerWrapper
 from shoal.sharding.layout.buckets import Role
 
 _SAMPLE = 64  # The elements compared to check that an unnamed master weight fits a weight.
@@ -47,24 +47,24 @@ class _SavedParameter:
 
 
 class OptimizerMatch:
-    def __init__(self, model: ModelMatch, engine: EngineState, request: Request) -> None:
+    def __init__(self, model: ModelMatch, engine: EngineState, options: LoadOptions) -> None:
         """Adds what does not match to `model.missing` and `model.unexpected`."""
         self._checkpoint, self._engine, self._model = model.checkpoint, engine, model
-        self.states: list[tuple[Rule, int, State]] = []  # With each parameter's index.
+        self.states: list[tuple[OptimizerWrapper, int, State]] = []  # With each parameter's index.
         self.settings: list[tuple[Group, State, SavedGroup]] = []
-        self.shared: list[tuple[Rule, SavedOptimizer]] = []
+        self.shared: list[tuple[OptimizerWrapper, SavedOptimizer]] = []
         self.schedulers: list[tuple[Any, State]] = []
         self.initial_states: list[tuple[Any, State | None]] = []  # Theirs in the saved run.
-        if not engine.optimizers.rules:  # An engine for evaluation loads no optimizer.
+        if not engine.optimizers.wrappers:  # An engine for evaluation loads no optimizer.
             return
-        unmatched = self._find_named() | self._find_unnamed() if request.optimizers else {}
+        unmatched = self._find_named() | self._find_unnamed() if options.optimizers else {}
         in_order = [
-            not request.optimizers or self._match_optimizer(rule, unmatched)
-            for rule in engine.optimizers.rules
+            not options.optimizers or self._match_optimizer(wrapper, unmatched)
+            for wrapper in engine.optimizers.wrappers
         ]
         unused = (engine.names[index][0] for index in unmatched if unmatched[index].state)
         model.unexpected += [f"optimizer state of {name}" for name in unused]
-        if request.schedulers:
+        if options.schedulers:
             self._match_schedulers(in_order)
 
     def _find_named(self) -> dict[int, _SavedParameter]:
@@ -86,9 +86,9 @@ class OptimizerMatch:
 
     def _find_unnamed(self) -> dict[int, _SavedParameter]:
         """Matches parameters by their position in the groups, as `load_state_dict` does."""
-        saved, rules = {}, self._engine.optimizers.rules
-        for rule, optimizer in zip(rules, self._checkpoint.optimizers, strict=False):
-            ours = filter(None, map(self._engine.members, rule.optimizer.param_groups))
+        saved, wrappers = {}, self._engine.optimizers.wrappers
+        for wrapper, optimizer in zip(wrappers, self._checkpoint.optimizers, strict=False):
+            ours = filter(None, map(self._engine.members, wrapper.optimizer.param_groups))
             theirs = (group for group in optimizer.groups if group.unnamed)
             for members, group in zip(ours, theirs, strict=False):
                 trained = [i for i in members if self._engine.model.parameters[i].requires_grad]
@@ -108,21 +108,23 @@ class OptimizerMatch:
                 return {}
         return matched
 
-    def _match_optimizer(self, rule: Rule, unmatched: dict[int, _SavedParameter]) -> bool:
+    def _match_optimizer(
+        self, wrapper: OptimizerWrapper, unmatched: dict[int, _SavedParameter]
+    ) -> bool:
         """Pops its parameters from `unmatched`. Returns whether its groups kept their order."""
-        engine, kind = self._engine, type(rule.optimizer).__name__
+        engine, kind = self._engine, type(wrapper.optimizer).__name__
         groups = [
             (group, {i: unmatched.pop(i) for i in engine.members(group) if i in unmatched})
-            for group in rule.optimizer.param_groups
+            for group in wrapper.optimizer.param_groups
         ]
         entries = [(group, i, each) for group, found in groups for i, each in found.items()]
-        if not entries or not all(self._fits(rule, *entry) for entry in entries):
+        if not entries or not all(self._fits(wrapper, *entry) for entry in entries):
             self._model.missing.append(f"optimizer {kind}")
             others = {each.optimizer.kind or "of another kind" for _, _, each in entries}
             self._model.unexpected += [f"optimizer {other}" for other in sorted(others)]
             return False
         saved = entries[0][2].optimizer
-        self.shared.append((rule, saved))
+        self.shared.append((wrapper, saved))
         theirs = iter(group for group in saved.groups if group.names or group.unnamed)
         empty = iter(group for group in saved.groups if not group.names and not group.unnamed)
         in_order = True
@@ -142,13 +144,15 @@ class OptimizerMatch:
             for index in engine.members(group):
                 spec = engine.model.specs[index]
                 if index in found:
-                    self.states.append((rule, index, _normalise_state(found[index], rule)))
+                    self.states.append((wrapper, index, _normalise_state(found[index], wrapper)))
                 elif index in self._model.weights and spec.role is Role.TRAINED and spec.size:
                     self._model.missing.append(f"optimizer state of {engine.names[index][0]}")
         return in_order and next(theirs, None) is None
 
-    def _fits(self, rule: Rule, group: Group, index: int, entry: _SavedParameter) -> bool:
-        if entry.optimizer.kind not in (None, rule.kind):
+    def _fits(
+        self, wrapper: OptimizerWrapper, group: Group, index: int, entry: _SavedParameter
+    ) -> bool:
+        if entry.optimizer.kind not in (None, wrapper.kind):
             return False
         settings, shape = entry.group.settings, self._engine.model.specs[index].full_shape
         if entry.optimizer.kind is None and len(settings) > 1:  # Another tool's: infer its kind.
@@ -157,23 +161,23 @@ class OptimizerMatch:
                 return False
             if not settings.get("bias_correction", True) and "bias_correction" not in group:
                 return False
-        if not isinstance(rule, FusedRule):
+        if not isinstance(wrapper, FusedWrapper):
             # Other libraries have optimizers of the same names, with other fields.
-            is_known = type(rule.optimizer).__module__.startswith(("torch.", "shoal."))
-            fields = _OWN_FIELDS.get(rule.kind) if is_known else None
+            is_known = type(wrapper.optimizer).__module__.startswith(("torch.", "shoal."))
+            fields = _OWN_FIELDS.get(wrapper.kind) if is_known else None
             return not (fields and entry.state and fields.isdisjoint(entry.state))
         arrays = {name: value for name, value in entry.state.items() if name != "step" and value}
-        wanted = set(rule.array_names(group | settings))
+        wanted = set(wrapper.array_names(group | settings))
         if entry.optimizer.kind is None and arrays and arrays.keys() != wanted:
             return False
         return all(isinstance(a, StoredTensor) and a.shape == shape for a in arrays.values())
 
     def _match_schedulers(self, in_order: list[bool]) -> None:
-        rules, saved = self._engine.optimizers.rules, list(self._checkpoint.schedulers)
-        matched = [rule.optimizer for rule in itertools.compress(rules, in_order)]
+        wrappers, saved = self._engine.optimizers.wrappers, list(self._checkpoint.schedulers)
+        matched = [wrapper.optimizer for wrapper in itertools.compress(wrappers, in_order)]
         for scheduler in self._engine.optimizers.schedulers:
             # Its state has lists with a number for each group, so the groups must be in order.
-            usable = getattr(scheduler, "optimizer", rules[0].optimizer) in matched
+            usable = getattr(scheduler, "optimizer", wrappers[0].optimizer) in matched
             found = next((s for s in saved if usable and _is_same_kind(scheduler, s)), None)
             if not found:
                 self._model.missing.append(f"scheduler {type(scheduler).__name__}")
@@ -201,7 +205,7 @@ def _settings_for(group: Group, saved: SavedGroup, optimizer: SavedOptimizer) ->
     return {key: value for key, value in settings.items() if optimizer.kind or key in group}
 
 
-def _normalise_state(entry: _SavedParameter, rule: Rule) -> State:
+def _normalise_state(entry: _SavedParameter, wrapper: OptimizerWrapper) -> State:
     state = {
         name: value
         for name, value in entry.state.items()
@@ -209,7 +213,7 @@ def _normalise_state(entry: _SavedParameter, rule: Rule) -> State:
     }
     if state and "step" not in state and "step" in entry.group.settings:  # As Apex counts them.
         state["step"] = entry.group.settings["step"]
-    if "step" in state and isinstance(rule, FusedRule):
+    if "step" in state and isinstance(wrapper, FusedWrapper):
         state["step"] = int(read_all(state["step"]))
     return state
 

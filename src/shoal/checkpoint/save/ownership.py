@@ -13,7 +13,7 @@ from pathlib import Path
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format import commit
 from shoal.checkpoint.format.lease import Lease, LeaseHeld
-from shoal.checkpoint.readers import find_save
+from shoal.checkpoint.readers import find_checkpoint
 from shoal.errors import CheckpointError
 from shoal.job import job
 
@@ -64,11 +64,11 @@ class Ownership:
                 "the other's checkpoints. Give each its own folder, or close the other first."
             )
 
-    def note_save(self, folder: Path) -> None:
+    def record_save(self, folder: Path) -> None:
         self._saved_at[root := real_path(folder)] = next(self._savers.clock)
         self._savers.latest[root] = self
 
-    def note_load(self, folder: Path) -> None:
+    def record_load(self, folder: Path) -> None:
         self._loaded_at[real_path(folder)] = next(self._savers.clock)
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class Ownership:
     def _acquire_to_resume(self, root: Path, step: int | None) -> Iterator[None]:
         # A read-only folder can still be loaded from. A later save reports the error.
         with suppress(OSError):
-            latest = find_save(root, step)
+            latest = find_checkpoint(root, step)
             # No lease is needed on a single checkpoint's folder, or on another tool's.
             is_run = not latest or (latest != root and commit.FOLDER_NAME.fullmatch(latest.name))
             if is_run and (os.access(root, os.W_OK) or not root.exists()):

@@ -17,8 +17,8 @@ from shoal.checkpoint.format.values import encode, name_dtype, refer_to
 from shoal.errors import CheckpointError
 from shoal.hf import description
 from shoal.hf.models import plain_name
-from shoal.optim.rule import Rule, StateArray, master_dtype
-from shoal.sharding.layout.buckets import Spec
+from shoal.optim.wrapper import OptimizerWrapper, StateArray, master_dtype
+from shoal.sharding.layout.buckets import ParameterSpec
 
 
 class SavePlan:
@@ -44,12 +44,14 @@ class SavePlan:
     def _plan_weights(self, with_frozen: bool) -> tuple[Json, Json]:
         placement, model, masters = self._engine.model.placement, Json(), Json()
         for index, spec in enumerate(self._engine.model.specs):
-            values, names = placement.read_part(index), self._engine.names[index]
+            values, names = placement.read_shard(index), self._engine.names[index]
             if not with_frozen and not self._engine.model.parameters[index].requires_grad:
                 self._left_out += names
                 continue
             key = f"model/{names[0]}"
-            self._add_shard(key, values.dtype, spec, placement.parts[index], _as_chunks(values))
+            self._add_shard(
+                key, values.dtype, spec, placement.owned_spans[index], _as_chunks(values)
+            )
             model |= dict.fromkeys(names, refer_to(key))
             if values.dtype != spec.dtype:
                 masters |= dict.fromkeys(names, name_dtype(spec.dtype))
@@ -57,12 +59,12 @@ class SavePlan:
 
     def _plan_optimizer_state(self) -> Json:
         engine, states = self._engine, {}
-        for rule in engine.optimizers.rules:
-            for _, parameter in rule.held():
+        for wrapper in engine.optimizers.wrappers:
+            for _, parameter in wrapper.parameters():
                 index = engine.indices[id(parameter)]
-                shard, spec = engine.model.placement.parts[index], engine.model.specs[index]
+                shard, spec = engine.model.placement.owned_spans[index], engine.model.specs[index]
                 name, arrays, plain = engine.names[index][0], {}, {}
-                for field, value in rule.state_of(parameter).items() if shard else ():
+                for field, value in wrapper.state_of(parameter).items() if shard else ():
                     if isinstance(value, StateArray):
                         arrays[field] = refer_to(key := f"optimizer/{name}/{field}")
                         dtype = master_dtype(spec.dtype)
@@ -97,7 +99,9 @@ class SavePlan:
         updated = engine.model.buffers.updated_outside_state_dict()
         scale_state = {name: getattr(scale, name) for name in ("value", "good_steps", "overflows")}
         # An engine with no optimizer may serve batches for which no step is ever taken.
-        place = engine.position.trained_place if engine.optimizers.rules else engine.position.place
+        place = (
+            engine.position.trained_state if engine.optimizers.wrappers else engine.position.state
+        )
         return {
             "time": datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
             "conditions": engine.conditions,
@@ -106,7 +110,7 @@ class SavePlan:
             "other_buffers": {name: encode_entry(name, value) for name, value in updated.items()},
             "left_out": self._left_out,
             "buffers": [name for name, value in others.items() if id(value) in buffers],
-            "optimizers": list(map(self._describe_optimizer, engine.optimizers.rules)),
+            "optimizers": list(map(self._describe_optimizer, engine.optimizers.wrappers)),
             "schedulers": list(map(self._describe_scheduler, engine.optimizers.schedulers)),
             "schedule_steps": engine.optimizers.schedule_steps,
             "loss_scale": scale_state if scale.is_dynamic else None,
@@ -115,16 +119,16 @@ class SavePlan:
             "extra": self._encode(extra, "extra"),
         }
 
-    def _describe_optimizer(self, rule: Rule) -> Json:
-        kind, groups = type(rule.optimizer).__name__, []
-        for number, group in enumerate(rule.optimizer.param_groups):
+    def _describe_optimizer(self, wrapper: OptimizerWrapper) -> Json:
+        kind, groups = type(wrapper.optimizer).__name__, []
+        for number, group in enumerate(wrapper.optimizer.param_groups):
             names = [self._engine.names[index][0] for index in self._engine.members(group)]
             settings = self._encode(settings_in(group), f"{kind}/group {number}")
             initial = self._encode(self._engine.initial.of(group), f"{kind}/initial {number}")
             groups.append({"parameters": names, "settings": settings, "initial": initial})
-        shared = self._encode(shared_state(rule), f"{kind}/state")
-        own = self._encode(rule.own_entries(), f"{kind}/state_dict")
-        return {"kind": rule.kind, "groups": groups, "shared": shared, "own": own}
+        shared = self._encode(shared_state(wrapper), f"{kind}/state")
+        own = self._encode(wrapper.extra_state(), f"{kind}/state_dict")
+        return {"kind": wrapper.kind, "groups": groups, "shared": shared, "own": own}
 
     def _describe_scheduler(self, scheduler: Any) -> Json:
         kind = type(scheduler).__name__
@@ -151,7 +155,7 @@ class SavePlan:
         return self._keys[id(tensor)][0]
 
     def _add_shard(
-        self, key: str, dtype: torch.dtype, spec: Spec, run: range, chunks: Chunks
+        self, key: str, dtype: torch.dtype, spec: ParameterSpec, run: range, chunks: Chunks
     ) -> None:
         """`run` counts within this rank's parameter, which may be a slice of the full tensor."""
         if spec.is_split and spec.is_first_copy:

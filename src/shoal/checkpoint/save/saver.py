@@ -23,7 +23,7 @@ from shoal.checkpoint.format import commit
 from shoal.checkpoint.format.commit import Failure, StagingDirectory, translate_os_errors
 from shoal.checkpoint.format.manifest import Json
 from shoal.checkpoint.format.tensor_files import WriteItem
-from shoal.checkpoint.load.model_match import Request
+from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder
 from shoal.checkpoint.save.ownership import Ownership, real_path
 from shoal.checkpoint.save.plan import SavePlan
@@ -111,7 +111,7 @@ class Saver:
         self, folder: Any, step: int, extra: Any, wait: bool, keep: int | None, with_frozen: bool
     ) -> None:
         """All ranks call it."""
-        self.await_saves(folder)
+        self.wait_for_saves(folder)
         channel, name = self._channel, None
         with channel.sync_errors(), outside_modes():
             root = as_folder(folder)
@@ -141,7 +141,7 @@ class Saver:
                     f"{root} is not the folder that rank 0 saves in. Give every rank the same "
                     "one, on a file system that all hosts share."
                 ) from None
-        self._ownership.note_save(root)
+        self._ownership.record_save(root)
         self._writer = _Writer(staging, copied or plan.items, plan.state, self._ownership)
         if all(have_copied):
             assert self._host_buffer
@@ -156,7 +156,7 @@ class Saver:
                 stacklevel=4,
             )
 
-    def await_saves(self, folder: Any) -> None:
+    def wait_for_saves(self, folder: Any) -> None:
         """Waits for this engine's save, and for any other engine's to `folder`. All call it."""
         self._finish_save()
         with self._channel.sync_errors():
@@ -167,24 +167,24 @@ class Saver:
             with suppress(OSError):  # Cache the answer, before this engine prunes that checkpoint.
                 other.staging.is_committed()
 
-    def lease_to_resume(self, folder: Any, request: Request) -> None:
+    def lease_to_resume(self, folder: Any, options: LoadOptions) -> None:
         """Refuses a load from another running job's folder, if this one trains. All call it."""
-        if self._engine.optimizers.rules and request.optimizers and not request.weights_only:
+        if self._engine.optimizers.wrappers and options.optimizers and not options.weights_only:
             with self._channel.sync_errors():
                 root = as_folder(folder)
-                if request.step is not None:
-                    require_integer("step", request.step, least=0)
-            self._ownership.lease_to_resume(root, request.step)
+                if options.step is not None:
+                    require_integer("step", options.step, least=0)
+            self._ownership.lease_to_resume(root, options.step)
 
-    def lease_tree(self, folder: Any) -> None:
+    def lease_with_subfolders(self, folder: Any) -> None:
         """For an adapter that makes a subfolder for each checkpoint. All ranks call it."""
         with self._channel.sync_errors():
             root = as_folder(folder)
         self._ownership.lease_to_save(root, with_subfolders=True)
 
-    def take_over(self, folder: Any) -> None:
+    def record_load(self, folder: Any) -> None:
         """After a load, lets this engine save where another engine of this process has saved."""
-        self._ownership.note_load(as_folder(folder))
+        self._ownership.record_load(as_folder(folder))
 
     def close(self) -> None:
         """Like `_finish_save`, but without collectives, so one rank may call it alone."""

@@ -7,7 +7,6 @@ To add a collective, follow the path that a call takes:
 1. `process_group.py`: override torch's method, and pass its tensors to `_launch` with a `Kind`.
    A new form of an existing collective, such as a coalesced one, needs nothing more.
 2. `csrc/comm/call.h`: add the `Kind` and its row of `kTraits`, which says who sends to whom.
-   List the kind in `shoal/_native.pyi` too.
 3. `csrc/python/call_builder.cpp` checks the arguments and makes a buffer for each peer, and
    `csrc/comm/collectives.cpp` moves the data within a host. Both go by the traits, so change them
    only for a new kind of argument or a new algorithm.

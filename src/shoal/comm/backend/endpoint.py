@@ -20,8 +20,8 @@ from shoal._utils.torch_internals import RecordFunction, is_profiling, loopback_
 from shoal.comm import exit_hooks, transport
 from shoal.comm.backend import tensors
 from shoal.comm.backend.work import FINISHED, FutureCompleter, Work
-from shoal.comm.hosts import Host, find_host, fresh_keys
-from shoal.comm.network.transport import ManyHosts
+from shoal.comm.hosts import Host, find_host, unique_store
+from shoal.comm.network.transport import MultiHostTransport
 from shoal.errors import ShoalError, describe_error
 
 # How each tensor is split among the ranks: see `Splits` in csrc/python/call_builder.h.
@@ -30,12 +30,12 @@ Splits = Sequence[int] | None
 
 class Endpoint:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        store = fresh_keys(store, "groups", rank, size)
+        store = unique_store(store, "groups", rank, size)
         call = "new_group()" if dist.is_initialized() else "init_process_group()"
         self.host = find_host(store, rank, size, timeout, call)
         self.native = transport.connect(self.host, timeout)
-        self.maker = tensors.call_builder(rank, self.host.names)
-        self.maker.timeout = timeout
+        self.builder = tensors.call_builder(rank, self.host.global_ranks)
+        self.builder.timeout = timeout
         self.futures = FutureCompleter()
         self._batches: dict[int, list[dist.Work]] = {}  # Open coalescing blocks, by thread.
         self.symmetric_lock = threading.Lock()  # Held while symmetric memory is allocated.
@@ -44,16 +44,16 @@ class Endpoint:
         self.gloo = _connect_gloo(dist.PrefixStore("gloo", store), self.host, timeout)
         self.store = store
         self.transport: transport.Transport = (
-            transport.OneHost(self.native, self.host)
+            transport.SingleHostTransport(self.native, self.host)
             if len(self.host.hosts) == 1
-            else ManyHosts(self.native, self.host, self.gloo, store, timeout)
+            else MultiHostTransport(self.native, self.host, self.gloo, store, timeout)
         )
         # The garbage collector cannot see a cycle that passes through the native core.
         slow_path = functools.partial(Endpoint.launch, weakref.proxy(self))
         self.fast_path = _native.FastPath(
-            self.maker, self.native, slow_path, FINISHED, vars(profiler)
+            self.builder, self.native, slow_path, FINISHED, vars(profiler)
         )
-        self.fast_path.open = len(self.host.hosts) == 1
+        self.fast_path.enabled = len(self.host.hosts) == 1
         exit_hooks.watch(self)
 
     def swap_batch(self, batch: list[dist.Work] | None) -> list[dist.Work] | None:
@@ -80,12 +80,12 @@ class Endpoint:
         """
         rest = options, input_splits, output_splits, peer, tag
         try:
-            call, on_finish = self.maker.build(kind, inputs, outputs, *rest), None
+            call, on_finish = self.builder.build(kind, inputs, outputs, *rest), None
             if call is None:
                 if not (staged := self._stage_on_cpu(kind, inputs, outputs, options)):
                     return None
                 staged_inputs, staged_outputs, on_finish = staged
-                call = self.maker.build(kind, staged_inputs, staged_outputs, *rest)
+                call = self.builder.build(kind, staged_inputs, staged_outputs, *rest)
                 assert call is not None
             blocking = options is not None and not options.asyncOp
             if is_profiling():
@@ -175,7 +175,7 @@ class Endpoint:
 
 
 def _connect_gloo(store: dist.Store, host: Host, timeout: float) -> dist.ProcessGroupGloo:
-    rank, size, limit = host.rank, len(host.names), timedelta(seconds=timeout)
+    rank, size, limit = host.rank, len(host.global_ranks), timedelta(seconds=timeout)
     if len(host.hosts) > 1:
         return dist.ProcessGroupGloo(store, rank, size, limit)
     # All ranks are on one host, so Gloo listens on loopback only.

@@ -246,7 +246,7 @@ class Group(dist.ProcessGroup):
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.endpoint.maker.timeout = timeout.total_seconds()
+        self.endpoint.builder.timeout = timeout.total_seconds()
         self._fallback.set_timeout(timeout)
 
     def abort(self) -> None:

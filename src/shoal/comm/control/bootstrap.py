@@ -17,7 +17,7 @@ from shoal.comm import exit_hooks, stores
 from shoal.comm.backend import process_group
 from shoal.comm.control.group import ControlGroup
 from shoal.comm.control.transports import NetworkControlGroup, ShmControlGroup
-from shoal.comm.hosts import find_host, fresh_keys
+from shoal.comm.hosts import find_host, unique_store
 from shoal.errors import ConfigError, RankFailure
 from shoal.job import job
 from shoal.system.interfaces import interface_towards, loopback_variables
@@ -32,7 +32,7 @@ def join(timeout: float) -> ControlGroup:
         return job.control
     else:
         rank, size = dist.get_rank(), dist.get_world_size()
-        store = fresh_keys(_world().get_group_store(), "control", rank, size)
+        store = unique_store(_world().get_group_store(), "control", rank, size)
         control = _form_group(store, rank, size, timeout)
     if job.control:
         exit_hooks.forget(job.control)
@@ -45,7 +45,7 @@ def form_subgroup(control: ControlGroup, members: list[int], timeout: float) -> 
     """The control group of `members`, which include this rank. They all call it."""
     if tuple(members) not in control.subgroups:
         rank, size = members.index(control.rank), len(members)
-        store = fresh_keys(_world().get_group_store(), f"subgroup from {members[:2]}", rank, size)
+        store = unique_store(_world().get_group_store(), f"subgroup from {members[:2]}", rank, size)
         subgroup = _form_group(store, rank, size, timeout, is_subgroup=True)
         control.subgroups[tuple(members)] = subgroup
         exit_hooks.watch(subgroup)
@@ -123,7 +123,7 @@ def _start_process_group(timeout: float) -> ControlGroup:
                 f"WORLD_SIZE is set, but this rank cannot join a job: {error}. Start the script "
                 "with `shoal run` or `torchrun`, or unset WORLD_SIZE to train on one rank."
             ) from None
-    store = fresh_keys(store, "control", rank, size)
+    store = unique_store(store, "control", rank, size)
     control = _form_group(store, rank, size, timeout)
     if isinstance(control, ShmControlGroup):  # One host, so only loopback is needed.
         os.environ.update(loopback_variables())
@@ -137,7 +137,7 @@ def _start_process_group(timeout: float) -> ControlGroup:
 
 
 def _set_torchrun_variables(task: Task) -> None:
-    address, port = task.meeting_point()
+    address, port = task.rendezvous_address()
     os.environ.update(RANK=str(task.rank), WORLD_SIZE=str(task.size))
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
     if task.local_rank is not None:

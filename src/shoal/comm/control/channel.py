@@ -38,7 +38,7 @@ class Channel:
         """The engine call in progress, and its file and line in the user's code."""
         return f"{self._call} at {self._site}"
 
-    def number_engine(self) -> None:
+    def register_engine(self) -> None:
         """Numbers this engine, so that its calls differ from other engines'. All ranks call it."""
         self.control.engine_count += 1
         if self.control.engine_count > 1:
@@ -91,9 +91,9 @@ class Channel:
     def barrier(self) -> None:
         self.all_gather(None)
 
-    def all_gather(self, value: Any, draining: _native.GradientSum | None = None) -> list[Any]:
+    def all_gather(self, value: Any, grad_sum: _native.GradientSum | None = None) -> list[Any]:
         """Every rank's value. `exchange.py` says what that may be."""
-        return self.control.all_gather(self._call, self._site, value, self.timeout, draining)
+        return self.control.all_gather(self._call, self._site, value, self.timeout, grad_sum)
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         return self.all_gather(value if self.rank == source else None)[source]

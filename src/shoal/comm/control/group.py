@@ -28,7 +28,7 @@ _SITE = "\t"  # In a label, it separates the call's name from its place in the u
 
 class ControlGroup(ABC):
     def __init__(self, host: Host) -> None:
-        self.host, self.rank, self.size = host, host.rank, len(host.names)
+        self.host, self.rank, self.size = host, host.rank, len(host.global_ranks)
         self.world: Callable[[], object] = lambda: None  # A weak reference to the default group.
         self.engine_count = 0
         self.in_collective = threading.Lock()
@@ -44,7 +44,7 @@ class ControlGroup(ABC):
 
     @abstractmethod
     def _all_gather(
-        self, label: str, value: Any, timeout: float, draining: _native.GradientSum | None
+        self, label: str, value: Any, timeout: float, grad_sum: _native.GradientSum | None
     ) -> list[tuple[str, Any]]:
         """Every rank's label and value. It raises `_native.Broken` if a rank has failed."""
 
@@ -67,7 +67,7 @@ class ControlGroup(ABC):
         site: str,
         value: Any,
         timeout: float,
-        draining: _native.GradientSum | None = None,
+        grad_sum: _native.GradientSum | None = None,
     ) -> list[Any]:
         """Every rank's value. While it waits, this rank adds its deferred gradients to the sum."""
         if self._mismatch:
@@ -75,7 +75,7 @@ class ControlGroup(ABC):
         if self._failure:
             raise _native.Broken
         with phase("waiting"):
-            replies = self._all_gather(f"{call}{_SITE}{site}", value, timeout, draining)
+            replies = self._all_gather(f"{call}{_SITE}{site}", value, timeout, grad_sum)
         self._labels = labels = [label for label, _ in replies]
         if len({label.partition(_SITE)[0] for label in labels}) > 1:
             self._mismatch = (
@@ -95,7 +95,7 @@ class ControlGroup(ABC):
 
     def new_backend_group(self, backend: str, timeout: float) -> Any:
         is_subgroup = self.size < dist.get_world_size()
-        members, limit = self.host.names if is_subgroup else None, timedelta(seconds=timeout)
+        members, limit = self.host.global_ranks if is_subgroup else None, timedelta(seconds=timeout)
         return dist.new_group(members, limit, backend, use_local_synchronization=is_subgroup)
 
     def check(self) -> None:
@@ -123,7 +123,7 @@ class ControlGroup(ABC):
         if not self._failure:
             # Name the engine's calls, which the user made, and not that group's.
             causes = describe_faults(failure.faults, _TIMEOUT_SETTING) or str(failure)
-            labels = dict(zip(self.host.names, self._labels, strict=True))
+            labels = dict(zip(self.host.global_ranks, self._labels, strict=True))
             calls = {_describe_last_call(labels[rank]) for rank in failure.ranks if rank in labels}
             last = f" {calls.pop()}" if len(calls) == 1 else ""
             self._failure = RankFailure(causes + last, failure.ranks, failure.faults)
@@ -132,7 +132,7 @@ class ControlGroup(ABC):
     def failure(self, waiting_in: str = "") -> RankFailure:
         """The error that says which ranks broke the group, and how."""
         self._failure = self._failure or self._diagnose()
-        rank = self.host.names[self.rank]
+        rank = self.host.global_ranks[self.rank]
         here = f"\nRank {rank} was in {waiting_in}." if waiting_in else ""
         return RankFailure(f"{self._failure}{here}", self._failure.ranks, self._failure.faults)
 

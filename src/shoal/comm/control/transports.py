@@ -31,14 +31,14 @@ class ShmControlGroup(ControlGroup):
             self.native.leave()
 
     def _all_gather(
-        self, label: str, value: Any, timeout: float, draining: _native.GradientSum | None
+        self, label: str, value: Any, timeout: float, grad_sum: _native.GradientSum | None
     ) -> list[tuple[str, Any]]:
         message, width = exchange.encode(value), _native.MESSAGE_BYTES
         call, threads = label.encode(errors="replace"), torch.get_num_threads()
 
         def send(start: int) -> list[tuple[str, bytes]]:
             chunk = message[start : start + width]
-            return self.native.exchange(call, chunk, timeout, draining, threads)
+            return self.native.all_gather(call, chunk, timeout, grad_sum, threads)
 
         first = send(0)
         longest = max(exchange.encoded_size(part) for _, part in first)
@@ -54,7 +54,7 @@ class ShmControlGroup(ControlGroup):
         self.native.abort(describe_error(error).encode(errors="replace"))
 
     def _diagnose(self) -> RankFailure:
-        statuses = enumerate(read_statuses(self.native, self.host.names))
+        statuses = enumerate(read_statuses(self.native, self.host.global_ranks))
         faults = {peer: s.as_fault() for peer, s in statuses if s.fault is not _native.Fault.NONE}
         lines = (describe_fault(each, self.native.last_call(peer)) for peer, each in faults.items())
         return RankFailure("\n".join(lines), (f.rank for f in faults.values()), faults.values())
@@ -72,9 +72,9 @@ class NetworkControlGroup(ControlGroup):
         self._endpoint.leave()
 
     def _all_gather(
-        self, label: str, value: Any, timeout: float, draining: _native.GradientSum | None
+        self, label: str, value: Any, timeout: float, grad_sum: _native.GradientSum | None
     ) -> list[tuple[str, Any]]:
-        self._endpoint.maker.timeout = timeout
+        self._endpoint.builder.timeout = timeout
         try:
             return exchange.AllGather(self._launch, self.size, [label, value], width=1024).wait()
         except RankFailure as failure:

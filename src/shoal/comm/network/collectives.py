@@ -34,7 +34,7 @@ Range = tuple[int, int]  # An offset and a size, in bytes.
 class Collectives:
     def __init__(self, native: _native.Communicator, host: Host, link: Wire) -> None:
         self._native, self._wire = native, link
-        self._rank, self._size = host.rank, len(host.names)
+        self._rank, self._size = host.rank, len(host.global_ranks)
         self._hosts, self._local = host.hosts, host.ranks
         self._here = host.hosts.index(host.ranks)  # This host's index.
         self._is_leader = host.local_rank == 0
@@ -45,8 +45,8 @@ class Collectives:
         self._native.log(call)
         call.protect_inputs()
         self._require_agreement(call)
-        sends = [call.given_to(peer) for peer in range(self._size)]
-        receives = [call.taken_from(peer) for peer in range(self._size)]
+        sends = [call.send_buffer(peer) for peer in range(self._size)]
+        receives = [call.recv_buffer(peer) for peer in range(self._size)]
         if call.kind is Kind.ALL_REDUCE:
             self._all_reduce(call, sends[0], receives[0])
         elif call.kind in (Kind.REDUCE, Kind.REDUCE_SCATTER):
@@ -59,7 +59,7 @@ class Collectives:
             self._all_to_all(sends, receives)
 
     def _require_agreement(self, call: Call) -> None:
-        fingerprints = self._gather_fingerprints(call.signature(), call.balance())
+        fingerprints = self._gather_fingerprints(call.signature(), call.size_checksum())
         signatures, balances = zip(*fingerprints, strict=True)
         if len(set(signatures)) > 1 or sum(balances) % 2**64:
             self._native.set_note(call.describe())

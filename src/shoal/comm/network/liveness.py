@@ -57,23 +57,23 @@ class LivenessCheck:
         statuses = dict(zip(self._host.ranks, ours, strict=True))
         for other in self._others:
             ranks = self._host.hosts[other]
-            silent = [Status(self._host.names[r], reason=_NO_ANSWER) for r in ranks]
+            silent = [Status(self._host.global_ranks[r], reason=_NO_ANSWER) for r in ranks]
             statuses |= zip(ranks, self._reports.get(other, silent), strict=True)
         kind, message, ranks, faults = pack_error(_diagnose(statuses))
         # Truncated to fit its slot in the segment.
-        self._native.post_verdict(json.dumps([kind, message[:4000], ranks[:1000], faults[:32]]))
+        self._native.post_diagnosis(json.dumps([kind, message[:4000], ranks[:1000], faults[:32]]))
 
     def failure(self) -> ShoalError:
         deadline = time.monotonic() + _ANSWER_SECONDS + 2
-        while self._native.broken and not self._native.verdict() and time.monotonic() < deadline:
+        while self._native.broken and not self._native.diagnosis() and time.monotonic() < deadline:
             leader = self._read_statuses()[0]
             if leader.left or not leader.alive:
                 break
             time.sleep(0.01)
-        if posted := self._native.verdict():
+        if posted := self._native.diagnosis():
             return unpack_error(*json.loads(posted))
         # With no leader to ask the other hosts, use what this host knows.
-        statuses = dict(enumerate(map(Status, self._host.names)))
+        statuses = dict(enumerate(map(Status, self._host.global_ranks)))
         statuses |= zip(self._host.ranks, self._read_statuses(), strict=True)
         if time.monotonic() >= deadline:
             statuses[self._host.ranks[0]].reason = "it has stopped"
@@ -116,7 +116,7 @@ class LivenessCheck:
             except LinkError:
                 if self._native.left:
                     return  # We have closed the connection ourselves.
-                report = [Status(self._host.names[rank]) for rank in ranks]
+                report = [Status(self._host.global_ranks[rank]) for rank in ranks]
                 report[0].fault = Fault.DIED
             self._reports[other] = report
             if any(status.fault is not Fault.NONE for status in report):

@@ -52,11 +52,11 @@ class PointToPoint:
 
     def sources(self, call: Call) -> list[int]:
         """The ranks that a call waits for."""
-        others = [rank for rank in range(len(self._host.names)) if rank != self._host.rank]
+        others = [rank for rank in range(len(self._host.global_ranks)) if rank != self._host.rank]
         return others if call.root < 0 else [call.root]
 
     def send(self, call: Call) -> None:
-        rank, peer, payload = self._host.rank, call.root, call.given_to(call.root)
+        rank, peer, payload = self._host.rank, call.root, call.send_buffer(call.root)
         with self._lock:
             number = self._sent[peer]
             self._sent[peer] += 1
@@ -118,11 +118,11 @@ class PointToPoint:
 
     def _deliver(self, call: Call, envelope: Envelope) -> None:
         def task() -> None:
-            buffer, names = call.taken_from(envelope.sender), self._host.names
+            buffer, ranks = call.recv_buffer(envelope.sender), self._host.global_ranks
             if buffer.digest() != envelope.digest:
                 table = (
-                    f"  rank {names[envelope.sender]}: {envelope.description}\n"
-                    f"  rank {names[self._host.rank]}: {call.describe()}"
+                    f"  rank {ranks[envelope.sender]}: {envelope.description}\n"
+                    f"  rank {ranks[self._host.rank]}: {call.describe()}"
                 )
                 self._native.abort(table.encode(), Fault.UNMATCHED)
                 raise _native.Broken

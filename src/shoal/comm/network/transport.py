@@ -29,7 +29,7 @@ from shoal.errors import ShoalError, describe_error
 _WATCH_SECONDS = 0.1
 
 
-class ManyHosts:
+class MultiHostTransport:
     def __init__(
         self,
         native: _native.Communicator,
@@ -154,7 +154,7 @@ class ManyHosts:
     def _watch(self) -> None:
         while not self._native.broken and not self._native.left:
             with suppress(_native.Broken):
-                self._native.watch(_WATCH_SECONDS)
+                self._native.wait_for_failure(_WATCH_SECONDS)
             if time.monotonic() > self._deadline:
                 self._native.give_up(None, "")
         if self._native.broken:

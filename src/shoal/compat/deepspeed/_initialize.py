@@ -48,18 +48,18 @@ def initialize(
     if optimizer is not None:
         settings.drop("optimizer", "the script gave an optimizer of its own")
         optimizer = _as_optimizer(optimizer, parameters)
-    elif factories.has(settings, "optimizer"):
+    elif settings.has_section("optimizer"):
         optimizer = factories.build_optimizer(settings, model, parameters)
     if lr_scheduler is not None:
         settings.drop("scheduler", "the script gave a scheduler of its own")
         lr_scheduler = lr_scheduler(optimizer) if callable(lr_scheduler) else lr_scheduler
     elif optimizer is None:
         settings.drop("scheduler", "there is no optimizer")
-    elif factories.has(settings, "scheduler"):
+    elif settings.has_section("scheduler"):
         lr_scheduler = factories.build_scheduler(settings, optimizer)
     _check_autos(settings)
     if dist.get_rank() == 0:
-        settings.report()
+        settings.warn_of_unused_keys()
 
     engine = DeepSpeedEngine(model, optimizer, lr_scheduler, settings, batch, collate_fn)
     if training_data is not None:

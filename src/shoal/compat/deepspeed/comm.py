@@ -9,7 +9,7 @@ import torch.distributed as dist
 from shoal.comm import stores
 from shoal.comm.backend import process_group
 from shoal.comm.control import bootstrap
-from shoal.comm.hosts import fresh_keys
+from shoal.comm.hosts import unique_store
 from shoal.compat.deepspeed._unsupported import unsupported_message
 from shoal.compat.deepspeed.config.translation import default_timeout
 from shoal.errors import ConfigError
@@ -47,7 +47,7 @@ def init_distributed(
             store, rank, world_size = stores.rendezvous(
                 timeout_seconds(), init_method or "env://", rank, world_size
             )
-            store = fresh_keys(store, "deepspeed", rank, world_size)
+            store = unique_store(store, "deepspeed", rank, world_size)
             dist.init_process_group(process_group.NAME, None, limit, world_size, rank, store)
     control = bootstrap.join(timeout_seconds())
     os.environ.setdefault("RANK", str(control.rank))

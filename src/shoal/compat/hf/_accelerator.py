@@ -17,9 +17,9 @@ from accelerate.utils import recursively_apply
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import Tensor, nn
 
-from shoal.checkpoint.load.model_match import Request
+from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.comm.control import bootstrap
-from shoal.compat.deepspeed.config import factories, translation
+from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
@@ -28,7 +28,7 @@ from shoal.compat.hf._dummies import build_optimizer, build_scheduler
 from shoal.compat.hf._optimizer import EngineOptimizer, OptimizerDriver
 from shoal.config import Config
 from shoal.errors import CheckpointError, ConfigError, ShoalError
-from shoal.optim.loss_scale import ScaleRules
+from shoal.optim.loss_scale import LossScaleConfig
 from shoal.system.schedulers import find_task
 
 
@@ -273,7 +273,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             for number, driver in enumerate(drivers):
                 deepspeed = Path(folder, "pytorch_model" + f"_{number}" * bool(number))
                 path = deepspeed if deepspeed.is_dir() else _engine_folder(folder, number)
-                if not driver.load(path, Request()):
+                if not driver.load(path, LoadOptions()):
                     raise CheckpointError(f"{folder} has no state that Shoal or DeepSpeed saved.")
 
         with self._without_engines() as drivers, self.register_load_state_pre_hook(load):
@@ -311,27 +311,27 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         on_gpu, settings = self.device.type == "cuda", self.settings
         if settings:
             config = translation.engine_config(settings, on_gpu, self._timeout)
-            rules = translation.scale_rules(settings)
+            scaling = translation.scale_config(settings)
             if settings["gradient_allreduce_op"] == "sum" or settings["torch_autocast.enabled"]:
                 raise ConfigError(
                     f'{settings.origin}: gradient_allreduce_op "sum" and torch_autocast work only '
                     "with initialize(). For autocast, use mixed_precision and no DeepSpeed config."
                 )
             for section, dummy in (("optimizer", DummyOptim), ("scheduler", DummyScheduler)):
-                if factories.has(settings, section) and section not in settings.built:
+                if settings.has_section(section) and section not in settings.built:
                     raise settings.error(
                         section,
                         f"would have no effect. Remove it, or let it replace the script's own: "
                         f"give the Trainer none, or prepare() a {dummy.__name__} with the model.",
                     )
             if self.is_main_process and not self.drivers:
-                settings.report()
+                settings.warn_of_unused_keys()
         else:
             assert self._config
-            config, rules = self._config, ScaleRules()
+            config, scaling = self._config, LossScaleConfig()
         config = config if on_gpu else replace(config, device="cpu")
         optimizer.driver = OptimizerDriver(model, optimizer.optimizer, config)
-        scale_losses(optimizer.driver.engine, rules, self._scales_losses)
+        scale_losses(optimizer.driver.engine, scaling, self._scales_losses)
         is_auto = settings and settings.is_auto("gradient_clipping")
         optimizer.clip_norm = None if is_auto else config.clip_norm
 
@@ -344,7 +344,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _config_sets_clipping(self) -> bool:
         if self.settings:
-            return self.settings.gives("gradient_clipping")
+            return self.settings.has_value("gradient_clipping")
         return bool(self._config and self._config.clip_norm)
 
     def _match_precision(self, settings: Settings) -> None:

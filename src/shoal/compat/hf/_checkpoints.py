@@ -8,7 +8,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.trainer_utils import has_length
 
 from shoal._utils.formatting import describe_names
-from shoal.checkpoint.load.model_match import Request
+from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.compat.hf._base import MixinBase
 from shoal.errors import CheckpointError
 from shoal.hf.stored_weights import StoredWeights
@@ -132,7 +132,7 @@ class CheckpointMixin(MixinBase):
         # DeepSpeed keeps the config's scheduler to itself, and omits a PEFT model's base.
         is_foreign = folder.name != _FOLDER
         scheduler = self.lr_scheduler if is_foreign and not schedule.is_file() else None
-        request = Request(may_lack_frozen=is_foreign and self._is_peft())
+        request = LoadOptions(may_lack_frozen=is_foreign and self._is_peft())
         if not (loaded := self._driver.load(folder, request, scheduler)):
             raise CheckpointError(f"The checkpoint in {folder} is incomplete. Use an earlier one.")
         size = self._stock.get_total_train_batch_size(self.args)
@@ -145,7 +145,7 @@ class CheckpointMixin(MixinBase):
         assert self._driver
         self._weights_folder = self.state.best_model_checkpoint
         folder = _find_state(self._weights_folder)
-        if not folder or not self._driver.load(folder, Request(weights_only=True)):
+        if not folder or not self._driver.load(folder, LoadOptions(weights_only=True)):
             with self._driver.editing():
                 self._stock._load_best_model()
 

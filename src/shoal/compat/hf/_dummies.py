@@ -10,7 +10,7 @@ from shoal.errors import ConfigError
 
 
 def build_optimizer(settings: Settings | None, models: nn.Module, dummy: Any) -> Any:
-    if not settings or not factories.has(settings, "optimizer"):
+    if not settings or not settings.has_section("optimizer"):
         raise ConfigError("A DummyOptim needs a DeepSpeed config with an optimizer section.")
     given = {"lr": dummy.lr, "weight_decay": dummy.weight_decay, **dummy.kwargs}
     settings.fill({f"optimizer.params.{name}": (given[name], name) for name in given})
@@ -20,7 +20,7 @@ def build_optimizer(settings: Settings | None, models: nn.Module, dummy: Any) ->
 def build_scheduler(settings: Settings | None, optimizer: Any, dummy: Any) -> Any:
     if dummy.lr_scheduler_callable:
         return dummy.lr_scheduler_callable(optimizer)
-    if not settings or not factories.has(settings, "scheduler"):
+    if not settings or not settings.has_section("scheduler"):
         raise ConfigError("A DummyScheduler needs a DeepSpeed config with a scheduler section.")
     given = {
         "warmup_min_lr": 0,

@@ -135,7 +135,7 @@ class LossMixin(MixinBase):
 def _infer_weight(loss: Tensor, inputs: Any, labels: Any) -> Weight:
     """`labels` is the Trainer's label count, if it assumes that the loss is a mean over labels."""
     samples = _count_samples(inputs)
-    if any(term.reduction is Reduction.HIDDEN for term in find_terms(loss)):
+    if any(term.reduction is Reduction.OPAQUE for term in find_terms(loss)):
         given = inputs.get("labels") if isinstance(inputs, Mapping) else None
         if labels is None and isinstance(given, Tensor):
             labels = given.ne(-100).sum()

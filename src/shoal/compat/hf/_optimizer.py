@@ -34,7 +34,7 @@ class OptimizerDriver(Driver):
         self._installed = [
             index
             for index, spec in enumerate(model.specs)
-            if spec.role.updated and model.parameters[index].requires_grad
+            if spec.role.is_updatable and model.parameters[index].requires_grad
         ]
         for index in self._installed:
             if index not in self._placeholders:

@@ -54,7 +54,7 @@ class TrainerMixin(CheckpointMixin, LossMixin):
             self.accelerator.read_settings()
             _fill_from_arguments(self.accelerator.settings, self.args)
         settings = self.accelerator.settings
-        if settings and is_new and factories.has(settings, "optimizer"):
+        if settings and is_new and settings.has_section("optimizer"):
             trained = [each for each in self.model.parameters() if each.requires_grad]
             self.optimizer = factories.build_optimizer(settings, self.model, trained)
         self._stock.create_optimizer(*args, **options)
@@ -62,7 +62,7 @@ class TrainerMixin(CheckpointMixin, LossMixin):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         settings = self.accelerator.settings
-        if settings and self.lr_scheduler is None and factories.has(settings, "scheduler"):
+        if settings and self.lr_scheduler is None and settings.has_section("scheduler"):
             warmup = max(self.args.get_warmup_steps(num_training_steps), 1)
             values = {
                 "scheduler.params.total_num_steps": (num_training_steps, "the number of steps"),

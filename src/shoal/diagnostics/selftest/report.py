@@ -15,7 +15,7 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from shoal._utils.formatting import printable
-from shoal.diagnostics.doctor.examination import examine
+from shoal.diagnostics.doctor.runner import run_checks
 from shoal.errors import ConfigError
 
 FILES = ("report.md", "report.json", "report.xml")
@@ -49,7 +49,7 @@ class CheckResult:
 
 def check_host() -> tuple[dict[str, str], RunResult]:
     """Runs the doctor, and returns this host's facts and the result of the "environment" check."""
-    started, report = time.perf_counter(), examine(sys.executable, os.environ)
+    started, report = time.perf_counter(), run_checks(sys.executable, os.environ)
     known = report.machine | report.software | {row.name: row.found for row in report.libraries}
     facts = {"host": report.host} | {name: known.get(name) or "none" for name in _HOST_FACTS}
     notes = [f"{each.severity}: {each.message}" for each in report.findings]

@@ -12,7 +12,7 @@ import xxhash
 
 from shoal.checkpoint.export import tokenizer_files
 from shoal.checkpoint.format.commit import list_committed
-from shoal.checkpoint.readers import find_save, open_save
+from shoal.checkpoint.readers import find_checkpoint, open_checkpoint
 from shoal.engine import Engine
 from shoal.errors import CheckpointError, ConfigError
 from shoal.recipes.datasets.samples import Sample
@@ -39,9 +39,9 @@ def digest_samples(samples: list[Sample]) -> str:
 def refuse_other_run(folder: Path, recipe: Recipe) -> None:
     if folder.is_file():
         raise ConfigError(f"{folder} is in the way of the checkpoints. Choose another --output.")
-    if not folder.is_dir() or not (path := find_save(folder.absolute(), None)):
+    if not folder.is_dir() or not (path := find_checkpoint(folder.absolute(), None)):
         return
-    with open_save(path) as checkpoint:
+    with open_checkpoint(path) as checkpoint:
         saved = checkpoint.extra.get("identity") if isinstance(checkpoint.extra, dict) else None
     if not isinstance(saved, dict):
         raise ConfigError(f"`shoal train` did not write {path}. Choose another --output.")
@@ -67,7 +67,7 @@ def _describe(option: str, value: object) -> str:
     return f"no {option}" if value is None else f"{option} {value}"
 
 
-class Saves:
+class Checkpointer:
     """Loads the latest checkpoint, and from then on saves periodically and on `STOP_SIGNALS`."""
 
     def __init__(self, engine: Engine, folder: Path, recipe: Recipe, tokenizer: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shoal.compat.deepspeed.config import factories, translation
+from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, SEQUENCE, TENSOR, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
@@ -40,9 +40,9 @@ class ConfigResolver:
         typed = [key for key, (_, option) in values.items() if option in given]
         settings.fill(values, binding=typed)
         for key in typed:
-            if not key.startswith("optimizer") or factories.has(settings, "optimizer"):
+            if not key.startswith("optimizer") or settings.has_section("optimizer"):
                 settings.set(key, values[key][0], f"from {values[key][1]}")
-        peak = settings[_LR] if settings.gives(_LR) else recipe.learning_rate
+        peak = settings[_LR] if settings.has_value(_LR) else recipe.learning_rate
         settings.fill({_PEAK: (peak, "--lr")}, binding=[_PEAK] * ("--lr" in given))
         if "--lr" in given and settings["scheduler.type"] == "WarmupDecayLR":
             settings.set(_PEAK, peak, "from --lr")  # Its default is not the optimizer's rate.
@@ -70,9 +70,11 @@ class ConfigResolver:
             if option in given:
                 sizes.fill({key: (value, option)}, binding=[key])
                 sizes.set(key, value)
-        needs_options = any(map(sizes.is_auto, (TOTAL, ACCUMULATION))) or not settings.gives(MICRO)
+        needs_options = any(map(sizes.is_auto, (TOTAL, ACCUMULATION))) or not settings.has_value(
+            MICRO
+        )
         is_elastic = sizes["elasticity.enabled"]
-        if is_elastic or sizes.gives(ACCUMULATION) or not (needs_options or sizes[TOTAL]):
+        if is_elastic or sizes.has_value(ACCUMULATION) or not (needs_options or sizes[TOTAL]):
             if not (sizes[TOTAL] or sizes[MICRO] or is_elastic):
                 sizes.set(MICRO, recipe.micro_batch_size)
             total, micro, _ = resolve_batch(sizes, ranks)
@@ -92,7 +94,7 @@ class ConfigResolver:
 
 
 def _refuse_unused(settings: Settings, given: Collection[str]) -> None:
-    if factories.has(settings, "scheduler"):
+    if settings.has_section("scheduler"):
         unused = {"--schedule"} | ({"--warmup-steps"} if _WARMUP not in settings.entries else set())
         if settings["scheduler.type"] in ("OneCycle", "LRRangeTest"):
             unused.add("--lr")
@@ -104,7 +106,7 @@ def _refuse_unused(settings: Settings, given: Collection[str]) -> None:
     for key, value in (usual | {"dataloader_drop_last": False}).items():
         if settings[key] != value:
             raise settings.error(key, "works with initialize(), and not with `shoal train`.")
-    settings.set_aside(
+    settings.ignore(
         ["managed_gradient_accumulation", "fp16.auto_cast", "hybrid_engine.enabled"],
         "there is no script",
     )

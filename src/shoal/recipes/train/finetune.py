@@ -68,7 +68,7 @@ def finetune(
     if resolver:
         recipe = resolver.apply_length(recipe, steps)
         train_rank.make_scheduler(train_rank.make_optimizer(meta_model, recipe), recipe, steps)
-        resolver.settings.report()
+        resolver.settings.warn_of_unused_keys()
     _check_plan(recipe, ranks * rendezvous.hosts // recipe.replica_size, steps, len(evaluation))
 
     recipe = replace(recipe, data=digest_samples(training), stop_tokens=stops)
@@ -170,8 +170,8 @@ def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
 
 
 def _check_memory(meta_model: Any, recipe: Recipe, hosts: int) -> dict[str, int]:
-    rules = Optimizers(train_rank.make_optimizer(meta_model, recipe), None).rules
-    needs = memory_needs(scan_model(meta_model, rules, recipe.precision))
+    wrappers = Optimizers(train_rank.make_optimizer(meta_model, recipe), None).wrappers
+    needs = memory_needs(scan_model(meta_model, wrappers, recipe.precision))
     if train_rank.make_config(recipe).offload:
         del needs["optimizer state"]
     if not torch.cuda.device_count():  # The ranks look at their GPUs themselves.

@@ -99,7 +99,7 @@ class Recorder:
 
 
 @contextmanager
-def recording(
+def open_recorder(
     first: int, steps: int, metrics: Path, tensorboard: Path | None
 ) -> Iterator[Recorder]:
     """Opens the logs of a run that has done `first` steps, and drops entries of later steps."""

@@ -22,13 +22,13 @@ from shoal.compat.driver import scale_losses
 from shoal.config import Config
 from shoal.engine import Engine, StepStats
 from shoal.errors import CheckpointError, ShoalError
-from shoal.optim.loss_scale import ScaleRules
+from shoal.optim.loss_scale import LossScaleConfig
 from shoal.recipes.datasets.samples import SavedSamples, collate, count_targets
 from shoal.recipes.train import fallback
-from shoal.recipes.train.checkpoints import NowhereToSave, Saves
+from shoal.recipes.train.checkpoints import Checkpointer, NowhereToSave
 from shoal.recipes.train.model import build_model
 from shoal.recipes.train.output import Output
-from shoal.recipes.train.progress import Recorder, recording, say
+from shoal.recipes.train.progress import Recorder, open_recorder, say
 from shoal.recipes.train.recipe import Recipe
 
 _AXES = ("tensor", "sequence", "expert")
@@ -46,14 +46,14 @@ def main(folder: Path) -> None:
     optimizer = make_optimizer(model, recipe)
     scheduler = make_scheduler(optimizer, recipe, steps)
     engine = Engine(model, optimizer, make_config(recipe), scheduler=scheduler, init=recipe.weights)
-    scale_losses(engine, _scale_rules(recipe))
+    scale_losses(engine, _scale_config(recipe))
 
-    checkpointer = Saves(engine, output.checkpoints, recipe, folder / "tokenizer")
+    checkpointer = Checkpointer(engine, output.checkpoints, recipe, folder / "tokenizer")
     metrics = output.metrics_file(resumes=engine.step_count > 0)
     board = output.tensorboard_folder(checkpointer.extra["began"]) if recipe.tensorboard else None
     if is_rank_0 and engine.step_count:
-        say(f"Going on from step {engine.step_count}, which is saved in {checkpointer.latest}")
-    record = recording(engine.step_count, steps, metrics, board) if is_rank_0 else nullcontext()
+        say(f"Resuming from step {engine.step_count}, which is saved in {checkpointer.latest}")
+    record = open_recorder(engine.step_count, steps, metrics, board) if is_rank_0 else nullcontext()
     try:
         with record as recorder:
             _train(engine, model, recipe, training, held_out, recorder, checkpointer)
@@ -65,7 +65,7 @@ def main(folder: Path) -> None:
         raise CheckpointError(f"{error}{_keep_weights(engine, model, recipe, folder)}") from None
     if engine.step_count < steps:
         if os.environ["LOCAL_RANK"] == "0":
-            say(f"Saved step {engine.step_count}. The same command goes on from there.")
+            say(f"Saved step {engine.step_count}. The same command resumes from there.")
         sys.exit(128 + checkpointer.stop_signal)
     if not is_rank_0:  # They serve their shards until rank 0 has ended.
         return
@@ -130,7 +130,7 @@ def make_config(recipe: Recipe) -> Config:
 
 def make_optimizer(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if factories.has(settings := Settings(recipe.config or {}), "optimizer"):
+    if (settings := Settings(recipe.config or {})).has_section("optimizer"):
         return factories.build_optimizer(settings, model, trained)
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": recipe.weight_decay},
@@ -140,7 +140,7 @@ def make_optimizer(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optimi
 
 
 def make_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, steps: int) -> Any:
-    if factories.has(settings := Settings(recipe.config or {}), "scheduler"):
+    if (settings := Settings(recipe.config or {})).has_section("scheduler"):
         return factories.build_scheduler(settings, optimizer)
     return torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: recipe.rate_factor(done, steps)
@@ -155,9 +155,9 @@ def _add_stop_tokens(model: Any, taught: Sequence[int]) -> None:
         model.generation_config.eos_token_id = own + new
 
 
-def _scale_rules(recipe: Recipe) -> ScaleRules:
+def _scale_config(recipe: Recipe) -> LossScaleConfig:
     is_configured = recipe.config is not None and recipe.precision == "fp16"
-    return translation.scale_rules(Settings(recipe.config)) if is_configured else ScaleRules()
+    return translation.scale_config(Settings(recipe.config)) if is_configured else LossScaleConfig()
 
 
 def _train(
@@ -167,7 +167,7 @@ def _train(
     training: SavedSamples,
     held_out: SavedSamples,
     recorder: Recorder | None,
-    checkpointer: Saves,
+    checkpointer: Checkpointer,
 ) -> None:
     steps = recipe.count_steps(len(training))
     eval_every = recipe.eval_every or -(-steps // 4)
@@ -188,7 +188,7 @@ def _train(
         gives_up = skipped_in_a_row >= 3 or (stats.skipped and stats.step == steps)
         # While fp16's loss scale can still come down, a skipped step is routine.
         if skipped_in_a_row == steps or (
-            gives_up and stats.loss_scale <= _scale_rules(recipe).least
+            gives_up and stats.loss_scale <= _scale_config(recipe).minimum
         ):
             raise ShoalError(
                 f"Training diverged: the gradient of step {stats.step} is not finite. No model "

@@ -24,10 +24,10 @@ from shoal._utils.torch_internals import (
 from shoal.comm.control.channel import Channel
 from shoal.errors import ShoalError
 from shoal.job import job
-from shoal.optim.rule import master_dtype
+from shoal.optim.wrapper import master_dtype
 from shoal.sharding.grads import embedding_rows
 from shoal.sharding.grads.order import ReductionOrder
-from shoal.sharding.layout.buckets import Role, Spec
+from shoal.sharding.layout.buckets import ParameterSpec, Role
 from shoal.sharding.params.precision import untrainable_error
 from shoal.sharding.placement import Gradient, Placement
 
@@ -35,7 +35,7 @@ _LARGE = 1 << 16  # Elements.
 
 
 class _BackwardCalls:
-    depth = 0  # How many calls of `capturing` are under way.
+    depth = 0  # How many calls of `capture_backward` are under way.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class GradientCapture:
         self._tables = [
             index
             for index, spec in enumerate(self._specs)
-            if spec.role.updated and len(spec.shape) == 2
+            if spec.role.is_updatable and len(spec.shape) == 2
             if spec.size >= embedding_rows.LARGE_TABLE and parameters[index].is_cpu
         ]
 
@@ -101,7 +101,7 @@ class GradientCapture:
             for index, node in self._accumulators.items()
         ]
 
-    def check_sound(self) -> None:
+    def check_valid(self) -> None:
         """Raises if the step's gradient is incomplete, or if the user's code relies on `.grad`."""
         if self._interrupted:
             raise ShoalError(
@@ -178,7 +178,7 @@ class GradientCapture:
         for index in self._arrived - self._exposed:
             parameter = self._parameters[index]
             if parameter.grad is not None:
-                continue  # `check_sound` reports it.
+                continue  # `check_valid` reports it.
             if index not in self._placeholders:
                 self._placeholders[index] = GradPlaceholder(parameter)
             parameter.grad = self._placeholders[index]
@@ -216,9 +216,9 @@ class GradientCapture:
                 "it is never updated. Freeze it, or give the Engine a list of all optimizers.",
                 stacklevel=1,
             )
-        if wanted and spec.role.updated and (lookups or gradients[0] is not None):
+        if wanted and spec.role.is_updatable and (lookups or gradients[0] is not None):
             if spec.size >= _LARGE:  # Otherwise malloc cannot reuse a freed gradient's memory.
-                _native.merge_slivers()
+                _native.flush_malloc_cache()
             gradient = embedding_rows.combine(gradients[0], lookups)
             with phase("communication"):
                 self._receive(index, gradient)
@@ -262,7 +262,7 @@ class GradientCapture:
 
 
 @contextmanager
-def capturing(
+def capture_backward(
     loss: Tensor, receivers: Sequence[GradientCapture], weight: float, loss_scale: float
 ) -> Iterator[float | None]:
     """The context of one backward call, whose gradients go to `receivers`.
@@ -330,7 +330,7 @@ def _find_accumulator(parameter: nn.Parameter) -> Node:
         parameter.requires_grad_(trainable)
 
 
-def _grad_was_set(spec: Spec) -> ShoalError:
+def _grad_was_set(spec: ParameterSpec) -> ShoalError:
     return ShoalError(
         f"The `.grad` of {spec.name!r} was set by hand, and the engine does not read it. To give "
         "a parameter the gradient g, call engine.backward((parameter * g).sum())."

@@ -21,7 +21,7 @@ from shoal._utils.torch_internals import (
     uncoalesced_indices,
     uncoalesced_values,
 )
-from shoal.optim.rule import master_dtype
+from shoal.optim.wrapper import master_dtype
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.placement import Gradient
 

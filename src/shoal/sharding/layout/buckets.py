@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from shoal._native import BLOCK
-from shoal.optim.rule import Needs, master_dtype
+from shoal.optim.wrapper import Needs, master_dtype
 from shoal.sharding.layout.slices import Slicing
 
 OUTSIDE_PREFIX = "optimizer_tensors."  # Of the names of optimized tensors outside the model.
@@ -37,13 +37,13 @@ class Role(enum.Enum):
     UNTRAINABLE = "not trainable"  # It is in an optimizer, but its dtype cannot be trained.
 
     @property
-    def updated(self) -> bool:
+    def is_updatable(self) -> bool:
         """Whether a step may change such a parameter."""
         return self in (Role.TRAINED, Role.FROZEN)
 
 
 @dataclass(frozen=True)
-class Spec:
+class ParameterSpec:
     """What the layout needs to know about a parameter."""
 
     names: tuple[str, ...]  # Several if it is tied.
@@ -76,7 +76,7 @@ class Spec:
     @property
     def precise_dtype(self) -> torch.dtype:
         """The dtype of its master weights if it may have any, or else its own."""
-        return master_dtype(self.dtype) if self.role.updated else self.dtype
+        return master_dtype(self.dtype) if self.role.is_updatable else self.dtype
 
     @cached_property
     def size(self) -> int:
@@ -96,7 +96,7 @@ class ParamSlot:
     """The argument `full` of its methods is a buffer of the whole bucket."""
 
     index: int  # Of the parameter.
-    spec: Spec
+    spec: ParameterSpec
     bucket_id: int
     position: int  # Among the bucket's slots.
     offset: int  # In elements.
@@ -151,7 +151,7 @@ class Bucket:
 
     @property
     def has_masters(self) -> bool:
-        return self.role.updated and self.master_dtype != self.dtype
+        return self.role.is_updatable and self.master_dtype != self.dtype
 
     def shard(self, rank: int) -> range:
         return range(self.bounds[rank], self.bounds[rank + 1])
@@ -173,7 +173,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Layout:
-    specs: tuple[Spec, ...]
+    specs: tuple[ParameterSpec, ...]
     units: tuple[Unit, ...]
 
     @cached_property
@@ -195,14 +195,14 @@ class Layout:
     def updatable_spans(self, rank: int) -> dict[int, range]:
         """The owned spans that are not empty, and that a step may change."""
         owned = self.owned_spans(rank)
-        return {i: s for i, s in owned.items() if s and self.specs[i].role.updated}
+        return {i: s for i, s in owned.items() if s and self.specs[i].role.is_updatable}
 
 
 def count_norm_blocks(elements: int) -> int:
     return -(-elements // BLOCK)
 
 
-def plan_layout(specs: Sequence[Spec], ranks: int, padded: bool = False) -> Layout:
+def plan_layout(specs: Sequence[ParameterSpec], ranks: int, padded: bool = False) -> Layout:
     """Lays out `specs` over a shard group. Padding makes the shards of a bucket equal."""
     owners = _choose_owners(specs, ranks)
     members: dict[str, dict[object, list[int]]] = {}
@@ -217,7 +217,7 @@ def plan_layout(specs: Sequence[Spec], ranks: int, padded: bool = False) -> Layo
     return Layout(tuple(specs), tuple(units))
 
 
-def _choose_owners(specs: Sequence[Spec], ranks: int) -> dict[int, int]:
+def _choose_owners(specs: Sequence[ParameterSpec], ranks: int) -> dict[int, int]:
     """Assigns each parameter that must stay on one rank: largest first, to the least loaded."""
     owners = {index: 0 for index, spec in enumerate(specs) if spec.needs is Needs.EVERYTHING}
     for kind in {(spec.role, spec.axes) for spec in specs}:
@@ -231,7 +231,7 @@ def _choose_owners(specs: Sequence[Spec], ranks: int) -> dict[int, int]:
 
 def _plan_bucket(
     id: int,
-    specs: Sequence[Spec],
+    specs: Sequence[ParameterSpec],
     indices: list[int],
     owners: dict[int, int],
     ranks: int,

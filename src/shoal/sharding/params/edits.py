@@ -6,7 +6,7 @@ from torch import nn
 
 from shoal._utils.formatting import describe_names
 from shoal.errors import ShoalError
-from shoal.sharding.layout.buckets import Spec
+from shoal.sharding.layout.buckets import ParameterSpec
 
 EDIT_ADVICE = (
     "Edit weights inside `with engine.gathered(writable=True):`, and cast them with "
@@ -14,7 +14,7 @@ EDIT_ADVICE = (
 )
 
 
-def undone_edit(names: Iterable[str]) -> ShoalError:
+def undone_edit_error(names: Iterable[str]) -> ShoalError:
     return ShoalError(
         f"{describe_names(names)} changed outside the engine, and the change has been undone. "
         + EDIT_ADVICE
@@ -28,7 +28,7 @@ def resized_error(names: Iterable[str]) -> ShoalError:
     )
 
 
-def check_shapes(parameters: Sequence[nn.Parameter], specs: Sequence[Spec]) -> None:
+def check_shapes(parameters: Sequence[nn.Parameter], specs: Sequence[ParameterSpec]) -> None:
     for parameter, spec in zip(parameters, specs, strict=True):
         dtypes = spec.dtype, spec.precise_dtype
         if parameter.shape != spec.shape or parameter.dtype not in dtypes:

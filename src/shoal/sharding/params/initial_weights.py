@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from shoal._utils.formatting import describe_names
-from shoal._utils.tensors import is_blank
+from shoal._utils.tensors import has_sentinel
 from shoal._utils.torch_internals import drop_weak_references
 from shoal.comm.control.channel import Channel
 from shoal.errors import ConfigError
 from shoal.hf.stored_weights import StoredWeights
 from shoal.hf.weight_files import LazyTensor
-from shoal.sharding.layout.buckets import Spec
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.params.meta_tensors import materialize, reinitialize, set_buffer
 from shoal.sharding.params.sharded_init import INIT_ADVICE, ShardedInit
 
@@ -31,7 +31,7 @@ class InitialWeights:
     def __init__(
         self,
         model: nn.Module,
-        specs: Sequence[Spec],
+        specs: Sequence[ParameterSpec],
         init: Init,
         seed: int,
         channel: Channel,
@@ -142,7 +142,7 @@ class InitialWeights:
         model = self._model
         tensors = dict([*model.named_parameters(), *model.named_buffers(remove_duplicate=False)])
         tensors = {name: self._shards.get(tensor, tensor) for name, tensor in tensors.items()}
-        if unset := [name for name in names if name in tensors and is_blank(tensors[name])]:
+        if unset := [name for name in names if name in tensors and has_sentinel(tensors[name])]:
             advice = f" {INIT_ADVICE}" if self._sharded else ""
             raise ConfigError(
                 f"{describe_names(unset)} came from the meta device and got no values. Set them "
@@ -150,7 +150,7 @@ class InitialWeights:
             )
 
 
-def share_buffers(model: nn.Module, device: torch.device, channel: Channel) -> None:
+def broadcast_buffers(model: nn.Module, device: torch.device, channel: Channel) -> None:
     """Gives every rank the values of rank 0's buffers, on `device`. All ranks call it."""
     buffers = list(model.named_buffers(remove_duplicate=False))
     values = channel.broadcast_tensors([buffer for _, buffer in buffers])

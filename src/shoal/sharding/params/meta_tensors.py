@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.tensors import blank, replace_data
+from shoal._utils.tensors import replace_data, sentinel
 from shoal._utils.torch_internals import own_buffers, own_children, own_parameters
 from shoal.hf.models import is_pretrained, plain_lora_adapters
 
@@ -18,7 +18,7 @@ def materialize(model: nn.Module, names: Iterable[str]) -> list[Tensor]:
     for name in names:
         path, _, attribute = name.rpartition(".")
         tensor = getattr(model.get_submodule(path), attribute)
-        values = blank(tuple(tensor.shape), tensor.dtype)
+        values = sentinel(tuple(tensor.shape), tensor.dtype)
         if isinstance(tensor, nn.Parameter):
             replace_data(tensor, values)
             allocated[tensor] = tensor

@@ -11,13 +11,13 @@ from torch.utils.hooks import RemovableHandle
 from shoal._utils.torch_internals import NormBase, tree_map_only
 from shoal.errors import ConfigError
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_dtypes(model: nn.Module, precision: str) -> dict[nn.Parameter, torch.dtype]:
     dtypes = {parameter: parameter.dtype for parameter in model.parameters()}
-    if precision in _DTYPES:
-        dtypes |= {p: _DTYPES[precision] for p in dtypes if p.is_floating_point()}
+    if precision in DTYPES:
+        dtypes |= {p: DTYPES[precision] for p in dtypes if p.is_floating_point()}
         for module in model.modules():
             # Torch needs these to match their statistics, which are buffers and so never cast.
             if (statistics := running_mean(module)) is not None:

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from shoal._utils.tensors import replace_data
 from shoal._utils.torch_internals import tree_map_only, without_subclasses
 from shoal.errors import ShoalError
-from shoal.sharding.layout.buckets import Spec
+from shoal.sharding.layout.buckets import ParameterSpec
 
 _VALUE_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
 _METADATA_FUNCTIONS = {
@@ -32,7 +32,7 @@ _STRIDE_FUNCTIONS = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 
 
 class ValueSource(ABC):
-    def __init__(self, parameters: Sequence[nn.Parameter], specs: Sequence[Spec]) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], specs: Sequence[ParameterSpec]) -> None:
         self._parameters, self._specs = parameters, specs
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         kinds = [p._ordinary if isinstance(p, Resharded) else type(p) for p in parameters]
@@ -54,7 +54,7 @@ class ValueSource(ABC):
         """The context of each operation that needs values."""
         return nullcontext()
 
-    def spec_of(self, parameter: nn.Parameter) -> Spec:
+    def spec_of(self, parameter: nn.Parameter) -> ParameterSpec:
         return self._specs[self._indices[id(parameter)]]
 
     def _reshard(self, index: int, data: Tensor) -> None:

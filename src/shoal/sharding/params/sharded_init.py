@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.tensors import blank, is_blank, replace_data
-from shoal._utils.torch_internals import TorchDispatchMode, is_held_elsewhere, tree_leaves
+from shoal._utils.tensors import has_sentinel, replace_data, sentinel
+from shoal._utils.torch_internals import TorchDispatchMode, has_other_references, tree_leaves
 from shoal.errors import ConfigError
-from shoal.sharding.layout.buckets import Spec
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.params.resharded import ValueSource, placeholder
 
 INIT_ADVICE = "With sharded weights, init can only overwrite or scale a block that it has finished."
@@ -34,7 +34,7 @@ class _BlankGuard(TorchDispatchMode):
         if self.suspect and not name.startswith("new_") and "_like" not in name:
             hides = any(word in name for word in ("nan", "fmax", "fmin"))
             hides |= not all(map(_is_floating, tree_leaves(result)))
-            if hides and any(_is_floating(x) and is_blank(x) for x in tree_leaves(args)):
+            if hides and any(_is_floating(x) and has_sentinel(x) for x in tree_leaves(args)):
                 raise ConfigError(f"init reads the values of {self.suspect!r}. {INIT_ADVICE}")
         return result
 
@@ -45,7 +45,10 @@ def _is_floating(value: object) -> bool:
 
 class ShardedInit(ValueSource):
     def __init__(
-        self, parameters: Sequence[nn.Parameter], specs: Sequence[Spec], spans: Mapping[int, range]
+        self,
+        parameters: Sequence[nn.Parameter],
+        specs: Sequence[ParameterSpec],
+        spans: Mapping[int, range],
     ) -> None:
         """`spans` are the elements to keep of each meta parameter, by index."""
         super().__init__([parameters[i] for i in spans], [specs[i] for i in spans])
@@ -54,7 +57,7 @@ class ShardedInit(ValueSource):
         self._finished: set[nn.Parameter] = set()
         self._full: dict[nn.Parameter, Tensor] = {}
         self.shards: dict[Tensor, Tensor] = {
-            parameter: blank((len(s),), parameter.dtype) for parameter, s in self._spans.items()
+            parameter: sentinel((len(s),), parameter.dtype) for parameter, s in self._spans.items()
         }
 
     @contextmanager
@@ -75,13 +78,13 @@ class ShardedInit(ValueSource):
     def unshard(self, parameter: nn.Parameter) -> Tensor:
         spec = self.spec_of(parameter)
         for other, full in list(self._full.items()):
-            if self.spec_of(other).unit != spec.unit and not is_held_elsewhere(full):
+            if self.spec_of(other).unit != spec.unit and not has_other_references(full):
                 self._keep_shard(other)
         if parameter not in self._full:
             if parameter in self._finished:
                 self._guard.suspect = spec.name
             span = self._spans[parameter]
-            self._full[parameter] = full = blank(tuple(parameter.shape), parameter.dtype)
+            self._full[parameter] = full = sentinel(tuple(parameter.shape), parameter.dtype)
             full.view(-1)[span.start : span.stop] = self.shards[parameter]
         return self._full[parameter].data
 

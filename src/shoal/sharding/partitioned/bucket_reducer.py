@@ -21,7 +21,7 @@ from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Bucket, count_norm_blocks
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.coordinator import GradientServer, ReadyBucket, find_coordinator
-from shoal.sharding.partitioned.plan import Plan
+from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Gradient
 
 NEVER = 1 << 62  # The micro-step of a rank that will send no more gradients in this step.
@@ -37,7 +37,7 @@ class OpenBucket:
 
 class BucketReducer(GradientServer):
     def __init__(
-        self, plan: Plan, parameters: Sequence[nn.Parameter], channel: Channel, engine: int
+        self, plan: StagePlan, parameters: Sequence[nn.Parameter], channel: Channel, engine: int
     ) -> None:
         self._plan, self._parameters, self._engine = plan, parameters, engine
         self._channel, self._coordinator = channel, find_coordinator(channel)
@@ -140,7 +140,7 @@ class BucketReducer(GradientServer):
         """Adds the squares of the norm blocks: in the model's order, if sums are ordered."""
         owned, ordered = self._plan.updatable_spans, self._plan.ordered
         sizes = [
-            spec.size * spec.role.updated if ordered else len(owned.get(index, ()))
+            spec.size * spec.role.is_updatable if ordered else len(owned.get(index, ()))
             for index, spec in enumerate(self._plan.layout.specs)
         ]
         firsts = [0, *itertools.accumulate(map(count_norm_blocks, sizes))]

@@ -11,7 +11,7 @@ from shoal.comm.flat_collectives import FlatCollectives
 from shoal.sharding.layout.buckets import Bucket, ParamSlot, Role
 from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.partitioned import buffer_pool
-from shoal.sharding.partitioned.plan import Plan
+from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Fill
 from shoal.system import devices
 
@@ -25,7 +25,7 @@ class BucketWeights:
     _master: Tensor | None = None  # Like `_output`, it exists once the bucket is trained.
 
     def __init__(
-        self, bucket: Bucket, plan: Plan, collectives: FlatCollectives, source: WeightSource
+        self, bucket: Bucket, plan: StagePlan, collectives: FlatCollectives, source: WeightSource
     ) -> None:
         """Loads the initial weights. All ranks call it."""
         self.bucket, self._plan, self._collectives = bucket, plan, collectives

@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from shoal._utils.torch_internals import is_held_elsewhere
+from shoal._utils.torch_internals import has_other_references
 from shoal.job import job
 
 _MIN_MAPPED = 256 << 10  # Bytes.
@@ -38,7 +38,7 @@ def take(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(length, dtype=dtype, device=device)
     pool = job.state(_Pool)
     for position in reversed(range(len(pool))):
-        if len(pool[position]) == size and not is_held_elsewhere(pool[position]):
+        if len(pool[position]) == size and not has_other_references(pool[position]):
             pool.append(pool.pop(position))
             break
     else:

@@ -150,7 +150,7 @@ class Coordinator:
         if timeout != self._timeout:
             self._timeout = timeout
             for group in self._control.process_groups:
-                group.endpoint.maker.timeout = timeout
+                group.endpoint.builder.timeout = timeout
         try:
             with outside_modes(), phase("communication"):
                 yield

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shoal._utils.tensors import checksum
-from shoal._utils.torch_internals import is_held_elsewhere
+from shoal._utils.torch_internals import has_other_references
 from shoal.sharding.layout.buckets import ParamSlot
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.partitioned import buffer_pool
@@ -76,7 +76,7 @@ class GatheredCopies:
         first = max(len(self._all) - _RECENT, 0) if only_recent else 0
         chosen, self._all = self._all[first:], self._all[:first]
         for values, weight in chosen:
-            if is_held_elsewhere(values):
+            if has_other_references(values):
                 self._all.append((values, weight))
                 continue
             self._edits.check(weight)

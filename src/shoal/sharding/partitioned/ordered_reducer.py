@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shoal.optim import kernels
-from shoal.optim.rule import master_dtype
+from shoal.optim.wrapper import master_dtype
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import BucketReducer
 from shoal.sharding.partitioned.coordinator import PendingWork, ReadyBucket

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shoal import _native
 from shoal._utils.tensors import replace_data
 from shoal.comm.control.channel import Channel
-from shoal.optim.rule import Shard
+from shoal.optim.wrapper import Shard
 from shoal.sharding.params.edits import check_shapes
 from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.params.resharded import placeholder
@@ -23,10 +23,10 @@ from shoal.sharding.partitioned.bucket_weights import BucketWeights
 from shoal.sharding.partitioned.coordinator import RankState, find_coordinator
 from shoal.sharding.partitioned.forward_hooks import ForwardHooks, UnitListener
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
-from shoal.sharding.partitioned.plan import Plan
 from shoal.sharding.partitioned.replicated_weights import ReplicatedWeights
 from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterReducer
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
+from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.partitioned.unit_cache import UnitCache
 from shoal.sharding.placement import Fill, Placement, ReducedGradient
 
@@ -37,7 +37,7 @@ class PartitionedPlacement(Placement):
     def __init__(
         self,
         channel: Channel,
-        plan: Plan,
+        plan: StagePlan,
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
         source: WeightSource,
@@ -47,7 +47,7 @@ class PartitionedPlacement(Placement):
         self._coordinator = find_coordinator(channel)
         self._coordinator.collectives.connect(plan.device, channel)
         self._engine = next(self._coordinator.engine_ids)
-        self.spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
+        self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
 
         self._stored: list[BucketWeights] = []  # By bucket id.
         self._sharded: ShardedWeights | None = None
@@ -59,7 +59,9 @@ class PartitionedPlacement(Placement):
             self._sharded = ShardedWeights(plan, cache, parameters, channel)
             listeners.append(self._sharded)
         else:
-            self.kept = {index: range(spec.size) for index, spec in enumerate(plan.layout.specs)}
+            self.stored_spans = {
+                index: range(spec.size) for index, spec in enumerate(plan.layout.specs)
+            }
         self._weights = self._sharded or ReplicatedWeights(plan.layout, self._stored, parameters)
         self._load_initial_weights(source)
         self._hooks = ForwardHooks(model, listeners) if listeners else None
@@ -130,7 +132,7 @@ class PartitionedPlacement(Placement):
                 copies |= {slot.index: slot.shaped(full).clone() for slot in stored.bucket.slots}
         return [copies[index] for index in range(len(copies))]
 
-    def read_part(self, index: int) -> Tensor:
+    def read_shard(self, index: int) -> Tensor:
         slot = self.layout.slots[index]
         return self._stored[slot.bucket_id].read_owned(slot)
 
@@ -163,9 +165,9 @@ class PartitionedPlacement(Placement):
         on_device, on_host = self._plan.memory_needs()
         return on_device | on_host
 
-    def make_whole(self) -> None:
+    def unshard_permanently(self) -> None:
         if self._sharded:
-            self._sharded.make_whole()
+            self._sharded.unshard_permanently()
 
     def close(self) -> None:
         del self._coordinator.reducers[self._engine], self.reducer
@@ -184,7 +186,7 @@ class PartitionedPlacement(Placement):
         weight = slot.within(weights, updated)
         master = weight if masters is weights else slot.within(masters, updated)
         gradient = slot.within(self.reducer.sums(stored.bucket), updated)
-        return Shard(self.spans[index].start, weight, master, gradient)
+        return Shard(self.updated_spans[index].start, weight, master, gradient)
 
     def _load_initial_weights(self, source: WeightSource) -> None:
         """Frees the old values bucket by bucket, so that the model never exists twice."""

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from shoal._utils.formatting import describe_names
-from shoal._utils.tensors import checksum, have_same_bits, place_of, replace_data
+from shoal._utils.tensors import bitwise_equal, checksum, replace_data, view_key
 from shoal._utils.torch_internals import version
 from shoal.errors import ShoalError
 from shoal.sharding.layout.buckets import Bucket, Layout
-from shoal.sharding.params.edits import EDIT_ADVICE, undone_edit
+from shoal.sharding.params.edits import EDIT_ADVICE, undone_edit_error
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
 
 
@@ -40,8 +40,8 @@ class ReplicatedWeights:
 
     def check_intact(self) -> None:
         specs, parameters = self._layout.specs, self._parameters
-        moved = [i for i, view in self._views.items() if place_of(parameters[i]) != place_of(view)]
-        edited = [i for i in moved if not have_same_bits(parameters[i], self._views[i])]
+        moved = [i for i, view in self._views.items() if view_key(parameters[i]) != view_key(view)]
+        edited = [i for i in moved if not bitwise_equal(parameters[i], self._views[i])]
         self._bind(moved)
         changes = [checksum(self._full(each)) != old for each, old in self._checksums.items()]
         if changes and torch.stack(changes).any():
@@ -54,7 +54,7 @@ class ReplicatedWeights:
                 f"no other copy to restore. Close it, and make a new one. {EDIT_ADVICE}"
             )
         if edited:
-            raise undone_edit(specs[index].name for index in edited)
+            raise undone_edit_error(specs[index].name for index in edited)
 
     @contextmanager
     def gathered(self, writable: bool) -> Iterator[None]:

@@ -12,13 +12,13 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.tensors import have_same_bits, place_of
+from shoal._utils.tensors import bitwise_equal, view_key
 from shoal._utils.torch_internals import in_backward, outside_modes, saved_hooks_are_enabled
 from shoal.comm.control.channel import Channel
 from shoal.errors import RankFailure, ShoalError
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.params import saved_tensors
-from shoal.sharding.params.edits import resized_error, undone_edit
+from shoal.sharding.params.edits import resized_error, undone_edit_error
 from shoal.sharding.params.resharded import ValueSource, placeholder
 from shoal.sharding.partitioned.coordinator import RankState, find_coordinator
 from shoal.sharding.partitioned.gathered_copies import (
@@ -27,13 +27,17 @@ from shoal.sharding.partitioned.gathered_copies import (
     GatheredCopies,
     link_to_parameter,
 )
-from shoal.sharding.partitioned.plan import Plan
+from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.partitioned.unit_cache import GatheredUnit, UnitCache
 
 
 class ShardedWeights(ValueSource):
     def __init__(
-        self, plan: Plan, cache: UnitCache, parameters: Sequence[nn.Parameter], channel: Channel
+        self,
+        plan: StagePlan,
+        cache: UnitCache,
+        parameters: Sequence[nn.Parameter],
+        channel: Channel,
     ) -> None:
         super().__init__(parameters, specs := plan.layout.specs)
         self._layout, self._device, self._cache = plan.layout, plan.device, cache
@@ -104,7 +108,7 @@ class ShardedWeights(ValueSource):
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         if values.shape != parameter.shape:
             raise resized_error([self.spec_of(parameter).name])
-        if not have_same_bits(values.detach(), parameter.detach()):
+        if not bitwise_equal(values.detach(), parameter.detach()):
             self._edits.edited.add(self._indices[id(parameter)])
 
     # Called by the placement
@@ -153,7 +157,7 @@ class ShardedWeights(ValueSource):
             for parameter, kind in zip(self._parameters, self._classes, strict=True):
                 parameter.__class__ = kind
 
-    def make_whole(self) -> None:
+    def unshard_permanently(self) -> None:
         """Unshards permanently. After a rank failure, parameters stay resharded and raise it."""
         with suppress(RankFailure), self._coordinator.run_pass(RankState.FORWARD, self._timeout):
             self._unshard_all(detect_edits=False)
@@ -206,8 +210,8 @@ class ShardedWeights(ValueSource):
             self._edits.check(each)
         for index, weight in gathered.weights.items():
             parameter = self._parameters[index]
-            moved = place_of(parameter) != place_of(weight)
-            if moved and not edits_expected and not have_same_bits(parameter, weight):
+            moved = view_key(parameter) != view_key(weight)
+            if moved and not edits_expected and not bitwise_equal(parameter, weight):
                 self._edits.edited.add(index)
             saved_tensors.unregister_weight(weight)
             self._reshard(index, self._placeholders[index])
@@ -230,7 +234,7 @@ class ShardedWeights(ValueSource):
     def _report_edits(self) -> None:
         if edited := self._edits.take():
             self._drop_gathered()
-            raise undone_edit(self._specs[index].name for index in edited)
+            raise undone_edit_error(self._specs[index].name for index in edited)
 
     def _drop_gathered(self) -> None:
         self._copies.invalidate()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from shoal.comm.control.channel import Channel
-from shoal.optim.rule import Shard, master_dtype
-from shoal.sharding.layout.buckets import Layout, Role, Spec
+from shoal.optim.wrapper import Shard, master_dtype
+from shoal.sharding.layout.buckets import Layout, ParameterSpec, Role
 from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.placement import Fill, Placement, ReducedGradient
 from shoal.sharding.shared.reducer import SharedReducer
@@ -29,7 +29,7 @@ class SharedPlacement(Placement):
         ordered: bool,
     ) -> None:
         super().__init__(channel, layout, torch.device("cpu"))
-        self.spans = layout.updatable_spans(channel.rank)
+        self.updated_spans = layout.updatable_spans(channel.rank)
         self._weights = SharedWeights(channel, layout, parameters, source)
         self.reducer = SharedReducer(channel, layout, ordered)
         self._prepare_heap()
@@ -43,10 +43,10 @@ class SharedPlacement(Placement):
 
     def reduce(self) -> ReducedGradient:
         filled = self.reducer.flush()
-        norm = self.reducer.finish(filled, self.spans)
+        norm = self.reducer.finish(filled, self.updated_spans)
         self._stepped = sorted(index for index, late in filled if not late)
         for index in self._stepped:
-            self._weights.create_master(index, self.spans.get(index))
+            self._weights.create_master(index, self.updated_spans.get(index))
         return ReducedGradient(self._stepped_shards(), norm)
 
     def end_step(self) -> None:
@@ -61,15 +61,17 @@ class SharedPlacement(Placement):
         masters = zip(self._weights.masters, self.layout.specs, strict=True)
         return [master.view(spec.shape).clone() for master, spec in masters]
 
-    def read_part(self, index: int) -> Tensor:
-        return self._weights.masters[index][self.parts[index].start : self.parts[index].stop]
+    def read_shard(self, index: int) -> Tensor:
+        return self._weights.masters[index][
+            self.owned_spans[index].start : self.owned_spans[index].stop
+        ]
 
     def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
         for index in indices:
             if index in mastered:
                 self._weights.create_master(index, None)
-            span = self.parts[index]
-            fill(index, span, master := self.read_part(index))
+            span = self.owned_spans[index]
+            fill(index, span, master := self.read_shard(index))
             if (weight := self._weights.weights[index]) is not self._weights.masters[index]:
                 weight[span.start : span.stop] = master
         self._weights.note_update(list(indices))
@@ -86,14 +88,14 @@ class SharedPlacement(Placement):
         del self.reducer, self._weights
 
     def _make_shard(self, index: int) -> Shard:
-        part = slice(self.spans[index].start, self.spans[index].stop)
+        part = slice(self.updated_spans[index].start, self.updated_spans[index].stop)
         weights, masters = self._weights.weights[index], self._weights.masters[index]
         weight = weights[part]
         master = weight if masters is weights else masters[part]
         return Shard(part.start, weight, master, self.reducer.sums[index][part])
 
 
-def memory_needs(specs: Sequence[Spec]) -> dict[str, int]:
+def memory_needs(specs: Sequence[ParameterSpec]) -> dict[str, int]:
     """The bytes that all ranks together need, by purpose."""
     trained = [
         (s, s.size * master_dtype(s.dtype).itemsize) for s in specs if s.role is Role.TRAINED

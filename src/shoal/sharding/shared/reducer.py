@@ -18,20 +18,20 @@ from shoal._utils.torch_internals import version
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.transports import ShmControlGroup
 from shoal.errors import ShoalError
-from shoal.optim.rule import NATIVE_DTYPES, master_dtype
+from shoal.optim.wrapper import NATIVE_DTYPES, master_dtype
 from shoal.sharding.layout.buckets import Layout, Role, count_norm_blocks
 from shoal.sharding.placement import Gradient
 from shoal.sharding.shared.arena import Arena, trained_first
 
 CHUNK = 256 << 10  # Elements. The ranks add to a large parameter in a pipeline of such chunks.
 DEFERRED_BYTES = 64 << 20  # With more than this deferred, backward waits for the other ranks.
-PATIENCE = 0.5  # Seconds without progress after which the first such wait ends.
+FIRST_WAIT_SECONDS = 0.5  # Seconds without progress after which the first such wait ends.
 
 
 class SharedReducer:
     def __init__(self, channel: Channel, layout: Layout, ordered: bool) -> None:
         self._channel, self._specs = channel, layout.specs
-        buckets = trained_first(b for b in layout.buckets if b.role.updated)
+        buckets = trained_first(b for b in layout.buckets if b.role.is_updatable)
         self._arenas = [Arena(channel, buckets, lambda b: b.master_dtype) for _ in range(2)]
         with channel.sync_errors():
             self._arenas[0].commit_through(b for b in buckets if b.role is Role.TRAINED)
@@ -88,7 +88,7 @@ class SharedReducer:
 
     def gather_reports(self, report: Any) -> list[Any]:
         self._native.finish()
-        return self._channel.all_gather(report, draining=self._native)
+        return self._channel.all_gather(report, grad_sum=self._native)
 
     def flush(self) -> set[tuple[int, bool]]:
         """Waits until nothing is deferred. Returns (index, late) for each sum that was added to."""
@@ -130,9 +130,9 @@ class SharedReducer:
         Each wait that ends without progress raises the limit by one full gradient, and makes the
         next wait four times as long. The waits end well before the peer's could time out.
         """
-        while (seconds := PATIENCE * 4**self._stalls) <= self._channel.timeout / 4:
+        while (seconds := FIRST_WAIT_SECONDS * 4**self._stalls) <= self._channel.timeout / 4:
             limit = DEFERRED_BYTES + self._stalls * self._gradient_bytes
-            if self._native.relieve(limit, seconds, threads):
+            if self._native.wait_for_capacity(limit, seconds, threads):
                 return
             self._stalls += 1
             if self._stalls == 3:

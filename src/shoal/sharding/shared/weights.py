@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from shoal import _native
-from shoal._utils.tensors import have_same_bits, place_of, replace_data
+from shoal._utils.tensors import bitwise_equal, replace_data, view_key
 from shoal.comm.control.channel import Channel
 from shoal.sharding.layout.buckets import Layout, Role
-from shoal.sharding.params.edits import check_shapes, undone_edit
+from shoal.sharding.params.edits import check_shapes, undone_edit_error
 from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.shared.arena import Arena, trained_first
 from shoal.sharding.shared.copy_on_write import CopyOnWriteView
@@ -58,7 +58,7 @@ class SharedWeights:
             self._restore()
         if edited:
             self.note_update(edited)
-            raise undone_edit(self._layout.specs[index].name for index in edited)
+            raise undone_edit_error(self._layout.specs[index].name for index in edited)
 
     @contextmanager
     def editing(self, call: str) -> Iterator[None]:
@@ -131,7 +131,7 @@ class SharedWeights:
 
     def _moved(self) -> list[int]:
         return [
-            i for i in self._indices if place_of(self._parameters[i]) != place_of(self._views[i])
+            i for i in self._indices if view_key(self._parameters[i]) != view_key(self._views[i])
         ]
 
     def _touched(self) -> list[int]:
@@ -140,7 +140,7 @@ class SharedWeights:
 
     def _has_shared_values(self, index: int) -> bool:
         shape = self._layout.specs[index].shape
-        return have_same_bits(self._parameters[index], self.weights[index].view(shape))
+        return bitwise_equal(self._parameters[index], self.weights[index].view(shape))
 
     def _keep_edits(self) -> None:
         for index in self._touched():

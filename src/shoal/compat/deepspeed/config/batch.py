@@ -38,13 +38,13 @@ def resolve_batch(settings: Settings, world_size: int) -> Batch:
             f"parallelism, so it needs a multiple of that many, and not {world_size}."
         )
     if settings["elasticity.enabled"]:
-        given = [key for key in BATCH_KEYS if settings.gives(key)]
+        given = [key for key in BATCH_KEYS if settings.has_value(key)]
         if given and not settings["elasticity.ignore_non_elastic_batch_info"]:
             raise ElasticityConfigError(
                 f"{settings.origin}: elasticity chooses {' and '.join(given)}. Leave that out, or "
                 "set elasticity.ignore_non_elastic_batch_info."
             )
-        settings.set_aside(given, "elasticity chooses it")
+        settings.ignore(given, "elasticity chooses it")
         size, counts = choose_elastic_batch(settings, ranks)
         return fit_elastic_batch(settings, size, counts, ranks)
     total, micro, steps = (settings[key] for key in BATCH_KEYS)
@@ -67,7 +67,7 @@ def resolve_batch(settings: Settings, world_size: int) -> Batch:
 
 def is_pending(settings: Settings) -> bool:
     """Whether the batch sizes depend on an "auto" that is not filled in yet."""
-    is_elastic, given = settings["elasticity.enabled"], sum(map(settings.gives, BATCH_KEYS))
+    is_elastic, given = settings["elasticity.enabled"], sum(map(settings.has_value, BATCH_KEYS))
     return not is_elastic and given < 2 and any(map(settings.is_auto, BATCH_KEYS))
 
 

@@ -37,7 +37,7 @@ def build_optimizer(settings: Settings, model: nn.Module, params: Iterable[Any])
 
     ignored = [key for key in _KERNEL_OPTIONS if given.pop(key, None) is not None]
     reason = "it chooses among DeepSpeed's kernels"
-    settings.set_aside([f"optimizer.params.{key}" for key in ignored], reason)
+    settings.ignore([f"optimizer.params.{key}" for key in ignored], reason)
     cls, fixed = _find_optimizer(settings, name), dict[str, Any]()
     if cls in (algorithms.Adam, algorithms.MuonWithAdam):
         decoupled = pop_flag("adam_w_mode", True) or name.lower() == "adamw"
@@ -65,10 +65,6 @@ def build_scheduler(settings: Settings, optimizer: Optimizer) -> Any:
     if name not in (*SCHEDULES, "ReduceLROnPlateau"):
         _trial_step(settings, known[name], optimizer, given)
     return _construct(settings, "scheduler", known[name], optimizer, given)
-
-
-def has(settings: Settings, section: str) -> bool:
-    return bool(settings.keys_in(section))
 
 
 def _trial_step(settings: Settings, cls: Any, optimizer: Optimizer, given: dict[str, Any]) -> None:

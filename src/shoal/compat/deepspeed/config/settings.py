@@ -47,13 +47,16 @@ class Settings:
     def __getitem__(self, key: str) -> Any:
         """The value, or the default if the key is absent or "auto"."""
         known = KEYS.get(key)
-        return self.entries[key].value if self.gives(key) else getattr(known, "default", None)
+        return self.entries[key].value if self.has_value(key) else getattr(known, "default", None)
 
-    def gives(self, key: str) -> bool:
+    def has_value(self, key: str) -> bool:
         return key in self.entries and self.entries[key].status is not Status.AUTO
 
     def is_auto(self, key: str) -> bool:
-        return key in self.entries and not self.gives(key)
+        return key in self.entries and not self.has_value(key)
+
+    def has_section(self, section: str) -> bool:
+        return bool(self.keys_in(section))
 
     def keys_in(self, section: str) -> list[str]:
         return [key for key in self.entries if key.startswith(f"{section}.")]
@@ -102,7 +105,7 @@ class Settings:
             f"  {self.entries[key].written} is {format_value(self[key])}, and {values[key][1]} is "
             f"{format_value(values[key][0])}"
             for key in binding
-            if self.gives(key) and not _are_equal(self[key], values[key][0])
+            if self.has_value(key) and not _are_equal(self[key], values[key][0])
         ]
         if conflicts:
             raise ConfigError(
@@ -117,7 +120,7 @@ class Settings:
         """Makes a key "auto"."""
         self.entries[key] = Entry(key, AUTO, Status.AUTO, "")
 
-    def set_aside(self, names: Iterable[str], reason: str) -> None:
+    def ignore(self, names: Iterable[str], reason: str) -> None:
         """Marks applied keys as having no effect."""
         for entry in (self.entries[key] for key in names if key in self.entries):
             if entry.status is Status.APPLIED:
@@ -140,13 +143,13 @@ class Settings:
             switch = f"{name}.enabled"
             scales = name == "fp16" and "torch_autocast" in modes
             if not (self[switch] or self.is_auto(switch) or scales):
-                self.set_aside(set(self.keys_in(name)) - {switch}, f"{switch} is false")
+                self.ignore(set(self.keys_in(name)) - {switch}, f"{switch} is false")
         if self["fp16.loss_scale"]:
             used = {f"fp16.{name}" for name in ("enabled", "auto_cast", "loss_scale")}
-            self.set_aside(set(self.keys_in("fp16")) - used, "the loss scale is fixed")
+            self.ignore(set(self.keys_in("fp16")) - used, "the loss scale is fixed")
         self._check_offload(on_gpu)
 
-    def report(self) -> None:
+    def warn_of_unused_keys(self) -> None:
         """Warns of each unknown key, and of all ignored keys in one message."""
         ignored = defaultdict(list)
         for entry in self.entries.values():
@@ -166,11 +169,11 @@ class Settings:
         if self[optimizer] == "nvme" and not self[folder]:
             raise self.error(optimizer, 'is "nvme", which needs an nvme_path beside it.')
         if self[optimizer] != "nvme":
-            self.set_aside([folder], 'the device is not "nvme"')
+            self.ignore([folder], 'the device is not "nvme"')
         if self[weights] != "none" and self[STAGE] != 3 and not self.is_auto(STAGE):
-            self.set_aside([weights], "weights are offloaded only in stage 3")
+            self.ignore([weights], "weights are offloaded only in stage 3")
         to_host = [weights] * (self[weights] != "none") + [optimizer] * (self[optimizer] == "cpu")
-        self.set_aside([] if on_gpu else to_host, "there is no GPU to offload from")
+        self.ignore([] if on_gpu else to_host, "there is no GPU to offload from")
 
     def _read_section(self, section: dict[str, Any], prefix: str, as_written: str) -> None:
         for name, value in section.items():

@@ -11,7 +11,7 @@ from shoal.compat.deepspeed.config.keys import OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHT
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
-from shoal.optim.loss_scale import ScaleRules
+from shoal.optim.loss_scale import LossScaleConfig
 
 _OFFLOAD_TARGETS: dict[str, Literal["host", "disk"]] = {"cpu": "host", "nvme": "disk"}
 
@@ -45,18 +45,18 @@ def engine_config(settings: Settings, on_gpu: bool, timeout: float) -> Config:
     return config if on_gpu else replace(config, device="cpu")
 
 
-def scale_rules(settings: Settings) -> ScaleRules:
+def scale_config(settings: Settings) -> LossScaleConfig:
     if fixed := settings["fp16.loss_scale"]:
-        return ScaleRules(first=fixed, least=fixed, most=fixed)
+        return LossScaleConfig(initial=fixed, minimum=fixed, maximum=fixed)
     first = 2.0 ** settings["fp16.initial_scale_power"]
-    return ScaleRules(
-        first=first,
-        least=min(settings["fp16.min_loss_scale"] or 2.0**-24, first),
-        most=2.0**64,
+    return LossScaleConfig(
+        initial=first,
+        minimum=min(settings["fp16.min_loss_scale"] or 2.0**-24, first),
+        maximum=2.0**64,
         window=settings["fp16.loss_scale_window"],
         delay=1,
         hysteresis=max(settings["fp16.hysteresis"], 1),
-        in_a_row=settings["fp16.consecutive_hysteresis"],
+        consecutive=settings["fp16.consecutive_hysteresis"],
     )
 
 

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from shoal._utils.formatting import describe_names
 from shoal.checkpoint.format.commit import sync_folder
-from shoal.checkpoint.format.model_folder import untied
+from shoal.checkpoint.format.model_folder import write_file
 from shoal.checkpoint.load.loader import Loaded
-from shoal.checkpoint.load.model_match import Request
-from shoal.checkpoint.readers import as_folder, list_every_save
+from shoal.checkpoint.load.model_match import LoadOptions
+from shoal.checkpoint.readers import as_folder, list_checkpoints
 from shoal.compat.driver import Driver, Folder
 from shoal.errors import CheckpointError
 
@@ -31,12 +30,12 @@ def save_tag(
         driver.run_on_rank_0("save_checkpoint()", write)
 
 
-def load_tag(driver: Driver, root: Folder, tag: str | None, request: Request) -> Loaded | None:
+def load_tag(driver: Driver, root: Folder, tag: str | None, options: LoadOptions) -> Loaded | None:
     folder = as_folder(root) / (tag or "")
     if not tag:  # A run that resumes from `latest` will save there too.
-        driver.lease_to_resume(root, request, "load_checkpoint()")
-    loaded = driver.load(folder, request)
-    if tag and not loaded and as_folder(root).is_dir() and any(list_every_save(as_folder(root))):
+        driver.lease_to_resume(root, options, "load_checkpoint()")
+    loaded = driver.load(folder, options)
+    if tag and not loaded and as_folder(root).is_dir() and any(list_checkpoints(as_folder(root))):
         raise CheckpointError(f"{root} has checkpoints, and none with the tag {tag!r}.")
     if driver.engine.rank == 0 and not loaded:
         warnings.warn(f"Nothing was loaded, as {folder} holds no checkpoint.", stacklevel=3)
@@ -48,13 +47,12 @@ def load_tag(driver: Driver, root: Folder, tag: str | None, request: Request) ->
 def save_weights(driver: Driver, path: Path, with_frozen: bool) -> None:
     full = driver.unsliced_weights(with_frozen)
 
-    def write(draft: Path) -> None:
+    def write(temporary: Path) -> None:
         weights = full or driver.weights(with_frozen)
         if path.suffix == ".safetensors":
-            tensors = {name: each.contiguous() for name, each in untied(weights).items()}
-            save_file(tensors, draft, {"format": "pt"})
+            write_file(temporary, weights)
         else:
-            torch.save(weights, draft)
+            torch.save(weights, temporary)
 
     if driver.shards_weights:
         driver.run_on_rank_0("save_16bit_model()", partial(_replace, path, write))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from shoal._utils.torch_internals import tree_map_only
-from shoal.checkpoint.load.model_match import Request
+from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder
 from shoal.compat.deepspeed import comm
 from shoal.compat.deepspeed._unsupported import unsupported_message
@@ -55,8 +55,8 @@ class DeepSpeedEngine(nn.Module):
         config = translation.engine_config(settings, on_gpu, comm.timeout_seconds())
         self._driver = driver = Driver(module, optimizer, config)
         self._autocast = translation.autocast_dtype(settings, on_gpu)
-        rules = translation.scale_rules(settings)
-        scale_losses(driver.engine, rules, self._autocast == torch.float16)
+        scaling = translation.scale_config(settings)
+        scale_losses(driver.engine, scaling, self._autocast == torch.float16)
         self._settings, self._batch, self._clip_norm = settings, batch, config.clip_norm
         self._is_boundary: bool | None = None
         self._was_applied, self._backward_calls = False, 0
@@ -242,7 +242,7 @@ class DeepSpeedEngine(nn.Module):
         """Returns the path and client state, or two Nones if there is none. All ranks call it."""
         if custom_load_fn:
             raise CheckpointError(f"Shoal cannot load through a custom_load_fn. {SEE_DOCS}")
-        request = Request(
+        request = LoadOptions(
             strict=load_module_strict,
             weights_only=load_module_only,
             optimizers=load_optimizer_states,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shoal.checkpoint.format.values import read_all
-from shoal.checkpoint.readers import as_folder, find_save, open_save
+from shoal.checkpoint.readers import as_folder, find_checkpoint, open_checkpoint
 from shoal.compat.driver import Folder
 from shoal.errors import CheckpointError
 
@@ -14,10 +14,10 @@ def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: Folder, tag: str | None = None
 ) -> dict[str, Any]:
     folder = as_folder(checkpoint_dir) / (tag or "")
-    if not (path := find_save(folder, None)):
+    if not (path := find_checkpoint(folder, None)):
         raise CheckpointError(f"{folder} holds no checkpoint.")
-    with open_save(path) as snapshot:
-        state = read_all(snapshot.model)
+    with open_checkpoint(path) as checkpoint:
+        state = read_all(checkpoint.model)
     return {
         name: value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
         for name, value in state.items()

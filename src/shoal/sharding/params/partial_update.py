@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from shoal.errors import ShoalError
-from shoal.sharding.layout.buckets import Spec
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.params.resharded import ValueSource, placeholder
 
 
@@ -17,24 +17,24 @@ class PartialUpdate(ValueSource):
     """Replaces a partially updated model's values, so that using or saving them raises."""
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], specs: Sequence[Spec], cause: str
+        self, parameters: Sequence[nn.Parameter], specs: Sequence[ParameterSpec], cause: str
     ) -> None:
         super().__init__(parameters, specs)
         self._cause = cause
         for index, each in enumerate(parameters):
             self._reshard(index, placeholder(each.shape, each.dtype, each.device))
 
-    def refuse(self) -> NoReturn:
+    def raise_error(self) -> NoReturn:
         raise ShoalError(
             f"The model is partially updated, because {self._cause}. Build it again, and load the "
             "latest checkpoint."
         )
 
     def unshard(self, parameter: nn.Parameter) -> Tensor:
-        self.refuse()
+        self.raise_error()
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
-        self.refuse()
+        self.raise_error()
 
 
 @contextmanager

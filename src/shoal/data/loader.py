@@ -29,16 +29,16 @@ class LocalBatch:
 
 
 @dataclass(frozen=True)
-class Reader:
+class RankLoader:
     dataset: Any
     batch_size: int
     micro_batch_size: int
     shuffle: bool
     drop_last: bool
-    collate: Callable[[list[Any]], Any]
-    workers: int
+    collate_fn: Callable[[list[Any]], Any]
+    num_workers: int
     rank: int  # The data-parallel rank.
-    ranks: int
+    num_replicas: int
     replica_size: int  # The ranks in a replica, which get the same samples.
     in_lockstep: bool  # Whether all ranks take part in every batch.
     all_gather: Callable[[Any], list[Any]] | None
@@ -89,7 +89,7 @@ class Reader:
             return ""
         # A dataset that opens its files at first use must not do so before the workers fork.
         digest = self.for_workers()._digest_samples
-        return next(iterate_in_workers([len(self.dataset)], min(self.workers, 1), digest))
+        return next(iterate_in_workers([len(self.dataset)], min(self.num_workers, 1), digest))
 
     def gather(self, value: Any) -> list[Any]:
         """Returns one value for each replica. All ranks call it."""
@@ -104,7 +104,7 @@ class Reader:
             )
         return per_replica
 
-    def for_workers(self) -> "Reader":
+    def for_workers(self) -> "RankLoader":
         return replace(self, all_gather=None)
 
     def read_map_style(self, seed: int, start: int) -> Iterator[LocalBatch]:
@@ -114,7 +114,7 @@ class Reader:
             torch.randperm(len(order), generator=torch.Generator().manual_seed(seed), out=order)
         offsets = range(start, len(order), self.batch_size)[: self.count_batches(start)]
         read = partial(self.for_workers()._read_batch, order, seed)
-        return iterate_in_workers(offsets, self.workers, read)
+        return iterate_in_workers(offsets, self.num_workers, read)
 
     def fetch(self, indices: Sequence[int]) -> Any:
         if fetch_many := getattr(self.dataset, "__getitems__", None):
@@ -126,20 +126,20 @@ class Reader:
     ) -> LocalBatch:
         """Takes this rank's micro-batches from the global batch at `offset` in the epoch."""
         micro_batches = []
-        for number in range(self.rank, -(-len(batch) // self.micro_batch_size), self.ranks):
+        for number in range(self.rank, -(-len(batch) // self.micro_batch_size), self.num_replicas):
             first = number * self.micro_batch_size
             with seeded(derive_seed(seed, "load", offset + first)):
                 part = batch[first : first + self.micro_batch_size]
-                micro_batches.append(MicroBatch(number, len(part), self.collate(fetch(part))))
+                micro_batches.append(MicroBatch(number, len(part), self.collate_fn(fetch(part))))
         return LocalBatch(len(batch), micro_batches)
 
     def collate_own(self, samples: list[Any], seed: int, offset: int) -> LocalBatch:
         """Makes micro-batches of samples that all belong to this rank."""
         micro_batches = []
         parts = batched(iter(samples), self.micro_batch_size)
-        for number, part in zip(itertools.count(self.rank, self.ranks), parts, strict=False):
+        for number, part in zip(itertools.count(self.rank, self.num_replicas), parts, strict=False):
             with seeded(derive_seed(seed, "load", offset, number)):
-                micro_batches.append(MicroBatch(number, len(part), self.collate(part)))
+                micro_batches.append(MicroBatch(number, len(part), self.collate_fn(part)))
         return LocalBatch(len(samples), micro_batches)
 
     def _read_batch(self, order: torch.Tensor, seed: int, offset: int) -> LocalBatch:

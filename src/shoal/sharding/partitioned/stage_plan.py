@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from shoal.config import Offload
-from shoal.optim.rule import Needs
+from shoal.optim.wrapper import Needs
 from shoal.sharding.layout.buckets import Bucket, Layout, Role
 from shoal.system import devices
 
 
 @dataclass(frozen=True)
-class Plan:
+class StagePlan:
     layout: Layout
     rank: int
     ranks: int
@@ -82,7 +82,7 @@ class Plan:
             slot.index: span
             for bucket in self.layout.buckets
             for slot in bucket.slots
-            if bucket.role.updated and (span := slot.span_in(self.updated_range(bucket)))
+            if bucket.role.is_updatable and (span := slot.span_in(self.updated_range(bucket)))
         }
 
     def memory_needs(self) -> tuple[dict[str, int], dict[str, int]]:

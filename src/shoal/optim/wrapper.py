@@ -41,7 +41,7 @@ class Traits(NamedTuple):
     needs: Needs
     is_elementwise: bool = False  # Only such an optimizer is correct on a slice of a tensor.
     state_arrays: int = 0  # The fewest parameter-sized state arrays that it keeps, if not fused.
-    fused: "type[Rule] | None" = None  # The wrapper that runs it with a fused kernel.
+    fused: "type[OptimizerWrapper] | None" = None  # The wrapper that runs it with a fused kernel.
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class StateArray:
         return self.store.read(self.array, range(start, start + len(span)))
 
 
-class Rule(ABC):
+class OptimizerWrapper(ABC):
     def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
         self.optimizer, self.traits, self.needs = optimizer, traits, traits.needs
 
@@ -97,7 +97,7 @@ class Rule(ABC):
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
         """Loads the state of parameters that this rank has a shard of."""
 
-    def own_entries(self) -> State:
+    def extra_state(self) -> State:
         """What a subclass's `state_dict` adds to torch's."""
         if type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict:
             return {}
@@ -105,12 +105,13 @@ class Rule(ABC):
             entries = self.optimizer.state_dict()
         return {key: entries[key] for key in entries if key not in ("state", "param_groups")}
 
-    def load_own_entries(self, entries: State) -> None:
+    def load_extra_state(self, entries: State) -> None:
         if entries:
             with self._without_state():
                 self.optimizer.load_state_dict(self.optimizer.state_dict() | entries)
 
-    def held(self) -> Iterator[tuple[Group, nn.Parameter]]:
+    def parameters(self) -> Iterator[tuple[Group, nn.Parameter]]:
+        """Each parameter, with its group."""
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 yield group, parameter

@@ -51,7 +51,7 @@ def find_job(environment: Mapping[str, str] = os.environ) -> JobInfo | None:
         host = LOOPBACK if is_on_one_host(size, environment) else host
         return JobInfo(rank, size, host, port) if size > 1 else None
     task = find_task(environment)
-    return JobInfo(task.rank, task.size, *task.meeting_point()) if task else None
+    return JobInfo(task.rank, task.size, *task.rendezvous_address()) if task else None
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from shoal.diagnostics.doctor.report import Finding, Report, fault
 from shoal.diagnostics.doctor.wheels import Wheels
 
 
-def examine(python: str, environment: Mapping[str, str], root: Path = Path("/")) -> Report:
+def run_checks(python: str, environment: Mapping[str, str], root: Path = Path("/")) -> Report:
     """`root` is the folder that holds /proc, /sys and /etc."""
     fast_paths, findings = host.probe_fast_paths()
     report = Report(socket.gethostname(), host.describe_machine(root), fast_paths)
