@@ -8,13 +8,15 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CXX_FILES := $(wildcard csrc/*/*.* tests/csrc/*.cpp)
 NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
+CORE_TESTS := $(addprefix tests/,_utils engine/test_training.py sharding/test_stages.py \
+	checkpoint/test_resuming.py comm/test_collectives.py comm/test_control.py optim/test_kernels.py)
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
 .PHONY: check test test-all docs pytest test-torch-range stress torch-suite deepspeed-suite doctor-suite lint \
 	format generate check-generated dist check-packages demo benchmark clean
 
 check: lint
-	$(BIN)/pytest --numprocesses 2 -m "core and not slow"
+	$(BIN)/pytest --numprocesses 2 -m "not slow" $(CORE_TESTS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 -m "not slow"

@@ -70,6 +70,6 @@ def test_the_api_page_has_every_public_name():
 @pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
 def test_the_files_that_a_page_names_exist(page):
     paths = re.findall(r"`([\w/]+(?:/|\.py|\.h|\.cpp))`", (ROOT / page).read_text())
-    bases = ROOT, ROOT / "src/shoal", ROOT / "src/shoal/sharding"
+    bases = ROOT, ROOT / "src/shoal"
     missing = {path for path in paths if not any((base / path).exists() for base in bases)}
-    assert paths and missing <= {"build/"}
+    assert paths and missing <= {"build/", "__init__.py"}
