@@ -6,6 +6,7 @@ nav:
   - index.md
   - tutorial.md
   - How to:
+      - how-to/data-parallel.md
       - how-to/gradient-accumulation.md
       - how-to/data.md
       - how-to/mixed-precision.md
@@ -66,6 +67,7 @@ plugins:
         python:
           paths: [src]
           options:
+            filters: ["!^_", "!^degrees$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
