@@ -6,7 +6,7 @@ import re
 from shoal.job import Job
 from tests.support import ROOT
 
-EMPTY_CONTAINER = re.compile(
+EMPTY = re.compile(
     r"\{\}|\[\]|[\w.]*(set|dict|list|deque|count|Dictionary|Set|local)\(\)"
 )
 
@@ -19,7 +19,7 @@ def test_no_module_has_a_container_to_fill():
         for node in ast.parse(path.read_bytes()).body
         if isinstance(node, ast.Assign | ast.AnnAssign)
         and node.value
-        and EMPTY_CONTAINER.fullmatch(ast.unparse(node.value))
+        and EMPTY.fullmatch(ast.unparse(node.value))
     ]
     assert found == []
 
