@@ -1,7 +1,5 @@
 #include "comm/call_queue.h"
 
-#include <stdexcept>
-
 namespace shoal {
 namespace {
 

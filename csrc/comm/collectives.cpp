@@ -1,8 +1,10 @@
 #include "comm/collectives.h"
 
 #include <algorithm>
+#include <cerrno>
+#include <system_error>
 
-#include "comm/peer_memory.h"
+#include "platform/platform.h"
 
 namespace shoal {
 namespace {
@@ -350,7 +352,7 @@ void Collectives::run_zero_copy(const Call& call, bool mapped) {
       } else if (mapped) {
         output->write(0, output->size(), reinterpret_cast<std::byte*>(peer_inputs_[peer]), store_);
       } else {
-        read_peer(membership_, peer, peer_inputs_[peer], *output);
+        read_peer(peer, peer_inputs_[peer], *output);
       }
     }
   } else {
@@ -358,6 +360,42 @@ void Collectives::run_zero_copy(const Call& call, bool mapped) {
   }
   membership_.throw_if_broken();  // A peer that failed may have changed its tensor meanwhile.
   barrier(call);
+}
+
+// Throws unless the peer was still in the call, and so kept the memory, when the read ended. There
+// are no writes to a peer's private memory, because one whose call has failed may have freed it.
+void Collectives::read_peer(int peer, std::uintptr_t address, std::byte* to, std::size_t size) {
+  const int error =
+      read_process_memory(membership_.member(peer).pid, address, to, size) ? 0 : errno;
+  // Orders the read before the checks: a peer publishes its failure before it frees the tensor.
+#if !defined(__SANITIZE_THREAD__)
+  std::atomic_thread_fence(std::memory_order_acquire);
+#endif
+  if (membership_.left(peer)) membership_.fail({{peer, Fault::kExited}});
+  membership_.throw_if_broken();
+  if (error == 0) return;
+  // A dying process loses its memory a little before it is seen to be dead.
+  membership_.try_wait([] { return false; }, error == ESRCH ? 10 : 1);
+  membership_.abort("an error while reading a peer's tensor: " +
+                    std::generic_category().message(error));
+  throw Broken();
+}
+
+void Collectives::read_peer(int peer, std::uintptr_t address, const Buffer& to) {
+  constexpr std::size_t kScratchBytes = 256 << 10;
+  std::vector<std::byte> scratch;
+  for (const Buffer::Block& block : to.blocks()) {
+    if (std::byte* const destination = to.contiguous(block.position, block.size)) {
+      read_peer(peer, address + block.position, destination, block.size);
+      continue;
+    }
+    scratch.resize(kScratchBytes);
+    for (std::size_t done = 0; done < block.size; done += kScratchBytes) {
+      const std::size_t length = std::min(kScratchBytes, block.size - done);
+      read_peer(peer, address + block.position + done, scratch.data(), length);
+      to.write(block.position + done, length, scratch.data());
+    }
+  }
 }
 
 void Collectives::reduce_mapped(const Call& call) {

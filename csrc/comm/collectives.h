@@ -66,6 +66,8 @@ class Collectives {
   void run_two_shot(const Call& call);
 
   void run_zero_copy(const Call& call, bool mapped);
+  void read_peer(int peer, std::uintptr_t address, std::byte* to, std::size_t size);
+  void read_peer(int peer, std::uintptr_t address, const Buffer& to);
   void reduce_mapped(const Call& call);
   void reduce(const Buffer& input, const Buffer* output, Range range);
 

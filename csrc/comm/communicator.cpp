@@ -1,7 +1,6 @@
 #include "comm/communicator.h"
 
 #include <random>
-#include <stdexcept>
 
 #include "platform/platform.h"
 
@@ -72,24 +71,20 @@ void Communicator::connect(double timeout) {
   int readable = 1;
   for (int peer = 0; peer < membership_.size(); ++peer) {
     std::uint64_t found = 0;
-    readable &=
-        read_process_memory(membership_.pid(peer), probes[peer].address, &found, sizeof found) &&
-        found == probes[peer].secret;
+    const int pid = membership_.member(peer).pid;
+    readable &= read_process_memory(pid, probes[peer].address, &found, sizeof found) &&
+                found == probes[peer].secret;
   }
   if (std::ranges::min(gather(readable)) == 1) collectives_.allow_direct();
 }
 
-void Communicator::throw_if_closed() const {
-  if (closed_) throw Broken();
-}
-
 void Communicator::run(Call& call) {
-  throw_if_closed();
+  if (closed_) throw Broken();
   queue_.run(call);
 }
 
 void Communicator::start(Call& call) {
-  throw_if_closed();
+  if (closed_) throw Broken();
   traits(call.kind).collective ? queue_.start(call) : point_to_point_.start(call);
 }
 

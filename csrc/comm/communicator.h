@@ -48,8 +48,6 @@ class Communicator {
     std::size_t diagnosis, log, collectives, point_to_point, end;
   };
 
-  void throw_if_closed() const;
-
   const Layout layout_;
   Membership membership_;
   Diagnosis* diagnosis_;

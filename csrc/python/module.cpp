@@ -1,6 +1,5 @@
 // The Python module, and the engine's bindings. Tensors arrive as addresses, so that one build
 // serves every torch.
-#include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -200,13 +199,16 @@ nb::dict status_fields(const Membership& membership, int peer) {
   if (peer < 0 || peer >= membership.size()) throw nb::index_error("no such rank");
   nb::dict fields;
   fields["alive"] = membership.alive(peer);  // Read first: a rank leaves before its process ends.
-  const RankStatus status = membership.status(peer);
-  fields["fault"] = status.fault;
-  fields["pid"] = status.pid;
-  fields["left"] = status.left;
-  fields["reason"] = to_text(status.reason);
-  fields["note"] = to_text(status.note);
-  fields["awaited"] = status.awaited;
+  const Member& member = membership.member(peer);
+  const Fault fault = member.fault;
+  fields["fault"] = fault;
+  fields["pid"] = member.pid.load();
+  fields["left"] = membership.left(peer);
+  fields["note"] = to_text(member.note.get());
+  if (fault != Fault::kNone) fields["reason"] = to_text(member.reason.get());
+  if (fault == Fault::kGaveUp && member.awaited_count >= 0) {
+    fields["awaited"] = std::vector(member.awaited, member.awaited + member.awaited_count);
+  }
   return fields;
 }
 

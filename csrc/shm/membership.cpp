@@ -19,10 +19,6 @@ constexpr auto kSpin = 200us;
 constexpr auto kSpinAfterWakeup = 3ms;
 constexpr auto kProgressSpin = 40us;   // A progress thread takes CPU time from its rank.
 constexpr auto kCheckInterval = 50ms;  // Between the liveness checks of a sleeping wait.
-constexpr int kMaxAwaited = 100;
-constexpr WaitKind kWaitKinds[] = {WaitKind::kCollective, WaitKind::kMessage, WaitKind::kSignal};
-
-enum class Presence : std::uint32_t { kAbsent, kPresent, kLeft };
 
 thread_local bool is_progress_thread = false;
 thread_local Membership::Clock::time_point next_liveness_check{}, woke_peer_at{};
@@ -42,27 +38,7 @@ class TimedWait {
       on_ ? Membership::Clock::now() : Membership::Clock::time_point{};
 };
 
-bool never() { return false; }
-bool nobody(int) { return false; }
-
 }  // namespace
-
-struct Membership::Header {
-  alignas(kCacheLine) std::atomic<std::uint32_t> broken;
-  std::atomic<std::uint32_t> diagnosing;
-};
-
-struct Membership::Member {
-  // A futex word is odd while a thread may sleep on it, and a wakeup adds one.
-  alignas(kCacheLine) std::atomic<std::uint32_t> futex_words[std::size(kWaitKinds)];
-  alignas(kCacheLine) std::atomic<int> cpu;  // Where the rank last ran, counting from 1.
-  std::atomic<Presence> presence;
-  std::atomic<Fault> fault;
-  std::atomic<int> pid;
-  Text<1024> reason, note;
-  int awaited_count;  // -1 for a collective.
-  int awaited[kMaxAwaited];
-};
 
 std::size_t Membership::segment_size(int size) { return sizeof(Header) + sizeof(Member) * size; }
 
@@ -74,7 +50,6 @@ Membership::Membership(Segment& segment, int rank, int size, std::function<void(
       size_(size),
       header_(reinterpret_cast<Header*>(segment.data())),
       members_(reinterpret_cast<Member*>(segment.data() + sizeof(Header))),
-      broken_(&header_->broken),
       check_signals_(std::move(check_signals)) {
   if (rank < 0 || rank >= size || segment.size() < segment_size(size)) {
     throw std::invalid_argument("the segment has no member record for this rank");
@@ -92,7 +67,7 @@ void Membership::wait(const Condition& done, const Awaited& awaited, double time
                       WaitKind kind) {
   const TimedWait timed;
   if (spin_until(done)) return;
-  while (!sleep_until(done, awaited, timeout, kind)) {
+  while (!sleep_until(done, timeout, kind, awaited)) {
     Faults late;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer != rank_ && awaited(peer)) late.emplace_back(peer, Fault::kLate);
@@ -129,10 +104,6 @@ bool Membership::try_wait(const Condition& done, double timeout, WaitKind kind) 
   return spin_until(done) || sleep_until(done, timeout, kind);
 }
 
-bool Membership::sleep_until(const Condition& done, double timeout, WaitKind kind) {
-  return sleep_until(done, nobody, timeout, kind);
-}
-
 bool Membership::spin_until(const Condition& done) {
   if (done()) return true;
   const bool yielding = shares_core();
@@ -147,8 +118,8 @@ bool Membership::spin_until(const Condition& done) {
   return false;
 }
 
-bool Membership::sleep_until(const Condition& done, const Awaited& awaited, double timeout,
-                             WaitKind kind) {
+bool Membership::sleep_until(const Condition& done, double timeout, WaitKind kind,
+                             const Awaited& awaited) {
   // Each sleep counts as one second at most, so a job that was suspended as a whole does not time
   // out when it resumes.
   std::chrono::duration<double> remaining{timeout};
@@ -206,7 +177,7 @@ void Membership::check() {
   const auto now = Clock::now();
   if (now < next_check_.load(std::memory_order_relaxed) && !broken()) return;
   next_check_.store(now + kCheckInterval, std::memory_order_relaxed);
-  check_faults(never, nobody);
+  check_faults([] { return false; }, nobody);
 }
 
 void Membership::check_signals() const {
@@ -243,7 +214,7 @@ void Membership::fail(const Faults& faults, std::string_view reason, const Await
     for (const auto& [peer, fault] : dead.empty() ? faults : dead) {
       Member& member = members_[peer];
       member.reason.set(dead.empty() ? reason : "");
-      member.awaited_count = awaited ? std::min<int>(awaited->size(), kMaxAwaited) : -1;
+      member.awaited_count = awaited ? std::min<int>(awaited->size(), Member::kMaxAwaited) : -1;
       if (awaited) std::copy_n(awaited->begin(), member.awaited_count, member.awaited);
       member.fault = fault;
     }
@@ -252,7 +223,7 @@ void Membership::fail(const Faults& faults, std::string_view reason, const Await
     const auto end = Clock::now() + 500ms;
     while (!broken() && Clock::now() < end) std::this_thread::yield();
   }
-  *broken_ = 1;
+  header_->broken = 1;
   for (const WaitKind kind : kWaitKinds) wake_all(kind);
 }
 
@@ -261,21 +232,6 @@ void Membership::set_note(std::string_view note) { members_[rank_].note.set(note
 void Membership::leave() {
   members_[rank_].presence = Presence::kLeft;
   for (const WaitKind kind : kWaitKinds) wake(rank_, kind);
-}
-
-bool Membership::left(int peer) const { return members_[peer].presence == Presence::kLeft; }
-
-int Membership::pid(int peer) const { return members_[peer].pid; }
-
-RankStatus Membership::status(int peer) const {
-  const Member& member = members_[peer];
-  const Fault fault = member.fault;
-  RankStatus status{fault, member.pid, left(peer), "", member.note.get(), {}};
-  if (fault != Fault::kNone) status.reason = member.reason.get();
-  if (fault == Fault::kGaveUp && member.awaited_count >= 0) {
-    status.awaited.emplace(member.awaited, member.awaited + member.awaited_count);
-  }
-  return status;
 }
 
 }  // namespace shoal

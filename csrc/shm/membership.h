@@ -54,8 +54,12 @@ enum class Fault : std::uint32_t {
 
 // What a thread waits for. Each kind has its own futex word, so a wakeup disturbs no other kind.
 enum class WaitKind { kCollective, kMessage, kSignal };
+inline constexpr WaitKind kWaitKinds[] = {WaitKind::kCollective, WaitKind::kMessage,
+                                          WaitKind::kSignal};
 
-// A rank has failed, and `Membership::status` says which. The membership stays broken for good.
+enum class Presence : std::uint32_t { kAbsent, kPresent, kLeft };
+
+// A rank has failed, and its `Member` record says how. The membership stays broken for good.
 struct Broken : std::exception {
   const char* what() const noexcept override { return "a rank has failed"; }
 };
@@ -68,12 +72,19 @@ struct UsageError : std::invalid_argument {
 // The ranks of a group that a rank waited for. Nullopt means all, in a collective.
 using AwaitedRanks = std::optional<std::vector<int>>;
 
-struct RankStatus {
-  Fault fault;
-  int pid;
-  bool left;
-  std::string reason, note;
-  AwaitedRanks awaited;  // Only for Fault::kGaveUp.
+// One rank's record in the segment.
+struct Member {
+  static constexpr int kMaxAwaited = 100;
+
+  // A futex word is odd while a thread may sleep on it, and a wakeup adds one.
+  alignas(kCacheLine) std::atomic<std::uint32_t> futex_words[std::size(kWaitKinds)];
+  alignas(kCacheLine) std::atomic<int> cpu;  // Where the rank last ran, counting from 1.
+  std::atomic<Presence> presence;
+  std::atomic<Fault> fault;  // Written after `reason` and `awaited`, so read it before them.
+  std::atomic<int> pid;
+  Text<1024> reason, note;
+  int awaited_count;  // -1 for a collective.
+  int awaited[kMaxAwaited];
 };
 
 class Membership {
@@ -112,8 +123,9 @@ class Membership {
   // Like `wait`, but returns false at the timeout and marks no rank as late.
   bool try_wait(const Condition& done, double timeout, WaitKind kind = WaitKind::kCollective);
 
-  // Like `try_wait`, but with no spinning.
-  bool sleep_until(const Condition& done, double timeout, WaitKind kind);
+  // Like `try_wait`, but with no spinning. It also throws if an `awaited` peer has left.
+  bool sleep_until(const Condition& done, double timeout, WaitKind kind,
+                   const Awaited& awaited = nobody);
 
   // Call this after publishing, with a sequentially consistent store, what `peer` may wait for.
   void wake(int peer, WaitKind kind = WaitKind::kCollective);
@@ -139,19 +151,19 @@ class Membership {
   // Marks this rank as exiting normally. That is a fault only if a peer waits for it.
   void leave();
 
-  bool broken() const { return *broken_ != 0; }
+  bool broken() const { return header_->broken != 0; }
   bool alive(int peer) const;
-  bool left(int peer) const;
+  bool left(int peer) const { return members_[peer].presence == Presence::kLeft; }
   bool left() const { return left(rank_); }
-  int pid(int peer) const;
-  RankStatus status(int peer) const;
+  const Member& member(int peer) const { return members_[peer]; }
 
  private:
-  struct Header;
-  struct Member;
+  struct alignas(kCacheLine) Header {
+    std::atomic<std::uint32_t> broken, diagnosing;
+  };
 
+  static bool nobody(int) { return false; }
   bool spin_until(const Condition& done);
-  bool sleep_until(const Condition& done, const Awaited& awaited, double timeout, WaitKind kind);
   bool is_awaited(int other, int awaited) const;
   Faults find_dead() const;
   bool shares_core();
@@ -161,7 +173,6 @@ class Membership {
   int fd_, rank_, size_;
   Header* header_;
   Member* members_;
-  std::atomic<std::uint32_t>* broken_;
   std::atomic<Clock::time_point> next_check_{};
   std::function<void()> check_signals_;
 };
