@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <stdexcept>
 
 #include "comm/reducer.h"
 
@@ -176,8 +175,8 @@ std::vector<Buffer> CallBuilder::divide_among_ranks(const Call& call,
              (by_rows ? " rows" : " elements");
     };
     if (splits->empty() && units % size_ != 0) {
-      reject(call, "cannot divide_among_ranks evenly among " + to_string(size_) +
-                       " ranks: " + describe_size() + ".");
+      reject(call,
+             "cannot divide evenly among " + to_string(size_) + " ranks: " + describe_size() + ".");
     }
     if (!splits->empty() &&
         (std::ssize(*splits) != size_ || std::ranges::min(*splits) < 0 ||
