@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from torch.futures import Future
 from shoal import _native
 from shoal._utils.phases import phase
 from shoal._utils.torch_internals import is_profiling
+from shoal.comm.network.wire import spawn
 from shoal.comm.transport import MESSAGES, Transport
 from shoal.errors import ShoalError
 
@@ -37,8 +39,7 @@ class BaseWork(dist.Work):
     def synchronize(self) -> None:
         self.wait()
 
-    def block_current_stream(self) -> None:
-        self.wait()
+    block_current_stream = synchronize
 
 
 class Work(BaseWork):
@@ -121,7 +122,6 @@ class CoalescedWork(BaseWork):
         return all(work.is_completed() for work in self._works)
 
     def result(self) -> list[Tensor]:
-        self.wait()
         return [tensor for work in self._works for tensor in work.result()]
 
     def get_future(self) -> Future[list[Tensor]]:
@@ -153,8 +153,7 @@ class FutureCompleter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting: deque[tuple[BaseWork, Future[Any]]] = deque()
-        self._threads: set[threading.Thread] = set()
-        self._threads_lock = threading.Lock()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     def future_for(self, work: BaseWork, in_order: bool) -> Future[list[Tensor]]:
         finished: Future[Any] = Future()
@@ -163,50 +162,35 @@ class FutureCompleter:
         future = finished.then(lambda _: work.result())
         if work.is_completed():
             finished.set_result(None)
-        elif in_order:
-            with self._lock:
+            return future
+        with self._lock:
+            if in_order:
                 self._waiting.append((work, finished))
-                if len(self._waiting) == 1:
-                    self._spawn(self._complete_first)
-        else:
-            self._spawn(lambda: _complete(work, finished, lambda: None))
+            if not in_order or len(self._waiting) == 1:
+                self._spawn(work, finished, in_order)
         return future
 
     def join(self) -> None:
         while True:
-            with self._threads_lock:
-                others = self._threads - {threading.current_thread()}
+            with self._lock:
+                others = {t for t in self._threads if t.is_alive()} - {threading.current_thread()}
             if not others:
                 return
             others.pop().join()
 
-    def _complete_first(self) -> None:
-        def start_next() -> None:
+    def _spawn(self, work: BaseWork, finished: Future[Any], in_order: bool) -> None:
+        """The caller holds the lock."""
+        self._threads.add(spawn("future", lambda: self._complete(work, finished, in_order)))
+
+    def _complete(self, work: BaseWork, finished: Future[Any], in_order: bool) -> None:
+        with suppress(Exception):  # The future's first callback raises it again.
+            work.wait()
+        if in_order:
             with self._lock:
                 self._waiting.popleft()
                 if self._waiting:
-                    self._spawn(self._complete_first)
-
-        _complete(*self._waiting[0], start_next)
-
-    def _spawn(self, target: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                target()
-            finally:
-                self._threads.discard(thread)
-
-        thread = threading.Thread(target=run, name="shoal-future", daemon=True)
-        with self._threads_lock:
-            self._threads.add(thread)
-            thread.start()
-
-
-def _complete(work: BaseWork, finished: Future[Any], before_callbacks: Callable[[], None]) -> None:
-    with suppress(Exception):  # The future's first callback raises it again.
-        work.wait()
-    before_callbacks()
-    finished.set_result(None)
+                    self._spawn(*self._waiting[0], in_order)
+        finished.set_result(None)
 
 
 FINISHED = FinishedWork()
