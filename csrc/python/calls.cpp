@@ -1,7 +1,6 @@
 // The bindings of Call, Buffer, CallBuilder and their enums.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <locale>
@@ -102,21 +101,14 @@ void bind_calls(nb::module_& m) {
       .def("describe", [](const TensorCall& call) { return to_text(call.describe()); })
       .def("protect_inputs", &Call::protect_inputs, WithoutGil());
 
-  using Dtypes = std::vector<std::tuple<nb::object, std::string, std::size_t, Element, bool>>;
+  nb::class_<TorchInfo::Dtype>(m, "DtypeInfo")
+      .def(nb::init<nb::object, std::string, std::size_t, Element, bool>());
+  nb::class_<TorchInfo>(m, "TorchInfo")
+      .def(nb::init<std::vector<TorchInfo::Dtype>, std::vector<nb::object>, nb::object, nb::object,
+                    std::vector<Op>, std::vector<std::string>>(),
+           "dtypes"_a, "tensor_types"_a, "strided"_a, "no_timeout"_a, "ops"_a, "library_paths"_a);
   nb::class_<CallBuilder>(m, "CallBuilder")
-      .def(
-          "__init__",
-          [](CallBuilder* self, int rank, std::vector<int> global_ranks, const Dtypes& dtypes,
-             std::vector<nb::object> tensor_types, nb::object strided, nb::object no_timeout,
-             std::vector<Op> ops, std::vector<std::string> library_paths) {
-            TorchInfo torch{{}, tensor_types, strided, no_timeout, ops, library_paths};
-            for (const auto& [object, dtype_name, size, element, complex] : dtypes) {
-              torch.dtypes.push_back({object, dtype_name, size, element, complex});
-            }
-            new (self) CallBuilder(std::move(torch), rank, std::move(global_ranks));
-          },
-          "rank"_a, "global_ranks"_a, "dtypes"_a, "tensor_types"_a, "strided"_a, "no_timeout"_a,
-          "ops"_a, "library_paths"_a)
+      .def(nb::init<TorchInfo, int, std::vector<int>>())
       .def_rw("timeout", &CallBuilder::timeout)
       .def(
           "build",

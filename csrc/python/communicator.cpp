@@ -68,7 +68,7 @@ class PyCommunicator {
     });
   }
 
-  bool busy() const {
+  bool is_busy() const {
     return std::ranges::any_of(unfinished_,
                                [](const auto& each) { return !each.first->finished(); });
   }
@@ -213,10 +213,12 @@ void bind_core(nb::module_& m) {
             membership.sleep_until(ended, seconds, WaitKind::kSignal);
           },
           WithoutGil())
-      .def("abort",
-           [](PyCommunicator& self, nb::bytes reason, Fault fault) {
-             self.membership().abort({reason.c_str(), reason.size()}, fault);
-           })
+      .def(
+          "abort",
+          [](PyCommunicator& self, nb::bytes reason, Fault fault) {
+            self.membership().abort({reason.c_str(), reason.size()}, fault);
+          },
+          "reason"_a, "fault"_a = Fault::kRaised)
       .def(
           "give_up",
           [](PyCommunicator& self, const AwaitedRanks& awaited, std::string_view cause) {
@@ -231,7 +233,7 @@ void bind_core(nb::module_& m) {
       .def("status", status)
       .def_prop_ro("broken", [](PyCommunicator& self) { return self.membership().broken(); })
       .def_prop_ro("left", [](PyCommunicator& self) { return self.membership().left(); })
-      .def_prop_ro("busy", &PyCommunicator::busy)
+      .def_prop_ro("is_busy", &PyCommunicator::is_busy)
       .def_prop_ro("direct",
                    [](PyCommunicator& self) { return self.core().collectives().direct_allowed(); })
       .def("path_counts", [](PyCommunicator& self) {

@@ -169,10 +169,9 @@ class _HostMemory:
         self._group, self._endpoint = group, group.endpoint
         host, size = self._endpoint.host, group.size()
         if len(host.hosts) > 1:
-            local_ranks = describe_ranks(host.global_ranks[rank] for rank in host.ranks)
             raise ConfigError(
-                f"Symmetric memory needs all ranks on one host, and this one has only "
-                f"{local_ranks}. Make a group for each host with dist.new_group()."
+                "Symmetric memory needs all ranks on one host, and this one has only "
+                f"{describe_ranks(host.members)}. Make a group for each host with dist.new_group()."
             )
         template = torch.empty((), dtype=dtype, device="cpu").expand(shape)
         work = self._endpoint.launch(Kind.SYMMETRIC_EMPTY, [template], [], None)

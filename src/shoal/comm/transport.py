@@ -5,7 +5,7 @@ from typing import Protocol
 from shoal import _native
 from shoal.comm import diagnosis
 from shoal.comm.hosts import Host
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, describe_error
 from shoal.system.limits import check_segment_size
 
 LIMITS = _native.Limits()
@@ -34,29 +34,27 @@ class Transport(Protocol):
         """Finishes the collectives that were started, drops unfinished messages, and leaves."""
 
 
-def connect(host: Host, timeout: float) -> _native.Communicator:
+class HostTransport(_native.Communicator):
     """Connects the ranks of a host through a new shared-memory segment."""
-    ranks = host.members
-    check_segment_size(size := _native.Communicator.segment_size(len(ranks), LIMITS))
-    native = _native.Communicator(host.new_segment(size), host.local_rank, ranks, LIMITS)
-    try:
-        native.connect(timeout)
-    except _native.Broken:
-        raise diagnosis.explain(diagnosis.read_statuses(native, ranks)) from None
-    return native
 
+    def __init__(self, host: Host, timeout: float) -> None:
+        self.host, ranks = host, host.members
+        check_segment_size(size := self.segment_size(len(ranks), LIMITS))
+        super().__init__(host.new_segment(size), host.local_rank, ranks, LIMITS)
+        try:
+            self.connect(timeout)
+        except _native.Broken:
+            raise self.failure() from None
 
-class SingleHostTransport:
-    def __init__(self, native: _native.Communicator, host: Host) -> None:
-        self._native, self._ranks = native, host.members
-        self.run, self.start, self.wait = native.run, native.start, native.wait
-
-    @property
-    def is_busy(self) -> bool:
-        return self._native.busy
+    def statuses(self) -> list[diagnosis.Status]:
+        return diagnosis.read_statuses(self, self.host.members)
 
     def failure(self) -> ShoalError:
-        return diagnosis.explain(diagnosis.read_statuses(self._native, self._ranks))
+        return diagnosis.explain(self.statuses())
 
-    def close(self) -> None:
-        self._native.close()
+    def abort_with(self, error: BaseException) -> None:
+        self.abort(describe_error(error).encode(errors="replace"))
+
+    def give_up_on(self, awaited: list[int], cause: str) -> None:
+        if not self.left:  # A rank that leaves closes its own connections.
+            self.give_up(awaited, cause[:200])

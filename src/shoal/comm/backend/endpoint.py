@@ -17,12 +17,13 @@ from shoal import _native
 from shoal._native import Kind
 from shoal._utils.phases import phase
 from shoal._utils.torch_internals import RecordFunction, is_profiling, loopback_gloo_options
-from shoal.comm import exit_hooks, transport
+from shoal.comm import exit_hooks
 from shoal.comm.backend import tensors
 from shoal.comm.backend.work import FINISHED, FutureCompleter, Work
 from shoal.comm.hosts import Host, find_host, unique_store
 from shoal.comm.network.transport import MultiHostTransport
-from shoal.errors import ShoalError, describe_error
+from shoal.comm.transport import HostTransport, Transport
+from shoal.errors import ShoalError
 
 # How each tensor is split among the ranks: see `Splits` in csrc/python/call_builder.h.
 Splits = Sequence[int] | None
@@ -33,8 +34,8 @@ class Endpoint:
         store = unique_store(store, "groups", rank, size)
         call = "new_group()" if dist.is_initialized() else "init_process_group()"
         self.host = find_host(store, rank, size, timeout, call)
-        self.native = transport.connect(self.host, timeout)
-        self.builder = tensors.call_builder(rank, self.host.global_ranks)
+        self.native = HostTransport(self.host, timeout)
+        self.builder = _native.CallBuilder(tensors.torch_info(), rank, self.host.global_ranks)
         self.builder.timeout = timeout
         self.futures = FutureCompleter()
         self._batches: dict[int, list[dist.Work]] = {}  # Open coalescing blocks, by thread.
@@ -43,11 +44,9 @@ class Endpoint:
         self.owner: object = None
         self.gloo = _connect_gloo(dist.PrefixStore("gloo", store), self.host, timeout)
         self.store = store
-        self.transport: transport.Transport = (
-            transport.SingleHostTransport(self.native, self.host)
-            if len(self.host.hosts) == 1
-            else MultiHostTransport(self.native, self.host, self.gloo, store, timeout)
-        )
+        self.transport: Transport = self.native
+        if len(self.host.hosts) > 1:
+            self.transport = MultiHostTransport(self.native, self.gloo, store, timeout)
         # The garbage collector cannot see a cycle that passes through the native core.
         slow_path = functools.partial(Endpoint.launch, weakref.proxy(self))
         self.fast_path = _native.FastPath(
@@ -102,9 +101,6 @@ class Endpoint:
     def is_busy(self) -> bool:
         return self.transport.is_busy
 
-    def check(self) -> None:
-        self.call_native(self.native.check)
-
     def call_native(self, function: Callable[..., None], *args: object) -> None:
         """Calls the native core, and turns `Broken` into the error that explains it."""
         try:
@@ -114,7 +110,7 @@ class Endpoint:
 
     def abort(self, error: BaseException) -> None:
         """Tells the other ranks that this one has failed, and why."""
-        self.native.abort(describe_error(error).encode(errors="replace"), _native.Fault.RAISED)
+        self.native.abort_with(error)
 
     def leave(self) -> None:
         exit_hooks.forget(self)
@@ -148,7 +144,7 @@ class Endpoint:
         self, kind: Kind, inputs: list[Tensor], outputs: list[Tensor], options: Any
     ) -> tuple[list[Tensor], list[Tensor], Callable[[], None] | None] | None:
         """Plain CPU tensors for both lists, and a function that copies the results back."""
-        self.check()
+        self.call_native(self.native.check)
         in_place = inputs is outputs
         inputs = [tensors.unwrap(tensor) for tensor in inputs]
         outputs = inputs if in_place else [tensors.unwrap(tensor) for tensor in outputs]

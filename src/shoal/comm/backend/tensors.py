@@ -10,7 +10,7 @@ import typing_extensions
 from torch import Tensor
 
 from shoal import _native, errors
-from shoal._native import Element, Op
+from shoal._native import DtypeInfo, Element, Op
 from shoal._utils.torch_internals import wait_if_async, without_subclasses
 from shoal.errors import ShoalError
 
@@ -29,17 +29,16 @@ def element_of(dtype: torch.dtype) -> Element:
     return Element.__members__.get(name, Element.OPAQUE)
 
 
-def call_builder(rank: int, global_ranks: list[int]) -> _native.CallBuilder:
+def torch_info() -> _native.TorchInfo:
     all_dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
     common = [torch.float32, torch.bfloat16, torch.int64]  # First, as the search is linear.
     dtypes = [*common, *all_dtypes.difference(common, _QUANTIZED)]
+    infos = [DtypeInfo(d, dtype_name(d), d.itemsize, element_of(d), d.is_complex) for d in dtypes]
     packages = [os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors)]
     wrappers = [module.__file__ or "" for module in (contextlib, typing_extensions, warnings)]
     ops = {int(getattr(dist.ReduceOp, op.name)): op for op in Op if op is not Op.NONE}
-    return _native.CallBuilder(
-        rank,
-        global_ranks,
-        dtypes=[(d, dtype_name(d), d.itemsize, element_of(d), d.is_complex) for d in dtypes],
+    return _native.TorchInfo(
+        dtypes=infos,
         tensor_types=_PLAIN_TYPES,
         strided=torch.strided,
         no_timeout=dist.BarrierOptions().timeout,

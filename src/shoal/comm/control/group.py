@@ -20,13 +20,15 @@ from shoal._utils.phases import phase
 from shoal.comm.backend import process_group
 from shoal.comm.diagnosis import describe_faults
 from shoal.comm.hosts import Host
-from shoal.errors import MismatchError, RankFailure, RankFault
+from shoal.errors import MismatchError, RankFailure, RankFault, describe_error
 
 _TIMEOUT_SETTING = "Config(timeout=...)"
 _SITE = "\t"  # In a label, it separates the call's name from its place in the user's code.
 
 
 class ControlGroup(ABC):
+    native: _native.ControlGroup | _native.Communicator  # It detects and reports failures.
+
     def __init__(self, host: Host) -> None:
         self.host, self.rank, self.size = host, host.rank, len(host.global_ranks)
         self.world: Callable[[], object] = lambda: None  # A weak reference to the default group.
@@ -47,13 +49,6 @@ class ControlGroup(ABC):
         self, label: str, value: Any, timeout: float, grad_sum: _native.GradientSum | None
     ) -> list[tuple[str, Any]]:
         """Every rank's label and value. It raises `_native.Broken` if a rank has failed."""
-
-    @abstractmethod
-    def _check(self) -> None:
-        """Raises `_native.Broken` if a rank has failed."""
-
-    @abstractmethod
-    def _abort(self, error: BaseException) -> None: ...
 
     @abstractmethod
     def _diagnose(self) -> RankFailure: ...
@@ -103,7 +98,7 @@ class ControlGroup(ABC):
         try:
             if self._failure:
                 raise _native.Broken
-            self._check()
+            self.native.check()
         except _native.Broken:
             raise self.failure() from None
 
@@ -111,7 +106,7 @@ class ControlGroup(ABC):
         """Tells the other ranks that this one cannot continue, and why."""
         # A forked child, such as a data worker, is not the rank.
         if os.getpid() == self._pid and not self._failure:
-            self._abort(error)
+            self.native.abort(describe_error(error).encode(errors="replace"))
             for group in (*self.process_groups, *self.axis_groups.values()):
                 if isinstance(group, process_group.Group):
                     group.endpoint.abort(error)

@@ -14,12 +14,14 @@ from shoal.comm.control import exchange
 from shoal.comm.control.group import ControlGroup, describe_fault
 from shoal.comm.diagnosis import read_statuses
 from shoal.comm.hosts import Host
-from shoal.errors import RankFailure, describe_error
+from shoal.errors import RankFailure
 from shoal.system.limits import check_segment_size
 
 
 class ShmControlGroup(ControlGroup):
     """It does not use the backend, as a waiting rank must keep adding deferred gradients."""
+
+    native: _native.ControlGroup
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -47,12 +49,6 @@ class ShmControlGroup(ControlGroup):
             for parts in zip(first, *map(send, range(width, longest, width)), strict=True)
         ]
 
-    def _check(self) -> None:
-        self.native.check()
-
-    def _abort(self, error: BaseException) -> None:
-        self.native.abort(describe_error(error).encode(errors="replace"))
-
     def _diagnose(self) -> RankFailure:
         statuses = enumerate(read_statuses(self.native, self.host.global_ranks))
         faults = {peer: s.as_fault() for peer, s in statuses if s.fault is not _native.Fault.NONE}
@@ -66,6 +62,7 @@ class NetworkControlGroup(ControlGroup):
     def __init__(self, host: Host, store: dist.Store, timeout: float) -> None:
         super().__init__(host)
         self._endpoint = Endpoint(store, self.rank, self.size, timeout)
+        self.native = self._endpoint.native
         exit_hooks.forget(self._endpoint)  # It ends with this group.
 
     def leave(self) -> None:
@@ -84,12 +81,6 @@ class NetworkControlGroup(ControlGroup):
     def _launch(self, outputs: list[Tensor], ours: Tensor) -> Any:
         options = exchange.blocking_options()
         return self._endpoint.launch(_native.Kind.ALL_GATHER, [ours], outputs, options)
-
-    def _check(self) -> None:
-        self._endpoint.native.check()
-
-    def _abort(self, error: BaseException) -> None:
-        self._endpoint.abort(error)
 
     def _diagnose(self) -> RankFailure:
         error = self._endpoint.transport.failure()

@@ -13,9 +13,9 @@ import torch
 
 from shoal import _native
 from shoal._native import Buffer, Call, Element, Fault, Kind, Op
-from shoal.comm.hosts import Host
 from shoal.comm.network import wire
 from shoal.comm.network.wire import Wire, as_buffer, empty
+from shoal.comm.transport import HostTransport
 
 SLICED = 64 << 10  # From this many bytes, each host reduces a part of an all-reduce.
 
@@ -32,8 +32,8 @@ Range = tuple[int, int]  # An offset and a size, in bytes.
 
 
 class Collectives:
-    def __init__(self, native: _native.Communicator, host: Host, link: Wire) -> None:
-        self._native, self._wire = native, link
+    def __init__(self, native: HostTransport, link: Wire) -> None:
+        self._native, self._wire, host = native, link, native.host
         self._rank, self._size = host.rank, len(host.global_ranks)
         self._hosts, self._local = host.hosts, host.ranks
         self._here = host.hosts.index(host.ranks)  # This host's index.

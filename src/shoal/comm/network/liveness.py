@@ -16,13 +16,12 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from shoal import _native
 from shoal._native import Fault
 from shoal.comm import diagnosis
 from shoal.comm.diagnosis import Status
-from shoal.comm.hosts import Host
 from shoal.comm.network import wire
 from shoal.comm.network.wire import LinkError, Transfer, Wire
+from shoal.comm.transport import HostTransport
 from shoal.errors import ShoalError, pack_error, unpack_error
 
 _ANSWER_SECONDS = 3.0
@@ -31,21 +30,18 @@ _NO_ANSWER = "its host does not answer"
 
 
 class LivenessCheck:
-    def __init__(
-        self, native: _native.Communicator, host: Host, store: dist.Store, timeout: float
-    ) -> None:
-        self._native, self._host = native, host
+    def __init__(self, native: HostTransport, store: dist.Store, timeout: float) -> None:
+        self._native, self._host = native, native.host
         self._reports: dict[int, list[Status]] = {}
         self._listeners: list[threading.Thread] = []
         self._sends: list[Transfer] | None = None
         self._wire: Wire | None = None
-        here, count = host.hosts.index(host.ranks), len(host.hosts)
+        here, count = self._host.hosts.index(self._host.ranks), len(self._host.hosts)
         self._others = [other for other in range(count) if other != here]
-        if host.local_rank == 0:
+        if self._host.local_rank == 0:
             store = dist.PrefixStore("leaders", store)
             self._wire = Wire(dist.ProcessGroupGloo(store, here, count, timedelta(seconds=timeout)))
-            for other in self._others:
-                self._listeners.append(self._listen(self._wire, other))
+            self._listeners = [self._listen(self._wire, other) for other in self._others]
 
     def run(self) -> None:
         """On a leader whose group has broken, gathers the reports and publishes the diagnosis."""
@@ -66,7 +62,7 @@ class LivenessCheck:
     def failure(self) -> ShoalError:
         deadline = time.monotonic() + _ANSWER_SECONDS + 2
         while self._native.broken and not self._native.diagnosis() and time.monotonic() < deadline:
-            leader = self._read_statuses()[0]
+            leader = self._native.statuses()[0]
             if leader.left or not leader.alive:
                 break
             time.sleep(0.01)
@@ -74,7 +70,7 @@ class LivenessCheck:
             return unpack_error(*json.loads(posted))
         # With no leader to ask the other hosts, use what this host knows.
         statuses = dict(enumerate(map(Status, self._host.global_ranks)))
-        statuses |= zip(self._host.ranks, self._read_statuses(), strict=True)
+        statuses |= zip(self._host.ranks, self._native.statuses(), strict=True)
         if time.monotonic() >= deadline:
             statuses[self._host.ranks[0]].reason = "it has stopped"
         return _diagnose(statuses)
@@ -89,12 +85,9 @@ class LivenessCheck:
         self._wire.disconnect()
         wire.join(self._listeners)
 
-    def _read_statuses(self) -> list[Status]:
-        return diagnosis.read_statuses(self._native, self._host.members)
-
     def _report(self) -> list[Status]:
         assert self._wire
-        ours = self._read_statuses()
+        ours = self._native.statuses()
         if self._sends is None:
             self._sends = []
             rows = [dataclasses.asdict(status) | {"fault": status.fault.name} for status in ours]

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from shoal import _native
 from shoal._native import Buffer, Call, Fault, Kind
-from shoal.comm.hosts import Host
 from shoal.comm.network import wire
 from shoal.comm.network.wire import LinkError, Wire
+from shoal.comm.transport import HostTransport
 
 _ENVELOPE_BYTES = 2048
 _PAYLOAD_TAGS = 1 << 29
@@ -34,15 +34,13 @@ class Envelope(NamedTuple):
 class PointToPoint:
     def __init__(
         self,
-        native: _native.Communicator,
-        host: Host,
+        native: HostTransport,
         link: Wire,
         run_async: Callable[[Call, Callable[[], None]], None],
-        give_up: Callable[[list[int], str], None],
     ) -> None:
         """`run_async(call, task)` runs the task on a thread, and then marks the call finished."""
-        self._native, self._host, self._wire = native, host, link
-        self._run_async, self._give_up = run_async, give_up
+        self._native, self._host, self._wire = native, native.host, link
+        self._run_async = run_async
         self._lock = threading.Lock()
         self._sent: Counter[int] = Counter()
         self._posted: list[Call] = []  # Receives that no envelope has matched yet.
@@ -106,7 +104,7 @@ class PointToPoint:
     def _fail_unreachable(self) -> None:
         for sources in map(self.sources, self._posted):
             if self._disconnected.keys() >= set(sources):
-                self._give_up(sources, self._disconnected[sources[0]])
+                self._native.give_up_on(sources, self._disconnected[sources[0]])
 
     def _on_envelope(self, envelope: Envelope) -> None:
         for call in self._posted:

@@ -16,32 +16,26 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from shoal import _native
-from shoal._native import Call, Fault, Kind
-from shoal.comm.hosts import Host
+from shoal._native import Call, Kind
 from shoal.comm.network import wire
 from shoal.comm.network.collectives import Collectives
 from shoal.comm.network.liveness import LivenessCheck
 from shoal.comm.network.point_to_point import PointToPoint
 from shoal.comm.network.wire import LinkError, Wire
-from shoal.comm.transport import MESSAGES
-from shoal.errors import ShoalError, describe_error
+from shoal.comm.transport import MESSAGES, HostTransport
+from shoal.errors import ShoalError
 
 _WATCH_SECONDS = 0.1
 
 
 class MultiHostTransport:
     def __init__(
-        self,
-        native: _native.Communicator,
-        host: Host,
-        gloo: dist.ProcessGroupGloo,
-        store: dist.Store,
-        timeout: float,
+        self, native: HostTransport, gloo: dist.ProcessGroupGloo, store: dist.Store, timeout: float
     ) -> None:
         self._native, self._wire = native, Wire(gloo)
-        self._collectives = Collectives(native, host, self._wire)
-        self._p2p = PointToPoint(native, host, self._wire, self._run_async, self._give_up)
-        self._liveness = LivenessCheck(native, host, store, timeout)
+        self._collectives = Collectives(native, self._wire)
+        self._p2p = PointToPoint(native, self._wire, self._run_async)
+        self._liveness = LivenessCheck(native, store, timeout)
         self._unfinished: dict[Call, threading.Event] = {}
         self._failed: set[Call] = set()
         self._lock = threading.Lock()
@@ -67,7 +61,7 @@ class MultiHostTransport:
             try:
                 post(call)
             except LinkError as error:
-                self._give_up([error.peer], str(error))
+                self._native.give_up_on([error.peer], str(error))
         else:
             self._queue.put(call)
         if self._native.broken or self._closed:  # `_fail_unfinished` may have missed this call.
@@ -82,10 +76,10 @@ class MultiHostTransport:
             try:
                 is_message = call.kind in MESSAGES
                 if is_message and not finished.wait(min(call.timeout, threading.TIMEOUT_MAX)):
-                    self._give_up(self._p2p.sources(call), "")
+                    self._native.give_up_on(self._p2p.sources(call), "")
                 finished.wait()
             except BaseException as error:
-                self._abort(error)
+                self._native.abort_with(error)
                 raise
         if call in self._failed:
             raise _native.Broken
@@ -107,7 +101,7 @@ class MultiHostTransport:
             while self._worker.is_alive() and self._watchdog.is_alive():
                 self._worker.join(_WATCH_SECONDS)
         except BaseException as error:
-            self._abort(error)
+            self._native.abort_with(error)
             raise
         finally:
             if self._native.broken:
@@ -136,9 +130,9 @@ class MultiHostTransport:
             task()
         except Exception as error:
             if isinstance(error, LinkError):
-                self._give_up([error.peer], str(error))
+                self._native.give_up_on([error.peer], str(error))
             elif not isinstance(error, _native.Broken):
-                self._abort(error)
+                self._native.abort_with(error)
             self._finish(call, failed=True)
         else:
             self._finish(call, failed=False)
@@ -167,10 +161,3 @@ class MultiHostTransport:
         self._wire.disconnect()
         for call in list(self._unfinished):
             self._finish(call, failed=True)
-
-    def _give_up(self, awaited: list[int], cause: str) -> None:
-        if not self._native.left:  # A rank that leaves closes its own connections.
-            self._native.give_up(awaited, cause[:200])
-
-    def _abort(self, error: BaseException) -> None:
-        self._native.abort(describe_error(error).encode(errors="replace"), Fault.RAISED)
