@@ -5,10 +5,11 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from shoal._utils.autograd_graph import operation_of, walk
+from shoal._utils.autograd_graph import walk
 from shoal._utils.torch_internals import custom_function
 from shoal.errors import ShoalError
 from shoal.parallel.model_patch import ModelPatch
+from shoal.sharding.partitioned.gathered_copies import LinkToParameter
 
 
 class SliceGuard:
@@ -35,7 +36,7 @@ class SliceGuard:
 
 def _is_local(node: Any) -> bool:
     """Any custom function may be a collective, except the one for stage 3's gathered copies."""
-    return not custom_function(node) or operation_of(node) == "_Link"
+    return custom_function(node) in (None, LinkToParameter)
 
 
 class _Unpicklable:

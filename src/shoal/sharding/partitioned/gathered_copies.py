@@ -98,11 +98,11 @@ def link_to_parameter(parameter: Tensor, copy: Tensor) -> Tensor:
     """Returns the copy, connected so that its gradient goes to the parameter."""
     if not (parameter.requires_grad and torch.is_grad_enabled()):
         return copy
-    linked: Tensor = _Link.apply(parameter, [copy])  # type: ignore[no-untyped-call]
+    linked: Tensor = LinkToParameter.apply(parameter, [copy])  # type: ignore[no-untyped-call]
     return linked
 
 
-class _Link(torch.autograd.Function):  # parallel/slice_guard.py finds its nodes by this name.
+class LinkToParameter(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, parameter: Tensor, copy: list[Tensor]) -> Tensor:
         return copy[0]
