@@ -29,8 +29,8 @@ def set_up_model(
     parameters = list(name_parameters(model, wrappers))
     shard = partial(ShardedModel, model, parameters, config, context, channel)
     if not context.mesh.is_model_parallel:
-        weights = partial(InitialWeights, model, specs, init, config.seed, channel)
-        return None, shard(specs, lambda parts: weights(parts, parameters), LossSharing())
+        weights = partial(InitialWeights, model, parameters, specs, init, config.seed, channel)
+        return None, shard(specs, weights, LossSharing())
     parallel = ParallelModel(model, parameters, specs, wrappers, config, context, channel)
     slices = parallel.slice_weights(init)
     return parallel, shard(parallel.specs, lambda _: slices, parallel.loss_sharing)

@@ -85,15 +85,15 @@ class ParallelModel:
         announce = self.expert_server.announce_backward if self.expert_server else None
         self.loss_sharing = LossSharing(mesh.data.size, mesh.sequence.size, announce, check_loss)
 
-    def slice_weights(self, init: Init) -> "_SlicedWeights":
+    def slice_weights(self, init: Init) -> InitialWeights:
         """Replaces parameters by this rank's slices, and applies the patch. All ranks call it."""
-        full = InitialWeights(
-            self._model, self._full_specs, init, self._seed, self._channel, None, self._parameters
+        weights = InitialWeights(
+            self._model, self._parameters, self.specs, init, self._seed, self._channel, parts=None
         )
         broadcast_buffers(self._model, self._device, self._channel)
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
-            if full.is_from_rank_zero(index) and self._channel.shard_channel:
+            if weights.is_from_rank_zero(index) and self._channel.shard_channel:
                 values = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
                 if self._channel.rank == 0:
                     values.copy_(parameter.detach())
@@ -110,7 +110,7 @@ class ParallelModel:
             replace_data(parameter, local)
         self._patch.apply()
         vars(self._model)[MODEL_ATTRIBUTE] = self
-        return _SlicedWeights(full, self.specs)
+        return weights  # A shard group's first rank now holds its slices of those from rank 0.
 
     def gather_full(self, index: int, local: Tensor) -> Tensor:
         """The full tensor, on the CPU, from each rank's slice. All ranks call it."""
@@ -276,20 +276,3 @@ class ParallelModel:
                 'engine.batches and engine.generate, or shard the data by engine.mesh["data"].'
             )
         return forward(*args, **kwargs)
-
-
-class _SlicedWeights:
-    """A shard group's initial weights. Its first rank holds the slices of those from rank 0."""
-
-    def __init__(self, full: InitialWeights, specs: Sequence[ParameterSpec]) -> None:
-        self._full, self._specs = full, specs
-
-    def is_from_rank_zero(self, index: int) -> bool:
-        return self._full.is_from_rank_zero(index)
-
-    def read(self, index: int, span: range) -> Tensor:
-        spec = self._specs[index]
-        if self.is_from_rank_zero(index) or not spec.is_split:
-            return self._full.read(index, span)
-        full = self._full.read(index, range(math.prod(spec.full_shape))).view(spec.full_shape)
-        return spec.slicing.take(full).reshape(-1)[span.start : span.stop]

@@ -27,7 +27,7 @@ from shoal.sharding.layout.buckets import ParameterSpec, Role, plan_layout
 from shoal.sharding.memory_check import check_memory
 from shoal.sharding.model_scan import name_parameters, scan_model
 from shoal.sharding.params.edits import resized_error
-from shoal.sharding.params.initial_weights import WeightSource, broadcast_buffers
+from shoal.sharding.params.initial_weights import InitialWeights, broadcast_buffers
 from shoal.sharding.params.partial_update import PartialUpdate
 from shoal.sharding.params.precision import cast_layer_inputs
 from shoal.sharding.params.resharded import Resharded
@@ -52,7 +52,7 @@ class ShardedModel:
         context: EngineContext,
         world: Channel,
         specs: Sequence[ParameterSpec],
-        find_source: Callable[[Mapping[int, range] | None], WeightSource],
+        find_source: Callable[[Mapping[int, range] | None], InitialWeights],
         sharing: LossSharing,
     ) -> None:
         """All ranks call it. `find_source` gets the spans that this rank will read."""
@@ -198,7 +198,7 @@ class ShardedModel:
         job.state(_Managed).difference_update(map(id, self.parameters))
 
     def _make_placement(
-        self, config: Config, context: EngineContext, find_source: Callable[..., WeightSource]
+        self, config: Config, context: EngineContext, find_source: Callable[..., InitialWeights]
     ) -> tuple[Placement, Store]:
         model, channel, specs = self.module, self._channel, self.specs
         layout = plan_layout(specs, channel.size, padded=not context.is_shared)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,29 +21,23 @@ from shoal.sharding.params.sharded_init import INIT_ADVICE, ShardedInit
 Init = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 
 
-class WeightSource(Protocol):
-    def is_from_rank_zero(self, index: int) -> bool: ...
-    def read(self, index: int, span: range) -> Tensor: ...
-
-
 class InitialWeights:
     def __init__(
         self,
         model: nn.Module,
+        parameters: Sequence[nn.Parameter],
         specs: Sequence[ParameterSpec],
         init: Init,
         seed: int,
         channel: Channel,
         parts: Mapping[int, range] | None,
-        parameters: Sequence[nn.Parameter] | None = None,
     ) -> None:
         """All ranks call it. With `parts`, this rank will read only those spans.
 
         `specs` describe `parameters`: the model's, then any others, which keep rank 0's values.
         """
-        self._model, self._seed = model, seed
+        self._model, self._parameters, self._seed = model, parameters, seed
         own = list(model.parameters())
-        self._parameters = own if parameters is None else list(parameters)
         self._specs = specs[: len(own)]
         self._stored: dict[int, LazyTensor] = {}
         self._shards: dict[Tensor, Tensor] = {}
@@ -53,7 +46,7 @@ class InitialWeights:
         # Every rank runs `init` itself for the parameters that rank 0 has on the meta device.
         self._sharded = set(channel.broadcast(on_meta) if self._parts is not None else [])
         with channel.sync_errors():
-            others = zip(specs[len(own) :], self._parameters[len(own) :], strict=True)
+            others = zip(specs[len(own) :], parameters[len(own) :], strict=True)
             if channel.rank == 0 and (empty := [spec.name for spec, p in others if p.is_meta]):
                 raise ConfigError(
                     f"{describe_names(empty)} are on the meta device and outside the model, so "
@@ -84,12 +77,14 @@ class InitialWeights:
         return index not in self._stored and index not in self._sharded
 
     def read(self, index: int, span: range) -> Tensor:
-        """A span of a parameter. No more is read from a file, unless it needs a conversion."""
+        """A span of a parameter. No more is read from a file, unless it is converted or sliced."""
         parameter = self._parameters[index]
         if parameter in self._shards:
             return self._shards.pop(parameter)
-        full = self._stored[index].read() if index in self._stored else parameter.detach()
-        return full.reshape(-1)[span.start : span.stop]
+        values = self._stored[index].read() if index in self._stored else parameter.detach()
+        if index in self._stored and (spec := self._specs[index]).is_split:
+            values = spec.slicing.take(values.reshape(spec.full_shape))
+        return values.reshape(-1)[span.start : span.stop]
 
     def _complete_as_built(self) -> None:
         on_meta = {name: p for name, p in self._model.named_parameters() if p.is_meta}

@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal._utils.tensors import checksum
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.sharding.layout.buckets import Bucket, ParamSlot, Role
-from shoal.sharding.params.initial_weights import WeightSource
+from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Fill
@@ -25,7 +25,7 @@ class BucketWeights:
     _master: Tensor | None = None  # Like `_output`, it exists once the bucket is trained.
 
     def __init__(
-        self, bucket: Bucket, plan: StagePlan, collectives: FlatCollectives, source: WeightSource
+        self, bucket: Bucket, plan: StagePlan, collectives: FlatCollectives, source: InitialWeights
     ) -> None:
         """Loads the initial weights. All ranks call it."""
         self.bucket, self._plan, self._collectives = bucket, plan, collectives
@@ -128,7 +128,7 @@ class BucketWeights:
             if array is not None:
                 array.copy_(edited[self._updated.start : self._updated.stop])
 
-    def _read_initial(self, source: WeightSource, dtype: torch.dtype) -> Tensor:
+    def _read_initial(self, source: InitialWeights, dtype: torch.dtype) -> Tensor:
         """The initial values of the elements that this rank updates, on the CPU."""
         bucket, shard = self.bucket, self._shard
         values = torch.zeros(len(shard), dtype=dtype, device="cpu")

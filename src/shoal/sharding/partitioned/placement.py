@@ -14,7 +14,7 @@ from shoal._utils.tensors import replace_data
 from shoal.comm.control.channel import Channel
 from shoal.optim.wrapper import Shard
 from shoal.sharding.params.edits import check_shapes
-from shoal.sharding.params.initial_weights import WeightSource
+from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.params.resharded import placeholder
 from shoal.sharding.params.saved_tensors import ActivationOffloader
 from shoal.sharding.partitioned import buffer_pool
@@ -40,7 +40,7 @@ class PartitionedPlacement(Placement):
         plan: StagePlan,
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
-        source: WeightSource,
+        source: InitialWeights,
     ) -> None:
         super().__init__(channel, plan.layout, plan.device)
         self._plan, self._parameters = plan, parameters
@@ -188,7 +188,7 @@ class PartitionedPlacement(Placement):
         gradient = slot.within(self.reducer.sums(stored.bucket), updated)
         return Shard(self.updated_spans[index].start, weight, master, gradient)
 
-    def _load_initial_weights(self, source: WeightSource) -> None:
+    def _load_initial_weights(self, source: InitialWeights) -> None:
         """Frees the old values bucket by bucket, so that the model never exists twice."""
         specs, host = self.layout.specs, torch.device("cpu")
         for index, parameter in enumerate(self._parameters):

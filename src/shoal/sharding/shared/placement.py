@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shoal.comm.control.channel import Channel
 from shoal.optim.wrapper import Shard, master_dtype
 from shoal.sharding.layout.buckets import Layout, ParameterSpec, Role
-from shoal.sharding.params.initial_weights import WeightSource
+from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.placement import Fill, Placement, ReducedGradient
 from shoal.sharding.shared.reducer import SharedReducer
 from shoal.sharding.shared.weights import SharedWeights
@@ -25,7 +25,7 @@ class SharedPlacement(Placement):
         channel: Channel,
         layout: Layout,
         parameters: Sequence[nn.Parameter],
-        source: WeightSource,
+        source: InitialWeights,
         ordered: bool,
     ) -> None:
         super().__init__(channel, layout, torch.device("cpu"))

@@ -15,7 +15,7 @@ from shoal._utils.tensors import bitwise_equal, replace_data, view_key
 from shoal.comm.control.channel import Channel
 from shoal.sharding.layout.buckets import Layout, Role
 from shoal.sharding.params.edits import check_shapes, undone_edit_error
-from shoal.sharding.params.initial_weights import WeightSource
+from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.shared.arena import Arena, trained_first
 from shoal.sharding.shared.copy_on_write import CopyOnWriteView
 
@@ -26,7 +26,7 @@ class SharedWeights:
         channel: Channel,
         layout: Layout,
         parameters: Sequence[nn.Parameter],
-        source: WeightSource,
+        source: InitialWeights,
     ) -> None:
         self._channel, self._layout, self._parameters = channel, layout, parameters
         self._indices = range(len(parameters))
@@ -79,7 +79,7 @@ class SharedWeights:
             self._restore()
             self.note_update(self._indices)
 
-    def _load_initial_weights(self, source: WeightSource) -> None:
+    def _load_initial_weights(self, source: InitialWeights) -> None:
         """Frees the old values unit by unit, so that the model never exists twice."""
         for parameter in self._parameters:
             parameter.grad = None
