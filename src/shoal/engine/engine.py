@@ -93,19 +93,14 @@ class Engine:
         with channel.collective("Engine()"):
             with channel.sync_errors():
                 self._optimizers = Optimizers(optimizer, scheduler)
-                wrappers = self._optimizers.wrappers
-                context = make_context(config, channel.control.host, wrappers)
+                context = make_context(config, channel, self._optimizers.wrappers)
             self._device, self._mesh = context.device, context.mesh
             settings = describe_settings(config, context) | self._optimizers.describe()
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")
-            self._parallel, self._model = set_up_model(
-                model, wrappers, config, context, init, channel
-            )
-            sharded = self._model
-            spans = {
-                sharded.parameters[i]: span for i, span in sharded.placement.updated_spans.items()
-            }
+            self._parallel, sharded = set_up_model(model, context, init)
+            self._model, updated = sharded, sharded.placement.updated_spans
+            spans = {sharded.parameters[index]: span for index, span in updated.items()}
             self._optimizers.shard(spans, sharded.store)
         channel.register_engine()
         trained = {spec.dtype for spec in sharded.specs if spec.role.is_updatable}
@@ -123,7 +118,7 @@ class Engine:
             conditions,
             self._mesh,
         )
-        self._state, self._stepper = state, Stepper(state, config, self._parallel, context.ordered)
+        self._state, self._stepper = state, Stepper(state, config, self._parallel)
         self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
         self._saver, self._loader = Saver(state), Loader(state)
         self._release = weakref.finalize(self, _release, state, self._loader)

@@ -1,13 +1,9 @@
 """Sets up an engine's model: slices it for model parallelism, if any, and then shards it."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from torch import nn
 
-from shoal.comm.control.channel import Channel
-from shoal.config import Config
-from shoal.optim.wrapper import OptimizerWrapper
 from shoal.parallel.parallel_model import MODEL_ATTRIBUTE, ParallelModel
 from shoal.sharding import sharded_model
 from shoal.sharding.context import EngineContext
@@ -18,20 +14,16 @@ from shoal.sharding.sharded_model import ShardedModel, any_managed, check_model
 
 
 def set_up_model(
-    model: nn.Module,
-    wrappers: Sequence[OptimizerWrapper],
-    config: Config,
-    context: EngineContext,
-    init: Init,
-    channel: Channel,
+    model: nn.Module, context: EngineContext, init: Init
 ) -> tuple[ParallelModel | None, ShardedModel]:
-    specs = check_model(model, wrappers, config, context, channel)
-    parameters = list(name_parameters(model, wrappers))
-    shard = partial(ShardedModel, model, parameters, config, context, channel)
+    specs = check_model(model, context)
+    parameters = list(name_parameters(model, context.wrappers))
+    shard = partial(ShardedModel, model, parameters, context)
     if not context.mesh.is_model_parallel:
-        weights = partial(InitialWeights, model, parameters, specs, init, config.seed, channel)
+        seed, channel = context.config.seed, context.channel
+        weights = partial(InitialWeights, model, parameters, specs, init, seed, channel)
         return None, shard(specs, weights, LossSharing())
-    parallel = ParallelModel(model, parameters, specs, wrappers, config, context, channel)
+    parallel = ParallelModel(model, parameters, specs, context)
     slices = parallel.slice_weights(init)
     return parallel, shard(parallel.specs, lambda _: slices, parallel.loss_sharing)
 

@@ -57,10 +57,8 @@ class FinalGradient:
 
 
 class Stepper:
-    def __init__(
-        self, state: EngineState, config: Config, parallel: ParallelModel | None, ordered: bool
-    ) -> None:
-        self._state, self._parallel, self._ordered = state, parallel, ordered
+    def __init__(self, state: EngineState, config: Config, parallel: ParallelModel | None) -> None:
+        self._state, self._parallel = state, parallel
         self._takes_mean = config.reduce == "mean"
         self.losses = Losses(state.model.gradients)
         self.count = self._same_loss_steps = 0
@@ -75,9 +73,7 @@ class Stepper:
             shards, norm = reduced.shards, reduced.norm
             if self._parallel and self._state.channel.shard_channel:
                 self._parallel.sync_gradients(shards)
-                norm = self._parallel.gradient_norm(
-                    shards, model.placement.owned_spans, self._ordered
-                )
+                norm = self._parallel.gradient_norm(shards, model.placement.owned_spans)
             model.gradients.final = FinalGradient(shards, divisor, norm / divisor, loss / divisor)
         final: FinalGradient = model.gradients.final
         return final

@@ -16,15 +16,12 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
-from shoal import _native
 from shoal._utils.tensors import bitwise_equal, replace_data
-from shoal.comm.control.channel import Channel
 from shoal.comm.control.values import exact_sum
-from shoal.config import Config
 from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
 from shoal.optim import kernels
-from shoal.optim.wrapper import OptimizerWrapper, Shard
+from shoal.optim.wrapper import Shard
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
 from shoal.parallel.sequence import parallelise_sequences
@@ -32,7 +29,7 @@ from shoal.parallel.slice_guard import SliceGuard
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
-from shoal.sharding.layout.buckets import ParameterSpec
+from shoal.sharding.layout.buckets import ParameterSpec, count_norm_blocks
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, undone_edit_error
 from shoal.sharding.params.initial_weights import Init, InitialWeights, broadcast_buffers
@@ -52,17 +49,16 @@ class ParallelModel:
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
         specs: Sequence[ParameterSpec],
-        wrappers: Sequence[OptimizerWrapper],
-        config: Config,
         context: EngineContext,
-        channel: Channel,
     ) -> None:
         """All ranks call it. It changes nothing yet."""
         self.mesh = mesh = context.mesh
+        channel, config, wrappers = context.channel, context.config, context.wrappers
         self.device_mesh = mesh.connect(context.device, channel)
         self._model, self._channel, self._device = model, channel, context.device
         self._full_specs, self._wrappers, self._seed = specs, wrappers, config.seed
         self._parameters, self._patch = parameters, ModelPatch(model)
+        self._ordered = context.ordered
         with channel.sync_errors():
             if mesh.tensor.size > 1:
                 parallelise_layers(self._patch, config.tp_plan, mesh.tensor)
@@ -187,18 +183,15 @@ class ParallelModel:
             for work in works:
                 work.wait()
 
-    def gradient_norm(
-        self, shards: Mapping[int, Shard], parts: Mapping[int, range], exact: bool
-    ) -> float:
+    def gradient_norm(self, shards: Mapping[int, Shard], parts: Mapping[int, range]) -> float:
         """The full model's gradient norm, which counts each element once. All ranks call it."""
         squares = []
         for index, shard in shards.items():
             if self.specs[index].is_first_copy and (part := parts[index]):
                 values = shard.gradient[part.start - shard.start :][: len(part)]
-                blocks = -(-len(part) // _native.BLOCK)
-                squares.append(values.new_empty(blocks, dtype=torch.float64))
+                squares.append(values.new_empty(count_norm_blocks(len(part)), dtype=torch.float64))
                 kernels.square_blocks(values, squares[-1])
-        if exact:  # With its rounding error, the total does not depend on how ranks divide it.
+        if self._ordered:  # With its rounding error, the total is the same however it is divided.
             terms = torch.cat(squares).tolist() if squares else []
             total = exact_sum(terms)
             sums = [total, exact_sum([*terms, -total]) if math.isfinite(total) else 0]

@@ -1,4 +1,4 @@
-"""The engine context: the config with "auto" resolved, and checks of conflicting settings."""
+"""The engine context: what a model is set up with, "auto" resolved and conflicts refused."""
 
 import os
 import warnings
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shoal._utils.formatting import describe_ranks
+from shoal.comm.control.channel import Channel
 from shoal.comm.hosts import Host
 from shoal.comm.mesh import Mesh
 from shoal.config import Config, Offload
@@ -20,6 +21,9 @@ from shoal.sharding.layout.buckets import ParameterSpec, Role
 
 @dataclass(frozen=True)
 class EngineContext:
+    config: Config
+    channel: Channel
+    wrappers: Sequence[OptimizerWrapper]
     device: torch.device
     is_shared: bool  # Whether the placement is the shared one.
     ordered: bool  # Whether gradients are summed in micro-step order, which is deterministic.
@@ -27,7 +31,10 @@ class EngineContext:
     mesh: Mesh
 
 
-def make_context(config: Config, host: Host, wrappers: Sequence[OptimizerWrapper]) -> EngineContext:
+def make_context(
+    config: Config, channel: Channel, wrappers: Sequence[OptimizerWrapper]
+) -> EngineContext:
+    host = channel.control.host
     mesh = Mesh(config, host.rank, len(host.global_ranks))
     device, offload = _choose_device(config, host), config.offload or Offload()
     if config.placement == "shared" and len(host.hosts) > 1:
@@ -47,7 +54,7 @@ def make_context(config: Config, host: Host, wrappers: Sequence[OptimizerWrapper
     could_share = device.type == "cpu" and len(host.hosts) == 1
     is_shared = could_share and config.placement != "partitioned"
     ordered = device.type == "cpu" if config.reproducible == "auto" else config.reproducible
-    return EngineContext(device, is_shared, ordered, offload, mesh)
+    return EngineContext(config, channel, wrappers, device, is_shared, ordered, offload, mesh)
 
 
 def describe_settings(config: Config, context: EngineContext) -> dict[str, str]:

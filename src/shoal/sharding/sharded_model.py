@@ -11,12 +11,10 @@ from torch.utils.hooks import RemovableHandle
 
 from shoal._utils.torch_internals import outside_modes, without_subclasses
 from shoal.comm.control.bootstrap import check_peers
-from shoal.comm.control.channel import Channel
-from shoal.config import Config
 from shoal.errors import ConfigError, ShoalError
 from shoal.job import job
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
-from shoal.optim.wrapper import OptimizerWrapper, master_dtype
+from shoal.optim.wrapper import master_dtype
 from shoal.sharding.buffers.batch_norms import BatchNormSync
 from shoal.sharding.buffers.sync import BufferSync
 from shoal.sharding.context import EngineContext, check_model_offload
@@ -48,15 +46,14 @@ class ShardedModel:
         self,
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
-        config: Config,
         context: EngineContext,
-        world: Channel,
         specs: Sequence[ParameterSpec],
         find_source: Callable[[Mapping[int, range] | None], InitialWeights],
         sharing: LossSharing,
     ) -> None:
         """All ranks call it. `find_source` gets the spans that this rank will read."""
-        self._world, self._channel = world, (channel := world.shard_channel or world)
+        self._world = world = context.channel
+        self._channel = channel = world.shard_channel or world
         self.module, self.parameters, self.specs = model, parameters, specs
         self._device, self.is_gathered = context.device, False
         self.partial_update: PartialUpdate | None = None
@@ -65,7 +62,7 @@ class ShardedModel:
             for parameter, spec in zip(parameters, specs, strict=True)
             if spec.dtype.itemsize == 2 < parameter.dtype.itemsize
         ]
-        self.placement, self.store = self._make_placement(config, context, find_source)
+        self.placement, self.store = self._make_placement(context, find_source)
         broadcast_buffers(model, self._device, channel)
         self._norms = norms = BatchNormSync(model, world, context.mesh)
         self.buffers = BufferSync(model, norms.modules, world, self._device)
@@ -76,7 +73,7 @@ class ShardedModel:
             block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
         ]
         self._hooks += norms.hooks
-        if config.precision != "auto":
+        if context.config.precision != "auto":
             self._hooks += cast_layer_inputs(model)
         job.state(_Managed).update(map(id, self.parameters))
         pairs = zip(parameters, specs, strict=True)
@@ -198,11 +195,11 @@ class ShardedModel:
         job.state(_Managed).difference_update(map(id, self.parameters))
 
     def _make_placement(
-        self, config: Config, context: EngineContext, find_source: Callable[..., InitialWeights]
+        self, context: EngineContext, find_source: Callable[..., InitialWeights]
     ) -> tuple[Placement, Store]:
         model, channel, specs = self.module, self._channel, self.specs
         layout = plan_layout(specs, channel.size, padded=not context.is_shared)
-        stage = 3 if context.is_shared else config.stage  # Shared memory is divided as in stage 3.
+        stage = 3 if context.is_shared else context.config.stage  # Shared memory is divided alike.
         offload, device, lockstep = context.offload, context.device, context.mesh.is_model_parallel
         plan = StagePlan(
             layout, channel.rank, channel.size, stage, context.ordered, device, offload, lockstep
@@ -227,19 +224,13 @@ class ShardedModel:
         return list(map(id, self.module.parameters())) == own
 
 
-def check_model(
-    model: nn.Module,
-    wrappers: Sequence[OptimizerWrapper],
-    config: Config,
-    context: EngineContext,
-    channel: Channel,
-) -> list[ParameterSpec]:
+def check_model(model: nn.Module, context: EngineContext) -> list[ParameterSpec]:
     """Runs the checks that are possible before the model changes. All ranks call it."""
-    with channel.sync_errors():
-        _check_unmanaged(name_parameters(model, wrappers))
-        specs = scan_model(model, wrappers, config.precision)
+    with context.channel.sync_errors():
+        _check_unmanaged(name_parameters(model, context.wrappers))
+        specs = scan_model(model, context.wrappers, context.config.precision)
         check_model_offload(context.offload, model, specs)
-    channel.require_same(
+    context.channel.require_same(
         _describe(model, specs), "models", "Build the same model and optimizer on every rank."
     )
     return specs
