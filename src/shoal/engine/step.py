@@ -69,8 +69,7 @@ class Stepper:
         if not model.gradients.final:
             divisor, loss = self._check_ranks()
             with model.changing_weights() if model.placement.shares_weights else nullcontext():
-                reduced = model.placement.reduce()
-            shards, norm = reduced.shards, reduced.norm
+                shards, norm = model.placement.reduce()
             if self._parallel and self._state.channel.shard_channel:
                 self._parallel.sync_gradients(shards)
                 norm = self._parallel.gradient_norm(shards, model.placement.owned_spans)

@@ -45,14 +45,6 @@ class Gradient:
             total.index_copy_(0, self.rows, replaced)
 
 
-@dataclass(frozen=True)
-class ReducedGradient:
-    """A step's gradient, summed over all ranks."""
-
-    shards: dict[int, Shard]  # This rank's, of the parameters that got a gradient on any rank.
-    norm: float  # Of the full gradient, not only of these shards.
-
-
 class GradientReducer(Protocol):
     """Sums the ranks' gradients. `grads/order.py` defines micro-steps and late sums."""
 
@@ -66,9 +58,7 @@ class GradientReducer(Protocol):
 class Placement(ABC):
     reducer: GradientReducer
     updated_spans: dict[int, range]  # The elements that this rank updates.
-    owned_spans: dict[
-        int, range
-    ]  # The elements in its shards, even frozen ones. No other rank has them.
+    owned_spans: dict[int, range]  # Those in its shards, even if frozen. No other rank owns them.
     stored_spans: dict[int, range]  # The elements that it stores, and so reads in `overwrite`.
     shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
     needs_late_sums = True  # Whether a sum takes only one gradient from each micro-step.
@@ -78,9 +68,8 @@ class Placement(ABC):
         self.owned_spans = self.stored_spans = layout.owned_spans(channel.rank)
         self._stepped: list[int] = []  # The parameters that got a gradient on any rank.
         self._shards: dict[int, Shard] = {}
-        self._trains_on_cpu = device.type == "cpu" and any(
-            s.role.is_updatable for s in layout.specs
-        )
+        trains = any(spec.role.is_updatable for spec in layout.specs)
+        self._trains_on_cpu = trains and device.type == "cpu"
         self._step = 0
 
     def backward(self) -> AbstractContextManager[None]:
@@ -100,8 +89,11 @@ class Placement(ABC):
         """Drops the step's gradients. All ranks call it."""
 
     @abstractmethod
-    def reduce(self) -> ReducedGradient:
-        """Finishes the reduction. All ranks call it."""
+    def reduce(self) -> tuple[dict[int, Shard], float]:
+        """Finishes the reduction. All ranks call it.
+
+        Returns our shards of the parameters that got a gradient on any rank, and the full norm.
+        """
 
     @abstractmethod
     def end_step(self) -> None:

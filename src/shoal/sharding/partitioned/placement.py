@@ -28,7 +28,7 @@ from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterRed
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.partitioned.unit_cache import UnitCache
-from shoal.sharding.placement import Fill, Placement, ReducedGradient
+from shoal.sharding.placement import Fill, Placement
 
 
 class PartitionedPlacement(Placement):
@@ -95,12 +95,12 @@ class PartitionedPlacement(Placement):
     def discard(self) -> None:
         self.reducer.reset()
 
-    def reduce(self) -> ReducedGradient:
+    def reduce(self) -> tuple[dict[int, Shard], float]:
         with self._guard():
             norm = self.reducer.finish(self._stepped)
             for bucket in self.layout.buckets_of(self._stepped):
                 self._stored[bucket.id].for_update()  # If unfrozen, it needs masters on every rank.
-            return ReducedGradient(self._stepped_shards(), norm)
+            return self._stepped_shards(), norm
 
     def updating(self) -> AbstractContextManager[None]:
         return self._sharded.updating() if self._sharded else nullcontext()

@@ -11,7 +11,7 @@ from shoal.comm.control.channel import Channel
 from shoal.optim.wrapper import Shard, master_dtype
 from shoal.sharding.layout.buckets import Layout, ParameterSpec, Role
 from shoal.sharding.params.initial_weights import InitialWeights
-from shoal.sharding.placement import Fill, Placement, ReducedGradient
+from shoal.sharding.placement import Fill, Placement
 from shoal.sharding.shared.reducer import SharedReducer
 from shoal.sharding.shared.weights import SharedWeights
 
@@ -41,13 +41,11 @@ class SharedPlacement(Placement):
         self._channel.barrier()
         self.reducer.reset()
 
-    def reduce(self) -> ReducedGradient:
-        filled = self.reducer.flush()
-        norm = self.reducer.finish(filled, self.updated_spans)
-        self._stepped = sorted(index for index, late in filled if not late)
+    def reduce(self) -> tuple[dict[int, Shard], float]:
+        self._stepped, norm = self.reducer.finish(self.updated_spans)
         for index in self._stepped:
             self._weights.create_master(index, self.updated_spans.get(index))
-        return ReducedGradient(self._stepped_shards(), norm)
+        return self._stepped_shards(), norm
 
     def end_step(self) -> None:
         self._weights.note_update(self._stepped)
@@ -62,9 +60,8 @@ class SharedPlacement(Placement):
         return [master.view(spec.shape).clone() for master, spec in masters]
 
     def read_shard(self, index: int) -> Tensor:
-        return self._weights.masters[index][
-            self.owned_spans[index].start : self.owned_spans[index].stop
-        ]
+        span = self.owned_spans[index]
+        return self._weights.masters[index][span.start : span.stop]
 
     def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
         for index in indices:

@@ -90,16 +90,13 @@ class SharedReducer:
         self._native.finish()
         return self._channel.all_gather(report, grad_sum=self._native)
 
-    def flush(self) -> set[tuple[int, bool]]:
-        """Waits until nothing is deferred. Returns (index, late) for each sum that was added to."""
-        self._native.flush(self._channel.timeout, torch.get_num_threads())
+    def finish(self, spans: Mapping[int, range]) -> tuple[list[int], float]:
+        """Completes the sums in `spans`. Returns the parameters with a gradient, and the norm."""
+        threads = torch.get_num_threads()
+        self._native.flush(self._channel.timeout, threads)  # Waits until nothing is deferred.
         self._release_added()
         self._channel.barrier()
-        return {self._keys[target] for target in self._native.filled()}
-
-    def finish(self, filled: set[tuple[int, bool]], spans: Mapping[int, range]) -> float:
-        """Adds the late sums to the others, each rank in its `spans`. Returns the norm."""
-        threads = torch.get_num_threads()
+        filled = {self._keys[target] for target in self._native.filled()}
         for index, span in spans.items():
             first = self._first_block[index] + span.start // _native.BLOCK
             if (index, False) not in filled:
@@ -114,7 +111,8 @@ class SharedReducer:
             squares = self._squares.data_ptr() + 8 * first
             _native.square_blocks(dtype, start, squares, len(span), threads)
         self._channel.barrier()
-        return math.sqrt(_native.sum_in_order(self._squares.data_ptr(), len(self._squares)))
+        norm = math.sqrt(_native.sum_in_order(self._squares.data_ptr(), len(self._squares)))
+        return sorted(index for index, late in filled if not late), norm
 
     def reset(self) -> None:
         """Begins a step. A barrier must separate it from every rank's last use of the sums."""
