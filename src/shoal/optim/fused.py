@@ -25,7 +25,6 @@ from shoal.optim.wrapper import (
     Shard,
     State,
     StateArray,
-    Traits,
     master_dtype,
 )
 
@@ -44,10 +43,6 @@ class _State:
 
 
 class FusedWrapper(OptimizerWrapper):
-    def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
-        super().__init__(optimizer, traits)
-        self._states: dict[nn.Parameter, _State] = {}
-
     @abstractmethod
     def array_names(self, group: Group) -> list[str]:
         """The names of the state arrays, in the order that the kernels take them."""
@@ -65,6 +60,7 @@ class FusedWrapper(OptimizerWrapper):
 
     def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
         self._store, self._spans = store, spans
+        self._states: dict[nn.Parameter, _State] = {}
         for group, parameter in self.parameters():
             earlier, span = self.optimizer.state.pop(parameter, None), spans.get(parameter)
             if earlier and span:

@@ -13,7 +13,6 @@ from torch import Tensor, nn, optim
 from shoal._utils.torch_internals import STATE_DICT_HOOKS, STEP_HOOKS
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim import registry
-from shoal.optim.fused import FusedWrapper
 from shoal.optim.generic import GenericWrapper
 from shoal.optim.stores import Store
 from shoal.optim.wrapper import Group, Needs, OptimizerWrapper, Shard
@@ -38,7 +37,7 @@ class Optimizers:
         """Keeps only the state of `spans` on this rank. From now on only `update` may step."""
         for wrapper in self.wrappers:
             wrapper.shard_state(spans, store)
-            if isinstance(wrapper, FusedWrapper):
+            if wrapper.traits.fused:
                 wrapper.optimizer.state = _ShardedState()
             self._hooks += [
                 wrapper.optimizer.register_step_pre_hook(self._refuse_step),
@@ -60,10 +59,7 @@ class Optimizers:
                 "parameter at the start, and freeze those that you train later."
             )
         for wrapper in self.wrappers:
-            if (
-                isinstance(wrapper, FusedWrapper)
-                and type(wrapper.optimizer.state) is not _ShardedState
-            ):
+            if wrapper.traits.fused and type(wrapper.optimizer.state) is not _ShardedState:
                 wrapper.optimizer.state = _ShardedState()
                 _refuse_state()
             _refuse_step_hooks(wrapper.optimizer, ours={hook.id for hook in self._hooks})

@@ -1,7 +1,7 @@
 """Expert parallelism, after GShard (Lepikhin et al., 2020): each rank holds some of the experts.
 
 Forward: an all-to-all dispatches each token to the ranks of its experts, and another brings the
-results returned to be combined. Backward: the reverse of both. No token is dropped.
+results back to be combined. Backward: the reverse of both. No token is dropped.
 
 The ranks of an expert group have different samples, so some may run more passes than others. Each
 pass is announced first. A rank that is waiting in a collective call of the engine then runs a dummy

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from shoal.errors import ConfigError
+from shoal.sharding.model_scan import name_parameters
 
 _ABSENT = object()
 
@@ -38,9 +39,7 @@ class ModelPatch:
         self.slice_specs: dict[nn.Parameter, SliceSpec] = {}
         self._changes: list[tuple[Any, str, Callable[[Any], Any]]] = []
         self._undo: list[tuple[Any, str, Any]] = []
-        self._names: dict[nn.Parameter, list[str]] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            self._names.setdefault(parameter, []).append(name)
+        self._names = name_parameters(model, wrappers=())
 
     def is_tied(self, parameter: nn.Parameter) -> bool:
         return len(self._names[parameter]) > 1

@@ -14,7 +14,6 @@ from shoal.comm.control.bootstrap import check_peers
 from shoal.errors import ConfigError, ShoalError
 from shoal.job import job
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
-from shoal.optim.wrapper import master_dtype
 from shoal.sharding.buffers.batch_norms import BatchNormSync
 from shoal.sharding.buffers.sync import BufferSync
 from shoal.sharding.context import EngineContext, check_model_offload
@@ -266,7 +265,7 @@ def _open_store(plan: StagePlan) -> Store:
     specs, size = plan.layout.specs, 0
     for index, span in plan.updated_spans().items():
         if (spec := specs[index]).role is Role.TRAINED:
-            size += spec.state_arrays * (len(span) * master_dtype(spec.dtype).itemsize + PAGE)
+            size += spec.state_arrays * (len(span) * spec.precise_dtype.itemsize + PAGE)
     return DiskStore(plan.offload.folder, size)
 
 

@@ -24,7 +24,6 @@ from shoal._utils.torch_internals import (
 from shoal.comm.control.channel import Channel
 from shoal.errors import ShoalError
 from shoal.job import job
-from shoal.optim.wrapper import master_dtype
 from shoal.sharding.grads import embedding_rows
 from shoal.sharding.grads.order import ReductionOrder
 from shoal.sharding.layout.buckets import ParameterSpec, Role
@@ -201,22 +200,18 @@ class GradientCapture:
                 "engine.backward(loss), or shoal.backward(loss, engines) for several."
             )
         lookups = self._lookups.pop(index, [])
-        wanted = self._weight is not None and parameter.requires_grad and spec.size > 0
-        if wanted and spec.role is Role.UNTRAINABLE:
+        if self._weight is None or not parameter.requires_grad or not spec.size:
+            return (None,)
+        if spec.role is Role.UNTRAINABLE:
             raise untrainable_error(spec.name, spec.dtype)
-        if (
-            wanted
-            and spec.role is Role.NO_OPTIMIZER
-            and gradients[0] is not None
-            and not self._warned
-        ):
+        if spec.role is Role.NO_OPTIMIZER and gradients[0] is not None and not self._warned:
             self._warned = True
             warnings.warn(
                 f"{spec.name!r} requires a gradient, but is in none of the Engine's optimizers, so "
                 "it is never updated. Freeze it, or give the Engine a list of all optimizers.",
                 stacklevel=1,
             )
-        if wanted and spec.role.is_updatable and (lookups or gradients[0] is not None):
+        if spec.role.is_updatable and (lookups or gradients[0] is not None):
             if spec.size >= _LARGE:  # Otherwise malloc cannot reuse a freed gradient's memory.
                 _native.flush_malloc_cache()
             gradient = embedding_rows.combine(gradients[0], lookups)
@@ -241,7 +236,7 @@ class GradientCapture:
             return
         # A peer may have added to the sum since the first gradient, so this goes to the late sum.
         if is_first := index not in self._late:
-            dtype, device = master_dtype(spec.dtype), self._parameters[index].device
+            dtype, device = spec.precise_dtype, self._parameters[index].device
             self._late[index] = torch.empty(spec.shape, dtype=dtype, device=device)
         gradient.add_to(self._late[index], weight, is_first)
 

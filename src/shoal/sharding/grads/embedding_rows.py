@@ -65,7 +65,8 @@ def catching_lookups(loss: Tensor, catchers: Mapping[Node, Catcher]) -> Iterator
     """Sends the lookups' gradients to `catchers`, which are keyed by the tables' accumulators."""
     handles = [
         node.register_prehook(partial(_divert, node, catchers[node.next_functions[0][0]]))
-        for node in (_find_lookups(loss) if catchers else ())
+        for node in (walk(loss.grad_fn) if catchers else ())
+        if type(node).__name__ == "EmbeddingBackward0"
         if node.next_functions[0][0] in catchers and _can_divert(node)
     ]
     try:
@@ -73,10 +74,6 @@ def catching_lookups(loss: Tensor, catchers: Mapping[Node, Catcher]) -> Iterator
     finally:
         for handle in handles:
             handle.remove()
-
-
-def _find_lookups(loss: Tensor) -> list[Any]:
-    return [node for node in walk(loss.grad_fn) if type(node).__name__ == "EmbeddingBackward0"]
 
 
 def _can_divert(node: Any) -> bool:

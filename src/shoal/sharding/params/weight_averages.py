@@ -3,7 +3,8 @@
 import copy
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -52,14 +53,6 @@ def upcast_averages_of(model: nn.Module, parameters: Sequence[nn.Parameter]) -> 
         job.state(_WithMasters).update(dict.fromkeys(map(id, parameters), model))
 
 
-class _UpcastModel:
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self.buffers = model, model.buffers
-
-    def parameters(self) -> Iterator[Tensor]:
-        return map(_upcast, self._model.parameters())
-
-
 def _upcast(parameter: Tensor) -> Tensor:
     return parameter.detach().float() if parameter.dtype in _HALF_DTYPES else parameter.detach()
 
@@ -72,12 +65,13 @@ def _patch_averaged_model(with_masters: _WithMasters) -> None:
     def update_parameters(self: AveragedModel, model: Any) -> None:
         if not any(id(parameter) in with_masters for parameter in model.parameters()):
             return update(self, model)
-        if halves := [
-            parameter for parameter in self.parameters() if parameter.dtype in _HALF_DTYPES
-        ]:
+        if halves := [each for each in self.parameters() if each.dtype in _HALF_DTYPES]:
             for parameter in halves:
                 parameter.data = _upcast(parameter)
             list(cast_layer_inputs(self.module))  # It must still accept 16-bit inputs.
-        return update(self, _UpcastModel(model))  # type: ignore[arg-type]
+        upcast = SimpleNamespace(
+            parameters=lambda: map(_upcast, model.parameters()), buffers=model.buffers
+        )
+        return update(self, upcast)  # type: ignore[arg-type]
 
     AveragedModel.update_parameters = update_parameters  # type: ignore[method-assign]

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shoal.optim import kernels
-from shoal.optim.wrapper import master_dtype
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import BucketReducer
 from shoal.sharding.partitioned.coordinator import PendingWork, ReadyBucket
@@ -109,4 +108,4 @@ class OrderedReducer(BucketReducer):
 
     def _bytes_of(self, index: int) -> int:
         spec = self._plan.layout.specs[index]
-        return spec.size * master_dtype(spec.dtype).itemsize
+        return spec.size * spec.precise_dtype.itemsize

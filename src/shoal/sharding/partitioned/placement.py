@@ -56,7 +56,7 @@ class PartitionedPlacement(Placement):
             listeners.append(ActivationOffloader(plan.device))
         if plan.shards_weights:
             cache = UnitCache(plan.layout, self._stored, channel, self._engine)
-            self._sharded = ShardedWeights(plan, cache, parameters, channel)
+            self._sharded = ShardedWeights(plan, cache, parameters)
             listeners.append(self._sharded)
         else:
             self.stored_spans = {

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 
 from shoal._utils.tensors import bitwise_equal, view_key
 from shoal._utils.torch_internals import in_backward, outside_modes, saved_hooks_are_enabled
-from shoal.comm.control.channel import Channel
 from shoal.errors import RankFailure, ShoalError
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.params.edits import resized_error, undone_edit_error
 from shoal.sharding.params.resharded import ValueSource, placeholder
-from shoal.sharding.partitioned.coordinator import RankState, find_coordinator
+from shoal.sharding.partitioned.coordinator import RankState
 from shoal.sharding.partitioned.gathered_copies import (
     ChecksummedWeight,
     EditDetector,
@@ -33,15 +32,11 @@ from shoal.sharding.partitioned.unit_cache import GatheredUnit, UnitCache
 
 class ShardedWeights(ValueSource):
     def __init__(
-        self,
-        plan: StagePlan,
-        cache: UnitCache,
-        parameters: Sequence[nn.Parameter],
-        channel: Channel,
+        self, plan: StagePlan, cache: UnitCache, parameters: Sequence[nn.Parameter]
     ) -> None:
         super().__init__(parameters, specs := plan.layout.specs)
         self._layout, self._device, self._cache = plan.layout, plan.device, cache
-        self._coordinator, self._timeout = find_coordinator(channel), channel.timeout
+        self._coordinator, self._timeout = cache.coordinator, cache.timeout
         self._placeholders = [placeholder(s.shape, s.dtype, plan.device) for s in specs]
         self.generations = [0] * len(specs)
         self._unsharded: dict[int, tuple[GatheredUnit, list[ChecksummedWeight]]] = {}  # By unit.
@@ -158,7 +153,7 @@ class ShardedWeights(ValueSource):
                 parameter.__class__ = kind
 
     def unshard_permanently(self) -> None:
-        """Unshards permanently. After a rank failure, parameters stay resharded and raise it."""
+        """After a rank failure, parameters stay resharded and raise it."""
         with suppress(RankFailure), self._coordinator.run_pass(RankState.FORWARD, self._timeout):
             self._unshard_all(detect_edits=False)
             for gathered, _ in self._unsharded.values():

@@ -31,15 +31,15 @@ class UnitCache:
     def __init__(
         self, layout: Layout, stored: Sequence[BucketWeights], channel: Channel, engine: int
     ) -> None:
-        self._units, self._stored, self._timeout = layout.units, stored, channel.timeout
-        self._coordinator, self.engine = find_coordinator(channel), engine
+        self._units, self._stored, self.timeout = layout.units, stored, channel.timeout
+        self.coordinator, self.engine = find_coordinator(channel), engine
         self._gathered: dict[int, GatheredUnit] = {}
         self._latest: tuple[int, bool] | None = None  # The arguments of the last `get`.
         self.users: Counter[int] = Counter()  # By unit. One that has users is never evicted.
         self.unit_ids = {unit.name: unit_id for unit_id, unit in enumerate(layout.units)}
         self._blocks = [unit for name, unit in self.unit_ids.items() if name != ROOT_UNIT]
         self._positions = {unit: position for position, unit in enumerate(self._blocks)}
-        self._coordinator.weight_servers[engine] = self
+        self.coordinator.weight_servers[engine] = self
 
     def start_all_gather(self, unit: int, wanted: bool) -> PendingWork:
         """All ranks call it. Only those that have `wanted` the unit keep the result."""
@@ -57,11 +57,11 @@ class UnitCache:
         """Waits for the unit's weights. Inside a pass, it also prefetches the next blocks."""
         if self._latest == (unit, backward):
             return self._gathered[unit]
-        coordinator, name = self._coordinator, self._units[unit].name
+        coordinator, name = self.coordinator, self._units[unit].name
         ahead = self._blocks_to_prefetch(unit, backward) if coordinator.in_pass else []
         self._keep_only({unit, *ahead, self.unit_ids.get(ROOT_UNIT, unit)})
         activity = f"a wait for the weights of {repr(name) if name else 'the model'}"
-        with coordinator.guard(activity, self._timeout):
+        with coordinator.guard(activity, self.timeout):
             coordinator.collect()  # Starts the all-gather that the previous block requested.
             if unit not in self._gathered:
                 coordinator.request_units(self.engine, self._missing([unit, *ahead[:1]]))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.comm.control.channel import Channel
-from shoal.optim.wrapper import Shard, master_dtype
+from shoal.optim.wrapper import Shard
 from shoal.sharding.layout.buckets import Layout, ParameterSpec, Role
 from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.placement import Fill, Placement
@@ -94,12 +94,10 @@ class SharedPlacement(Placement):
 
 def memory_needs(specs: Sequence[ParameterSpec]) -> dict[str, int]:
     """The bytes that all ranks together need, by purpose."""
-    trained = [
-        (s, s.size * master_dtype(s.dtype).itemsize) for s in specs if s.role is Role.TRAINED
-    ]
+    trained = [(s, s.size * s.precise_dtype.itemsize) for s in specs if s.role is Role.TRAINED]
     return {
         "weights": sum(spec.size * spec.dtype.itemsize for spec in specs),
-        "masters": sum(size for spec, size in trained if master_dtype(spec.dtype) != spec.dtype),
+        "masters": sum(size for spec, size in trained if spec.precise_dtype != spec.dtype),
         "gradients": sum(size for _, size in trained),
         "optimizer state": sum(size * spec.state_arrays for spec, size in trained),
     }

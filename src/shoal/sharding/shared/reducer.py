@@ -18,7 +18,7 @@ from shoal._utils.torch_internals import version
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.transports import ShmControlGroup
 from shoal.errors import ShoalError
-from shoal.optim.wrapper import NATIVE_DTYPES, master_dtype
+from shoal.optim.wrapper import NATIVE_DTYPES
 from shoal.sharding.layout.buckets import Layout, Role, count_norm_blocks
 from shoal.sharding.placement import Gradient
 from shoal.sharding.shared.arena import Arena, trained_first
@@ -144,7 +144,7 @@ class SharedReducer:
     def _describe_target(self, index: int, late: bool) -> tuple[int, int, _native.Dtype]:
         spec = self._specs[index]
         total = (self._late_sums if late else self.sums)[index]
-        arriving = master_dtype(spec.dtype) if late else spec.dtype
+        arriving = spec.precise_dtype if late else spec.dtype
         return total.data_ptr(), spec.size, NATIVE_DTYPES[arriving]
 
     def _release_added(self) -> None:
