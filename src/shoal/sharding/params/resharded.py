@@ -50,7 +50,7 @@ class ValueSource(ABC):
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         """Handles `parameter.data = values`."""
 
-    def operation(self) -> AbstractContextManager[None]:
+    def operation(self) -> AbstractContextManager[object]:
         """The context of each operation that needs values."""
         return nullcontext()
 

@@ -7,6 +7,7 @@ so a tensor that bypasses these hooks costs memory, but cannot cause a crash.
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -53,20 +54,16 @@ def unregister_weight(tensor: Tensor) -> None:
     job.state(_GatheredWeights).pop(storage_address(tensor), None)
 
 
-def install_hooks() -> bool:
-    """Installs the hooks if they are needed, and returns whether `remove_hooks` must follow."""
-    if not torch.is_grad_enabled() or not saved_hooks_are_enabled():
-        return False
-    theirs = top_saved_hooks(True)
-    if theirs is None:
-        push_saved_hooks(_pack, unpack)
-    elif theirs[1] is not unpack:
-        push_saved_hooks(partial(_pack_with, theirs[0]), theirs[1])
-    return theirs is None or theirs[1] is not unpack
-
-
-def remove_hooks() -> None:
-    pop_saved_hooks()
+def install_hooks() -> ExitStack:
+    """Installs the hooks if they are needed. Closing the result removes them again."""
+    installed = ExitStack()
+    if torch.is_grad_enabled() and saved_hooks_are_enabled():
+        theirs = top_saved_hooks(True)
+        if theirs is None or theirs[1] is not unpack:
+            hooks = (partial(_pack_with, theirs[0]), theirs[1]) if theirs else (_pack, unpack)
+            push_saved_hooks(*hooks)
+            installed.callback(pop_saved_hooks)
+    return installed
 
 
 def peek(packed: Any) -> Tensor | None:

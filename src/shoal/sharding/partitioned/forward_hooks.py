@@ -7,6 +7,7 @@ functions, so a copy or a pickle of the model does not include the placement.
 import sys
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
@@ -31,8 +32,8 @@ class ForwardHooks:
     def __init__(self, model: nn.Module, listeners: Sequence[UnitListener]) -> None:
         self._listeners = listeners
         # For each running module: its id, its unit, the exception that was being handled when it
-        # began, and whether it installed the saved-tensor hooks.
-        self._entered: list[tuple[int, str, BaseException | None, bool]] = []
+        # began, and the saved-tensor hooks that it installed.
+        self._entered: list[tuple[int, str, BaseException | None, ExitStack]] = []
         self._hooks = []
         for module, unit in _find_hooked(model).items():
             job.state(_Hooked)[module] = self, unit
@@ -64,8 +65,7 @@ class ForwardHooks:
 
     def _pop(self, completed: bool) -> None:
         _, unit, _, installed = self._entered.pop()
-        if installed:
-            saved_tensors.remove_hooks()
+        installed.close()
         for listener in reversed(self._listeners):
             listener.leave(unit, completed)
 

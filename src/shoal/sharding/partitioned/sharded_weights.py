@@ -7,7 +7,7 @@ that copy or to an unsharded weight cannot be kept, so the next forward pass or 
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -91,14 +91,8 @@ class ShardedWeights(ValueSource):
             copy = self._copies.get(self._layout.slots[index], full, self)
         return link_to_parameter(parameter, copy)
 
-    @contextmanager
-    def operation(self) -> Iterator[None]:
-        installed = saved_tensors.install_hooks()
-        try:
-            yield
-        finally:
-            if installed:
-                saved_tensors.remove_hooks()
+    def operation(self) -> AbstractContextManager[object]:
+        return saved_tensors.install_hooks()
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         if values.shape != parameter.shape:
