@@ -53,9 +53,8 @@ def check_loss(loss: object, weight: float | None) -> None:
 def run_backward(
     loss: Tensor, receivers: Sequence[Losses], weight: Weight, scale: float, retain_graph: bool
 ) -> None:
-    with capture_backward(
-        loss, [each.gradients for each in receivers], weight.value, scale
-    ) as factor:
+    captures = [each.gradients for each in receivers]
+    with capture_backward(loss, captures, weight.value, scale) as factor:
         if factor is not None:
             (loss if factor == 1 else loss.float() * factor).backward(retain_graph=retain_graph)
     for receiver in receivers if weight.value or weight.sizes else ():

@@ -133,13 +133,9 @@ class Stepper:
         sharded.gradients.end_micro_step()
         settings = optimizers.settings()
         losses = [(weight, loss.item()) for weight, loss in self.losses.terms]
-        report = [
-            problem and pack_error(problem),
-            digest(settings),
-            state.position.last_batch,
-            losses,
-        ]
-        uses_own_loader = self.losses.has_samples and not state.position.last_batch[0]
+        last_batch = state.position.last_batch
+        report = [problem and pack_error(problem), digest(settings), last_batch, losses]
+        uses_own_loader = self.losses.has_samples and not last_batch[0]
         sharded.gradients.clear()
         reports = sharded.placement.gather_reports(report)
         problems, digests, batches, terms = zip(

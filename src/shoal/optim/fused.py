@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,13 +27,6 @@ from shoal.optim.wrapper import (
     StateArray,
     master_dtype,
 )
-
-
-@runtime_checkable
-class _SavedArray(Protocol):
-    """A state array in a checkpoint, of which any range of elements can be read."""
-
-    def read_into(self, span: range, out: Tensor) -> None: ...
 
 
 @dataclass
@@ -81,11 +74,11 @@ class FusedWrapper(OptimizerWrapper):
         return {"step": state.steps, **arrays}
 
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
-        """Overwrites existing arrays in place, so the state is never in memory twice."""
+        """Reads saved arrays into the existing ones, so the state is never in memory twice."""
         wanted = []
         for parameter, saved in states.items():
             state = self._states.setdefault(parameter, _State())
-            names = [name for name, value in saved.items() if isinstance(value, _SavedArray)]
+            names = [name for name, value in saved.items() if hasattr(value, "read_into")]
             state.steps = int(saved.get("step", bool(names)))
             size, dtype = len(self._spans[parameter]), master_dtype(parameter.dtype)
             wanted.append((state, names, torch.empty(size, dtype=dtype, device="meta")))

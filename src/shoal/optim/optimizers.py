@@ -74,10 +74,9 @@ class Optimizers:
             for value in state.values()
             if isinstance(value, Tensor) and not value.is_meta
         ]
+        names = [type(wrapper.optimizer).__name__ for wrapper in self.wrappers]
         return {
-            "the optimizer": ", ".join(
-                type(wrapper.optimizer).__name__ for wrapper in self.wrappers
-            ),
+            "the optimizer": ", ".join(names),
             "the number of schedulers": str(len(self.schedulers)),
             "the optimizer's state": f"one with digest {digest(samples)}" if samples else "empty",
         }

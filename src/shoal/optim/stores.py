@@ -77,12 +77,6 @@ class _Extent(NamedTuple):
     dtype: torch.dtype
 
 
-class _Window(NamedTuple):
-    state: int
-    extents: Sequence[_Extent]
-    part: slice
-
-
 class DiskStore(Store):
     """Keeps the state in an unnamed file, which is removed however the process ends.
 
@@ -128,7 +122,7 @@ class DiskStore(Store):
     def windows(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
         yield from ((number, slice(None), []) for number, each in enumerate(states) if not each)
         windows = [
-            _Window(number, extents, slice(start, min(start + step, extents[0].length)))
+            (number, extents, slice(start, min(start + step, extents[0].length)))
             for number, extents in enumerate(states)
             if extents and (step := WINDOW // extents[0].dtype.itemsize)
             for start in range(0, extents[0].length, step)
@@ -138,7 +132,8 @@ class DiskStore(Store):
             def queue(transfer: Any, at: int) -> list[Future[None]]:
                 if at == len(windows):
                     return []
-                return [disk.submit(self._transfer, transfer, windows[at], self._buffers[at % 2])]
+                _, extents, part = windows[at]
+                return [disk.submit(self._transfer, transfer, extents, part, self._buffers[at % 2])]
 
             pending = queue(os.preadv, 0)
             for at, (state, extents, part) in enumerate(windows):
@@ -162,18 +157,20 @@ class DiskStore(Store):
         step, buffers = WINDOW // array.dtype.itemsize, self._buffers[0]
         for start in range(part.start - part.start % step, part.stop, step):
             stop = min(start + step, part.stop)
-            self._transfer(os.preadv, _Window(0, [array], slice(start, stop)), buffers)
+            self._transfer(os.preadv, [array], slice(start, stop), buffers)
             window = torch.frombuffer(buffers[0], dtype=array.dtype, count=stop - start)
             yield window[max(part.start - start, 0) :]
 
     def close(self) -> None:
         self._file.close()
 
-    def _transfer(self, transfer: Any, window: _Window, buffers: list[mmap.mmap]) -> None:
-        for extent, buffer in zip(window.extents, buffers, strict=False):
+    def _transfer(
+        self, transfer: Any, extents: Sequence[_Extent], part: slice, buffers: list[mmap.mmap]
+    ) -> None:
+        for extent, buffer in zip(extents, buffers, strict=False):
             width = extent.dtype.itemsize
-            offset = extent.offset + window.part.start * width
-            size, done = _round_up((window.part.stop - window.part.start) * width, PAGE), 0
+            offset = extent.offset + part.start * width
+            size, done = _round_up((part.stop - part.start) * width, PAGE), 0
             with self._translating_errors(ShoalError):
                 while done < size:
                     memory = [memoryview(buffer)[done:size]]

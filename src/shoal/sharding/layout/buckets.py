@@ -112,9 +112,8 @@ class ParamSlot:
         if not self.spec.size:
             return full.new_empty(self.spec.shape)
         start = (full.storage_offset() + self.offset) * full.itemsize
-        storage: torch.UntypedStorage = full.untyped_storage()[
-            start : start + self.spec.size * full.itemsize
-        ]
+        stop = start + self.spec.size * full.itemsize
+        storage: torch.UntypedStorage = full.untyped_storage()[start:stop]
         return full.new_empty(0).set_(storage, 0, self.spec.shape, self.spec.strides)
 
     def shaped(self, full: Tensor) -> Tensor:

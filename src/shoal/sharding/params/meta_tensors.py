@@ -61,12 +61,10 @@ def set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
 @contextmanager
 def _meta_except(model: nn.Module, visible: set[Tensor]) -> Iterator[None]:
     """Swaps all other tensors for meta tensors, so that no initializer overwrites real values."""
-    tables: list[dict[str, Any]] = [
-        t for m in model.modules() for t in (own_parameters(m), own_buffers(m))
-    ]
     hidden = [
         (table, name, tensor)
-        for table in tables
+        for module in model.modules()
+        for table in (own_parameters(module), own_buffers(module))
         for name, tensor in table.items()
         if tensor is not None and tensor not in visible
     ]
