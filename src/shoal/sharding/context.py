@@ -1,4 +1,4 @@
-"""The engine context: what a model is set up with, "auto" resolved and conflicts refused."""
+"""The engine context: what a model is set up with. It resolves "auto", and checks settings."""
 
 import os
 import warnings

@@ -198,7 +198,8 @@ class ShardedModel:
     ) -> tuple[Placement, Store]:
         model, channel, specs = self.module, self._channel, self.specs
         layout = plan_layout(specs, channel.size, padded=not context.is_shared)
-        stage = 3 if context.is_shared else context.config.stage  # Shared memory is as in stage 3.
+        # Shared memory is divided as in stage 3.
+        stage = 3 if context.is_shared else context.config.stage
         offload, device, lockstep = context.offload, context.device, context.mesh.is_model_parallel
         plan = StagePlan(
             layout, channel.rank, channel.size, stage, context.ordered, device, offload, lockstep
