@@ -57,10 +57,8 @@ class FinalGradient:
 
 
 class Stepper:
-    def __init__(
-        self, state: EngineState, config: Config, parallel: ParallelModel | None, ordered: bool
-    ) -> None:
-        self._state, self._parallel, self._ordered = state, parallel, ordered
+    def __init__(self, state: EngineState, config: Config, parallel: ParallelModel | None) -> None:
+        self._state, self._parallel = state, parallel
         self._takes_mean = config.reduce == "mean"
         self.losses = Losses(state.model.gradients)
         self.count = self._same_loss_steps = 0
@@ -71,13 +69,10 @@ class Stepper:
         if not model.gradients.final:
             divisor, loss = self._check_ranks()
             with model.changing_weights() if model.placement.shares_weights else nullcontext():
-                reduced = model.placement.reduce()
-            shards, norm = reduced.shards, reduced.norm
+                shards, norm = model.placement.reduce()
             if self._parallel and self._state.channel.shard_channel:
                 self._parallel.sync_gradients(shards)
-                norm = self._parallel.gradient_norm(
-                    shards, model.placement.owned_spans, self._ordered
-                )
+                norm = self._parallel.gradient_norm(shards, model.placement.owned_spans)
             model.gradients.final = FinalGradient(shards, divisor, norm / divisor, loss / divisor)
         final: FinalGradient = model.gradients.final
         return final
@@ -138,13 +133,9 @@ class Stepper:
         sharded.gradients.end_micro_step()
         settings = optimizers.settings()
         losses = [(weight, loss.item()) for weight, loss in self.losses.terms]
-        report = [
-            problem and pack_error(problem),
-            digest(settings),
-            state.position.last_batch,
-            losses,
-        ]
-        uses_own_loader = self.losses.has_samples and not state.position.last_batch[0]
+        last_batch = state.position.last_batch
+        report = [problem and pack_error(problem), digest(settings), last_batch, losses]
+        uses_own_loader = self.losses.has_samples and not last_batch[0]
         sharded.gradients.clear()
         reports = sharded.placement.gather_reports(report)
         problems, digests, batches, terms = zip(

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,16 +25,8 @@ from shoal.optim.wrapper import (
     Shard,
     State,
     StateArray,
-    Traits,
     master_dtype,
 )
-
-
-@runtime_checkable
-class _SavedArray(Protocol):
-    """A state array in a checkpoint, of which any range of elements can be read."""
-
-    def read_into(self, span: range, out: Tensor) -> None: ...
 
 
 @dataclass
@@ -44,10 +36,6 @@ class _State:
 
 
 class FusedWrapper(OptimizerWrapper):
-    def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
-        super().__init__(optimizer, traits)
-        self._states: dict[nn.Parameter, _State] = {}
-
     @abstractmethod
     def array_names(self, group: Group) -> list[str]:
         """The names of the state arrays, in the order that the kernels take them."""
@@ -65,6 +53,7 @@ class FusedWrapper(OptimizerWrapper):
 
     def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
         self._store, self._spans = store, spans
+        self._states: dict[nn.Parameter, _State] = {}
         for group, parameter in self.parameters():
             earlier, span = self.optimizer.state.pop(parameter, None), spans.get(parameter)
             if earlier and span:
@@ -85,11 +74,11 @@ class FusedWrapper(OptimizerWrapper):
         return {"step": state.steps, **arrays}
 
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
-        """Overwrites existing arrays in place, so the state is never in memory twice."""
+        """Reads saved arrays into the existing ones, so the state is never in memory twice."""
         wanted = []
         for parameter, saved in states.items():
             state = self._states.setdefault(parameter, _State())
-            names = [name for name, value in saved.items() if isinstance(value, _SavedArray)]
+            names = [name for name, value in saved.items() if hasattr(value, "read_into")]
             state.steps = int(saved.get("step", bool(names)))
             size, dtype = len(self._spans[parameter]), master_dtype(parameter.dtype)
             wanted.append((state, names, torch.empty(size, dtype=dtype, device="meta")))

@@ -16,15 +16,12 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
-from shoal import _native
 from shoal._utils.tensors import bitwise_equal, replace_data
-from shoal.comm.control.channel import Channel
 from shoal.comm.control.values import exact_sum
-from shoal.config import Config
 from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
 from shoal.optim import kernels
-from shoal.optim.wrapper import OptimizerWrapper, Shard
+from shoal.optim.wrapper import Shard
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
 from shoal.parallel.sequence import parallelise_sequences
@@ -32,7 +29,7 @@ from shoal.parallel.slice_guard import SliceGuard
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
-from shoal.sharding.layout.buckets import ParameterSpec
+from shoal.sharding.layout.buckets import ParameterSpec, count_norm_blocks
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, undone_edit_error
 from shoal.sharding.params.initial_weights import Init, InitialWeights, broadcast_buffers
@@ -52,17 +49,16 @@ class ParallelModel:
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
         specs: Sequence[ParameterSpec],
-        wrappers: Sequence[OptimizerWrapper],
-        config: Config,
         context: EngineContext,
-        channel: Channel,
     ) -> None:
         """All ranks call it. It changes nothing yet."""
         self.mesh = mesh = context.mesh
+        channel, config, wrappers = context.channel, context.config, context.wrappers
         self.device_mesh = mesh.connect(context.device, channel)
         self._model, self._channel, self._device = model, channel, context.device
         self._full_specs, self._wrappers, self._seed = specs, wrappers, config.seed
         self._parameters, self._patch = parameters, ModelPatch(model)
+        self._ordered = context.ordered
         with channel.sync_errors():
             if mesh.tensor.size > 1:
                 parallelise_layers(self._patch, config.tp_plan, mesh.tensor)
@@ -85,15 +81,15 @@ class ParallelModel:
         announce = self.expert_server.announce_backward if self.expert_server else None
         self.loss_sharing = LossSharing(mesh.data.size, mesh.sequence.size, announce, check_loss)
 
-    def slice_weights(self, init: Init) -> "_SlicedWeights":
+    def slice_weights(self, init: Init) -> InitialWeights:
         """Replaces parameters by this rank's slices, and applies the patch. All ranks call it."""
-        full = InitialWeights(
-            self._model, self._full_specs, init, self._seed, self._channel, None, self._parameters
+        weights = InitialWeights(
+            self._model, self._parameters, self.specs, init, self._seed, self._channel, parts=None
         )
         broadcast_buffers(self._model, self._device, self._channel)
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
-            if full.is_from_rank_zero(index) and self._channel.shard_channel:
+            if weights.is_from_rank_zero(index) and self._channel.shard_channel:
                 values = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
                 if self._channel.rank == 0:
                     values.copy_(parameter.detach())
@@ -110,7 +106,7 @@ class ParallelModel:
             replace_data(parameter, local)
         self._patch.apply()
         vars(self._model)[MODEL_ATTRIBUTE] = self
-        return _SlicedWeights(full, self.specs)
+        return weights  # A shard group's first rank now holds its slices of those from rank 0.
 
     def gather_full(self, index: int, local: Tensor) -> Tensor:
         """The full tensor, on the CPU, from each rank's slice. All ranks call it."""
@@ -187,18 +183,15 @@ class ParallelModel:
             for work in works:
                 work.wait()
 
-    def gradient_norm(
-        self, shards: Mapping[int, Shard], parts: Mapping[int, range], exact: bool
-    ) -> float:
+    def gradient_norm(self, shards: Mapping[int, Shard], parts: Mapping[int, range]) -> float:
         """The full model's gradient norm, which counts each element once. All ranks call it."""
         squares = []
         for index, shard in shards.items():
             if self.specs[index].is_first_copy and (part := parts[index]):
                 values = shard.gradient[part.start - shard.start :][: len(part)]
-                blocks = -(-len(part) // _native.BLOCK)
-                squares.append(values.new_empty(blocks, dtype=torch.float64))
+                squares.append(values.new_empty(count_norm_blocks(len(part)), dtype=torch.float64))
                 kernels.square_blocks(values, squares[-1])
-        if exact:  # With its rounding error, the total does not depend on how ranks divide it.
+        if self._ordered:  # With its rounding error, the total is the same however it is divided.
             terms = torch.cat(squares).tolist() if squares else []
             total = exact_sum(terms)
             sums = [total, exact_sum([*terms, -total]) if math.isfinite(total) else 0]
@@ -276,20 +269,3 @@ class ParallelModel:
                 'engine.batches and engine.generate, or shard the data by engine.mesh["data"].'
             )
         return forward(*args, **kwargs)
-
-
-class _SlicedWeights:
-    """A shard group's initial weights. Its first rank holds the slices of those from rank 0."""
-
-    def __init__(self, full: InitialWeights, specs: Sequence[ParameterSpec]) -> None:
-        self._full, self._specs = full, specs
-
-    def is_from_rank_zero(self, index: int) -> bool:
-        return self._full.is_from_rank_zero(index)
-
-    def read(self, index: int, span: range) -> Tensor:
-        spec = self._specs[index]
-        if self.is_from_rank_zero(index) or not spec.is_split:
-            return self._full.read(index, span)
-        full = self._full.read(index, range(math.prod(spec.full_shape))).view(spec.full_shape)
-        return spec.slicing.take(full).reshape(-1)[span.start : span.stop]

@@ -14,7 +14,7 @@ from shoal._utils.tensors import replace_data
 from shoal.comm.control.channel import Channel
 from shoal.optim.wrapper import Shard
 from shoal.sharding.params.edits import check_shapes
-from shoal.sharding.params.initial_weights import WeightSource
+from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.params.resharded import placeholder
 from shoal.sharding.params.saved_tensors import ActivationOffloader
 from shoal.sharding.partitioned import buffer_pool
@@ -28,7 +28,7 @@ from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterRed
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.partitioned.unit_cache import UnitCache
-from shoal.sharding.placement import Fill, Placement, ReducedGradient
+from shoal.sharding.placement import Fill, Placement
 
 
 class PartitionedPlacement(Placement):
@@ -40,7 +40,7 @@ class PartitionedPlacement(Placement):
         plan: StagePlan,
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
-        source: WeightSource,
+        source: InitialWeights,
     ) -> None:
         super().__init__(channel, plan.layout, plan.device)
         self._plan, self._parameters = plan, parameters
@@ -56,7 +56,7 @@ class PartitionedPlacement(Placement):
             listeners.append(ActivationOffloader(plan.device))
         if plan.shards_weights:
             cache = UnitCache(plan.layout, self._stored, channel, self._engine)
-            self._sharded = ShardedWeights(plan, cache, parameters, channel)
+            self._sharded = ShardedWeights(plan, cache, parameters)
             listeners.append(self._sharded)
         else:
             self.stored_spans = {
@@ -95,12 +95,12 @@ class PartitionedPlacement(Placement):
     def discard(self) -> None:
         self.reducer.reset()
 
-    def reduce(self) -> ReducedGradient:
+    def reduce(self) -> tuple[dict[int, Shard], float]:
         with self._guard():
             norm = self.reducer.finish(self._stepped)
             for bucket in self.layout.buckets_of(self._stepped):
                 self._stored[bucket.id].for_update()  # If unfrozen, it needs masters on every rank.
-            return ReducedGradient(self._stepped_shards(), norm)
+            return self._stepped_shards(), norm
 
     def updating(self) -> AbstractContextManager[None]:
         return self._sharded.updating() if self._sharded else nullcontext()
@@ -188,7 +188,7 @@ class PartitionedPlacement(Placement):
         gradient = slot.within(self.reducer.sums(stored.bucket), updated)
         return Shard(self.updated_spans[index].start, weight, master, gradient)
 
-    def _load_initial_weights(self, source: WeightSource) -> None:
+    def _load_initial_weights(self, source: InitialWeights) -> None:
         """Frees the old values bucket by bucket, so that the model never exists twice."""
         specs, host = self.layout.specs, torch.device("cpu")
         for index, parameter in enumerate(self._parameters):
