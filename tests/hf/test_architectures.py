@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import shoal
 from shoal.checkpoint.export import live_model
 from shoal.hf import pretrained
-from shoal.recipes.train.model import build_model
+from shoal.recipes.train.train_rank import build_model
 from tests.support import architectures, commands, families, ranks, small_models
 from tests.support.architectures import CAUSAL, TOKENS, logits
 

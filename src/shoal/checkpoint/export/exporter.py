@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from shoal._utils.formatting import describe_names
-from shoal.checkpoint.export import hugging_face, tokenizer_files
+from shoal.checkpoint.export import hugging_face
 from shoal.checkpoint.format import model_folder
 from shoal.checkpoint.format.commit import sync_folder
 from shoal.checkpoint.format.contents import Checkpoint
@@ -93,7 +93,7 @@ def _write_hugging_face(
             stacklevel=1,
         )
     weights = hugging_face.merged_weights(tensors, lora or {}, dtype_of)
-    tokenizer = tokenizer_files.unpack(checkpoint.extra)
+    tokenizer = hugging_face.unpack_tokenizer(checkpoint.extra)
     files = hugging_face.config_files(configs, weights) | tokenizer
     for name, contents in files.items():
         if (target / name).exists() and (target / name).read_bytes() != contents:

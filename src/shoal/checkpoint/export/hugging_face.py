@@ -1,23 +1,26 @@
-"""The weights and config files of a Hugging Face export, from a checkpoint or a live model."""
+"""A Hugging Face export's weights, config and tokenizer, from a checkpoint or a live model."""
 
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shoal.checkpoint.format.model_folder import untied
 from shoal.checkpoint.format.stored import StoredTensor
-from shoal.checkpoint.format.values import name_dtype
+from shoal.checkpoint.format.values import name_dtype, read_all
 from shoal.hf.description import CONFIG, GENERATION_CONFIG, lora_names
 from shoal.hf.models import bare_name, plain_name
 from shoal.hf.weight_files import LazyTensor
 
 Source = StoredTensor | Tensor
 Lora = Mapping[str, Any]  # The "lora" entry of `hf.description.describe`.
+_TOKENIZER = "shoal train's tokenizer"  # Its key in a checkpoint's `extra`.
 
 
 def can_merge(tensors: Mapping[str, Source], lora: Lora) -> bool:
@@ -58,6 +61,25 @@ def config_files(configs: Mapping[str, str], weights: Mapping[str, LazyTensor]) 
         files[CONFIG].pop("transformers_weights", None)  # It names the original's weight file.
         files[CONFIG]["dtype"] = sizes.most_common(1)[0][0]
     return {name: json.dumps(contents, indent=2).encode() for name, contents in files.items()}
+
+
+def pack_tokenizer(folder: Path) -> dict[str, Any]:
+    """Its files as entries for `extra`. They are tensors, to keep the manifest small."""
+    files = {
+        str(path.relative_to(folder)): torch.from_numpy(np.fromfile(path, np.uint8))
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+    return {_TOKENIZER: files}
+
+
+def unpack_tokenizer(extra: Any) -> dict[str, bytes]:
+    """The files' contents, by their paths in a model folder. Empty for any other checkpoint."""
+    files = read_all(extra.get(_TOKENIZER, {})) if isinstance(extra, dict) else {}
+    for name in files:
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+            raise ValueError(f"the tokenizer's file {name!r} is outside its folder")
+    return {name: contents.numpy().tobytes() for name, contents in files.items()}
 
 
 def read(tensor: Source) -> Tensor:

@@ -24,8 +24,12 @@ from shoal.compat.deepspeed.config.batch import resolve_batch
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.driver import drivers_of, run_backward, scale_losses
-from shoal.compat.hf._dummies import build_optimizer, build_scheduler
-from shoal.compat.hf._optimizer import EngineOptimizer, OptimizerDriver
+from shoal.compat.hf._optimizer import (
+    EngineOptimizer,
+    OptimizerDriver,
+    build_optimizer,
+    build_scheduler,
+)
 from shoal.config import Config
 from shoal.errors import CheckpointError, ConfigError, ShoalError
 from shoal.optim.loss_scale import LossScaleConfig

@@ -1,4 +1,4 @@
-"""The optimizer that `Accelerator.prepare` returns, and its driver."""
+"""The optimizer that `Accelerator.prepare` returns, its driver, and what replaces dummies."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,10 +7,12 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
+from shoal.compat.deepspeed.config import factories
+from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.driver import Driver
 from shoal.config import Config
 from shoal.engine.step import StepStats
-from shoal.errors import ShoalError
+from shoal.errors import ConfigError, ShoalError
 from shoal.sharding.grads.capture import GradPlaceholder
 
 _REMEDY = (
@@ -129,3 +131,26 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
                 "This optimizer's state is sharded over the ranks. Use the accelerator's "
                 "save_state() and load_state(), or load a full state dict before prepare()."
             )
+
+
+def build_optimizer(settings: Settings | None, models: nn.Module, dummy: Any) -> Any:
+    if not settings or not settings.has_section("optimizer"):
+        raise ConfigError("A DummyOptim needs a DeepSpeed config with an optimizer section.")
+    given = {"lr": dummy.lr, "weight_decay": dummy.weight_decay, **dummy.kwargs}
+    settings.fill({f"optimizer.params.{name}": (given[name], name) for name in given})
+    return factories.build_optimizer(settings, models, dummy.params)
+
+
+def build_scheduler(settings: Settings | None, optimizer: Any, dummy: Any) -> Any:
+    if dummy.lr_scheduler_callable:
+        return dummy.lr_scheduler_callable(optimizer)
+    if not settings or not settings.has_section("scheduler"):
+        raise ConfigError("A DummyScheduler needs a DeepSpeed config with a scheduler section.")
+    given = {
+        "warmup_min_lr": 0,
+        "warmup_max_lr": optimizer.param_groups[0]["lr"],
+        "warmup_num_steps": max(dummy.warmup_num_steps, 1),
+        "total_num_steps": dummy.total_num_steps,
+    }
+    settings.fill({f"scheduler.params.{name}": (given[name], name) for name in given})
+    return factories.build_scheduler(settings, optimizer)

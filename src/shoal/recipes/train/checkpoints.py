@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import xxhash
 
-from shoal.checkpoint.export import tokenizer_files
+from shoal.checkpoint.export.hugging_face import pack_tokenizer
 from shoal.checkpoint.format.commit import list_committed
 from shoal.checkpoint.readers import find_checkpoint, open_checkpoint
 from shoal.engine import Engine
@@ -77,7 +77,7 @@ class Checkpointer:
         loaded = engine.load(self.latest)
         fresh = {"identity": recipe.identity, "began": time.time(), "skipped in a row": 0}
         self.extra: dict[str, Any] = loaded.extra if loaded else fresh
-        self.extra |= tokenizer_files.pack(tokenizer)
+        self.extra |= pack_tokenizer(tokenizer)
         self.stop_signal = 0
         self._saved_step, self._tried_at = engine.step_count, time.monotonic()
         self._has_failed = False

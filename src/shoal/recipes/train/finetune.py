@@ -24,7 +24,6 @@ from shoal.recipes.datasets.samples import Sample, SampleMaker, TooLong, save_sa
 from shoal.recipes.train import fallback, train_rank
 from shoal.recipes.train.checkpoints import STOP_SIGNALS, digest_samples, refuse_other_run
 from shoal.recipes.train.deepspeed_config import ConfigResolver
-from shoal.recipes.train.model import build_model
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.recipe import TEXT_LENGTH, Recipe
 from shoal.sharding.model_scan import scan_model
@@ -50,7 +49,7 @@ def finetune(
     recipe = resolver.apply(recipe) if resolver else recipe
     train_rank.make_config(recipe)
     tokenizer = pretrained.load_tokenizer(recipe.model)
-    meta_model = build_model(recipe, with_weights=False)
+    meta_model = train_rank.build_model(recipe, with_weights=False)
     needs = _check_memory(meta_model, recipe, rendezvous.hosts)
     training, evaluation, stops = _make_samples(recipe, tokenizer, meta_model, documents, held_out)
     _check_vocabulary(meta_model, [*training, *evaluation], recipe)

@@ -22,11 +22,11 @@ from shoal.compat.driver import scale_losses
 from shoal.config import Config
 from shoal.engine import Engine, StepStats
 from shoal.errors import CheckpointError, ShoalError
+from shoal.hf.pretrained import add_lora, causal_model
 from shoal.optim.loss_scale import LossScaleConfig
 from shoal.recipes.datasets.samples import SavedSamples, collate, count_targets
 from shoal.recipes.train import fallback
 from shoal.recipes.train.checkpoints import Checkpointer, NowhereToSave
-from shoal.recipes.train.model import build_model
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.progress import Recorder, open_recorder, say
 from shoal.recipes.train.recipe import Recipe
@@ -115,6 +115,17 @@ def _write_to_fallback(model: Any, recipe: Recipe, prepared: Path, name: str) ->
             model.save_pretrained(folder)
 
     return fallback.keep_model(recipe, name, write)
+
+
+def build_model(recipe: Recipe, with_weights: bool) -> Any:
+    """Tensors left on the meta device are later filled from rank 0 or from `recipe.weights`."""
+    dtype: Any = torch.float32 if recipe.precision == "fp32" else "auto"
+    model = causal_model(recipe.model, dtype, with_weights and not recipe.weights)
+    if recipe.activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if recipe.lora_rank:
+        model = add_lora(model, recipe.lora_rank, with_weights)
+    return model.train()
 
 
 def make_config(recipe: Recipe) -> Config:
