@@ -8,21 +8,7 @@ from shoal._utils.formatting import describe_bytes, describe_names, printable
 from shoal.checkpoint.format.contents import Checkpoint, SavedOptimizer
 from shoal.checkpoint.format.model_folder import untied
 from shoal.checkpoint.format.values import find_stored, name_dtype, read_all
-from shoal.checkpoint.readers import (
-    as_folder,
-    find_checkpoint,
-    list_checkpoints,
-    list_steps,
-    open_checkpoint,
-)
-from shoal.errors import CheckpointError
-
-
-def require_checkpoint(folder: Path, step: int | None) -> Path:
-    if not (path := find_checkpoint(as_folder(folder), step)):
-        found = "holds no checkpoint" if folder.exists() else "does not exist"
-        raise CheckpointError(f"{folder} {found}. Give the folder that a run saves in.")
-    return path
+from shoal.checkpoint.readers import list_steps, open_checkpoint, require_checkpoint
 
 
 def show(folder: Path, step: int | None, with_tensors: bool) -> Iterator[str]:
@@ -39,12 +25,6 @@ def show(folder: Path, step: int | None, with_tensors: bool) -> Iterator[str]:
             first = firsts.setdefault(id(value), name)
             tie = f", tied to {first}" if first != name else ""
             yield printable(f"{name}  {name_dtype(value.dtype)} {list(value.shape)}{tie}")
-
-
-def list_to_verify(folder: Path, step: int | None) -> list[Path]:
-    latest, root = require_checkpoint(folder, step), as_folder(folder)
-    others = [*list_steps(root).values(), *list_checkpoints(root)] if step is None else []
-    return list(dict.fromkeys([*others, latest]))
 
 
 def verify(path: Path, step: int | None) -> int:

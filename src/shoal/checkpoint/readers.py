@@ -63,6 +63,19 @@ def find_checkpoint(root: Path, step: int | None) -> Path | None:
         raise CheckpointError(f"Cannot read {error.filename or root}: {error.strerror}.") from None
 
 
+def require_checkpoint(folder: Path, step: int | None) -> Path:
+    if not (path := find_checkpoint(as_folder(folder), step)):
+        found = "holds no checkpoint" if folder.exists() else "does not exist"
+        raise CheckpointError(f"{folder} {found}. Give the folder that a run saves in.")
+    return path
+
+
+def list_to_verify(folder: Path, step: int | None) -> list[Path]:
+    latest, root = require_checkpoint(folder, step), as_folder(folder)
+    others = [*list_steps(root).values(), *list_checkpoints(root)] if step is None else []
+    return list(dict.fromkeys([*others, latest]))
+
+
 @contextmanager
 def open_checkpoint(path: Path, step: int | None = None) -> Iterator[Checkpoint]:
     """If `step` is given, the checkpoint must be of that step."""

@@ -37,10 +37,10 @@ def show(
 @app.command(no_args_is_help=True)
 def verify(folder: Folder, step: Annotated[int | None, _step("all")] = None) -> None:
     """Check every tensor against its checksums. Exits with 1 if any checkpoint is damaged."""
-    from shoal.checkpoint import inspection
+    from shoal.checkpoint import inspection, readers
 
     is_sound = True
-    for path in inspection.list_to_verify(folder, step):
+    for path in readers.list_to_verify(folder, step):
         try:
             print(f"intact: {path}, {describe_bytes(inspection.verify(path, step))}")
         except CheckpointError as error:

@@ -15,8 +15,7 @@ from shoal.checkpoint.export import hugging_face
 from shoal.checkpoint.format import model_folder
 from shoal.checkpoint.format.commit import sync_folder
 from shoal.checkpoint.format.contents import Checkpoint
-from shoal.checkpoint.inspection import require_checkpoint
-from shoal.checkpoint.readers import open_checkpoint
+from shoal.checkpoint.readers import open_checkpoint, require_checkpoint
 from shoal.errors import CheckpointError
 from shoal.hf import weight_files
 from shoal.hf.description import CONFIG

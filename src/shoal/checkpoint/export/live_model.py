@@ -10,8 +10,7 @@ import torch
 from shoal.checkpoint.export import exporter
 from shoal.checkpoint.export.hugging_face import Source, config_files, merged_weights, read
 from shoal.checkpoint.format.model_folder import write_folder
-from shoal.checkpoint.inspection import require_checkpoint
-from shoal.checkpoint.readers import open_checkpoint
+from shoal.checkpoint.readers import open_checkpoint, require_checkpoint
 from shoal.hf.conversion import to_stored
 from shoal.hf.description import describe
 

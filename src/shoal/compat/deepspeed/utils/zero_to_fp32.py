@@ -5,18 +5,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from shoal.checkpoint.format.values import read_all
-from shoal.checkpoint.readers import as_folder, find_checkpoint, open_checkpoint
+from shoal.checkpoint.readers import as_folder, open_checkpoint, require_checkpoint
 from shoal.compat.driver import Folder
-from shoal.errors import CheckpointError
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: Folder, tag: str | None = None
 ) -> dict[str, Any]:
     folder = as_folder(checkpoint_dir) / (tag or "")
-    if not (path := find_checkpoint(folder, None)):
-        raise CheckpointError(f"{folder} holds no checkpoint.")
-    with open_checkpoint(path) as checkpoint:
+    with open_checkpoint(require_checkpoint(folder, None)) as checkpoint:
         state = read_all(checkpoint.model)
     return {
         name: value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
