@@ -126,13 +126,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         sizes = [each.batch_size for each in args if getattr(each, "batch_size", None)]
         if self.settings and sizes and any(hasattr(each, "parameters") for each in args):
             self._check_batch(self.settings, sizes[0])
-        self._is_preparing = True
-        try:
-            prepared = super().prepare(
-                *self._replace_dummies(args), device_placement=device_placement
-            )
-        finally:
-            self._is_preparing = False
+        with patched(self, _is_preparing=True):
+            objects = self._replace_dummies(args)
+            prepared = super().prepare(*objects, device_placement=device_placement)
         self._start_engines()
         return prepared
 
@@ -155,11 +151,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_data_loader(self, *args: Any, **options: Any) -> Any:
         if self.replica_size > 1:
             self.dataloader_config.dispatch_batches = False  # It would split by rank, not replica.
-        self._rank_divisor = self.replica_size
-        try:
+        with patched(self, _rank_divisor=self.replica_size):
             return super().prepare_data_loader(*args, **options)
-        finally:
-            self._rank_divisor = 1
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if self.replica_size > 1 and self.step_scheduler_with_optimizer:
@@ -175,12 +168,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "backward() needs each optimizer and its model to go through prepare()."
             )
         weight = 1 / (self.gradient_accumulation_steps * self.num_processes // self.replica_size)
-        run_backward(
-            loss, self.drivers, self.loss_weight(loss) if self.loss_weight else weight, retain_graph
-        )
-        is_scaled = (
-            self.loss_weight or weight != 1 or any(d.loss_scale.value != 1 for d in self.drivers)
-        )
+        weight = self.loss_weight(loss) if self.loss_weight else weight
+        run_backward(loss, self.drivers, weight, retain_graph)
+        has_loss_scale = any(driver.loss_scale.value != 1 for driver in self.drivers)
+        is_scaled = self.loss_weight or weight != 1 or has_loss_scale
         for model in self._unsharded_models() if is_scaled else ():
             if any(parameter.grad is not None for parameter in model.parameters()):
                 raise ShoalError(
@@ -287,12 +278,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _without_engines(self) -> Iterator[list[OptimizerDriver]]:
         """Hides from Accelerate what the engines save for themselves."""
         self.synchronize()
-        drivers, before = self.drivers, (self._models, self._optimizers)  # type: ignore[has-type]
-        self._models, self._optimizers = self._unsharded_models(), list[Any]()
-        try:
+        drivers = self.drivers
+        with patched(self, _models=self._unsharded_models(), _optimizers=[]):
             yield drivers
-        finally:
-            self._models, self._optimizers = before
 
     def _unsharded_models(self) -> list[nn.Module]:
         return [model for model in self._models if not drivers_of(model.parameters())]
@@ -390,6 +378,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             vars(scheduler).setdefault("_step_count", 0)  # Accelerate counts there.
             self._schedulers.append(made[id(each)])
         return [made.get(id(each), each) for each in args]
+
+
+@contextmanager
+def patched(owner: object, **values: Any) -> Iterator[None]:
+    """Sets these attributes of the instance for the block."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
 
 
 def _covers(given: set[int], optimizer: Any) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
 from shoal.comm.control.values import exact_sum
+from shoal.compat.hf._accelerator import patched
 from shoal.compat.hf._base import MixinBase
 from shoal.compat.hf._last_batch import Evaluation, stop_padding, without_repeats
 from shoal.engine.loss_terms import Reduction, find_terms
@@ -36,7 +37,7 @@ class LossMixin(MixinBase):
             return self._stock._inner_training_loop(*args, **options)
         # Set on the instance, it also wraps a subclass's `training_step`.
         step = partial(self._take_weighted_step, self.training_step, [])
-        with _patched(self, training_step=step):
+        with patched(self, training_step=step):
             return self._stock._inner_training_loop(*args, **options)
 
     def _run_epoch(self, *args: Any, train_dataloader: Any, **options: Any) -> Any:
@@ -54,9 +55,9 @@ class LossMixin(MixinBase):
         hooks = Evaluation(self.accelerator, self.prediction_step, self.gather_function)
         with (
             self._without_padding(dataloader),
-            _patched(self.args, average_tokens_across_devices=across),
-            _patched(self, prediction_step=hooks.prediction_step),
-            _patched(self, gather_function=hooks.gather_function),
+            patched(self.args, average_tokens_across_devices=across),
+            patched(self, prediction_step=hooks.prediction_step),
+            patched(self, gather_function=hooks.gather_function),
         ):
             return self._stock.evaluation_loop(dataloader, *args, **options)
 
@@ -88,9 +89,9 @@ class LossMixin(MixinBase):
             return weight.value
 
         with (
-            _patched(self.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
-            _patched(self, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
-            _patched(accelerator, loss_weight=loss_weight),
+            patched(self.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
+            patched(self, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
+            patched(accelerator, loss_weight=loss_weight),
         ):
             labels = self._get_num_items_in_batch([inputs], self.args.device)
             # A model knows best which of its labels count, but a script may rely on the number.
@@ -101,7 +102,7 @@ class LossMixin(MixinBase):
         return torch.tensor(step_loss, device=self.args.device)
 
     def _divide_step(self, local: list[tuple[Weight, float]]) -> float:
-        """Empties `own`, which has the weight and loss of each micro-batch. Returns the loss."""
+        """Empties `local`, which has the weight and loss of each micro-batch. Returns the loss."""
         drivers = self.accelerator.drivers
         terms = [(Weight(*weight), loss) for weight, loss in drivers[0].gather_replicas(local)]
         local.clear()
@@ -121,7 +122,7 @@ class LossMixin(MixinBase):
     def _without_padding(self, loader: Any) -> Iterator[None]:
         if unpadded := not self._scales_itself():
             stop_padding(loader)
-        with _patched(self.accelerator, unpadded=loader if unpadded else None):
+        with patched(self.accelerator, unpadded=loader if unpadded else None):
             yield
 
     def _scales_itself(self) -> bool:
@@ -147,16 +148,3 @@ def _infer_weight(loss: Tensor, inputs: Any, labels: Any) -> Weight:
 
 def _count_samples(inputs: Any) -> int:
     return find_batch_size(inputs) or 1
-
-
-@contextmanager
-def _patched(owner: object, **values: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)
