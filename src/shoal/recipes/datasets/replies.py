@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from shoal.errors import ConfigError, describe_error
 from shoal.recipes.datasets.chat_template import MARKER, ChatTemplate, common_prefix
-from shoal.recipes.datasets.documents import Document, Message, checked_unicode, is_trained
+from shoal.recipes.datasets.documents import Document, Message, checked_text, is_trained
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _THINK = re.compile("</?think>")
@@ -30,7 +30,7 @@ class Passage:
 def render_replies(chat: Document, template: ChatTemplate) -> list[Passage]:
     assert not isinstance(chat.content, str)
     try:
-        passages = _render(chat.content, chat, template)
+        return _render(chat.content, chat, template)
     except ConfigError as error:
         raise ConfigError(f"{chat.origin}: {error}") from None
     except Exception as error:  # A template may raise anything.
@@ -38,9 +38,6 @@ def render_replies(chat: Document, template: ChatTemplate) -> list[Passage]:
             f"{chat.origin}: the model's chat template refuses these messages "
             f"({describe_error(error)}). Fix or remove them."
         ) from None
-    for passage in passages:
-        checked_unicode(passage.text, chat.origin, "the record")
-    return passages
 
 
 def _render(messages: list[Message], chat: Document, template: ChatTemplate) -> list[Passage]:
@@ -55,6 +52,8 @@ def _render(messages: list[Message], chat: Document, template: ChatTemplate) -> 
             earlier = passages.pop()
             replies, stops = earlier.replies + replies, earlier.stops | stops
         passages.append(Passage(prompt + reply, replies, stops))
+    for passage in passages:
+        checked_text(passage.text, "the record")
     return passages
 
 
