@@ -29,9 +29,6 @@ class Opaque:
         self.arguments, self.state, self.entries, self.elements = arguments, None, {}, []
         return self
 
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries[key] = value
 

@@ -4,7 +4,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -86,12 +86,11 @@ class Files:
         if self._threads == 1 or len(items) < 2:
             return function(items)
         step = -(-len(items) // self._threads)
-        futures = [
-            self._pool.submit(function, items[i : i + step]) for i in range(0, len(items), step)
-        ]
-        for error in [future.exception() for future in futures]:
-            if error:
-                raise error
+        parts = (items[start : start + step] for start in range(0, len(items), step))
+        futures = [self._pool.submit(function, part) for part in parts]
+        wait(futures)  # For all, even if one fails.
+        for future in futures:
+            future.result()
         return None
 
     def check(self, function: Callable[[Sequence[T]], None], items: Sequence[T]) -> None:

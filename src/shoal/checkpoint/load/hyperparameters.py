@@ -47,7 +47,7 @@ def apply_script_changes(
         for name, (old, new) in (changed := _find_changes(saved, initial)).items():
             messages += [_describe(name, old, new)] * (name != "initial_lr" or "lr" not in changed)
             settings[name] = settings[name] * (new / old) if name == "lr" and old else new
-            if name == "lr" and _are_same(old, read_all(source.settings)["lr"]):
+            if name == "lr" and are_same(old, read_all(source.settings)["lr"]):
                 settings[name] = copy.deepcopy(new)  # Avoids the rounding error of the ratio.
         rescheduled |= bool(schedulers) and not changed.keys().isdisjoint(_RATES)
         if source.initial is None and not known:
@@ -67,7 +67,7 @@ def _has_other_function(scheduler: Any) -> bool:
         return False
     pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
     rates = [base * function(scheduler.last_epoch) for base, function in pairs]
-    return not _are_same(rates, scheduler.get_last_lr())
+    return not are_same(rates, scheduler.get_last_lr())
 
 
 def _reschedule(
@@ -96,15 +96,15 @@ def _describe(name: str, old: Any, new: Any) -> str:
 
 def _find_changes(saved: State, own: State) -> dict[str, tuple[Any, Any]]:
     common = (name for name in own if name in saved)
-    return {n: (saved[n], own[n]) for n in common if not _are_same(saved[n], own[n])}
+    return {n: (saved[n], own[n]) for n in common if not are_same(saved[n], own[n])}
 
 
-def _are_same(first: Any, second: Any) -> bool:
+def are_same(first: Any, second: Any) -> bool:
     first, second = (
         x.tolist() if isinstance(x, Tensor | np.ndarray) else x for x in (first, second)
     )
     if type(first) is dict and type(second) is dict:
         return not _find_changes(first, second)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_are_same, first, second))
+        return len(first) == len(second) and all(map(are_same, first, second))
     return bool(first == second or (first != first and second != second))

@@ -27,7 +27,7 @@ from shoal.checkpoint.format.values import (
     read_all,
     unpack_generators,
 )
-from shoal.checkpoint.load.hyperparameters import apply_script_changes
+from shoal.checkpoint.load.hyperparameters import apply_script_changes, are_same
 from shoal.checkpoint.load.model_match import LoadOptions, ModelMatch
 from shoal.checkpoint.load.optimizer_match import OptimizerMatch
 from shoal.checkpoint.readers import as_folder, find_checkpoint, open_checkpoint
@@ -100,8 +100,15 @@ class Loader:
                 plan.load_user_objects()
             was_partial, self.is_partially_updated = self.is_partially_updated, True
             engine.model.drop_gradients()
-            with channel.sync_errors(), _reporting_partial_load():
-                plan.copy()
+            with channel.sync_errors():
+                try:
+                    plan.copy()
+                except Exception as error:
+                    cause = error if isinstance(error, CheckpointError) else describe_error(error)
+                    raise CheckpointError(
+                        f"{cause}\nThat was after the checks, so the engine has only a part of "
+                        "the checkpoint, and cannot train until a load succeeds."
+                    ) from error
             self.is_partially_updated = was_partial and weights_only
         self._changes = [] if weights_only else _find_changes(checkpoint, engine)
         for message in plan.messages if channel.rank == 0 else ():
@@ -299,14 +306,10 @@ class _LoadPlan:
             first, last = (unpack_generators(read_all(saved[at])) for at in (0, -1))
             with seeds.seeded(seeds.derive_seed(self._checkpoint.step, "new rank", rank)):
                 fresh = seeds.read_generators()
-            chosen = fresh | {k: v for k, v in first.items() if _are_equal(v, last.get(k))}
+            chosen = fresh | {k: v for k, v in first.items() if are_same(v, last.get(k))}
         with seeds.seeded(0):  # A dry run, so that a bad state fails before anything changes.
             seeds.write_generators(chosen)
         return chosen
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    return torch.equal(first, second) if isinstance(first, Tensor) else bool(first == second)
 
 
 def _read_position(saved: State) -> PositionState:
@@ -328,15 +331,3 @@ def _find_changes(checkpoint: Checkpoint, engine: EngineState) -> list[str]:
         for name, was in checkpoint.conditions.items()
         if engine.conditions.get(name, was) != was
     ]
-
-
-@contextmanager
-def _reporting_partial_load() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause = str(error) if isinstance(error, CheckpointError) else describe_error(error)
-        raise CheckpointError(
-            f"{cause}\nThat was after the checks, so the engine has only a part of the checkpoint, "
-            "and cannot train until a load succeeds."
-        ) from error

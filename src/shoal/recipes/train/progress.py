@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -60,10 +60,8 @@ class Recorder:
             "tokens_per_second": tokens / seconds,
             **({} if eval_loss is None else {"eval_loss": eval_loss}),
         }
-        # JSON has no NaN.
-        line = {
-            k: v if math.isfinite(v) else None for k, v in (scalars | self._for_next_line).items()
-        }
+        numbers = scalars | self._for_next_line
+        line = {k: v if math.isfinite(v) else None for k, v in numbers.items()}  # JSON has no NaN.
         self._for_next_line = {}
         text = json.dumps({"step": stats.step, **line, "skipped": stats.skipped})
         self._unwritten += f"{text}\n".encode()
@@ -103,37 +101,27 @@ def open_recorder(
     first: int, steps: int, metrics: Path, tensorboard: Path | None
 ) -> Iterator[Recorder]:
     """Opens the logs of a run that has done `first` steps, and drops entries of later steps."""
-    console = _Console()
+    with metrics.open("a") as file:
+        file.truncate(_length_through(first, metrics))
+    console, board = _Console(), None
     columns = (MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
-    with ExitStack() as stack:
-        board = None
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+    bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2)
+    if tensorboard:
+        from torch.utils.tensorboard import SummaryWriter
 
-            purged = first + 1 if first else None
-            board = SummaryWriter(str(tensorboard), purge_step=purged)
-            stack.callback(_close, board)
-        with metrics.open("a") as file:
-            file.truncate(_length_through(first, metrics))
-        bar = Progress(
-            *columns, console=console, disable=not console.is_terminal, refresh_per_second=2
-        )
-        stack.callback(_stop, bar)
+        board = SummaryWriter(str(tensorboard), purge_step=first + 1 if first else None)
+    try:
         with suppress(OSError):
             bar.start()
         yield Recorder(first, steps, metrics, bar, board)
-
-
-def _stop(bar: Progress) -> None:
-    with suppress(OSError):  # A terminal that has closed must not cost the run its model.
-        bar.stop()
-
-
-def _close(board: Any) -> None:
-    try:
-        board.close()
-    except OSError as error:
-        warnings.warn(f"TensorBoard's log is incomplete: {error.strerror}.", stacklevel=1)
+    finally:
+        with suppress(OSError):  # A terminal that has closed must not cost the run its model.
+            bar.stop()
+        try:
+            if board:
+                board.close()
+        except OSError as error:
+            warnings.warn(f"TensorBoard's log is incomplete: {error.strerror}.", stacklevel=1)
 
 
 def _length_through(step: int, metrics: Path) -> int:
