@@ -177,11 +177,8 @@ class Driver:
         return self._state.model.placement.read_shard(self._state.indices[id(parameter)]).clone()
 
     def gradient_shard(self, parameter: Tensor) -> Tensor | None:
-        index = self._state.indices[id(parameter)]
-        shard, span = (
-            self.engine._finish_reduction().shards.get(index),
-            self._shard_range(parameter),
-        )
+        shard = self.engine._finish_reduction().shards.get(self._state.indices[id(parameter)])
+        span = self._shard_range(parameter)
         return shard.gradient[span.start - shard.start :][: len(span)].clone() if shard else None
 
     def state_shard(self, parameter: Tensor) -> dict[str, Any]:
@@ -241,10 +238,8 @@ def scale_losses(engine: Engine, scaling: LossScaleConfig, even_in_fp32: bool = 
 
 def drivers_of(parameters: Iterable[Tensor]) -> list[Driver]:
     """Oldest first, which is the same order on every rank."""
-    wanted = list(parameters)
-    return [
-        driver for driver in list(job.state(_Drivers).values()) if any(map(driver.holds, wanted))
-    ]
+    wanted, drivers = list(parameters), list(job.state(_Drivers).values())
+    return [driver for driver in drivers if any(map(driver.holds, wanted))]
 
 
 def run_backward(loss: Tensor, drivers: Sequence[Driver], weight: float, retain: bool) -> None:

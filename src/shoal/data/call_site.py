@@ -55,10 +55,8 @@ class CallSiteInspector:
         for (caller, _), (frame, initial) in itertools.pairwise(self._frames()):
             parameters = set(inspect.getargs(frame.f_code).args)
             headers = (header for header, _ in _loops(frame.f_code, frame.f_lasti, initial))
-            if (
-                any(_operands(header) & parameters for header in headers)
-                and _trace_progress(caller)[1]
-            ):
+            uses_parameter = any(_operands(header) & parameters for header in headers)
+            if uses_parameter and _trace_progress(caller)[1]:
                 return True
         return False
 
@@ -80,18 +78,14 @@ class CallSiteInspector:
         moved = itertools.dropwhile(lambda p: p[0] and (p[0].f_code, p[0].f_lasti) == p[1], pairs)
         for number, (frame, before) in enumerate(moved):
             if frame:
-                yield (
-                    frame,
-                    before[1] if before and not number and before[0] is frame.f_code else -1,
-                )
+                code, offset = before or (None, -1)
+                yield frame, offset if number == 0 and code is frame.f_code else -1
 
 
 def _stack() -> list[FrameType]:
     """The frames outside Shoal, outermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return [frame for frame in frames if not frame.f_code.co_filename.startswith(_PACKAGE_DIR)][
-        ::-1
-    ]
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][::-1]
+    return [frame for frame in frames if not frame.f_code.co_filename.startswith(_PACKAGE_DIR)]
 
 
 @lru_cache(maxsize=64)
@@ -138,9 +132,8 @@ def _trace_progress(frame: FrameType) -> tuple[set[str], bool]:
                 progress.update(_targets(each))
             statement = [each]  # It may load the next one's first operand too.
     operands = _operands(statement)
-    is_passed = any(
-        isinstance(value, Integral) for value in _read_locals(frame, operands & remainders)
-    )
+    passed = _read_locals(frame, operands & remainders)
+    is_passed = any(isinstance(value, Integral) for value in passed)
     return remainders, is_passed or bool(operands & progress and _subtracts(statement))
 
 

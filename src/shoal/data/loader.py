@@ -73,9 +73,8 @@ class RankLoader:
         """
         what = f"{len(self.dataset)} samples" if self.is_map_style else "a stream"
         if isinstance(self.dataset, Subset):  # An unseeded random_split differs between ranks.
-            what = (
-                f"the subset {derive_seed(*map(int, self.dataset.indices[:1000])):016x} of {what}"
-            )
+            digest = derive_seed(*map(int, self.dataset.indices[:1000]))
+            what = f"the subset {digest:016x} of {what}"
         return what + ", shuffled" * bool(self.shuffle)
 
     def count_batches(self, start: int) -> int:

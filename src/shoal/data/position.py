@@ -156,11 +156,8 @@ class DataPosition:
 
     def record_load(self) -> None:
         """Forgets earlier calls if no step was taken, as when a script only inspects its data."""
-        if (
-            self._groups
-            and job.state(_OptimizerSteps).count == self._steps_before
-            and not self.is_restored
-        ):
+        has_stepped = job.state(_OptimizerSteps).count != self._steps_before
+        if self._groups and not has_stepped and not self.is_restored:
             self.state, self._calls = PositionState(), 0
             self._dataset = self._at_last_step = None
 
@@ -247,11 +244,8 @@ def _upgrade_format_1(
     """Format 1 counted only epochs. Assumes that they came from calls like this one."""
     earlier = state.epochs - (state.epochs_of_call + 1 if state.source else 0)
     indices = [part for part in call.location if isinstance(part, int)]
-    fits = (
-        not loader.is_map_style
-        or state.source
-        or state.batches == earlier * loader.count_batches(0)
-    )
+    is_countable = loader.is_map_style and not state.source
+    fits = not is_countable or state.batches == earlier * loader.count_batches(0)
     if not (earlier and fits and state.source in ("", loader.source)):
         return state
     if indices and epochs and indices[-1] < earlier // epochs:

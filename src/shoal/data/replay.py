@@ -55,9 +55,8 @@ class Replay:
     def _roll_back(self) -> None:
         """Undoes what the script has repeated, such as a scheduler's steps."""
         seeds.set_generator_states(self._generators)
-        for group, first, saved in zip(
-            self._groups, self._at_first_call, self._saved, strict=False
-        ):
+        versions = zip(self._groups, self._at_first_call, self._saved, strict=False)
+        for group, first, saved in versions:
             changed = (key for key in saved if repr(group.get(key)) != repr(first.get(key)))
             group.update({key: copy.deepcopy(saved[key]) for key in changed})
 

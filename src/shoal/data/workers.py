@@ -45,10 +45,8 @@ class _Worker(IterableDataset[tuple[int, Any]]):
             batches = stream.batches(worker.id, worker.num_workers)
             yield from ((worker.id, [batch]) for batch in batches)
         elif self.mode.value == _ALL_SEND or worker.id == 0:
-            yield from (
-                (worker.id, _PickledSamples(each))
-                for each in batched(stream.samples(), _CHUNK_SIZE)
-            )
+            for samples in batched(stream.samples(), _CHUNK_SIZE):
+                yield worker.id, _PickledSamples(samples)
         yield worker.id, None
 
 

@@ -58,15 +58,13 @@ def explain(
 
 
 def _tabulate(settings: Settings) -> Iterator[str]:
-    rows = [
-        (entry.written, format_value(entry.value), entry) for entry in settings.entries.values()
-    ]
-    keys = max((len(key) for key, _, _ in rows), default=0)
-    values = min(max((len(value) for _, value, _ in rows), default=0), 14)
-    for key, value, entry in rows:
+    entries = settings.entries.values()
+    keys = max((len(entry.written) for entry in entries), default=0)
+    values = min(max((len(format_value(entry.value)) for entry in entries), default=0), 14)
+    for entry in entries:
         has_note = entry.note and entry.status is not Status.AUTO
-        note = f": {entry.note.removeprefix('is ')}" if has_note else ""
-        yield f"{key:{keys}}  {value:{values}}  {entry.status.value}{note}"
+        status = entry.status.value + (f": {entry.note.removeprefix('is ')}" if has_note else "")
+        yield f"{entry.written:{keys}}  {format_value(entry.value):{values}}  {status}"
     yield ""
 
 

@@ -73,12 +73,10 @@ def _run_rank(prompt: Prompt) -> None:
     log_to_stderr()
     is_rank_0, ranks = os.environ["RANK"] == "0", int(os.environ["WORLD_SIZE"])
     tokenizer = pretrained.load_tokenizer(prompt.model)
-    model = pretrained.causal_model(
-        prompt.model, DTYPES[prompt.precision], is_rank_0 and not prompt.weights
-    )
-    engine = Engine(
-        model, None, Config(tensor_parallel=ranks, seed=prompt.seed), init=prompt.weights
-    )
+    with_weights = is_rank_0 and not prompt.weights
+    model = pretrained.causal_model(prompt.model, DTYPES[prompt.precision], with_weights)
+    config = Config(tensor_parallel=ranks, seed=prompt.seed)
+    engine = Engine(model, None, config, init=prompt.weights)
     ends = model.generation_config.eos_token_id
     ends = tokenizer.eos_token_id if ends is None else ends
     # The model's own penalties and the like would otherwise apply silently.

@@ -68,18 +68,15 @@ def read(files: Files) -> Checkpoint:
     in_stage_3 = any(re.fullmatch(rf"zero_pp_rank_[0-9]+_{_MODEL}", name) for name in names)
     model_file = read_archive(files, _model_file_name(0) if in_stage_3 else _MODEL)
     stage = 3 if in_stage_3 else "1 or 2" if model_file.get("param_shapes") else 0
-    job = f"{model_file['dp_world_size']}-rank job"
+    job, schedule = f"{model_file['dp_world_size']}-rank job", model_file.get("lr_scheduler")
     checkpoint = Checkpoint(
         files=files,
         origin=f"DeepSpeed {model_file.get('ds_version')} (stage {stage}), {job}",
         step=as_count(model_file["global_steps"]),
         model=dict(model_file["module"]),
         buffers=list(model_file.get("buffer_names") or ()),
-        schedulers=[SavedScheduler(None, state)]
-        if (state := model_file.get("lr_scheduler"))
-        else [],
-        extra={key: value for key, value in model_file.items() if not _OWN_KEYS.fullmatch(key)}
-        or None,
+        schedulers=[SavedScheduler(None, schedule)] if schedule else [],
+        extra={k: v for k, v in model_file.items() if not _OWN_KEYS.fullmatch(k)} or None,
     )
     # Users delete the optimizer's files to save space. Before stage 3, the weights remain.
     prefixes = [match[1] or "" for match in map(_OPTIMIZER.fullmatch, names) if match]

@@ -20,10 +20,8 @@ def concatenate(shape: Shape, runs: Sequence[tuple[StoredTensor, range]]) -> Sto
             raise ValueError("a flat buffer does not hold what it should")
         if count := min(len(run), size - done):
             (whole,) = buffer.pieces
-            pieces.append(
-                Piece(whole_box(shape), range(done, done + count), whole.storage, run.start)
-            )
-            done += count
+            span = range(done, done := done + count)
+            pieces.append(Piece(whole_box(shape), span, whole.storage, run.start))
     return StoredTensor(runs[0][0].dtype, shape, pieces)
 
 

@@ -98,9 +98,7 @@ def _read_checkpoint(files: Files, contents: Json) -> Checkpoint:
         overlap = any(one.stop > other.start for one, other in itertools.pairwise(used))
         if overlap or used[-1].stop > sizes[rank]:
             raise ValueError(f"pieces overlap in {file_of(rank)}, or lie beyond its end")
-
-    def value(encoded: Any) -> Any:
-        return decode(encoded, tensors)
+    value = partial(decode, tensors=tensors)
 
     def by_name(field: str) -> Json:
         return {name: value(encoded) for name, encoded in contents[field].items()}
@@ -154,13 +152,11 @@ def _read_tensor(
 ) -> StoredTensor:
     dtype, shape, pieces = find_dtype(entry["dtype"]), as_shape(entry["shape"]), []
     for piece in entry["pieces"]:
-        rank, offset, start, count = (
-            as_count(piece[field]) for field in ("file", "offset", "start", "count")
-        )
+        rank, offset = as_count(piece["file"]), as_count(piece["offset"])
+        start, count = as_count(piece["start"]), as_count(piece["count"])
         extents[rank].append(extent := range(offset, offset + count * dtype.itemsize))
-        storage = BlockStorage(
-            files, file_of(rank), key, extent, dtype.itemsize, piece["checksums"]
-        )
+        checksums = piece["checksums"]
+        storage = BlockStorage(files, file_of(rank), key, extent, dtype.itemsize, checksums)
         box = Box(*map(as_shape, piece["box"])) if "box" in piece else whole_box(shape)
         pieces.append(Piece(box, range(start, start + count), storage))
     return StoredTensor(dtype, shape, pieces)

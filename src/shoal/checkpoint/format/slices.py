@@ -64,8 +64,6 @@ class _Rows:
         for run in self._slicing.runs[0]:
             for row in range(max(first - at, 0), stop := min(last - at, len(run)), step):
                 rows = run[row : min(row + step, stop)]
-                yield (
-                    (at + row) * self._local,
-                    range(rows.start * self._full, rows.stop * self._full),
-                )
+                span = range(rows.start * self._full, rows.stop * self._full)
+                yield (at + row) * self._local, span
             at += len(run)

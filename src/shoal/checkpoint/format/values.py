@@ -85,9 +85,8 @@ def encode(value: Any, path: str, store: Callable[[Tensor, str], str], depth: in
         return {"$dtype": name_dtype(value)}
     if isinstance(value, torch.device):
         return {"$device": str(value)}
-    found = (
-        "tensor that is not plain and dense" if isinstance(value, Tensor) else type(value).__name__
-    )
+    is_tensor = isinstance(value, Tensor)
+    found = "tensor that is not plain and dense" if is_tensor else type(value).__name__
     raise CheckpointError(
         f"{path} cannot be saved, as it is a {found} and checkpoints hold no pickles. Make it of "
         "numbers, strings, lists, dicts, tensors and NumPy arrays."

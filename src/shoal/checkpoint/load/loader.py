@@ -172,12 +172,9 @@ class _LoadPlan:
             for index, weight in self._weights.items():
                 weight.verify(placement.stored_spans[index])
             for wrapper, index, state in self._states:
+                span = placement.updated_spans[index] if isinstance(wrapper, FusedWrapper) else None
                 for array in find_stored(state):
-                    array.verify(
-                        placement.updated_spans[index]
-                        if isinstance(wrapper, FusedWrapper)
-                        else None
-                    )
+                    array.verify(span)
         for index in self._weights:
             self._check_tie(index, placement.owned_spans[index])
         self.extra, self._others = read_all(checkpoint.extra), read_all(self.match.others)
@@ -220,7 +217,7 @@ class _LoadPlan:
             ) from error
 
     def copy(self) -> None:
-        engine, weights = self._engine, self._weights
+        engine, weights, parameters = self._engine, self._weights, self._engine.model.parameters
         engine.model.placement.overwrite(
             weights,
             self.match.has_master,
@@ -238,16 +235,12 @@ class _LoadPlan:
             for key in shared_state(wrapper):
                 del wrapper.optimizer.state[key]
             wrapper.optimizer.state.update(shared)
-            states = {
-                engine.model.parameters[i]: (i, s) for r, i, s in self._states if r is wrapper
-            }
+            states = {index: state for owner, index, state in self._states if owner is wrapper}
             if isinstance(wrapper, FusedWrapper):
-                wrapper.replace_state(
-                    {parameter: state for parameter, (_, state) in states.items()}
-                )
+                wrapper.replace_state({parameters[index]: states[index] for index in states})
                 continue
-            for parameter, (index, state) in states.items():
-                wrapper.replace_state({parameter: self._read_unsharded_state(index, state)})
+            for index, state in states.items():
+                wrapper.replace_state({parameters[index]: self._read_unsharded_state(index, state)})
         for group, settings, _ in self._optimizers.settings:
             group.update(settings)
         engine.optimizers.schedule_steps = self._schedule_steps

@@ -132,10 +132,9 @@ class OptimizerMatch:
             sources = list({id(each.group): each.group for each in found.values()}.values())
             if not group["params"]:
                 sources = [source] if (source := next(empty, None)) else []
-            elif (expected := next(theirs, None)) is None or any(
-                s is not expected for s in sources
-            ):
-                in_order = False
+            else:
+                expected = next(theirs, None)
+                in_order &= expected is not None and all(source is expected for source in sources)
             settings = [_settings_for(group, source, saved) for source in sources]
             if len({repr(sorted(each.items())) for each in settings}) > 1:
                 self._model.missing.append(f"settings of group {number} of {kind}")
@@ -206,11 +205,8 @@ def _settings_for(group: Group, saved: SavedGroup, optimizer: SavedOptimizer) ->
 
 
 def _normalise_state(entry: _SavedParameter, wrapper: OptimizerWrapper) -> State:
-    state = {
-        name: value
-        for name, value in entry.state.items()
-        if entry.optimizer.kind or value is not None
-    }
+    is_ours = entry.optimizer.kind
+    state = {name: value for name, value in entry.state.items() if is_ours or value is not None}
     if state and "step" not in state and "step" in entry.group.settings:  # As Apex counts them.
         state["step"] = entry.group.settings["step"]
     if "step" in state and isinstance(wrapper, FusedWrapper):
@@ -226,7 +222,6 @@ def _is_same_kind(scheduler: Any, saved: SavedScheduler) -> bool:
     own = scheduler.state_dict()
     differing = {key for key in own.keys() ^ saved.state.keys() if not key.startswith("_")}
     # One came and went with torch's versions, and DCP drops the other if it is empty.
-    same_fields = (
-        differing <= {"verbose", "lr_lambdas"} and "lr_lambdas" not in saved.state.keys() - own
-    )
+    lacks_lambdas = "lr_lambdas" in saved.state and "lr_lambdas" not in own
+    same_fields = differing <= {"verbose", "lr_lambdas"} and not lacks_lambdas
     return same_fields and len(own.get("base_lrs", ())) == len(saved.state.get("base_lrs", ()))

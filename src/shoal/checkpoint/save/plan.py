@@ -47,10 +47,8 @@ class SavePlan:
             if not with_frozen and not self._engine.model.parameters[index].requires_grad:
                 self._left_out += names
                 continue
-            key = f"model/{names[0]}"
-            self._add_shard(
-                key, values.dtype, spec, placement.owned_spans[index], _as_chunks(values)
-            )
+            key, shard = f"model/{names[0]}", placement.owned_spans[index]
+            self._add_shard(key, values.dtype, spec, shard, _as_chunks(values))
             model |= dict.fromkeys(names, refer_to(key))
             if values.dtype != spec.dtype:
                 masters |= dict.fromkeys(names, name_dtype(spec.dtype))
@@ -98,9 +96,8 @@ class SavePlan:
         updated = engine.model.buffers.updated_outside_state_dict()
         scale_state = {name: getattr(scale, name) for name in ("value", "good_steps", "overflows")}
         # An engine with no optimizer may serve batches for which no step is ever taken.
-        place = (
-            engine.position.trained_state if engine.optimizers.wrappers else engine.position.state
-        )
+        position = engine.position
+        place = position.trained_state if engine.optimizers.wrappers else position.state
         return {
             "time": datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
             "conditions": engine.conditions,

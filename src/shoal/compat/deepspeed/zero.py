@@ -140,9 +140,8 @@ def _keep_on_rank_0(parameter: Any) -> None:
     if dist.get_rank() != 0:
         with suppress(RuntimeError):  # Something else refers to its values, so they must stay.
             replace_data(parameter, torch.empty_like(parameter, device="meta"))
-            parameter.__class__ = (
-                _MetaParameter if type(parameter) is nn.Parameter else type(parameter)
-            )
+            if type(parameter) is nn.Parameter:
+                parameter.__class__ = _MetaParameter
 
 
 @contextmanager

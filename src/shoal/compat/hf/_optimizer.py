@@ -56,9 +56,8 @@ class OptimizerDriver(Driver):
 
     def sync_zero_grad(self) -> None:
         model = self._state.model
-        if self._installed and all(
-            model.parameters[index].grad is None for index in self._installed
-        ):
+        gradients = [model.parameters[index].grad for index in self._installed]
+        if gradients and all(gradient is None for gradient in gradients):
             self.zero_grad()
         for index in self._installed:
             if model.parameters[index].grad is not self._placeholders[index]:

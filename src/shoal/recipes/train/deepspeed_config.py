@@ -70,9 +70,8 @@ class ConfigResolver:
             if option in given:
                 sizes.fill({key: (value, option)}, binding=[key])
                 sizes.set(key, value)
-        needs_options = any(map(sizes.is_auto, (TOTAL, ACCUMULATION))) or not settings.has_value(
-            MICRO
-        )
+        has_auto = sizes.is_auto(TOTAL) or sizes.is_auto(ACCUMULATION)
+        needs_options = has_auto or not settings.has_value(MICRO)
         is_elastic = sizes["elasticity.enabled"]
         if is_elastic or sizes.has_value(ACCUMULATION) or not (needs_options or sizes[TOTAL]):
             if not (sizes[TOTAL] or sizes[MICRO] or is_elastic):

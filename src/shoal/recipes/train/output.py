@@ -38,9 +38,8 @@ class Output:
 
     def tensorboard_folder(self, began: float) -> Path:
         """One for each run, so that their curves stay apart."""
-        return (
-            self.folder / "tensorboard" / time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(began))
-        )
+        name = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(began))
+        return self.folder / "tensorboard" / name
 
     def metrics_file(self, resumes: bool) -> Path:
         """Where this run writes. It must not overwrite the record of an earlier one."""
@@ -91,10 +90,8 @@ class Output:
         shutil.rmtree(replaced, ignore_errors=True)
 
     def _prepare(self, model_bytes: int) -> None:
-        taken = self.has_model or any(
-            (self.folder / n).exists() for n in ("config.json", "adapter", "metrics.jsonl")
-        )
-        if taken and not self._marker.exists():
+        others = (self.folder / name for name in ("config.json", "adapter", "metrics.jsonl"))
+        if (self.has_model or any(map(Path.exists, others))) and not self._marker.exists():
             raise ConfigError(
                 f"{self.folder} holds files that `shoal train` did not write and would replace. "
                 "Choose another --output."

@@ -198,9 +198,8 @@ def _train(
         checkpointer.extra["skipped in a row"] = skipped_in_a_row
         gives_up = skipped_in_a_row >= 3 or (stats.skipped and stats.step == steps)
         # While fp16's loss scale can still come down, a skipped step is routine.
-        if skipped_in_a_row == steps or (
-            gives_up and stats.loss_scale <= _scale_config(recipe).minimum
-        ):
+        has_diverged = gives_up and stats.loss_scale <= _scale_config(recipe).minimum
+        if has_diverged or skipped_in_a_row == steps:
             raise ShoalError(
                 f"Training diverged: the gradient of step {stats.step} is not finite. No model "
                 "was saved. Try a lower --lr."

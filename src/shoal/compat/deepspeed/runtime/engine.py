@@ -199,10 +199,8 @@ class DeepSpeedEngine(nn.Module):
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise ConfigError("The data must be a dataset with a length. Load a stream yourself.")
         if data_sampler is None:
-            replica = self.global_rank // self.mp_world_size
-            data_sampler = DistributedSampler(
-                dataset, self.dp_world_size, replica, route == "train"
-            )
+            replica, shuffle = self.global_rank // self.mp_world_size, route == "train"
+            data_sampler = DistributedSampler(dataset, self.dp_world_size, replica, shuffle)
         return DeepSpeedDataLoader(
             dataset,
             batch_size or self._batch.micro,
