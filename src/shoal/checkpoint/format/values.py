@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.format.stored import StoredTensor
-from shoal.data.seeds import generator_states
 from shoal.errors import CheckpointError
 
 State = dict[str, Any]  # A state dict, whose tensors may be `StoredTensor`s.
@@ -134,23 +133,6 @@ def make_numpy(dtype: str, shape: Any, data: bytes) -> Any:
         raise ValueError(f"a NumPy array has the dtype {dtype!r}")
     flat = np.frombuffer(data, dtype) if data else np.empty(0, dtype)
     return flat[0] if shape is None else flat.reshape(shape).copy()
-
-
-def pack_generators() -> State:
-    """Stores Python's and NumPy's long lists of integers as tensors, to keep the manifest small."""
-    states = dict(generator_states())
-    for name in ("python", "numpy"):
-        head, numbers, *rest = states[name]
-        states[name] = [head, torch.tensor(list(map(int, numbers)), device="cpu"), *rest]
-    return states
-
-
-def unpack_generators(states: State) -> State:
-    unpacked = dict(states)
-    for name in {"python", "numpy"} & states.keys():
-        head, numbers, *rest = states[name]
-        unpacked[name] = head, tuple(numbers.tolist()), *rest
-    return unpacked
 
 
 def map_stored(value: Any, function: Callable[[StoredTensor], Any]) -> Any:

@@ -18,15 +18,10 @@ from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import SEED, EngineState, shared_state, without_code
 from shoal.checkpoint.format.contents import Checkpoint
+from shoal.checkpoint.format.generators import unpack_generators
 from shoal.checkpoint.format.slices import local_slice
 from shoal.checkpoint.format.stored import StoredTensor, allocate, as_count, windows
-from shoal.checkpoint.format.values import (
-    State,
-    find_stored,
-    map_stored,
-    read_all,
-    unpack_generators,
-)
+from shoal.checkpoint.format.values import State, find_stored, map_stored, read_all
 from shoal.checkpoint.load.hyperparameters import apply_script_changes, are_same
 from shoal.checkpoint.load.model_match import LoadOptions, ModelMatch
 from shoal.checkpoint.load.optimizer_match import OptimizerMatch

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.engine_state import EngineState, settings_in, shared_state, without_code
+from shoal.checkpoint.format.generators import pack_generators
 from shoal.checkpoint.format.manifest import Json
 from shoal.checkpoint.format.slices import Chunks, as_boxes
 from shoal.checkpoint.format.tensor_files import WriteItem
-from shoal.checkpoint.format.values import encode, name_dtype, pack_generators, refer_to
+from shoal.checkpoint.format.values import encode, name_dtype, refer_to
 from shoal.errors import CheckpointError
 from shoal.hf import description
 from shoal.hf.models import plain_name

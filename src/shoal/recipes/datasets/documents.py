@@ -97,7 +97,8 @@ def _checked_message(message: Any, what: str) -> Message:
     checked["role"] = role = message["role"].strip().lower()
     if role not in _ROLES:
         raise ConfigError(
-            f"{what} has the unknown role {message['role'][:40]!r}. Give it one of {', '.join(_ROLES)}."
+            f"{what} has the unknown role {message['role'][:40]!r}. Give it one of "
+            f"{', '.join(_ROLES)}."
         )
     if checked.get("weight", 1) not in (0, 1):
         raise ConfigError(f'the "weight" of {what} must be the number 0 or 1.')
