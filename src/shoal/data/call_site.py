@@ -84,8 +84,9 @@ class CallSiteInspector:
 
 def _stack() -> list[FrameType]:
     """The frames outside Shoal, outermost first."""
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][::-1]
-    return [frame for frame in frames if not frame.f_code.co_filename.startswith(_PACKAGE_DIR)]
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    outside = [frame for frame in frames if not frame.f_code.co_filename.startswith(_PACKAGE_DIR)]
+    return outside[::-1]
 
 
 @lru_cache(maxsize=64)

@@ -57,7 +57,8 @@ class StoredWeights:
         for tensor, first in self.found.items():
             names = self._names[tensor]
             others = {self._by_name.get(name, first) for name in names} - {first}
-            if not all(_are_equal(first.read(), other.read()) for other in others):
+            copies = (other.read().to(first.meta.dtype) for other in others)
+            if not all(torch.equal(first.read(), copy) for copy in copies):
                 unequal.append(names)
         return unequal
 
@@ -127,7 +128,3 @@ class StoredWeights:
             if name.startswith(path)
             for pattern in part._keys_to_ignore_on_load_missing or ()
         )
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first, second.to(first.dtype))

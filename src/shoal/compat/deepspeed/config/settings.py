@@ -117,7 +117,6 @@ class Settings:
                 self.set(key, value, f"from {option}")
 
     def set_auto(self, key: str) -> None:
-        """Makes a key "auto"."""
         self.entries[key] = Entry(key, AUTO, Status.AUTO, "")
 
     def ignore(self, names: Iterable[str], reason: str) -> None:
