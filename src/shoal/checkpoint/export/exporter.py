@@ -11,12 +11,11 @@ from pathlib import Path
 import torch
 
 from shoal._utils.formatting import describe_names
-from shoal.checkpoint.export import hugging_face, tokenizer_files
+from shoal.checkpoint.export import hugging_face
 from shoal.checkpoint.format import model_folder
 from shoal.checkpoint.format.commit import sync_folder
 from shoal.checkpoint.format.contents import Checkpoint
-from shoal.checkpoint.inspection import require_checkpoint
-from shoal.checkpoint.readers import open_checkpoint
+from shoal.checkpoint.readers import open_checkpoint, require_checkpoint
 from shoal.errors import CheckpointError
 from shoal.hf import weight_files
 from shoal.hf.description import CONFIG
@@ -93,7 +92,7 @@ def _write_hugging_face(
             stacklevel=1,
         )
     weights = hugging_face.merged_weights(tensors, lora or {}, dtype_of)
-    tokenizer = tokenizer_files.unpack(checkpoint.extra)
+    tokenizer = hugging_face.unpack_tokenizer(checkpoint.extra)
     files = hugging_face.config_files(configs, weights) | tokenizer
     for name, contents in files.items():
         if (target / name).exists() and (target / name).read_bytes() != contents:

@@ -22,7 +22,7 @@ from shoal.checkpoint.format.generators import unpack_generators
 from shoal.checkpoint.format.slices import local_slice
 from shoal.checkpoint.format.stored import StoredTensor, allocate, as_count, windows
 from shoal.checkpoint.format.values import State, find_stored, map_stored, read_all
-from shoal.checkpoint.load.hyperparameters import apply_script_changes
+from shoal.checkpoint.load.hyperparameters import apply_script_changes, are_same
 from shoal.checkpoint.load.model_match import LoadOptions, ModelMatch
 from shoal.checkpoint.load.optimizer_match import OptimizerMatch
 from shoal.checkpoint.readers import as_folder, find_checkpoint, open_checkpoint
@@ -95,8 +95,15 @@ class Loader:
                 plan.load_user_objects()
             was_partial, self.is_partially_updated = self.is_partially_updated, True
             engine.model.drop_gradients()
-            with channel.sync_errors(), _reporting_partial_load():
-                plan.copy()
+            with channel.sync_errors():
+                try:
+                    plan.copy()
+                except Exception as error:
+                    cause = error if isinstance(error, CheckpointError) else describe_error(error)
+                    raise CheckpointError(
+                        f"{cause}\nThat was after the checks, so the engine has only a part of "
+                        "the checkpoint, and cannot train until a load succeeds."
+                    ) from error
             self.is_partially_updated = was_partial and weights_only
         self._changes = [] if weights_only else _find_changes(checkpoint, engine)
         for message in plan.messages if channel.rank == 0 else ():
@@ -160,12 +167,9 @@ class _LoadPlan:
             for index, weight in self._weights.items():
                 weight.verify(placement.stored_spans[index])
             for wrapper, index, state in self._states:
+                span = placement.updated_spans[index] if isinstance(wrapper, FusedWrapper) else None
                 for array in find_stored(state):
-                    array.verify(
-                        placement.updated_spans[index]
-                        if isinstance(wrapper, FusedWrapper)
-                        else None
-                    )
+                    array.verify(span)
         for index in self._weights:
             self._check_tie(index, placement.owned_spans[index])
         self.extra, self._others = read_all(checkpoint.extra), read_all(self.match.others)
@@ -208,7 +212,7 @@ class _LoadPlan:
             ) from error
 
     def copy(self) -> None:
-        engine, weights = self._engine, self._weights
+        engine, weights, parameters = self._engine, self._weights, self._engine.model.parameters
         engine.model.placement.overwrite(
             weights,
             self.match.has_master,
@@ -226,16 +230,12 @@ class _LoadPlan:
             for key in shared_state(wrapper):
                 del wrapper.optimizer.state[key]
             wrapper.optimizer.state.update(shared)
-            states = {
-                engine.model.parameters[i]: (i, s) for r, i, s in self._states if r is wrapper
-            }
+            states = {index: state for owner, index, state in self._states if owner is wrapper}
             if isinstance(wrapper, FusedWrapper):
-                wrapper.replace_state(
-                    {parameter: state for parameter, (_, state) in states.items()}
-                )
+                wrapper.replace_state({parameters[index]: states[index] for index in states})
                 continue
-            for parameter, (index, state) in states.items():
-                wrapper.replace_state({parameter: self._read_unsharded_state(index, state)})
+            for index, state in states.items():
+                wrapper.replace_state({parameters[index]: self._read_unsharded_state(index, state)})
         for group, settings, _ in self._optimizers.settings:
             group.update(settings)
         engine.optimizers.schedule_steps = self._schedule_steps
@@ -294,14 +294,10 @@ class _LoadPlan:
             first, last = (unpack_generators(read_all(saved[at])) for at in (0, -1))
             with seeds.seeded(seeds.derive_seed(self._checkpoint.step, "new rank", rank)):
                 fresh = seeds.read_generators()
-            chosen = fresh | {k: v for k, v in first.items() if _are_equal(v, last.get(k))}
+            chosen = fresh | {k: v for k, v in first.items() if are_same(v, last.get(k))}
         with seeds.seeded(0):  # A dry run, so that a bad state fails before anything changes.
             seeds.write_generators(chosen)
         return chosen
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    return torch.equal(first, second) if isinstance(first, Tensor) else bool(first == second)
 
 
 def _read_position(saved: State) -> PositionState:
@@ -323,15 +319,3 @@ def _find_changes(checkpoint: Checkpoint, engine: EngineState) -> list[str]:
         for name, was in checkpoint.conditions.items()
         if engine.conditions.get(name, was) != was
     ]
-
-
-@contextmanager
-def _reporting_partial_load() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause = str(error) if isinstance(error, CheckpointError) else describe_error(error)
-        raise CheckpointError(
-            f"{cause}\nThat was after the checks, so the engine has only a part of the checkpoint, "
-            "and cannot train until a load succeeds."
-        ) from error

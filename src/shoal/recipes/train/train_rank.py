@@ -22,11 +22,11 @@ from shoal.compat.driver import scale_losses
 from shoal.config import Config
 from shoal.engine import Engine, StepStats
 from shoal.errors import CheckpointError, ShoalError
+from shoal.hf.pretrained import add_lora, causal_model
 from shoal.optim.loss_scale import LossScaleConfig
 from shoal.recipes.datasets.samples import SavedSamples, collate, count_targets
 from shoal.recipes.train import fallback
 from shoal.recipes.train.checkpoints import Checkpointer, NowhereToSave
-from shoal.recipes.train.model import build_model
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.progress import Recorder, open_recorder, say
 from shoal.recipes.train.recipe import Recipe
@@ -117,6 +117,17 @@ def _write_to_fallback(model: Any, recipe: Recipe, prepared: Path, name: str) ->
     return fallback.keep_model(recipe, name, write)
 
 
+def build_model(recipe: Recipe, with_weights: bool) -> Any:
+    """Tensors left on the meta device are later filled from rank 0 or from `recipe.weights`."""
+    dtype: Any = torch.float32 if recipe.precision == "fp32" else "auto"
+    model = causal_model(recipe.model, dtype, with_weights and not recipe.weights)
+    if recipe.activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if recipe.lora_rank:
+        model = add_lora(model, recipe.lora_rank, with_weights)
+    return model.train()
+
+
 def make_config(recipe: Recipe) -> Config:
     config = Config(timeout=recipe.timeout)
     if recipe.config is not None:
@@ -187,9 +198,8 @@ def _train(
         checkpointer.extra["skipped in a row"] = skipped_in_a_row
         gives_up = skipped_in_a_row >= 3 or (stats.skipped and stats.step == steps)
         # While fp16's loss scale can still come down, a skipped step is routine.
-        if skipped_in_a_row == steps or (
-            gives_up and stats.loss_scale <= _scale_config(recipe).minimum
-        ):
+        has_diverged = gives_up and stats.loss_scale <= _scale_config(recipe).minimum
+        if has_diverged or skipped_in_a_row == steps:
             raise ShoalError(
                 f"Training diverged: the gradient of step {stats.step} is not finite. No model "
                 "was saved. Try a lower --lr."
