@@ -6,9 +6,7 @@ import re
 from shoal.job import Job
 from tests.support import ROOT
 
-EMPTY = re.compile(
-    r"\{\}|\[\]|[\w.]*(set|dict|list|deque|count|Dictionary|Set|local)\(\)"
-)
+EMPTY = re.compile(r"\{\}|\[\]|[\w.]*(set|dict|list|deque|count|Dictionary|Set|local)\(\)")
 
 
 def test_no_module_has_a_container_to_fill():

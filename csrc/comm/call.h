@@ -31,7 +31,7 @@ enum class Kind : std::uint8_t {
   kWaitSignal,
 };
 
-// Who sends what to whom. From this alone, Collectives can run any pattern of copies or sums.
+// Who sends what to whom: all ranks or one root, on each side. A reduction combines all ranks.
 struct Traits {
   const char* name;
   const char* root_name = nullptr;

@@ -57,7 +57,7 @@ void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool
 void square_blocks(Dtype dtype, const void* sum, double* squares, std::size_t count, int threads) {
   parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
     chosen->square_blocks(dtype, static_cast<const std::byte*>(sum) + begin * sum_size(dtype),
-                          squares + begin / kBlock, end - begin);
+                          squares + begin / kNormBlock, end - begin);
   });
 }
 

@@ -12,7 +12,7 @@
 namespace shoal {
 
 // The least work worth a thread, in elements.
-inline constexpr std::size_t kGrain = 16 * kBlock;
+inline constexpr std::size_t kGrain = 16 * kNormBlock;
 
 constexpr std::size_t gradient_size(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;

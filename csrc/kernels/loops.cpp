@@ -67,8 +67,8 @@ double square_block(const T* values, std::size_t count) {
 }
 
 void square_blocks(Dtype dtype, const void* sum, double* squares, std::size_t count) {
-  for (std::size_t begin = 0; begin < count; begin += kBlock) {
-    const std::size_t length = count - begin < kBlock ? count - begin : kBlock;
+  for (std::size_t begin = 0; begin < count; begin += kNormBlock) {
+    const std::size_t length = count - begin < kNormBlock ? count - begin : kNormBlock;
     *squares++ = dtype == Dtype::kFloat64
                      ? square_block(static_cast<const double*>(sum) + begin, length)
                      : square_block(static_cast<const float*>(sum) + begin, length);

@@ -9,7 +9,7 @@
 namespace shoal {
 
 // The gradient norm is summed over blocks of this many elements, and shards are cut between them.
-inline constexpr std::size_t kBlock = 1024;
+inline constexpr std::size_t kNormBlock = 1024;
 
 // A parameter's compute dtype. Its gradient sum, master weights and optimizer state are float64 if
 // it is, and otherwise float32.

@@ -1,13 +1,12 @@
 // The Python module, and the engine's bindings. Tensors arrive as addresses, so that one build
 // serves every torch.
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
+#include <algorithm>
 #include <cstdint>
 #include <system_error>
 #include <tuple>
@@ -151,7 +150,7 @@ void bind_gradient_sum(nb::module_& m) {
 }
 
 void bind_kernels(nb::module_& m) {
-  m.attr("BLOCK") = kBlock;
+  m.attr("NORM_BLOCK") = kNormBlock;
   nb::enum_<Dtype>(m, "Dtype")
       .value("FLOAT32", Dtype::kFloat32)
       .value("BFLOAT16", Dtype::kBfloat16)
@@ -165,9 +164,10 @@ void bind_kernels(nb::module_& m) {
            "dampening"_a, "weight_decay"_a, "nesterov"_a, "first_step"_a);
   nb::class_<Update>(m, "Update")
       .def("__init__", [](Update* self, Dtype dtype, Address master, Address weight,
-                          Address gradient, double scale, std::array<Address, 3> state) {
-        new (self) Update{dtype,        at(master), at(weight),
-                          at(gradient), scale,      {at(state[0]), at(state[1]), at(state[2])}};
+                          Address gradient, double scale, const std::vector<Address>& state) {
+        new (self) Update{dtype, at(master), at(weight), at(gradient), scale, {}};
+        if (state.size() > std::size(self->state)) throw std::length_error("enlarge Update::state");
+        std::ranges::transform(state, self->state, at<void>);
       });
 
   m.def("instruction_sets", instruction_sets);

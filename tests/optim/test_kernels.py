@@ -40,7 +40,7 @@ def test_accumulate_and_norm(dtype, length):
         for gradient, scale, fresh in [(first, 0.3, True), (second, 7.0, False)]:
             arrays = total.data_ptr(), gradient.data_ptr()
             _native.accumulate(NATIVE_DTYPES[dtype], *arrays, scale, fresh, length, threads)
-        squares = torch.empty(-(-length // _native.BLOCK), dtype=torch.float64)
+        squares = torch.empty(-(-length // _native.NORM_BLOCK), dtype=torch.float64)
         arrays = total.data_ptr(), squares.data_ptr()
         _native.square_blocks(NATIVE_DTYPES[dtype], *arrays, length, threads)
         return total, _native.sum_in_order(squares.data_ptr(), len(squares))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from shoal._native import BLOCK
+from shoal._native import NORM_BLOCK
 from shoal.optim.optimizers import Optimizers
 from shoal.optim.wrapper import Needs
 from shoal.sharding.layout.blocks import ROOT_UNIT
@@ -18,7 +18,10 @@ from tests.support import small_models
 @pytest.mark.parametrize("seed", range(40))
 def test_shards_cover_each_trained_element_once(seed):
     choose = random.Random(seed)
-    sizes, dtypes = [0, 1, 5, BLOCK - 1, BLOCK, BLOCK + 1, 9000], [torch.float32, torch.bfloat16]
+    sizes, dtypes = (
+        [0, 1, 5, NORM_BLOCK - 1, NORM_BLOCK, NORM_BLOCK + 1, 9000],
+        [torch.float32, torch.bfloat16],
+    )
 
     def parameter():
         data = torch.empty(choose.choice(sizes), dtype=choose.choice(dtypes))
@@ -37,7 +40,7 @@ def test_shards_cover_each_trained_element_once(seed):
         spans = [span for rank in range(ranks) if (span := layout.updatable_spans(rank).get(index))]
         covered = [element for span in spans for element in span]
         assert covered == (list(range(spec.size)) if index % 3 < 2 else [])
-        assert all(span.start % BLOCK == 0 for span in spans)
+        assert all(span.start % NORM_BLOCK == 0 for span in spans)
         assert spec.needs is Needs.ELEMENTS or len(spans) <= 1
     for bucket in layout.buckets:
         ends = [slot.offset + slot.spec.size for slot in bucket.slots]

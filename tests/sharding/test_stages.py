@@ -12,7 +12,7 @@ from torch import nn, optim
 
 import shoal
 from shoal.comm.flat_collectives import FlatCollectives
-from shoal.optim import kernels
+from shoal.optim import flat_ops
 from shoal.sharding.partitioned import coordinator
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from tests.support import ranks, small_models, toys
@@ -104,7 +104,7 @@ def test_unordered_sums_take_uneven_shards(name, stage):
 @pytest.mark.parametrize("kind", OPTIMIZERS[:7], ids=lambda kind: str(kind.keywords))
 def test_the_kernels_that_a_gpu_runs(kind):
     def model():
-        kernels.NATIVE_DEVICES.clear()
+        flat_ops.NATIVE_DEVICES.clear()
         return Oddities()
 
     config = {"clip_norm": 0.5, "reproducible": "momentum" in kind.keywords}

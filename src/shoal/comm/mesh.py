@@ -1,4 +1,4 @@
-"""The mesh: which ranks work together in each kind of parallelism. No other code computes that.
+"""The mesh: which ranks work together in each kind of parallelism.
 
 Ranks form a grid of data × sequence × tensor, with the last varying fastest. Three more axes are
 views of the same grid:

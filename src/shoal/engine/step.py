@@ -67,9 +67,9 @@ class Stepper:
         """All ranks call it. Further calls before the update return the same result."""
         model = self._state.model
         if not model.gradients.final:
-            divisor, loss = self._check_ranks()
+            divisor, loss = self._exchange_reports()
             with model.changing_weights() if model.placement.shares_weights else nullcontext():
-                shards, norm = model.placement.reduce()
+                shards, norm = model.placement.finish_reduction()
             if self._parallel and self._state.channel.shard_channel:
                 self._parallel.sync_gradients(shards)
                 norm = self._parallel.gradient_norm(shards, model.placement.owned_spans)
@@ -90,8 +90,8 @@ class Stepper:
         shards = {model.parameters[index]: shard for index, shard in final.shards.items()}
         # An optimizer's own `step` may fail before it changes anything. The model is then usable.
         is_fused = all(wrapper.traits.fused for wrapper in optimizers.wrappers)
-        is_watched = self._state.channel.size == 1 and not is_fused
-        masters = [shard.master for shard in shards.values()] if is_watched else None
+        may_fail_cleanly = self._state.channel.size == 1 and not is_fused
+        masters = [shard.master for shard in shards.values()] if may_fail_cleanly else None
         with interrupt_deferred(), model.changing_weights(masters):
             if not skipped:
                 with model.placement.updating():
@@ -120,8 +120,11 @@ class Stepper:
         elif self._state.channel.rank == 0 and not can_recover:
             warnings.warn("A step was skipped, as its gradient is not finite.", stacklevel=4)
 
-    def _check_ranks(self) -> tuple[float, float]:
-        """Returns the divisor and summed loss. On any rank's error, all drop the step and raise."""
+    def _exchange_reports(self) -> tuple[float, float]:
+        """Ends the accumulation, and returns the divisor and the summed loss of all ranks.
+
+        If any rank reports an error, or they disagree, all drop the step's gradient and raise.
+        """
         state, problem = self._state, None
         sharded, channel, optimizers = state.model, state.channel, state.optimizers
         try:
@@ -137,7 +140,7 @@ class Stepper:
         report = [problem and pack_error(problem), digest(settings), last_batch, losses]
         uses_own_loader = self.losses.has_samples and not last_batch[0]
         sharded.gradients.clear()
-        reports = sharded.placement.gather_reports(report)
+        reports = sharded.placement.drain_and_all_gather(report)
         problems, digests, batches, terms = zip(
             *(channel.all_gather(report) if channel.shard_channel else reports), strict=True
         )

@@ -4,10 +4,12 @@
 #
 # To add an optimizer:
 # 1. Write it as a plain torch optimizer in `algorithms.py`, and export it here.
-# 2. Add its row to the table in `registry.py`, which says what its step needs at once: elements,
-#    whole parameters or everything. Without a row, rank 0 runs the whole step.
-# 3. For a fused kernel, add the loop to `csrc/kernels/` and a `FusedWrapper` to `fused.py`, and
-#    name that in the row. Only fused optimizers are sharded by element and can be offloaded.
+# 2. Add its row to `registry.py`. Without a fused kernel it needs `WHOLE_PARAMETERS`, even if it is
+#    elementwise, or `EVERYTHING` if it uses statistics across parameters.
+# 3. For a fused kernel, add the loop to `csrc/kernels/`, its binding to `csrc/python/module.cpp`,
+#    and a `FusedWrapper` to `fused.py`. Its row then names that, and needs only `ELEMENTS`.
+# 4. Add it to `tests/optim/`, to `docs/reference/api.md` and, if DeepSpeed configs may name it, to
+#    `compat/deepspeed/config/factories.py`.
 
 from shoal.optim.algorithms import Lamb, Lion, MuonWithAdam
 from shoal.optim.schedules import LRRangeTest, OneCycle, WarmupCosineLR, WarmupDecayLR, WarmupLR

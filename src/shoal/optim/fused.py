@@ -16,7 +16,7 @@ from torch.optim.sgd import sgd
 
 from shoal import _native
 from shoal._utils.torch_internals import foreach_copy_, foreach_mul_
-from shoal.optim import kernels
+from shoal.optim import flat_ops
 from shoal.optim.stores import Store
 from shoal.optim.wrapper import (
     NATIVE_DTYPES,
@@ -109,7 +109,7 @@ class FusedWrapper(OptimizerWrapper):
         batches: dict[object, list[tuple[Group, int, Shard, list[Tensor]]]] = defaultdict(list)
         for number, part, arrays in self._store.windows(states):
             group, shard, state = work[number]
-            if not kernels.is_native(shard.master):
+            if not flat_ops.is_native(shard.master):
                 key = id(group), state.steps, shard.weight.dtype
                 batches[key].append((group, state.steps, shard, arrays))
                 continue
@@ -120,7 +120,7 @@ class FusedWrapper(OptimizerWrapper):
                 weight.data_ptr(),
                 gradient.data_ptr(),
                 -scale if group.get("maximize") else scale,
-                [*(array.data_ptr() for array in arrays), 0, 0, 0][:3],
+                [array.data_ptr() for array in arrays],
             )
             self._run_native(update, len(master), group, state.steps)
         for batch in batches.values():

@@ -36,6 +36,7 @@ def traits_of(optimizer: optim.Optimizer) -> Traits:
     kind = vars(type(optimizer)).get("steps_like", type(optimizer))
     if kind in OPTIMIZERS:
         return OPTIMIZERS[kind]
-    # Another library's class with a known name, such as its Lion, is taken for the same algorithm.
+    # Another library's class with a known name, such as its Lion, runs on rank 0 like any unknown
+    # one. It takes only `is_elementwise` and `state_arrays` from its namesake.
     named = (row for known, row in OPTIMIZERS.items() if known.__name__ == kind.__name__)
     return next(named, Traits(Needs.EVERYTHING))._replace(needs=Needs.EVERYTHING, fused=None)

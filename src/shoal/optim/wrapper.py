@@ -30,7 +30,7 @@ State = dict[str, Any]
 class Needs(enum.Enum):
     """What an optimizer's step must see at once, which decides how its parameters are sharded."""
 
-    ELEMENTS = "each element alone"
+    ELEMENTS = "each element alone"  # Only for a fused optimizer.
     WHOLE_PARAMETERS = "whole parameters"
     EVERYTHING = "all parameters together"
 
@@ -69,6 +69,7 @@ class StateArray:
 
 class OptimizerWrapper(ABC):
     def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
+        assert traits.fused or traits.needs is not Needs.ELEMENTS
         self.optimizer, self.traits, self.needs = optimizer, traits, traits.needs
 
     @property

@@ -20,7 +20,7 @@ from shoal._utils.tensors import bitwise_equal, replace_data
 from shoal.comm.control.values import exact_sum
 from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
-from shoal.optim import kernels
+from shoal.optim import flat_ops
 from shoal.optim.wrapper import Shard
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
@@ -190,7 +190,7 @@ class ParallelModel:
             if self.specs[index].is_first_copy and (part := parts[index]):
                 values = shard.gradient[part.start - shard.start :][: len(part)]
                 squares.append(values.new_empty(count_norm_blocks(len(part)), dtype=torch.float64))
-                kernels.square_blocks(values, squares[-1])
+                flat_ops.square_blocks(values, squares[-1])
         if self._ordered:  # With its rounding error, the total is the same however it is divided.
             terms = torch.cat(squares).tolist() if squares else []
             total = exact_sum(terms)

@@ -1,7 +1,7 @@
 """The interface between the engine and a *placement*, which stores a layout's buckets.
 
-A step makes any number of calls to `reducer`, then calls `gather_reports`, and then either
-`discard`, or `reduce` and `end_step`. Parameters are identified by their index in the layout.
+A step makes any number of calls to `reducer`, then calls `drain_and_all_gather`, and then either
+`discard`, or `finish_reduction` and `end_step`. A parameter is known by its index in the layout.
 """
 
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shoal.comm.control.channel import Channel
-from shoal.optim import kernels
+from shoal.optim import flat_ops
 from shoal.optim.wrapper import Shard
 from shoal.sharding.layout.buckets import Layout
 from shoal.system import heap
@@ -36,9 +36,9 @@ class Gradient:
         replaced = None
         if self.rows is not None and self.row_values is not None:
             replaced = total.index_select(0, self.rows)
-            kernels.accumulate(replaced, self.row_values.contiguous(), weight, overwrite)
+            flat_ops.accumulate(replaced, self.row_values.contiguous(), weight, overwrite)
         if self.dense is not None:
-            kernels.accumulate(total, self.dense, weight, overwrite)
+            flat_ops.accumulate(total, self.dense, weight, overwrite)
         elif overwrite:
             total.zero_()
         if self.rows is not None and replaced is not None:
@@ -81,15 +81,15 @@ class Placement(ABC):
         return nullcontext()
 
     @abstractmethod
-    def gather_reports(self, report: Any) -> list[Any]:
-        """Ends this rank's micro-steps, and all-gathers a small value. All ranks call it."""
+    def drain_and_all_gather(self, report: Any) -> list[Any]:
+        """Sends this rank's remaining gradients, and all-gathers a small value. Collective."""
 
     @abstractmethod
     def discard(self) -> None:
         """Drops the step's gradients. All ranks call it."""
 
     @abstractmethod
-    def reduce(self) -> tuple[dict[int, Shard], float]:
+    def finish_reduction(self) -> tuple[dict[int, Shard], float]:
         """Finishes the reduction. All ranks call it.
 
         Returns our shards of the parameters that got a gradient on any rank, and the full norm.

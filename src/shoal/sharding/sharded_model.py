@@ -127,7 +127,7 @@ class ShardedModel:
     def drop_gradients(self) -> None:
         """All ranks call it."""
         self.gradients.clear()
-        self.placement.gather_reports(None)
+        self.placement.drain_and_all_gather(None)
         self.placement.discard()
 
     def sync_buffers(self) -> None:

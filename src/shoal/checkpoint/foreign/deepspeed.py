@@ -146,7 +146,7 @@ def _as_state_dict(states: list[State], rates: list[float] | None) -> State:
 def _take_master(checkpoint: Checkpoint, name: str, master: StoredTensor) -> None:
     weight = checkpoint.model.get(name)
     if isinstance(weight, StoredTensor) and weight.dtype != master.dtype:
-        checkpoint.masters[name] = weight.dtype
+        checkpoint.compute_dtypes[name] = weight.dtype
     checkpoint.model[name] = master
 
 

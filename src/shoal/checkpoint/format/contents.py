@@ -41,6 +41,8 @@ class SavedScheduler:
 
 @dataclass(kw_only=True)
 class Checkpoint:
+    """A reader of another format leaves out the fields that it lacks."""
+
     files: Files
     origin: str  # The tool and job that wrote it, as text.
     step: int
@@ -49,7 +51,7 @@ class Checkpoint:
     buffers: list[str] = field(default_factory=list)
     other_buffers: State = field(default_factory=dict)  # Non-persistent buffers.
     left_out: list[str] = field(default_factory=list)  # Frozen weights omitted on purpose.
-    masters: dict[str, torch.dtype] = field(default_factory=dict)  # Their compute dtypes.
+    compute_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # Of master weights.
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     optimizer_state: dict[str, State] = field(default_factory=dict)
     schedulers: list[SavedScheduler] = field(default_factory=list)
@@ -57,7 +59,7 @@ class Checkpoint:
     loss_scale: State | None = None
     position: State | None = None  # In the training data.
     generators: list[State] = field(default_factory=list)  # By rank.
-    conditions: dict[str, str] = field(default_factory=dict)
+    conditions: dict[str, str] = field(default_factory=dict)  # For determinism, such as the CPU.
     hugging_face: State = field(default_factory=dict)
     extra: Any = None
     # Checks file sizes and headers. It takes a rank and the world size, so ranks share the work.

@@ -129,7 +129,7 @@ def _read_checkpoint(files: Files, contents: Json) -> Checkpoint:
         buffers=list(contents["buffers"]),
         other_buffers=by_name("other_buffers"),
         left_out=list(map(str, contents["left_out"])),
-        masters={name: find_dtype(dtype) for name, dtype in contents["masters"].items()},
+        compute_dtypes={name: find_dtype(dtype) for name, dtype in contents["masters"].items()},
         optimizers=optimizers,
         optimizer_state=by_name("optimizer_state"),
         schedulers=[

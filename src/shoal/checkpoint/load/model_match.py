@@ -61,7 +61,9 @@ class ModelMatch:
                 self._check_shape(source, name, tuple(value.shape))
         trains = engine.optimizers.wrappers and not options.weights_only
         self.unexpected = [name for name in sources if trains or name not in checkpoint.outside]
-        self.has_master = {i for i, n in self.saved_names.items() if n[0] in checkpoint.masters}
+        self.has_master = {
+            i for i, n in self.saved_names.items() if n[0] in checkpoint.compute_dtypes
+        }
 
     def require_complete(self) -> None:
         sides = {"It lacks": self.missing, "The engine lacks": self.unexpected}

@@ -20,7 +20,7 @@ _LOG_SECONDS = 10  # Between lines, where there is no terminal to draw a bar on.
 
 class _Console(Console):
     def __init__(self) -> None:
-        super().__init__(markup=False, highlight=False, soft_wrap=True)
+        super().__init__(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
     def on_broken_pipe(self) -> None:
         """Rich would exit. But Ctrl-C also ends a pipeline's `tee`, before the run has saved."""

@@ -7,8 +7,8 @@ Note [Layout terms]
 - A *slot* is one parameter's place in its bucket.
 - A *shard* is the range of a bucket that one rank owns.
 - A *span* is a range of one flattened parameter's elements.
-- A *norm block* is `BLOCK` elements, over which the gradient norm takes one partial sum. Slots and
-  shards start at multiples of it, so the norm does not depend on the number of ranks.
+- A *norm block* is `NORM_BLOCK` elements, over which the gradient norm takes one partial sum. Slots
+  and shards start at multiples of it, so the norm does not depend on the number of ranks.
 
 A parameter's *index* is its position in `Layout.specs`. All ranks have the same layout.
 """
@@ -23,7 +23,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from shoal._native import BLOCK
+from shoal._native import NORM_BLOCK
 from shoal.optim.wrapper import Needs, master_dtype
 from shoal.sharding.layout.slices import Slicing
 
@@ -88,7 +88,7 @@ class ParameterSpec:
 
     @cached_property
     def padded_size(self) -> int:
-        return count_norm_blocks(self.size) * BLOCK
+        return count_norm_blocks(self.size) * NORM_BLOCK
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ class Layout:
 
 
 def count_norm_blocks(elements: int) -> int:
-    return -(-elements // BLOCK)
+    return -(-elements // NORM_BLOCK)
 
 
 def plan_layout(specs: Sequence[ParameterSpec], ranks: int, padded: bool = False) -> Layout:
@@ -241,9 +241,9 @@ def _plan_bucket(
     if indices[0] in owners:
         bounds = [edges[sum(owners[i] < rank for i in indices)] for rank in range(ranks + 1)]
     else:
-        blocks = edges[-1] // BLOCK
+        blocks = edges[-1] // NORM_BLOCK
         blocks += -blocks % ranks if padded else 0
-        bounds = [blocks * rank // ranks * BLOCK for rank in range(ranks + 1)]
+        bounds = [blocks * rank // ranks * NORM_BLOCK for rank in range(ranks + 1)]
     slots = tuple(ParamSlot(i, specs[i], id, at, edges[at]) for at, i in enumerate(indices))
     first = slots[0].spec
     return Bucket(id, first.unit, first.dtype, first.role, slots, tuple(bounds))

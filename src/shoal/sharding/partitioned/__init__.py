@@ -25,9 +25,10 @@ Backward, for each block in reverse:
    must be deterministic, `ordered_reducer.py` uses an all-to-all and adds in micro-step order.
 
 The optimizer step, which `engine/step.py` runs:
-8. `gather_reports` finishes the outstanding collectives, and `reduce` computes the gradient norm.
+8. `drain_and_all_gather` runs the outstanding collectives, and `finish_reduction` takes the norm.
 9. The optimizer updates this rank's shard of the master weights, and from it that of the weights.
 10. `end_step` drops the gathered buffers, so the next forward pass all-gathers the new weights.
+    It also all-reduces their checksums, by which `gathered_copies.py` finds edits.
 
 Stages 0 to 2 skip 1 to 5, because each rank has the full weights (`replicated_weights.py`). Stages
 1 and 2 all-gather them in `end_step` instead.

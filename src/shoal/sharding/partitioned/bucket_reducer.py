@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from shoal._native import BLOCK
+from shoal._native import NORM_BLOCK
 from shoal._utils.torch_internals import without_subclasses
 from shoal.comm.control.channel import Channel
-from shoal.optim import kernels
+from shoal.optim import flat_ops
 from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Bucket, count_norm_blocks
 from shoal.sharding.partitioned import buffer_pool
@@ -37,9 +37,9 @@ class OpenBucket:
 
 class BucketReducer(GradientServer):
     def __init__(
-        self, plan: StagePlan, parameters: Sequence[nn.Parameter], channel: Channel, engine: int
+        self, plan: StagePlan, parameters: Sequence[nn.Parameter], channel: Channel, engine_id: int
     ) -> None:
-        self._plan, self._parameters, self._engine = plan, parameters, engine
+        self._plan, self._parameters, self._engine_id = plan, parameters, engine_id
         self._channel, self._coordinator = channel, find_coordinator(channel)
         self._buckets, self._collectives = plan.layout.buckets, self._coordinator.collectives
         self._sums: dict[int, Tensor] = {}  # By bucket id.
@@ -130,7 +130,7 @@ class BucketReducer(GradientServer):
     def _mark_ready(self, key: tuple[int, bool]) -> None:
         opened = self._open.pop(key, None)  # None if it was reduced at another rank's request.
         if opened and self.reduces_now:
-            ready = ReadyBucket(self._engine, *key, self.micro_step, opened.filled)
+            ready = ReadyBucket(self._engine_id, *key, self.micro_step, opened.filled)
             self._coordinator.ready_buckets.append((ready, opened.buffer))
             if self._coordinator.in_pass and not ready.late:
                 with self._coordinator.guard("backward()", self._channel.timeout):
@@ -149,10 +149,10 @@ class BucketReducer(GradientServer):
             self._squares = torch.empty(firsts[-1] + 1, dtype=torch.float64, device=device)
         squares = self._squares.zero_()
         for index in owned.keys() & indices:
-            first = firsts[index] + ordered * owned[index].start // BLOCK
+            first = firsts[index] + ordered * owned[index].start // NORM_BLOCK
             ours = squares[first : first + count_norm_blocks(len(owned[index]))]
-            kernels.square_blocks(self._parameter_sum(index), ours)
+            flat_ops.square_blocks(self._parameter_sum(index), ours)
         if ordered:
             self._collectives.all_reduce(squares).wait()  # Exact, as other ranks add only zeros.
-            return math.sqrt(kernels.sum_in_order(squares))
-        return math.sqrt(sum(self._channel.all_gather(kernels.sum_in_order(squares))))
+            return math.sqrt(flat_ops.sum_in_order(squares))
+        return math.sqrt(sum(self._channel.all_gather(flat_ops.sum_in_order(squares))))

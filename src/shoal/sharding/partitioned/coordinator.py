@@ -65,7 +65,7 @@ _AFTER = {RankState.FORWARD: RankState.AFTER_FORWARD, RankState.BACKWARD: RankSt
 
 
 class ReadyBucket(NamedTuple):
-    engine: int
+    engine_id: int
     bucket_id: int
     late: bool  # Whether it goes to the late sums. See `grads/order.py`.
     micro_step: int
@@ -194,10 +194,10 @@ class Coordinator:
         finally:
             self.end_pass(timeout, completed)
 
-    def request_units(self, engine: int, units: Sequence[int]) -> None:
+    def request_units(self, engine_id: int, units: Sequence[int]) -> None:
         """Posts a request for weights. The next `collect` starts their all-gathers."""
         self.collect()
-        self._post([(engine, unit) for unit in units])
+        self._post([(engine_id, unit) for unit in units])
 
     def send_ready_buckets(self) -> None:
         """Runs rounds for the ready buckets, unless requests for weights are carrying them."""
@@ -222,9 +222,9 @@ class Coordinator:
         self._finish_pending()  # This limits the buffers in flight to those of one round.
         self._start_all_gathers(requests)
         self._start_reductions(requests, reducers)
-        for engine in set.intersection(*(set(request.retired) for request in requests)):
-            self.weight_servers.pop(engine)
-            self.retired.remove(engine)
+        for engine_id in set.intersection(*(set(request.retired) for request in requests)):
+            self.weight_servers.pop(engine_id)
+            self.retired.remove(engine_id)
         return [request.state for request in requests]
 
     def drain(self, call: str, timeout: float) -> None:
@@ -264,10 +264,12 @@ class Coordinator:
 
     def _post(self, wanted: list[tuple[int, int]], state: RankState | None = None) -> None:
         reducers = dict(self.reducers)  # The garbage collector may close an engine at any time.
-        queue = self.ready_buckets = deque(e for e in self.ready_buckets if e[0].engine in reducers)
-        watermarks = {engine: reducer.micro_step for engine, reducer in reducers.items()}
+        queue = self.ready_buckets = deque(
+            e for e in self.ready_buckets if e[0].engine_id in reducers
+        )
+        watermarks = {engine_id: reducer.micro_step for engine_id, reducer in reducers.items()}
         for ready, _ in queue:
-            watermarks[ready.engine] = min(ready.micro_step, watermarks[ready.engine])
+            watermarks[ready.engine_id] = min(ready.micro_step, watermarks[ready.engine_id])
         state = state or (self._passes[0] if self._passes else RankState.OTHER)
         first = queue[0][0] if queue else None
         # The mask is hexadecimal, because Python limits the digits of a decimal integer.
@@ -290,25 +292,29 @@ class Coordinator:
                 )
 
     def _start_all_gathers(self, requests: list[_Request]) -> None:
-        for engine, unit in dict.fromkeys(pair for request in requests for pair in request.wanted):
-            wanted = (engine, unit) in requests[self._control.rank].wanted
-            self._track(self.weight_servers[engine].start_all_gather(unit, wanted), wanted)
+        for engine_id, unit in dict.fromkeys(
+            pair for request in requests for pair in request.wanted
+        ):
+            wanted = (engine_id, unit) in requests[self._control.rank].wanted
+            self._track(self.weight_servers[engine_id].start_all_gather(unit, wanted), wanted)
 
     def _start_reductions(
         self, requests: list[_Request], reducers: dict[int, GradientServer]
     ) -> None:
         by_rank = {rank: request.ready for rank, request in enumerate(requests) if request.ready}
-        for engine in {ready.engine for ready in by_rank.values()}:
-            if gone := [r for r, each in enumerate(requests) if engine not in each.watermarks]:
+        for engine_id in {ready.engine_id for ready in by_rank.values()}:
+            if gone := [r for r, each in enumerate(requests) if engine_id not in each.watermarks]:
                 raise RankFailure(
                     f"{describe_ranks(gone).capitalize()} closed an engine, or exited while others "
                     "waited in it. Every rank must make the same calls.",
                     gone,
                 )
-        for engine, reducer in reducers.items():
-            if all(engine in request.watermarks for request in requests):
-                self._track(reducer.set_watermarks([each.watermarks[engine] for each in requests]))
-        held = {r for r, ready in by_rank.items() if reducers[ready.engine].should_wait(ready)}
+        for engine_id, reducer in reducers.items():
+            if all(engine_id in request.watermarks for request in requests):
+                self._track(
+                    reducer.set_watermarks([each.watermarks[engine_id] for each in requests])
+                )
+        held = {r for r, ready in by_rank.items() if reducers[ready.engine_id].should_wait(ready)}
         states = [request.state for request in requests]
         blocked = {RankState.IN_COLLECTIVE, *(_AFTER[kind] for kind in _AFTER if kind in states)}
         if all(rank in held or state in blocked for rank, state in enumerate(states)):
@@ -316,9 +322,9 @@ class Coordinator:
         by_bucket: dict[tuple[int, int, bool], dict[int, ReadyBucket]] = defaultdict(dict)
         for rank in sorted(by_rank.keys() - held):
             by_bucket[by_rank[rank][:3]][rank] = by_rank[rank]
-        for (engine, _, _), senders in by_bucket.items():
+        for (engine_id, _, _), senders in by_bucket.items():
             ours = self.ready_buckets.popleft()[1] if self._control.rank in senders else None
-            self._track(reducers[engine].start_reduction(senders, ours), ours is not None)
+            self._track(reducers[engine_id].start_reduction(senders, ours), ours is not None)
 
     def _track(self, work: PendingWork | None, is_ours: bool = True) -> None:
         if work:
@@ -346,8 +352,8 @@ def find_coordinator(channel: Channel) -> Coordinator:
 def _decode(state: int, wanted: Any, ready: Any, watermarks: Any, retired: list[int]) -> _Request:
     return _Request(
         state,
-        [(engine, unit) for engine, unit in wanted],
+        [(engine_id, unit) for engine_id, unit in wanted],
         ready and ReadyBucket._make([*ready[:-1], int(ready[-1], 16)]),
-        {int(engine): micro_step for engine, micro_step in watermarks.items()},
+        {int(engine_id): micro_step for engine_id, micro_step in watermarks.items()},
         retired,
     )

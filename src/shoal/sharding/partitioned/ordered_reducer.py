@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shoal.optim import kernels
+from shoal.optim import flat_ops
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import BucketReducer
 from shoal.sharding.partitioned.coordinator import PendingWork, ReadyBucket
@@ -82,7 +82,7 @@ class OrderedReducer(BucketReducer):
         for index in indices:
             if (index, True) in self._started:
                 late_sum = self._parameter_sum(index, late=True)
-                kernels.accumulate(self._parameter_sum(index), late_sum, 1.0, False)
+                flat_ops.accumulate(self._parameter_sum(index), late_sum, 1.0, False)
         return super().finish(indices)
 
     def _take_due(self, keys: list[_SumKey]) -> list[_Term]:
@@ -103,7 +103,7 @@ class OrderedReducer(BucketReducer):
             values, term.values = term.values, None
             if values is not None:
                 total, values = self._parameter_sum(*term.key), self._plan.to_optimizer(values)
-                kernels.accumulate(total, values, 1.0, term.key not in self._started)
+                flat_ops.accumulate(total, values, 1.0, term.key not in self._started)
                 self._started.add(term.key)
 
     def _bytes_of(self, index: int) -> int:

@@ -46,7 +46,7 @@ class PartitionedPlacement(Placement):
         self._plan, self._parameters = plan, parameters
         self._coordinator = find_coordinator(channel)
         self._coordinator.collectives.connect(plan.device, channel)
-        self._engine = next(self._coordinator.engine_ids)
+        self._engine_id = next(self._coordinator.engine_ids)
         self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
 
         self._stored: list[BucketWeights] = []  # By bucket id.
@@ -55,7 +55,7 @@ class PartitionedPlacement(Placement):
         if plan.offload.activations:
             listeners.append(ActivationOffloader(plan.device))
         if plan.shards_weights:
-            cache = UnitCache(plan.layout, self._stored, channel, self._engine)
+            cache = UnitCache(plan.layout, self._stored, channel, self._engine_id)
             self._sharded = ShardedWeights(plan, cache, parameters)
             listeners.append(self._sharded)
         else:
@@ -70,8 +70,8 @@ class PartitionedPlacement(Placement):
 
         unordered = LocalReducer if plan.sums_locally else ScatterReducer
         kind = OrderedReducer if plan.ordered else unordered
-        self.reducer = kind(plan, parameters, channel, self._engine)
-        self._coordinator.reducers[self._engine] = self.reducer
+        self.reducer = kind(plan, parameters, channel, self._engine_id)
+        self._coordinator.reducers[self._engine_id] = self.reducer
         self._prepare_heap()
 
     @contextmanager
@@ -82,7 +82,7 @@ class PartitionedPlacement(Placement):
             yield
             self.reducer.mark_all_ready()
 
-    def gather_reports(self, report: Any) -> list[Any]:
+    def drain_and_all_gather(self, report: Any) -> list[Any]:
         self.reducer.advance(NEVER)
         self._coordinator.drain(self._channel.current_call, self._channel.timeout)
         ours = [report, hex(self.reducer.arrived), self.reducer.backward_calls]
@@ -95,7 +95,7 @@ class PartitionedPlacement(Placement):
     def discard(self) -> None:
         self.reducer.reset()
 
-    def reduce(self) -> tuple[dict[int, Shard], float]:
+    def finish_reduction(self) -> tuple[dict[int, Shard], float]:
         with self._guard():
             norm = self.reducer.finish(self._stepped)
             for bucket in self.layout.buckets_of(self._stepped):
@@ -170,7 +170,7 @@ class PartitionedPlacement(Placement):
             self._sharded.unshard_permanently()
 
     def close(self) -> None:
-        del self._coordinator.reducers[self._engine], self.reducer
+        del self._coordinator.reducers[self._engine_id], self.reducer
         self._shards.clear()
         for stored in self._stored:
             stored.free_update_buffers()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from shoal.optim import kernels
+from shoal.optim import flat_ops
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import NEVER, BucketReducer
@@ -23,7 +23,7 @@ class ScatterReducer(BucketReducer):
         def accumulate() -> None:
             shard = bucket.shard(self._plan.rank)
             values = self._plan.to_optimizer(buffer[shard.start : shard.stop])
-            kernels.accumulate(
+            flat_ops.accumulate(
                 self._shard_sums(bucket), values, 1.0, bucket.id not in self._started
             )
             self._started.add(bucket.id)
@@ -46,7 +46,7 @@ class LocalReducer(BucketReducer):
     def advance(self, micro_step: int) -> None:
         super().advance(micro_step)
         for bucket_id in self._unreduced if micro_step == NEVER else ():
-            ready = ReadyBucket(self._engine, bucket_id, False, micro_step, 0)
+            ready = ReadyBucket(self._engine_id, bucket_id, False, micro_step, 0)
             self._coordinator.ready_buckets.append((ready, self._sums[bucket_id]))
 
     def start_reduction(self, ready: Mapping[int, ReadyBucket], ours: Tensor | None) -> PendingWork:

@@ -45,7 +45,7 @@ class ShardedWeights(ValueSource):
         self._copies = GatheredCopies(self._edits)
         self._all_unsharded = False
         self.remove_hooks: Callable[[], None] = lambda: None
-        self._retire = weakref.finalize(self, self._coordinator.retired.add, cache.engine)
+        self._retire = weakref.finalize(self, self._coordinator.retired.add, cache.engine_id)
         self._retire.atexit = False
 
     # Called by the forward hooks and by autograd

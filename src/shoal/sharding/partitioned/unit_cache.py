@@ -29,17 +29,17 @@ class UnitCache:
     """It refers to no parameter, so it can outlive the model while other ranks need its shards."""
 
     def __init__(
-        self, layout: Layout, stored: Sequence[BucketWeights], channel: Channel, engine: int
+        self, layout: Layout, stored: Sequence[BucketWeights], channel: Channel, engine_id: int
     ) -> None:
         self._units, self._stored, self.timeout = layout.units, stored, channel.timeout
-        self.coordinator, self.engine = find_coordinator(channel), engine
+        self.coordinator, self.engine_id = find_coordinator(channel), engine_id
         self._gathered: dict[int, GatheredUnit] = {}
         self._latest: tuple[int, bool] | None = None  # The arguments of the last `get`.
         self.users: Counter[int] = Counter()  # By unit. One that has users is never evicted.
         self.unit_ids = {unit.name: unit_id for unit_id, unit in enumerate(layout.units)}
         self._blocks = [unit for name, unit in self.unit_ids.items() if name != ROOT_UNIT]
         self._positions = {unit: position for position, unit in enumerate(self._blocks)}
-        self.coordinator.weight_servers[engine] = self
+        self.coordinator.weight_servers[engine_id] = self
 
     def start_all_gather(self, unit: int, wanted: bool) -> PendingWork:
         """All ranks call it. Only those that have `wanted` the unit keep the result."""
@@ -64,10 +64,10 @@ class UnitCache:
         with coordinator.guard(activity, self.timeout):
             coordinator.collect()  # Starts the all-gather that the previous block requested.
             if unit not in self._gathered:
-                coordinator.request_units(self.engine, self._missing([unit, *ahead[:1]]))
+                coordinator.request_units(self.engine_id, self._missing([unit, *ahead[:1]]))
                 coordinator.collect()
             if missing := self._missing(ahead):
-                coordinator.request_units(self.engine, missing)
+                coordinator.request_units(self.engine_id, missing)
             self._gathered[unit].work.wait()
         self._latest = unit, backward
         return self._gathered[unit]

@@ -34,14 +34,14 @@ class SharedPlacement(Placement):
         self.reducer = SharedReducer(channel, layout, ordered)
         self._prepare_heap()
 
-    def gather_reports(self, report: Any) -> list[Any]:
-        return self.reducer.gather_reports(report)
+    def drain_and_all_gather(self, report: Any) -> list[Any]:
+        return self.reducer.drain_and_all_gather(report)
 
     def discard(self) -> None:
         self._channel.barrier()
         self.reducer.reset()
 
-    def reduce(self) -> tuple[dict[int, Shard], float]:
+    def finish_reduction(self) -> tuple[dict[int, Shard], float]:
         self._stepped, norm = self.reducer.finish(self.updated_spans)
         for index in self._stepped:
             self._weights.create_master(index, self.updated_spans.get(index))

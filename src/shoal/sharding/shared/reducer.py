@@ -86,7 +86,7 @@ class SharedReducer:
             self._native.drain(torch.get_num_threads())
             self._release_added()
 
-    def gather_reports(self, report: Any) -> list[Any]:
+    def drain_and_all_gather(self, report: Any) -> list[Any]:
         self._native.finish()
         return self._channel.all_gather(report, grad_sum=self._native)
 
@@ -98,7 +98,7 @@ class SharedReducer:
         self._channel.barrier()
         filled = {self._keys[target] for target in self._native.filled()}
         for index, span in spans.items():
-            first = self._first_block[index] + span.start // _native.BLOCK
+            first = self._first_block[index] + span.start // _native.NORM_BLOCK
             if (index, False) not in filled:
                 self._squares[first : first + count_norm_blocks(len(span))] = 0
                 continue

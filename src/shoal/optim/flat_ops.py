@@ -13,29 +13,29 @@ def is_native(tensor: Tensor) -> bool:
     return tensor.device.type in NATIVE_DEVICES
 
 
-def accumulate(total: Tensor, values: Tensor, weight: float, fresh: bool) -> None:
-    """Adds `weight` times `values` to `total`, or to zeros if `fresh`, in the total's dtype."""
+def accumulate(total: Tensor, values: Tensor, scale: float, fresh: bool) -> None:
+    """Adds `scale` times `values` to `total`, or to zeros if `fresh`, in the total's dtype."""
     if is_native(total):
         addresses, threads = (total.data_ptr(), values.data_ptr()), torch.get_num_threads()
         dtype = NATIVE_DTYPES[values.dtype]
-        _native.accumulate(dtype, *addresses, weight, fresh, total.numel(), threads)
+        _native.accumulate(dtype, *addresses, scale, fresh, total.numel(), threads)
     elif not fresh:
-        total.add_(values, alpha=weight)
-    elif weight == 1:
+        total.add_(values, alpha=scale)
+    elif scale == 1:
         total.copy_(values)
     else:
-        total.copy_(values).mul_(weight)
+        total.copy_(values).mul_(scale)
 
 
 def square_blocks(total: Tensor, squares: Tensor) -> None:
-    """Writes each block's sum of squares. It allocates nothing of the size of `total`."""
+    """Writes each norm block's sum of squares. It allocates nothing of the size of `total`."""
     if is_native(total):
         addresses, threads = (total.data_ptr(), squares.data_ptr()), torch.get_num_threads()
         _native.square_blocks(NATIVE_DTYPES[total.dtype], *addresses, len(total), threads)
         return
-    full, rest = divmod(len(total), _native.BLOCK)
+    full, rest = divmod(len(total), _native.NORM_BLOCK)
     if full:
-        blocks = total[: full * _native.BLOCK].view(full, -1)
+        blocks = total[: full * _native.NORM_BLOCK].view(full, -1)
         squares[:full] = torch.linalg.vector_norm(blocks, dim=1)
     if rest:
         squares[full] = torch.linalg.vector_norm(total[-rest:])
