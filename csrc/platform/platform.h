@@ -1,5 +1,5 @@
-// csrc/platform/ holds every system call that is specific to Linux, so a port changes only this
-// folder. This header has waits and liveness, segment.h has shared memory, heap.h tunes malloc, and
+// csrc/platform/ holds every system call of the C++ core that is specific to Linux.
+// This header has waits and liveness, segment.h has shared memory, heap.h tunes malloc, and
 // threads.h has a parallel loop.
 #pragma once
 

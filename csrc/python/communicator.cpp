@@ -111,7 +111,7 @@ struct FastPath {
   PyCommunicator& communicator;
   nb::object slow_path, finished;
   nb::dict profiler;  // The globals of torch's module.
-  nb::str profiling{"_is_profiler_enabled"};
+  nb::str profiling;  // The name of its flag among them.
   bool enabled = true;
 
   nb::object launch(Kind kind, nb::list inputs, nb::list outputs, nb::handle options,
@@ -140,7 +140,8 @@ struct FastPath {
 
 void bind_fast_path(nb::module_& m) {
   nb::class_<FastPath>(m, "FastPath")
-      .def(nb::init<const CallBuilder&, PyCommunicator&, nb::object, nb::object, nb::dict>(),
+      .def(nb::init<const CallBuilder&, PyCommunicator&, nb::object, nb::object, nb::dict,
+                    nb::str>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def_rw("enabled", &FastPath::enabled)
       .def("launch", &FastPath::launch, "kind"_a, "inputs"_a, "outputs"_a, "options"_a,

@@ -85,9 +85,9 @@ void bind_control_group(nb::module_& m) {
       .def(
           "all_gather",
           [](ControlGroup& group, nb::bytes call, nb::bytes payload, double timeout,
-             GradientSum* draining, int threads) {
+             GradientSum* grad_sum, int threads) {
             std::function<void()> on_poll;
-            if (draining) on_poll = [=] { draining->drain(threads); };
+            if (grad_sum) on_poll = [=] { grad_sum->drain(threads); };
             const std::string_view call_text = view(call), payload_text = view(payload);
             std::vector<Message> messages;
             {
@@ -100,7 +100,7 @@ void bind_control_group(nb::module_& m) {
             }
             return result;
           },
-          "call"_a, "payload"_a, "timeout"_a, "draining"_a.none(), "threads"_a)
+          "call"_a, "payload"_a, "timeout"_a, "grad_sum"_a.none(), "threads"_a)
       .def("check", &ControlGroup::check)
       .def("abort", [](ControlGroup& group, nb::bytes reason) { group.abort(view(reason)); })
       .def("leave", &ControlGroup::leave)

@@ -131,14 +131,14 @@ void GradientSum::drain(int threads) {
   });
 }
 
-bool GradientSum::wait_for_capacity(std::size_t limit, double patience, int threads) {
+bool GradientSum::wait_for_capacity(std::size_t limit, double timeout, int threads) {
   while (deferred_bytes_ > limit) {
     const std::uint64_t before = progress_;
     const auto progressed = [&] {
       drain(threads);
       return progress_ != before;
     };
-    if (!group_.try_wait(progressed, patience)) return false;
+    if (!group_.try_wait(progressed, timeout)) return false;
   }
   return true;
 }

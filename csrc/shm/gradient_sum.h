@@ -55,8 +55,8 @@ class GradientSum {
 
   // Adds the deferred gradients that can be added now.
   void drain(int threads);
-  // Waits until at most `limit` bytes are deferred. False after `patience` seconds of no progress.
-  bool wait_for_capacity(std::size_t limit, double patience, int threads);
+  // Waits until at most `limit` bytes are deferred. False after `timeout` seconds of no progress.
+  bool wait_for_capacity(std::size_t limit, double timeout, int threads);
   // Waits until nothing is deferred. Every rank must have called `finish`.
   void flush(double timeout, int threads);
 

@@ -51,8 +51,9 @@ class RankFailure(ShoalError):
 
     Attributes:
         ranks: The global ranks that failed, in ascending order.
-        faults: A named tuple `(rank, cause, pid, detail)` for each rank whose cause is known.
-            `cause` is `"died"`, `"raised"`, `"exited"`, `"late"` or `"unreachable"`.
+        faults: A named tuple `(rank, cause, pid, detail)` for each rank whose cause is known, and
+            across hosts for the first 32. `cause` is `"died"`, `"raised"`, `"exited"`,
+            `"late"` or `"unreachable"`.
     """
 
     def __init__(

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
 
 from shoal._utils import torch_internals as internals
@@ -73,6 +74,20 @@ def test_a_modules_own_tables():
     assert isinstance(norm, internals.BatchNorm) and isinstance(norm, internals.NormBase)
     assert not issubclass(nn.InstanceNorm1d, internals.BatchNorm)
     assert issubclass(nn.InstanceNorm1d, internals.NormBase)
+
+
+def test_names_that_are_looked_up_as_text():
+    layer, calls = nn.Embedding(2, 2), []
+    assert type(layer(torch.tensor([0])).grad_fn).__name__ == internals.EMBEDDING_NODE
+    assert getattr(torch, internals.SHALLOW_COPY_CHECK)(layer.weight, torch.ones(1))
+    assert getattr(torch.compile(layer), internals.COMPILED_CHILD) is layer
+    assert getattr(checkpoint_wrapper(layer), internals.CHECKPOINTED_CHILD) is layer
+    setattr(layer, internals.SAVE_TO_STATE_DICT, lambda *_: calls.append("saved"))
+    assert not layer.state_dict() and calls == ["saved"]
+    optimizer = torch.optim.SGD(layer.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    assert getattr(optimizer, internals.STEPPED_FLAG)
 
 
 def test_an_optimizers_hooks():

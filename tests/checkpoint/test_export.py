@@ -205,9 +205,11 @@ except SystemExit as end:
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--dtype", "bf16"], ["--format", "dcp"]], ids=str)
-def test_an_export_takes_memory_near_the_largest_tensor(tmp_path, options):
+def test_an_export_takes_little_memory(tmp_path, options):
     def save(rank):
         layers = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(20)))  # Of 17 MB each.
+        if "dcp" not in options:  # Safetensors is written a part of a tensor at a time.
+            layers = nn.Linear(4096, 12288)
         shoal.Engine(layers).save(tmp_path / "run")
 
     ranks.run(save, 2)

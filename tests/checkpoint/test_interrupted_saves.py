@@ -439,5 +439,6 @@ def test_a_script_that_never_sees_a_failed_save_exits_with_1(small_disk):
     command = [sys.executable, "-c", f"{code}engine.save(sys.argv[1], wait=False)", small_disk]
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert result.returncode == 1 and "No space left" in result.stderr
+    assert result.stderr.endswith("a background save failed.\n")
     with open("/dev/full", "w") as log:
         assert subprocess.run(command, stderr=log, timeout=100).returncode == 1

@@ -174,10 +174,10 @@ def test_memory_is_reported_by_kind(placement):
     assert 3 <= profile.ranks[0].memory["activations"] / (2048 * 512 * 2) <= 6
 
 
-@pytest.mark.parametrize("limit", [recorder.MAX_SEGMENTS, 40])
+@pytest.mark.parametrize("limit", [recorder.MAX_INTERVALS, 40])
 def test_the_trace_has_a_lane_for_each_rank_whose_spans_nest(tmp_path, limit):
     def work(rank):
-        recorder.MAX_SEGMENTS = limit
+        recorder.MAX_INTERVALS = limit
         return train_with_a_slow_rank(rank, "forward", tmp_path / "new")
 
     assert ranks.run(work, 2)[0].steps == 2

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import shoal
+from shoal.comm.control import exchange
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.optim import flat_ops
 from shoal.sharding.partitioned import coordinator
@@ -280,3 +281,24 @@ def test_memory_follows_the_formulas_of_zero(stage, reproducible, size):
     expected = blocks * weights * (replicated + sharded / size)
     for peak in ranks.run(train, size):
         assert abs(peak - expected) <= 0.15 * expected + 2 * (4 * weights), peak / expected
+
+
+def test_a_request_for_a_bucket_of_many_parameters_takes_one_collective():
+    def train(rank):
+        model = nn.ParameterList(torch.ones(1) for _ in range(1000))
+        engine = shoal.Engine(
+            model, toys.sgd(model), shoal.Config(placement="partitioned", stage=2)
+        )
+        sizes, gather = [], coordinator.AllGather
+
+        def measuring(launch, size, request, width):
+            sizes.append((len(exchange.encode(request)), width))
+            return gather(launch, size, request, width)
+
+        coordinator.AllGather = measuring
+        engine.backward(sum(model).sum(), weight=1)
+        engine.step()
+        return max(sizes)
+
+    for size, width in ranks.run(train, 2):
+        assert 250 < size <= width

@@ -56,7 +56,7 @@ def doctor(python):
 def main(python):
     report = doctor(python)
     assert report["sound"]
-    code = f"import ctypes, json, os\n{inspect.getsource(query_libraries)}\nask_libraries()"
+    code = f"import ctypes, json, os\n{inspect.getsource(query_libraries)}\nquery_libraries()"
     files, versions = json.loads(subprocess.check_output([python, "-W", "ignore", "-c", code]))
     rows = {row["name"]: row for row in report["libraries"]}
     mapped = {f for f in files if any(each.is_file(os.path.basename(f)) for each in COMPONENTS)}

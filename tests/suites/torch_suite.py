@@ -1,6 +1,6 @@
 """Runs PyTorch's own distributed tests, from the installed wheel, over the backend.
 
-    python tests/torch_suite.py 3
+    python -m tests.suites.torch_suite 3
 
 runs them on three ranks, and fails if Shoal fails one that Gloo passes, other
 than those in EXPLAINED. The tests that need no GPU are run, each on freshly forked ranks.

@@ -37,6 +37,7 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 without_subclasses = _C.DisableTorchFunctionSubclass
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
+SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"  # Assigning to `.data` calls it.
 
 # Modules and optimizers
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
@@ -45,8 +46,12 @@ own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 STATE_DICT_HOOKS = "_optimizer_state_dict_pre_hooks", "_optimizer_load_state_dict_pre_hooks"
+SAVE_TO_STATE_DICT = "_save_to_state_dict"  # The method by which a module adds its own tensors.
+STEPPED_FLAG = "_opt_called"  # Schedulers warn unless `optimizer.step` has set it.
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # Of wrappers.
 
 # Autograd
+EMBEDDING_NODE = "EmbeddingBackward0"
 gradient_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 post_accumulate_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 gradient_metadata: Callable[[Any], Any] = attrgetter("_input_metadata")  # Of a node's input.

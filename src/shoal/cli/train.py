@@ -159,13 +159,11 @@ def train(
         sequence_parallel=sequence_parallel,
         expert_parallel=expert_parallel,
     )
-    from shoal.compat.deepspeed.config.settings import Settings
-
-    settings = Settings(config) if config else None
     documents, evaluation = (
         [document for path in paths or [] for document in read_documents(path, text_field)]
         for paths in (data, eval_data)
     )
+    from shoal.compat.deepspeed.config.settings import Settings
     from shoal.launch.rendezvous import Rendezvous
     from shoal.recipes.train.deepspeed_config import ConfigResolver
     from shoal.recipes.train.finetune import finetune
@@ -173,7 +171,7 @@ def train(
     documents = documents or python_documentation()
     held_out = evaluation or eval_samples
     rendezvous = Rendezvous(hosts, address, restarts, min_hosts)
-    resolver = ConfigResolver(settings, _typed_options(context)) if settings else None
+    resolver = ConfigResolver(Settings(config), _typed_options(context)) if config else None
     finish(finetune(recipe, resolver, documents, held_out, ranks, threads, rendezvous, typer.echo))
 
 

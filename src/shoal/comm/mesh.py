@@ -52,10 +52,10 @@ class Axis:
             self.control.abort(failure)
             raise
 
-    def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's small value."""
+    def all_gather(self, value: Any, width: int = exchange.WIDTH) -> list[Any]:
+        """Every rank's small value. It takes a second collective if one exceeds `width` bytes."""
         with self.guard():
-            return exchange.all_gather(self.group, value)
+            return exchange.all_gather(self.group, value, width)
 
     def divide(self, count: int) -> list[range]:
         """Each rank's range of `count` items. The lowest ranks take the remainder."""

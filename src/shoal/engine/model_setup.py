@@ -10,7 +10,7 @@ from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
 from shoal.sharding.model_scan import name_parameters
 from shoal.sharding.params.initial_weights import Init, InitialWeights
-from shoal.sharding.sharded_model import ShardedModel, any_managed, check_model
+from shoal.sharding.sharded_model import ShardedModel, any_in_engine, check_model
 
 
 def set_up_model(
@@ -31,5 +31,5 @@ def set_up_model(
 def restore_model(model: nn.Module) -> None:
     """Restores the full weights of a model whose engine was dropped. All ranks call it."""
     sharded_model.unshard_abandoned(model)
-    if (parallel := vars(model).get(MODEL_ATTRIBUTE)) and not any_managed(model.parameters()):
+    if (parallel := vars(model).get(MODEL_ATTRIBUTE)) and not any_in_engine(model.parameters()):
         parallel.restore_full_model()

@@ -15,7 +15,7 @@ from shoal.data.position import record_step
 from shoal.engine.backward_pass import Losses
 from shoal.engine.loss_weights import Weight, find_divisor
 from shoal.errors import MismatchError, ShoalError, pack_error
-from shoal.optim.optimizers import digest
+from shoal.optim.optimizers import repr_digest
 from shoal.optim.wrapper import Shard
 from shoal.parallel.parallel_model import ParallelModel
 from shoal.sharding.params.partial_update import interrupt_deferred
@@ -137,7 +137,7 @@ class Stepper:
         settings = optimizers.settings()
         losses = [(weight, loss.item()) for weight, loss in self.losses.terms]
         last_batch = state.position.last_batch
-        report = [problem and pack_error(problem), digest(settings), last_batch, losses]
+        report = [problem and pack_error(problem), repr_digest(settings), last_batch, losses]
         uses_own_loader = self.losses.has_samples and not last_batch[0]
         sharded.gradients.clear()
         reports = sharded.placement.drain_and_all_gather(report)

@@ -32,7 +32,7 @@ class Timings:
         started = time.perf_counter()
         yield
         if self._record is not None:
-            devices.synchronize(self._device)
+            devices.synchronize_all_streams(self._device)
             self._record[phase] += (spent := 1000 * (time.perf_counter() - started))
             if within:
                 self._record[within] -= spent

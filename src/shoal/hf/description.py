@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from shoal._utils.torch_internals import COMPILED_CHILD
 from shoal.hf.models import plain_name
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -13,7 +14,7 @@ _ADAPTER = "default"
 
 def describe(model: nn.Module, use_diff: bool = False) -> dict[str, Any]:
     """Its config files, without defaults if `use_diff`, and how to merge each LoRA layer."""
-    model = getattr(model, "_orig_mod", model)
+    model = getattr(model, COMPILED_CHILD, model)
     has_adapter = hasattr(type(model), "get_base_model")
     base: Any = model.get_base_model() if has_adapter else model  # type: ignore[operator]
     if not hasattr(getattr(base, "config", None), "to_json_string"):

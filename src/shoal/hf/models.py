@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shoal._utils.torch_internals import non_persistent_buffers
+from shoal._utils.torch_internals import CHECKPOINTED_CHILD, COMPILED_CHILD, non_persistent_buffers
 
 # What torch.compile, activation checkpointing and PEFT add to a parameter's name.
-_TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_TORCH_WRAPPERS = (COMPILED_CHILD, CHECKPOINTED_CHILD)
 _WRAPPERS = (*_TORCH_WRAPPERS, "base_layer", "original_module")
 _PEFT_PREFIX = "base_model.model."
 

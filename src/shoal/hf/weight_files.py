@@ -25,6 +25,7 @@ class LazyTensor:
     meta: Tensor  # Its shape and dtype, on the meta device.
     read: Callable[[], Tensor]
     keys: tuple[str, ...]  # The names of the stored tensors that it is made from.
+    windows: Callable[[], Iterable[Tensor]] | None = None  # Reads it flat, a part at a time.
 
 
 def file_names(folder: Path) -> list[str]:

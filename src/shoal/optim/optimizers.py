@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn, optim
 
-from shoal._utils.torch_internals import STATE_DICT_HOOKS, STEP_HOOKS
+from shoal._utils.torch_internals import STATE_DICT_HOOKS, STEP_HOOKS, STEPPED_FLAG
 from shoal.errors import ConfigError, ShoalError
 from shoal.optim import registry
 from shoal.optim.generic import GenericWrapper
@@ -78,7 +78,9 @@ class Optimizers:
         return {
             "the optimizer": ", ".join(names),
             "the number of schedulers": str(len(self.schedulers)),
-            "the optimizer's state": f"one with digest {digest(samples)}" if samples else "empty",
+            "the optimizer's state": f"one with digest {repr_digest(samples)}"
+            if samples
+            else "empty",
         }
 
     def settings(self) -> dict[str, str]:
@@ -111,8 +113,7 @@ class Optimizers:
 
     def advance_schedules(self, arguments: dict[str, Any]) -> None:
         for wrapper in self.wrappers:
-            # Torch's schedulers warn unless they see this flag, which `optimizer.step` sets.
-            vars(wrapper.optimizer)["_opt_called"] = True
+            setattr(wrapper.optimizer, STEPPED_FLAG, True)
         for scheduler in self.schedulers:
             scheduler.step(**arguments)
 
@@ -143,7 +144,7 @@ def is_managed(optimizer: optim.Optimizer) -> bool:
     return _refuse_state in getattr(optimizer, STATE_DICT_HOOKS[0]).values()
 
 
-def digest(value: object) -> str:
+def repr_digest(value: object) -> str:
     return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 

@@ -155,7 +155,8 @@ def _dispatch_and_combine(
     """`top_k` and `gates` are the experts that the router chose, and their scores: tokens × k."""
     order, ours = top_k.flatten().argsort(stable=True), ranges[axis.rank]
     own_counts = top_k.flatten().bincount(minlength=ranges[-1].stop).tolist()
-    counts = [theirs[ours.start : ours.stop] for theirs in axis.all_gather(own_counts)]
+    all_counts = axis.all_gather(own_counts, width=16 + 10 * len(own_counts))
+    counts = [theirs[ours.start : ours.stop] for theirs in all_counts]
     sends, receives = [sum(own_counts[r.start : r.stop]) for r in ranges], list(map(sum, counts))
     dispatched = collectives.all_to_all(hidden[order // top_k.shape[1]], sends, receives, axis)
     # With a row of zeros for each expert, a rank that gets no token still has a backward pass.

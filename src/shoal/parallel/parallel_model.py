@@ -96,11 +96,11 @@ class ParallelModel:
                 self._broadcast_to_shard_groups(values)
                 if self.mesh.shard.rank == 0:
                     local = spec.slicing.take(values).clone(memory_format=torch.contiguous_format)
-            elif not spec.is_split:
+            elif not spec.is_sliced:
                 continue
             for state in (wrapper.optimizer.state.get(parameter, {}) for wrapper in self._wrappers):
                 for name, value in state.items():
-                    if spec.is_split and getattr(value, "shape", None) == spec.full_shape:
+                    if spec.is_sliced and getattr(value, "shape", None) == spec.full_shape:
                         state[name] = spec.slicing.take(value).clone()
             parameter.grad = None
             replace_data(parameter, local)
@@ -114,7 +114,7 @@ class ParallelModel:
         local = local.detach().cpu()
         for name, (dim, ranges) in slice_spec.by_axis.items():
             shape = (*local.shape[:dim], spec.full_shape[dim], *local.shape[dim + 1 :])
-            slicings = [Slicing.whole(shape).cut(dim, theirs) for theirs in ranges]
+            slicings = [Slicing.whole(shape).narrow(dim, theirs) for theirs in ranges]
             parts = [local.new_empty(slicing.shape) for slicing in slicings]
             axis = getattr(self.mesh, name)
             parts[axis.rank].copy_(local)
@@ -129,7 +129,7 @@ class ParallelModel:
         """Shows the full, unpatched model during the block. The slices must be unsharded first."""
         name = f"gathered(writable={writable})"
         parameters, channel = self._parameters, self._channel
-        slices = {i: parameters[i].data for i, spec in enumerate(self.specs) if spec.is_split}
+        slices = {i: parameters[i].data for i, spec in enumerate(self.specs) if spec.is_sliced}
         parameter_ids = list(map(id, self._model.parameters()))
         try:
             with channel.collective(name):
@@ -154,7 +154,7 @@ class ParallelModel:
     def restore_full_model(self) -> None:
         """Undoes `slice_weights`. All ranks call it, once their slices are unsharded."""
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
-            if spec.is_split:
+            if spec.is_sliced:
                 replace_data(parameter, self.gather_full(index, parameter).to(parameter.device))
         self._patch.revert()
         vars(self._model).pop(MODEL_ATTRIBUTE, None)
@@ -239,7 +239,7 @@ class ParallelModel:
     def _local_spec(self, spec: ParameterSpec, slice_spec: SliceSpec) -> ParameterSpec:
         slicing = Slicing.whole(spec.shape)
         for name, (dim, ranges) in slice_spec.by_axis.items():
-            slicing = slicing.cut(dim, ranges[getattr(self.mesh, name).rank])
+            slicing = slicing.narrow(dim, ranges[getattr(self.mesh, name).rank])
         axes = tuple(sorted(slice_spec.by_axis))
         first = not any(getattr(self.mesh, name).rank for name in _AXES if name not in axes)
         return replace(spec, shape=slicing.shape, slicing=slicing, axes=axes, is_first_copy=first)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from shoal._utils.autograd_graph import walk
-from shoal._utils.torch_internals import custom_function
+from shoal._utils.torch_internals import SAVE_TO_STATE_DICT, custom_function
 from shoal.errors import ShoalError
 from shoal.parallel.model_patch import ModelPatch
 from shoal.sharding.partitioned.gathered_copies import LinkToParameter
@@ -21,7 +21,7 @@ class SliceGuard:
             patch.set(parameter, "_shoal_slice", _Unpicklable())
         for module in patch.model.modules():
             if not self._names.keys().isdisjoint(map(id, module.parameters(recurse=False))):
-                patch.wrap(module, _guard_state_dict, "_save_to_state_dict")
+                patch.wrap(module, _guard_state_dict, SAVE_TO_STATE_DICT)
 
     def check_loss(self, loss: Tensor) -> None:
         """In the model's own graph, a collective always lies between a slice and the loss."""

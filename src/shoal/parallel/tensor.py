@@ -170,8 +170,8 @@ def _parallelise_region(
         )
     name = columns[0].name.rpartition(".")[0]
     owner = patch.model.get_submodule(name)
-    segments = [_find_segments(layer, row.inputs) for layer in columns]
-    widths = [row.inputs, *(width for each in segments for width in each)]
+    parts = [_find_parts(layer, row.inputs) for layer in columns]
+    widths = [row.inputs, *(width for each in parts for width in each)]
     heads = next((n for key in _HEADS if isinstance(n := vars(owner).get(key), int)), None)
     is_attention = len(columns) >= 3 or columns[0].style == "packed_qkv"
     head_width = getattr(owner, "head_dim", heads and row.inputs // heads) if is_attention else None
@@ -189,7 +189,7 @@ def _parallelise_region(
     if isinstance(activation := getattr(owner, "act_fn", None), nn.Module):
         for parameter in set(activation.parameters()) - listed:
             patch.mark_partial_grad(parameter)
-    for layer, own in zip(columns, segments, strict=True):
+    for layer, own in zip(columns, parts, strict=True):
         layer.make_column_parallel(patch, _ranges_of(own, groups), axis.rank)
         patch.wrap(layer.outer, partial(region.column, layer.outer))
     row.make_row_parallel(patch, _ranges_of([row.inputs], groups), axis.rank)
@@ -203,7 +203,7 @@ def _parallelise_region(
             patch.override_config(owner, num_attention_heads=own_heads, num_key_value_heads=share)
 
 
-def _find_segments(layer: _Linear, row_width: int) -> list[int]:
+def _find_parts(layer: _Linear, row_width: int) -> list[int]:
     """The output widths of the layers that are fused in `layer`."""
     if layer.style == "colwise":
         return [layer.outputs]

@@ -18,7 +18,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 def render_page(profile: Profile, lanes: Sequence[Lane]) -> str:
     memory, style = results.memory_rows(profile), Path(__file__).with_name("page.css").read_text()
     title = escape(f"Profile of {profile.modules[''].kind}")
-    span = max(lane.segments[-1][0] for lane in lanes)
+    span = max(lane.intervals[-1][0] for lane in lanes)
     total = sum(profile.ranks[0].seconds.values())
     part = f"The first {span / 1e9:.2f} s" if span / 1e9 < 0.99 * total else f"All {total:.2f} s"
     return f"""<!doctype html>

@@ -26,7 +26,7 @@ from shoal.profile.timeline import Timeline
 from shoal.profile.trace import Lane, make_trace
 from shoal.sharding.sharded_model import ShardedModel
 
-MAX_SEGMENTS = 400_000  # In the trace, over all ranks.
+MAX_INTERVALS = 400_000  # In the trace, over all ranks.
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def record(
             torch.zeros(0)  # A mode's first use imports torch's compiler, which takes seconds.
     with call("profile()"):
         channel.barrier()  # So that the ranks' clocks start together.
-    timeline = Timeline(device, count_steps, MAX_SEGMENTS // channel.size)
+    timeline = Timeline(device, count_steps, MAX_INTERVALS // channel.size)
     ops = OpCounter(timeline)
     try:
         job.state(phases.Profiling).listener = timeline.during
@@ -60,7 +60,7 @@ def record(
             yield profile
         with call("the end of profile()"):
             channel.barrier()
-        timeline.end_segment()
+        timeline.end_interval()
     finally:
         job.state(phases.Profiling).listener = None
         _native.time_waits(False)
@@ -70,14 +70,14 @@ def record(
             "memory": model.placement.memory_held() | {"activations": ops.peak_bytes},
             "times": [(*key, total / 1e9) for key, total in timeline.totals.items()],
             "flops": [(*key, count) for key, count in ops.flops.items()],
-            "segments": timeline.segments,
+            "intervals": timeline.intervals,
             "steps": timeline.step_ends,
         }
         records = channel.all_gather(own)
         _fill(profile, records, model)
         with channel.sync_errors():
             if folder is not None and channel.rank == 0:
-                lanes = [Lane(each["segments"], each["steps"]) for each in records]
+                lanes = [Lane(each["intervals"], each["steps"]) for each in records]
                 trace = json.dumps(make_trace(profile, lanes), separators=(",", ":"))
                 _write(folder, {"trace.json": trace, "profile.html": render_page(profile, lanes)})
 

@@ -1,4 +1,4 @@
-"""One rank's time as consecutive *segments*, each spent in one phase and at most one module."""
+"""One rank's time as consecutive *intervals*, each spent in one phase and at most one module."""
 
 import threading
 import time
@@ -13,18 +13,18 @@ from shoal._utils.phases import Phase
 from shoal._utils.torch_internals import in_backward
 from shoal.system import devices
 
-Segment = tuple[int, Phase, str | None]  # Its end in nanoseconds, its phase and its module.
+Interval = tuple[int, Phase, str | None]  # Its end in nanoseconds, its phase and its module.
 
 
 class Timeline:
     def __init__(self, device: torch.device, count_steps: Callable[[], int], limit: int) -> None:
-        """It stores the first `limit` segments. `totals` covers all of them."""
+        """It stores the first `limit` intervals. `totals` covers all of them."""
         self._device, self._count_steps, self._limit = device, count_steps, limit
         self._thread = threading.get_ident()
         self.phases: list[Phase] = ["other"]
         self.module: str | None = None
         self.totals: Counter[tuple[Phase, str | None]] = Counter()
-        self.segments: list[Segment] = []
+        self.intervals: list[Interval] = []
         self.step_ends: list[tuple[int, int]] = []  # Each step's number, and when it ended.
         self._origin, self._last, self._waited = time.perf_counter_ns(), 0, _native.time_waited()
 
@@ -53,20 +53,20 @@ class Timeline:
             self.step_ends.append((self._count_steps(), self._last))
 
     def push(self, phase: Phase) -> None:
-        self.end_segment()
+        self.end_interval()
         self.phases.append(phase)
 
     def pop(self) -> None:
-        self.end_segment()
+        self.end_interval()
         self.phases.pop()
 
     def set_module(self, module: str | None) -> None:
         if module != self.module:
-            self.end_segment()
+            self.end_interval()
             self.module = module
 
-    def end_segment(self) -> None:
-        """Any time spent in the native module's waits becomes a "waiting" segment after it."""
+    def end_interval(self) -> None:
+        """Any time spent in the native module's waits becomes a "waiting" interval after it."""
         devices.synchronize(self._device)
         now, waited = time.perf_counter_ns() - self._origin, _native.time_waited()
         busy_until = max(self._last, now - (waited - self._waited))
@@ -78,8 +78,8 @@ class Timeline:
         if end == self._last:
             return
         self.totals[phase, module] += end - self._last
-        if self.segments and self.segments[-1] == (self._last, phase, module):
-            self.segments.pop()
-        if len(self.segments) < self._limit:
-            self.segments.append((end, phase, module))
+        if self.intervals and self.intervals[-1] == (self._last, phase, module):
+            self.intervals.pop()
+        if len(self.intervals) < self._limit:
+            self.intervals.append((end, phase, module))
         self._last = end

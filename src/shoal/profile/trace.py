@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.profile.results import Profile
-from shoal.profile.timeline import Segment
+from shoal.profile.timeline import Interval
 
 
 @dataclass(frozen=True)
 class Lane:
     """The timeline of one rank."""
 
-    segments: Sequence[Segment]
+    intervals: Sequence[Interval]
     step_ends: Sequence[tuple[int, int]]
 
     def spans(self) -> Iterator[tuple[int, int, str, str | None]]:
-        """Each segment, with its start."""
+        """Each interval, with its start."""
         start = 0
-        for end, phase, module in self.segments:
+        for end, phase, module in self.intervals:
             yield start, end, phase, module
             start = end
 

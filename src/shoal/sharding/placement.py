@@ -77,7 +77,7 @@ class Placement(ABC):
         return nullcontext()
 
     def updating(self) -> AbstractContextManager[None]:
-        """The context in which the optimizers update the shards that `reduce` returned."""
+        """The context in which the optimizers update the shards that `finish_reduction` gave."""
         return nullcontext()
 
     @abstractmethod

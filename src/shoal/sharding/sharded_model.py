@@ -241,7 +241,7 @@ def is_in_engine(tensor: Tensor) -> bool:
     return id(tensor) in job.state(_Managed)
 
 
-def any_managed(parameters: Iterable[nn.Parameter]) -> bool:
+def any_in_engine(parameters: Iterable[nn.Parameter]) -> bool:
     identities = list(map(id, parameters))
     if not (managed := job.state(_Managed)).isdisjoint(identities):
         gc.collect()  # The other engine may be unreachable already.
@@ -271,7 +271,7 @@ def _open_store(plan: StagePlan) -> Store:
 
 
 def _check_unmanaged(names: dict[nn.Parameter, list[str]]) -> None:
-    for parameter, (name, *_) in names.items() if any_managed(names) else ():
+    for parameter, (name, *_) in names.items() if any_in_engine(names) else ():
         if is_in_engine(parameter):
             raise ConfigError(
                 f"Parameter {name!r} belongs to another Engine. Call close() on that one first, "

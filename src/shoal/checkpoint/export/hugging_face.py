@@ -39,15 +39,17 @@ def merged_weights(
 ) -> dict[str, LazyTensor]:
     """The state dict to write, with LoRA merged in. The writer casts what it reads."""
     readers = {id(tensor): partial(read, tensor) for tensor in tensors.values()}
+    windows = {id(t): t.read_windows for t in tensors.values() if isinstance(t, StoredTensor)}
     for layer, how in lora.items():
         base, down, up = (tensors[name] for name in lora_names(layer, how))
         readers[id(base)] = partial(_merge, base, down, up, how)
+        windows.pop(id(base), None)
         del readers[id(down)], readers[id(up)]
     rename, weights = bare_name if lora else plain_name, {}
     for name, tensor in untied(tensors).items():
-        if id(tensor) in readers:
+        if (key := id(tensor)) in readers:
             meta = torch.empty(tensor.shape, dtype=dtype_of(name), device="meta")
-            weights[rename(name)] = LazyTensor(meta, readers[id(tensor)], (name,))
+            weights[rename(name)] = LazyTensor(meta, readers[key], (name,), windows.get(key))
     return weights
 
 

@@ -11,6 +11,7 @@ from shoal.checkpoint.export import exporter
 from shoal.checkpoint.export.hugging_face import Source, config_files, merged_weights, read
 from shoal.checkpoint.format.model_folder import write_folder
 from shoal.checkpoint.readers import open_checkpoint, require_checkpoint
+from shoal.errors import CheckpointError
 from shoal.hf.conversion import to_stored
 from shoal.hf.description import describe
 
@@ -18,6 +19,8 @@ from shoal.hf.description import describe
 def export(model: Any, folder: Path) -> None:
     """Writes what `save_pretrained` would, one tensor at a time, and needs no checkpoint."""
     state, description = model.state_dict(keep_vars=True), describe(model, use_diff=True)
+    if not description["files"]:
+        raise CheckpointError("The model's config holds an object that JSON cannot. Remove it.")
     _save_adapter(model, state, folder)
     lora = description.get("lora", {})
     base = model.get_base_model() if lora else model

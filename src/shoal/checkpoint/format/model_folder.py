@@ -70,7 +70,7 @@ def _write_item(name: str, weight: LazyTensor) -> WriteItem:
         raise CheckpointError(f"{name!r} is {dtype}, which safetensors cannot hold.")
 
     def chunks() -> Iterator[Tensor]:
-        flat = weight.read().contiguous().view(-1)
-        return (cast(name, window, dtype) for window in flat.split(WINDOW))
+        parts = weight.windows() if weight.windows else weight.read().reshape(-1).split(WINDOW)
+        return (cast(name, part.contiguous(), dtype) for part in parts)
 
     return WriteItem(name, dtype, tuple(shape), range(shape.numel()), chunks)

@@ -71,6 +71,11 @@ class StoredTensor:
         self.read_into(range(self.size), whole)
         return whole.view(self.shape)
 
+    def read_windows(self) -> Iterator[Tensor]:
+        for span in windows(range(self.size)):
+            self.read_into(span, values := allocate(len(span), self.dtype))
+            yield values
+
     def read_into(self, span: range, out: Tensor) -> None:
         """`out` is flat and contiguous, and may have any dtype and device."""
         if out.dtype != self.dtype or not out.is_cpu:

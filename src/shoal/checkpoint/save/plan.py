@@ -67,7 +67,7 @@ class SavePlan:
                         arrays[field] = refer_to(key := f"optimizer/{name}/{field}")
                         dtype = master_dtype(spec.dtype)
                         self._add_shard(key, dtype, spec, shard, partial(value.read, shard))
-                    elif spec.is_split and getattr(value, "shape", None) == spec.shape:
+                    elif spec.is_sliced and getattr(value, "shape", None) == spec.shape:
                         arrays[field] = refer_to(key := f"optimizer/{name}/{field}")
                         self._add_shard(key, value.dtype, spec, shard, _as_chunks(value))
                     else:
@@ -155,7 +155,7 @@ class SavePlan:
         self, key: str, dtype: torch.dtype, spec: ParameterSpec, run: range, chunks: Chunks
     ) -> None:
         """`run` counts within this rank's parameter, which may be a slice of the full tensor."""
-        if spec.is_split and spec.is_first_copy:
+        if spec.is_sliced and spec.is_first_copy:
             for box, own, selected in as_boxes(spec.slicing, run, chunks):
                 item = WriteItem(key, dtype, spec.full_shape, own, selected, box)
                 self._items[item.name] = item

@@ -97,6 +97,8 @@ def _fail_if_a_save_is_lost() -> None:
     if os.getpid() in job.state(_BackgroundSaves).unraised.values():
         with suppress(OSError, ValueError):
             sys.stdout.flush()
+        with suppress(OSError, ValueError):  # Not by the log, which a script may have turned off.
+            print("shoal: Exiting with 1: a background save failed.", file=sys.stderr, flush=True)
         os._exit(1)
 
 

@@ -16,7 +16,12 @@ from torch.autograd import profiler
 from shoal import _native
 from shoal._native import Kind
 from shoal._utils.phases import phase
-from shoal._utils.torch_internals import RecordFunction, is_profiling, loopback_gloo_options
+from shoal._utils.torch_internals import (
+    PROFILER_FLAG,
+    RecordFunction,
+    is_profiling,
+    loopback_gloo_options,
+)
 from shoal.comm import exit_hooks
 from shoal.comm.backend import tensors
 from shoal.comm.backend.work import FINISHED, FutureCompleter, Work
@@ -50,7 +55,7 @@ class Endpoint:
         # The garbage collector cannot see a cycle that passes through the native core.
         slow_path = functools.partial(Endpoint.launch, weakref.proxy(self))
         self.fast_path = _native.FastPath(
-            self.builder, self.native, slow_path, FINISHED, vars(profiler)
+            self.builder, self.native, slow_path, FINISHED, vars(profiler), PROFILER_FLAG
         )
         self.fast_path.enabled = len(self.host.hosts) == 1
         exit_hooks.watch(self)

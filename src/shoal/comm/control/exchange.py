@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shoal._utils.torch_internals import c10d
 
+WIDTH = 1024
 _TENSOR = "\0tensor"  # The key of a tensor's placeholder in the JSON.
 _SIZE_BYTES = 8
 
@@ -91,10 +92,10 @@ def blocking_options() -> Any:
     return options
 
 
-def all_gather(group: dist.ProcessGroup, value: Any) -> list[Any]:
+def all_gather(group: dist.ProcessGroup, value: Any, width: int = WIDTH) -> list[Any]:
     """Every rank's value."""
 
     def launch(outputs: list[Tensor], ours: Tensor) -> Any:
         return group.allgather([outputs], [ours], blocking_options())
 
-    return AllGather(launch, group.size(), value, width=1024).wait()
+    return AllGather(launch, group.size(), value, width).wait()

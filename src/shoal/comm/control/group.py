@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal import _native
-from shoal._utils.formatting import describe_by_rank
+from shoal._utils.formatting import describe_by_rank, describe_ranks
 from shoal._utils.phases import phase
 from shoal.comm.backend import process_group
 from shoal.comm.diagnosis import describe_faults
@@ -118,6 +118,8 @@ class ControlGroup(ABC):
         if not self._failure:
             # Name the engine's calls, which the user made, and not that group's.
             causes = describe_faults(failure.faults, _TIMEOUT_SETTING) or str(failure)
+            if 0 < len(failure.faults) < len(failure.ranks):
+                causes += f" In all, {describe_ranks(failure.ranks)} failed."
             labels = dict(zip(self.host.global_ranks, self._labels, strict=True))
             calls = {_describe_last_call(labels[rank]) for rank in failure.ranks if rank in labels}
             last = f" {calls.pop()}" if len(calls) == 1 else ""

@@ -15,7 +15,7 @@ from shoal.compat.deepspeed.config.translation import default_timeout
 from shoal.errors import ConfigError
 from shoal.job import job
 
-_RENAMED = {"all_gather_base": "all_gather_into_tensor", "get_world_group": "_get_default_group"}
+_RENAMED = {"all_gather_base": "all_gather_into_tensor"}
 
 
 class _Timeout:
@@ -61,6 +61,10 @@ def timeout_seconds() -> float:
 
 def get_local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def get_world_group() -> Any:
+    return dist.group.WORLD
 
 
 def __getattr__(name: str) -> Any:

@@ -79,7 +79,7 @@ class Recipe:
         return self.tensor_parallel * self.sequence_parallel
 
     @property
-    def is_split(self) -> bool:
+    def is_sliced(self) -> bool:
         return self.tensor_parallel * self.expert_parallel > 1
 
     @property

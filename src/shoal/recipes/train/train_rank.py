@@ -57,7 +57,7 @@ def main(folder: Path) -> None:
     try:
         with record as recorder:
             _train(engine, model, recipe, training, held_out, recorder, checkpointer)
-        if engine.step_count == steps and (recipe.is_split or not recipe.weights):
+        if engine.step_count == steps and (recipe.is_sliced or not recipe.weights):
             # A tensor- or expert-parallel model is exported from this checkpoint. A quantised one
             # needs it in case the export fails, as its engine is closed by then.
             checkpointer.save_somewhere()
@@ -70,7 +70,7 @@ def main(folder: Path) -> None:
     if not is_rank_0:  # They serve their shards until rank 0 has ended.
         return
     try:
-        if recipe.is_split:
+        if recipe.is_sliced:
             live_model.export_checkpoint(
                 model, checkpointer.latest, output.staging, recipe.precision
             )
@@ -84,7 +84,7 @@ def main(folder: Path) -> None:
         output.publish(metrics)
     except (OSError, SafetensorError, CheckpointError) as error:
         remedy = f"Fix the cause, and the same command resumes from {checkpointer.latest}."
-        is_readable = recipe.weights and not recipe.is_split
+        is_readable = recipe.weights and not recipe.is_sliced
         if is_readable and (kept := _write_to_fallback(model, recipe, folder, "model")):
             remedy = f"It is in {kept} instead.{fallback.warn_if_in_memory(kept)}"
         raise ShoalError(f"Cannot save the model in {output.folder}: {error}\n{remedy}") from None
@@ -93,7 +93,7 @@ def main(folder: Path) -> None:
 def _keep_weights(engine: Engine, model: Any, recipe: Recipe, prepared: Path) -> str:
     """Saves only the weights, which need less space and no shared folder. Returns a message."""
     step, kept = engine.step_count, None
-    with engine.gathered() if recipe.is_split or not recipe.weights else nullcontext():
+    with engine.gathered() if recipe.is_sliced or not recipe.weights else nullcontext():
         if engine.rank == 0:
             kept = _write_to_fallback(model, recipe, prepared, f"model-step-{step}")
     if engine.rank:

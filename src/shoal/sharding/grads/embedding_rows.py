@@ -16,6 +16,7 @@ from torch.autograd.graph import Node
 
 from shoal._utils.autograd_graph import walk
 from shoal._utils.torch_internals import (
+    EMBEDDING_NODE,
     saved,
     saved_packed,
     uncoalesced_indices,
@@ -66,7 +67,7 @@ def catching_lookups(loss: Tensor, catchers: Mapping[Node, Catcher]) -> Iterator
     handles = [
         node.register_prehook(partial(_divert, node, catchers[node.next_functions[0][0]]))
         for node in (walk(loss.grad_fn) if catchers else ())
-        if type(node).__name__ == "EmbeddingBackward0"
+        if type(node).__name__ == EMBEDDING_NODE
         if node.next_functions[0][0] in catchers and _can_divert(node)
     ]
     try:

@@ -6,7 +6,7 @@ Every backward call belongs to a *micro-step*, and gradients are summed in micro
 of W has the micro-steps r, r + W, r + 2W and so on. Inside a loop over `micro_batches`, the
 micro-step is the micro-batch's index, which does not depend on W. Outside, each backward call takes
 the rank's next one. A step may hold several such loops, and collective calls. These divide it into
-*segments*, and a segment's micro-steps all come after those of the previous one.
+*sections*, and a section's micro-steps all come after those of the previous one.
 
 A parameter can get several gradients in one micro-step, as with reentrant checkpointing. Only the
 first goes to its sum, or the next rank would have to wait for the micro-step to end. The others go
@@ -21,7 +21,7 @@ from typing import Any
 
 from shoal.job import job
 
-_SEGMENT_LENGTH = 1 << 24  # In micro-steps of each rank.
+_SECTION_LENGTH = 1 << 24  # In micro-steps of each rank.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Loop:
     """The script's position in its loops. It is per job, as engines may share batches."""
 
     def __init__(self) -> None:
-        self.segment = 0
+        self.section = 0
         self.micro_batch: MicroBatch | None = None
         self.orders: weakref.WeakSet[ReductionOrder] = weakref.WeakSet()
 
@@ -66,11 +66,11 @@ class ReductionOrder:
     def restart(self) -> None:
         """Begins a step."""
         self._micro_step = self._rank
-        self._first_segment = self._loop.segment + (self._loop.micro_batch is None)
+        self._first_section = self._loop.section + (self._loop.micro_batch is None)
 
     def catch_up(self) -> None:
         """Advances to the micro-step of the script's position."""
-        start = max(0, self._loop.segment - self._first_segment) * _SEGMENT_LENGTH * self._ranks
+        start = max(0, self._loop.section - self._first_section) * _SECTION_LENGTH * self._ranks
         number = self._loop.micro_batch.number if self._loop.micro_batch else 0
         self._advance(start + number // self._replicas * self._ranks + self._rank)
 
@@ -96,17 +96,17 @@ def current_micro_batch() -> MicroBatch | None:
 def micro_batch_loop() -> Iterator[Callable[[MicroBatch], None]]:
     """Yields the function that the loop must call with each micro-batch."""
     loop = job.state(_Loop)
-    loop.segment += 1
+    loop.section += 1
     try:
         yield loop.move_to
     finally:
-        loop.segment += 1
+        loop.section += 1
         loop.move_to(None)
 
 
 def enter_collective() -> None:
-    """Skips the rest of this segment's micro-steps, so that no peer waits for them."""
+    """Skips the rest of this section's micro-steps, so that no peer waits for them."""
     loop = job.state(_Loop)
     if loop.micro_batch is None:
-        loop.segment += 2  # Just after a step, the next segment still counts as the first.
+        loop.section += 2  # Just after a step, the next section still counts as the first.
         loop.move_to(None)

@@ -62,7 +62,7 @@ class ParameterSpec:
         return self.slicing.full_shape
 
     @property
-    def is_split(self) -> bool:
+    def is_sliced(self) -> bool:
         return bool(self.axes)
 
     @property

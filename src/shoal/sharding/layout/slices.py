@@ -28,7 +28,7 @@ class Slicing:
     def whole(shape: tuple[int, ...]) -> "Slicing":
         return Slicing(shape, tuple((range(size),) for size in shape))
 
-    def cut(self, dimension: int, runs: tuple[range, ...]) -> "Slicing":
+    def narrow(self, dimension: int, runs: tuple[range, ...]) -> "Slicing":
         return Slicing(self.full_shape, (*self.runs[:dimension], runs, *self.runs[dimension + 1 :]))
 
     @cached_property

@@ -82,7 +82,7 @@ class InitialWeights:
         if parameter in self._shards:
             return self._shards.pop(parameter)
         values = self._stored[index].read() if index in self._stored else parameter.detach()
-        if index in self._stored and (spec := self._specs[index]).is_split:
+        if index in self._stored and (spec := self._specs[index]).is_sliced:
             values = spec.slicing.take(values.reshape(spec.full_shape))
         return values.reshape(-1)[span.start : span.stop]
 

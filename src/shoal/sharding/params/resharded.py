@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from shoal._utils.tensors import replace_data
-from shoal._utils.torch_internals import tree_map_only, without_subclasses
+from shoal._utils.torch_internals import SHALLOW_COPY_CHECK, tree_map_only, without_subclasses
 from shoal.errors import ShoalError
 from shoal.sharding.layout.buckets import ParameterSpec
 
@@ -26,7 +26,7 @@ _METADATA_FUNCTIONS = {
     *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
     *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
-    "_has_compatible_shallow_copy_type",
+    SHALLOW_COPY_CHECK,
 }
 _STRIDE_FUNCTIONS = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 

@@ -121,7 +121,8 @@ class Coordinator:
         self._control, self._timeout = channel.control, channel.timeout
         self._request_group = self._control.new_group(channel.timeout)
         self.collectives = FlatCollectives(channel)
-        self.engine_ids = itertools.count()  # The keys of the next three.
+        self._request_bytes = 192
+        self._engine_ids = itertools.count()  # The keys of the next three.
         self.weight_servers: dict[int, WeightServer] = {}
         self.reducers: dict[int, GradientServer] = {}
         self.retired: set[int] = set()
@@ -138,6 +139,11 @@ class Coordinator:
         self._control.on_collective = self.drain
         atexit.register(self.leave)  # It runs before the process groups are destroyed.
         exit_hooks.watch(self)
+
+    def add_engine(self, max_slots: int) -> int:
+        """Returns its id. A request that outgrew its width would take a second, blocking gather."""
+        self._request_bytes += 48 + max_slots // 3
+        return next(self._engine_ids)
 
     @property
     def in_pass(self) -> bool:
@@ -275,7 +281,8 @@ class Coordinator:
         # The mask is hexadecimal, because Python limits the digits of a decimal integer.
         ready_fields = first and [*first[:-1], hex(first.filled)]
         request = [state, wanted, ready_fields, watermarks, sorted(self.retired)]
-        gather = AllGather(self._request_group.allgather, self._control.size, request, width=256)
+        launch, width = self._request_group.allgather, self._request_bytes
+        gather = AllGather(launch, self._control.size, request, width)
         self._posted = gather, reducers
         self._pass_sends, self._has_unposted_bucket = True, False
         self._is_idle = state is RankState.IN_COLLECTIVE

@@ -46,7 +46,8 @@ class PartitionedPlacement(Placement):
         self._plan, self._parameters = plan, parameters
         self._coordinator = find_coordinator(channel)
         self._coordinator.collectives.connect(plan.device, channel)
-        self._engine_id = next(self._coordinator.engine_ids)
+        max_slots = max((len(bucket.slots) for bucket in plan.layout.buckets), default=0)
+        self._engine_id = self._coordinator.add_engine(max_slots)
         self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
 
         self._stored: list[BucketWeights] = []  # By bucket id.

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
+from shoal._utils.torch_internals import STEPPED_FLAG
 from shoal.compat.driver import Driver
 from shoal.errors import ShoalError
 
@@ -13,7 +14,7 @@ class EngineOptimizer(Optimizer):
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self.optimizer = driver, driver.optimizer
-        self._opt_called = True  # Torch's schedulers would warn that it has taken no step.
+        setattr(self, STEPPED_FLAG, True)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "optimizer":
