@@ -346,3 +346,20 @@ def test_ctrl_c_ends_a_wait_and_the_peers_are_told(call, layout, tmp_path):
     interrupted, peer = groups.errors(work, layout)
     assert isinstance(interrupted, KeyboardInterrupt)
     assert peer.ranks == [0] and "raised KeyboardInterrupt" in str(peer)
+
+
+@pytest.mark.parametrize(("layout", "connections"), [(3, 1), ("012", 2)])
+def test_no_rank_leaves_init_while_another_is_still_connecting(layout, connections, tmp_path):
+    def join(rank):
+        class Slow(dist.ProcessGroupGloo):
+            def __init__(self, *arguments):
+                super().__init__(*arguments)
+                time.sleep(0.3)
+                (tmp_path / str(id(self))).touch()
+
+        if rank == 2:
+            dist.ProcessGroupGloo = Slow
+        return function(rank)
+
+    with groups.in_group(lambda _: len(os.listdir(tmp_path)), layout, timeout=10) as (function, n):
+        assert ranks.run(join, n) == [connections] * 3

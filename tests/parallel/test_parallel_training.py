@@ -32,7 +32,7 @@ def compare(names, size, recompute=False, **settings):
         results = []
         for family in names:
             model = families.build(family)
-            recompute and model.gradient_checkpointing_enable()
+            recompute and model.activation_checkpointing_enable()
             results.append(families.take_steps(*families.start(model, **settings)))
         return results
 
@@ -85,7 +85,7 @@ def test_bit_identical_across_stages_recomputation_and_hosts(pair):
 def test_dropout_differs_only_between_slices(pair):
     def work(rank):
         model = families.build("gpt2", attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3)
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
         return families.take_steps(*families.start(model, **degrees(*pair)))[0]
 
     assert 0.01 < (ranks.run(work, 3)[0] - expected("gpt2")[0])[:, 0].abs().max() < 0.5

@@ -27,6 +27,7 @@ from shoal.comm.backend import tensors
 from shoal.comm.backend.work import FINISHED, FutureCompleter, Work
 from shoal.comm.hosts import Host, find_host, unique_store
 from shoal.comm.network.transport import MultiHostTransport
+from shoal.comm.network.wire import connect_gloo
 from shoal.comm.transport import HostTransport, Transport
 from shoal.errors import ShoalError
 
@@ -47,7 +48,7 @@ class Endpoint:
         self.symmetric_lock = threading.Lock()  # Held while symmetric memory is allocated.
         self.nccl = False  # Whether CUDA tensors go to NCCL, or are staged on the CPU.
         self.owner: object = None
-        self.gloo = _connect_gloo(dist.PrefixStore("gloo", store), self.host, timeout)
+        self.gloo = _gloo_group(dist.PrefixStore("gloo", store), self.host, timeout)
         self.store = store
         self.transport: Transport = self.native
         if len(self.host.hosts) > 1:
@@ -175,9 +176,8 @@ class Endpoint:
         return tensor.layout != torch.strided or tensor.is_meta or (tensor.is_cuda and self.nccl)
 
 
-def _connect_gloo(store: dist.Store, host: Host, timeout: float) -> dist.ProcessGroupGloo:
+def _gloo_group(store: dist.Store, host: Host, timeout: float) -> dist.ProcessGroupGloo:
     rank, size, limit = host.rank, len(host.global_ranks), timedelta(seconds=timeout)
-    if len(host.hosts) > 1:
-        return dist.ProcessGroupGloo(store, rank, size, limit)
-    # All ranks are on one host, so Gloo listens on loopback only.
-    return dist.ProcessGroupGloo(store, rank, size, loopback_gloo_options(limit))
+    # If all ranks are on one host, Gloo listens on loopback only.
+    options = limit if len(host.hosts) > 1 else loopback_gloo_options(limit)
+    return connect_gloo(store, rank, size, options)

@@ -20,7 +20,7 @@ from shoal._native import Fault
 from shoal.comm import diagnosis
 from shoal.comm.diagnosis import Status
 from shoal.comm.network import wire
-from shoal.comm.network.wire import LinkError, Transfer, Wire
+from shoal.comm.network.wire import LinkError, Transfer, Wire, connect_gloo
 from shoal.comm.transport import HostTransport
 from shoal.errors import ShoalError, pack_error, unpack_error
 
@@ -40,7 +40,7 @@ class LivenessCheck:
         self._others = [other for other in range(count) if other != here]
         if self._host.local_rank == 0:
             store = dist.PrefixStore("leaders", store)
-            self._wire = Wire(dist.ProcessGroupGloo(store, here, count, timedelta(seconds=timeout)))
+            self._wire = Wire(connect_gloo(store, here, count, timedelta(seconds=timeout)))
             self._listeners = [self._listen(self._wire, other) for other in self._others]
 
     def run(self) -> None:

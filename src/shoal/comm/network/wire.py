@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,6 +42,12 @@ class Transfer:
             self._work.wait(timeout)
         except RuntimeError as error:
             raise LinkError(self._peer, error) from None
+
+
+def connect_gloo(store: dist.Store, rank: int, size: int, options: Any) -> dist.ProcessGroupGloo:
+    gloo = dist.ProcessGroupGloo(store, rank, size, options)
+    gloo.barrier().wait()  # A rank that ended at once would break a peer that is still connecting.
+    return gloo
 
 
 class Wire:
