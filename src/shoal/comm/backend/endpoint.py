@@ -176,7 +176,7 @@ class Endpoint:
         return tensor.layout != torch.strided or tensor.is_meta or (tensor.is_cuda and self.nccl)
 
 
-def _gloo_group(store: dist.Store, host: Host, timeout: float) -> dist.ProcessGroupGloo:
+def _gloo_group(store: dist.Store, host: Host, timeout: float) -> Any:
     rank, size, limit = host.rank, len(host.global_ranks), timedelta(seconds=timeout)
     # If all ranks are on one host, Gloo listens on loopback only.
     options = limit if len(host.hosts) > 1 else loopback_gloo_options(limit)

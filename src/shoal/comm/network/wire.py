@@ -44,8 +44,8 @@ class Transfer:
             raise LinkError(self._peer, error) from None
 
 
-def connect_gloo(store: dist.Store, rank: int, size: int, options: Any) -> dist.ProcessGroupGloo:
-    gloo = dist.ProcessGroupGloo(store, rank, size, options)
+def connect_gloo(store: dist.Store, rank: int, size: int, options: Any) -> Any:
+    gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
     gloo.barrier().wait()  # A rank that ended at once would break a peer that is still connecting.
     return gloo
 
