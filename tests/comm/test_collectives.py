@@ -33,7 +33,7 @@ def test_random_calls_match_one_process_and_never_reach_gloos_collectives(layout
         native, gloo = groups.endpoint().native, groups.endpoint().gloo
         cases.check_random_calls(range(315 if isinstance(layout, int) else 126))
         if isinstance(layout, int):
-            assert gloo._get_sequence_number_for_group() == 0
+            assert gloo._get_sequence_number_for_group() == 1  # From init.
         return native.path_counts() if native.direct or limits != "direct" else None
 
     counts = groups.run(work, layout, limits)[0]

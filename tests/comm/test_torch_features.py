@@ -48,7 +48,7 @@ def run_without_gloo(work, layout):
         work(rank)
         for group in dist.distributed_c10d._world.pg_map:
             if isinstance(layout, int):
-                assert group.endpoint.gloo._get_sequence_number_for_group() == 0
+                assert group.endpoint.gloo._get_sequence_number_for_group() == 1  # From init.
 
     groups.run(checked, layout)
 
