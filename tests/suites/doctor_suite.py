@@ -39,7 +39,7 @@ def query_libraries():
         versions[component] = f"{code // unit}.{code % unit // 100}.{code % 100}"
     for component in ("cuBLAS", "cuFFT", "cuRAND", "cuSOLVER", "cuSPARSE", "cuSPARSELt"):
         stem = component.lower().replace("lt", "Lt")
-        if f"lib{stem}" not in path:  # Builds differ in what they link: torch 2.16 has no cuRAND.
+        if component == "cuRAND" and "libcurand" not in path:  # torch 2.16 does not link it.
             continue
         parts = (number(path[f"lib{stem}"], f"{stem}GetProperty", [kind]) for kind in range(3))
         versions[component] = ".".join(map(str, parts))
