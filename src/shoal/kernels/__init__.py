@@ -1,0 +1,11 @@
+"""Fused operators for transformer layers. They know nothing of modules or models.
+
+- `reference.py` says in plain PyTorch what each operator computes.
+- `ops.py` defines the kernels as `torch.ops.shoal.*`. It checks shapes and allocates results, and
+  `cpu.py` or `triton/` fills them.
+- `linear.py`, `layers.py` and `cross_entropy.py` have the autograd functions over those kernels.
+- `graph.py` records a sequence of operators, to replay it without Python.
+
+To add an operator, give it a formula, a definition, both backends and a case in `tests/kernels/`.
+It may import `optim` and below.
+"""

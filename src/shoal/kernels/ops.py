@@ -1,0 +1,258 @@
+"""The kernels, as `torch.ops.shoal.*`, where profilers and `torch.compile` can see them.
+
+Each function here checks its arguments and returns the uninitialized results. A backend's function
+of the same name gets those results and then the arguments, and fills the results. All kernels
+compute in fp32, and round once to the result's dtype. None has an autograd formula.
+
+Results are contiguous. A backend gets arguments whose last dimension is contiguous, except for the
+factors of a matrix product, where either of the last two is. Other strides are arbitrary.
+"""
+
+import importlib
+from collections.abc import Callable
+from functools import cache
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+BACKENDS = {"CPU": "shoal.kernels.cpu", "CUDA": "shoal.kernels.triton"}
+
+F = TypeVar("F", bound=Callable[..., Any])
+_LIBRARY = torch.library.Library("shoal", "DEF")  # type: ignore[no-untyped-call]
+
+
+@cache
+def backend(dispatch_key: str) -> ModuleType:
+    return importlib.import_module(BACKENDS[dispatch_key])
+
+
+def _operator(mutates: tuple[str, ...] = (), factors: tuple[int, ...] = ()) -> Callable[[F], F]:
+    """`factors` are the positions of the arguments that may be transposed."""
+
+    def define(allocate: F) -> F:
+        name = allocate.__name__
+
+        def implement(dispatch_key: str) -> Callable[..., Any]:
+            def run(*args: Any) -> Any:
+                results = allocate(*args)
+                inputs = (_with_unit_stride(each, i in factors) for i, each in enumerate(args))
+                getattr(backend(dispatch_key), name)(*as_tuple(results), *inputs)
+                return results
+
+            return run
+
+        schema = torch.library.infer_schema(allocate, mutates_args=mutates)
+        _LIBRARY.define(name + schema)  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"shoal::{name}", allocate, lib=_LIBRARY)
+        for dispatch_key in BACKENDS:
+            _LIBRARY.impl(name, implement(dispatch_key), dispatch_key)  # type: ignore[no-untyped-call]
+        return cast(F, getattr(torch.ops.shoal, name).default)
+
+    return define
+
+
+def as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return () if results is None else results if isinstance(results, tuple) else (results,)
+
+
+def _with_unit_stride(value: Any, may_be_transposed: bool) -> Any:
+    if not isinstance(value, Tensor) or _is_unit(value, -1):
+        return value
+    return value if may_be_transposed and _is_unit(value, -2) else value.contiguous()
+
+
+def _is_unit(tensor: Tensor, dim: int) -> bool:
+    return tensor.stride(dim) == 1 or tensor.shape[dim] == 1 or not tensor.numel()
+
+
+def _expect(tensor: Tensor | None, like: Tensor, *shape: int, dtype: Any = None) -> None:
+    """A backend trusts the shapes, so this keeps it from reading out of bounds."""
+    dtype = dtype or like.dtype
+    if like.dtype not in DTYPES:
+        raise RuntimeError(f"Shoal's kernels take floats of 16 or 32 bits, not {like.dtype}.")
+    if tensor is not None and (
+        tensor.shape != shape or tensor.dtype != dtype or tensor.device != like.device
+    ):
+        raise RuntimeError(
+            f"Expected a {dtype} tensor of shape {shape} on {like.device}, but got a "
+            f"{tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device}."
+        )
+
+
+def _expect_writable(tensor: Tensor) -> None:
+    if not _is_unit(tensor, -1):
+        raise RuntimeError("The rows of a tensor that a kernel writes to must be contiguous.")
+
+
+@_operator(factors=(0, 1))
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """a @ b + bias"""
+    (rows, depth), columns = a.shape, b.shape[-1]
+    _expect(b, a, depth, columns)
+    _expect(bias, a, columns)
+    return a.new_empty(rows, columns)
+
+
+@_operator(mutates=("c",), factors=(1, 2))
+def addmm_(c: Tensor, a: Tensor, b: Tensor, scale: float, overwrite: bool, rounded: bool) -> None:
+    """c = (0 if overwrite else c) + scale * (a @ b), where `c` is fp32 or has the factors' dtype.
+
+    If `rounded`, the product is first rounded to the factors' dtype, as `matmul` would return it.
+    """
+    (rows, depth), columns = a.shape, b.shape[-1]
+    _expect(b, a, depth, columns)
+    _expect(c, a, rows, columns, dtype=torch.float32 if c.dtype == torch.float32 else None)
+    _expect_writable(c)
+
+
+@_operator(factors=(1,))
+def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """Multiplies rows `offsets[g]` up to `offsets[g + 1]` of `a` by `b[g]`.
+
+    The offsets ascend from 0. Rows after the last give zeros.
+    """
+    (rows, depth), (groups, _, columns) = a.shape, b.shape
+    _expect(b, a, groups, depth, columns)
+    _expect(offsets, a, groups + 1, dtype=torch.int32)
+    return a.new_empty(rows, columns)
+
+
+@_operator()
+def grouped_matmul_transposed(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """For each group of rows, a[rows].T @ b[rows]. An empty group gives zeros."""
+    (rows, height), width, (edges,) = a.shape, b.shape[-1], offsets.shape
+    _expect(b, a, rows, width)
+    _expect(offsets, a, edges, dtype=torch.int32)
+    return a.new_empty(edges - 1, height, width)
+
+
+@_operator()
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    rows, width = x.shape
+    _expect(weight, x, width)
+    return x.new_empty(rows, width)
+
+
+@_operator()
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `x + residual`, and that sum. The norm is of the sum as it is rounded."""
+    rows, width = x.shape
+    _expect(residual, x, rows, width)
+    _expect(weight, x, width)
+    return x.new_empty(rows, width), x.new_empty(rows, width)
+
+
+@_operator()
+def rms_norm_backward(
+    grad: Tensor, grad_residual: Tensor | None, x: Tensor, weight: Tensor, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradient of `x`, with `grad_residual` added, and that of `weight`."""
+    rows, width = x.shape
+    _expect(grad, x, rows, width)
+    _expect(grad_residual, x, rows, width)
+    _expect(weight, x, width)
+    return x.new_empty(rows, width), x.new_empty(width)
+
+
+@_operator()
+def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    rows, width = gate.shape
+    _expect(up, gate, rows, width)
+    return gate.new_empty(rows, width)
+
+
+@_operator()
+def gated_activation_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    rows, width = gate.shape
+    _expect(up, gate, rows, width)
+    _expect(grad, gate, rows, width)
+    return gate.new_empty(rows, width), gate.new_empty(rows, width)
+
+
+@_operator()
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+    """If `backward`, `x` is the result's gradient, and this returns the input's."""
+    batch, tokens, _, features = x.shape
+    rotated = min(cos.shape[-1], features) // 2 * 2
+    for each in (cos, sin):
+        _expect(each, x, batch, tokens, rotated, dtype=torch.float32)
+    return x.new_empty(x.shape)
+
+
+@_operator()
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, scale: float, softcap: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the result, and the log-sum-exp of each query's scores, as batch × heads × queries.
+
+    A range may be empty, and is clipped to the keys that exist.
+    """
+    batch, queries, heads, width = _check_attention(query, key, value, ranges)
+    return (
+        query.new_empty(batch, queries, heads, width),
+        query.new_empty(batch, heads, queries, dtype=torch.float32),
+    )
+
+
+@_operator()
+def attention_backward(
+    grad: Tensor,
+    result: Tensor,
+    logsumexp: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    ranges: Tensor,
+    scale: float,
+    softcap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of the query, the key and the value."""
+    batch, queries, heads, width = _check_attention(query, key, value, ranges)
+    for each in (grad, result):
+        _expect(each, query, batch, queries, heads, width)
+    _expect(logsumexp, query, batch, heads, queries, dtype=torch.float32)
+    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+
+
+def _check_attention(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor) -> tuple[int, ...]:
+    (batch, queries, heads, features), (_, keys, kv_heads, width) = query.shape, value.shape
+    if not kv_heads or heads % kv_heads:
+        raise RuntimeError(f"{heads} query heads cannot share {kv_heads} key-value heads equally.")
+    _expect(key, query, batch, keys, kv_heads, features)
+    _expect(value, query, batch, keys, kv_heads, width)
+    _expect(ranges, query, batch, queries, 2, dtype=torch.int32)
+    return batch, queries, heads, width
+
+
+@_operator(mutates=("logits",))
+def cross_entropy_(
+    logits: Tensor, targets: Tensor, scale: float, softcap: float, differentiate: bool
+) -> Tensor:
+    """Returns each target's log-probability, or NaN if the target is out of range.
+
+    If `differentiate`, each row of `logits` is replaced by the gradient of its result.
+    """
+    rows, _ = logits.shape
+    _expect(targets, logits, rows, dtype=torch.int64)
+    _expect_writable(logits)
+    return logits.new_empty(rows, dtype=torch.float32)
+
+
+@_operator(mutates=("cache",))
+def append_(cache: Tensor, new: Tensor, position: Tensor) -> None:
+    """cache[:, position : position + tokens] = new, less any tokens that fall outside the cache.
+
+    Both are batch × tokens × heads × features. The position is a tensor, so that a graph can replay
+    the call.
+    """
+    batch, _, heads, features = cache.shape
+    _expect(new, cache, batch, new.shape[1], heads, features)
+    _expect(position, cache, 1, dtype=torch.int64)
+    _expect_writable(cache)
