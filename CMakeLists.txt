@@ -13,29 +13,34 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(SHOAL_WARNINGS -Wall -Wextra -Wshadow $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 # The core uses neither Python nor torch. The main header of each folder says what it holds:
-# platform/platform.h, kernels/kernels.h, shm/membership.h, comm/communicator.h, python/bindings.h.
+# platform/platform.h, kernels/kernels.h, layers/layers.h, shm/membership.h, comm/communicator.h and
+# python/bindings.h.
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/platform/*.cpp csrc/shm/*.cpp csrc/comm/*.cpp)
-add_library(shoal_core STATIC ${core_sources} csrc/kernels/kernels.cpp)
+add_library(shoal_core STATIC ${core_sources} csrc/kernels/kernels.cpp csrc/layers/layers.cpp)
 find_package(Threads REQUIRED)
 target_include_directories(shoal_core PUBLIC csrc)
 target_compile_options(shoal_core PRIVATE ${SHOAL_WARNINGS})
 target_link_libraries(shoal_core PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 
-# One source, compiled once per instruction set. With contraction off, all are bit-identical.
-function(shoal_add_loops name)
-  add_library(loops_${name} OBJECT csrc/kernels/loops.cpp csrc/kernels/reduce_loops.cpp)
+# The inner loops are compiled once per instruction set. With contraction off, those of kernels/ are
+# bit-identical in all. The layers ask for fused multiply-adds themselves.
+function(shoal_add_loops name sources)
+  add_library(loops_${name} OBJECT ${sources})
   target_include_directories(loops_${name} PRIVATE csrc)
-  target_compile_definitions(loops_${name} PRIVATE
+  target_compile_definitions(loops_${name} PRIVATE SHOAL_ISA=${name}
     SHOAL_LOOPS=${name}_loops SHOAL_COPY=${name}_copy SHOAL_REDUCE_STEPS=${name}_reduce_steps)
   target_compile_options(loops_${name} PRIVATE
     ${SHOAL_WARNINGS} -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -fwrapv ${ARGN})
   target_sources(shoal_core PRIVATE $<TARGET_OBJECTS:loops_${name}>)
 endfunction()
 
-shoal_add_loops(baseline)
+set(loops csrc/kernels/loops.cpp csrc/kernels/reduce_loops.cpp csrc/layers/loops.cpp)
+shoal_add_loops(baseline "${loops}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  shoal_add_loops(avx2 -mavx2)
-  shoal_add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  shoal_add_loops(avx2 "${loops}" -mavx2 -mfma -mf16c)
+  shoal_add_loops(avx512 "${loops}" ${avx512})
+  shoal_add_loops(avx512_bf16 csrc/layers/loops.cpp ${avx512} -mavx512bf16)
 endif()
 
 # pip builds the Python module, and plain CMake builds the stress test.
@@ -46,7 +51,7 @@ if(SKBUILD)
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_STATIC NOMINSIZE csrc/python/call_builder.cpp
-    csrc/python/calls.cpp csrc/python/communicator.cpp csrc/python/module.cpp)
+    csrc/python/calls.cpp csrc/python/communicator.cpp csrc/python/layers.cpp csrc/python/module.cpp)
   target_link_libraries(_native PRIVATE shoal_core)
   install(TARGETS _native LIBRARY DESTINATION shoal)
 else()

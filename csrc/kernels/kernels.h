@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/loops.h"
+#include "layers/loops.h"
 
 namespace shoal {
 
@@ -23,6 +24,7 @@ constexpr std::size_t sum_size(Dtype dtype) { return dtype == Dtype::kFloat64 ? 
 std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);
 const Loops& loops();
+const layers::Loops& layer_loops();
 
 void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool overwrite,
                 std::size_t count, int threads);

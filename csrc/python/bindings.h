@@ -69,5 +69,6 @@ nb::dict status_fields(const Membership& membership, int peer);
 
 void bind_calls(nb::module_& m);
 void bind_communicator(nb::module_& m);
+void bind_layers(nb::module_& m);
 
 }  // namespace shoal

@@ -220,6 +220,7 @@ NB_MODULE(_native, m) {
   nb::register_exception_translator(shoal::translate_error);
   shoal::bind_segment(m);
   shoal::bind_kernels(m);
+  shoal::bind_layers(m);
   shoal::bind_gradient_sum(m);
   shoal::bind_control_group(m);
   shoal::bind_calls(m);

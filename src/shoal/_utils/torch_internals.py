@@ -72,6 +72,31 @@ def is_profiling() -> bool:
     return bool(getattr(torch.autograd.profiler, PROFILER_FLAG))
 
 
+def is_transforming() -> bool:
+    """Whether vmap, forward-mode autograd or an export is running, which need torch's operators."""
+    return (
+        _C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.compiler.is_exporting()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    )
+
+
+def module_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that a call of the module runs, with those that are registered for all modules."""
+    shared = torch.nn.modules.module
+    return [
+        *module._forward_pre_hooks.values(),
+        *module._forward_hooks.values(),
+        *module._backward_pre_hooks.values(),
+        *module._backward_hooks.values(),
+        *shared._global_forward_pre_hooks.values(),
+        *shared._global_forward_hooks.values(),
+        *shared._global_backward_pre_hooks.values(),
+        *shared._global_backward_hooks.values(),
+    ]
+
+
 @contextmanager
 def outside_modes() -> Iterator[None]:
     """Hides the block from the user's dispatch modes, transforms and grad mode."""

@@ -1,0 +1,227 @@
+// Matrix products, blocked for the caches.
+//
+// A *panel* of the right operand, one tile wide, is packed into L2 just before it is used, and the
+// next is prefetched meanwhile. So weights are read from memory once, behind the arithmetic, and
+// need no packed copy. 16-bit values are widened, or paired, as they are packed. The left operand
+// is read where it lies, unless it must be transposed or widened.
+#pragma once
+
+#include "layers/tile.h"
+
+namespace shoal::layers::SHOAL_ISA {
+namespace {
+
+constexpr Index kPanelDepth = 1024;      // In words.
+constexpr Index kSlabWords = 512 << 10;  // How much of the left operand stays in L3.
+// Products are summed in runs of this many words, and then the runs are. That is more accurate.
+constexpr Index kRun = 256;
+
+// Cuts `count` into the fewest equal parts of at most about `most`, each a multiple of `unit`.
+constexpr Index even_part(Index count, Index most, Index unit) {
+  return round_up(divide_up(count, max(1, divide_up(count, most))), unit);
+}
+
+// Fetches lines into L2, a few at a time.
+class Prefetcher {
+ public:
+  Prefetcher(const Lines& lines, Index calls) : row_(lines.data) {
+    const bool along = lines.run_along_memory();
+    rows_ = lines.count <= 0 ? 0 : along ? lines.count : lines.depth;
+    bytes_ = (along ? lines.depth : lines.count) * size_of(lines.dtype);
+    stride_ = along ? lines.line_stride : lines.depth_stride;
+    per_call_ = min(divide_up(rows_ * divide_up(bytes_, kLine), calls), 48);
+  }
+
+  SHOAL_INLINE void operator()() {
+    for (Index i = 0; i < per_call_ && rows_ > 0; ++i) {
+      __builtin_prefetch(row_ + offset_, 0, 2);
+      if ((offset_ += kLine) >= bytes_) offset_ = 0, row_ += stride_, --rows_;
+    }
+  }
+
+ private:
+  const std::byte* row_;
+  Index rows_, bytes_, stride_, per_call_, offset_ = 0;
+};
+
+// Writes finished sums to the result, in the same steps as `accumulate` in kernels/loops.cpp.
+void finish(const Product& product, const float* sums, Index stride, Span rows, Span columns) {
+  const Row bias(product.bias);
+  const bool accumulates = product.accumulates, overwrite = product.overwrite;
+  const bool rounds = product.rounded && product.a.dtype != Dtype::kFloat32;
+  const Dtype dtype = product.a.dtype;
+  const float scale = product.scale;
+  for (Index row = rows.begin; row < rows.end; ++row, sums += stride) {
+    const Row c(product.c, row);
+    for_lanes(columns.end - columns.begin, [&](Index at, Index count) SHOAL_INLINE {
+      const Index column = columns.begin + at;
+      Vec value = read<Vec>(sums + at);
+      if (bias.data) value += bias.load(column, count);
+      if (rounds) value = upcast(downcast(value, dtype), dtype);
+      if (accumulates) value = (overwrite ? Vec{} : c.load(column, count)) + scale * value;
+      c.store(column, value, count);
+    });
+  }
+}
+
+template <bool kPairs>
+class BlockedProduct {
+ public:
+  BlockedProduct(const Product& product, const Lines& left, const Lines& right, Span rows,
+                 Span columns)
+      : product_(product), left_(left), right_(right) {
+    const Index words = words_in<kPairs>(left.depth);
+    const Index block = max(kLanes, even_part(words, kPanelDepth, kLanes));
+    const Index slab = even_part(rows.end - rows.begin, kSlabWords / max(block, 256), kTileRows);
+    const Index width = even_part(columns.end - columns.begin, 2048, kTileColumns);
+    const bool is_deep = words > block;
+    // An odd number of cache lines, so that the rows of a tile fall in different sets.
+    packed_stride_ = round_up(block, 32) + 16;
+    panel_ = workspace(block * kTileColumns + slab * packed_stride_ + is_deep * slab * width);
+    packed_ = panel_ + block * kTileColumns;
+    partial_ = is_deep ? packed_ + slab * packed_stride_ : nullptr;
+
+    const Index depth = block * (kPairs ? 2 : 1), step = is_deep ? width : columns.end;
+    for (Index row = rows.begin; row < rows.end; row += slab) {
+      for (Index column = columns.begin; column < columns.end; column += step) {
+        for (Index start = 0; start == 0 || start < left.depth; start += depth) {
+          multiply_block({row, min(row + slab, rows.end)},
+                         {column, min(column + step, columns.end)},
+                         {start, min(start + depth, left.depth)});
+        }
+      }
+    }
+  }
+
+ private:
+  void multiply_block(Span rows, Span columns, Span depth) {
+    const Index height = rows.end - rows.begin, length = depth.end - depth.begin;
+    const Left a = prepare(left_.part(rows.begin, height, depth.begin, length));
+    const Index words = words_in<kPairs>(length), run = max(1, even_part(words, kRun, 2));
+    const bool is_first = depth.begin == 0, is_last = depth.end == left_.depth;
+    const auto panel_at = [&](Index column) {
+      return right_.part(column, min(kTileColumns, columns.end - column), depth.begin, length);
+    };
+    alignas(kLine) float tile[kTileRows * kTileColumns];
+    float* partial = partial_;
+    for (Index column = columns.begin; column < columns.end; column += kTileColumns) {
+      const Lines panel = panel_at(column);
+      const Index stride = round_up(panel.count, kLanes);
+      pack_by_word<kPairs>(panel, panel_, stride);
+      Prefetcher prefetch(panel_at(column + panel.count),
+                          divide_up(height, kTileRows) * max(1, divide_up(words, run)));
+      for (Index row = 0; row < height; row += kTileRows) {
+        const Span tile_rows{rows.begin + row, min(rows.begin + row + kTileRows, rows.end)};
+        const Span tile_columns{column, column + panel.count};
+        float* sums = partial ? partial : tile;
+        if (is_last) prefetch_result(tile_rows, tile_columns);
+        for (Index word = 0; word == 0 || word < words; word += run) {
+          prefetch();
+          multiply_columns<kPairs>(a.from(row, word), panel_ + word * stride, stride,
+                                   min(run, words - word), sums, kTileColumns, panel.count,
+                                   word > 0 || !is_first);
+        }
+        if (is_last) finish(product_, sums, kTileColumns, tile_rows, tile_columns);
+        if (partial) partial += kTileRows * kTileColumns;
+      }
+    }
+  }
+
+  Left prepare(const Lines& lines) const {
+    const bool has_words = kPairs ? lines.depth % 2 == 0 : lines.dtype == Dtype::kFloat32;
+    if (has_words && lines.run_along_memory())
+      return {lines.data, lines.count, lines.line_stride, 4};
+    pack_by_line<kPairs>(lines, packed_, packed_stride_);
+    return {packed_, lines.count, 4 * packed_stride_, 4};
+  }
+
+  SHOAL_INLINE void prefetch_result(Span rows, Span columns) const {
+    const Index size = size_of(product_.c.dtype);
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      for (Index at = columns.begin * size; at < columns.end * size; at += kLine) {
+        __builtin_prefetch(Row(product_.c, row).data + at, 1);
+      }
+    }
+  }
+
+  const Product& product_;
+  const Lines left_, right_;
+  float *panel_, *packed_, *partial_;
+  Index packed_stride_;
+};
+
+// Dot products of a few rows with weights that are read once, in order, as in decoding.
+template <int kRows, Dtype kDtype>
+void multiply_few(const Product& product, const float* left, const Lines& right, Index row,
+                  Span columns) {
+  constexpr int kColumns = kRegisters / 8;
+  const Index stride = round_up(right.depth, kLanes), ahead = 2 * kColumns * right.line_stride;
+  alignas(kLine) float sums[kRows][kTileColumns] = {};
+  for (Index first = columns.begin; first < columns.end; first += kTileColumns) {
+    const Index last = min(first + kTileColumns, columns.end);
+    for (Index column = first; column < last; column += kColumns) {
+      std::byte* lines[kColumns];
+      for (int j = 0; j < kColumns; ++j) {
+        lines[j] = right.data + min(column + j, last - 1) * right.line_stride;
+      }
+      Vec dots[kRows][kColumns] = {};
+      for_lanes(right.depth, [&](Index at, Index count) SHOAL_INLINE {
+#pragma GCC unroll 4
+        for (int j = 0; j < kColumns; ++j) {
+          __builtin_prefetch(lines[j] + at * size_of(kDtype) + ahead);
+          const Vec weights = Row(lines[j], kDtype).load(at, count);
+#pragma GCC unroll 4
+          for (int i = 0; i < kRows; ++i) {
+            dots[i][j] = fma(read<Vec>(left + i * stride + at), weights, dots[i][j]);
+          }
+        }
+      });
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+        for (int j = 0; j < kColumns; ++j) sums[i][column - first + j] = sum_of(dots[i][j]);
+      }
+    }
+    finish(product, sums[0], kTileColumns, {row, row + kRows}, {first, last});
+  }
+}
+
+template <Dtype kDtype>
+void multiply_few(const Product& product, const Lines& left, const Lines& right, Span columns) {
+  constexpr decltype(&multiply_few<1, kDtype>) kByRows[] = {
+      multiply_few<1, kDtype>, multiply_few<2, kDtype>, multiply_few<3, kDtype>,
+      multiply_few<4, kDtype>};
+  const Index stride = round_up(left.depth, kLanes);
+  float* rows = workspace(left.count * stride);
+  pack_by_line<false>(left, rows, stride);
+  // A panel at a time, so that later rows find the weights in the cache.
+  for (Index column = columns.begin; column < columns.end; column += kTileColumns) {
+    for (Index row = 0; row < left.count; row += 4) {
+      kByRows[min(4, left.count - row) - 1](product, rows + row * stride, right, row,
+                                            {column, min(column + kTileColumns, columns.end)});
+    }
+  }
+}
+
+void matmul(const Product& product, Span rows, Span columns) {
+  const View &a = product.a, &b = product.b;
+  const Lines left{a.data, a.dtype, a.size[0], a.size[1], a.stride[0], a.stride[1]};
+  const Lines right{b.data, b.dtype, b.size[1], b.size[0], b.stride[1], b.stride[0]};
+  if (left.count <= kFewRows && right.run_along_memory()) {
+    switch (a.dtype) {
+      case Dtype::kBfloat16: return multiply_few<Dtype::kBfloat16>(product, left, right, columns);
+      case Dtype::kFloat16: return multiply_few<Dtype::kFloat16>(product, left, right, columns);
+      default: return multiply_few<Dtype::kFloat32>(product, left, right, columns);
+    }
+  }
+#if defined(__AVX512BF16__)
+  if (a.dtype == Dtype::kBfloat16) {
+    BlockedProduct<true>(product, left, right, rows, columns);
+    return;
+  }
+#endif
+  BlockedProduct<false>(product, left, right, rows, columns);
+}
+
+}  // namespace
+}  // namespace shoal::layers::SHOAL_ISA

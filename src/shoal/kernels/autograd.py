@@ -1,0 +1,77 @@
+"""What the autograd functions share: when they apply, recomputation and second derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shoal._utils.torch_internals import is_transforming, version
+from shoal.job import job
+from shoal.kernels.ops import DTYPES
+
+
+def supports(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether the kernels can take these tensors, which is so for plain ones of one dtype."""
+    dtype, device = first.dtype, first.device
+    for each in (first, *others):
+        if each is not None and not (
+            type(each) in (Tensor, nn.Parameter)
+            and each.dtype == dtype
+            and each.device == device
+            and each.layout == torch.strided
+            and not each.is_nested
+        ):
+            return False
+    return dtype in DTYPES and device.type in ("cpu", "cuda") and not is_transforming()
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2)
+
+
+class Recomputation(NamedTuple):
+    """How to make a matrix again, from tensors that backward needs anyway.
+
+    A linear layer saves those in place of its input. That spares a third of a block's activations.
+    """
+
+    kernel: Callable[..., Tensor]
+    formula: Callable[..., Tensor]
+    tensors: tuple[Tensor, ...]
+    settings: tuple[Any, ...]
+
+    def run(self, tensors: Sequence[Tensor]) -> Tensor:
+        return (self.formula if torch.is_grad_enabled() else self.kernel)(*tensors, *self.settings)
+
+
+class _Recomputable(WeakIdKeyDictionary):
+    """For each result, its version and its recomputation."""
+
+
+def offer_recomputation(result: Tensor, *recomputation: Any) -> Tensor:
+    if result.requires_grad and not torch.compiler.is_compiling():
+        job.state(_Recomputable)[result] = version(result), Recomputation(*recomputation)
+    return result
+
+
+def find_recomputation(x: Tensor) -> Recomputation | None:
+    if not x.requires_grad or torch.compiler.is_compiling():
+        return None
+    made_at, recomputation = job.state(_Recomputable).get(x, (None, None))  # type: ignore[no-untyped-call]
+    return recomputation if made_at == version(x) else None
+
+
+def differentiate(
+    formula: Callable[..., Any], inputs: Sequence[Any], needed: Sequence[bool], grads: Any
+) -> tuple[Tensor | None, ...]:
+    """A backward pass that has a graph of its own, as `create_graph=True` asks for.
+
+    `inputs` are the function's first arguments, and `needed` has an entry for every argument.
+    """
+    # Aliases, or an input that another was made from would get that one's gradient too.
+    aliases = [x.view_as(x) if wanted else x for x, wanted in zip(inputs, needed, strict=False)]
+    chosen = [x for x, wanted in zip(aliases, needed, strict=False) if wanted]
+    found = iter(torch.autograd.grad(formula(*aliases), chosen, grads, create_graph=True))
+    return tuple(next(found) if wanted else None for wanted in needed)
