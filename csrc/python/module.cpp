@@ -141,6 +141,8 @@ void bind_gradient_sum(nb::module_& m) {
                 threads);
           },
           WithoutGil())
+      .def("acquire", &GradientSum::acquire, WithoutGil())
+      .def("commit", &GradientSum::commit)
       .def("take_added", &GradientSum::take_added)
       .def("drain", &GradientSum::drain, WithoutGil())
       .def("wait_for_capacity", &GradientSum::wait_for_capacity, WithoutGil())

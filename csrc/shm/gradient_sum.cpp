@@ -103,17 +103,21 @@ void GradientSum::advance(MicroStep micro_step) {
 
 void GradientSum::finish() { advance(kNever); }
 
-GradientSum::Ticket GradientSum::submit(std::size_t target, const Gradient& gradient, int threads) {
+GradientSum::Queue& GradientSum::begin_gradient(std::size_t target, int threads) {
   Queue& queue = queues_.at(target);
   if (micro_step_ == kNever || micro_step_ < queue.next_micro_step) {
     throw std::logic_error("this target can take no more gradients in this micro-step");
   }
   group_.check();
+  drain(threads);
+  return queue;
+}
+
+GradientSum::Ticket GradientSum::submit(std::size_t target, const Gradient& gradient, int threads) {
+  Queue& queue = begin_gradient(target, threads);
   const std::size_t elements =
       (gradient.dense ? queue.target.count : 0) + gradient.row_count * gradient.row_length;
   const std::size_t bytes = elements * gradient_size(queue.target.dtype);
-  drain(threads);
-
   queue.deferred.push_back({gradient, micro_step_, ++tickets_, bytes});
   queue.next_micro_step = micro_step_ + static_cast<MicroStep>(group_.size());
   deferred_bytes_ += bytes;
@@ -122,6 +126,33 @@ GradientSum::Ticket GradientSum::submit(std::size_t target, const Gradient& grad
 }
 
 std::vector<GradientSum::Ticket> GradientSum::take_added() { return std::exchange(added_, {}); }
+
+std::optional<bool> GradientSum::acquire(std::size_t target, int threads) {
+  const Queue& queue = begin_gradient(target, threads);
+  if (!queue.deferred.empty()) return std::nullopt;
+  std::vector<bool> empty;
+  for (bool overwrite = false;
+       empty.size() < queue.chunk_count &&
+       try_lock(queue.first_chunk + empty.size(), micro_step_, overwrite);) {
+    empty.push_back(overwrite);
+  }
+  // A peer that has stopped partway through the target leaves chunks of both kinds.
+  const auto empties = static_cast<std::size_t>(std::ranges::count(empty, true));
+  if (empty.size() == queue.chunk_count && (empties == 0 || empties == empty.size())) {
+    return empties > 0;
+  }
+  for (std::size_t i = 0; i < empty.size(); ++i) {
+    states_[queue.first_chunk + i] = empty[i] ? State::kEmpty : State::kFilled;
+  }
+  if (!empty.empty()) group_.wake_all();
+  return std::nullopt;
+}
+
+void GradientSum::commit(std::size_t target) {
+  Queue& queue = queues_.at(target);
+  queue.next_micro_step = micro_step_ + static_cast<MicroStep>(group_.size());
+  release(queue, 0, queue.chunk_count);
+}
 
 void GradientSum::drain(int threads) {
   std::erase_if(waiting_, [&](Queue* queue) {
@@ -222,16 +253,20 @@ bool GradientSum::add_first_deferred(Queue& queue, int threads) {
       }
     });
 
-    for (std::size_t i = first; i < last; ++i) states_[queue.first_chunk + i] = State::kFilled;
     deferred.chunks_added = last;
-    publish(queue, first, last);
-    for (std::size_t i = first; i < last; ++i) wake_next(queue.first_chunk + i);
-    ++progress_;
+    release(queue, first, last);
   }
   added_.push_back(deferred.ticket);
   deferred_bytes_ -= deferred.bytes;
   queue.deferred.pop_front();
   return true;
+}
+
+void GradientSum::release(const Queue& queue, std::size_t begin, std::size_t end) {
+  for (std::size_t i = begin; i < end; ++i) states_[queue.first_chunk + i] = State::kFilled;
+  publish(queue, begin, end);
+  for (std::size_t i = begin; i < end; ++i) wake_next(queue.first_chunk + i);
+  ++progress_;
 }
 
 void GradientSum::publish(const Queue& queue, std::size_t begin, std::size_t end) {

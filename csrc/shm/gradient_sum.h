@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -53,6 +54,11 @@ class GradientSum {
   Ticket submit(std::size_t target, const Gradient& gradient, int threads);
   std::vector<Ticket> take_added();
 
+  // Locks a whole target, if this rank's gradient could be added to it now, so that the caller can
+  // add it there as it computes it. Returns whether to overwrite the sum. `commit` must follow.
+  std::optional<bool> acquire(std::size_t target, int threads);
+  void commit(std::size_t target);
+
   // Adds the deferred gradients that can be added now.
   void drain(int threads);
   // Waits until at most `limit` bytes are deferred. False after `timeout` seconds of no progress.
@@ -81,10 +87,12 @@ class GradientSum {
     MicroStep next_micro_step = 0;  // This rank's next, after that of its latest gradient.
   };
 
+  Queue& begin_gradient(std::size_t target, int threads);
   std::atomic<MicroStep>& lowest_micro_step(int rank, std::size_t chunk) const;
   bool must_wait_for(int peer, std::size_t chunk, MicroStep micro_step) const;
   bool try_lock(std::size_t chunk, MicroStep micro_step, bool& overwrite);
   bool add_first_deferred(Queue& queue, int threads);
+  void release(const Queue& queue, std::size_t begin, std::size_t end);
   void publish(const Queue& queue, std::size_t begin, std::size_t end);
   void wake_next(std::size_t chunk);
 

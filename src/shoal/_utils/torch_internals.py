@@ -19,7 +19,7 @@ from torch._C._profiler import _RecordFunctionFast as RecordFunction
 from torch._ops import OpOverload
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormBase
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["BatchNorm", "NormBase", "OpOverload", "RecordFunction", "TorchDispatchMode", "c10d"]
@@ -62,6 +62,8 @@ pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
 
 # Operators
 is_mutating: Callable[[OpOverload], bool] = attrgetter("_schema.is_mutable")
+schema_arguments: Callable[[OpOverload], list[Any]] = attrgetter("_schema.arguments")
+without_dispatch_modes: Callable[[], Any] = _disable_current_modes  # New ones may begin in it.
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 GROUPED_MM = torch.ops.aten._grouped_mm

@@ -83,6 +83,7 @@ def describe_conditions(config: Config, context: EngineContext) -> dict[str, str
     if context.device.type == "cpu" and context.ordered:  # Only then is training deterministic.
         conditions |= {"CPU": _cpu_model(), "torch": str(torch.__version__)}
         conditions["the split by tensor, sequence and expert"] = str(config.degrees)
+        conditions["Config.kernels"] = config.kernels
         conditions["threads per rank"] = str(torch.get_num_threads())
     return conditions
 

@@ -34,6 +34,8 @@ from shoal.engine.step import FinalGradient, Stepper, StepStats
 from shoal.engine.unmanaged_optimizers import tracking_unmanaged
 from shoal.errors import ConfigError, ShoalError
 from shoal.generation import rollout
+from shoal.hf.fusion.fusion import Fusion
+from shoal.hf.fusion.logits import before_weights_change
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers
 from shoal.profile.recorder import record
@@ -98,7 +100,7 @@ class Engine:
             settings = describe_settings(config, context) | self._optimizers.describe()
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")
-            self._parallel, sharded = set_up_model(model, context, init)
+            self._fusion, self._parallel, sharded = set_up_model(model, context, init)
             self._model, updated = sharded, sharded.placement.updated_spans
             spans = {sharded.parameters[index]: span for index, span in updated.items()}
             self._optimizers.shard(spans, sharded.store)
@@ -121,7 +123,7 @@ class Engine:
         self._state, self._stepper = state, Stepper(state, config, self._parallel)
         self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
         self._saver, self._loader = Saver(state), Loader(state)
-        self._release = weakref.finalize(self, _release, state, self._loader)
+        self._release = weakref.finalize(self, _release, state, self._loader, self._fusion)
         self._release.atexit = False
         if self.rank == 0 and self.world_size > 1:
             self._optimizers.warn_if_unsharded()
@@ -323,6 +325,8 @@ class Engine:
                 their fp32 master weights.
         """
         self._check_usable("gathered()")
+        if writable:
+            before_weights_change(only_trained=False)
         self._serve_experts()
         is_replayed = writable and self._position.record_edit()
         with suppress(_DiscardEdits), self._model.gathered(bool(writable)), ExitStack() as stack:
@@ -459,7 +463,13 @@ class Engine:
         """
         self._check_usable("profile()")
         return record(
-            self._model, self._device, self._channel, self._collective, lambda: self.step_count, dir
+            self._model,
+            self._fusion,
+            self._device,
+            self._channel,
+            self._collective,
+            lambda: self.step_count,
+            dir,
         )
 
     def close(self) -> None:
@@ -484,6 +494,7 @@ class Engine:
             self._model.placement.unshard_permanently()
             if self._parallel:
                 self._parallel.restore_full_model()
+                self._fusion.revert()  # Again, now that no wrapper covers the fused layers.
         self._saver.close()
         if self._model.partial_update:
             self._model.partial_update.raise_error()
@@ -498,6 +509,7 @@ class Engine:
 
     def _step(self, clip_norm: float | None, schedule: dict[str, Any]) -> StepStats:
         self._check_usable("step()", needs_optimizer=True)
+        before_weights_change(only_trained=True)
         with phase("update"), self._collective("step()"):
             stats = self._stepper.update(clip_norm)
         self._stepper.after_update(stats, schedule)
@@ -510,6 +522,7 @@ class Engine:
 
     def _load(self, dir: Any, request: LoadOptions, may_save_there: bool = False) -> Loaded | None:
         self._check_usable("load()", loads=True)
+        before_weights_change(only_trained=False)
         with self._collective("load()"):
             self._position.record_load()
             self._saver.wait_for_saves(dir)
@@ -625,7 +638,8 @@ def backward(
         raise
 
 
-def _release(state: EngineState, loader: Loader) -> None:
+def _release(state: EngineState, loader: Loader, fusion: Fusion) -> None:
+    fusion.revert()
     if loader.is_partially_updated:
         state.model.mark_partially_updated("a load failed halfway")
     state.optimizers.release()

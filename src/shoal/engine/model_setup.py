@@ -1,13 +1,17 @@
-"""Sets up an engine's model: slices it for model parallelism, if any, and then shards it."""
+"""Sets up an engine's model: fuses its layers, slices it for model parallelism, and shards it."""
 
+from contextlib import ExitStack
 from functools import partial
 
 from torch import nn
 
+from shoal.hf.fusion.fusion import Fusion
+from shoal.kernels.ops import DTYPES
 from shoal.parallel.parallel_model import MODEL_ATTRIBUTE, ParallelModel
 from shoal.sharding import sharded_model
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.model_scan import name_parameters
 from shoal.sharding.params.initial_weights import Init, InitialWeights
 from shoal.sharding.sharded_model import ShardedModel, any_in_engine, check_model
@@ -15,8 +19,29 @@ from shoal.sharding.sharded_model import ShardedModel, any_in_engine, check_mode
 
 def set_up_model(
     model: nn.Module, context: EngineContext, init: Init
+) -> tuple[Fusion, ParallelModel | None, ShardedModel]:
+    specs, fusion = check_model(model, context), Fusion(model)
+    with ExitStack() as undo:
+        undo.callback(fusion.revert)
+        with context.channel.sync_errors():
+            fusion.apply(context.device, _find_obstacle(context, specs))
+        parallel, sharded = _slice_and_shard(model, context, specs, init)
+        undo.pop_all()
+    return fusion, parallel, sharded
+
+
+def _find_obstacle(context: EngineContext, specs: list[ParameterSpec]) -> str | None:
+    """Why no layer can be fused, if that is so."""
+    if context.config.kernels == "torch":
+        return "Config(kernels='torch') turns fusion off"
+    if not {spec.dtype for spec in specs}.intersection(DTYPES):
+        return "it has no floats of 16 or 32 bits"
+    return None
+
+
+def _slice_and_shard(
+    model: nn.Module, context: EngineContext, specs: list[ParameterSpec], init: Init
 ) -> tuple[ParallelModel | None, ShardedModel]:
-    specs = check_model(model, context)
     parameters = list(name_parameters(model, context.wrappers))
     shard = partial(ShardedModel, model, parameters, context)
     if not context.mesh.is_model_parallel:

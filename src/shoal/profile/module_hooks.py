@@ -35,6 +35,8 @@ def track_modules(model: nn.Module, timeline: Timeline) -> Iterator[None]:
 
     def tag_nodes(values: Any) -> None:
         """Attributes the untagged autograd nodes behind `values` to the current module."""
+        # A model's output would compute its logits if they were read through its own methods.
+        values = list(dict.values(values)) if isinstance(values, dict) else values
         nodes: list[Any] = [x.grad_fn for x in tree_leaves(values) if isinstance(x, Tensor)]
         hook = partial(before_node, timeline.module)
         while nodes:

@@ -19,6 +19,7 @@ from shoal._utils.torch_internals import (
     TorchDispatchMode,
     is_mutating,
 )
+from shoal.kernels import ops  # noqa: F401 (It defines `torch.ops.shoal`.)
 from shoal.profile.timeline import Timeline
 
 
@@ -34,11 +35,28 @@ def _grouped_mm(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
     return 2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1]
 
 
+def _product(first: int, *args: Any, **_: Any) -> int:
+    return int(2 * args[first].numel() * args[first + 1].shape[-1])
+
+
+def _fused_attention(first: int, products: tuple[int, int], *args: Any, **_: Any) -> int:
+    """Only the scores that the mask leaves count, as the kernel skips the others."""
+    query, key, value, ranges = args[first : first + 4]
+    scores = query.shape[2] * int(ranges.diff().sum())
+    return int(2 * scores * (products[0] * key.shape[-1] + products[1] * value.shape[-1]))
+
+
 # Torch has no formulas for these. Without them, the count would depend on the device.
 _FORMULAS: dict[Any, Callable[..., int]] = {
     CPU_ATTENTION: partial(_attention, 0, (1, 1)),
     CPU_ATTENTION_BACKWARD: partial(_attention, 1, (3, 2)),
     GROUPED_MM: _grouped_mm,
+    torch.ops.shoal.matmul: partial(_product, 0),
+    torch.ops.shoal.addmm_: partial(_product, 1),
+    torch.ops.shoal.grouped_matmul: partial(_product, 0),
+    torch.ops.shoal.grouped_matmul_transposed: partial(_product, 0),
+    torch.ops.shoal.attention: partial(_fused_attention, 0, (1, 1)),
+    torch.ops.shoal.attention_backward: partial(_fused_attention, 3, (3, 2)),
 }
 
 

@@ -36,6 +36,8 @@ def render_page(profile: Profile, lanes: Sequence[Lane]) -> str:
 <h2>Memory</h2>
 {_bars(profile, memory[0][1:], [each.memory.items() for each in profile.ranks])}
 {_table(memory)}
+<h2>Kernels</h2>
+<p>{"<br>".join(map(escape, results.fusion_lines(profile))) or "No layer is fused."}</p>
 <h2>Modules</h2>
 <p>FLOPs are summed over the ranks, and times averaged. Click a module to see those inside it.</p>
 <div class="scroll"><div class="modules">{_modules(profile)}</div></div>

@@ -16,6 +16,7 @@ from shoal import _native
 from shoal._utils import phases
 from shoal.comm.control.channel import Channel
 from shoal.errors import ConfigError, ShoalError
+from shoal.hf.fusion.fusion import Fusion
 from shoal.hf.models import bare_name
 from shoal.job import job
 from shoal.profile.module_hooks import track_modules
@@ -32,6 +33,7 @@ MAX_INTERVALS = 400_000  # In the trace, over all ranks.
 @contextmanager
 def record(
     model: ShardedModel,
+    fusion: Fusion,
     device: torch.device,
     channel: Channel,
     call: Callable[[str], AbstractContextManager[None]],
@@ -51,6 +53,7 @@ def record(
         channel.barrier()  # So that the ranks' clocks start together.
     timeline = Timeline(device, count_steps, MAX_INTERVALS // channel.size)
     ops = OpCounter(timeline)
+    fusion.forget_calls()
     try:
         job.state(phases.Profiling).listener = timeline.during
         _native.time_waits(True)
@@ -72,6 +75,7 @@ def record(
             "flops": [(*key, count) for key, count in ops.flops.items()],
             "intervals": timeline.intervals,
             "steps": timeline.step_ends,
+            "fusion": fusion.report(),
         }
         records = channel.all_gather(own)
         _fill(profile, records, model)
@@ -99,6 +103,12 @@ def _fill(profile: Profile, records: list[dict[str, Any]], model: ShardedModel) 
         for kind, counter in totals.items():
             for phase, name, amount in each[kind]:
                 counter.update({(phase, outer): amount for outer in ancestors.get(name, ())})
+    reasons: dict[str, set[str]] = {}
+    for fused, unfused in (each["fusion"] for each in records):
+        profile.fused |= fused
+        for name, found in unfused.items():
+            reasons.setdefault(name, set()).update(found)
+    profile.unfused = {name: "; ".join(sorted(found)) for name, found in reasons.items()}
     profile.steps = len(records[0]["steps"])
     sizes = {
         id(p): math.prod(spec.full_shape)

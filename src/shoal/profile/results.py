@@ -1,6 +1,7 @@
 """The results of a profile, and the text and table rows that present them."""
 
 import statistics
+from collections import Counter
 from dataclasses import dataclass, field
 
 from shoal._utils.formatting import describe_bytes, printable, table
@@ -68,12 +69,16 @@ class Profile:
         flops: FLOPs of all ranks, including those outside the model, such as in a loss.
         modules: The cost of each module, by name. The model's own name is `""`.
         ranks: The time and memory of each rank, in rank order.
+        fused: The modules that have fused kernels, by name, each with the kind of its kernel.
+        unfused: Why a module has none, or why some of its calls in the block did not use it.
     """
 
     steps: int = 0
     flops: int = 0
     modules: dict[str, ModuleProfile] = field(default_factory=dict)
     ranks: list[RankProfile] = field(default_factory=list)
+    fused: dict[str, str] = field(default_factory=dict)
+    unfused: dict[str, str] = field(default_factory=dict)
 
     @property
     def slowest_rank(self) -> int:
@@ -89,7 +94,13 @@ class Profile:
         shown = sorted(names, key=lambda name: name.count("."))[:_SHOWN_MODULES]
         modules = [MODULE_COLUMNS, *(rows[name] for name in names if name in shown)]
         tables = (table(t, numeric_from=1) for t in (time_rows(self), memory_rows(self), modules))
-        return "\n\n".join([f"{headline(self)}\n{slowest(self)}", *tables])
+        return "\n\n".join(
+            [
+                f"{headline(self)}\n{slowest(self)}",
+                *tables,
+                *filter(None, ["\n".join(fusion_lines(self))]),
+            ]
+        )
 
 
 def headline(profile: Profile) -> str:
@@ -117,6 +128,19 @@ def slowest(profile: Profile) -> str:
     cause, lag = max(excess, key=excess.__getitem__), _ms_per_step(profile, _busy(rank) - median)
     where = "outside the model and the engine" if cause == "other" else f"in {cause}"
     return f"{who} is the slowest: it works {lag} ms longer than the others, mostly {where}."
+
+
+def fusion_lines(profile: Profile) -> list[str]:
+    """A sentence on what is fused, and one for each reason why something was not."""
+    counts = (f"{kind} ({count})" for kind, count in Counter(profile.fused.values()).items())
+    lines = [f"Fused: {', '.join(sorted(counts))}."] if profile.fused else []
+    names: dict[str, list[str]] = {}
+    for name in filter(profile.unfused.__contains__, profile.modules):
+        names.setdefault(profile.unfused[name], []).append(name or profile.modules[name].kind)
+    for reason, (first, *others) in names.items():
+        more = f" and {len(others)} more" * bool(others)
+        lines.append(printable(f"Not fused in {first}{more}: {reason}."))
+    return lines
 
 
 def time_rows(profile: Profile) -> list[list[str]]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shoal.comm.control.channel import Channel
+from shoal.kernels.linear import AddGradient
 from shoal.optim import flat_ops
 from shoal.optim.wrapper import Shard
 from shoal.sharding.layout.buckets import Layout
@@ -61,6 +62,7 @@ class Placement(ABC):
     owned_spans: dict[int, range]  # Those in its shards, even if frozen. No other rank owns them.
     stored_spans: dict[int, range]  # The elements that it stores, and so reads in `overwrite`.
     shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
+    adds_in_place = False  # Whether `add_in_place` can succeed.
     needs_late_sums = True  # Whether a sum takes only one gradient from each micro-step.
 
     def __init__(self, channel: Channel, layout: Layout, device: torch.device) -> None:
@@ -75,6 +77,10 @@ class Placement(ABC):
     def backward(self) -> AbstractContextManager[None]:
         """The context of each backward call."""
         return nullcontext()
+
+    def add_in_place(self, index: int, add: AddGradient, weight: float) -> bool:
+        """Like `reducer.add`, for a gradient that is not yet computed. False if it cannot be now."""
+        return False
 
     def updating(self) -> AbstractContextManager[None]:
         """The context in which the optimizers update the shards that `finish_reduction` gave."""

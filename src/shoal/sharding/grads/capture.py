@@ -24,7 +24,8 @@ from shoal._utils.torch_internals import (
 from shoal.comm.control.channel import Channel
 from shoal.errors import ShoalError
 from shoal.job import job
-from shoal.sharding.grads import embedding_rows
+from shoal.kernels.linear import AddGradient
+from shoal.sharding.grads import embedding_rows, weight_products
 from shoal.sharding.grads.order import ReductionOrder
 from shoal.sharding.layout.buckets import ParameterSpec, Role
 from shoal.sharding.params.precision import untrainable_error
@@ -169,6 +170,14 @@ class GradientCapture:
             if not gradient_hooks(self._parameters[index])  # These must see the whole gradient.
         }
 
+    def _find_sinks(self) -> dict[Node, weight_products.Sink]:
+        return {
+            node: partial(self._on_product, index)
+            for index, node in self._accumulators.items()
+            if self._specs[index].role.is_updatable and len(self._specs[index].shape) > 1
+            if not gradient_hooks(self._parameters[index])
+        }
+
     def _finish(self) -> None:
         assert self._weight is not None
         for index in list(self._lookups):
@@ -219,8 +228,21 @@ class GradientCapture:
                 self._receive(index, gradient)
         return (None,)
 
-    def _receive(self, index: int, gradient: Gradient) -> None:
+    def _on_product(self, index: int, add: AddGradient) -> bool:
+        """Has a layer add its weight's gradient straight to the sum, if that is possible now."""
+        if index in self._arrived or not self._parameters[index].requires_grad:
+            return False
+        self._arrivals += 1
+        if is_added := self._placement.add_in_place(index, add, self._gradient_weight):
+            self._arrived.add(index)
+        return is_added
+
+    @property
+    def _gradient_weight(self) -> float:
         assert self._weight is not None
+        return self._weight / (self._loss_scale * self._sharing.copies)
+
+    def _receive(self, index: int, gradient: Gradient) -> None:
         spec, dense = self._specs[index], gradient.dense
         if dense is not None and (dense.shape, dense.dtype) != (spec.shape, spec.dtype):
             self._placement.check_intact()
@@ -229,7 +251,7 @@ class GradientCapture:
                 "the parameter is. Leave its grad_dtype alone: sums are in fp32 anyway."
             )
         self._arrivals += 1
-        weight = self._weight / (self._loss_scale * self._sharing.copies)
+        weight = self._gradient_weight
         if index not in self._arrived or not self._placement.needs_late_sums:
             self._arrived.add(index)
             self._placement.reducer.add(index, gradient, weight, late=False)
@@ -277,12 +299,17 @@ def capture_backward(
         for callback in callbacks:
             callback()
         on_loss, on_gradients = (weight, 1.0) if callbacks else (1.0, weight)
+        sinks: dict[Node, weight_products.Sink] = {}
         for receiver in receivers if on_gradients else ():
             catchers |= receiver._begin(on_gradients, loss_scale)
+            sinks |= receiver._find_sinks() if receiver._placement.adds_in_place else {}
         with ExitStack() as passes:
             for receiver in receivers:
                 passes.enter_context(receiver._placement.backward())
-            with embedding_rows.catching_lookups(loss, catchers):
+            with (
+                embedding_rows.catching_lookups(loss, catchers),
+                weight_products.sinking(loss, sinks),
+            ):
                 yield on_loss * loss_scale if on_gradients else None
             for receiver in receivers if on_gradients else ():
                 receiver._finish()

@@ -18,6 +18,7 @@ from shoal._utils.torch_internals import version
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.transports import ShmControlGroup
 from shoal.errors import ShoalError
+from shoal.kernels.linear import AddGradient
 from shoal.optim.wrapper import NATIVE_DTYPES
 from shoal.sharding.layout.buckets import Layout, Role, count_norm_blocks
 from shoal.sharding.placement import Gradient
@@ -79,6 +80,21 @@ class SharedReducer:
         except _native.Broken:
             raise self._channel.control.failure("backward()") from None
         self._release_added()
+
+    def add_in_place(self, index: int, add: AddGradient, weight: float) -> bool:
+        self._arenas[False].commit(index)
+        target = self._targets[index, False]
+        try:
+            overwrite = self._native.acquire(target, torch.get_num_threads())
+        except _native.Broken:
+            raise self._channel.control.failure("backward()") from None
+        if overwrite is not None:
+            try:
+                add(self.sums[index].view(self._specs[index].shape), weight, overwrite)
+            finally:
+                self._native.commit(target)
+        self._release_added()
+        return overwrite is not None
 
     def advance(self, micro_step: int) -> None:
         self._native.advance(micro_step)

@@ -1,0 +1,98 @@
+"""Transformer blocks: they add the residual inside the next norm, and leave out padding."""
+
+import ast
+import inspect
+from functools import partial
+from itertools import pairwise
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from shoal.hf.fusion import padding
+from shoal.hf.fusion.attention import FusedAttention
+from shoal.hf.fusion.forward import fused_as, is_defined_in
+from shoal.hf.fusion.mlps import FusedExperts
+from shoal.hf.fusion.norms import FusedNorm
+from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
+from shoal.hf.fusion.token_mixing import find_token_mixing
+
+_NORMALIZED = "_shoal_normalized"
+
+
+class _ResidualRewriter(Rewriter):
+    """`h = a + b`, then `n = self.norm(h)`. Between them there may be a `residual = h`."""
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        statements = [each for each in node.body if not _is_alias(each)]
+        for first, second in pairwise(statements):
+            match first, second:
+                case (
+                    ast.Assign([ast.Name(total)], ast.BinOp(left, ast.Add(), right)),
+                    ast.Assign(_, value),
+                ) if (call := child_call(value)) and getattr(call[1], "id", None) == total:
+                    between = node.body[node.body.index(first) + 1 : node.body.index(second)]
+                    if all(each.targets[0].id != total for each in between):  # type: ignore[attr-defined]
+                        results = [ast.Name(name, ast.Store()) for name in (_NORMALIZED, total)]
+                        first.targets = [ast.Tuple(list(results), ast.Store())]
+                        first.value = self.call("add_and_normalize", call[0], left, right)
+                        second.value = ast.Name(_NORMALIZED, ast.Load())
+        return node
+
+
+def _is_alias(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign([ast.Name()], ast.Name()):
+            return True
+    return False
+
+
+class FusedBlock(RewrittenForward):
+    kind, rewriter = "block", _ResidualRewriter
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._names = list(inspect.signature(module.forward).parameters)
+        self._mixing: dict[bool, str | None] = {}  # For training and evaluation.
+
+    @classmethod
+    def for_module(cls, module: Any) -> Self | None:
+        forward = inspect.unwrap(type(module).forward)
+        has_attention = any(isinstance(each.forward, FusedAttention) for each in module.children())
+        if has_attention and is_defined_in(forward, "transformers."):
+            return None if forward.__code__.co_freevars else cls(module)
+        return None
+
+    def add_and_normalize(self, norm: Any, x: Any, y: Any) -> tuple[Any, Any]:
+        fused = fused_as(norm, FusedNorm)
+        are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
+        if fused and are_tensors and (both := fused.after_sum(x, y)):
+            return both
+        return norm(total := x + y), total
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if tokens := kwargs.pop(padding.ARGUMENT, None):
+            given = dict(zip(self._names, args, strict=False)) | kwargs
+            try:
+                packing = tokens.packing_for(given[self._names[0]], given.get("attention_mask"))
+                packed = packing.pack_arguments(given)
+                self._check_tokens_are_apart(packing, given)
+            except padding.NotPackable as error:
+                self.decline(f"its padding was computed, as {error}")
+            else:
+                return packing.unpack(self.rewritten(self.module, **packed))
+        return self.rewritten(self.module, *args, **kwargs)
+
+    def _check_tokens_are_apart(self, packing: padding.Packing, given: dict[str, Any]) -> None:
+        """Rows can be joined only if nothing but attention relates one token to another."""
+        module = self.module
+        if module.training not in self._mixing:
+
+            def prepare(tokens: int) -> Any:
+                return partial(
+                    self.rewritten, module, **packing.sample(tokens).pack_arguments(given)
+                )
+
+            experts = [each for each in module.modules() if isinstance(each.forward, FusedExperts)]
+            self._mixing[module.training] = find_token_mixing(module, prepare, experts)
+        if cause := self._mixing[module.training]:
+            raise padding.NotPackable(cause)

@@ -1,0 +1,164 @@
+"""Causal language models that are called with labels: their head is fused with the loss."""
+
+import ast
+import inspect
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shoal.hf.fusion import padding
+from shoal.hf.fusion.blocks import FusedBlock
+from shoal.hf.fusion.forward import (
+    COMPILED,
+    UNSUPPORTED,
+    autocast,
+    fused_as,
+    has_hooks,
+    has_own_forward,
+    is_defined_in,
+)
+from shoal.hf.fusion.linear import FusedLinear, can_multiply
+from shoal.hf.fusion.logits import HeadInputs, LazyLogits, hide_lazy_logits
+from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
+from shoal.hf.models import is_pretrained
+from shoal.kernels.cross_entropy import linear_cross_entropy
+
+_IGNORED = -100
+_PER_TOKEN = ("output_hidden_states", "output_attentions", "output_router_logits")
+# Any other input, such as an image or a cache, may bring tokens that the mask does not describe.
+_TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"}
+_TEXT_INPUTS |= {"labels", "shift_labels", "num_items_in_batch"}
+
+
+class _HeadRewriter(Rewriter):
+    """`logits = self.head(x)`, and `self.loss_function(...)`."""
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if ast.unparse(node.targets[0]).endswith("logits") and (call := child_call(node.value)):
+            context = (ast.Name(name, ast.Load()) for name in ("labels", "kwargs"))
+            node.value = self.call("project", *call, *context)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if ast.unparse(node.func) != "self.loss_function":
+            return self.generic_visit(node)
+        return self.call("loss", node.func, *node.args, keywords=node.keywords)
+
+
+class FusedCausalLm(RewrittenForward):
+    kind, rewriter = "head with cross-entropy", _HeadRewriter
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._names = list(inspect.signature(module.forward).parameters)
+
+    @classmethod
+    def for_module(cls, module: Any) -> Self | None:
+        if not is_pretrained(module) or not module.can_generate():
+            return None
+        if not {"labels", "kwargs"} <= inspect.signature(module.forward).parameters.keys():
+            return None
+        fused = cls.if_it_calls(module, "loss")
+        return fused if fused and "project" in fused.methods else None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.decline(COMPILED)
+        given = dict(zip(self._names, args, strict=False)) | kwargs
+        if given.get("labels") is None or not self._find_head():
+            return None
+        if kept := self._find_kept_tokens(given):
+            kwargs[padding.ARGUMENT] = kept
+        return hide_lazy_logits(self.rewritten(self.module, *args, **kwargs))
+
+    def project(self, layer: Any, hidden: Any, labels: Any, options: dict[str, Any]) -> Any:
+        if (head := self._find_head()) is None or layer is not head.module or labels is None:
+            return layer(hidden)
+        if not can_multiply(*autocast(hidden, *head.parameters())):
+            self.decline(UNSUPPORTED)
+            return layer(hidden)
+        kept = options.get(padding.ARGUMENT)
+        kept = kept if kept and kept.is_kept.shape == hidden.shape[:-1] else None
+        return LazyLogits(HeadInputs(hidden, layer, kept), layer.weight.shape[0])
+
+    def loss(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("logits", "labels", "vocab_size"), args, strict=False)) | kwargs
+        logits, targets = given.get("logits"), _find_targets(given)
+        head = logits.as_head() if isinstance(logits, LazyLogits) and len(args) <= 3 else None
+        if logits is None or head is None or not _is_plain_loss(function):
+            self.decline("the model does more to its logits than scaling and capping")
+        elif targets is None or (targets.numel(), given.get("vocab_size")) != (
+            logits.shape[:-1].numel(),
+            logits.shape[-1],
+        ):
+            self.decline("its labels are not one integer for each token")
+        else:
+            hidden, divisor = logits.inputs.hidden.flatten(0, -2), given.get("num_items_in_batch")
+            divisor = divisor.to(hidden.device) if isinstance(divisor, Tensor) else divisor
+            targets, ignored = (
+                targets.flatten().to(hidden.device),
+                given.get("ignore_index", _IGNORED),
+            )
+            return linear_cross_entropy(hidden, head, targets, ignored, divisor)
+        return function(*args, **kwargs)
+
+    def _find_head(self) -> FusedLinear | None:
+        head = fused_as(self.module.get_output_embeddings(), FusedLinear)
+        if head is None or not isinstance(head.module, nn.Linear):
+            return self.decline("its head is not a plain linear layer, or has hooks")  # type: ignore[no-any-return]
+        if not _is_plain_loss(self.module.loss_function):
+            return self.decline("it has a loss function of its own")  # type: ignore[no-any-return]
+        return head
+
+    def _find_kept_tokens(self, given: dict[str, Any]) -> padding.KeptTokens | None:
+        mask, targets = given.get("attention_mask"), _find_targets(given)
+        if not isinstance(mask, Tensor) or targets is None or mask.shape != targets.shape:
+            return None
+        is_kept = (mask != 0) | (targets.to(mask.device) != given.get("ignore_index", _IGNORED))
+        if mask.ndim != 2 or is_kept.all() or not is_kept.any():
+            return None
+        if cause := self._find_reader_of_padding(given):
+            return self.decline(f"its padding was computed, as {cause}")  # type: ignore[no-any-return]
+        return padding.KeptTokens(is_kept)
+
+    def _find_reader_of_padding(self, given: dict[str, Any]) -> str | None:
+        """What could tell that padding had been left out, other than its logits."""
+        config = self.module.config.get_text_config()
+        for name in _PER_TOKEN:
+            if given.get(name) or (given.get(name) is None and getattr(config, name, None)):
+                return f"{name} is on"
+        for name, value in given.items():
+            if name not in _TEXT_INPUTS and not isinstance(value, int | float | str | None):
+                return f"it was given {name}"
+        if given.get("logits_to_keep"):
+            return "it was given logits_to_keep"
+        decoder = self.module.get_decoder()
+        lists = [each for each in decoder.children() if isinstance(each, nn.ModuleList)]
+        if len(lists) != 1 or not all(isinstance(each.forward, FusedBlock) for each in lists[0]):
+            return "not all of its blocks are fused"
+        embedding = self.module.get_input_embeddings()
+        for name, module in self.module.named_modules():
+            if module not in (self.module, embedding) and (
+                has_hooks(module) or has_own_forward(module)
+            ):
+                return f"{name} has hooks or its own forward"
+        return None
+
+
+def _is_plain_loss(function: Any) -> bool:
+    is_causal = getattr(function, "__name__", "") == "ForCausalLMLoss"
+    return is_causal and is_defined_in(function, "transformers.loss.")
+
+
+def _find_targets(given: dict[str, Any]) -> Tensor | None:
+    """The label that each token predicts."""
+    shifted = given.get("shift_labels")
+    labels = given.get("labels") if shifted is None else shifted
+    if not isinstance(labels, Tensor) or labels.dtype != torch.int64 or not labels.ndim:
+        return None
+    if shifted is not None:
+        return labels
+    return functional.pad(labels, (0, 1), value=given.get("ignore_index", _IGNORED))[..., 1:]

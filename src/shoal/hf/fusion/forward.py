@@ -1,0 +1,109 @@
+"""The `forward` that a fused layer gets, and the checks that all kinds of them share."""
+
+import functools
+from typing import Any, ClassVar, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shoal._utils.torch_internals import module_hooks
+
+T = TypeVar("T")
+UNSUPPORTED = "its tensors are not plain floats of one dtype, with 16 or 32 bits"
+COMPILED = "torch.compile was tracing it"
+# Hooks that only watch, or only cast, and that no kernel's shortcut can mislead.
+_HARMLESS_HOOKS = ("shoal.", "transformers.utils.output_capturing", "transformers.utils.generic")
+
+
+class NotFusable(Exception):
+    """A layer looks like one that can be fused, and is not. The message says why."""
+
+
+class FusedForward:
+    """An instance is set as a module's `forward`. A copy or a pickle of the module is not fused."""
+
+    kind: ClassVar[str]  # What the profile calls it.
+
+    def __init__(self, module: Any) -> None:
+        functools.update_wrapper(self, type(module).forward.__get__(module), updated=())
+        self.module, self._original = module, type(module).forward
+        self.reasons: set[str] = set()  # Why calls have not used a kernel.
+
+    @classmethod
+    def for_module(cls, module: Any) -> Self | None:
+        """None if the module is of another kind. Raises `NotFusable` if it only seems to fit."""
+        raise NotImplementedError
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """None leaves the call to the module's own `forward`."""
+        raise NotImplementedError
+
+    def decline(self, reason: str) -> Any:
+        if not torch.compiler.is_compiling():
+            self.reasons.add(reason)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_current:
+            self.decline("its class has been patched")
+        elif (result := self.run(*args, **kwargs)) is not None:
+            return result
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    @property
+    def is_current(self) -> bool:
+        return type(self.module).forward is self._original
+
+    def remove(self) -> None:
+        """A wrapper that was set on top of it stays, and reaches the module's own `forward`."""
+        self._original = None
+        if vars(self.module).get("forward") is self:
+            del vars(self.module)["forward"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The module is rebuilt before its attributes are, so this finds its class's method.
+        return getattr, (self.module, "forward")
+
+
+def fused_as(module: Any, kind: type[T]) -> T | None:
+    """The module's fused forward, if nothing would notice that the module itself is not called."""
+    forward = getattr(module, "forward", None)
+    is_fused = isinstance(forward, kind) and forward.is_current  # type: ignore[attr-defined]
+    return forward if is_fused and not has_hooks(module) else None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    for hook in module_hooks(module):
+        if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
+            return True
+    return False
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether something other than fusion has set a `forward` on the instance."""
+    forward = module.forward
+    is_method = getattr(forward, "__func__", None) is type(module).forward
+    return not isinstance(forward, FusedForward) and not (is_method and forward.__self__ is module)  # type: ignore[attr-defined]
+
+
+def is_defined_in(function: Any, *packages: str) -> bool:
+    """Looks at the code's globals, since `functools.wraps` disguises a patch's `__module__`."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(packages)
+
+
+def values_of(parameter: Any) -> Any:
+    """A parameter as a plain tensor, if it has one. A sharded one is gathered."""
+    is_special = isinstance(parameter, nn.Parameter) and type(parameter) is not nn.Parameter
+    return parameter.view_as(parameter) if is_special else parameter
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """The operands of a matrix product, as `torch.autocast` would cast them."""
+    device = tensors[0].device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(each.to(dtype) if _is_castable(each) else each for each in tensors)
+
+
+def _is_castable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64

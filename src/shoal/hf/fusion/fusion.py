@@ -1,0 +1,77 @@
+"""Fuses a model's layers, undoes that, and reports what was fused."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from shoal.hf.fusion.attention import FusedAttention
+from shoal.hf.fusion.blocks import FusedBlock
+from shoal.hf.fusion.causal_lm import FusedCausalLm
+from shoal.hf.fusion.forward import FusedForward, NotFusable, has_hooks, has_own_forward
+from shoal.hf.fusion.linear import FusedLinear, FusedLora
+from shoal.hf.fusion.mlps import FusedExperts, FusedMlp
+from shoal.hf.fusion.norms import FusedNorm
+from shoal.hf.models import bare_name, pretrained_parts
+
+_KINDS: tuple[type[FusedForward], ...] = (FusedLinear, FusedLora, FusedNorm)
+_HF_KINDS = (*_KINDS, FusedExperts, FusedAttention, FusedBlock, FusedMlp, FusedCausalLm)
+
+
+class Fusion:
+    """The fused layers of one model. It has none until `apply`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._fused: dict[str, FusedForward] = {}
+        self._refused: dict[str, str] = {}
+
+    def apply(self, device: torch.device, obstacle: str | None) -> None:
+        """With an `obstacle`, nothing is fused, and the report gives that as the reason."""
+        if obstacle:
+            self._refused[""] = obstacle
+            return
+        inside = {each for _, part in pretrained_parts(self._model) for each in part.modules()}
+        # Outside Transformers' models the gain is a faster matrix product, which is the CPU's.
+        outside = (FusedLinear,) if device.type == "cpu" else ()
+        for name, module in _children_first(self._model):
+            try:
+                fused = _fuse(module, _HF_KINDS if module in inside else outside)
+            except NotFusable as reason:
+                self._refused[name] = str(reason)
+                continue
+            if fused:
+                self._fused[name] = vars(module)["forward"] = fused
+                if isinstance(fused, FusedLinear) and module in inside:
+                    fused.least_work = 0
+
+    def revert(self) -> None:
+        for fused in self._fused.values():
+            fused.remove()
+
+    def forget_calls(self) -> None:
+        for fused in self._fused.values():
+            fused.reasons.clear()
+
+    def report(self) -> tuple[dict[str, str], dict[str, list[str]]]:
+        """By the modules' names: what is fused, and why a module or a call of it was not."""
+        reasons = {bare_name(name): [reason] for name, reason in self._refused.items()}
+        for name, fused in self._fused.items():
+            if fused.reasons:
+                reasons.setdefault(bare_name(name), []).extend(sorted(fused.reasons))
+        return {bare_name(name): each.kind for name, each in self._fused.items()}, reasons
+
+
+def _children_first(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return reversed(list(model.named_modules()))
+
+
+def _fuse(module: nn.Module, kinds: tuple[type[FusedForward], ...]) -> FusedForward | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
+    fused = next(filter(None, (kind.for_module(module) for kind in kinds)), None)
+    if fused and has_own_forward(module):
+        raise NotFusable("it has its own forward")
+    if fused and has_hooks(module):
+        raise NotFusable("it has hooks")
+    return fused

@@ -1,0 +1,136 @@
+"""Linear layers: torch's, GPT-2's `Conv1D`, and PEFT's LoRA around either."""
+
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shoal.hf.fusion import probes
+from shoal.hf.fusion.forward import (
+    UNSUPPORTED,
+    FusedForward,
+    NotFusable,
+    autocast,
+    fused_as,
+    is_defined_in,
+    values_of,
+)
+from shoal.kernels.autograd import supports
+from shoal.kernels.linear import Lora, linear
+
+
+class FusedLinear(FusedForward):
+    kind = "linear"
+    # The fewest multiply-adds for which the kernel is used. Below that, its call costs more than
+    # it saves, unless it is a part of a fused block.
+    least_work = 1 << 23
+
+    @classmethod
+    def for_module(cls, module: Any) -> Self | None:
+        forward = type(module).forward
+        if forward is nn.Linear.forward and is_defined_in(forward, "torch.nn."):
+            return cls(module)
+        if isinstance(module, nn.Linear):
+            raise NotFusable("its class has its own forward")
+        is_conv = forward.__qualname__ == "Conv1D.forward" and is_defined_in(
+            forward, "transformers."
+        )
+        return cls(module) if is_conv else None
+
+    def parameters(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = values_of(self.module.weight), values_of(self.module.bias)
+        return weight if isinstance(self.module, nn.Linear) else weight.T, bias
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return self.decline("it was not called with one tensor")
+        return self.apply(args[0], *self.parameters())
+
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # This never returns None, as reading a parametrized weight again would compute it again.
+        x, weight, bias = autocast(x, weight, bias)
+        if not can_multiply(x, weight, bias):
+            self.decline(UNSUPPORTED)
+        elif x.numel() * len(weight) < self.least_work:
+            self.decline("its product is too small to gain")
+        else:
+            return linear(x, weight, bias)
+        return functional.linear(x, weight, bias)
+
+
+def can_multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Wrong shapes are left to torch, for its error."""
+    return (
+        supports(x, weight, bias)
+        and x.shape[-1:] == weight.shape[1:]
+        and x.ndim > 0
+        and (bias is None or bias.shape == weight.shape[:1])
+    )
+
+
+class FusedLora(FusedForward):
+    """Adds the low-rank product into the base layer's result, with no tensor of its own."""
+
+    kind = "LoRA"
+
+    @classmethod
+    def for_module(cls, module: Any) -> Self | None:
+        forward = type(module).forward
+        if forward.__qualname__ != "Linear.forward" or not is_defined_in(
+            forward, "peft.tuners.lora."
+        ):
+            return None
+        if not _is_plain_lora(module):
+            raise NotFusable("it does not compute plain LoRA")
+        return cls(module)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        names = [name for name in module.active_adapters if name in module.lora_A]
+        if module.disable_adapters or module.merged or not names:
+            return None  # Only the base layer runs.
+        if len(names) > 1 or names[0] in module.lora_variant or len(args) != 1 or kwargs:
+            return self.decline("it has several adapters, or a variant such as DoRA")
+        parts = module.base_layer, module.lora_A[names[0]], module.lora_B[names[0]]
+        base, down, up = (fused_as(part, FusedLinear) for part in parts)
+        if base is None or down is None or up is None:
+            return self.decline("one of its linear layers is not fused, or has hooks")
+        x, weight, bias = autocast(args[0], *base.parameters())
+        (a, a_bias), (b, b_bias) = down.parameters(), up.parameters()
+        # PEFT keeps the adapters of a 16-bit model in fp32. Only bf16 has the range to round them.
+        fits = a.dtype == x.dtype or (a.dtype, x.dtype) == (torch.float32, torch.bfloat16)
+        if a_bias is not None or b_bias is not None:
+            return self.decline("its adapter has a bias")
+        if not (can_multiply(x, weight, bias) and supports(a, b) and fits):
+            return self.decline(UNSUPPORTED)
+        dropped = module.lora_dropout[names[0]](x)
+        lora = Lora(a, b, None if dropped is x else dropped, float(module.scaling[names[0]]))
+        return linear(x, weight, bias, lora)
+
+
+def _is_plain_lora(module: Any) -> bool:
+    def theirs(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Any:
+        def layer(values: Tensor) -> Any:
+            made = partial(functional.linear, weight=values)
+            vars(made)["weight"] = values
+            return made
+
+        state = {
+            "base_layer": layer(weight),
+            "lora_A": {"probe": layer(a)},
+            "lora_B": {"probe": layer(b)},
+            "lora_dropout": {"probe": torch.tanh},
+            "scaling": {"probe": 0.7},
+            "lora_variant": {},
+            "merged_adapters": [],
+            "_active_adapter": "probe",
+            "_disable_adapters": False,
+        }
+        return probes.call_with(module, state, x)
+
+    def ours(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return x @ weight.T + 0.7 * x.tanh() @ a.T @ b.T
+
+    return probes.agrees(theirs, ours, [(3, 5), (4, 5), (2, 5), (4, 2)], scales=[1.0])

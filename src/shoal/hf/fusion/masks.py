@@ -1,0 +1,71 @@
+"""Turns an attention mask into the range of keys that each query sees.
+
+Working from the mask, and not from the model's config, covers every way of making one: padding on
+either side, packed sequences, sliding windows, chunks and a script's own.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shoal._utils.torch_internals import version
+from shoal.job import job
+
+
+class KeyRanges(NamedTuple):
+    """It can be passed to a fused attention layer in place of a mask."""
+
+    ranges: Tensor  # As `shoal.kernels.reference.attention` takes them.
+
+    @staticmethod
+    def between(begin: Tensor, end: Tensor) -> "KeyRanges":
+        return KeyRanges(torch.stack(torch.broadcast_tensors(begin, end), -1).int())
+
+    def visible(self, keys: int) -> Tensor:
+        """The mask: batch × 1 × queries × keys."""
+        positions = torch.arange(keys, dtype=torch.int32, device=self.ranges.device)
+        return ((self.ranges[..., :1] <= positions) & (positions < self.ranges[..., 1:]))[:, None]
+
+    @property
+    def is_empty(self) -> Tensor:
+        return self.ranges[..., 0] == self.ranges[..., 1]
+
+
+class _Known(WeakIdKeyDictionary):
+    """For each mask, its version and its ranges. All layers of a pass get the same few masks."""
+
+
+def unmasked_ranges(query: Tensor, keys: int, is_causal: bool) -> KeyRanges:
+    ranges = torch.zeros(1, query.shape[2], 2, dtype=torch.int32, device=query.device)
+    counts = torch.arange(1, query.shape[2] + 1, device=query.device)
+    ranges[..., 1] = counts.clamp(max=keys) if is_causal else keys
+    return KeyRanges(ranges)
+
+
+def ranges_of(mask: Any, queries: int, keys: int) -> KeyRanges | None:
+    """None if the mask has gaps, differs between heads, or adds a bias."""
+    if type(mask) is not Tensor or mask.shape[1:] != (1, queries, keys) or mask.requires_grad:
+        return None
+    known: Any = job.state(_Known)
+    # Edits cannot be detected in inference mode, where masks are rarely kept for long.
+    state = None if mask.is_inference() else version(mask)
+    if (found := known.get(mask)) is None or found[0] != state:
+        known[mask] = found = state, _find_ranges(mask)
+    ranges: KeyRanges | None = found[1]
+    return ranges
+
+
+def _find_ranges(mask: Tensor) -> KeyRanges | None:
+    visible = mask
+    if mask.is_floating_point():
+        visible = mask == 0
+        if not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
+            return None
+    if visible.dtype != torch.bool or not visible.numel():
+        return None
+    rows = visible[:, 0].view(torch.uint8)
+    (sees_any, begin), last = rows.max(-1), rows.flip(-1).argmax(-1)
+    found = KeyRanges.between(begin, torch.where(sees_any > 0, rows.shape[-1] - last, begin))
+    return found if torch.equal(found.visible(rows.shape[-1]), visible) else None
