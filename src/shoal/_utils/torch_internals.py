@@ -36,6 +36,7 @@ uncoalesced_indices, uncoalesced_values = Tensor._indices, Tensor._values
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 without_subclasses = _C.DisableTorchFunctionSubclass
+without_torch_functions = _C.DisableTorchFunction
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"  # Assigning to `.data` calls it.
 

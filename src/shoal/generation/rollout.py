@@ -14,6 +14,7 @@ from shoal.config import require_integer
 from shoal.data.seeds import derive_seed
 from shoal.errors import ShoalError
 from shoal.generation.shared_prefill import sharing_prefill
+from shoal.generation.static_decoding import decoding_statically
 from shoal.hf.models import pretrained_parts
 from shoal.system import devices
 
@@ -80,7 +81,10 @@ def generate(
         if isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(prompts):
             inputs[name] = value.repeat_interleave(samples, 0)
     with torch.no_grad(), training_mode(model, training=False), ExitStack() as stack:
-        if samples > 1 and (decoder := _find_decoder(model, options)):
+        if decoder := _find_decoder(model, options):
+            new_tokens = _option(model, options, "max_new_tokens")
+            stack.enter_context(decoding_statically(decoder, new_tokens))
+        if decoder and samples > 1:
             timed = partial(timings.of, "prefill", within="decode")
             stack.enter_context(sharing_prefill(decoder, len(prompts) * samples, samples, timed))
         with timings.of("decode"):

@@ -19,6 +19,7 @@ from torch import Tensor
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 BACKENDS = {"CPU": "shoal.kernels.cpu", "CUDA": "shoal.kernels.triton"}
+_FACTORS = {"matmul": (0, 1), "addmm_": (1, 2), "grouped_matmul": (1,)}  # Among the arguments.
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("shoal", "DEF")  # type: ignore[no-untyped-call]
@@ -29,16 +30,17 @@ def backend(dispatch_key: str) -> ModuleType:
     return importlib.import_module(BACKENDS[dispatch_key])
 
 
-def _operator(mutates: tuple[str, ...] = (), factors: tuple[int, ...] = ()) -> Callable[[F], F]:
-    """`factors` are the positions of the arguments that may be transposed."""
-
+def _operator(mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
     def define(allocate: F) -> F:
-        name = allocate.__name__
+        factors = _FACTORS.get(name := allocate.__name__, ())
 
         def implement(dispatch_key: str) -> Callable[..., Any]:
             def run(*args: Any) -> Any:
                 results = allocate(*args)
-                inputs = (_with_unit_stride(each, i in factors) for i, each in enumerate(args))
+                inputs = (
+                    each if _has_unit_stride(each, i in factors) else each.contiguous()
+                    for i, each in enumerate(args)
+                )
                 getattr(backend(dispatch_key), name)(*as_tuple(results), *inputs)
                 return results
 
@@ -58,10 +60,16 @@ def as_tuple(results: Any) -> tuple[Tensor, ...]:
     return () if results is None else results if isinstance(results, tuple) else (results,)
 
 
-def _with_unit_stride(value: Any, may_be_transposed: bool) -> Any:
-    if not isinstance(value, Tensor) or _is_unit(value, -1):
-        return value
-    return value if may_be_transposed and _is_unit(value, -2) else value.contiguous()
+def takes_as_they_are(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether the backend would get these very tensors, and no contiguous copy of one."""
+    factors = _FACTORS.get(op.overloadpacket.__name__, ())
+    return all(_has_unit_stride(each, i in factors) for i, each in enumerate(args))
+
+
+def _has_unit_stride(value: Any, is_factor: bool) -> bool:
+    if not isinstance(value, Tensor):
+        return True
+    return _is_unit(value, -1) or (is_factor and _is_unit(value, -2))
 
 
 def _is_unit(tensor: Tensor, dim: int) -> bool:
@@ -87,7 +95,7 @@ def _expect_writable(tensor: Tensor) -> None:
         raise RuntimeError("The rows of a tensor that a kernel writes to must be contiguous.")
 
 
-@_operator(factors=(0, 1))
+@_operator()
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """a @ b + bias"""
     (rows, depth), columns = a.shape, b.shape[-1]
@@ -96,7 +104,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return a.new_empty(rows, columns)
 
 
-@_operator(mutates=("c",), factors=(1, 2))
+@_operator(mutates=("c",))
 def addmm_(c: Tensor, a: Tensor, b: Tensor, scale: float, overwrite: bool, rounded: bool) -> None:
     """c = (0 if overwrite else c) + scale * (a @ b), where `c` is fp32 or has the factors' dtype.
 
@@ -108,7 +116,7 @@ def addmm_(c: Tensor, a: Tensor, b: Tensor, scale: float, overwrite: bool, round
     _expect_writable(c)
 
 
-@_operator(factors=(1,))
+@_operator()
 def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     """Multiplies rows `offsets[g]` up to `offsets[g + 1]` of `a` by `b[g]`.
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shoal._utils.torch_internals import without_dispatch_modes
 from shoal.hf.fusion import probes
 from shoal.hf.fusion.forward import COMPILED, UNSUPPORTED, autocast, has_hooks, is_defined_in
-from shoal.hf.fusion.masks import KeyRanges, ranges_of, unmasked_ranges
+from shoal.hf.fusion.masks import KeyRanges, holds, ranges_of, unmasked_ranges
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward
 from shoal.kernels import layers, reference
 from shoal.kernels.autograd import supports
@@ -133,7 +133,7 @@ class FusedAttention(RewrittenForward):
             return self.decline("its mask has gaps, or adds a bias")
         if mask.dtype == torch.bool and known.is_eager:
             return self.decline("its attention function would add a boolean mask to the scores")
-        if mask.dtype != torch.bool and ranges.is_empty.any():
+        if mask.dtype != torch.bool and not holds(~ranges.is_empty.any()):
             return self.decline("its additive mask makes padding attend to all tokens")
         return ranges
 

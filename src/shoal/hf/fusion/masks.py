@@ -4,6 +4,8 @@ Working from the mask, and not from the model's config, covers every way of maki
 either side, packed sequences, sliding windows, chunks and a script's own.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +39,10 @@ class _Known(WeakIdKeyDictionary):
     """For each mask, its version and its ranges. All layers of a pass get the same few masks."""
 
 
+class _Deferred:
+    checks: list[Tensor] | None = None
+
+
 def unmasked_ranges(query: Tensor, keys: int, is_causal: bool) -> KeyRanges:
     ranges = torch.zeros(1, query.shape[2], 2, dtype=torch.int32, device=query.device)
     counts = torch.arange(1, query.shape[2] + 1, device=query.device)
@@ -57,15 +63,33 @@ def ranges_of(mask: Any, queries: int, keys: int) -> KeyRanges | None:
     return ranges
 
 
+def holds(condition: Tensor) -> bool:
+    if (checks := job.state(_Deferred).checks) is None:
+        return bool(condition)
+    checks.append(condition)
+    return True
+
+
+@contextmanager
+def deferring_checks() -> Iterator[list[Tensor]]:
+    """Takes masks to be fit for the kernel, as a graph cannot branch. Yields the conditions."""
+    deferred = job.state(_Deferred)
+    deferred.checks = []
+    try:
+        yield deferred.checks
+    finally:
+        deferred.checks = None
+
+
 def _find_ranges(mask: Tensor) -> KeyRanges | None:
     visible = mask
     if mask.is_floating_point():
         visible = mask == 0
-        if not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
+        if not holds((visible | (mask <= torch.finfo(mask.dtype).min)).all()):
             return None
     if visible.dtype != torch.bool or not visible.numel():
         return None
     rows = visible[:, 0].view(torch.uint8)
     (sees_any, begin), last = rows.max(-1), rows.flip(-1).argmax(-1)
-    found = KeyRanges.between(begin, torch.where(sees_any > 0, rows.shape[-1] - last, begin))
-    return found if torch.equal(found.visible(rows.shape[-1]), visible) else None
+    found = KeyRanges.between(begin, (rows.shape[-1] - last) * sees_any)
+    return found if holds((found.visible(rows.shape[-1]) == visible).all()) else None
