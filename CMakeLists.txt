@@ -43,7 +43,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   shoal_add_loops(avx512_bf16 csrc/layers/loops.cpp ${avx512} -mavx512bf16)
 endif()
 
-# pip builds the Python module, and plain CMake builds the stress test.
+# pip builds the Python module, and plain CMake builds the native tests.
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   # With environment modules on a cluster, nanobind may lie outside this Python's site-packages.
@@ -55,7 +55,9 @@ if(SKBUILD)
   target_link_libraries(_native PRIVATE shoal_core)
   install(TARGETS _native LIBRARY DESTINATION shoal)
 else()
-  add_executable(stress tests/csrc/stress.cpp)
-  target_compile_options(stress PRIVATE ${SHOAL_WARNINGS})
-  target_link_libraries(stress PRIVATE shoal_core)
+  foreach(test stress layers)
+    add_executable(${test} tests/csrc/${test}.cpp)
+    target_compile_options(${test} PRIVATE ${SHOAL_WARNINGS})
+    target_link_libraries(${test} PRIVATE shoal_core)
+  endforeach()
 endif()

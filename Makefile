@@ -12,7 +12,7 @@ CORE_TESTS := $(addprefix tests/,_utils engine/test_training.py sharding/test_st
 	checkpoint/test_resuming.py comm/test_collectives.py comm/test_control.py optim/test_kernels.py)
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
-.PHONY: check test test-all docs pytest test-torch-range stress torch-suite deepspeed-suite doctor-suite lint \
+.PHONY: check test test-all docs pytest test-torch-range stress test-arm torch-suite deepspeed-suite doctor-suite lint \
 	format generate check-generated dist check-packages demo benchmark clean
 
 check: lint
@@ -35,7 +35,7 @@ test-torch-range: test-torch-$(call version,["torch"][0]["version"]) \
 test-torch-%:
 	$(MAKE) pytest VENV=build/torch-$* TORCH=$*
 
-# The protocol of the collectives, on threads, under each sanitizer.
+# The protocol of the collectives, and the layers' kernels, on threads, under each sanitizer.
 stress: stress-thread stress-address
 
 SANITIZERS_thread := thread
@@ -45,6 +45,14 @@ stress-%: $(VENV)/torch-$(TORCH)
 		--log-level=WARNING -DCMAKE_CXX_FLAGS="-O1 -g -fsanitize=$(SANITIZERS_$*) -fno-sanitize-recover=all"
 	$(BIN)/cmake --build build/$@
 	build/$@/stress
+	build/$@/layers
+
+# The kernels for Arm, emulated. Debian's g++-aarch64-linux-gnu and qemu-user have the tools.
+test-arm: $(VENV)/torch-$(TORCH)
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/$@ -G Ninja --log-level=WARNING \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build build/$@ --target layers
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/$@/layers
 
 torch-suite: $(VENV)/has-dev
 	$(BIN)/python -m tests.suites.torch_suite 2
@@ -95,6 +103,8 @@ demo: $(VENV)/has-train
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python benchmarks/collectives.py --plot docs/all-reduce.png
 	$(BIN)/python benchmarks/train.py --plot docs/training.png
+	$(BIN)/python benchmarks/arithmetic.py
+	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/checkpoint.py --rounds 7
 	$(BIN)/python benchmarks/trainer.py
 	$(BIN)/python benchmarks/parallel.py

@@ -19,7 +19,9 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+from matrix_libraries import LIBRARIES
 from torch.distributed import TCPStore
+from works import AVX2, WORKS
 
 from shoal.system.cores import divide_cores, find_cores
 
@@ -48,6 +50,17 @@ CONTESTANTS = {
 }
 ON_CPUS = {"model": "HuggingFaceTB/SmolLM2-135M", "ranks": 2, "lengths": [128, 512]}
 ON_CPUS["only"] = list(CONTESTANTS)
+# Those that arithmetic.py adds.
+CONTESTANTS |= {
+    "ddp-tuned": ("DDP, tuned", "ddp", TUNED),
+    "plain-compiled": ("one process, tuned and compiled", "plain-compiled", TUNED),
+    "ddp-compiled": ("DDP, tuned and compiled", "ddp-compiled", TUNED),
+    "shoal-compiled": ("Shoal, compiled", "shoal-compiled", {}),
+    "trl": ("TRL with packing, on tuned DDP", "trl", TUNED),
+    **{
+        f"limit-{name}": (f"the arithmetic in {name}", f"limit-{name}", TUNED) for name in LIBRARIES
+    },
+}
 ON_GPUS = {
     "model": "24x2048",
     "lengths": [1024, 4096],
@@ -83,16 +96,17 @@ def proportional_memory(pid):
 
 def start_ranks(key, options, port, pipe, log):
     _, kind, environment = CONTESTANTS[key]
-    shares = divide_cores(find_cores(), 1 if kind == "plain" else options.ranks)
+    shares = divide_cores(find_cores(), 1 if kind.startswith("plain") else options.ranks)
     script, processes = Path(__file__).with_name("train_contestants.py"), []
     for rank, share in enumerate(shares):
         task = {"kind": kind, "model": options.model, "lengths": options.lengths, "pipe": pipe}
         task |= {"steps": options.steps, "batch": options.ranks, "cpus": share.cpus}
         backend = "nccl" if options.gpu else "shoal" if key == "fsdp2-shoal" else "gloo"
-        task |= {"backend": backend, "gpu": options.gpu}
+        task |= {"backend": backend, "gpu": options.gpu, "work": options.work}
         job = dict.fromkeys(["RANK", "LOCAL_RANK"], rank)
         job |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], len(shares))
         job |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], share.threads)
+        job |= AVX2 if WORKS[options.work].is_avx2 else {}
         job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
         job |= {"TORCHELASTIC_USE_AGENT_STORE": True}
         # DeepSpeed compiles its shared-memory all-reduce with the ninja beside this Python.
@@ -153,6 +167,13 @@ def run_once(key, options, figures):
                 leftover.unlink()
 
 
+def in_rounds(keys, rounds):
+    """Yields each round's number with each key, in an order that rotates."""
+    for number in range(rounds):
+        shift = number * len(keys) // rounds
+        yield from ((number + 1, key) for key in keys[shift:] + keys[:shift])
+
+
 def report(results, options):
     for length in options.lengths:
         print(f"\n{length} tokens per rank, {options.ranks} ranks, {options.model}\n")
@@ -205,6 +226,7 @@ def main():
     parser.add_argument("--model", help="a name on the Hub, or blocks and width, as in 24x2048")
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--lengths", type=int, nargs="+")
+    parser.add_argument("--work", choices=WORKS, default="dense")
     parser.add_argument("--gpu", action="store_true", help="a rank on each GPU, over NCCL")
     parser.add_argument(
         "--apart", action="store_true", help="a network namespace for each rank, and a cached model"
@@ -223,11 +245,9 @@ def main():
     options.lengths.sort()  # A heap that has grown for a long sequence would hide a short one's.
 
     results = {key: Figures() for key in options.only}
-    for number in range(options.rounds):
-        shift = number * len(options.only) // options.rounds
-        for key in options.only[shift:] + options.only[:shift]:
-            print(f"round {number + 1} of {options.rounds}: {key}", file=sys.stderr)
-            run_once(key, options, results[key])
+    for number, key in in_rounds(options.only, options.rounds):
+        print(f"round {number} of {options.rounds}: {key}", file=sys.stderr)
+        run_once(key, options, results[key])
     report(results, options)
     if options.plot:
         plot(results, options)

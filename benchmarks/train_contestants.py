@@ -4,20 +4,25 @@ import json
 import os
 import re
 import sys
+import tempfile
 import time
 from functools import partial
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+from matrix_libraries import LIBRARIES
 from torch import nn
+from works import LORA_RANK, WORKS
 
 import shoal
 import shoal.comm
+from shoal import _native
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 TASK = json.loads(sys.argv[1])
 DEVICE = torch.device("cuda", RANK) if TASK["gpu"] else torch.device("cpu")
+WORK = WORKS[TASK["work"]]
 RATE = 1e-5
 
 
@@ -58,10 +63,20 @@ def build(name, with_weights=True):
         from transformers import AutoConfig, AutoModelForCausalLM
 
         if with_weights:
-            return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
-        return AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(name), dtype=torch.float32
-        )
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=WORK.dtype).train()
+        else:
+            config = AutoConfig.from_pretrained(name)
+            model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, WORK.dtype))
+        if not WORK.has_lora:
+            return model
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(0)
+        return get_peft_model(model, LoraConfig(r=LORA_RANK, target_modules="all-linear"))
+
+
+def trained(model):
+    return [each for each in model.parameters() if each.requires_grad]
 
 
 def load(name):
@@ -78,15 +93,15 @@ def tokenize(name, text):
     return AutoTokenizer.from_pretrained(name)(text)["input_ids"]
 
 
-def loss_of(model, tokens):
-    return model(input_ids=tokens, labels=tokens, use_cache=False)["loss"]
+def loss_of(model, batch):
+    return model(**batch, use_cache=False)["loss"]
 
 
-def plain_steps(model, parameters):
+def plain_steps(model, parameters, loss_of=loss_of):
     optimizer = torch.optim.AdamW(parameters, lr=RATE, fused=True)
 
-    def step(tokens):
-        loss = loss_of(model, tokens)
+    def step(batch):
+        loss = loss_of(model, batch)
         loss.backward()
         optimizer.step()
         model.zero_grad()
@@ -95,25 +110,26 @@ def plain_steps(model, parameters):
     return step
 
 
-def make_plain(name):
+def make_plain(name, wrap=lambda model: model):
     model = load(name)
-    return plain_steps(model, model.parameters())
+    return plain_steps(wrap(model), trained(model))
 
 
 def make_floor(name):
     model, shares = load(name), [[] for _ in range(WORLD)]
-    for parameter in sorted(model.parameters(), key=torch.numel, reverse=True):
+    for parameter in sorted(trained(model), key=torch.numel, reverse=True):
         min(shares, key=lambda share: sum(map(torch.numel, share))).append(parameter)
     return plain_steps(model, shares[RANK])
 
 
-def make_shoal(name, **settings):
+def make_shoal(name, compiles=False, **settings):
     model = build(name, with_weights=RANK == 0)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
+    optimizer = torch.optim.AdamW(trained(model), lr=RATE)
     engine = shoal.Engine(model, optimizer, shoal.Config(device=DEVICE, **settings))
+    model = torch.compile(model) if compiles else model
 
-    def step(tokens):
-        loss = loss_of(model, tokens)
+    def step(batch):
+        loss = loss_of(model, batch)
         engine.backward(loss)
         engine.step()
         return loss.item()
@@ -121,9 +137,49 @@ def make_shoal(name, **settings):
     return step
 
 
-def make_ddp(name):
-    model = torch.nn.parallel.DistributedDataParallel(load(name), gradient_as_bucket_view=True)
-    return plain_steps(model, model.parameters())
+def with_ddp(model):
+    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+
+def make_trl(name):
+    """Its own packing, collator and loss, in the same loop as the others."""
+    import datasets
+    import trl
+    from transformers import AutoTokenizer
+
+    model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
+    settings = {"packing": True, "gradient_checkpointing": False, "bf16": False, "use_cpu": True}
+    config = trl.SFTConfig(tempfile.mkdtemp(), report_to=[], **settings)
+    data = datasets.Dataset.from_dict({"input_ids": [[1, 2]]})
+    trainer = trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
+
+    def packed_loss(wrapped, batch):
+        kept, lengths = batch["attention_mask"] == 1, batch["attention_mask"].sum(1).tolist()
+        row = {key: batch[key][kept].tolist() for key in ("input_ids", "labels")}
+        return trainer.compute_loss(
+            wrapped, trainer.data_collator([row | {"seq_lengths": lengths}])
+        )
+
+    return plain_steps(with_ddp(model), trained(model), packed_loss)
+
+
+def make_limit(name, library):
+    """Does as much arithmetic as a step needs, in one product of the MLP's shape, in the cache."""
+    from transformers import AutoConfig
+
+    config, dtype = AutoConfig.from_pretrained(name), getattr(torch, WORK.dtype)
+    x = torch.randn(512, config.hidden_size, dtype=dtype)
+    weight = torch.randn(config.intermediate_size, config.hidden_size, dtype=dtype)
+    multiply = LIBRARIES[library](x, weight)
+    torch.testing.assert_close(torch.as_tensor(multiply()), x @ weight.T, rtol=0.02, atol=0.02)
+
+    def step(batch):
+        flops = WORK.flops(config, batch["input_ids"].shape[1])
+        for _ in range(round(flops / (2 * len(x) * weight.numel()))):
+            multiply()
+        return 0.0
+
+    return step
 
 
 def make_fsdp2(name):
@@ -135,7 +191,7 @@ def make_fsdp2(name):
         if type(module).__name__ in model._no_split_modules:
             fully_shard(module, mesh=mesh)
     fully_shard(model, mesh=mesh)
-    return plain_steps(model, model.parameters())
+    return plain_steps(model, trained(model))
 
 
 def make_zero(name, stage):
@@ -148,11 +204,11 @@ def make_zero(name, stage):
         "gradient_clipping": 0,
         "zero_optimization": {"stage": stage},
     }
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    optimizer = torch.optim.AdamW(trained(model), lr=RATE, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
-    def step(tokens):
-        loss = loss_of(engine, tokens)
+    def step(batch):
+        loss = loss_of(engine, batch)
         engine.backward(loss)
         engine.step()
         return loss.item()
@@ -165,14 +221,19 @@ MAKERS = {
     "floor": make_floor,
     "shoal": make_shoal,
     **{f"stage{n}": partial(make_shoal, placement="partitioned", stage=n) for n in range(4)},
-    "ddp": make_ddp,
+    "shoal-compiled": partial(make_shoal, compiles=True),
+    "plain-compiled": partial(make_plain, wrap=torch.compile),
+    "ddp": partial(make_plain, wrap=with_ddp),
+    "ddp-compiled": partial(make_plain, wrap=lambda model: torch.compile(with_ddp(model))),
+    "trl": make_trl,
+    **{f"limit-{name}": partial(make_limit, library=name) for name in LIBRARIES},
     "fsdp2": make_fsdp2,
     "zero2": lambda name: make_zero(name, 2),
     "zero3": lambda name: make_zero(name, 3),
 }
 
 
-def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu):
+def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work):
     def tell(**news):
         if gpu:  # The peak since the last news, on all GPUs.
             dist.all_reduce(peak := torch.tensor(torch.cuda.max_memory_allocated(), device=DEVICE))
@@ -183,6 +244,8 @@ def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu):
             os.write(pipe, json.dumps(news).encode() + b"\n")
 
     os.sched_setaffinity(0, cpus)
+    if WORK.is_avx2:
+        _native.use_instruction_set("avx2")
     if gpu:
         torch.cuda.set_device(DEVICE)
         torch.set_float32_matmul_precision("high")
@@ -193,18 +256,19 @@ def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu):
     step = MAKERS[kind](model)
 
     for length in lengths:
-        wanted = (steps + 3) * batch * length
-        batches = stream.repeat(wanted // len(stream) + 1)[:wanted].view(steps + 3, batch, length)
-        batches = batches[:, RANK::WORLD].contiguous()
+        rows = WORK.rows(length)
+        wanted = (steps + 3) * batch * len(rows) * max(rows)[0]
+        texts = stream.repeat(wanted // len(stream) + 1)[:wanted].view(steps + 3, WORLD, -1)
+        batches = [WORK.batch(each[RANK], length, batch // WORLD) for each in texts]
         tell(watch=length)
-        for tokens in batches[:2]:
-            step(tokens)
+        for each in batches[:2]:
+            step(each)
         # Reading a process's memory slows it down, so that is not done in the timed steps.
         tell(watch=None)
         results = []
-        for tokens in batches[2:-1]:
+        for each in batches[2:-1]:
             started = time.perf_counter()
-            loss = step(tokens)
+            loss = step(each)
             if gpu:
                 torch.cuda.synchronize()
             results.append((time.perf_counter() - started, loss))

@@ -210,6 +210,41 @@ def test_process_groups():
     assert groups.run(use, 2) == [(2, True)] * 2
 
 
+def test_transforms_are_noticed():
+    seen = [internals.is_transforming()]
+    torch.vmap(lambda x: (seen.append(internals.is_transforming()), x)[1])(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(internals.is_transforming())
+    assert seen == [False, True, True]
+
+
+def test_a_modules_hooks_include_the_global_ones():
+    module = nn.Identity()
+    assert not internals.module_hooks(module)
+    with (
+        module.register_forward_pre_hook(min),
+        module.register_full_backward_hook(max),
+        nn.modules.module.register_module_forward_hook(abs),
+    ):
+        assert internals.module_hooks(module) == [min, max, abs]
+
+
+def test_modes_can_be_suspended():
+    class Outer(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, *_, **__):
+            raise AssertionError
+
+    with Outer(), internals.without_dispatch_modes():
+        assert torch.ones(1) == 1
+    with torch.device("meta"), internals.without_torch_functions():
+        assert torch.ones(1).is_cpu
+    arguments = internals.schema_arguments(torch.ops.aten.cat.default)
+    assert [(each.name, each.default_value) for each in arguments] == [
+        ("tensors", None),
+        ("dim", 0),
+    ]
+
+
 def test_each_name_is_tested():
     tree = ast.parse(Path(internals.__file__).read_text())
     names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}

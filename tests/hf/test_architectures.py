@@ -57,7 +57,8 @@ def test_init_gives_the_logits_of_from_pretrained_and_saves_as_it_came(tmp_path,
     def work(rank):
         for folder in folders:
             for device in ("meta", "cpu"):
-                engine = shoal.Engine(model := unloaded(folder, device), init=folder)
+                model, config = unloaded(folder, device), shoal.Config(kernels="torch")
+                engine = shoal.Engine(model, config=config, init=folder)
                 assert torch.equal(logits(model), logits(load(folder)))
             model.save_pretrained(first := tmp_path / "first", state_dict=engine.state_dict())
             engine.close()

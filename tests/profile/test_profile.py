@@ -16,7 +16,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import shoal
 from shoal._utils import phases
-from shoal.job import job
 from shoal.profile import recorder
 from tests.support import families, groups, ranks, small_models, toys
 
@@ -35,7 +34,7 @@ def test_each_profile_counts_from_zero_and_leaves_nothing_behind():
         with pytest.raises(ZeroDivisionError), engine.profile():
             _ = 1 / 0
         assert torch.bmm is bmm and not model._forward_hooks
-        assert not job.state(phases.Profiling).listener
+        assert not shoal.job.job.state(phases.Profiling).listener
         assert not torch._C._len_torch_dispatch_stack()
 
     ranks.run(work, 1)
@@ -52,17 +51,20 @@ def test_the_wrappers_of_lora_count_what_is_inside_them():
     ranks.run(work, 1)
 
 
-@pytest.mark.parametrize("tensor", [1, 2])
-def test_the_flops_of_a_transformer_match_the_formula(placement, tensor):
+@pytest.mark.parametrize(("tensor", "kernels"), [(1, "torch"), (2, "torch"), (1, "auto")])
+def test_the_flops_of_a_transformer_match_the_formula(placement, tensor, kernels):
     rows, length, sizes = 3, 9, families.SIZES
     width, heads = sizes["hidden_size"], sizes["num_attention_heads"] * sizes["head_dim"]
     keys = sizes["num_key_value_heads"] * sizes["head_dim"]
     mlp, projections = 3 * width * sizes["intermediate_size"], 2 * width * (heads + keys)
     tokens, head = rows * length * 2 // tensor, width * sizes["vocab_size"]
     scores = 2 * tokens * length * heads  # One product: two forwards, and five backwards.
+    labelled = tokens
+    if kernels == "auto":  # It skips masked scores, and each row's last token has no label.
+        scores, labelled = tokens * (length + 1) * heads, tokens // length * (length - 1)
 
     def work(rank):
-        model, engine = families.start("qwen2", tensor_parallel=tensor)
+        model, engine = families.start("qwen2", tensor_parallel=tensor, kernels=kernels)
         with engine.profile() as profile:
             for _ in range(2):
                 engine.backward(model(batch := toys.sentences(rows, length), labels=batch).loss)
@@ -79,7 +81,7 @@ def test_the_flops_of_a_transformer_match_the_formula(placement, tensor):
     attention = modules["model.layers.0.self_attn"]
     assert attention.forward_flops == 2 * (2 * tokens * projections + 2 * scores)
     assert attention.backward_flops == 2 * (4 * tokens * projections + 5 * scores)
-    whole = 2 * (6 * tokens * (2 * (mlp + projections) + head) + 2 * 7 * scores)
+    whole = 2 * (6 * tokens * 2 * (mlp + projections) + 6 * labelled * head + 2 * 7 * scores)
     assert profile.flops - modules["model.rotary_emb"].forward_flops == whole
 
 

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shoal
-from shoal.job import job
 from shoal.sharding.params import saved_tensors
 from tests.support import ranks, small_models, toys
 from tests.support.toys import Net, Training
@@ -152,7 +151,7 @@ def test_a_forward_pass_that_raises_leaves_no_unit_unsharded(error):
         engine.barrier()
         stats = [toys.take_step(model, engine) for _ in range(2)]
         assert all("sharded" in repr(parameter) for parameter in model.parameters())
-        assert not job.state(saved_tensors._GatheredWeights)
+        assert not shoal.job.job.state(saved_tensors._GatheredWeights)
         assert not torch._C._autograd._top_saved_tensors_default_hooks(True)
         return stats
 

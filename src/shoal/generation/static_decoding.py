@@ -80,14 +80,15 @@ class _Decoder:
             return self._give_up("its cache or its inputs changed between tokens")
         return self._step.finish() or self._give_up("its mask has gaps")
 
-    def _give_up(self, cause: str) -> None:
+    def _give_up(self, cause: str) -> Any:
         self._has_given_up = True
         self._forward.decline(f"it decoded without a graph, as {cause}")
         self.release()
 
 
 def _find_obstacle(model: Any, inputs: dict[str, Any], name: str) -> str | None:
-    caches, cache = sys.modules["transformers.cache_utils"], inputs.get(name)
+    caches = sys.modules["transformers.cache_utils"]
+    cache: Any = inputs.get(name)
     plain = caches.DynamicLayer, caches.DynamicSlidingWindowLayer
     if type(cache) is not caches.DynamicCache or cache.offloading:
         return "it has no plain dynamic cache"

@@ -59,13 +59,13 @@ def offer_recomputation(result: Tensor, *recomputation: Any) -> Tensor:
 def find_recomputation(x: Tensor) -> Recomputation | None:
     if not x.requires_grad or torch.compiler.is_compiling():
         return None
-    made_at, recomputation = job.state(_Recomputable).get(x, (None, None))  # type: ignore[no-untyped-call]
+    made_at, recomputation = job.state(_Recomputable).get(x, (None, None))
     return recomputation if made_at == version(x) else None
 
 
 def differentiate(
     formula: Callable[..., Any], inputs: Sequence[Any], needed: Sequence[bool], grads: Any
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Any, ...]:
     """A backward pass that has a graph of its own, as `create_graph=True` asks for.
 
     `inputs` are the function's first arguments, and `needed` has an entry for every argument.

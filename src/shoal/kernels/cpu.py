@@ -69,7 +69,7 @@ def _suits_matrix_unit(a: Tensor) -> bool:
 
 @cache
 def has_matrix_unit() -> bool:
-    """Whether the CPU has AMX, or Arm's BFMMLA. Torch's oneDNN uses those, and our kernels do not."""
+    """Whether the CPU has AMX or Arm's BFMMLA, which torch's oneDNN uses and we do not."""
     features = torch.cpu.get_capabilities()
     has_instructions = features.get("amx_bf16") or features.get("bf16")
     return bool(has_instructions) and torch.backends.mkldnn.is_available()

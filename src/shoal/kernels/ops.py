@@ -22,7 +22,7 @@ BACKENDS = {"CPU": "shoal.kernels.cpu", "CUDA": "shoal.kernels.triton"}
 _FACTORS = {"matmul": (0, 1), "addmm_": (1, 2), "grouped_matmul": (1,)}  # Among the arguments.
 
 F = TypeVar("F", bound=Callable[..., Any])
-_LIBRARY = torch.library.Library("shoal", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("shoal", "DEF")
 
 
 @cache
@@ -47,10 +47,10 @@ def _operator(mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
             return run
 
         schema = torch.library.infer_schema(allocate, mutates_args=mutates)
-        _LIBRARY.define(name + schema)  # type: ignore[no-untyped-call]
+        _LIBRARY.define(name + schema)
         torch.library.register_fake(f"shoal::{name}", allocate, lib=_LIBRARY)
         for dispatch_key in BACKENDS:
-            _LIBRARY.impl(name, implement(dispatch_key), dispatch_key)  # type: ignore[no-untyped-call]
+            _LIBRARY.impl(name, implement(dispatch_key), dispatch_key)
         return cast(F, getattr(torch.ops.shoal, name).default)
 
     return define

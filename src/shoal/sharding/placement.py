@@ -79,7 +79,7 @@ class Placement(ABC):
         return nullcontext()
 
     def add_in_place(self, index: int, add: AddGradient, weight: float) -> bool:
-        """Like `reducer.add`, for a gradient that is not yet computed. False if it cannot be now."""
+        """Like `reducer.add`, for a gradient still to be computed. False if it must wait."""
         return False
 
     def updating(self) -> AbstractContextManager[None]:

@@ -88,16 +88,13 @@ class FusedAttention(RewrittenForward):
         /,
         **options: Any,
     ) -> Any:
-        """Takes batch × heads × tokens × features, and returns batch × tokens × heads × features."""
+        """Its inputs have the heads before the tokens, and its result has them after."""
         inputs = autocast(query, key, value)
         if ranges := self._find_ranges(function, inputs, mask, options):
             scale = options.get("scaling") or query.shape[-1] ** -0.5
-            return layers.attention(
-                *(each.transpose(1, 2) for each in inputs),
-                ranges.ranges.expand(len(query), -1, -1),
-                float(scale),
-                float(options.get("softcap") or 0),
-            ), None
+            query, key, value = (each.transpose(1, 2) for each in inputs)
+            by_row, softcap = ranges.ranges.expand(len(query), -1, -1), options.get("softcap") or 0
+            return layers.attention(query, key, value, by_row, float(scale), float(softcap)), None
         if isinstance(mask, KeyRanges):
             mask = torch.where(mask.visible(key.shape[2]), 0.0, -torch.inf).to(query.dtype)
         return function(module, query, key, value, mask, **options)
@@ -105,7 +102,7 @@ class FusedAttention(RewrittenForward):
     def _find_ranges(self, function: Any, inputs: Any, mask: Any, options: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return self.decline(COMPILED)
-        module, (query, key, value) = self.module, inputs
+        module, (query, key, _) = self.module, inputs
         if not (known := _describe(function, query.shape[1] != key.shape[1])):
             return self.decline("its attention function is neither torch's nor a plain softmax")
         if extras := [name for name in known.extras if options.get(name) is not None]:

@@ -51,7 +51,7 @@ class FusedBlock(RewrittenForward):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._names = list(inspect.signature(module.forward).parameters)
+        self._names = list(inspect.signature(self.body).parameters)[1:]
         self._mixing: dict[bool, str | None] = {}  # For training and evaluation.
 
     @classmethod
@@ -69,7 +69,7 @@ class FusedBlock(RewrittenForward):
             return both
         return norm(total := x + y), total
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run_body(self, *args: Any, **kwargs: Any) -> Any:
         if tokens := kwargs.pop(padding.ARGUMENT, None):
             given = dict(zip(self._names, args, strict=False)) | kwargs
             try:
@@ -79,8 +79,8 @@ class FusedBlock(RewrittenForward):
             except padding.NotPackable as error:
                 self.decline(f"its padding was computed, as {error}")
             else:
-                return packing.unpack(self.rewritten(self.module, **packed))
-        return self.rewritten(self.module, *args, **kwargs)
+                return packing.unpack(self.body(self.module, **packed))
+        return self.body(self.module, *args, **kwargs)
 
     def _check_tokens_are_apart(self, packing: padding.Packing, given: dict[str, Any]) -> None:
         """Rows can be joined only if nothing but attention relates one token to another."""
@@ -88,9 +88,7 @@ class FusedBlock(RewrittenForward):
         if module.training not in self._mixing:
 
             def prepare(tokens: int) -> Any:
-                return partial(
-                    self.rewritten, module, **packing.sample(tokens).pack_arguments(given)
-                )
+                return partial(self.body, module, **packing.sample(tokens).pack_arguments(given))
 
             experts = [each for each in module.modules() if isinstance(each.forward, FusedExperts)]
             self._mixing[module.training] = find_token_mixing(module, prepare, experts)

@@ -72,7 +72,7 @@ class FusedCausalLm(RewrittenForward):
             return None
         if kept := self._find_kept_tokens(given):
             kwargs[padding.ARGUMENT] = kept
-        return hide_lazy_logits(self.rewritten(self.module, *args, **kwargs))
+        return hide_lazy_logits(super().run(*args, **kwargs))
 
     def project(self, layer: Any, hidden: Any, labels: Any, options: dict[str, Any]) -> Any:
         if (head := self._find_head()) is None or layer is not head.module or labels is None:
@@ -120,13 +120,16 @@ class FusedCausalLm(RewrittenForward):
         is_kept = (mask != 0) | (targets.to(mask.device) != given.get("ignore_index", _IGNORED))
         if mask.ndim != 2 or is_kept.all() or not is_kept.any():
             return None
-        if cause := self._find_reader_of_padding(given):
+        if cause := self._find_reader_of_padding(given, bool((is_kept != (mask != 0)).any())):
             return self.decline(f"its padding was computed, as {cause}")  # type: ignore[no-any-return]
         return padding.KeptTokens(is_kept)
 
-    def _find_reader_of_padding(self, given: dict[str, Any]) -> str | None:
+    def _find_reader_of_padding(self, given: dict[str, Any], keeps_some: bool) -> str | None:
         """What could tell that padding had been left out, other than its logits."""
         config = self.module.config.get_text_config()
+        if keeps_some and config._attn_implementation != "sdpa":
+            # A token that may see none gets equal scores for all, from an additive mask.
+            return "padding has labels, and may attend to other padding"
         for name in _PER_TOKEN:
             if given.get(name) or (given.get(name) is None and getattr(config, name, None)):
                 return f"{name} is on"

@@ -1,21 +1,33 @@
 """Fuses a model's layers, undoes that, and reports what was fused."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import nn
 
 from shoal.hf.fusion.attention import FusedAttention
 from shoal.hf.fusion.blocks import FusedBlock
 from shoal.hf.fusion.causal_lm import FusedCausalLm
-from shoal.hf.fusion.forward import FusedForward, NotFusable, has_hooks, has_own_forward
+from shoal.hf.fusion.forward import (
+    FusedForward,
+    NotFusable,
+    has_hooks,
+    has_own_forward,
+    is_defined_in,
+)
 from shoal.hf.fusion.linear import FusedLinear, FusedLora
 from shoal.hf.fusion.mlps import FusedExperts, FusedMlp
 from shoal.hf.fusion.norms import FusedNorm
 from shoal.hf.models import bare_name, pretrained_parts
 
-_KINDS: tuple[type[FusedForward], ...] = (FusedLinear, FusedLora, FusedNorm)
-_HF_KINDS = (*_KINDS, FusedExperts, FusedAttention, FusedBlock, FusedMlp, FusedCausalLm)
+_HF_KINDS: tuple[type[FusedForward], ...] = (
+    FusedLinear,
+    FusedLora,
+    FusedNorm,
+    FusedExperts,
+    FusedAttention,
+    FusedBlock,
+    FusedMlp,
+    FusedCausalLm,
+)
 
 
 class Fusion:
@@ -34,7 +46,7 @@ class Fusion:
         inside = {each for _, part in pretrained_parts(self._model) for each in part.modules()}
         # Outside Transformers' models the gain is a faster matrix product, which is the CPU's.
         outside = (FusedLinear,) if device.type == "cpu" else ()
-        for name, module in _children_first(self._model):
+        for name, module in reversed(list(self._model.named_modules())):  # Children come first.
             try:
                 fused = _fuse(module, _HF_KINDS if module in inside else outside)
             except NotFusable as reason:
@@ -62,14 +74,13 @@ class Fusion:
         return {bare_name(name): each.kind for name, each in self._fused.items()}, reasons
 
 
-def _children_first(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return reversed(list(model.named_modules()))
-
-
 def _fuse(module: nn.Module, kinds: tuple[type[FusedForward], ...]) -> FusedForward | None:
     if isinstance(module, torch.jit.ScriptModule):
         return None
     fused = next(filter(None, (kind.for_module(module) for kind in kinds)), None)
+    is_foreign = not is_defined_in(type(module).forward, "transformers.", "torch.")
+    if not fused and is_foreign and kinds is _HF_KINDS:
+        raise NotFusable("its class has its own forward")
     if fused and has_own_forward(module):
         raise NotFusable("it has its own forward")
     if fused and has_hooks(module):

@@ -79,7 +79,7 @@ class HeadInputs:
         logits = kept.new_zeros(len(rows), kept.shape[1]).index_copy_(0, places, kept)
         if logits.requires_grad:
             logits.register_hook(functools.partial(_refuse_padding, ~self.kept.is_kept.flatten()))
-        return logits.unflatten(0, self.hidden.shape[:2])
+        return logits.view(*self.hidden.shape[:2], kept.shape[1])
 
     def _read_versions(self) -> list[int]:
         with without_subclasses():
@@ -114,14 +114,14 @@ def before_weights_change(only_trained: bool) -> None:
 class LazyLogits(Tensor):
     inputs: HeadInputs
     steps: Steps
-    _values: Tensor | None
+    _computed: Tensor | None
 
     def __new__(cls, inputs: HeadInputs, classes: int, steps: Steps = ()) -> "LazyLogits":
         hidden, is_upcast = inputs.hidden, any(each is Tensor.float for each, _ in steps)
         dtype = torch.float32 if is_upcast else hidden.dtype
         shape = *hidden.shape[:-1], classes
         self = make_wrapper_subclass(cls, shape, dtype=dtype, device=hidden.device)
-        self.inputs, self.steps, self._values = inputs, steps, None
+        self.inputs, self.steps, self._computed = inputs, steps, None
         return self
 
     def as_head(self) -> Head | None:
@@ -139,13 +139,13 @@ class LazyLogits(Tensor):
         return Head(weight, bias, inner * (outer or 1), abs(outer or 0))
 
     def compute(self) -> Tensor:
-        if self._values is None:
+        if self._computed is None:
             values = self.inputs.compute()
             with torch.set_grad_enabled(values.requires_grad):
                 for function, operands in self.steps:
                     values = function(values, *operands)
-            self._values = values
-        return self._values
+            self._computed = values
+        return self._computed
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -164,8 +164,10 @@ class LazyLogits(Tensor):
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise ShoalError(f"{op} got logits that are not yet computed. Use Config(kernels='torch').")
+    def __torch_dispatch__(cls, *details: Any, **_: Any) -> Any:
+        raise ShoalError(
+            f"{details[0]} got logits that are not yet computed. Use Config(kernels='torch')."
+        )
 
     def _can_defer(self, name: str, operands: tuple[Any, ...]) -> bool:
         if self.inputs.logits is not None:
@@ -184,7 +186,7 @@ def hide_lazy_logits(output: Any) -> Any:
         else None
     )
     if lazy == ["logits"] and hasattr(output, "to_tuple"):
-        output.__class__ = _lazy_class(type(output))
+        output.__class__ = _lazy_class(output.__class__)
         return output
     return output if lazy == [] else tree_map_only(LazyLogits, LazyLogits.compute, output)
 

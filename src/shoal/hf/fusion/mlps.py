@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from shoal.hf.fusion import probes
 from shoal.hf.fusion.forward import (
-    COMPILED,
     UNSUPPORTED,
     FusedForward,
     NotFusable,
@@ -23,7 +22,7 @@ from shoal.hf.fusion.forward import (
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
 from shoal.kernels import layers, reference
 from shoal.kernels.autograd import supports
-from shoal.kernels.linear import grouped_linear
+from shoal.kernels.experts import gated_experts
 
 _CHANGED = "its activation has been replaced, or has hooks"
 
@@ -35,12 +34,13 @@ class _Activation:
         for child in _activations_in(owner):
             for name, formula in reference.ACTIVATIONS.items():
                 if probes.agrees(partial(probes.call_with, child, {}), formula, [(64,)]):
-                    self.module, self.name = child, name
+                    self.name, self._module, self._forward = name, child, type(child).forward
                     return
         raise NotFusable("its activation is neither SiLU nor GELU's tanh approximation")
 
     def stands_for(self, module: Any) -> bool:
-        return module is self.module and not has_hooks(module) and not has_own_forward(module)
+        is_same = module is self._module and type(module).forward is self._forward
+        return is_same and not has_hooks(module) and not has_own_forward(module)
 
 
 def _activations_in(module: nn.Module) -> list[nn.Module]:
@@ -84,8 +84,6 @@ class FusedMlp(RewrittenForward):
 
 
 class FusedExperts(FusedForward):
-    """Sorts the tokens by expert, and runs all experts in two grouped matrix products."""
-
     kind = "grouped experts"
 
     def __init__(self, module: nn.Module, names: list[str]) -> None:
@@ -126,8 +124,6 @@ class FusedExperts(FusedForward):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 3 or kwargs or args[0].ndim != 2 or args[1].shape != args[2].shape:
             return self.decline("it was not called with tokens, their experts and their weights")
-        if torch.compiler.is_compiling():
-            return self.decline(COMPILED)
         if not any(map(self._activation.stands_for, self.module.children())):
             return self.decline(_CHANGED)
         tokens, choices, scores = args
@@ -135,29 +131,5 @@ class FusedExperts(FusedForward):
         x, gate_up, down = autocast(tokens, *weights)
         if not supports(x, gate_up, down) or len(choices) != len(x):
             return self.decline(UNSUPPORTED)
-        # A choice past the last expert, which stands for none, sorts last and gives zeros.
-        experts, order = choices.flatten().sort(stable=True)
-        edges = torch.arange(len(down) + 1, dtype=experts.dtype, device=experts.device)
-        offsets, per_token = torch.searchsorted(experts, edges).int(), choices.shape[1]
-        rows = _Permutation.apply(
-            x.repeat_interleave(per_token, 0), order, places := order.argsort()
-        )
-        gate, up = grouped_linear(rows, gate_up, offsets).chunk(2, -1)
-        inner = layers.gated_activation(gate, up, self._activation.name)
-        results = _Permutation.apply(grouped_linear(inner, down, offsets), places, order)
-        weighted = results.view(*choices.shape, x.shape[1]) * scores[..., None]
-        return weighted.sum(1).to(tokens.dtype)
-
-
-class _Permutation(torch.autograd.Function):
-    """Indexing whose backward is indexing too. Torch's would add, in an order that can vary."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(order, inverse)
-        return rows.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        order, inverse = ctx.saved_tensors
-        return _Permutation.apply(grad, inverse, order), None, None
+        activation = self._activation.name
+        return gated_experts(x, choices, scores, gate_up, down, activation).to(tokens.dtype)

@@ -35,7 +35,7 @@ class Packing:
 
     def unpack(self, packed: Tensor) -> Tensor:
         rows = packed.new_zeros(self.shape[0] * self.shape[1], *packed.shape[2:])
-        return rows.index_copy_(0, self.places, packed[0]).unflatten(0, self.shape)
+        return rows.index_copy_(0, self.places, packed[0]).view(*self.shape, *packed.shape[2:])
 
     def pack_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         others = {name: each for name, each in arguments.items() if name != "attention_mask"}
@@ -100,8 +100,6 @@ class KeptTokens:
         rows, length = self.is_kept.shape
         if not (found := ranges_of(mask, length, length)):
             raise NotPackable("its mask has gaps, or is not a full one")
-        if mask.dtype != torch.bool and (found.is_empty & self.is_kept).any():
-            raise NotPackable("its additive mask makes labelled padding attend to all tokens")
         starts = length * torch.arange(rows, device=mask.device)[:, None, None]
         before = (found.ranges + starts).flatten(0, 1)[self.places]
         after = torch.searchsorted(self.places, before)

@@ -38,15 +38,17 @@ def child_call(node: ast.AST) -> tuple[ast.Attribute, ast.expr] | None:
 
 
 class RewrittenForward(FusedForward):
-    rewriter: ClassVar[type[Rewriter]]
+    rewriter: ClassVar[Callable[[], Rewriter]]
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         original = inspect.unwrap(type(module).forward)
-        make, self.methods = _rewrite(original, self.rewriter)
-        body = make(self)
+        make, self.methods = _rewrite(original, type(self).rewriter)
+        self.body = body = make(self)
         body.__defaults__, body.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
-        self.rewritten = _redecorate(type(module).forward, body)
+        self._decorated = _redecorate(
+            type(module).forward, lambda _, *a, **k: self.run_body(*a, **k)
+        )
 
     @classmethod
     def if_it_calls(cls, module: nn.Module, method: str) -> Self | None:
@@ -56,11 +58,15 @@ class RewrittenForward(FusedForward):
         return cls(module) if method in _rewrite(original, cls.rewriter)[1] else None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        return self.rewritten(self.module, *args, **kwargs)
+        return self._decorated(self.module, *args, **kwargs)
+
+    def run_body(self, *args: Any, **kwargs: Any) -> Any:
+        """It is called inside the method's decorators, such as that of activation checkpointing."""
+        return self.body(self.module, *args, **kwargs)
 
 
 @functools.cache
-def _rewrite(function: Any, kind: type[Rewriter]) -> tuple[Callable[[Any], Any], set[str]]:
+def _rewrite(function: Any, kind: Any) -> tuple[Callable[[Any], Any], set[str]]:
     """Returns a function that makes the rewritten one for a `FusedForward`, and what that calls."""
     try:
         lines, first = inspect.getsourcelines(function)

@@ -1,0 +1,91 @@
+"""Fused models under an engine."""
+
+import pytest
+import torch
+
+import shoal
+from tests.support import families, fused, ranks
+
+
+def train(family, precision="auto", **settings):
+    model, engine = families.start(family, precision=precision, **settings)
+    for step in engine.batches(families.DATA, 8, 2, shuffle=False):
+        for batch in step:
+            engine.backward(model(**batch).loss)
+        loss = engine.step().loss
+    return loss, dict(engine.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"), [("llama", "auto"), ("mixtral", "bf16"), ("qwen3+lora", "auto")]
+)
+def test_bits_depend_on_neither_ranks_nor_stages(family, precision):
+    def run(rank):
+        stages = [{"placement": "partitioned", "stage": stage} for stage in (1, 3)]
+        return [train(family, precision, **each) for each in [{"placement": "shared"}, *stages]]
+
+    first, *others = (result for size in (1, 3) for result in ranks.run(run, size)[0])
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_kernels_torch_leaves_the_model_alone():
+    def run(rank):
+        model, engine = families.start("llama", kernels="torch")
+        assert not any("forward" in vars(each) for each in model.modules())
+        with engine.profile() as profile:
+            families.take_steps(model, engine, 1)
+        assert "Not fused in LlamaForCausalLM: Config(kernels='torch')" in str(profile)
+        return train("llama", kernels="torch"), train("llama")
+
+    families.assert_close(*ranks.run(run, 1)[0])
+
+
+def test_the_profile_says_what_was_fused_on_any_rank(tmp_path):
+    def run(rank):
+        model = families.build("llama")
+        model.model.norm.register_forward_hook(lambda *_: None)
+        model, engine = families.start(model)
+        if rank == 1:
+            model.model.layers[1].mlp.act_fn.register_forward_hook(lambda *_: None)
+        with engine.profile(tmp_path) as profile:
+            engine.backward(model(ids := torch.ones(3, 9).long(), labels=ids).loss)
+            engine.step()
+        engine.close()
+        assert not any("forward" in vars(each) for each in model.modules())
+        return profile
+
+    profile = ranks.run(run, 2)[0]
+    assert profile.fused["model.layers.0.mlp"] == "gated activation"
+    assert profile.unfused == {
+        "model.norm": "it has hooks",
+        "model.layers.1.mlp": "its activation has been replaced, or has hooks",
+    }
+    for text in (str(profile), (tmp_path / "profile.html").read_text()):
+        assert "RMSNorm (4)" in text and "Not fused in model.norm: it has hooks." in text
+
+
+def test_weight_gradients_go_straight_into_the_sum_unless_a_weight_is_used_twice_or_hooked():
+    def run(rank):
+        model, engine = families.start("llama")
+        batch, seen, counts = torch.utils.data.default_collate(families.DATA[:2]), [], []
+        model.model.layers[0].mlp.up_proj.weight.register_hook(seen.append)
+        for passes in (1, 2):
+            loss = sum(model(**batch).loss for _ in range(passes))
+            with fused.Calls() as calls:
+                engine.backward(loss)
+            counts.append(len(calls.shapes.get("shoal.addmm_", ())))
+            engine.step()
+        return counts, [each.shape for each in seen]
+
+    assert ranks.run(run, 1) == [([2 * 7 - 1, 0], [(52, 40)] * 2)]
+
+
+def test_a_failed_engine_leaves_the_model_unfused(tmp_path):
+    def run(rank):
+        model = families.build("llama")
+        with pytest.raises(shoal.ConfigError):
+            shoal.Engine(model, init=tmp_path / "missing")
+        assert not any("forward" in vars(each) for each in model.modules())
+
+    ranks.run(run, 1)
