@@ -34,7 +34,7 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`cos` and `sin` get no gradient."""
-    cos, sin = (each.float().expand(len(x), -1, -1) for each in (cos, sin))
+    cos, sin = (each.expand(len(x), -1, -1) for each in (cos, sin))
     result: Tensor = _Rotary.apply(x, cos, sin, False)
     return result
 

@@ -186,11 +186,15 @@ def gated_activation_backward(
 
 @_operator()
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
-    """If `backward`, `x` is the result's gradient, and this returns the input's."""
+    """If `backward`, `x` is the result's gradient, and this returns the input's.
+
+    `cos` and `sin` may have another dtype than `x`.
+    """
     batch, tokens, _, features = x.shape
     rotated = min(cos.shape[-1], features) // 2 * 2
     for each in (cos, sin):
-        _expect(each, x, batch, tokens, rotated, dtype=torch.float32)
+        _expect(each, cos, batch, tokens, rotated)
+    _expect(cos, x, *cos.shape, dtype=cos.dtype)
     return x.new_empty(x.shape)
 
 
