@@ -10,6 +10,7 @@ nav:
       - how-to/gradient-accumulation.md
       - how-to/data.md
       - how-to/mixed-precision.md
+      - how-to/kernels.md
       - how-to/optimizers.md
       - how-to/initial-weights.md
       - how-to/checkpoints.md

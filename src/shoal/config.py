@@ -71,7 +71,7 @@ class Config:
             weights have fp32 master weights, and fp16 uses dynamic loss scaling.
         kernels: `"auto"` gives the model's layers fused kernels where they compute the same, and
             leaves out padding and logits that the loss does not need. `"torch"` leaves the model's
-            code as it is.
+            code as it is. The default is `SHOAL_KERNELS` from the environment, or else `"auto"`.
         reproducible: Deterministic training: gradients are summed in a fixed order, so results
             are bit-identical on any number of ranks. `"auto"` is on for the CPU and off for GPUs.
         clip_norm: Gradient clipping: the largest L2 norm of the gradient of all parameters in the
@@ -93,7 +93,7 @@ class Config:
     placement: Literal["auto", "shared", "partitioned"] = "auto"
     device: "str | torch.device" = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    kernels: Literal["auto", "torch"] = "auto"
+    kernels: str = field(default_factory=lambda: os.environ.get("SHOAL_KERNELS") or "auto")
     reproducible: Literal["auto"] | bool = "auto"
     clip_norm: float | None = None
     reduce: Literal["mean", "sum"] = "mean"
@@ -116,7 +116,7 @@ class Config:
         if not re.fullmatch(r"cuda:[0-9]{1,4}", str(self.device)):
             require_choice("device", str(self.device), ("auto", "cpu", "cuda"))
         require_choice("precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
-        require_choice("kernels", self.kernels, ("auto", "torch"))
+        require_choice("kernels, or SHOAL_KERNELS,", self.kernels, ("auto", "torch"))
         require_choice("reproducible", self.reproducible, ("auto", True, False))
         require_choice("reduce", self.reduce, ("mean", "sum"))
         require_integer("seed", self.seed, least=0)

@@ -1,6 +1,6 @@
 """`Engine`, and the phases of a training step.
 
-0. Setup: `engine.py` holds the public calls. `model_setup.py` slices and shards the model.
+0. Setup: `engine.py` holds the public calls. `model_setup.py` fuses, slices and shards the model.
 1. Backward, once per micro-batch: `backward_pass.py` weights the loss and runs autograd, whose
    gradients go to `shoal.sharding`. `loss_weights.py` infers the weight, with `loss_terms.py` and
    `label_counts.py`. `unmanaged_optimizers.py` keeps other optimizers from using the gradients.

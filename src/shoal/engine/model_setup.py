@@ -33,7 +33,7 @@ def set_up_model(
 def _find_obstacle(context: EngineContext, specs: list[ParameterSpec]) -> str | None:
     """Why no layer can be fused, if that is so."""
     if context.config.kernels == "torch":
-        return "Config(kernels='torch') turns fusion off"
+        return "kernels is set to 'torch'"
     if not {spec.dtype for spec in specs}.intersection(DTYPES):
         return "it has no floats of 16 or 32 bits"
     return None

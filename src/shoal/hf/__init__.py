@@ -1,4 +1,5 @@
 """Builds, describes and reads the models and files of Transformers and PEFT.
 
-It may import `optim` and below. It knows nothing of `sharding`, which uses it for initial weights.
+`fusion/` gives their layers fused kernels. It may import `kernels` and below.
+It knows nothing of `sharding`, which uses it for initial weights.
 """

@@ -1,10 +1,15 @@
 """Fused models under an engine."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import shoal
-from tests.support import families, fused, ranks
+from shoal.compat import hf
+from shoal.recipes.train import train_rank
+from tests.support import families, fused, ranks, trainers
 
 
 def train(family, precision="auto", **settings):
@@ -35,7 +40,7 @@ def test_kernels_torch_leaves_the_model_alone():
         assert not any("forward" in vars(each) for each in model.modules())
         with engine.profile() as profile:
             families.take_steps(model, engine, 1)
-        assert "Not fused in LlamaForCausalLM: Config(kernels='torch')" in str(profile)
+        assert "Not fused in LlamaForCausalLM: kernels is set to 'torch'." in str(profile)
         return train("llama", kernels="torch"), train("llama")
 
     families.assert_close(*ranks.run(run, 1)[0])
@@ -89,3 +94,36 @@ def test_a_failed_engine_leaves_the_model_unfused(tmp_path):
         assert not any("forward" in vars(each) for each in model.modules())
 
     ranks.run(run, 1)
+
+
+def test_the_environment_sets_the_default(monkeypatch):
+    monkeypatch.setenv("SHOAL_KERNELS", "torch")
+    assert (shoal.Config().kernels, shoal.Config(kernels="auto").kernels) == ("torch", "auto")
+    monkeypatch.setenv("SHOAL_KERNELS", "off")
+    with pytest.raises(shoal.ConfigError, match="SHOAL_KERNELS, must be 'auto' or 'torch'"):
+        shoal.Config()
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_trainer_computes_neither_padding_nor_logits(tmp_path, lora, bf16):
+    def run(rank):
+        build = partial(fused.build, "llama")
+        trainer = trainers.make_trainer(hf, tmp_path, lora, build=build, bf16=bf16, max_steps=1)
+        trainer.data_collator = lambda _: fused.batch()
+        with fused.Calls() as calls:
+            trainer.train()
+        assert {x[0] for x, weight, *_ in calls.shapes["shoal.matmul"] if weight[1] == 300} == {26}
+        assert calls.shapes["shoal.attention"][0][0][:2] == (1, 38)
+        assert trainer.model(**fused.batch()).logits.dtype == torch.float32
+
+    trainers.run(run, 1)
+
+
+def test_shoal_train_leaves_out_what_follows_the_last_label():
+    plain, model, _ = fused.twins("llama")
+    batch = {name: fused.batch()[name] for name in ("input_ids", "labels")}
+    recipe = SimpleNamespace(tensor_parallel=1, sequence_parallel=1, expert_parallel=1)
+    with fused.Calls() as calls:
+        torch.testing.assert_close(train_rank._loss_of(model, batch, recipe), plain(**batch).loss)
+    assert calls.shapes["shoal.attention"][0][0][:2] == (1, 38)

@@ -13,7 +13,7 @@ import accelerate
 import torch
 import torch.distributed as dist
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import recursively_apply
+from accelerate.utils import convert_to_fp32, get_mixed_precision_context_manager, recursively_apply
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import Tensor, nn
 
@@ -32,6 +32,7 @@ from shoal.compat.hf._optimizer import (
 )
 from shoal.config import Config
 from shoal.errors import CheckpointError, ConfigError, ShoalError
+from shoal.hf.fusion.autocast import AutocastForward
 from shoal.optim.loss_scale import LossScaleConfig
 from shoal.system.schedulers import find_task
 
@@ -135,8 +136,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
-        # That mode adds autocast and compilation, and leaves out DDP.
-        prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        if self.native_amp and not isinstance(model.forward, AutocastForward):
+            context = get_mixed_precision_context_manager(True, self.autocast_handler)
+            vars(model)["_original_forward"] = model.forward  # `unwrap_model` looks for it.
+            vars(model)["forward"] = AutocastForward(model.forward, context, convert_to_fp32)
+        with patched(self, native_amp=False):  # That mode adds compilation, and leaves out DDP.
+            prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
         self._start_engines()
         return prepared
 

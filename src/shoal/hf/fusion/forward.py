@@ -1,6 +1,7 @@
 """The `forward` that a fused layer gets, and the checks that all kinds of them share."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -17,6 +18,17 @@ _HARMLESS_HOOKS = ("shoal.", "transformers.utils.output_capturing", "transformer
 
 class NotFusable(Exception):
     """A layer looks like one that can be fused, and is not. The message says why."""
+
+
+class ForwardWrapper:
+    """A wrapper of ours around a module's `forward`. A fused one is set inside it."""
+
+    forward: Callable[..., Any]
+
+
+def holder_of(module: nn.Module) -> Any:
+    """The object whose `forward` attribute fusion sets."""
+    return module.forward if isinstance(module.forward, ForwardWrapper) else module
 
 
 class FusedForward:
@@ -58,6 +70,8 @@ class FusedForward:
         self._original = None
         if vars(self.module).get("forward") is self:
             del vars(self.module)["forward"]
+        elif (holder := holder_of(self.module)).forward is self:
+            holder.forward = type(self.module).forward.__get__(self.module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The module is rebuilt before its attributes are, so this finds its class's method.
@@ -80,9 +94,9 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether something other than fusion has set a `forward` on the instance."""
-    forward = module.forward
+    forward = holder_of(module).forward
     is_method = getattr(forward, "__func__", None) is type(module).forward
-    return not isinstance(forward, FusedForward) and not (is_method and forward.__self__ is module)  # type: ignore[attr-defined]
+    return not isinstance(forward, FusedForward) and not (is_method and forward.__self__ is module)
 
 
 def is_defined_in(function: Any, *packages: str) -> bool:

@@ -11,6 +11,7 @@ from shoal.hf.fusion.forward import (
     NotFusable,
     has_hooks,
     has_own_forward,
+    holder_of,
     is_defined_in,
 )
 from shoal.hf.fusion.linear import FusedLinear, FusedLora
@@ -53,7 +54,7 @@ class Fusion:
                 self._refused[name] = str(reason)
                 continue
             if fused:
-                self._fused[name] = vars(module)["forward"] = fused
+                self._fused[name] = vars(holder_of(module))["forward"] = fused
                 if isinstance(fused, FusedLinear) and module in inside:
                     fused.least_work = 0
 

@@ -191,6 +191,13 @@ def hide_lazy_logits(output: Any) -> Any:
     return output if lazy == [] else tree_map_only(LazyLogits, LazyLogits.compute, output)
 
 
+def show_lazy_logits(output: Any) -> Any:
+    """Undoes `hide_lazy_logits`, for code of ours that passes an output on."""
+    if kind := vars(type(output)).get("eager_class"):
+        output.__class__ = kind
+    return output
+
+
 @functools.cache
 def _lazy_class(kind: Any) -> type:
     """A subclass of a `ModelOutput`, whose instances return to that class when logits are read."""
@@ -218,4 +225,4 @@ def _lazy_class(kind: Any) -> type:
         lambda output: resolve(output).logits,
         lambda output, value: vars(output).update(logits=value),
     )
-    return type(kind.__name__, (kind,), members)
+    return type(kind.__name__, (kind,), members | {"eager_class": kind})

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from shoal._utils.logs import log_to_stderr
 from shoal.checkpoint.export import live_model
@@ -24,7 +25,7 @@ from shoal.engine import Engine, StepStats
 from shoal.errors import CheckpointError, ShoalError
 from shoal.hf.pretrained import add_lora, causal_model
 from shoal.optim.loss_scale import LossScaleConfig
-from shoal.recipes.datasets.samples import SavedSamples, collate, count_targets
+from shoal.recipes.datasets.samples import IGNORED, SavedSamples, collate, count_targets
 from shoal.recipes.train import fallback
 from shoal.recipes.train.checkpoints import Checkpointer, NowhereToSave
 from shoal.recipes.train.output import Output
@@ -216,7 +217,7 @@ def _take_steps(
     def take_step() -> tuple[StepStats, float, float]:
         started, tokens = time.perf_counter(), 0
         for batch in next(batches):
-            engine.backward(model(**batch, use_cache=False).loss, weight=count_targets(batch))
+            engine.backward(_loss_of(model, batch, recipe), weight=count_targets(batch))
             tokens += batch["input_ids"].numel()
         return engine.step(), engine.all_reduce(tokens), time.perf_counter() - started
 
@@ -233,12 +234,21 @@ def _take_steps(
         yield step
 
 
+def _loss_of(model: Any, batch: dict[str, Tensor], recipe: Recipe) -> Any:
+    """A mask hides what follows each row's last label, so that fused blocks leave it out."""
+    is_needed = (batch["labels"] != IGNORED).flip(1).cummax(1).values.flip(1)
+    # Transformers makes it a matrix for each row, which only pays if much is left out.
+    is_whole = all(getattr(recipe, f"{axis}_parallel") == 1 for axis in _AXES)
+    mask = is_needed.long() if is_whole and is_needed.float().mean() < 0.95 else None
+    return model(**batch, attention_mask=mask, use_cache=False).loss
+
+
 def _evaluate(engine: Engine, model: Any, samples: SavedSamples, recipe: Recipe) -> float:
     total, targets = 0.0, 0
     model.eval()
     with torch.no_grad():
         for batch in engine.eval_batches(samples, recipe.micro_batch_size, collate_fn=collate):
-            total += model(**batch, use_cache=False).loss.item() * count_targets(batch)
+            total += _loss_of(model, batch, recipe).item() * count_targets(batch)
             targets += count_targets(batch)
     model.train()
     return engine.all_reduce(total) / engine.all_reduce(targets)
