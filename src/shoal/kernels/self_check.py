@@ -1,0 +1,94 @@
+"""Tries every kernel once, since Triton compiles them only on the machine that runs them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.kernels import ops, reference
+
+
+def check(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot be used for `dtype` on `device`, or None if they can."""
+    if device.type == "cuda" and (
+        torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)
+    ):
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    # TF32, if it is allowed, keeps as many digits as fp16.
+    tolerance = 8 * max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            for name, results, formulas in _comparisons(device, dtype):
+                for result, formula in zip(ops.as_tuple(results), formulas, strict=True):
+                    error = (result.cpu() - formula).abs().max() / formula.abs().max()
+                    if not error <= tolerance:
+                        return f"the {name} kernel is off by {error.item():.1%} in {dtype}"
+    except Exception as failure:  # Triton, ptxas and the C compiler fail in many ways.
+        lines = str(failure).strip().splitlines() or [""]
+        return f"the kernels do not run here: {type(failure).__name__}: {lines[-1]}"
+    return None
+
+
+def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Any, Any]]:
+    """Each operator's name, its results, and the same from `reference.py` in fp64 on the CPU."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+
+    def exact(*tensors: Tensor) -> list[Tensor]:
+        return [each.to("cpu", torch.float64).requires_grad_() for each in tensors]
+
+    def grads(result: Tensor, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(result, inputs, exact(grad))
+
+    x, y, grad, weight = draw(40, 64), draw(40, 64), draw(40, 64), draw(64)
+    formula = reference.rms_norm(*(pair := exact(x, weight)), 1e-5, 1.0)
+    yield "rms_norm", ops.rms_norm(x, weight, 1e-5, 1.0), [formula]
+    results: Any = ops.rms_norm_backward(grad, None, x, weight, 1e-5, 1.0)
+    yield "rms_norm_backward", results, grads(formula, pair, grad)
+    total = torch.add(*exact(x, y))
+    formula = reference.rms_norm(total, pair[1], 1e-5, 0.0)
+    yield "add_rms_norm", ops.add_rms_norm(x, y, weight, 1e-5, 0.0), [formula, total]
+
+    formula = reference.gated_activation(*(pair := exact(x, y)), "silu")
+    yield "gated_activation", ops.gated_activation(x, y, "silu"), [formula]
+    results = ops.gated_activation_backward(grad, x, y, "silu")
+    yield "gated_activation_backward", results, grads(formula, pair, grad)
+
+    formula = torch.mm(*exact(x.T, y))
+    yield "matmul", ops.matmul(x.T, y, weight), [formula + exact(weight)[0]]
+    formula = formula / 2 + exact(sums := draw(64, 64, dtype=torch.float32))[0]
+    ops.addmm_(sums, x.T, y, 0.5, False, False)
+    yield "addmm_", sums, [formula]
+
+    experts, offsets = draw(3, 64, 64), x.new_tensor([0, 7, 7, 38], dtype=torch.int32)
+    formula = reference.grouped_linear(*(pair := exact(x, experts)), offsets)
+    grad_x, grad_experts = grads(formula, pair, grad)
+    yield "grouped_matmul", ops.grouped_matmul(x, experts.mT, offsets), [formula]
+    yield "grouped_matmul", ops.grouped_matmul(grad, experts, offsets), [grad_x]
+    results = ops.grouped_matmul_transposed(grad, x, offsets)
+    yield "grouped_matmul_transposed", results, [grad_experts]
+
+    targets = torch.arange(40, device=device)
+    formula = reference.log_probabilities(*(logits := exact(x)), targets.cpu(), 1.0, 0.0)
+    results = ops.cross_entropy_(x, targets, 1.0, 0.0, True), x
+    yield "cross_entropy_", results, [formula, *torch.autograd.grad(formula.sum(), logits)]
+
+    query, grad, key, value = (draw(1, 80, heads, 64) for heads in (2, 2, 1, 1))
+    cos, sin = (draw(1, 80, 64, dtype=torch.float32) for _ in range(2))
+    yield "rotary", ops.rotary(query, cos, sin, False), [reference.rotary(*exact(query, cos, sin))]
+
+    ranges = x.new_tensor([[(end - 70, end) for end in range(1, 81)]], dtype=torch.int32)
+    formula = reference.attention(*(three := exact(query, key, value)), ranges.cpu(), 0.125, 0.0)
+    saved = ops.attention(query, key, value, ranges, 0.125, 0.0)
+    yield "attention", saved[0], [formula]
+    results = ops.attention_backward(grad, *saved, query, key, value, ranges, 0.125, 0.0)
+    yield "attention_backward", results, grads(formula, three, grad)
+    results = ops.attention(query[:, -1:], key, value, ranges[:, -1:], 0.125, 0.0)
+    yield "attention", results[0], [formula[:, -1:]]
+
+    formula = torch.cat(exact(key[:, :7], value[:, :2], key[:, 9:]), 1)
+    ops.append_(key, value[:, :2], targets[7:8])
+    yield "append_", key, [formula]
