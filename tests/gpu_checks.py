@@ -21,12 +21,14 @@ from torch import nn
 import shoal
 import shoal.comm
 from shoal import Config, Offload
+from shoal.kernels import ops, self_check
 
 WIDTH, BATCH, MICRO_BATCH, STEPS = 512, 192, 64, 3
 SECONDS = 400  # For one job.
 
 # The number of ranks, all on one GPU, and their settings. None means a rank for each GPU.
 CHECKS = {
+    "kernels": (1, Config()),
     **{f"stage {stage}": (1, Config(stage=stage)) for stage in (0, 3)},
     "reproducible": (1, Config(reproducible=True)),
     "bf16": (1, Config(precision="bf16")),
@@ -155,6 +157,12 @@ def check(config, folder):
     check_checkpoints(config, folder)
 
 
+def check_kernels(device):
+    for dtype in ops.DTYPES:
+        reason = self_check.check(torch.device(device), dtype)
+        assert reason is None, reason
+
+
 def run_rank(rank, size, folder, names, device):
     warnings.filterwarnings("ignore", "Offload to the host saves nothing|Some ranks share a GPU")
     torch.set_num_threads(1)
@@ -166,7 +174,10 @@ def run_rank(rank, size, folder, names, device):
             config = replace(config, offload=replace(config.offload, folder=folder))
         where = device if device == "cpu" or ranks is None else "cuda:0"
         config = replace(config, device=where, placement="partitioned", clip_norm=1.0, timeout=60)
-        check(config, f"{folder}/saves")
+        if name == "kernels":
+            check_kernels(where)
+        else:
+            check(config, f"{folder}/saves")
         if rank == 0:
             print(f"passed: {name}", flush=True)
 

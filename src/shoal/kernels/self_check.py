@@ -25,8 +25,10 @@ def check(device: torch.device, dtype: torch.dtype) -> str | None:
                     if not error <= tolerance:
                         return f"the {name} kernel is off by {error.item():.1%} in {dtype}"
     except Exception as failure:  # Triton, ptxas and the C compiler fail in many ways.
-        lines = str(failure).strip().splitlines() or [""]
-        return f"the kernels do not run here: {type(failure).__name__}: {lines[-1]}"
+        # CUDA gives the cause first, and Triton gives it last, after the kernel's source.
+        lines = str(failure).strip().splitlines()
+        cause = " ".join(lines[:1] + lines[1:][-1:])
+        return f"the kernels do not run here: {type(failure).__name__}: {cause}"
     return None
 
 
