@@ -1,6 +1,6 @@
 """Tries every kernel once, since Triton compiles them only on the machine that runs them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,58 +39,62 @@ def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str
     def draw(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
-    def exact(*tensors: Tensor) -> list[Tensor]:
-        return [each.to("cpu", torch.float64).requires_grad_() for each in tensors]
-
-    def grads(result: Tensor, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(result, inputs, exact(grad))
-
     x, y, grad, weight = draw(40, 64), draw(40, 64), draw(40, 64), draw(64)
-    formula = reference.rms_norm(*(pair := exact(x, weight)), 1e-5, 1.0)
+    formula, grads = _differentiate(reference.rms_norm, (x, weight), (1e-5, 1.0), grad)
     yield "rms_norm", ops.rms_norm(x, weight, 1e-5, 1.0), [formula]
-    results: Any = ops.rms_norm_backward(grad, None, x, weight, 1e-5, 1.0)
-    yield "rms_norm_backward", results, grads(formula, pair, grad)
-    total = torch.add(*exact(x, y))
-    formula = reference.rms_norm(total, pair[1], 1e-5, 0.0)
+    yield "rms_norm_backward", ops.rms_norm_backward(grad, None, x, weight, 1e-5, 1.0), grads
+    total = _exact(x) + _exact(y)
+    formula = reference.rms_norm(total, _exact(weight), 1e-5, 0.0)
     yield "add_rms_norm", ops.add_rms_norm(x, y, weight, 1e-5, 0.0), [formula, total]
 
-    formula = reference.gated_activation(*(pair := exact(x, y)), "silu")
+    formula, grads = _differentiate(reference.gated_activation, (x, y), ("silu",), grad)
     yield "gated_activation", ops.gated_activation(x, y, "silu"), [formula]
-    results = ops.gated_activation_backward(grad, x, y, "silu")
-    yield "gated_activation_backward", results, grads(formula, pair, grad)
+    yield "gated_activation_backward", ops.gated_activation_backward(grad, x, y, "silu"), grads
 
-    formula = torch.mm(*exact(x.T, y))
-    yield "matmul", ops.matmul(x.T, y, weight), [formula + exact(weight)[0]]
-    formula = formula / 2 + exact(sums := draw(64, 64, dtype=torch.float32))[0]
+    product, sums = _exact(x.T) @ _exact(y), draw(64, 64, dtype=torch.float32)
+    yield "matmul", ops.matmul(x.T, y, weight), [product + _exact(weight)]
+    formula = _exact(sums) + product / 2
     ops.addmm_(sums, x.T, y, 0.5, False, False)
     yield "addmm_", sums, [formula]
 
     experts, offsets = draw(3, 64, 64), x.new_tensor([0, 7, 7, 38], dtype=torch.int32)
-    formula = reference.grouped_linear(*(pair := exact(x, experts)), offsets)
-    grad_x, grad_experts = grads(formula, pair, grad)
+    formula, grads = _differentiate(reference.grouped_linear, (x, experts), (offsets,), grad)
     yield "grouped_matmul", ops.grouped_matmul(x, experts.mT, offsets), [formula]
-    yield "grouped_matmul", ops.grouped_matmul(grad, experts, offsets), [grad_x]
-    results = ops.grouped_matmul_transposed(grad, x, offsets)
-    yield "grouped_matmul_transposed", results, [grad_experts]
+    yield "grouped_matmul", ops.grouped_matmul(grad, experts, offsets), grads[:1]
+    yield "grouped_matmul_transposed", ops.grouped_matmul_transposed(grad, x, offsets), grads[1:]
 
     targets = torch.arange(40, device=device)
-    formula = reference.log_probabilities(*(logits := exact(x)), targets.cpu(), 1.0, 0.0)
-    results = ops.cross_entropy_(x, targets, 1.0, 0.0, True), x
-    yield "cross_entropy_", results, [formula, *torch.autograd.grad(formula.sum(), logits)]
+    settings: Any = targets.cpu(), 1.0, 0.0
+    formula, grads = _differentiate(reference.log_probabilities, (x,), settings, x.new_ones(40))
+    yield "cross_entropy_", (ops.cross_entropy_(x, targets, 1.0, 0.0, True), x), [formula, *grads]
 
     query, grad, key, value = (draw(1, 80, heads, 64) for heads in (2, 2, 1, 1))
     cos, sin = (draw(1, 80, 64, dtype=torch.float32) for _ in range(2))
-    yield "rotary", ops.rotary(query, cos, sin, False), [reference.rotary(*exact(query, cos, sin))]
+    formula = reference.rotary(_exact(query), _exact(cos), _exact(sin))
+    yield "rotary", ops.rotary(query, cos, sin, False), [formula]
 
     ranges = x.new_tensor([[(end - 70, end) for end in range(1, 81)]], dtype=torch.int32)
-    formula = reference.attention(*(three := exact(query, key, value)), ranges.cpu(), 0.125, 0.0)
-    saved = ops.attention(query, key, value, ranges, 0.125, 0.0)
+    inputs, settings = (query, key, value), (ranges.cpu(), 0.125, 0.0)
+    formula, grads = _differentiate(reference.attention, inputs, settings, grad)
+    saved = ops.attention(*inputs, ranges, 0.125, 0.0)
     yield "attention", saved[0], [formula]
-    results = ops.attention_backward(grad, *saved, query, key, value, ranges, 0.125, 0.0)
-    yield "attention_backward", results, grads(formula, three, grad)
-    results = ops.attention(query[:, -1:], key, value, ranges[:, -1:], 0.125, 0.0)
-    yield "attention", results[0], [formula[:, -1:]]
+    results = ops.attention_backward(grad, *saved, *inputs, ranges, 0.125, 0.0)
+    yield "attention_backward", results, grads
+    decoded, _ = ops.attention(query[:, -1:], key, value, ranges[:, -1:], 0.125, 0.0)
+    yield "attention", decoded, [formula[:, -1:]]
 
-    formula = torch.cat(exact(key[:, :7], value[:, :2], key[:, 9:]), 1)
+    formula = _exact(torch.cat([key[:, :7], value[:, :2], key[:, 9:]], 1))
     ops.append_(key, value[:, :2], targets[7:8])
     yield "append_", key, [formula]
+
+
+def _exact(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float64).requires_grad_()
+
+
+def _differentiate(
+    formula: Callable[..., Tensor], tensors: tuple[Tensor, ...], settings: Any, grad: Tensor
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    inputs = [_exact(each) for each in tensors]
+    result = formula(*inputs, *settings)
+    return result, torch.autograd.grad(result, inputs, _exact(grad))

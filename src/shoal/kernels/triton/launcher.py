@@ -31,7 +31,7 @@ def device_function(function: F) -> F:
     return cast(F, triton.jit(function))
 
 
-def launch(function: Any, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
+def launch(function: Any, programs: int, *args: Any, **constants: Any) -> None:
     """The grid has one axis, since CUDA limits the others to 65,535 programs.
 
     The compiler may fuse a product with a sum only where a kernel asks. Otherwise a value that is
@@ -39,8 +39,8 @@ def launch(function: Any, programs: int, first: Tensor, *args: Any, **constants:
     """
     constants.setdefault("enable_fp_fusion", False)
     if programs:
-        with torch.cuda.device_of(first):
-            function[(programs,)](first, *args, **constants)
+        with torch.cuda.device_of(args[0]):
+            function[(programs,)](*args, **constants)
 
 
 def strides_in_units(*tensors: Tensor) -> tuple[list[int], int]:
