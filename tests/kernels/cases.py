@@ -178,7 +178,7 @@ def norm(trial, rows, width, offset=0.0, eps=1e-5, scale=1.0):
     trial.expect_equal(total, x + residual)
     trial.expect(result, reference.rms_norm(exact(total), exact(weight), eps, offset))
     if trial.layout == "dense":  # A backward pass recomputes it in this way.
-        trial.expect_equal(result, ops.rms_norm(total, weight, eps, offset))
+        assert torch.equal(result, ops.rms_norm(total, weight, eps, offset))
 
     grad_x, grad_weight = gradients(expected, inputs, grad)
     for added in (None, grad_residual):

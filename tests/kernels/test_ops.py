@@ -67,10 +67,10 @@ def test_cpu_beyond_32_bits(name, layout):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ops.DTYPES, ids=str)
-@pytest.mark.parametrize("layout", cases.LAYOUTS)
 @pytest.mark.parametrize("name", EVERY_CASE)
-def test_cuda(name, dtype, layout):
-    assert_same_bits(*(cases.run(name, "cuda", dtype, layout) for _ in range(2)))
+def test_cuda(name, dtype):
+    for layout in cases.LAYOUTS:
+        assert_same_bits(*(cases.run(name, "cuda", dtype, layout) for _ in range(2)))
 
 
 @pytest.mark.gpu

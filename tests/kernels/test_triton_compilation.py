@@ -10,6 +10,8 @@ import torch
 from shoal.kernels import ops
 from tests.kernels import compiler
 
+pytestmark = pytest.mark.slow
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SOURCES = (Path(ops.__file__).parent / "triton").glob("*.py")
 KERNELS = {n for path in SOURCES for n in re.findall(r"@kernel\(.*\ndef (\w+)", path.read_text())}
@@ -83,7 +85,6 @@ def compiled(in_compiler):
     return compile_and_check
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("capability", "dtype", "other"),
     [(80, BF16, False), (90, BF16, True), (80, FP32, True), (90, FP32, False)],
@@ -99,7 +100,6 @@ def test_every_kernel_compiles(compiled, capability, dtype, other):
         assert not scalar, "the compiler does not know that their rows are aligned"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "head"),
     [(80, FP16, 128), (90, BF16, 128), (86, BF16, 256), (90, FP16, 256), (86, FP32, 256)],
@@ -110,7 +110,6 @@ def test_large_heads_fit_in_shared_memory(compiled, capability, dtype, head):
     assert max(each.shared for each in binaries) > SHARED_BYTES / 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "work"),
     [(89, partial(attend, FP32, 128)), (90, partial(multiply_groups, FP32))],

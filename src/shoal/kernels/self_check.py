@@ -83,7 +83,7 @@ def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str
     decoded, _ = ops.attention(query[:, -1:], key, value, ranges[:, -1:], 0.125, 0.0)
     yield "attention", decoded, [formula[:, -1:]]
 
-    formula = _exact(torch.cat([key[:, :7], value[:, :2], key[:, 9:]], 1))
+    formula = torch.cat([_exact(each) for each in (key[:, :7], value[:, :2], key[:, 9:])], 1)
     ops.append_(key, value[:, :2], targets[7:8])
     yield "append_", key, [formula]
 
