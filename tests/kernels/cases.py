@@ -200,11 +200,11 @@ def activation(trial, rows, width, scale=2.0):
             trial.expect(*pair)
 
 
-def rotary(trial, batch, tokens, heads, features, rotated=None, shared=False):
+def rotary(trial, batch, tokens, heads, features, rotated=None, shared=False, tables=None):
     x, grad = (trial.draw(batch, tokens, heads, features) for _ in range(2))
     # Unlike a model's, their halves differ, which shows if a kernel reads the wrong one.
     shape = 1 if shared else batch, tokens, features if rotated is None else rotated
-    cos, sin = (trial.draw(*shape, dtype=torch.float32).expand(batch, -1, -1) for _ in range(2))
+    cos, sin = (trial.draw(*shape, dtype=tables).expand(batch, -1, -1) for _ in range(2))
     expected = reference.rotary(wide := exact(x), exact(cos), exact(sin))
     trial.expect(ops.rotary(x, cos, sin, False), expected)
     trial.expect(ops.rotary(grad, cos, sin, True), *gradients(expected, wide, grad))
@@ -356,7 +356,8 @@ CASES = dict(
         case(activation, 0, 8),
         case(activation, 3, 0),
         case(rotary, 2, 3, 3, 10),
-        case(rotary, 2, 2, 2, 64, shared=True),
+        case(rotary, 2, 2, 2, 64, shared=True, tables=torch.float32),
+        case(rotary, 1, 2, 2, 6, tables=torch.bfloat16),
         case(rotary, 1, 2, 19, 81, rotated=34),
         case(rotary, 1, 1, 1, 5, rotated=0),
         case(rotary, 2, 0, 2, 8),

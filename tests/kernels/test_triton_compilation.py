@@ -50,7 +50,8 @@ def everything(dtype, other=False, tokens=100, batch=2, width=576, head=64):
     targets = torch.empty(tokens + len(x), dtype=torch.int64)[tokens:]
     ops.cross_entropy_(logits, targets, 1.0, 30.0 * other, not other)
     heads = torch.empty(batch, tokens, 9, head, dtype=dtype)
-    angles = torch.empty(batch, tokens, head // 2 if other else head)
+    angles = torch.empty(batch, tokens, head, dtype=FP32 if other else dtype)
+    angles = angles[..., : head // 2] if other else angles
     ops.rotary(heads, angles, angles, other)
     ops.append_(heads.new_empty(batch, 3 * tokens, 9, head), heads, targets[:1])
     multiply_groups(dtype, len(x), width)
@@ -96,7 +97,9 @@ def test_every_kernel_compiles(compiled, capability, dtype, other):
     on_tensor_cores = {each.name for each in binaries if re.search(r"mma(_async)?\.sync", each.ptx)}
     assert on_tensor_cores == (set() if dtype == FP32 else MULTIPLYING)
     if not other:
-        scalar = [x.name for x in binaries if not re.search(r"ld\.global\S*\.v4|cp\.async", x.ptx)]
+        scalar = [
+            x.name for x in binaries if not re.search(r"ld\.global\S*\.v[24]|cp\.async", x.ptx)
+        ]
         assert not scalar, "the compiler does not know that their rows are aligned"
 
 

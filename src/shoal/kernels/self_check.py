@@ -69,7 +69,7 @@ def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str
     yield "cross_entropy_", (ops.cross_entropy_(x, targets, 1.0, 0.0, True), x), [formula, *grads]
 
     query, grad, key, value = (draw(1, 80, heads, 64) for heads in (2, 2, 1, 1))
-    cos, sin = (draw(1, 80, 64, dtype=torch.float32) for _ in range(2))
+    cos, sin = draw(1, 80, 64), draw(1, 80, 64)
     formula = reference.rotary(_exact(query), _exact(cos), _exact(sin))
     yield "rotary", ops.rotary(query, cos, sin, False), [formula]
 

@@ -40,17 +40,18 @@ def _rotate(
     inside = (columns < HALF)[None, :]
     cosines = cos + (batch * cos_batch + token * cos_token) * UNIT + columns[None, :]
     sines = sin + (batch * sin_batch + token * sin_token) * UNIT + columns[None, :]
-    # The backward pass multiplies by the transposed matrix.
-    if BACKWARD:
-        upper = tl.load(sines + HALF, mask=inside, other=0.0)
-        lower = -tl.load(sines, mask=inside, other=0.0)
-    else:
-        upper = -tl.load(sines, mask=inside, other=0.0)
-        lower = tl.load(sines + HALF, mask=inside, other=0.0)
+    first_cos = tl.load(cosines, mask=inside, other=0.0).to(tl.float32)
+    second_cos = tl.load(cosines + HALF, mask=inside, other=0.0).to(tl.float32)
+    first_sin = tl.load(sines, mask=inside, other=0.0).to(tl.float32)
+    second_sin = tl.load(sines + HALF, mask=inside, other=0.0).to(tl.float32)
     first = load_rows(x, sources, present, columns, HALF).to(tl.float32)
     second = load_rows(x + HALF, sources, present, columns, HALF).to(tl.float32)
-    new_first = first * tl.load(cosines, mask=inside, other=0.0) + second * upper
-    new_second = second * tl.load(cosines + HALF, mask=inside, other=0.0) + first * lower
+    if BACKWARD:  # By the transposed matrix.
+        new_first = first * first_cos + second * second_sin
+        new_second = second * second_cos - first * first_sin
+    else:
+        new_first = first * first_cos - second * first_sin
+        new_second = second * second_cos + first * second_sin
     store_rows(result, targets, present, columns, HALF, new_first)
     store_rows(result + HALF, targets, present, columns, HALF, new_second)
 
