@@ -1,11 +1,12 @@
 """Sets up an engine's model: fuses its layers, slices it for model parallelism, and shards it."""
 
+import warnings
 from contextlib import ExitStack
 from functools import partial
 
 from torch import nn
 
-from shoal.hf.fusion.fusion import Fusion
+from shoal.hf.fusion.fusion import Fusion, check_kernels
 from shoal.kernels.ops import DTYPES
 from shoal.parallel.parallel_model import MODEL_ATTRIBUTE, ParallelModel
 from shoal.sharding import sharded_model
@@ -21,22 +22,33 @@ def set_up_model(
     model: nn.Module, context: EngineContext, init: Init
 ) -> tuple[Fusion, ParallelModel | None, ShardedModel]:
     specs, fusion = check_model(model, context), Fusion(model)
+    obstacle = _agree_on_obstacle(model, context, specs)
     with ExitStack() as undo:
         undo.callback(fusion.revert)
         with context.channel.sync_errors():
-            fusion.apply(context.device, _find_obstacle(context, specs))
+            fusion.apply(context.device, obstacle)
         parallel, sharded = _slice_and_shard(model, context, specs, init)
         undo.pop_all()
     return fusion, parallel, sharded
 
 
-def _find_obstacle(context: EngineContext, specs: list[ParameterSpec]) -> str | None:
-    """Why no layer can be fused, if that is so."""
+def _agree_on_obstacle(
+    model: nn.Module, context: EngineContext, specs: list[ParameterSpec]
+) -> str | None:
+    """Why no rank fuses any layer, if that is so."""
     if context.config.kernels == "torch":
         return "kernels is set to 'torch'"
-    if not {spec.dtype for spec in specs}.intersection(DTYPES):
+    if not (dtypes := {spec.dtype for spec in specs}.intersection(DTYPES)):
         return "it has no floats of 16 or 32 bits"
-    return None
+    if context.device.type == "cpu":
+        return None
+    faults = context.channel.all_gather(check_kernels(model, context.device, dtypes))
+    if (fault := next(filter(None, faults), None)) and context.channel.rank == 0:
+        warnings.warn(
+            f"No layer is fused, as {fault}. Config(kernels='torch') skips this check.",
+            stacklevel=1,
+        )
+    return fault
 
 
 def _slice_and_shard(

@@ -21,7 +21,7 @@ from shoal.hf.fusion.forward import has_hooks, has_own_forward
 from shoal.kernels import ops
 from shoal.kernels.graph import Graph
 
-LEAST_TOKENS = 4  # For fewer, recording costs more than it saves.
+LEAST_TOKENS = 8  # For fewer, recording costs more than it saves.
 MOST_ROOM = 1024  # Tokens. The cache grows by so many, or doubles, each time that it is full.
 _MASK = "attention_mask"
 

@@ -2,7 +2,8 @@
 
 Each function here checks its arguments and returns the uninitialized results. A backend's function
 of the same name gets those results and then the arguments, and fills the results. All kernels
-compute in fp32, and round once to the result's dtype. None has an autograd formula.
+compute in fp32, and round once to the result's dtype, but a GPU's 16-bit attention also rounds
+its weights. None has an autograd formula.
 
 Results are contiguous. A backend gets arguments whose last dimension is contiguous, except for the
 factors of a matrix product, where either of the last two is. Other strides are arbitrary.
@@ -19,6 +20,7 @@ from torch import Tensor
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 BACKENDS = {"CPU": "shoal.kernels.cpu", "CUDA": "shoal.kernels.triton"}
+LARGEST_GPU_HEAD = 256  # Features.
 _FACTORS = {"matmul": (0, 1), "addmm_": (1, 2), "grouped_matmul": (1,)}  # Among the arguments.
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -204,7 +206,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Returns the result, and the log-sum-exp of each query's scores, as batch × heads × queries.
 
-    A range may be empty, and is clipped to the keys that exist.
+    A range is clipped to the keys that exist. An empty one has a log-sum-exp of -inf.
     """
     batch, queries, heads, width = _check_attention(query, key, value, ranges)
     return (
@@ -249,7 +251,8 @@ def cross_entropy_(
 ) -> Tensor:
     """Returns each target's log-probability, or NaN if the target is out of range.
 
-    If `differentiate`, each row of `logits` is replaced by the gradient of its result.
+    If `differentiate`, each row of `logits` is replaced by the gradient of its result, or by
+    anything where that is NaN.
     """
     rows, _ = logits.shape
     _expect(targets, logits, rows, dtype=torch.int64)

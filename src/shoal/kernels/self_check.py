@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal.kernels import ops, reference
 
 
-def check(device: torch.device, dtype: torch.dtype) -> str | None:
+def check(device: torch.device, dtype: torch.dtype, head_size: int = 64) -> str | None:
     """Why the kernels cannot be used for `dtype` on `device`, or None if they can."""
     if device.type == "cuda" and (
         torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)
@@ -19,7 +19,7 @@ def check(device: torch.device, dtype: torch.dtype) -> str | None:
     tolerance = 8 * max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps)
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            for name, results, formulas in _comparisons(device, dtype):
+            for name, results, formulas in _comparisons(device, dtype, head_size):
                 for result, formula in zip(ops.as_tuple(results), formulas, strict=True):
                     error = (result.cpu() - formula).abs().max() / formula.abs().max()
                     if not error <= tolerance:
@@ -32,7 +32,9 @@ def check(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Any, Any]]:
+def _comparisons(
+    device: torch.device, dtype: torch.dtype, head_size: int
+) -> Iterator[tuple[str, Any, Any]]:
     """Each operator's name, its results, and the same from `reference.py` in fp64 on the CPU."""
     generator = torch.Generator().manual_seed(0)
 
@@ -68,8 +70,8 @@ def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str
     formula, grads = _differentiate(reference.log_probabilities, (x,), settings, x.new_ones(40))
     yield "cross_entropy_", (ops.cross_entropy_(x, targets, 1.0, 0.0, True), x), [formula, *grads]
 
-    query, grad, key, value = (draw(1, 80, heads, 64) for heads in (2, 2, 1, 1))
-    cos, sin = draw(1, 80, 64), draw(1, 80, 64)
+    query, grad, key, value = (draw(1, 80, heads, head_size) for heads in (2, 2, 1, 1))
+    cos, sin = (draw(1, 80, head_size // 2 * 2) for _ in range(2))
     formula = reference.rotary(_exact(query), _exact(cos), _exact(sin))
     yield "rotary", ops.rotary(query, cos, sin, False), [formula]
 

@@ -1,5 +1,6 @@
 """Fused models under an engine."""
 
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,6 +9,8 @@ import torch
 
 import shoal
 from shoal.compat import hf
+from shoal.engine import model_setup
+from shoal.kernels import self_check
 from shoal.recipes.train import train_rank
 from tests.support import families, fused, ranks, trainers
 
@@ -127,3 +130,16 @@ def test_shoal_train_leaves_out_what_follows_the_last_label():
     with fused.Calls() as calls:
         torch.testing.assert_close(train_rank._loss_of(model, batch, recipe), plain(**batch).loss)
     assert calls.shapes["shoal.attention"][0][0][:2] == (1, 38)
+
+
+def test_no_rank_fuses_if_the_kernels_fail_on_one_gpu():
+    def run(rank):
+        model, cases = fused.build("llama"), []
+        channel, specs = (engine := shoal.Engine(model))._channel, engine._model.specs
+        self_check.check = lambda *case: (cases.append(case), rank and "they are broken")[1]
+        gpu = SimpleNamespace(config=shoal.Config(), device=torch.device("cuda"), channel=channel)
+        with pytest.warns(match="as they are broken") if rank == 0 else nullcontext():
+            assert model_setup._agree_on_obstacle(model, gpu, specs) == "they are broken"
+        assert cases == [(gpu.device, torch.float32, 8)]
+
+    ranks.run(run, 2)

@@ -14,7 +14,7 @@ from shoal.hf.fusion import probes
 from shoal.hf.fusion.forward import COMPILED, UNSUPPORTED, autocast, has_hooks, is_defined_in
 from shoal.hf.fusion.masks import KeyRanges, holds, ranges_of, unmasked_ranges
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward
-from shoal.kernels import layers, reference
+from shoal.kernels import layers, ops, reference
 from shoal.kernels.autograd import supports
 
 _ROTARY = "apply_rotary_pos_emb"
@@ -117,6 +117,11 @@ class FusedAttention(RewrittenForward):
             return self.decline(UNSUPPORTED)
         if known.is_eager and options.get("scaling") is None:
             return self.decline("its attention function chooses its own scale")
+
+        if query.is_cuda and max(each.shape[3] for each in inputs) > ops.LARGEST_GPU_HEAD:
+            return self.decline("its heads are too large for the kernel")
+        if query.is_cuda and query.itemsize == 2 and mask is None and not known.is_eager:
+            return self.decline("torch's own flash attention serves a call without a mask")
 
         if isinstance(mask, KeyRanges):
             return mask

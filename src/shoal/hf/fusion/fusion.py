@@ -1,5 +1,8 @@
 """Fuses a model's layers, undoes that, and reports what was fused."""
 
+import itertools
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
@@ -18,6 +21,7 @@ from shoal.hf.fusion.linear import FusedLinear, FusedLora
 from shoal.hf.fusion.mlps import FusedExperts, FusedMlp
 from shoal.hf.fusion.norms import FusedNorm
 from shoal.hf.models import bare_name, pretrained_parts
+from shoal.kernels import ops, self_check
 
 _HF_KINDS: tuple[type[FusedForward], ...] = (
     FusedLinear,
@@ -73,6 +77,17 @@ class Fusion:
             if fused.reasons:
                 reasons.setdefault(bare_name(name), []).extend(sorted(fused.reasons))
         return {bare_name(name): each.kind for name, each in self._fused.items()}, reasons
+
+
+def check_kernels(
+    model: nn.Module, device: torch.device, dtypes: Iterable[torch.dtype]
+) -> str | None:
+    """Why the GPU's kernels do not work for the model's dtypes and sizes of heads, or None."""
+    parts = [part for _, part in pretrained_parts(model)]
+    sizes = {vars(each).get("head_dim") for part in parts for each in part.modules()}
+    fitting = [each for each in sizes if type(each) is int and each <= ops.LARGEST_GPU_HEAD]
+    cases = itertools.product(sorted(dtypes, key=str), sorted(fitting) or [64]) if parts else ()
+    return next(filter(None, (self_check.check(device, *case) for case in cases)), None)
 
 
 def _fuse(module: nn.Module, kinds: tuple[type[FusedForward], ...]) -> FusedForward | None:

@@ -14,6 +14,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from shoal.kernels.ops import LARGEST_GPU_HEAD
 from shoal.kernels.triton.launcher import (
     device_function,
     dot_precision,
@@ -25,7 +26,6 @@ from shoal.kernels.triton.launcher import (
 )
 from shoal.kernels.triton.primitives import capped, finite_shift, load_rows, store_rows
 
-LARGEST_HEAD = 256
 # One query gives too few programs to fill a GPU, so this many share its keys.
 DECODE_SPLITS = 8
 
@@ -110,8 +110,10 @@ def _launch(
     **constants: int,
 ) -> None:
     (batch, queries, heads, features), (_, keys, kv_heads, width) = query.shape, value.shape
-    if (head := max(features, width)) > LARGEST_HEAD:
-        raise RuntimeError(f"On a GPU, a head may have up to {LARGEST_HEAD} features, not {head}.")
+    if (head := max(features, width)) > LARGEST_GPU_HEAD:
+        raise RuntimeError(
+            f"On a GPU, a head may have up to {LARGEST_GPU_HEAD} features, not {head}."
+        )
     tile_rows, tile_keys, warps, stages = TILES[role][query.element_size(), padded(head, 64)]
     group = heads // kv_heads
     per_head = tiles(keys, tile_keys) if role == "keys" else tiles(queries * group, tile_rows)
