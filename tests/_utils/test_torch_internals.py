@@ -218,6 +218,16 @@ def test_transforms_are_noticed():
     assert seen == [False, True, True]
 
 
+def test_unsafe_views_and_batched_gradients():
+    x, seen = torch.ones(4, requires_grad=True), []
+    y = internals.unsafe_view(2 * x, (2, 2))
+    assert internals.view_base(y) is None
+    y.register_hook(lambda grad: seen.append(internals.is_batched(grad)))
+    torch.autograd.grad(y, x, torch.ones(3, 2, 2), is_grads_batched=True, retain_graph=True)
+    torch.autograd.grad(y, x, torch.ones(2, 2))
+    assert seen == [True, False]
+
+
 def test_a_modules_hooks_include_the_global_ones():
     module = nn.Identity()
     assert not internals.module_hooks(module)

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from accelerate.utils import convert_to_fp32
 
 from shoal.generation import static_decoding
+from shoal.hf.fusion.autocast import AutocastForward
 from shoal.kernels.graph import Graph
 from tests.support import architectures, fused
 
@@ -99,3 +101,31 @@ def test_every_architecture(kind):
     fused.fuse(model)
     found = generate(model, max_new_tokens=4)
     torch.testing.assert_close(found.logits, expected.logits, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_oss"])
+def test_inference_mode(family, replays):
+    plain, model, _ = fused.twins(family)
+    with torch.inference_mode():
+        check(plain, model)
+    assert len(replays) == TOKENS - 2 or family == "gpt_oss"
+
+
+def test_accelerates_mixed_precision(replays):
+    model = fused.build("llama")
+    model.forward = AutocastForward(model.forward, torch.autocast("cpu"), convert_to_fp32)
+    fused.fuse(model)
+    found = generate(model)
+    assert len(replays) == TOKENS - 2
+    torch.testing.assert_close(found.logits, model.generate(**PROMPTS | OPTIONS).logits)
+
+
+def test_a_scripts_own_module_runs_for_each_token(replays):
+    class Own(torch.nn.Identity):
+        def forward(self, x):
+            return x
+
+    fused.fuse(model := fused.build("llama"))
+    model.model.norm = Own()
+    generate(model)
+    assert not replays

@@ -37,6 +37,8 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 without_subclasses = _C.DisableTorchFunctionSubclass
 without_torch_functions = _C.DisableTorchFunction
+unsafe_view = torch.ops.aten._unsafe_view.default  # Autograd does not know it for a view.
+is_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"  # Assigning to `.data` calls it.
 

@@ -326,7 +326,7 @@ class Engine:
         """
         self._check_usable("gathered()")
         if writable:
-            before_weights_change(only_trained=False)
+            before_weights_change(self._model.parameters, only_trained=False)
         self._serve_experts()
         is_replayed = writable and self._position.record_edit()
         with suppress(_DiscardEdits), self._model.gathered(bool(writable)), ExitStack() as stack:
@@ -509,7 +509,7 @@ class Engine:
 
     def _step(self, clip_norm: float | None, schedule: dict[str, Any]) -> StepStats:
         self._check_usable("step()", needs_optimizer=True)
-        before_weights_change(only_trained=True)
+        before_weights_change(self._model.parameters, only_trained=True)
         with phase("update"), self._collective("step()"):
             stats = self._stepper.update(clip_norm)
         self._stepper.after_update(stats, schedule)
@@ -522,7 +522,7 @@ class Engine:
 
     def _load(self, dir: Any, request: LoadOptions, may_save_there: bool = False) -> Loaded | None:
         self._check_usable("load()", loads=True)
-        before_weights_change(only_trained=False)
+        before_weights_change(self._model.parameters, only_trained=False)
         with self._collective("load()"):
             self._position.record_load()
             self._saver.wait_for_saves(dir)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shoal.hf.fusion import masks
 from shoal.hf.fusion.causal_lm import FusedCausalLm
-from shoal.hf.fusion.forward import has_hooks, has_own_forward
+from shoal.hf.fusion.forward import find_foreign_code, holder_of
 from shoal.kernels import ops
 from shoal.kernels.graph import Graph
 
@@ -29,18 +29,19 @@ _MASK = "attention_mask"
 @contextmanager
 def decoding_statically(model: Any, new_tokens: int | None) -> Iterator[None]:
     """`new_tokens` is the most that the block generates, if that is known."""
-    fused = model.forward
+    fused = (holder := holder_of(model)).forward
     if not isinstance(fused, FusedCausalLm) or (new_tokens or LEAST_TOKENS) < LEAST_TOKENS:
         yield
         return
     decoder = _Decoder(fused, new_tokens)
-    vars(model)["forward"] = functools.update_wrapper(
+    # `generate` reads the signature, which a partial can be given and a method cannot.
+    vars(holder)["forward"] = functools.update_wrapper(
         functools.partial(decoder.run), fused, updated=()
     )
     try:
         yield
     finally:
-        vars(model)["forward"] = fused
+        vars(holder)["forward"] = fused
         decoder.release()
 
 
@@ -108,10 +109,7 @@ def _find_obstacle(model: Any, inputs: dict[str, Any], name: str) -> str | None:
             return f"it was given {key}"
     if (mask := inputs.get(_MASK)) is not None and mask.ndim != 2:
         return "its mask is not a padding mask"
-    for path, module in model.named_modules():
-        if module is not model and (has_hooks(module) or has_own_forward(module)):
-            return f"{path} has hooks or its own forward"
-    return None
+    return find_foreign_code(list(model.named_modules())[1:])
 
 
 class _Step:

@@ -1,13 +1,13 @@
 """What the autograd functions share: when they apply, recomputation and second derivatives."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shoal._utils.torch_internals import is_transforming, version
+from shoal._utils.torch_internals import is_batched, is_transforming, unsafe_view, version
 from shoal.job import job
 from shoal.kernels.ops import DTYPES
 
@@ -29,6 +29,11 @@ def supports(first: Tensor, *others: Tensor | None) -> bool:
 
 def as_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2)
+
+
+def reshaped(result: Tensor, *shape: int) -> Tensor:
+    """For a result that nothing else holds. A real view would refuse some edits in place."""
+    return cast(Tensor, unsafe_view(result, shape))
 
 
 class Recomputation(NamedTuple):
@@ -63,15 +68,28 @@ def find_recomputation(x: Tensor) -> Recomputation | None:
     return recomputation if made_at == version(x) else None
 
 
+def needs_formula(grad: Tensor) -> bool:
+    """Whether this backward pass makes a graph of its own, or is one of a batch of them."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch.is_grad_enabled() or is_batched(grad) or is_transforming()
+
+
 def differentiate(
     formula: Callable[..., Any], inputs: Sequence[Any], needed: Sequence[bool], grads: Any
 ) -> tuple[Any, ...]:
-    """A backward pass that has a graph of its own, as `create_graph=True` asks for.
+    """A backward pass with torch's operators.
 
     `inputs` are the function's first arguments, and `needed` has an entry for every argument.
     """
-    # Aliases, or an input that another was made from would get that one's gradient too.
-    aliases = [x.view_as(x) if wanted else x for x, wanted in zip(inputs, needed, strict=False)]
+
+    def alias(x: Tensor) -> Tensor:
+        """Or an input that another was made from would get that one's gradient too."""
+        return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+
+    with torch.enable_grad():
+        aliases = [alias(x) if wanted else x for x, wanted in zip(inputs, needed, strict=False)]
+        result = formula(*aliases)
     chosen = [x for x, wanted in zip(aliases, needed, strict=False) if wanted]
-    found = iter(torch.autograd.grad(formula(*aliases), chosen, grads, create_graph=True))
+    found = iter(torch.autograd.grad(result, chosen, grads, create_graph=torch.is_grad_enabled()))
     return tuple(next(found) if wanted else None for wanted in needed)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.kernels import ops, reference
-from shoal.kernels.autograd import differentiate
+from shoal.kernels.autograd import differentiate, needs_formula
 
 CHUNK_ROWS = {"cpu": 256, "cuda": 2048}  # Enough that a chunk's products run at full speed.
 
@@ -86,7 +86,7 @@ class _LogProbabilities(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         hidden, weight, bias, labels, *grads = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if needs_formula(grad):
             inputs = hidden, weight, bias, *ctx.settings, labels
             return differentiate(_formula, inputs, ctx.needs_input_grad, grad)
         factor = grad[:1].sum() / ctx.expected

@@ -2,7 +2,7 @@
 
 On a GPU that is a CUDA graph. On the CPU, each run of Shoal's kernels becomes one native call, and
 torch's operators are called one by one. Either way a replay reads and writes the tensors that the
-recorded call did, so the caller puts new inputs into the old ones.
+recorded call did, so the caller puts new inputs into the old ones. Parameters must not change.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shoal import _native
+from shoal._utils.dispatch import DecomposingMode
 from shoal._utils.torch_internals import (
-    TorchDispatchMode,
     is_mutating,
     storage_address,
     tree_leaves,
@@ -52,8 +52,9 @@ class Graph(Generic[T]):
 
     def replay(self) -> None:
         assert not self.obstacle
-        for step in self._steps:
-            step()
+        with torch.autocast("cpu", enabled=False):  # Its casts are among the steps.
+            for step in self._steps:
+                step()
 
 
 class _HostReads(TorchFunctionMode):
@@ -67,16 +68,15 @@ class _HostReads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DecomposingMode):
     def __init__(self, records: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.steps: list[Callable[[], Any]] = []
         self.tensors: list[Any] = []  # Native calls know only their addresses.
         self.obstacle: str | None = None
         self._records, self._native = records, _native.Graph()
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with without_torch_functions():
             if op.is_view and op is not _aten.lift_fresh.default:
                 return op(*args, **kwargs)
@@ -85,10 +85,12 @@ class _Recorder(TorchDispatchMode):
             if not self._records:
                 return op(*args, **kwargs)
             self.tensors.append(args)
-            self.tensors.append(result := self._run(op, args, kwargs))
+            self.tensors.append(result := self._record(op, args, kwargs))
         return result
 
-    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is _aten._to_copy.default and isinstance(args[0], nn.Parameter):  # Autocast's.
+            return op(*args, **kwargs)
         if op is _aten.add.Tensor and not kwargs and _are_alike(*args):
             total = torch.empty_like(args[0])
             self._run_native(partial(cpu.add, *(each.view(1, -1) for each in (total, *args))))

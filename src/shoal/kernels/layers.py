@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 
 from shoal.kernels import ops, reference
-from shoal.kernels.autograd import as_rows, differentiate, offer_recomputation
+from shoal.kernels.autograd import (
+    as_rows,
+    differentiate,
+    needs_formula,
+    offer_recomputation,
+    reshaped,
+)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     rows = as_rows(x)
-    y = _RmsNorm.apply(rows, weight, eps, offset).view(x.shape)
+    y = reshaped(_RmsNorm.apply(rows, weight, eps, offset), *x.shape)
     return offer_recomputation(y, ops.rms_norm, reference.rms_norm, (rows, weight), (eps, offset))
 
 
@@ -20,14 +26,14 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x + residual`, and that sum."""
     rows, total = _AddRmsNorm.apply(as_rows(x), as_rows(residual), weight, eps, offset)
-    y = rows.view(x.shape)
+    y = reshaped(rows, *x.shape)
     offer_recomputation(y, ops.rms_norm, reference.rms_norm, (total, weight), (eps, offset))
     return y, total.view(x.shape)
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     rows = as_rows(gate), as_rows(up)
-    y = _GatedActivation.apply(*rows, activation).view(gate.shape)
+    y = reshaped(_GatedActivation.apply(*rows, activation), *gate.shape)
     formula = reference.gated_activation
     return offer_recomputation(y, ops.gated_activation, formula, rows, (activation,))
 
@@ -76,7 +82,7 @@ class _AddRmsNorm(torch.autograd.Function):
 
 def _norm_backward(ctx: Any, grad: Tensor, grad_total: Tensor | None) -> Any:
     x, weight = ctx.saved_tensors
-    if not torch.is_grad_enabled():
+    if not needs_formula(grad):
         return ops.rms_norm_backward(grad, grad_total, x, weight, *ctx.settings)
     needed = x.requires_grad, weight.requires_grad, False, False
     grads = differentiate(reference.rms_norm, (x, weight, *ctx.settings), needed, grad)
@@ -93,7 +99,7 @@ class _GatedActivation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         gate, up = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if needs_formula(grad):
             inputs = gate, up, ctx.activation
             return differentiate(reference.gated_activation, inputs, ctx.needs_input_grad, grad)
         return *ops.gated_activation_backward(grad, gate, up, ctx.activation), None
@@ -133,6 +139,6 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         saved = *ctx.saved_tensors, *ctx.settings
-        if torch.is_grad_enabled():
+        if needs_formula(grad):
             return differentiate(reference.attention, saved[2:], ctx.needs_input_grad, grad)
         return *ops.attention_backward(grad, *saved), None, None, None

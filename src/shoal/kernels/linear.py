@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.kernels import ops, reference
-from shoal.kernels.autograd import Recomputation, as_rows, differentiate, find_recomputation
+from shoal.kernels.autograd import (
+    Recomputation,
+    as_rows,
+    differentiate,
+    find_recomputation,
+    needs_formula,
+    reshaped,
+)
 
 # add(total, scale, overwrite) adds a weight's gradient to a sum, as `ops.addmm_` does.
 AddGradient = Callable[[Tensor, float, bool], None]
@@ -38,7 +45,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None = N
     a, b, dropped, scale = lora or Lora()
     dropped = None if dropped is None else as_rows(dropped)
     rows = _Linear.apply(as_rows(x), weight, bias, a, b, dropped, scale, find_recomputation(x))
-    result: Tensor = rows if x.ndim == 2 else rows.view(*x.shape[:-1], len(weight))
+    result: Tensor = rows if x.ndim == 2 else reshaped(rows, *x.shape[:-1], len(weight))
     return result
 
 
@@ -73,10 +80,10 @@ class _Linear(WeightProduct):
     def backward(ctx: Any, grad: Tensor) -> Any:
         (weight, a, b, dropped, low_rank), x = _load(ctx, 5)
         needed, scale = ctx.needs_input_grad, ctx.scale
-        if torch.is_grad_enabled():
+        if needs_formula(grad):
             # Where these were not saved, no derivative depends on their values.
-            x = grad.new_zeros(len(grad), weight.shape[1]).requires_grad_() if x is None else x
-            bias = grad.new_zeros(len(weight)).requires_grad_()
+            x = weight.new_zeros(len(grad), weight.shape[1]) if x is None else x
+            bias = weight.new_zeros(len(weight))
             inputs = x, weight, bias, a, b, dropped, scale
             return differentiate(_linear_formula, inputs, needed, grad)
         grads: list[Tensor | None] = [None] * len(needed)
@@ -123,8 +130,8 @@ class _GroupedLinear(WeightProduct):
     def backward(ctx: Any, grad: Tensor) -> Any:
         (weights, offsets), x = _load(ctx, 2)
         needed = ctx.needs_input_grad
-        if torch.is_grad_enabled():
-            x = grad.new_zeros(len(grad), weights.shape[2]).requires_grad_() if x is None else x
+        if needs_formula(grad):
+            x = weights.new_zeros(len(grad), weights.shape[2]) if x is None else x
             return differentiate(reference.grouped_linear, (x, weights, offsets), needed, grad)
 
         def add_groups(total: Tensor, scale: float, overwrite: bool) -> None:
@@ -151,9 +158,8 @@ def _save(
 
 def _load(ctx: Any, count: int) -> tuple[Any, Any]:
     saved = ctx.saved_tensors
-    return saved[:count], ctx.recomputation.run(saved[count:]) if ctx.recomputation else saved[
-        count
-    ]
+    x = ctx.recomputation.run(saved[count:]) if ctx.recomputation else saved[count]
+    return saved[:count], x
 
 
 def _sink(ctx: Any, add: AddGradient) -> bool:

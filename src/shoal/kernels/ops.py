@@ -33,6 +33,8 @@ def backend(dispatch_key: str) -> ModuleType:
 
 
 def _operator(mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """Only the first argument may be one that it `mutates`."""
+
     def define(allocate: F) -> F:
         factors = _FACTORS.get(name := allocate.__name__, ())
 
@@ -44,6 +46,8 @@ def _operator(mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
                     for i, each in enumerate(args)
                 )
                 getattr(backend(dispatch_key), name)(*as_tuple(results), *inputs)
+                if mutates:
+                    torch.autograd.graph.increment_version(args[0])
                 return results
 
             return run

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
+from torch.utils.flop_counter import flop_registry, register_flop_formula
 
+from shoal._utils.dispatch import DecomposingMode
 from shoal._utils.torch_internals import (
     CPU_ATTENTION,
     CPU_ATTENTION_BACKWARD,
     GROUPED_MM,
     OpOverload,
-    TorchDispatchMode,
     is_mutating,
 )
 from shoal.kernels import ops  # noqa: F401 (It defines `torch.ops.shoal`.)
@@ -51,36 +51,33 @@ _FORMULAS: dict[Any, Callable[..., int]] = {
     CPU_ATTENTION: partial(_attention, 0, (1, 1)),
     CPU_ATTENTION_BACKWARD: partial(_attention, 1, (3, 2)),
     GROUPED_MM: _grouped_mm,
+}
+# Torch's own counter gets these too.
+for _op, _formula in {
     torch.ops.shoal.matmul: partial(_product, 0),
     torch.ops.shoal.addmm_: partial(_product, 1),
     torch.ops.shoal.grouped_matmul: partial(_product, 0),
     torch.ops.shoal.grouped_matmul_transposed: partial(_product, 0),
     torch.ops.shoal.attention: partial(_fused_attention, 0, (1, 1)),
     torch.ops.shoal.attention_backward: partial(_fused_attention, 3, (3, 2)),
-}
+}.items():
+    register_flop_formula(_op, get_raw=True)(_formula)
 
 
-class OpCounter(TorchDispatchMode):
-    """Unlike torch's FlopCounterMode, it neither decomposes operators nor hooks gradients."""
+class OpCounter(DecomposingMode):
+    """Unlike torch's FlopCounterMode, it changes no result and hooks no gradient."""
 
     supports_higher_order_operators = True
 
     def __init__(self, timeline: Timeline) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._timeline, self._formulas = timeline, flop_registry | _FORMULAS
         self.flops: Counter[tuple[str, str | None]] = Counter()  # By pass and module.
         self._live: dict[int, weakref.ref[Any]] = {}
         self._bytes = self.peak_bytes = 0
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, timeline = kwargs or {}, self._timeline
-        if not isinstance(op, OpOverload):
-            return op(*args, **kwargs)
-        formula = self._formulas.get(op.overloadpacket)
-        if not formula and torch.is_inference_mode_enabled():  # There, `linear` is not decomposed.
-            with self:
-                if (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
-                    return parts
+    def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        formula, timeline = self._formulas.get(op.overloadpacket), self._timeline
         result = op(*args, **kwargs)
         if formula and timeline.phases[-1] != "update":
             direction = "backward" if timeline.phases[-1] == "backward" else "forward"

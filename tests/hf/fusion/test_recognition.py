@@ -10,8 +10,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama as llama
 
+import shoal.engine  # noqa: F401 (It registers the formulas of FLOPs.)
 from shoal.hf.fusion.linear import FusedLinear
 from tests.support import fused
 
@@ -211,3 +213,51 @@ def test_transforms_and_export_get_torchs_operators(every_product):
     x, weight = torch.randn(4, 5), model[0].weight
     torch.testing.assert_close(torch.vmap(torch.func.jacfwd(model))(x), weight.expand(4, 3, 5))
     assert "shoal" not in torch.export.export(model, (x,)).graph_module.code
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt", "falcon", "llama"])
+def test_eager_attention_gives_its_weights(family):
+    models = fused.twins(family)[:2]
+    for each in models:
+        each.set_attn_implementation("eager")
+    ours, theirs = (each(**fused.batch(), output_attentions=True).attentions for each in models)
+    assert len(ours) == 4
+    torch.testing.assert_close(ours, theirs)
+
+
+@torch.inference_mode()
+def test_a_mask_may_be_edited_in_inference_mode():
+    plain, model, _ = fused.twins("llama")
+    ids, mask = fused.batch()["input_ids"], torch.ones(1, 1, 19, 19, dtype=torch.bool)
+    for _ in range(2):
+        torch.testing.assert_close(model(ids, mask).logits, plain(ids, mask).logits)
+        mask.tril_()
+
+
+def test_results_may_be_edited_in_place():
+    _, model, _ = fused.twins("llama")
+    ids, bias = fused.batch()["input_ids"], torch.ones(1, requires_grad=True)
+    with torch.no_grad():
+        results = [model.model(ids).last_hidden_state, model(ids).logits]
+    assert all(each.add_(bias).requires_grad for each in results)
+    assert not model(**fused.batch()).logits.detach_().requires_grad
+
+
+def test_batched_gradients():
+    jacobians = []
+    for model in fused.twins("llama+lora")[:2]:
+        loss = model(**fused.batch()).loss
+        trained = [each for each in model.parameters() if each.requires_grad]
+        jacobians.append(
+            torch.autograd.grad(loss, trained, torch.arange(3.0), is_grads_batched=True)
+        )
+    torch.testing.assert_close(*jacobians)
+
+
+def test_torchs_counter_sees_the_flops():
+    counts = []
+    for model in fused.twins("llama")[:2]:
+        with FlopCounterMode(display=False) as counter:
+            model.model.layers[0].mlp(torch.ones(5, 32)).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0

@@ -2,20 +2,22 @@
 
 import copy
 import pickle
+from functools import partial
 
+import peft
 import pytest
 import torch
 
 import shoal
 from shoal.errors import ShoalError
+from shoal.hf.fusion import attention
 from shoal.kernels import cross_entropy
 from tests.support import fused, ranks
 
 
 def rows_multiplied(model, inputs):
     """The numbers of rows in the products of the blocks, and in those of the head."""
-    model(**inputs)
-    with fused.Calls() as calls, torch.no_grad():
+    with fused.Calls() as calls:
         output = model(**inputs)
         assert output.loss is output["loss"] is output[0] is output.get("loss")
     products = [
@@ -183,3 +185,81 @@ def test_logits_that_are_read_after_an_edit_are_refused():
         model.lm_head.weight.add_(1)
     with pytest.raises(ShoalError, match="Read the logits before the edit"):
         output.logits.sum()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_teachers_padding_is_computed(is_frozen):
+    plain, model, _ = fused.twins("llama")
+    with torch.set_grad_enabled(is_frozen):
+        logits = model.requires_grad_(not is_frozen)(**fused.batch()).logits
+    torch.testing.assert_close(logits, plain(**fused.batch()).logits)
+
+
+def test_hidden_states_may_be_edited_before_the_logits_are_read():
+    plain, model, _ = fused.twins("llama")
+    with torch.no_grad():
+        output = model(**fused.batch(), output_hidden_states=True)
+        output.hidden_states[-1].zero_()
+        torch.testing.assert_close(output.logits, plain(**fused.batch()).logits)
+
+
+def test_only_a_models_own_step_ends_the_graph_of_its_logits():
+    def train(rank):
+        model, other = fused.build("llama"), torch.nn.Linear(1, 1)
+        engine, second = (
+            shoal.Engine(m, torch.optim.SGD(m.parameters(), 0.0)) for m in (model, other)
+        )
+        norms = []
+        for between in (lambda: None, second.step):
+            output, unread = model(**fused.batch("full")), model(**fused.batch("full"))
+            second.backward(other(torch.ones(1)).sum())
+            between()
+            engine.backward(output.loss + output.logits.square().mean(), 1)
+            norms.append(engine.step().grad_norm)
+        assert norms[0] == norms[1]
+        with pytest.raises(ShoalError, match="logits from before a step"):
+            engine.backward(unread.logits.sum())
+
+    ranks.run(train, 1)
+
+
+class ByRow(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x) + torch.arange(3.0)[:, None, None]
+
+
+def test_a_scripts_own_module_gets_its_rows():
+    plain = fused.build("llama")
+    plain.model.layers[1].mlp = ByRow(plain.model.layers[1].mlp)
+    fusion = fused.fuse(model := copy.deepcopy(plain))
+    fused.assert_same(*(fused.loss_and_gradient(each, fused.batch()) for each in (model, plain)))
+    assert any("layers.1.mlp has hooks or its own forward" in r for r in fused.reasons(fusion))
+
+
+def test_earlier_calls_change_no_bit():
+    results = []
+    for has_history in (False, True):
+        attention._describe.cache_clear()
+        config = peft.LoraConfig(r=2, use_dora=True, lora_dropout=0.5, init_lora_weights=False)
+        fused.fuse(model := peft.get_peft_model(fused.build("llama"), config).train())
+        if has_history:
+            with torch.inference_mode():
+                model(**fused.batch())
+            with model.disable_adapter():
+                model(**fused.batch())
+        torch.manual_seed(0)
+        results.append(fused.loss_and_gradient(model, fused.batch()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_selective_checkpointing_may_save_any_operator():
+    plain, model, _ = fused.twins("mistral")
+    saved = [torch.ops.aten.add.Tensor, torch.ops.shoal.matmul.default]
+    contexts = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, saved)
+    model.train().gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    for inputs in map(fused.batch, ("left", "packed")):
+        fused.assert_same(*(fused.loss_and_gradient(each, inputs) for each in (model, plain)))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.torch_internals import without_dispatch_modes
 from shoal.hf.fusion import probes
 from shoal.hf.fusion.forward import COMPILED, UNSUPPORTED, autocast, has_hooks, is_defined_in
 from shoal.hf.fusion.masks import KeyRanges, holds, ranges_of, unmasked_ranges
@@ -111,7 +110,11 @@ class FusedAttention(RewrittenForward):
             return self.decline("its attention has dropout")
         if options.get("softcap") and not known.caps:
             return self.decline("its attention function has no soft-capping")
-        if known.is_eager and _weights_may_be_read(module, options):
+        if (
+            known.is_eager
+            and not isinstance(mask, KeyRanges)
+            and _weights_may_be_read(module, options)
+        ):
             return self.decline("its attention weights may be read")
         if not (supports(*inputs) and _fit_together(*inputs)):
             return self.decline(UNSUPPORTED)
@@ -141,6 +144,12 @@ class FusedAttention(RewrittenForward):
 
 
 def _weights_may_be_read(module: Any, options: dict[str, Any]) -> bool:
+    """They are why scripts choose "eager", and not all models tell their attention of that.
+
+    The exception is soft-capping, for which it is the default.
+    """
+    if not options.get("softcap"):
+        return True
     by_default = getattr(getattr(module, "config", None), "output_attentions", False)
     return bool(options.get("output_attentions") or by_default or has_hooks(module))
 
@@ -158,7 +167,7 @@ def _fit_together(query: Tensor, key: Tensor, value: Tensor) -> bool:
 @functools.cache
 def _is_rotary(function: Any, rotated: int) -> bool:
     """Whether it rotates the first `rotated` of 8 features as the kernel does."""
-    cos, sin = torch.linspace(-1, 1, 12 * rotated, device="cpu").double().view(2, 2, 3, rotated)
+    cos, sin = torch.linspace(-1, 1, 12 * rotated).double().view(2, 2, 3, rotated)
 
     def ours(*inputs: Tensor) -> Tensor:
         return reference.rotary(torch.cat(inputs, 1).transpose(1, 2), cos, sin).transpose(1, 2)
@@ -188,13 +197,13 @@ class _Stub:
 
 
 @functools.cache
-@without_dispatch_modes()  # type: ignore[untyped-decorator]
+@probes.isolated()
 def _describe(function: Any, is_grouped: bool) -> _Known | None:
     is_eager = getattr(function, "__name__", "") == "eager_attention_forward"
     is_torch = is_defined_in(function, "transformers.integrations.sdpa_attention")
     if not is_torch and not (is_eager and is_defined_in(function, "transformers.models.")):
         return None
-    group, positions = 1 + is_grouped, torch.arange(5, device="cpu")[None]
+    group, positions = 1 + is_grouped, torch.arange(5)[None]
     window = KeyRanges.between((positions - 2).clamp(min=0), positions + 1)
     unmasked = KeyRanges.between(0 * positions, 0 * positions + 5 if is_eager else positions + 1)
 

@@ -52,7 +52,7 @@ class FusedBlock(RewrittenForward):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._names = list(inspect.signature(self.body).parameters)[1:]
-        self._mixing: dict[bool, str | None] = {}  # For training and evaluation.
+        self._mixing: dict[Any, str | None] = {}  # By the classes and modes of its modules.
 
     @classmethod
     def for_module(cls, module: Any) -> Self | None:
@@ -85,12 +85,13 @@ class FusedBlock(RewrittenForward):
     def _check_tokens_are_apart(self, packing: padding.Packing, given: dict[str, Any]) -> None:
         """Rows can be joined only if nothing but attention relates one token to another."""
         module = self.module
-        if module.training not in self._mixing:
+        state = tuple((type(each), each.training) for each in module.modules())
+        if state not in self._mixing:
 
             def prepare(tokens: int) -> Any:
                 return partial(self.body, module, **packing.sample(tokens).pack_arguments(given))
 
             experts = [each for each in module.modules() if isinstance(each.forward, FusedExperts)]
-            self._mixing[module.training] = find_token_mixing(module, prepare, experts)
-        if cause := self._mixing[module.training]:
+            self._mixing[state] = find_token_mixing(module, prepare, experts)
+        if cause := self._mixing[state]:
             raise padding.NotPackable(cause)

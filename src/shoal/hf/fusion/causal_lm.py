@@ -14,12 +14,11 @@ from shoal.hf.fusion.forward import (
     COMPILED,
     UNSUPPORTED,
     autocast,
+    find_foreign_code,
     fused_as,
-    has_hooks,
-    has_own_forward,
     is_defined_in,
 )
-from shoal.hf.fusion.linear import FusedLinear, can_multiply
+from shoal.hf.fusion.linear import FusedLinear, FusedLora, can_multiply
 from shoal.hf.fusion.logits import HeadInputs, LazyLogits, hide_lazy_logits
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
 from shoal.hf.models import is_pretrained
@@ -130,6 +129,8 @@ class FusedCausalLm(RewrittenForward):
         if keeps_some and config._attn_implementation != "sdpa":
             # A token that may see none gets equal scores for all, from an additive mask.
             return "padding has labels, and may attend to other padding"
+        if not (torch.is_grad_enabled() and any(p.requires_grad for p in self.module.parameters())):
+            return "no backward pass would notice if its logits were used"
         for name in _PER_TOKEN:
             if given.get(name) or (given.get(name) is None and getattr(config, name, None)):
                 return f"{name} is on"
@@ -142,13 +143,13 @@ class FusedCausalLm(RewrittenForward):
         lists = [each for each in decoder.children() if isinstance(each, nn.ModuleList)]
         if len(lists) != 1 or not all(isinstance(each.forward, FusedBlock) for each in lists[0]):
             return "not all of its blocks are fused"
-        embedding = self.module.get_input_embeddings()
-        for name, module in self.module.named_modules():
-            if module not in (self.module, embedding) and (
-                has_hooks(module) or has_own_forward(module)
-            ):
-                return f"{name} has hooks or its own forward"
-        return None
+        outside = {self.module, *self.module.get_input_embeddings().modules()}
+        inside = [(name, each) for name, each in self.module.named_modules() if each not in outside]
+        for name, module in inside:
+            is_plain_lora = isinstance(module.forward, FusedLora) and not module.lora_variant
+            if is_defined_in(type(module).forward, "peft.") and not is_plain_lora:
+                return f"{name} is an adapter other than plain LoRA"
+        return find_foreign_code(inside)
 
 
 def _is_plain_loss(function: Any) -> bool:

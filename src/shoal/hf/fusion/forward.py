@@ -1,7 +1,7 @@
 """The `forward` that a fused layer gets, and the checks that all kinds of them share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from shoal._utils.torch_internals import module_hooks
 T = TypeVar("T")
 UNSUPPORTED = "its tensors are not plain floats of one dtype, with 16 or 32 bits"
 COMPILED = "torch.compile was tracing it"
+_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.")  # The last is Hugging Face's.
 # Hooks that only watch, or only cast, and that no kernel's shortcut can mislead.
 _HARMLESS_HOOKS = ("shoal.", "transformers.utils.output_capturing", "transformers.utils.generic")
 
@@ -97,6 +98,24 @@ def has_own_forward(module: nn.Module) -> bool:
     forward = holder_of(module).forward
     is_method = getattr(forward, "__func__", None) is type(module).forward
     return not isinstance(forward, FusedForward) and not (is_method and forward.__self__ is module)
+
+
+def find_foreign_code(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
+    """Names a module whose call runs code of the script's, which may keep state or do anything."""
+    for name, module in modules:
+        if (
+            not is_from_libraries(type(module).forward)
+            or has_hooks(module)
+            or has_own_forward(module)
+        ):
+            return f"{name} has hooks or its own forward"
+    return None
+
+
+def is_from_libraries(function: Any) -> bool:
+    """Whether the function and all of its decorators are."""
+    inner = getattr(function, "__wrapped__", None)
+    return is_defined_in(function, *_LIBRARIES) and (not inner or is_from_libraries(inner))
 
 
 def is_defined_in(function: Any, *packages: str) -> bool:

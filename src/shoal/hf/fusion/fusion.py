@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from shoal.hf.fusion import probes
 from shoal.hf.fusion.attention import FusedAttention
 from shoal.hf.fusion.blocks import FusedBlock
 from shoal.hf.fusion.causal_lm import FusedCausalLm
@@ -15,7 +16,7 @@ from shoal.hf.fusion.forward import (
     has_hooks,
     has_own_forward,
     holder_of,
-    is_defined_in,
+    is_from_libraries,
 )
 from shoal.hf.fusion.linear import FusedLinear, FusedLora
 from shoal.hf.fusion.mlps import FusedExperts, FusedMlp
@@ -43,6 +44,7 @@ class Fusion:
         self._fused: dict[str, FusedForward] = {}
         self._refused: dict[str, str] = {}
 
+    @probes.isolated()
     def apply(self, device: torch.device, obstacle: str | None) -> None:
         """With an `obstacle`, nothing is fused, and the report gives that as the reason."""
         if obstacle:
@@ -94,8 +96,7 @@ def _fuse(module: nn.Module, kinds: tuple[type[FusedForward], ...]) -> FusedForw
     if isinstance(module, torch.jit.ScriptModule):
         return None
     fused = next(filter(None, (kind.for_module(module) for kind in kinds)), None)
-    is_foreign = not is_defined_in(type(module).forward, "transformers.", "torch.")
-    if not fused and is_foreign and kinds is _HF_KINDS:
+    if kinds is _HF_KINDS and not is_from_libraries(type(module).forward):
         raise NotFusable("its class has its own forward")
     if fused and has_own_forward(module):
         raise NotFusable("it has its own forward")

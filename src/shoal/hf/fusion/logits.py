@@ -1,12 +1,13 @@
 """Logits that are computed only if the script reads them.
 
 Inside the model's `forward` they are a `LazyLogits`, which notes any scaling or capping that the
-model applies. The script never sees that: its output object makes a real tensor on first access.
+model applies. The script's output object turns that into a real tensor on first access.
 """
 
 import functools
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from shoal.errors import ShoalError
 from shoal.hf.fusion.forward import autocast, values_of
 from shoal.hf.fusion.padding import KeptTokens
 from shoal.job import job
+from shoal.kernels.autograd import reshaped
 from shoal.kernels.cross_entropy import Head
 from shoal.kernels.linear import linear
 
@@ -35,7 +37,9 @@ class HeadInputs:
     """What the logits of one forward pass are made from."""
 
     def __init__(self, hidden: Tensor, layer: Any, kept: KeptTokens | None) -> None:
-        self.hidden, self.kept = autocast(hidden)[0], kept
+        # A copy, as the script may get the hidden states, and edit them.
+        self.hidden, self.kept = autocast(hidden)[0].clone(), kept
+        self.weight_id = id(layer.weight)
         self._parameters = [layer.weight, layer.bias]
         self._versions = self._read_versions()
         self._has_graph, self.is_copied = torch.is_grad_enabled(), False
@@ -54,8 +58,14 @@ class HeadInputs:
 
     def compute(self) -> Tensor:
         if self.logits is None:
-            with torch.set_grad_enabled(self._has_graph and not self.is_copied):
+            with torch.set_grad_enabled(self._has_graph):
                 self.logits = self._compute()
+            if (
+                self.is_copied
+                and self._has_graph
+                and (self.is_trained or self.hidden.requires_grad)
+            ):
+                self.logits.requires_grad_().register_hook(_refuse_stale)
             self._parameters = []
             job.state(_Unread).discard(self)
         return self.logits
@@ -79,7 +89,7 @@ class HeadInputs:
         logits = kept.new_zeros(len(rows), kept.shape[1]).index_copy_(0, places, kept)
         if logits.requires_grad:
             logits.register_hook(functools.partial(_refuse_padding, ~self.kept.is_kept.flatten()))
-        return logits.view(*self.hidden.shape[:2], kept.shape[1])
+        return reshaped(logits, *self.hidden.shape[:2], kept.shape[1])
 
     def _read_versions(self) -> list[int]:
         with without_subclasses():
@@ -98,16 +108,24 @@ def _refuse_padding(is_padding: Tensor, grad: Tensor | None) -> None:
         )
 
 
+def _refuse_stale(_: Tensor) -> None:
+    raise ShoalError(
+        "The loss depends on logits from before a step or a load changed the model's weights. Run "
+        "the forward pass again, or detach them."
+    )
+
+
 class _Unread(weakref.WeakSet[HeadInputs]):
     """The passes whose outputs the script still holds, without having read their logits."""
 
 
-def before_weights_change(only_trained: bool) -> None:
+def before_weights_change(parameters: Iterable[Tensor], only_trained: bool) -> None:
     """Lets logits that are read later come from the weights of their own forward pass."""
+    unread = [each for each in job.state(_Unread) if each.is_trained or not only_trained]
+    changing = set(map(id, parameters)) if unread else ()
     copies: dict[int, Tensor] = {}
-    # The list keeps the parameters alive, and so their ids apart.
-    for inputs in list(job.state(_Unread)):
-        if inputs.is_trained or not only_trained:
+    for inputs in unread:
+        if inputs.weight_id in changing:
             inputs.keep_parameters(copies)
 
 

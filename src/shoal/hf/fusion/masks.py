@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shoal._utils.torch_internals import version
+from shoal._utils.torch_internals import version, without_dispatch_modes
 from shoal.job import job
 
 
@@ -36,7 +36,7 @@ class KeyRanges(NamedTuple):
 
 
 class _Known(WeakIdKeyDictionary):
-    """For each mask, its version and its ranges. All layers of a pass get the same few masks."""
+    """For each mask, its version or else a copy, and its ranges. A pass has only a few masks."""
 
 
 class _Deferred:
@@ -55,12 +55,18 @@ def ranges_of(mask: Any, queries: int, keys: int) -> KeyRanges | None:
     if type(mask) is not Tensor or mask.shape[1:] != (1, queries, keys) or mask.requires_grad:
         return None
     known: Any = job.state(_Known)
-    # Edits cannot be detected in inference mode, where masks are rarely kept for long.
-    state = None if mask.is_inference() else version(mask)
-    if (found := known.get(mask)) is None or found[0] != state:
-        known[mask] = found = state, _find_ranges(mask)
-    ranges: KeyRanges | None = found[1]
+    if job.state(_Deferred).checks is not None:  # A graph must record the work, and only once.
+        if mask not in known:
+            known[mask] = None, _find_ranges(mask)
+    elif mask not in known or not _is_unchanged(mask, known[mask][0]):
+        with without_dispatch_modes():  # Selective checkpointing expects the same operators twice.
+            known[mask] = mask.clone() if mask.is_inference() else version(mask), _find_ranges(mask)
+    ranges: KeyRanges | None = known[mask][1]
     return ranges
+
+
+def _is_unchanged(mask: Tensor, state: Any) -> bool:
+    return torch.equal(mask, state) if isinstance(state, Tensor) else state == version(mask)
 
 
 def holds(condition: Tensor) -> bool:

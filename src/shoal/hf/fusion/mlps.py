@@ -106,7 +106,7 @@ class FusedExperts(FusedForward):
         raise NotFusable("its experts are not gated MLPs without biases, laid out as Mixtral's")
 
     def _agrees(self) -> bool:
-        choices = torch.tensor([[0, 2], [2, 1], [1, 0], [2, 0]], device="cpu")
+        choices = torch.tensor([[0, 2], [2, 1], [1, 0], [2, 0]])
 
         def theirs(x: Tensor, scores: Tensor, *weights: Tensor) -> Any:
             # Torch's grouped products take neither fp64 nor such small sizes.

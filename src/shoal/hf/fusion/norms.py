@@ -36,7 +36,7 @@ class FusedNorm(FusedForward):
             ours = partial(reference.rms_norm, eps=getattr(module, names[0]), offset=offset)
             if probes.agrees(theirs, ours, [(2, 2, *shapes["weight"]), shapes["weight"]]):
                 # A norm that returns fp32 for 16-bit inputs is meant to.
-                sample = torch.ones(1, 1, *shapes["weight"], dtype=torch.bfloat16, device="cpu")
+                sample = torch.ones(1, 1, *shapes["weight"], dtype=torch.bfloat16)
                 if theirs(sample, sample[0, 0]).dtype == sample.dtype:
                     return cls(module, names[0], offset)
         raise NotFusable("it does not compute RMSNorm")

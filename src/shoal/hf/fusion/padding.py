@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal._utils.torch_internals import without_dispatch_modes
 from shoal.hf.fusion.masks import KeyRanges, ranges_of
 
-ARGUMENT = (
-    "shoal_kept_tokens"  # The keyword that Transformers passes on from a model to its blocks.
-)
+# The keyword that Transformers passes on from a model to its blocks.
+ARGUMENT = "shoal_kept_tokens"
 
 
 class NotPackable(Exception):
@@ -93,7 +93,8 @@ class KeptTokens:
         if hidden.shape[:-1] != self.is_kept.shape:
             raise NotPackable("its input is not one vector for each token")
         if not any(known is mask for known, _ in self._packings):
-            self._packings.append((mask, self._make_packing(mask)))
+            with without_dispatch_modes():  # As in `ranges_of`.
+                self._packings.append((mask, self._make_packing(mask)))
         return next(packing for known, packing in self._packings if known is mask)
 
     def _make_packing(self, mask: Any) -> Packing:

@@ -1,7 +1,8 @@
 """Checks that a layer computes a formula, on random inputs in fp64."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,18 +15,9 @@ _SCALES = (1e-3, 1.0, 1e3)
 _TOLERANCE = 1e-5  # Some layers compute in fp32 whatever they are given.
 
 
-def agrees(
-    theirs: Callable[..., Any],
-    ours: Callable[..., Any],
-    shapes: Sequence[Sequence[int]],
-    scales: Sequence[float] = _SCALES,
-) -> bool:
-    """Whether two functions of tensors with these shapes have equal results and gradients."""
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(shape: Sequence[int]) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float64)
-
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Keeps the script's modes from a probe, whose verdict is kept, and the probe from its RNG."""
     with (
         without_dispatch_modes(),
         torch.inference_mode(False),
@@ -35,20 +27,38 @@ def agrees(
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng(devices=[]),
     ):
-        for scale in scales:
-            inputs = [draw(shapes[0]) * scale, *map(draw, shapes[1:])]
-            expected = ours(*(each.requires_grad_() for each in inputs))
-            grad = draw(expected.shape)
-            try:
-                found = theirs(*inputs)
-                ours_all, theirs_all = (
-                    [result, *torch.autograd.grad(result, inputs, grad, materialize_grads=True)]
-                    for result in (expected, found)
-                )
-            except Exception:  # Whatever it raised, it is not the layer that we took it for.
-                return False
-            if found.shape != expected.shape or not all(map(_is_close, ours_all, theirs_all)):
-                return False
+        yield
+
+
+def agrees(
+    theirs: Callable[..., Any],
+    ours: Callable[..., Any],
+    shapes: Sequence[Sequence[int]],
+    scales: Sequence[float] = _SCALES,
+) -> bool:
+    """Whether two functions of tensors with these shapes have equal results and gradients.
+
+    Call it, and make whatever the functions use, inside `isolated`.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(shape: Sequence[int]) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    for scale in scales:
+        inputs = [draw(shapes[0]) * scale, *map(draw, shapes[1:])]
+        expected = ours(*(each.requires_grad_() for each in inputs))
+        grad = draw(expected.shape)
+        try:
+            found = theirs(*inputs)
+            ours_all, theirs_all = (
+                [result, *torch.autograd.grad(result, inputs, grad, materialize_grads=True)]
+                for result in (expected, found)
+            )
+        except Exception:  # Whatever it raised, it is not the layer that we took it for.
+            return False
+        if found.shape != expected.shape or not all(map(_is_close, ours_all, theirs_all)):
+            return False
     return True
 
 

@@ -1,7 +1,7 @@
 """Finds out whether a block relates tokens to one another, or to their places, outside attention.
 
 It runs the block on a number of tokens that is no other size in it, and watches each operator. So
-the answer depends on the code alone, and not on weights or rounding.
+the answer does not depend on weights or rounding.
 """
 
 import itertools
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal._utils.dispatch import DecomposingMode
 from shoal._utils.torch_internals import (
-    TorchDispatchMode,
     schema_arguments,
     tree_leaves,
     without_dispatch_modes,
@@ -33,17 +33,12 @@ class _Mixes(BaseException):
     """Not an `Exception`, which the block's code might catch."""
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(DecomposingMode):
     def __init__(self, tokens: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._tokens, self.is_paused = tokens, False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.is_inference_mode_enabled():  # There, composite operators arrive whole.
-            with self:
-                if (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
-                    return parts
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__.rstrip("_")
         if not (
             self.is_paused or op.namespace == "shoal" or self._is_apart(op, name, args, kwargs)
@@ -99,4 +94,5 @@ def find_token_mixing(
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             return f"it fails on joined rows ({type(error).__name__})"
-    return None if isinstance(result, Tensor) else "it returns more than its hidden states"
+    is_one_row = isinstance(result, Tensor) and result.shape[:-1] == (1, tokens)
+    return None if is_one_row else "it returns more than its tokens' hidden states"

@@ -248,7 +248,7 @@ def _evaluate(engine: Engine, model: Any, samples: SavedSamples, recipe: Recipe)
     model.eval()
     with torch.no_grad():
         for batch in engine.eval_batches(samples, recipe.micro_batch_size, collate_fn=collate):
-            total += _loss_of(model, batch, recipe).item() * count_targets(batch)
+            total += model(**batch, use_cache=False).loss.item() * count_targets(batch)
             targets += count_targets(batch)
     model.train()
     return engine.all_reduce(total) / engine.all_reduce(targets)
