@@ -10,7 +10,7 @@
 namespace shoal::layers::SHOAL_ISA {
 namespace {
 
-constexpr Index kKeyBlock = 8 * kTileRows, kQueryVectors = kQueryBlock / kLanes;
+constexpr Index kKeyBlock = 10 * kTileRows, kQueryVectors = kQueryBlock / kLanes;
 
 // A matrix in the workspace. It has room for the rows and columns that whole tiles write.
 struct Block {
@@ -65,6 +65,15 @@ void load_rows(const Block& to, const Lines& from) {
 }
 void load_columns(const Block& to, const Lines& from) {
   pack_by_word<false>(from, to.data, to.stride);
+}
+
+// The rows where they lie, unless they must be widened, or would crowd into few sets of the cache.
+Block rows_in(const Block& spare, const Lines& from) {
+  if (from.dtype == Dtype::kFloat32 && from.line_stride % 1024 != 0) {
+    return {reinterpret_cast<float*>(from.data), from.line_stride / 4};
+  }
+  load_rows(spare, from);
+  return spare;
 }
 
 void store_rows(const Lines& to, const Block& from, bool adds) {
@@ -128,7 +137,7 @@ void attention(const Attention& call, Index batch, Index head, Span queries) {
   const float scale = call.scale, softcap = call.softcap;
   Blocks blocks(call, 4);
   const Block query = blocks.by_lane(), scores = blocks.by_lane(), result = blocks.by_lane();
-  const Block tokens = blocks.by_token();
+  const Block spare = blocks.by_token();
   const Mask mask(call, batch, queries);
   load_columns(query, tokens_of(call.query, batch, head, queries));
   clear(result, width);
@@ -137,8 +146,8 @@ void attention(const Attention& call, Index batch, Index head, Span queries) {
 
   for (Index first = mask.keys.begin; first < mask.keys.end; first += kKeyBlock) {
     const Index keys = min(kKeyBlock, mask.keys.end - first);
-    load_rows(tokens, tokens_of(call.key, batch, kv_head, {first, first + keys}));
-    multiply(scores, tokens.left(keys), query, features, count);
+    const Block key = rows_in(spare, tokens_of(call.key, batch, kv_head, {first, first + keys}));
+    multiply(scores, key.left(keys), query, features, count);
     for (Index j = 0; j < vectors; ++j) {
       Vec top = highest[j], sum = {};
       for (Index i = 0; i < keys; ++i) {
@@ -162,8 +171,9 @@ void attention(const Attention& call, Index batch, Index head, Span queries) {
         write(at, read<Vec>(at) * decay);
       }
     }
-    load_rows(tokens, tokens_of(call.value, batch, kv_head, {first, first + keys}));
-    multiply(result, tokens.left_transposed(width), scores, keys, count, true);
+    const Block value =
+        rows_in(spare, tokens_of(call.value, batch, kv_head, {first, first + keys}));
+    multiply(result, value.left_transposed(width), scores, keys, count, true);
   }
 
   for (Index j = 0; j < vectors; ++j) {
@@ -173,7 +183,7 @@ void attention(const Attention& call, Index batch, Index head, Span queries) {
       write(at, read<Vec>(at) * factor);
     }
   }
-  store_columns(tokens_of(call.result, batch, head, queries), result, tokens);
+  store_columns(tokens_of(call.result, batch, head, queries), result, spare);
   for (Index i = 0; i < count; ++i) {
     logsumexp_of(call, batch, head, queries.begin + i) =
         highest[i / kLanes][i % kLanes] + __builtin_logf(total[i / kLanes][i % kLanes]);
@@ -185,11 +195,11 @@ void attention_backward(const Attention& call, const AttentionGradients& gradien
   const Index features = call.query.size[3], width = call.value.size[3];
   const Index kv_head = kv_head_of(call, head);
   const float scale = call.scale, softcap = call.softcap;
-  Blocks blocks(call, 10);
+  Blocks blocks(call, 9);
   const Block query_columns = blocks.by_lane(), grad_columns = blocks.by_lane();
   const Block weights = blocks.by_lane(), grad_scores = blocks.by_lane();
   const Block grad_query = blocks.by_lane(), query = blocks.by_token(), grad = blocks.by_token();
-  const Block key = blocks.by_token(), value = blocks.by_token(), spare = blocks.by_token();
+  const Block key_copy = blocks.by_token(), spare = blocks.by_token();
   for (Index i = 0; i < call.key.size[1]; ++i) {
     __builtin_memset(Row(gradients.key, batch, i, head).data, 0, 4 * features);
     __builtin_memset(Row(gradients.value, batch, i, head).data, 0, 4 * width);
@@ -221,9 +231,9 @@ void attention_backward(const Attention& call, const AttentionGradients& gradien
     for (Index first = mask.keys.begin; first < mask.keys.end; first += kKeyBlock) {
       const Index keys = min(kKeyBlock, mask.keys.end - first);
       const Span span{first, first + keys};
-      load_rows(key, tokens_of(call.key, batch, kv_head, span));
+      const Block key = rows_in(key_copy, tokens_of(call.key, batch, kv_head, span));
       multiply(weights, key.left(keys), query_columns, features, count);
-      load_rows(value, tokens_of(call.value, batch, kv_head, span));
+      const Block value = rows_in(spare, tokens_of(call.value, batch, kv_head, span));
       multiply(grad_scores, value.left(keys), grad_columns, width, count);
       for (Index j = 0; j < vectors; ++j) {
         for (Index i = 0; i < keys; ++i) {

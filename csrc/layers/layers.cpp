@@ -38,8 +38,11 @@ View rows_of(View matrix, Span rows) {
   return matrix;
 }
 
-View transposed(const View& m) {
-  return {m.data, m.dtype, {m.size[1], m.size[0]}, {m.stride[1], m.stride[0]}};
+// Swaps a dimension with the next.
+View transposed(View view, int dim = 0) {
+  std::swap(view.size[dim], view.size[dim + 1]);
+  std::swap(view.stride[dim], view.stride[dim + 1]);
+  return view;
 }
 
 View matrix_of(const View& stack, Index i) {
@@ -139,15 +142,16 @@ Index for_groups(const View& offsets, Index rows, int threads, Work work) {
 // Sums the gradients of the query heads that share each key-value head.
 void sum_groups(const View& result, const View& by_head, int threads) {
   const Index tokens = result.size[1], heads = result.size[2], group = by_head.size[2] / heads;
-  for_each(result.size[0] * tokens, grain_for(by_head.stride[1] / 4), threads, [&](Index i) {
-    for (Index head = 0; head < heads; ++head) {
-      const View rows{at(by_head, i / tokens, i % tokens, head * group),
-                      Dtype::kFloat32,
-                      {group, result.size[3]},
-                      {by_head.stride[2], 4}};
-      layer_loops().sum_rows(at(result, i / tokens, i % tokens, head), result.dtype, rows);
-    }
-  });
+  for_each(result.size[0] * tokens, grain_for(by_head.size[2] * by_head.size[3]), threads,
+           [&](Index i) {
+             for (Index head = 0; head < heads; ++head) {
+               const View rows{at(by_head, i / tokens, i % tokens, head * group),
+                               Dtype::kFloat32,
+                               {group, result.size[3]},
+                               {by_head.stride[2], 4}};
+               layer_loops().sum_rows(at(result, i / tokens, i % tokens, head), result.dtype, rows);
+             }
+           });
 }
 
 }  // namespace
@@ -213,14 +217,16 @@ void attention_backward(const View& grad_query, const View& grad_key, const View
                         float scale, float softcap, int threads) {
   const Attention call{result, logsumexp, query, key, value, ranges, scale, softcap};
   const Index batch = query.size[0], heads = query.size[2];
-  const Temporary keys{batch, key.size[1], heads, key.size[3]};
-  const Temporary values{batch, key.size[1], heads, value.size[3]};
-  const AttentionGradients gradients{grad, grad_query, keys.view(), values.view()};
+  // Each head's are contiguous, since one thread adds to them again and again.
+  const Temporary keys{batch, heads, key.size[1], key.size[3]};
+  const Temporary values{batch, heads, key.size[1], value.size[3]};
+  const AttentionGradients gradients{grad, grad_query, transposed(keys.view(), 1),
+                                     transposed(values.view(), 1)};
   for_each(batch * heads, 1, threads, [&](Index i) {
     layer_loops().attention_backward(call, gradients, i / heads, i % heads);
   });
-  sum_groups(grad_key, keys.view(), threads);
-  sum_groups(grad_value, values.view(), threads);
+  sum_groups(grad_key, gradients.key, threads);
+  sum_groups(grad_value, gradients.value, threads);
 }
 
 void rms_norm(const View& y, const View& sum, const View& x, const View& residual,

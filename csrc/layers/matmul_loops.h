@@ -155,7 +155,7 @@ template <int kRows, Dtype kDtype>
 void multiply_few(const Product& product, const float* left, const Lines& right, Index row,
                   Span columns) {
   constexpr int kColumns = kRegisters / 8;
-  const Index stride = round_up(right.depth, kLanes), ahead = 2 * kColumns * right.line_stride;
+  const Index stride = round_up(right.depth, kLanes);
   alignas(kLine) float sums[kRows][kTileColumns] = {};
   for (Index first = columns.begin; first < columns.end; first += kTileColumns) {
     const Index last = min(first + kTileColumns, columns.end);
@@ -164,11 +164,13 @@ void multiply_few(const Product& product, const float* left, const Lines& right,
       for (int j = 0; j < kColumns; ++j) {
         lines[j] = right.data + min(column + j, last - 1) * right.line_stride;
       }
+      // The next lines, as one stream in the order of memory, which reads faster than several.
+      const std::byte* ahead = lines[0] + kColumns * right.line_stride + 2048;
       Vec dots[kRows][kColumns] = {};
       for_lanes(right.depth, [&](Index at, Index count) SHOAL_INLINE {
 #pragma GCC unroll 4
         for (int j = 0; j < kColumns; ++j) {
-          __builtin_prefetch(lines[j] + at * size_of(kDtype) + ahead);
+          __builtin_prefetch(ahead + (at * kColumns + j * kLanes) * size_of(kDtype));
           const Vec weights = Row(lines[j], kDtype).load(at, count);
 #pragma GCC unroll 4
           for (int i = 0; i < kRows; ++i) {

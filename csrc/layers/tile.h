@@ -120,11 +120,28 @@ constexpr Index words_in(Index depth) {
   return kPairs ? divide_up(depth, 2) : depth;
 }
 
+// Copies rows to fp32, with zeros up to a whole vector. Their stride is in bytes.
+void widen_rows(std::byte* from, Dtype dtype, Index rows, Index from_stride, Index length,
+                float* to, Index stride) {
+  const auto copy = [&](Dtype constant) SHOAL_INLINE {
+    for (Index i = 0; i < rows; ++i, from += from_stride, to += stride) {
+      for_lanes(length, [&](Index at, Index count)
+                            SHOAL_INLINE { write(to + at, Row(from, constant).load(at, count)); });
+    }
+  };
+  dtype == Dtype::kFloat32    ? copy(Dtype::kFloat32)
+  : dtype == Dtype::kBfloat16 ? copy(Dtype::kBfloat16)
+                              : copy(Dtype::kFloat16);
+}
+
 // to[word * stride + line], with zeros up to a whole vector of lines.
 template <bool kPairs>
 void pack_by_word(const Lines lines, float* to, Index stride) {
   const Index words = words_in<kPairs>(lines.depth);
   if (!lines.run_along_memory()) {
+    if constexpr (!kPairs)
+      return widen_rows(lines.data, lines.dtype, words, lines.depth_stride, lines.count, to,
+                        stride);
     for (Index word = 0; word < words; ++word) {
       for (Index line = 0; line < lines.count; line += kLanes) {
         write(to + word * stride + line, lines.across<kPairs>(line, word));
@@ -153,6 +170,8 @@ template <bool kPairs>
 void pack_by_line(const Lines lines, float* to, Index stride) {
   const Index words = words_in<kPairs>(lines.depth);
   if (lines.run_along_memory()) {
+    if constexpr (!kPairs)
+      return widen_rows(lines.data, lines.dtype, lines.count, lines.line_stride, words, to, stride);
     for (Index line = 0; line < lines.count; ++line) {
       for (Index word = 0; word < words; word += kLanes) {
         write(to + line * stride + word, lines.along<kPairs>(line, word));
