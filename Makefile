@@ -102,13 +102,13 @@ demo: $(VENV)/has-train
 
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python benchmarks/collectives.py --plot docs/all-reduce.png
-	$(BIN)/python benchmarks/train.py --plot docs/training.png
+	SHOAL_KERNELS=torch $(BIN)/python benchmarks/train.py --plot docs/training.png
 	$(BIN)/python benchmarks/arithmetic.py
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/checkpoint.py --rounds 7
-	$(BIN)/python benchmarks/trainer.py
-	$(BIN)/python benchmarks/parallel.py
-	$(BIN)/shoal run -n 2 benchmarks/profiling.py
+	SHOAL_KERNELS=torch $(BIN)/python benchmarks/trainer.py
+	SHOAL_KERNELS=torch $(BIN)/python benchmarks/parallel.py
+	SHOAL_KERNELS=torch $(BIN)/shoal run -n 2 benchmarks/profiling.py
 
 clean:
 	rm -rf .venv build dist

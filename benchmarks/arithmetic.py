@@ -6,6 +6,7 @@ docs/benchmarks.md has the method and the figures.
 import argparse
 import statistics
 import sys
+from itertools import chain
 from types import SimpleNamespace
 
 import train
@@ -15,38 +16,41 @@ from works import WORKS
 
 PEERS = ["plain-tuned", "ddp-tuned"]
 COMPILED = ["plain-compiled", "ddp-compiled"]
-FASTEST = ["limit-Shoal", "limit-oneDNN"]
-ALL_LIMITS = [f"limit-{name}" for name in LIBRARIES if name != "BLIS" or find_blis()]
 CONTESTANTS = {
-    "dense": ["shoal", *PEERS, *COMPILED, *ALL_LIMITS],
-    "chats": ["shoal", *PEERS, *COMPILED, "trl", *FASTEST],
-    "lora": ["shoal", *PEERS, *COMPILED, *FASTEST],
-    "bf16": ["shoal", *PEERS, *FASTEST],
-    "avx2": ["shoal", *PEERS, *FASTEST],
-    "bf16-avx2": ["shoal", *PEERS],
+    "dense": ["shoal", *PEERS, *COMPILED],
+    "chats": ["shoal", *PEERS, *COMPILED, "trl"],
+    "lora": ["shoal", *PEERS, *COMPILED],
 }
 
 
+def libraries_for(work):
+    if work == "dense":
+        return [name for name in LIBRARIES if name != "BLIS" or find_blis()]
+    return ["Shoal"] if work == "bf16-avx2" else ["Shoal", "oneDNN"]
+
+
 def report(work, results, options):
-    times = {key: figures.time(options.length) for key, figures in results.items()}
+    rounds = {key: figures.seconds[options.length] for key, figures in results.items()}
+    limits = results["shoal"].limits if "shoal" in results else {}
+    rounds |= {f"the arithmetic, with {name}'s product": each for name, each in limits.items()}
+    times = {key: statistics.median(chain(*each)) for key, each in rounds.items()}
     peer = min((times[key] for key in PEERS if key in times), default=None)
-    limit = min((time for key, time in times.items() if key.startswith("limit")), default=None)
+    limit = min((times[key] for key in times.keys() - results.keys()), default=None)
     flops = WORKS[work].flops(AutoConfig.from_pretrained(options.model), options.length)
     print(f"\n{WORKS[work].title}: {flops / 1e9:.0f} GFLOP for each of {options.ranks} ranks\n")
     print("| | s/step | rounds | peer ÷ this | ÷ limit | GFLOP/s a rank | GB | loss |")
     print("|---" * 8 + "|")
-    for key, figures in results.items():
-        medians = [statistics.median(each) for each in figures.seconds[options.length]]
-        trains = not key.startswith("limit")
+    for key, time in times.items():
+        medians, figures = list(map(statistics.median, rounds[key])), results.get(key)
         cells = [
-            train.CONTESTANTS[key][0],
-            f"{times[key]:#.3g}",
+            train.CONTESTANTS[key][0] if figures else key,
+            f"{time:#.3g}",
             f"{min(medians):#.3g} to {max(medians):#.3g}",
-            f"{peer / times[key]:.2f}" if peer and trains else "",
-            f"{times[key] / limit:.2f}" if limit else "",
-            f"{flops / times[key] / 1e9:.0f}",
-            f"{figures.memory(options.length):.2f}" if trains else "",
-            f"{figures.losses[options.length]:.4f}" if trains else "",
+            f"{peer / time:.2f}" if peer and figures else "",
+            f"{time / limit:.2f}" if limit else "",
+            f"{flops / time / 1e9:.0f}",
+            f"{figures.memory(options.length):.2f}" if figures else "",
+            f"{figures.losses[options.length]:.4f}" if figures else "",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -62,11 +66,19 @@ def main():
     parser.add_argument("--steps", type=int, default=3, help="timed steps per round")
     options = parser.parse_args()
     settings = vars(options) | {"lengths": [options.length], "gpu": False, "apart": False}
-    pairs = [(work, key) for work in options.works for key in options.only or CONTESTANTS[work]]
+    pairs = [
+        (work, key)
+        for work in options.works
+        for key in options.only or CONTESTANTS.get(work, ["shoal", *PEERS])
+    ]
     results = {pair: train.Figures() for pair in pairs}
     for number, (work, key) in train.in_rounds(pairs, options.rounds):
         print(f"round {number} of {options.rounds}: {work}, {key}", file=sys.stderr)
-        train.run_once(key, SimpleNamespace(**settings, work=work), results[work, key])
+        train.run_once(
+            key,
+            SimpleNamespace(**settings, work=work, libraries=libraries_for(work)),
+            results[work, key],
+        )
     for work in options.works:
         report(work, {key: each for (of, key), each in results.items() if of == work}, options)
 

@@ -62,10 +62,10 @@ def write_gguf(model, path):
     writer.close()
 
 
-def run_llama_cpp(program, path, dtype, tokens):
-    cache = {"float32": "f32", "bfloat16": "bf16"}[dtype]
+def run_llama_cpp(program, path, tokens):
+    """Its cache has 16 bits whatever the weights have, as llama-bench offers no more."""
     command = [program, "-m", path, "-p", "0", "-n", str(tokens), "-r", "1", "-o", "json"]
-    command += ["-t", str(torch.get_num_threads()), "-ctk", cache, "-ctv", cache]
+    command += ["-t", str(torch.get_num_threads())]
     (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return 1 / result["avg_ts"]
 
@@ -92,9 +92,7 @@ def measure(dtype, options, folder):
         )
     if options.llama_bench:
         write_gguf(plain, path := Path(folder, f"{dtype}.gguf"))
-        contestants["llama.cpp"] = partial(
-            run_llama_cpp, options.llama_bench, path, dtype, options.tokens
-        )
+        contestants["llama.cpp"] = partial(run_llama_cpp, options.llama_bench, path, options.tokens)
 
     seconds = {name: [] for name in contestants}
     for _, name in in_rounds(list(contestants), options.rounds + 1):

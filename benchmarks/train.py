@@ -19,7 +19,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
-from matrix_libraries import LIBRARIES
 from torch.distributed import TCPStore
 from works import AVX2, WORKS
 
@@ -57,9 +56,6 @@ CONTESTANTS |= {
     "ddp-compiled": ("DDP, tuned and compiled", "ddp-compiled", TUNED),
     "shoal-compiled": ("Shoal, compiled", "shoal-compiled", {}),
     "trl": ("TRL with packing, on tuned DDP", "trl", TUNED),
-    **{
-        f"limit-{name}": (f"the arithmetic in {name}", f"limit-{name}", TUNED) for name in LIBRARIES
-    },
 }
 ON_GPUS = {
     "model": "24x2048",
@@ -77,6 +73,7 @@ class Figures:
     seconds: dict = field(default_factory=lambda: defaultdict(list))
     peaks: dict = field(default_factory=lambda: defaultdict(list))
     losses: dict = field(default_factory=dict)
+    limits: dict = field(default_factory=lambda: defaultdict(list))  # Times, by matrix library.
 
     def time(self, length):
         return statistics.median(time for times in self.seconds[length] for time in times)
@@ -103,6 +100,7 @@ def start_ranks(key, options, port, pipe, log):
         task |= {"steps": options.steps, "batch": options.ranks, "cpus": share.cpus}
         backend = "nccl" if options.gpu else "shoal" if key == "fsdp2-shoal" else "gloo"
         task |= {"backend": backend, "gpu": options.gpu, "work": options.work}
+        task["libraries"] = options.libraries if key == "shoal" else []
         job = dict.fromkeys(["RANK", "LOCAL_RANK"], rank)
         job |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], len(shares))
         job |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], share.threads)
@@ -138,6 +136,8 @@ def follow(processes, news, figures, on_gpu):
             if "seconds" in item:
                 figures.seconds[item["length"]].append(item["seconds"])
                 figures.losses[item["length"]] = item["loss"]
+                for library, seconds in item["limits"].items():
+                    figures.limits[library].append(seconds)
         if watching and not on_gpu:
             total = sum(proportional_memory(process.pid) for process in processes)
             peaks[watching] = max(peaks[watching], total)
@@ -235,6 +235,7 @@ def main():
     parser.add_argument("--steps", type=int, default=3, help="timed steps per round and length")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS)
     parser.add_argument("--plot", help="a PNG file for the shortest length")
+    parser.set_defaults(libraries=[])
     options = parser.parse_args()
     if options.gpu and not torch.cuda.is_available():
         parser.error("there is no GPU here")

@@ -177,7 +177,6 @@ def make_limit(name, library):
         flops = WORK.flops(config, batch["input_ids"].shape[1])
         for _ in range(round(flops / (2 * len(x) * weight.numel()))):
             multiply()
-        return 0.0
 
     return step
 
@@ -226,14 +225,13 @@ MAKERS = {
     "ddp": partial(make_plain, wrap=with_ddp),
     "ddp-compiled": partial(make_plain, wrap=lambda model: torch.compile(with_ddp(model))),
     "trl": make_trl,
-    **{f"limit-{name}": partial(make_limit, library=name) for name in LIBRARIES},
     "fsdp2": make_fsdp2,
     "zero2": lambda name: make_zero(name, 2),
     "zero3": lambda name: make_zero(name, 3),
 }
 
 
-def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work):
+def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, libraries):
     def tell(**news):
         if gpu:  # The peak since the last news, on all GPUs.
             dist.all_reduce(peak := torch.tensor(torch.cuda.max_memory_allocated(), device=DEVICE))
@@ -265,17 +263,24 @@ def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work):
             step(each)
         # Reading a process's memory slows it down, so that is not done in the timed steps.
         tell(watch=None)
-        results = []
+        results, limits = [], [make_limit(model, library) for library in libraries]
         for each in batches[2:-1]:
             started = time.perf_counter()
             loss = step(each)
             if gpu:
                 torch.cuda.synchronize()
-            results.append((time.perf_counter() - started, loss))
+            results.append([loss, time.perf_counter() - started])
+            for limit in limits:  # Between the steps, since a shared host's speed drifts.
+                started = time.perf_counter()
+                limit(each)
+                results[-1].append(time.perf_counter() - started)
+                dist.barrier()
         tell(watch=length)
         step(batches[-1])
         dist.all_reduce(means := torch.tensor(results, dtype=torch.float64, device=DEVICE) / WORLD)
-        tell(watch=None, length=length, seconds=means[:, 0].tolist(), loss=means[-1, 1].item())
+        losses, seconds, *by_library = means.T.tolist()
+        limits = dict(zip(libraries, by_library, strict=True))
+        tell(watch=None, length=length, seconds=seconds, loss=losses[-1], limits=limits)
     dist.destroy_process_group()
 
 
