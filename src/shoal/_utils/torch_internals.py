@@ -16,6 +16,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C import _distributed_c10d as c10d
 from torch._C._profiler import _RecordFunctionFast as RecordFunction
+from torch._dynamo.utils import (
+    _disable_side_effect_safety_checks_for_current_subtracer as allowing_side_effects,
+)
+from torch._guards import CompileContext
+from torch._library.effects import EffectType
 from torch._ops import OpOverload
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormBase
@@ -23,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["BatchNorm", "NormBase", "OpOverload", "RecordFunction", "TorchDispatchMode", "c10d"]
-__all__ += ["tree_leaves", "tree_map", "tree_map_only"]
+__all__ += ["allowing_side_effects", "tree_leaves", "tree_map", "tree_map_only"]
 
 _C: Any = torch._C
 
@@ -43,9 +48,7 @@ foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"  # Assigning to `.data` calls it.
 
 # Modules and optimizers
-own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
-own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 STATE_DICT_HOOKS = "_optimizer_state_dict_pre_hooks", "_optimizer_load_state_dict_pre_hooks"
@@ -62,8 +65,10 @@ saved_hooks_are_enabled: Callable[[], bool] = _C._autograd._saved_tensors_hooks_
 top_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
 push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
+will_execute: Callable[[Any], bool] = _C._will_engine_execute_node  # In this backward call.
 
 # Operators
+ORDERED_EFFECT = EffectType.ORDERED  # Compilers neither drop, repeat nor reorder such operators.
 is_mutating: Callable[[OpOverload], bool] = attrgetter("_schema.is_mutable")
 schema_arguments: Callable[[OpOverload], list[Any]] = attrgetter("_schema.arguments")
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes  # New ones may begin in it.
@@ -71,6 +76,19 @@ CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 GROUPED_MM = torch.ops.aten._grouped_mm
 PROFILER_FLAG = "_is_profiler_enabled"  # A global of torch.autograd.profiler.
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_dynamo_at_work() -> bool:
+    """Whether the caller is the compiler itself, and not code that it traces or has compiled."""
+    return CompileContext.try_get() is not None
 
 
 def is_profiling() -> bool:

@@ -24,6 +24,7 @@ from shoal.comm.control import bootstrap, exchange
 from shoal.comm.control.channel import Channel
 from shoal.config import Config
 from shoal.errors import ConfigError, RankFailure
+from shoal.job import job
 from shoal.system.devices import gpu_identity
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Axis:
     size: int
     group: Any = None  # Its process group and the job's control group, once the mesh is connected.
     control: Any = None
+    name: str = ""  # By which a compiled graph finds it, from then on.
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -62,6 +64,14 @@ class Axis:
         least, extras = divmod(count, self.size)
         edges = [least * rank + min(rank, extras) for rank in range(self.size + 1)]
         return [range(edges[rank], edges[rank + 1]) for rank in range(self.size)]
+
+
+class _ConnectedAxes(dict[str, Axis]):
+    """By name."""
+
+
+def find_axis(name: str) -> Axis:
+    return job.state(_ConnectedAxes)[name]
 
 
 class Mesh:
@@ -89,6 +99,8 @@ class Mesh:
                     group.endpoint.nccl = False
                 groups[key] = group
             axis.group, axis.control = groups[key], channel.control
+            axis.name = axis.group.group_name
+            job.state(_ConnectedAxes)[axis.name] = axis
         if self.shard.size < channel.size:
             subgroup = bootstrap.form_subgroup(channel.control, self.shard.ranks, channel.timeout)
             channel.set_shard_group(subgroup)

@@ -4,13 +4,14 @@ Inside a *region* each rank computes a part of the values. Outside it all ranks 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.comm.mesh import Axis
+from shoal._utils.torch_internals import ORDERED_EFFECT
+from shoal.comm.mesh import Axis, find_axis
 
 
 class _Collective(torch.autograd.Function):
@@ -79,6 +80,12 @@ def _apply(values: Tensor, forward: Any, backward: Any) -> Tensor:
 
 
 def _all_reduce(values: Tensor, axis: Axis) -> Tensor:
+    if torch.compiler.is_compiling():
+        return cast(Tensor, _all_reduce_op(values, axis.name))
+    return _all_reduce_in_place(values, axis)
+
+
+def _all_reduce_in_place(values: Tensor, axis: Axis) -> Tensor:
     values = values.contiguous()
     with axis.guard():
         dist.all_reduce(values, group=axis.group)
@@ -86,11 +93,46 @@ def _all_reduce(values: Tensor, axis: Axis) -> Tensor:
 
 
 def _all_gather(part: Tensor, dim: int, ranges: Sequence[range], axis: Axis) -> Tensor:
+    lengths = [span.stop - span.start for span in ranges]
+    if torch.compiler.is_compiling():
+        return cast(Tensor, _all_gather_op(part, dim, lengths, axis.name))
+    return _all_gather_parts(part, dim, lengths, axis)
+
+
+def _all_gather_parts(part: Tensor, dim: int, lengths: list[int], axis: Axis) -> Tensor:
     shape = list(part.shape)
-    shape[dim] = len(ranges[0])  # The longest. NCCL is fastest with equal parts.
+    shape[dim] = lengths[0]  # The longest. NCCL is fastest with equal parts.
     buffers = list(part.new_empty(axis.size, *shape))
     buffers[axis.rank].narrow(dim, 0, part.shape[dim]).copy_(part)
     with axis.guard():
         dist.all_gather(buffers, buffers[axis.rank], axis.group)
-    parts = [each.narrow(dim, 0, len(span)) for each, span in zip(buffers, ranges, strict=True)]
+    parts = [each.narrow(dim, 0, length) for each, length in zip(buffers, lengths, strict=True)]
     return torch.cat(parts, dim)
+
+
+# In a compiled graph the collectives are operators. Ranks with uneven slices compile different
+# graphs, so the compiler must keep each call, in its place among the others.
+
+
+@torch.library.custom_op("shoal::axis_all_reduce", mutates_args=())
+def _all_reduce_op(values: Tensor, axis: str) -> Tensor:
+    return _all_reduce_in_place(
+        values.clone(memory_format=torch.contiguous_format), find_axis(axis)
+    )
+
+
+@torch.library.custom_op("shoal::axis_all_gather", mutates_args=())
+def _all_gather_op(part: Tensor, dim: int, lengths: list[int], axis: str) -> Tensor:
+    return _all_gather_parts(part, dim, lengths, find_axis(axis))
+
+
+@_all_gather_op.register_fake
+def _(part: Tensor, dim: int, lengths: list[int], axis: str) -> Tensor:
+    shape = list(part.shape)
+    shape[dim] = sum(lengths)
+    return part.new_empty(shape)
+
+
+_all_reduce_op.register_fake(lambda values, axis: values.new_empty(values.shape))
+_all_reduce_op.register_effect(ORDERED_EFFECT)
+_all_gather_op.register_effect(ORDERED_EFFECT)

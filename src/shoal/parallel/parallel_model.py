@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import xxhash
 from torch import Tensor, nn
 
 from shoal._utils.tensors import bitwise_equal, replace_data
@@ -23,6 +22,7 @@ from shoal.hf.models import find_pretrained
 from shoal.optim import flat_ops
 from shoal.optim.wrapper import Shard
 from shoal.parallel.experts import parallelise_experts
+from shoal.parallel.input_check import require_same_inputs
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
 from shoal.parallel.sequence import parallelise_sequences
 from shoal.parallel.slice_guard import SliceGuard
@@ -35,7 +35,6 @@ from shoal.sharding.params.edits import check_shapes, undone_edit_error
 from shoal.sharding.params.initial_weights import Init, InitialWeights, broadcast_buffers
 
 MODEL_ATTRIBUTE = "_shoal_parallel"  # The attribute of a model that holds its `ParallelModel`.
-_SAMPLE = 4096  # About how many elements of each input the ranks of a replica compare.
 _AXES = ("tensor", "expert")
 _DUMMY_ADVICE = (
     " A rank with fewer micro-batches runs dummy passes on the Hugging Face model's own output, so "
@@ -257,15 +256,5 @@ class ParallelModel:
                 "output_attentions would give only this rank's heads. Make this call inside "
                 "`with engine.gathered():`."
             )
-        digest = xxhash.xxh3_64()
-        for value in (*args, *kwargs.values()):
-            # An input that requires a gradient was computed, and so may differ by rounding.
-            if isinstance(value, Tensor) and value.ndim and not value.requires_grad:
-                sample = value.flatten()[:: value.numel() // _SAMPLE | 1]
-                digest.update(sample.cpu().double().contiguous().numpy().tobytes())
-        if len(set(self.mesh.replica.all_gather(digest.intdigest()))) > 1:
-            raise MismatchError(
-                "The ranks that hold parts of one model were given different inputs. Use "
-                'engine.batches and engine.generate, or shard the data by engine.mesh["data"].'
-            )
+        require_same_inputs([*args, *kwargs.values()], self.mesh.replica)
         return forward(*args, **kwargs)

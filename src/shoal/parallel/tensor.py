@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from shoal._utils.autograd_graph import walk
+from shoal._utils.torch_internals import allowing_side_effects
 from shoal.comm.mesh import Axis
 from shoal.errors import ConfigError
 from shoal.parallel import collectives
@@ -30,6 +31,10 @@ _HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads", "heads")
 _KEY_HEADS = ("num_key_value_heads", "n_kv_heads", "num_kv_heads")
 _WIDTHS = ("split_size", "all_head_size", "inner_dim", "embed_dim")
 _REGION_INPUT = "shoal_region"  # Marks the autograd node that all-reduces a region's gradient.
+_WHY_NOT_COMPILED = (
+    "Under tensor parallelism each rank draws its own dropout for its slice, and one graph has one "
+    "seed. Set this layer's dropout to 0, or drop fullgraph=True"
+)
 
 
 class _Linear:
@@ -78,38 +83,58 @@ class _Linear:
 
 
 class _Region:
-    def __init__(self, axis: Axis, check: Callable[[Tensor], None] | None = None) -> None:
+    def __init__(
+        self, axis: Axis, check: Callable[[Tensor], None] | None = None, has_dropout: bool = False
+    ) -> None:
         self._axis, self._rng, self._check = axis, RngTracker(axis.rank), check
+        self._has_dropout = has_dropout
         self._entered: set[nn.Module] = set()
         self._input: tuple[Tensor, Tensor] | None = None
 
     def column(
         self, layer: nn.Module, forward: Forward, values: Tensor, *rest: Any, **kwargs: Any
     ) -> Tensor:
+        if not torch.compiler.is_compiling() or (self._has_dropout and layer.training):
+            self._fork_rng(layer)
+        if values.requires_grad and torch.is_grad_enabled():
+            # Under torch.compile, activation checkpointing refuses side effects. `row` undoes this.
+            values = allowing_side_effects(self._share_input, values)
+        return forward(values, *rest, **kwargs)
+
+    def row(self, forward: Forward, values: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
+        try:
+            if not torch.compiler.is_compiling() and self._check and values.requires_grad:
+                self._check(values)
+                self._check = None
+            return collectives.reduce_from_region(forward(values, *rest, **kwargs), self._axis)
+        finally:
+            allowing_side_effects(self._forget_input)
+            if not torch.compiler.is_compiling() or self._entered:
+                self._restore_rng()
+
+    def _share_input(self, values: Tensor) -> Tensor:
+        """The layers that share an input then share the all-reduce of its gradient."""
+        if self._input is None or self._input[0] is not values:
+            self._input = values, collectives.copy_to_region(values, self._axis)
+            if not torch.compiler.is_compiling() and (node := self._input[1].grad_fn):
+                node.metadata[_REGION_INPUT] = True  # type: ignore[index]
+        return self._input[1]
+
+    def _forget_input(self) -> None:
+        self._input = None
+
+    @torch.compiler.disable(reason=_WHY_NOT_COMPILED)  # type: ignore[untyped-decorator]
+    def _fork_rng(self, layer: nn.Module) -> None:
         if layer in self._entered:  # The last pass ended early, as a recomputation does.
             self._entered.clear()
         if layer.training and not self._entered:
             self._rng.fork()
         self._entered.add(layer)
-        if values.requires_grad and torch.is_grad_enabled():
-            # The layers that share an input then share the all-reduce of its gradient.
-            if not self._input or self._input[0] is not values:
-                self._input = values, collectives.copy_to_region(values, self._axis)
-                if not torch.compiler.is_compiling() and (node := self._input[1].grad_fn):
-                    node.metadata[_REGION_INPUT] = True  # type: ignore[index]
-            values = self._input[1]
-        return forward(values, *rest, **kwargs)
 
-    def row(self, forward: Forward, values: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
-        try:
-            if self._check and values.requires_grad and not torch.compiler.is_compiling():
-                self._check(values)
-                self._check = None
-            return collectives.reduce_from_region(forward(values, *rest, **kwargs), self._axis)
-        finally:
-            self._rng.restore()
-            self._entered.clear()
-            self._input = None
+    @torch.compiler.disable(reason=_WHY_NOT_COMPILED)  # type: ignore[untyped-decorator]
+    def _restore_rng(self) -> None:
+        self._rng.restore()
+        self._entered.clear()
 
 
 def parallelise_layers(patch: ModelPatch, plan: Mapping[str, str] | None, axis: Axis) -> None:
@@ -185,7 +210,9 @@ def _parallelise_region(
             f"The layers of {name!r} have the widths {widths}, which do not divide by head."
         )
     groups = _divide(name, count, "key-value heads" if head_width else "features", axis)
-    region = _Region(axis, partial(_refuse_replicated_weights, patch, row.name))
+    region = _Region(
+        axis, partial(_refuse_replicated_weights, patch, row.name), _has_dropout(owner)
+    )
     if isinstance(activation := getattr(owner, "act_fn", None), nn.Module):
         for parameter in set(activation.parameters()) - listed:
             patch.mark_partial_grad(parameter)
@@ -201,6 +228,16 @@ def _parallelise_region(
         if columns[0].style == "packed_qkv" and "config" in vars(owner):
             own_heads = row.inputs // head_width * share // count
             patch.override_config(owner, num_attention_heads=own_heads, num_key_value_heads=share)
+
+
+def _has_dropout(owner: nn.Module) -> bool:
+    rates = [
+        value
+        for module in owner.modules()
+        for name, value in vars(module).items()
+        if "drop" in name or (name == "p" and "Dropout" in type(module).__name__)
+    ]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def _find_parts(layer: _Linear, row_width: int) -> list[int]:

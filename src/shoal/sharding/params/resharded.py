@@ -13,8 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from shoal._utils.autograd_graph import walk
 from shoal._utils.tensors import replace_data
-from shoal._utils.torch_internals import SHALLOW_COPY_CHECK, tree_map_only, without_subclasses
+from shoal._utils.torch_internals import (
+    SHALLOW_COPY_CHECK,
+    is_dynamo_at_work,
+    tree_leaves,
+    tree_map_only,
+    without_subclasses,
+)
 from shoal.errors import ShoalError
 from shoal.sharding.layout.buckets import ParameterSpec
 
@@ -29,6 +36,14 @@ _METADATA_FUNCTIONS = {
     SHALLOW_COPY_CHECK,
 }
 _STRIDE_FUNCTIONS = {"stride", "is_contiguous", "storage_offset", "dim_order"}
+_WHY_NOT_COMPILED = (
+    "In stage 3, a graph has a parameter only while its own block runs. Use it there, or drop "
+    "fullgraph=True"
+)
+
+
+class GraphAnchor:
+    """Marks the autograd node that stands for resharded parameters in a compiled graph."""
 
 
 class ValueSource(ABC):
@@ -69,7 +84,7 @@ class Resharded(nn.Parameter):
     _ordinary: ClassVar[type[nn.Parameter]]  # The class that it has when it is not resharded.
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(reason=_WHY_NOT_COMPILED)  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -81,10 +96,13 @@ class Resharded(nn.Parameter):
             needs_values = field in _VALUE_ATTRIBUTES
         else:
             needs_values = name not in _METADATA_FUNCTIONS
-        if not needs_values:
+        # Dynamo must see the placeholder itself: its guards do, and no rank expects a gather now.
+        if not needs_values or is_dynamo_at_work():
             with without_subclasses():
                 return function(*args, **kwargs)
         if function in (torch.autograd.grad, torch.autograd.backward):
+            if function is torch.autograd.grad or kwargs.get("inputs") is not None:
+                _refuse_compiled(args[0])
             return _call_replacing(_gradient_edge, function, args, kwargs)
         if name == "data_ptr":
             raise ShoalError(
@@ -142,6 +160,16 @@ def _call_replacing(
 ) -> Any:
     args, kwargs = tree_map_only(Resharded, replace, (args, kwargs))
     return function(*args, **kwargs)
+
+
+def _refuse_compiled(outputs: Any) -> None:
+    roots = [each.grad_fn for each in tree_leaves(outputs) if type(each) is Tensor]
+    if any(GraphAnchor in node.metadata for root in roots for node in walk(root)):
+        raise ShoalError(
+            "A compiled graph sends the gradients of stage 3 straight to the engine, so it cannot "
+            "return them. Read them with parameter.register_hook(), or use Config(compile=True) "
+            "in place of torch.compile."
+        )
 
 
 def _gradient_edge(parameter: Resharded) -> Any:

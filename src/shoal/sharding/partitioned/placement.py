@@ -65,7 +65,7 @@ class PartitionedPlacement(Placement):
             }
         self._weights = self._sharded or ReplicatedWeights(plan.layout, self._stored, parameters)
         self._load_initial_weights(source)
-        self._hooks = ForwardHooks(model, listeners) if listeners else None
+        self._hooks = ForwardHooks(model, listeners, self._sharded) if listeners else None
         if self._hooks and self._sharded:
             self._sharded.remove_hooks = self._hooks.remove
 

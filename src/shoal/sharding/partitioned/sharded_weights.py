@@ -43,7 +43,7 @@ class ShardedWeights(ValueSource):
         self._checksums: dict[int, Tensor] = {}  # By index, of the weights as last updated.
         self._edits = EditDetector()
         self._copies = GatheredCopies(self._edits)
-        self._all_unsharded = False
+        self._all_unsharded = self._in_graph_pass = False
         self.remove_hooks: Callable[[], None] = lambda: None
         self._retire = weakref.finalize(self, self._coordinator.retired.add, cache.engine_id)
         self._retire.atexit = False
@@ -53,11 +53,7 @@ class ShardedWeights(ValueSource):
     def enter(self, unit: str) -> None:
         if self._all_unsharded:
             return
-        is_outermost = not self._coordinator.in_pass
-        self._coordinator.begin_pass(RankState.FORWARD)
-        if is_outermost and (self._copies or self._edits.edited):
-            self._copies.free_unused()
-            self._report_edits()
+        self._begin_forward()
         unit_id = self._cache.unit_ids.get(unit)
         if torch.is_grad_enabled():
             self._check_modes(unit_id)
@@ -78,6 +74,32 @@ class ShardedWeights(ValueSource):
         if not self._retire.alive:  # The model was unsharded permanently after the forward pass.
             return self._parameters[index].detach()
         return self._layout.slots[index].flat(self._gather_bucket_of(index, backward=True))
+
+    # Called by compiled graphs
+
+    def begin_graph_pass(self) -> None:
+        if not self._coordinator.in_pass and not self._all_unsharded:
+            self._in_graph_pass = True
+            self._begin_forward()
+
+    def end_graph_pass(self) -> None:
+        if self._in_graph_pass:
+            self._in_graph_pass = False
+            self._coordinator.end_pass(self._timeout, completed=True)
+
+    def generation_of(self, parameters: Sequence[nn.Parameter]) -> int:
+        return sum(self.generations[self._indices[id(parameter)]] for parameter in parameters)
+
+    def copy_for_graph(self, parameters: Sequence[nn.Parameter], generation: int) -> list[Tensor]:
+        """The values of some parameters of one unit, which `generation_of` must still give."""
+        slots = [self._layout.slots[self._indices[id(parameter)]] for parameter in parameters]
+        if generation != self.generation_of(parameters):
+            raise saved_tensors.modified_error(f"a parameter beside {slots[0].spec.name!r}")
+        if not self._retire.alive:
+            return [parameter.detach().clone() for parameter in parameters]
+        unit = self._cache.unit_ids[slots[0].spec.unit]
+        buffers = self._cache.get(unit, in_backward()).buffers
+        return [slot.shaped(buffers[slot.bucket_id]).clone() for slot in slots]
 
     # Called by resharded parameters
 
@@ -159,6 +181,13 @@ class ShardedWeights(ValueSource):
             self._copies = GatheredCopies(self._edits)
             self._retire()
             self.remove_hooks()
+
+    def _begin_forward(self) -> None:
+        is_outermost = not self._coordinator.in_pass
+        self._coordinator.begin_pass(RankState.FORWARD)
+        if is_outermost and (self._copies or self._edits.edited):
+            self._copies.free_unused()
+            self._report_edits()
 
     def _gather_bucket_of(self, index: int, backward: bool) -> Tensor:
         slot = self._layout.slots[index]

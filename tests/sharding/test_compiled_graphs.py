@@ -1,0 +1,231 @@
+"""`torch.compile(model, fullgraph=True)` in stage 3, where the graph gathers and reduces."""
+
+import copy
+import itertools
+import warnings
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+
+import shoal
+from shoal.sharding.partitioned.bucket_weights import BucketWeights
+from shoal.sharding.partitioned.sharded_weights import ShardedWeights
+from tests.support import ranks, small_models, toys
+from tests.support.toys import Net, Training
+
+whole = partial(torch.compile, backend="aot_eager", fullgraph=True)
+EVEN = {"data": toys.sentences(18), "batch_size": 6}  # Two ranks get unequally many micro-batches.
+
+
+@pytest.fixture(autouse=True)
+def _partitioned(monkeypatch):
+    monkeypatch.setitem(ranks.AUTOMATIC, "placement", "partitioned")
+
+
+def graphs():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def before_the_engine(training, **options):
+    def make():
+        warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
+        (model := training.model()).compile(**whole.keywords | options)
+        return model
+
+    return replace(training, model=make)
+
+
+def after_the_engine(training):
+    return replace(training, losses=lambda model, batch: training.losses(whole(model), batch))
+
+
+def inside_a_function(training):
+    return replace(training, losses=lambda model, batch: whole(training.losses)(model, batch))
+
+
+def in_one_graph(training):
+    def losses(model, batch):
+        result = training.losses(model, batch)
+        assert graphs() == 1
+        return result
+
+    return replace(training, losses=losses)
+
+
+class Irregular(toys.Block):
+    """It has a frozen layer, an unused one, a weight with two names, and its own checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm.requires_grad_(False)
+        self.unused, self.again = nn.Linear(2, 2), self.up
+
+    def forward(self, hidden):
+        hidden = checkpoint(super().forward, hidden, use_reentrant=False)
+        return hidden + self.again(hidden)[..., : toys.WIDTH] / 8
+
+
+def irregular():
+    model = Net()
+    model.blocks = nn.ModuleList(Irregular() for _ in range(2))
+    return model
+
+
+def recomputing_llama():
+    small_models.allow_compiled_checkpoints()
+    (model := small_models.llama()).activation_checkpointing_enable()
+    return model
+
+
+def decoder(make):
+    return Training(make, losses=small_models.next_token_loss, **EVEN)
+
+
+CASES = {
+    "before": (before_the_engine, Training(**EVEN)),
+    "inside": (inside_a_function, Training(**EVEN)),
+    "irregular": (after_the_engine, Training(irregular, **EVEN)),
+    "llama": (after_the_engine, decoder(small_models.llama)),
+    "recomputing": (before_the_engine, decoder(recomputing_llama)),
+    "lora": (inside_a_function, decoder(lambda: small_models.with_lora(small_models.llama()))),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", CASES)
+def test_one_graph_trains_as_torch_does(case):
+    compiled, training = CASES[case]
+    toys.assert_close(in_one_graph(compiled(training)).with_shoal(2), training.with_torch())
+
+
+@pytest.mark.slow
+def test_mixed_precision_has_the_same_bits_in_any_stage_and_on_any_ranks():
+    training = in_one_graph(before_the_engine(Training(config={"precision": "bf16"}, **EVEN)))
+    toys.assert_identical(training.with_shoal(3), training.but(placement="shared").with_shoal(1))
+
+
+def deep():
+    model = Net()
+    model.blocks = nn.ModuleList(toys.Block() for _ in range(8))
+    return model
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_graph_holds_the_weights_and_gradients_of_only_a_few_blocks(backend):
+    def train(rank):
+        toys.shrink_thresholds()
+        model, engine = toys.start(deep)
+        live, events = {"buffers": [], "copies": [], "gradients": []}, []
+        peaks = dict.fromkeys(live, 0)
+
+        def note(kind, tensors):
+            live[kind] += [(StorageWeakRef(t.untyped_storage()), t.nbytes) for t in tensors]
+            held = {storage.cdata: size for storage, size in live[kind] if not storage.expired()}
+            peaks[kind] = max(peaks[kind], sum(held.values()))
+            events.append(kind[0])
+
+        def spy(owner, name, kind, select):
+            real = getattr(owner, name)
+            setattr(owner, name, lambda *a: (result := real(*a), note(kind, select(result)))[0])
+
+        spy(BucketWeights, "all_gather", "buffers", lambda result: result[:1])
+        spy(ShardedWeights, "copy_for_graph", "copies", list)
+        for parameter in model.blocks.parameters():
+            parameter.register_hook(lambda gradient: note("gradients", [gradient]))
+        loss = whole(model, backend=backend)(toys.sentences(2, seed=rank))
+        engine.backward(loss)
+        engine.step()
+        block = sum(parameter.nbytes for parameter in model.blocks[0].parameters())
+        order = "".join(kind for kind, _ in itertools.groupby(e for e in events if e != "b"))
+        return {kind: peak / block for kind, peak in peaks.items()}, order, engine.state_dict()
+
+    def train_eagerly(rank):
+        model, engine = toys.start(deep, placement="shared")
+        toys.take_step(model, engine)
+        return engine.state_dict()
+
+    (peaks, order, weights), _ = ranks.run(train, 2, limit=170)
+    # Of eight blocks. Buffers are padded to twice a block, and are the root's and three blocks'.
+    assert peaks["buffers"] < 7 and 1 <= peaks["copies"] <= 3 and 1 <= peaks["gradients"] <= 3, (
+        peaks
+    )
+    assert order == "cg" * 8
+    torch.testing.assert_close(weights, ranks.run(train_eagerly, 2)[0])
+
+
+def test_ranks_may_compile_different_graphs_or_none():
+    def route(blocks, hidden, tokens):
+        for index in [2, 0, 0] if len(tokens) == 1 else [1]:
+            hidden = blocks[index](hidden)
+        return hidden
+
+    def train(rank, compiled):
+        model, engine = toys.start(lambda: Net(route=route))
+        run = [whole(lambda tokens: model(tokens)), model][rank] if compiled else model
+        tokens = toys.sentences(1 + rank)
+        for _ in range(2):
+            loss = run(tokens)
+            dist.all_reduce(loss.detach().clone())  # Both have run one pass.
+            engine.backward(loss, 1)
+            engine.step()
+        if rank == 0:
+            with torch.no_grad():
+                loss = run(tokens)
+        engine.barrier()
+        return loss.item(), engine.state_dict()
+
+    actual, expected = (ranks.run(partial(train, compiled=each), 2) for each in (True, False))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_follows_freezing_gathering_copying_and_closing():
+    def use(rank, compiled):
+        model, engine = toys.start(lambda: nn.Sequential(toys.Block(), toys.Block()))
+        run, results = whole(model) if compiled else model, []
+        inputs = torch.randn(3, toys.WIDTH, requires_grad=True)
+        for is_trained in (False, True):
+            model[0].up.requires_grad_(is_trained)
+            results += torch.autograd.grad(run(inputs).sum(), inputs)
+            stale = run(inputs).sum()
+            engine.backward(run(inputs).square().mean())
+            results.append(engine.step().grad_norm)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(stale, inputs)
+        engine.barrier()
+        if compiled:
+            with pytest.raises(shoal.ShoalError, match="cannot return them"):
+                torch.autograd.grad(run(inputs).sum(), model[0].up.weight, allow_unused=True)
+        twin = copy.deepcopy(model)
+        with engine.gathered(writable=True):
+            nn.init.zeros_(model[1].down.weight)
+            results.append(run(inputs))
+        engine.close()
+        return [*results, run(inputs), twin(inputs)]
+
+    actual, expected = (ranks.run(partial(use, compiled=each), 2, 120) for each in (True, False))
+    torch.testing.assert_close(actual, expected)
+
+
+def test_what_a_graph_cannot_hold_breaks_it_or_is_refused():
+    def other_block(blocks, hidden, tokens):
+        return blocks[0](hidden) + blocks[1].down.bias
+
+    def train(rank):
+        warnings.filterwarnings("ignore", "Offload to the host saves nothing")
+        warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
+        model, _ = toys.start(offload=shoal.Offload(activations=True))
+        with pytest.raises(Exception, match=r"let Config\(compile=True\) compile the blocks"):
+            whole(model)(toys.sentences(2))
+
+    ranks.run(train, 2)
+    training = Training(lambda: Net(route=other_block), **EVEN)
+    toys.assert_close(
+        before_the_engine(training, fullgraph=False).with_shoal(2), training.with_torch()
+    )
