@@ -14,7 +14,7 @@ import shoal
 from shoal.comm.control import exchange
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.optim import flat_ops
-from shoal.sharding.partitioned import coordinator
+from shoal.sharding.partitioned import coordinator, requests
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from tests.support import ranks, small_models, toys
 from tests.support.cases import (
@@ -182,9 +182,14 @@ def deep(blocks=12, width=64):
     return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(blocks)))
 
 
+def treat_blocks_as_large():
+    toys.shrink_thresholds()
+    requests.BATCH_BYTES = 0
+
+
 def test_ranks_that_are_ahead_wait_for_earlier_micro_steps():
     def train(rank):
-        toys.shrink_thresholds()
+        treat_blocks_as_large()
         model, engine = toys.start(deep)
         start, most = OrderedReducer.start_reduction, [0]
 
@@ -207,6 +212,7 @@ def test_ranks_that_are_ahead_wait_for_earlier_micro_steps():
 @pytest.mark.parametrize(("stage", "reproducible"), [(3, True), (3, False), (2, True), (1, False)])
 def test_collectives_overlap_with_computation(stage, reproducible):
     def train(rank):
+        treat_blocks_as_large()
         model, engine = toys.start(deep, stage=stage, reproducible=reproducible)
         events = []
         for name in ("all_gather", "scatter_parts", "reduce_scatter"):

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C import _distributed_c10d as c10d
 from torch._C._profiler import _RecordFunctionFast as RecordFunction
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import (
     _disable_side_effect_safety_checks_for_current_subtracer as allowing_side_effects,
 )
@@ -31,6 +33,7 @@ __all__ = ["BatchNorm", "NormBase", "OpOverload", "RecordFunction", "TorchDispat
 __all__ += ["allowing_side_effects", "tree_leaves", "tree_map", "tree_map_only"]
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Tensors
 version: Callable[[Tensor], int] = attrgetter("_version")  # In-place operations increment it.
@@ -86,6 +89,12 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def never_compiled(function: _Function) -> _Function:
+    """Like `torch.compiler.disable` for a function that Dynamo never inlines, and free to call."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
 def is_dynamo_at_work() -> bool:
     """Whether the caller is the compiler itself, and not code that it traces or has compiled."""
     return CompileContext.try_get() is not None
@@ -123,12 +132,8 @@ def module_hooks(module: nn.Module) -> list[Any]:
 @contextmanager
 def outside_modes() -> Iterator[None]:
     """Hides the block from the user's dispatch modes, transforms and grad mode."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        _C._DisableTorchDispatch(),
-        _C._DisableFuncTorch(),
-    ):
+    with _C._InferenceMode(False), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        _C._set_grad_enabled(False)  # Leaving the first of these restores it.
         yield
 
 

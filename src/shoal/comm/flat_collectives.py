@@ -56,16 +56,18 @@ class FlatCollectives:
 
     def all_gather(self, whole: Tensor, bounds: Sequence[int], part: Tensor | None = None) -> Any:
         """Fills `whole` with every rank's `part`, which by default is already in `whole`."""
-        parts, group = _parts(whole, bounds), self._group(whole)
-        part = parts[self.rank] if part is None else part
-        if _are_even(parts):
-            return _all_gather(whole, part, group, async_op=True)
-        return dist.all_gather(parts, part, group, async_op=True)
+        group = self._group(whole)
+        part = whole[bounds[self.rank] : bounds[self.rank + 1]] if part is None else part
+        if not _are_even(bounds):
+            return dist.all_gather(_parts(whole, bounds), part, group, async_op=True)
+        if group is self._cpu_group:  # Torch's wrapper takes longer than a small block's call.
+            return group.all_gather_single(whole, part)
+        return _all_gather(whole, part, group, async_op=True)
 
     def reduce_scatter(self, whole: Tensor, bounds: Sequence[int]) -> Any:
         """Leaves in each rank's part the sum of that part over all ranks."""
         parts, group = _parts(whole, bounds), self._group(whole)
-        if _are_even(parts):
+        if _are_even(bounds):
             return _reduce_scatter(parts[self.rank], whole, group=group, async_op=True)
         return dist.reduce_scatter(parts[self.rank], parts, group=group, async_op=True)
 
@@ -76,12 +78,14 @@ class FlatCollectives:
 
         `scratch` has a row for each sender except this rank, whose own part stays where it is.
         """
-        empty, rows = scratch.new_empty(0), iter(scratch)
+        empty, rows = scratch.new_empty(0), iter(scratch.unbind())
         sends = [empty] * self.size if whole is None else _parts(whole, bounds)
         parts = {r: sends[r] if r == self.rank else next(rows) for r in senders}
         receives = [parts.get(rank, empty) for rank in range(self.size)]
         sends[self.rank] = receives[self.rank] = empty
-        return dist.all_to_all(receives, sends, self._group(scratch), async_op=True), parts
+        if (group := self._group(scratch)) is self._cpu_group:
+            return group.alltoall(receives, sends), parts
+        return dist.all_to_all(receives, sends, group, async_op=True), parts
 
     def broadcast(self, whole: Tensor) -> Any:
         """From rank 0."""
@@ -104,8 +108,10 @@ def _abort_on_failure(control: ControlGroup, nccl: Any) -> None:
 
 
 def _parts(whole: Tensor, bounds: Sequence[int]) -> list[Tensor]:
-    return list(whole.split([stop - start for start, stop in itertools.pairwise(bounds)]))
+    return list(
+        whole.split_with_sizes([stop - start for start, stop in itertools.pairwise(bounds)])
+    )
 
 
-def _are_even(parts: list[Tensor]) -> bool:
-    return all(len(part) == len(parts[0]) for part in parts)
+def _are_even(bounds: Sequence[int]) -> bool:
+    return len({stop - start for start, stop in itertools.pairwise(bounds)}) == 1

@@ -81,7 +81,7 @@ class AllGather:
 
     def _start(self, ours: bytes, sizes: list[int]) -> tuple[list[Tensor], Any]:
         buffer = torch.empty(len(ours) + sum(sizes), dtype=torch.uint8, device="cpu")
-        own, *parts = buffer.split([len(ours), *sizes])
+        own, *parts = buffer.split_with_sizes([len(ours), *sizes])
         own.numpy().data[:] = ours
         return parts, self._launch(parts, own)
 

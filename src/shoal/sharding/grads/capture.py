@@ -34,6 +34,13 @@ from shoal.sharding.placement import Gradient, Placement
 _LARGE = 1 << 16  # Elements.
 
 
+@contextmanager
+def _plain_parameters() -> Iterator[None]:
+    """For loops over parameters. Each attribute of a resharded one would cost a call to Python."""
+    with without_subclasses():
+        yield
+
+
 class _BackwardCalls:
     depth = 0  # How many calls of `capture_backward` are under way.
 
@@ -101,6 +108,7 @@ class GradientCapture:
             for index, node in self._accumulators.items()
         ]
 
+    @_plain_parameters()
     def check_valid(self) -> None:
         """Raises if the step's gradient is incomplete, or if the user's code relies on `.grad`."""
         if self._interrupted:
@@ -136,6 +144,7 @@ class GradientCapture:
             self._on_micro_step_end(self._called_in)
             self._called_in = None
 
+    @_plain_parameters()
     def clear(self) -> None:
         """Drops this rank's record of the step. The caller must reset the placement too."""
         for parameter in self._parameters:
@@ -170,6 +179,7 @@ class GradientCapture:
             if not gradient_hooks(self._parameters[index])  # These must see the whole gradient.
         }
 
+    @_plain_parameters()
     def _find_sinks(self) -> dict[Node, weight_products.Sink]:
         return {
             node: partial(self._on_product, index)
@@ -178,6 +188,7 @@ class GradientCapture:
             if not gradient_hooks(self._parameters[index])
         }
 
+    @_plain_parameters()
     def _finish(self) -> None:
         assert self._weight is not None
         for index in list(self._lookups):
@@ -209,8 +220,9 @@ class GradientCapture:
                 "engine.backward(loss), or shoal.backward(loss, engines) for several."
             )
         lookups = self._lookups.pop(index, [])
-        if self._weight is None or not parameter.requires_grad or not spec.size:
-            return (None,)
+        with without_subclasses():
+            if self._weight is None or not parameter.requires_grad or not spec.size:
+                return (None,)
         if spec.role is Role.UNTRAINABLE:
             raise untrainable_error(spec.name, spec.dtype)
         if spec.role is Role.NO_OPTIMIZER and gradients[0] is not None and not self._warned:
@@ -266,6 +278,7 @@ class GradientCapture:
         self.end_micro_step()
         self._placement.reducer.advance(micro_step)
 
+    @_plain_parameters()
     def _check_placeholders(self) -> None:
         for index in self._exposed:
             if (grad := self._parameters[index].grad) is None:

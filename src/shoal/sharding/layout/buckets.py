@@ -36,7 +36,7 @@ class Role(enum.Enum):
     NO_OPTIMIZER = "in no optimizer"
     UNTRAINABLE = "not trainable"  # It is in an optimizer, but its dtype cannot be trained.
 
-    @property
+    @cached_property
     def is_updatable(self) -> bool:
         """Whether a step may change such a parameter."""
         return self in (Role.TRAINED, Role.FROZEN)
@@ -69,11 +69,11 @@ class ParameterSpec:
     def name(self) -> str:
         return self.names[0]
 
-    @property
+    @cached_property
     def is_outside(self) -> bool:
         return self.name.startswith(OUTSIDE_PREFIX)
 
-    @property
+    @cached_property
     def precise_dtype(self) -> torch.dtype:
         """The dtype of its master weights if it may have any, or else its own."""
         return master_dtype(self.dtype) if self.role.is_updatable else self.dtype
@@ -144,7 +144,7 @@ class Bucket:
     def size(self) -> int:
         return self.bounds[-1]
 
-    @property
+    @cached_property
     def master_dtype(self) -> torch.dtype:
         return master_dtype(self.dtype)
 
@@ -168,6 +168,10 @@ class Unit:
     @cached_property
     def slots(self) -> list[ParamSlot]:
         return [slot for bucket in self.buckets for slot in bucket.slots]
+
+    @cached_property
+    def gathered_bytes(self) -> int:
+        return sum(bucket.size * bucket.dtype.itemsize for bucket in self.buckets)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from shoal._utils.torch_internals import (
     has_storage,
+    never_compiled,
     pop_saved_hooks,
     push_saved_hooks,
     saved_hooks_are_enabled,
@@ -135,7 +136,7 @@ class _Activation:
         return tensor
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 def _pack(tensor: Tensor) -> _WeightReference | _Activation:
     plain = has_storage(tensor) and not tensor.is_conj() and not tensor.is_neg()
     if plain and (place := job.state(_GatheredWeights).get(storage_address(tensor))):
@@ -147,12 +148,12 @@ def _pack(tensor: Tensor) -> _WeightReference | _Activation:
     return activation
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 def unpack(packed: _WeightReference | _Activation) -> Tensor:
     return packed.load()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 def _pack_with(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     """Calls another pack hook, detaching a parameter because resharding replaces its data."""
     return pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor)

@@ -20,7 +20,8 @@ from shoal.optim import flat_ops
 from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Bucket, count_norm_blocks
 from shoal.sharding.partitioned import buffer_pool
-from shoal.sharding.partitioned.coordinator import GradientServer, ReadyBucket, find_coordinator
+from shoal.sharding.partitioned.coordinator import GradientServer, find_coordinator
+from shoal.sharding.partitioned.requests import ReadyBucket
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Gradient
 

@@ -1,16 +1,17 @@
 """The weights and master weights that one rank stores for one bucket."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal._utils.tensors import checksum
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.sharding.layout.buckets import Bucket, ParamSlot, Role
 from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.partitioned import buffer_pool
+from shoal.sharding.partitioned.gathered_copies import slot_checksums, slot_ends
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Fill
 from shoal.system import devices
@@ -76,19 +77,20 @@ class BucketWeights:
             return []
         return [self._collectives.all_gather(self.full, self.bucket.bounds)]
 
-    def all_gather(self) -> tuple[Tensor, Any]:
-        """Starts a stage-3 all-gather into a new device buffer. Returns the buffer and the work."""
-        full = buffer_pool.take(self.bucket.size, self.bucket.dtype, self._plan.device)
+    def all_gather(self, full: Tensor) -> Any:
+        """Starts a stage-3 all-gather into a buffer on the device, and returns the work."""
         if not self._plan.offloads_weights(self.bucket):
-            return full, self._collectives.all_gather(full, self.bucket.bounds, self._local)
+            return self._collectives.all_gather(full, self.bucket.bounds, self._local)
         full[self._shard.start : self._shard.stop].copy_(self._local, non_blocking=True)
-        return full, self._collectives.all_gather(full, self.bucket.bounds)
+        return self._collectives.all_gather(full, self.bucket.bounds)
 
-    def partial_checksum(self, slot: ParamSlot) -> Tensor:
-        """The checksum of a parameter's shard. Their sum over all ranks is the parameter's."""
-        start = slot.offset - self._shard.start
-        stop = start + slot.spec.padded_size
-        return checksum(self._local[max(start, 0) : max(stop, 0)]).to(self._plan.device)
+    def partial_checksums(self) -> Tensor:
+        """`slot_checksums` of the shard. Their sum over all ranks is that of the full bucket."""
+        return slot_checksums(self._local, self._shard_ends).to(self._plan.device)
+
+    @cached_property
+    def _shard_ends(self) -> Tensor:
+        return slot_ends(self.bucket, self._shard, self._local.device)
 
     def read_full(self) -> Tensor:
         """All ranks' `most_precise`, joined on the CPU. All ranks call it."""

@@ -14,7 +14,8 @@ from shoal._utils.torch_internals import has_other_references
 from shoal.job import job
 
 _MIN_MAPPED = 256 << 10  # Bytes.
-_MAX_POOLED = 16
+_MAX_POOLED = 16  # Buffers, unless all together are within the next.
+_ALWAYS_POOLED = 32 << 20  # Bytes.
 
 
 class _Pool(list[Tensor]):
@@ -38,12 +39,13 @@ def take(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(length, dtype=dtype, device=device)
     pool = job.state(_Pool)
     for position in reversed(range(len(pool))):
-        if len(pool[position]) == size and not has_other_references(pool[position]):
+        if pool[position].numel() == size and not has_other_references(pool[position]):
             pool.append(pool.pop(position))
             break
     else:
         pool.append(allocate(size, torch.uint8, device))
-        del pool[:-_MAX_POOLED]
+        while len(pool) > _MAX_POOLED and sum(map(Tensor.numel, pool)) > _ALWAYS_POOLED:
+            del pool[0]
     return pool[-1].data.view(dtype)
 
 

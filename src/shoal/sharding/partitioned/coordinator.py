@@ -3,9 +3,10 @@
 Note [Negotiation rounds]
 -------------------------
 In a *negotiation round*, every rank posts a *request* in a small all-gather on the host. It names
-the units whose weights the rank wants, and at most one *ready bucket* of gradients to reduce. Then
-all ranks *serve* the union of the requests: they start its collectives, in one order. A request is
-posted one block early and collected later, so ranks that run the same code never wait for it.
+the units whose weights the rank wants, and one *ready bucket* of gradients to reduce, or several
+small ones. Then all ranks *serve* the union of the requests: they start its collectives, in one
+order. A request is posted one block early and collected later, so ranks that run the same code
+never wait for it.
 
 A *pass* is one forward or backward call. A rank with nothing to request keeps serving the others:
 
@@ -18,18 +19,17 @@ No background thread serves requests, because its NCCL calls could interleave wi
 """
 
 import atexit
-import enum
 import itertools
 import os
 import threading
+import time
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -41,8 +41,17 @@ from shoal.comm.control.channel import Channel
 from shoal.comm.control.exchange import AllGather
 from shoal.comm.control.group import ControlGroup
 from shoal.comm.flat_collectives import FlatCollectives
+from shoal.comm.network.wire import spawn
 from shoal.errors import Cause, RankFailure, ShoalError
 from shoal.job import job
+from shoal.sharding.partitioned.requests import (
+    AFTER,
+    RankState,
+    ReadyBucket,
+    Request,
+    batch,
+    request_bytes,
+)
 
 WARN_AFTER = 60.0  # Seconds of waiting in a pass.
 
@@ -50,34 +59,6 @@ _ADVICE = (
     "A rank joins the engine's collectives only inside the model's passes and the engine's calls. "
     "If ranks have done different work, call engine.barrier() before a collective of your own."
 )
-
-
-class RankState(enum.IntEnum):
-    OTHER = 0
-    FORWARD = 1
-    BACKWARD = 2
-    AFTER_FORWARD = 3  # The rank has finished its pass, and only serves the others.
-    AFTER_BACKWARD = 4
-    IN_COLLECTIVE = 5  # The rank is in an engine call that all ranks make.
-
-
-_AFTER = {RankState.FORWARD: RankState.AFTER_FORWARD, RankState.BACKWARD: RankState.AFTER_BACKWARD}
-
-
-class ReadyBucket(NamedTuple):
-    engine_id: int
-    bucket_id: int
-    late: bool  # Whether it goes to the late sums. See `grads/order.py`.
-    micro_step: int
-    filled: int  # A bit for each slot of the bucket that has a gradient.
-
-
-class _Request(NamedTuple):
-    state: int
-    wanted: list[tuple[int, int]]  # Pairs of an engine and a unit.
-    ready: ReadyBucket | None
-    watermarks: dict[int, int]  # By engine, the lowest micro-step that the rank may still send.
-    retired: list[int]  # The engines whose weights the rank will never request again.
 
 
 @dataclass
@@ -132,17 +113,20 @@ class Coordinator:
         self._passes: list[RankState] = []  # Those under way, outermost first.
         self._pass_sends = False  # Whether the outermost pass takes part in rounds.
         self._has_unposted_bucket = False  # Whether one has become ready since the last request.
+        self.is_requesting_units = False  # Whether the posted request has any.
         self._pid, self._thread = os.getpid(), threading.get_ident()
-        self._has_left = self._is_idle = False
+        self._has_left, self._is_idle = threading.Event(), False
+        self._waiting_since: float | None = None  # In a round of a pass.
+        spawn("rounds", self._warn_if_slow)
         for group in self._control.process_groups:
             group.before_shutdown = self.leave
         self._control.on_collective = self.drain
         atexit.register(self.leave)  # It runs before the process groups are destroyed.
         exit_hooks.watch(self)
 
-    def add_engine(self, max_slots: int) -> int:
+    def add_engine(self, units: int, max_slots: int) -> int:
         """Returns its id. A request that outgrew its width would take a second, blocking gather."""
-        self._request_bytes += 48 + max_slots // 3
+        self._request_bytes += request_bytes(units, max_slots)
         return next(self._engine_ids)
 
     @property
@@ -186,7 +170,7 @@ class Coordinator:
         try:
             if completed and self._pass_sends and len(self._passes) == 1:
                 with self.guard(f"the end of a {kind.name.lower()} pass", timeout):
-                    self._serve_until(_AFTER[kind], lambda states: kind not in states)
+                    self._serve_until(AFTER[kind], lambda states: kind not in states)
         finally:
             self._passes.pop()
 
@@ -207,9 +191,12 @@ class Coordinator:
 
     def send_ready_buckets(self) -> None:
         """Runs rounds for the ready buckets, unless requests for weights are carrying them."""
-        if self._has_unposted_bucket or len(self.ready_buckets) > 2:
+        batches, has_room = batch(self.ready_buckets)
+        if has_room and len(batches) <= 2:  # The first may have been posted already.
+            return
+        if self._has_unposted_bucket or len(batches) > 2 or len(batches[-1]) > 1:
             self.collect()
-            while len(self.ready_buckets) > 1:
+            while len(batch(self.ready_buckets)[0]) > 1:
                 self._post([])
                 self.collect()
             if self.ready_buckets:
@@ -222,9 +209,13 @@ class Coordinator:
         if not self._posted:
             return []
         (gather, reducers), self._posted = self._posted, None
+        self.is_requesting_units = False
         with phase("waiting"):
-            self._warn_if_slow(gather.work)
-            requests = [_decode(*each) for each in gather.wait()]
+            self._waiting_since = None if self._is_idle else time.monotonic()
+            try:
+                requests = [Request.decode(*each) for each in gather.wait()]
+            finally:
+                self._waiting_since = None
         self._finish_pending()  # This limits the buffers in flight to those of one round.
         self._start_all_gathers(requests)
         self._start_reductions(requests, reducers)
@@ -251,7 +242,8 @@ class Coordinator:
         atexit.unregister(self.leave)
         exit_hooks.forget(self)
         job.state(_Coordinators).pop(self._control, None)
-        has_left, self._has_left = self._has_left, True
+        has_left = self._has_left.is_set()
+        self._has_left.set()
         is_needed = self.weight_servers and self._control.size > 1
         if is_needed and not has_left and os.getpid() == self._pid:
             exit_hooks.leave_all_but(
@@ -277,28 +269,28 @@ class Coordinator:
         for ready, _ in queue:
             watermarks[ready.engine_id] = min(ready.micro_step, watermarks[ready.engine_id])
         state = state or (self._passes[0] if self._passes else RankState.OTHER)
-        first = queue[0][0] if queue else None
-        # The mask is hexadecimal, because Python limits the digits of a decimal integer.
-        ready_fields = first and [*first[:-1], hex(first.filled)]
-        request = [state, wanted, ready_fields, watermarks, sorted(self.retired)]
+        first = batch(queue)[0][0] if queue else []
+        request = Request(state, wanted, first, watermarks, sorted(self.retired)).encode()
         launch, width = self._request_group.allgather, self._request_bytes
         gather = AllGather(launch, self._control.size, request, width)
-        self._posted = gather, reducers
+        self._posted, self.is_requesting_units = (gather, reducers), bool(wanted)
         self._pass_sends, self._has_unposted_bucket = True, False
         self._is_idle = state is RankState.IN_COLLECTIVE
 
-    def _warn_if_slow(self, work: Any) -> None:
-        if self._timeout > WARN_AFTER and not self._is_idle:
-            with suppress(ShoalError):  # The caller's own wait raises the failure again.
-                work.wait(timedelta(seconds=WARN_AFTER))
-            if not work.is_completed():
+    def _warn_if_slow(self) -> None:
+        """It has a thread, since a wait with a time limit would cost each round two wake-ups."""
+        warned_of = None
+        while not self._has_left.wait(WARN_AFTER / 8):
+            since = self._waiting_since
+            if since and since != warned_of and time.monotonic() - since > WARN_AFTER:
+                warned_of = since
                 warnings.warn(
                     f"Rank {self._control.rank} has waited {WARN_AFTER:g} s for the other ranks. "
                     + _ADVICE,
                     stacklevel=1,
                 )
 
-    def _start_all_gathers(self, requests: list[_Request]) -> None:
+    def _start_all_gathers(self, requests: list[Request]) -> None:
         for engine_id, unit in dict.fromkeys(
             pair for request in requests for pair in request.wanted
         ):
@@ -306,9 +298,9 @@ class Coordinator:
             self._track(self.weight_servers[engine_id].start_all_gather(unit, wanted), wanted)
 
     def _start_reductions(
-        self, requests: list[_Request], reducers: dict[int, GradientServer]
+        self, requests: list[Request], reducers: dict[int, GradientServer]
     ) -> None:
-        by_rank = {rank: request.ready for rank, request in enumerate(requests) if request.ready}
+        by_rank = {rank: request.ready[0] for rank, request in enumerate(requests) if request.ready}
         for engine_id in {ready.engine_id for ready in by_rank.values()}:
             if gone := [r for r, each in enumerate(requests) if engine_id not in each.watermarks]:
                 raise RankFailure(
@@ -323,13 +315,15 @@ class Coordinator:
                 )
         held = {r for r, ready in by_rank.items() if reducers[ready.engine_id].should_wait(ready)}
         states = [request.state for request in requests]
-        blocked = {RankState.IN_COLLECTIVE, *(_AFTER[kind] for kind in _AFTER if kind in states)}
+        blocked = {RankState.IN_COLLECTIVE, *(AFTER[kind] for kind in AFTER if kind in states)}
         if all(rank in held or state in blocked for rank, state in enumerate(states)):
             held.clear()  # No rank could send the earlier micro-steps, so waiting would deadlock.
-        by_bucket: dict[tuple[int, int, bool], dict[int, ReadyBucket]] = defaultdict(dict)
+        # By the place in the request, which keeps each rank's order, and the bucket.
+        by_bucket: dict[tuple[int, int, int, bool], dict[int, ReadyBucket]] = defaultdict(dict)
         for rank in sorted(by_rank.keys() - held):
-            by_bucket[by_rank[rank][:3]][rank] = by_rank[rank]
-        for (engine_id, _, _), senders in by_bucket.items():
+            for place, ready in enumerate(requests[rank].ready):
+                by_bucket[place, *ready[:3]][rank] = ready
+        for (_, engine_id, _, _), senders in sorted(by_bucket.items()):
             ours = self.ready_buckets.popleft()[1] if self._control.rank in senders else None
             self._track(reducers[engine_id].start_reduction(senders, ours), ours is not None)
 
@@ -354,13 +348,3 @@ def find_coordinator(channel: Channel) -> Coordinator:
     if channel.control not in coordinators:
         coordinators[channel.control] = Coordinator(channel)
     return coordinators[channel.control]
-
-
-def _decode(state: int, wanted: Any, ready: Any, watermarks: Any, retired: list[int]) -> _Request:
-    return _Request(
-        state,
-        [(engine_id, unit) for engine_id, unit in wanted],
-        ready and ReadyBucket._make([*ready[:-1], int(ready[-1], 16)]),
-        {int(engine_id): micro_step for engine_id, micro_step in watermarks.items()},
-        retired,
-    )

@@ -4,45 +4,63 @@ A *gathered copy* holds one parameter's full values, for an operation that uses 
 it is resharded. An edit to it or to an unsharded weight never reaches the shards, so it raises.
 """
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal._utils.tensors import checksum
+from shoal._native import NORM_BLOCK
 from shoal._utils.torch_internals import has_other_references
-from shoal.sharding.layout.buckets import ParamSlot
+from shoal.sharding.layout.buckets import Bucket, ParamSlot
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.partitioned import buffer_pool
 
 _RECENT = 8  # How many of the latest copies each new copy checks and frees.
 
 
-class ChecksummedWeight:
-    def __init__(self, index: int, padded: Tensor, known: Tensor | None = None) -> None:
-        """`padded` is the parameter's slot. `known` is its checksum, if the caller has it."""
-        self.index, self.padded = index, padded
-        self.checksum = checksum(padded) if known is None else known
+def slot_ends(bucket: Bucket, part: range, device: torch.device) -> Tensor:
+    """For each slot, the number of norm blocks of a part of the bucket that lie before its end."""
+    ends = (slot.offset + slot.spec.padded_size - part.start for slot in bucket.slots)
+    return torch.tensor([min(max(end, 0), len(part)) // NORM_BLOCK for end in ends], device=device)
+
+
+def slot_checksums(part: Tensor, ends: Tensor) -> Tensor:
+    """The checksum of a part of a bucket up to each of `slot_ends`, in one pass over it."""
+    words = part.view(torch.int64) if part.numel() else part.long()
+    blocks = words.view(-1, NORM_BLOCK * part.itemsize // 8).sum(1)
+    return torch.constant_pad_nd(blocks.cumsum(0), (1, 0)).index_select(0, ends)
+
+
+class Checksummed:
+    """The weights in a buffer, with their `slot_checksums`. The caller may have those already."""
+
+    def __init__(
+        self, indices: Sequence[int], buffer: Tensor, ends: Tensor, known: Tensor | None = None
+    ) -> None:
+        self.indices, self.buffer, self.ends = indices, buffer, ends
+        self.checksums = slot_checksums(buffer, ends) if known is None else known
 
 
 class EditDetector:
     def __init__(self) -> None:
         self.edited: set[int] = set()  # Parameter indices.
-        self._on_device: list[tuple[int, Tensor]] = []  # Results that need a GPU sync to read.
+        self._on_device: list[tuple[Sequence[int], Tensor]] = []  # Reading them needs a GPU sync.
 
-    def check(self, weight: ChecksummedWeight) -> None:
-        old, weight.checksum = weight.checksum, checksum(weight.padded)
+    def check(self, weights: Checksummed) -> None:
+        old, weights.checksums = weights.checksums, slot_checksums(weights.buffer, weights.ends)
         if not old.is_cpu:
-            self._on_device.append((weight.index, old != weight.checksum))
-        elif old != weight.checksum:
-            self.edited.add(weight.index)
+            self._on_device.append((weights.indices, weights.checksums - old))
+        elif not torch.equal(old, weights.checksums):
+            self._note(weights.indices, (weights.checksums - old).tolist())
 
     def sync_device(self) -> None:
         if self._on_device:
-            indices, results = zip(*self._on_device, strict=True)
-            changes = torch.stack(results).tolist()
-            self.edited.update(i for i, changed in zip(indices, changes, strict=True) if changed)
+            changes = iter(torch.cat([each for _, each in self._on_device]).tolist())
+            for indices, _ in self._on_device:
+                self._note(indices, [next(changes) for _ in indices])
             self._on_device.clear()
 
     def take(self) -> list[int]:
@@ -51,11 +69,16 @@ class EditDetector:
         found, self.edited = sorted(self.edited), set()
         return found
 
+    def _note(self, indices: Sequence[int], changes: list[int]) -> None:
+        """Each checksum includes the slots before it, so an edit shows where the change moves."""
+        pairs = zip(indices, itertools.pairwise([0, *changes]), strict=True)
+        self.edited.update(index for index, (before, after) in pairs if before != after)
+
 
 class GatheredCopies:
     def __init__(self, edits: EditDetector) -> None:
         self._edits = edits
-        self._all: list[tuple[Tensor, ChecksummedWeight]] = []
+        self._all: list[tuple[Tensor, Checksummed]] = []
         self._current: dict[int, Tensor] = {}  # By index, the copies that are up to date.
 
     def __len__(self) -> int:
@@ -67,7 +90,8 @@ class GatheredCopies:
             source = slot.padded(full)
             padded = buffer_pool.take(len(source), source.dtype, source.device).copy_(source)
             self._current[slot.index] = values = replace(slot, offset=0).with_own_storage(padded)
-            self._all.append((values, ChecksummedWeight(slot.index, padded)))
+            ends = torch.full((1,), len(padded) // NORM_BLOCK, device=padded.device)
+            self._all.append((values, Checksummed([slot.index], padded, ends)))
             saved_tensors.register_weight(values, gatherer, slot.index)
         return self._current[slot.index].data
 
@@ -80,8 +104,8 @@ class GatheredCopies:
                 self._all.append((values, weight))
                 continue
             self._edits.check(weight)
-            if self._current.get(weight.index) is values:
-                saved_tensors.unregister_weight(self._current.pop(weight.index))
+            if self._current.get(weight.indices[0]) is values:
+                saved_tensors.unregister_weight(self._current.pop(weight.indices[0]))
 
     def check_all(self) -> None:
         self.free_unused()

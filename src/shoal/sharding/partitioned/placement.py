@@ -20,10 +20,11 @@ from shoal.sharding.params.saved_tensors import ActivationOffloader
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import NEVER, BucketReducer
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
-from shoal.sharding.partitioned.coordinator import RankState, find_coordinator
+from shoal.sharding.partitioned.coordinator import find_coordinator
 from shoal.sharding.partitioned.forward_hooks import ForwardHooks, UnitListener
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from shoal.sharding.partitioned.replicated_weights import ReplicatedWeights
+from shoal.sharding.partitioned.requests import RankState
 from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterReducer
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.stage_plan import StagePlan
@@ -47,7 +48,7 @@ class PartitionedPlacement(Placement):
         self._coordinator = find_coordinator(channel)
         self._coordinator.collectives.connect(plan.device, channel)
         max_slots = max((len(bucket.slots) for bucket in plan.layout.buckets), default=0)
-        self._engine_id = self._coordinator.add_engine(max_slots)
+        self._engine_id = self._coordinator.add_engine(len(plan.layout.units), max_slots)
         self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
 
         self._stored: list[BucketWeights] = []  # By bucket id.
@@ -56,7 +57,7 @@ class PartitionedPlacement(Placement):
         if plan.offload.activations:
             listeners.append(ActivationOffloader(plan.device))
         if plan.shards_weights:
-            cache = UnitCache(plan.layout, self._stored, channel, self._engine_id)
+            cache = UnitCache(plan, self._stored, channel, self._engine_id)
             self._sharded = ShardedWeights(plan, cache, parameters)
             listeners.append(self._sharded)
         else:
@@ -113,10 +114,9 @@ class PartitionedPlacement(Placement):
                 work.wait()
             self._weights.note_update(self._stepped)
             if self._stepped and self._sharded:
-                slots = [self.layout.slots[index] for index in self._stepped]
-                sums = torch.stack([self._stored[s.bucket_id].partial_checksum(s) for s in slots])
+                sums = torch.cat([self._stored[b.id].partial_checksums() for b in buckets])
                 self._coordinator.collectives.all_reduce(sums).wait()
-                self._sharded.set_checksums(self._stepped, sums)
+                self._sharded.set_checksums(buckets, sums)
         self.reducer.reset()
         self._prepare_heap()
 

@@ -8,7 +8,8 @@ from shoal.optim import flat_ops
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import NEVER, BucketReducer
-from shoal.sharding.partitioned.coordinator import PendingWork, ReadyBucket
+from shoal.sharding.partitioned.coordinator import PendingWork
+from shoal.sharding.partitioned.requests import ReadyBucket
 
 
 class ScatterReducer(BucketReducer):

@@ -12,20 +12,21 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.tensors import bitwise_equal, view_key
+from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import in_backward, outside_modes, saved_hooks_are_enabled
 from shoal.errors import RankFailure, ShoalError
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.params.edits import resized_error, undone_edit_error
 from shoal.sharding.params.resharded import ValueSource, placeholder
-from shoal.sharding.partitioned.coordinator import RankState
 from shoal.sharding.partitioned.gathered_copies import (
-    ChecksummedWeight,
+    Checksummed,
     EditDetector,
     GatheredCopies,
     link_to_parameter,
+    slot_ends,
 )
+from shoal.sharding.partitioned.requests import RankState
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.partitioned.unit_cache import GatheredUnit, UnitCache
 
@@ -39,8 +40,9 @@ class ShardedWeights(ValueSource):
         self._coordinator, self._timeout = cache.coordinator, cache.timeout
         self._placeholders = [placeholder(s.shape, s.dtype, plan.device) for s in specs]
         self.generations = [0] * len(specs)
-        self._unsharded: dict[int, tuple[GatheredUnit, list[ChecksummedWeight]]] = {}  # By unit.
-        self._checksums: dict[int, Tensor] = {}  # By index, of the weights as last updated.
+        self._unsharded: dict[int, tuple[GatheredUnit, list[Checksummed]]] = {}  # By unit.
+        self._checksums: dict[int, Tensor] = {}  # By bucket id, of the weights as last updated.
+        self._ends = [slot_ends(b, range(b.size), plan.device) for b in plan.layout.buckets]
         self._edits = EditDetector()
         self._copies = GatheredCopies(self._edits)
         self._all_unsharded = self._in_graph_pass = False
@@ -132,12 +134,13 @@ class ShardedWeights(ValueSource):
     def note_update(self, indices: Iterable[int]) -> None:
         for index in indices:
             self.generations[index] += 1
-            self._checksums.pop(index, None)
+            self._checksums.pop(self._layout.slots[index].bucket_id, None)
         self._drop_gathered()
 
-    def set_checksums(self, indices: Sequence[int], checksums: Tensor) -> None:
+    def set_checksums(self, buckets: Sequence[Bucket], checksums: Tensor) -> None:
         """Saves the next forward pass from taking each full weight's checksum before its block."""
-        self._checksums.update(zip(indices, checksums.unbind(), strict=True))
+        parts = checksums.split([len(bucket.slots) for bucket in buckets])
+        self._checksums.update(zip((bucket.id for bucket in buckets), parts, strict=True))
 
     def check_intact(self) -> None:
         self._copies.check_all()
@@ -206,7 +209,7 @@ class ShardedWeights(ValueSource):
         if unit in self._unsharded:
             return
         gathered = self._cache.get(unit, in_backward())
-        checksummed: list[ChecksummedWeight] = []
+        checksummed: list[Checksummed] = []
         self._unsharded[unit] = gathered, checksummed
         with outside_modes():
             for slot in self._layout.units[unit].slots:
@@ -214,10 +217,12 @@ class ShardedWeights(ValueSource):
                 parameter.__class__ = self._classes[index]._ordinary
                 parameter.data = weight = gathered.weight(slot)
                 saved_tensors.register_weight(weight, self, index)
-                if detect_edits:  # Only a checksum finds an edit through `.data`.
-                    padded = slot.padded(gathered.buffers[slot.bucket_id])
-                    checksummed.append(ChecksummedWeight(index, padded, self._checksums.get(index)))
-                    self._checksums[index] = checksummed[-1].checksum
+            # Only a checksum finds an edit through `.data`.
+            for bucket in self._layout.units[unit].buckets if detect_edits else ():
+                indices, known = [s.index for s in bucket.slots], self._checksums.get(bucket.id)
+                buffer, ends = gathered.buffers[bucket.id], self._ends[bucket.id]
+                checksummed.append(Checksummed(indices, buffer, ends, known))
+                self._checksums[bucket.id] = checksummed[-1].checksums
 
     def _reshard_unit(self, unit: int, edits_expected: bool = False) -> None:
         self._cache.users[unit] = max(self._cache.users[unit] - 1, 0)  # `enter` may have raised.
@@ -228,7 +233,7 @@ class ShardedWeights(ValueSource):
             self._edits.check(each)
         for index, weight in gathered.weights.items():
             parameter = self._parameters[index]
-            moved = view_key(parameter) != view_key(weight)
+            moved = not parameter.is_set_to(weight) or parameter.dtype != weight.dtype
             if moved and not edits_expected and not bitwise_equal(parameter, weight):
                 self._edits.edited.add(index)
             saved_tensors.unregister_weight(weight)

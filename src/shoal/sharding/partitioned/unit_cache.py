@@ -1,4 +1,4 @@
-"""The few units whose weights a rank has all-gathered in stage 3, and the prefetch of the next."""
+"""The units whose weights a rank has all-gathered in stage 3, and the prefetch of the next."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from shoal._utils.torch_internals import has_other_references
 from shoal.comm.control.channel import Channel
 from shoal.sharding.layout.blocks import ROOT_UNIT
-from shoal.sharding.layout.buckets import Layout, ParamSlot
+from shoal.sharding.layout.buckets import Bucket, ParamSlot
+from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
 from shoal.sharding.partitioned.coordinator import PendingWork, find_coordinator
+from shoal.sharding.partitioned.schedule import LEAST_AHEAD, Schedule, default_schedule
+from shoal.sharding.partitioned.stage_plan import StagePlan
 
 
 @dataclass
@@ -29,8 +33,9 @@ class UnitCache:
     """It refers to no parameter, so it can outlive the model while other ranks need its shards."""
 
     def __init__(
-        self, layout: Layout, stored: Sequence[BucketWeights], channel: Channel, engine_id: int
+        self, plan: StagePlan, stored: Sequence[BucketWeights], channel: Channel, engine_id: int
     ) -> None:
+        layout, self._device = plan.layout, plan.device
         self._units, self._stored, self.timeout = layout.units, stored, channel.timeout
         self.coordinator, self.engine_id = find_coordinator(channel), engine_id
         self._gathered: dict[int, GatheredUnit] = {}
@@ -40,13 +45,22 @@ class UnitCache:
         self._blocks = [unit for name, unit in self.unit_ids.items() if name != ROOT_UNIT]
         self._positions = {unit: position for position, unit in enumerate(self._blocks)}
         self.coordinator.weight_servers[engine_id] = self
+        self.follow(default_schedule(layout))
+
+    def follow(self, schedule: Schedule) -> None:
+        """All ranks call it, with the same schedule."""
+        self._prefetched_bytes = schedule.prefetched_bytes
+        self._kept = {self.unit_ids[name] for name in schedule.kept}
+        self._ahead: dict[tuple[int, bool], list[int]] = {}  # By the arguments of `get`.
+        # By bucket id, the buffers of kept units. They are too many for the pool.
+        self._reused: dict[int, Tensor] = {}
 
     def start_all_gather(self, unit: int, wanted: bool) -> PendingWork:
-        """All ranks call it. Only those that have `wanted` the unit keep the result."""
-        gathers = {b.id: self._stored[b.id].all_gather() for b in self._units[unit].buckets}
-        work = PendingWork([each for _, each in gathers.values()])
-        if wanted:
-            buffers = {bucket_id: buffer for bucket_id, (buffer, _) in gathers.items()}
+        """All ranks call it. All keep a unit that the schedule keeps, and others if `wanted`."""
+        is_kept = unit in self._kept
+        buffers = {b.id: self._buffer_for(b, is_kept) for b in self._units[unit].buckets}
+        work = PendingWork([self._stored[b].all_gather(buffer) for b, buffer in buffers.items()])
+        if wanted or is_kept:
             self._gathered.setdefault(unit, GatheredUnit(buffers, work))
         return work
 
@@ -59,24 +73,45 @@ class UnitCache:
             return self._gathered[unit]
         coordinator, name = self.coordinator, self._units[unit].name
         ahead = self._blocks_to_prefetch(unit, backward) if coordinator.in_pass else []
-        self._keep_only({unit, *ahead, self.unit_ids.get(ROOT_UNIT, unit)})
+        self._keep_only({unit, *ahead, *self._kept, self.unit_ids.get(ROOT_UNIT, unit)})
+        must_negotiate = coordinator.is_requesting_units or self._missing(
+            [unit, *ahead[:LEAST_AHEAD]]
+        )
+        if not must_negotiate and not self._gathered[unit].work.works:
+            self._latest = unit, backward
+            return self._gathered[unit]
         activity = f"a wait for the weights of {repr(name) if name else 'the model'}"
         with coordinator.guard(activity, self.timeout):
             coordinator.collect()  # Starts the all-gather that the previous block requested.
             if unit not in self._gathered:
                 coordinator.request_units(self.engine_id, self._missing([unit, *ahead[:1]]))
                 coordinator.collect()
-            if missing := self._missing(ahead):
-                coordinator.request_units(self.engine_id, missing)
+            if self._missing(ahead[:LEAST_AHEAD]):  # So one round requests many small blocks.
+                coordinator.request_units(self.engine_id, self._missing(ahead))
             self._gathered[unit].work.wait()
         self._latest = unit, backward
         return self._gathered[unit]
 
     def _blocks_to_prefetch(self, unit: int, backward: bool) -> list[int]:
-        """The next two in the model's order. A rank's own history would differ between ranks."""
-        count, step = len(self._blocks), -1 if backward else 1
-        here = self._positions.get(unit, count if backward else -1)
-        return [self._blocks[at] for at in (here + step, here + 2 * step) if 0 <= at < count]
+        """The next ones in the model's order. A rank's own history would differ between ranks."""
+        if (unit, backward) not in self._ahead:
+            count, step = len(self._blocks), -1 if backward else 1
+            at = self._positions.get(unit, count if backward else -1) + step
+            ahead, room = self._ahead.setdefault((unit, backward), []), self._prefetched_bytes
+            while 0 <= at < count:
+                room -= self._units[self._blocks[at]].gathered_bytes
+                if room < 0 and len(ahead) >= LEAST_AHEAD:
+                    break
+                ahead.append(self._blocks[at])
+                at += step
+        return self._ahead[unit, backward]
+
+    def _buffer_for(self, bucket: Bucket, is_kept: bool) -> Tensor:
+        if not is_kept:
+            return buffer_pool.take(bucket.size, bucket.dtype, self._device)
+        if bucket.id not in self._reused or has_other_references(self._reused[bucket.id]):
+            self._reused[bucket.id] = buffer_pool.allocate(bucket.size, bucket.dtype, self._device)
+        return self._reused[bucket.id].data
 
     def _missing(self, units: list[int]) -> list[int]:
         return [unit for unit in units if unit not in self._gathered]

@@ -1,0 +1,42 @@
+"""The schedule: how far ahead blocks are gathered, which stay gathered, and which save activations.
+
+A schedule only moves work in time, and never changes a result. It is the same on all ranks.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shoal.sharding.layout.blocks import ROOT_UNIT
+from shoal.sharding.layout.buckets import Layout
+
+# Bytes. Without a budget, these spare small blocks most of their negotiation rounds and gathers.
+PREFETCHED, KEPT = 8 << 20, 32 << 20
+LEAST_AHEAD = 2  # Blocks: one that is being gathered, and one that is being requested.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    prefetched_bytes: int = (
+        0  # It prefetches more than `LEAST_AHEAD` blocks while they fit in this.
+    )
+    kept: frozenset[str] = frozenset()  # The blocks that stay gathered until the step.
+    evicted: frozenset[str] = frozenset()  # Those whose activations are recomputed or offloaded.
+
+
+def block_bytes(layout: Layout) -> dict[str, int]:
+    """The size of each block's gathered weights, in the model's order."""
+    return {unit.name: unit.gathered_bytes for unit in layout.units if unit.name != ROOT_UNIT}
+
+
+def default_schedule(layout: Layout) -> Schedule:
+    return Schedule(PREFETCHED, last_that_fit(block_bytes(layout), KEPT))
+
+
+def last_that_fit(sizes: Mapping[str, int], room: int) -> frozenset[str]:
+    """The last blocks come first, as backward would gather them again at once."""
+    chosen = []
+    for name in reversed(list(sizes)):
+        if (room := room - sizes[name]) < 0:
+            break
+        chosen.append(name)
+    return frozenset(chosen)
