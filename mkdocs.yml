@@ -21,6 +21,7 @@ nav:
       - how-to/zero.md
       - how-to/out-of-memory.md
       - how-to/model-parallel.md
+      - how-to/compile.md
       - how-to/generate.md
       - how-to/fine-tune.md
       - how-to/collectives.md

@@ -29,7 +29,8 @@ class Offload:
         weights: Keeps the weight shards of stage 3 in host memory, and copies each block in as it
             is gathered. Trained weights are offloaded only if the optimizer is.
         activations: Moves the tensors that forward saves to host memory, block by block, except
-            for the last block's and those under 64 KiB. Backward waits for each copy back.
+            for the last block's and those under 64 KiB. Backward waits for each copy back. With
+            `Config.compile`, it moves only as many blocks' as the memory budget requires.
     """
 
     optimizer: Literal["host", "disk"] | None = None
@@ -82,6 +83,11 @@ class Config:
             `Engine.batches` and `Engine.generate`, and an `init` function.
         timeout: The seconds that a rank waits for another before it raises `RankFailure`.
         offload: What to keep in host memory or on disk.
+        compile: Compiles each block with `torch.compile`, and schedules the step within
+            `memory_budget`: which activations are recomputed, or offloaded if `offload` has them,
+            and in stage 3 how early weights are gathered and which stay gathered.
+        memory_budget: For `compile`, the bytes that a rank may hold in gathered weights and in
+            the activations that blocks save. The default is half of its free memory.
         tensor_parallel: The number of ranks that divide each layer's heads and features.
         sequence_parallel: The number of ranks that divide each sequence's tokens.
         expert_parallel: The number of ranks that divide each block's experts.
@@ -100,6 +106,8 @@ class Config:
     seed: int = 0
     timeout: float = 600
     offload: Offload | None = None
+    compile: bool = False
+    memory_budget: int | None = None
     tensor_parallel: int = 1
     sequence_parallel: int = 1
     expert_parallel: int = 1
@@ -119,9 +127,21 @@ class Config:
         require_choice("kernels, or SHOAL_KERNELS,", self.kernels, ("auto", "torch"))
         require_choice("reproducible", self.reproducible, ("auto", True, False))
         require_choice("reduce", self.reduce, ("mean", "sum"))
+        require_choice("compile", self.compile, (False, True))
+        if self.memory_budget is not None:
+            require_integer("memory_budget", self.memory_budget, least=1)
+            if not self.compile:
+                raise ConfigError(
+                    "memory_budget is only for compile=True. Set that too, or neither."
+                )
         require_integer("seed", self.seed, least=0)
         for name in ("tensor_parallel", "sequence_parallel", "expert_parallel"):
             require_integer(name, getattr(self, name), least=1)
+        if self.compile and max(self.sequence_parallel, self.expert_parallel) > 1:
+            raise ConfigError(
+                "compile=True cannot trace the all-to-alls of sequence_parallel and "
+                "expert_parallel. Turn it off, or use tensor_parallel."
+            )
         plan = {} if self.tp_plan is None else self.tp_plan
         if not isinstance(plan, Mapping) or not all(isinstance(name, str) for name in plan):
             raise ConfigError(

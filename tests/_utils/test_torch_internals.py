@@ -1,6 +1,7 @@
 """Each private name of torch does what Shoal takes it to do. `make test-torch-range` runs these."""
 
 import ast
+import copy
 import re
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from shoal._utils import torch_internals as internals
 from tests.support import ROOT, groups
@@ -183,6 +185,62 @@ def test_dispatch_modes_and_operators():
     assert seen[0] == (torch.ops.aten.add_, True)
     assert {(internals.CPU_ATTENTION, False), (internals.CPU_ATTENTION_BACKWARD, False)} < {*seen}
     assert "offs" in str(internals.GROUPED_MM.default._schema)
+
+
+def test_dynamo():
+    graphs, at_work, state = [], [], {}
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return internals.find_backend("eager")(graph, examples)
+
+    def note(context):
+        value = context.get_local("x").as_proxy().node.meta["example_value"]
+        at_work.append(internals.is_dynamo_at_work() and internals.version(value) == 0)
+
+    def remember(x):
+        internals.comptime(note)
+        internals.allowing_side_effects(state.update, {"was_called": True})
+        return x.sin()
+
+    @internals.never_compiled
+    def outer(x):
+        inner = lambda x: checkpoint(remember, x, use_reentrant=False)  # noqa: E731
+        return torch.compile(inner, backend=backend, fullgraph=True)(x.cos())
+
+    with internals.dynamo_settings({"recompile_limit": 3}):
+        assert torch._dynamo.config.recompile_limit == 3
+        torch.compile(outer, backend=backend)(torch.ones(2))
+    assert len(graphs) == 1 and all(at_work) and at_work and state
+    assert not internals.is_dynamo_at_work()
+
+
+def test_a_modules_compiled_call():
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda *_: "hooked")
+    setattr(layer, internals.COMPILED_CALL, lambda x: "replaced")
+    assert (layer(1), internals.call_with_hooks(layer, 1)) == ("replaced", "hooked")
+    assert copy.deepcopy(layer)(1) == "hooked"
+
+
+def test_an_operator_with_an_effect_is_not_dropped():
+    calls = []
+    schema = "(Tensor x) -> ()"
+    operator = torch.library.custom_op("tests::note", calls.append, mutates_args=(), schema=schema)
+    operator.register_fake(lambda x: None)
+    operator.register_effect(internals.ORDERED_EFFECT)
+    torch.compile(lambda x: (operator(x), x + 1)[1], backend="aot_eager")(torch.ones(1))
+    assert len(calls) == 1
+
+
+def test_which_nodes_a_backward_call_runs():
+    first, second = (torch.ones((), requires_grad=True) for _ in range(2))
+    product, seen = first * second, []
+    node = torch.autograd.graph.get_gradient_edge(second).node
+    product.register_hook(lambda _: seen.append(internals.will_execute(node)))
+    torch.autograd.grad(product, first, retain_graph=True)
+    product.backward()
+    assert seen == [False, True]
 
 
 def test_the_profiler():

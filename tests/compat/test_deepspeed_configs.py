@@ -197,6 +197,28 @@ def test_stages_and_offload_under_old_and_new_names(section, on_gpu, stage, offl
 
 
 @pytest.mark.parametrize(
+    ("section", "on_gpu", "offload"),
+    [
+        ({"deepcompile": True, "offload_activation": True}, True, Offload(activations=True)),
+        ({"deepcompile": True, "offload_opt_states": True}, True, Offload(optimizer="host")),
+        (
+            {"deepcompile": True, "offload_parameters": True},
+            True,
+            Offload(optimizer="host", weights=True),
+        ),
+        ({"deepcompile": True, "offload_activation": True}, False, None),
+        ({"deepcompile": False, "offload_opt_states": True}, True, None),
+    ],
+)
+def test_the_compile_section_is_applied_or_reported(section, on_gpu, offload):
+    settings = checked({"zero_optimization": {"stage": 3}, "compile": section}, on_gpu)
+    config = translation.engine_config(settings, on_gpu, 1)
+    assert (config.compile, config.offload) == (section["deepcompile"], offload)
+    status = settings.entries[f"compile.{list(section)[1]}"].status
+    assert status.name == ("APPLIED" if offload else "IGNORED")
+
+
+@pytest.mark.parametrize(
     ("given", "expected"),
     [
         ((32, 4, None), (32, 4, 4)),

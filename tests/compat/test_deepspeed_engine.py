@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 import shoal.compat.deepspeed as deepspeed
 from shoal import CheckpointError, ConfigError, ShoalError
 from shoal.compat.deepspeed import utils
+from shoal.sharding.compiled import graphs
 from tests.saved import specimen
 from tests.support import SAVED, deepspeed_script, ranks, small_models, toys
 from tests.support.commands import in_process
@@ -155,6 +156,30 @@ def test_initialize_takes_the_scripts_own_objects_and_leaves_its_config_alone(tm
             deepspeed.initialize(args, model, config={})
 
     ranks.run(work, 2)
+
+
+def test_deepcompile_compiles_the_blocks_and_gives_the_same_weights():
+    def train(rank, is_on):
+        warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
+        graphs.BACKEND = "aot_eager"
+        torch.manual_seed(0)
+        engine = start(
+            toys.Net(),
+            optimizer={"type": "SGD", "params": {"lr": 0.1}},
+            compile={"deepcompile": is_on},
+        )
+        if is_on:
+            engine.compile()
+            with pytest.raises(ConfigError, match="with no arguments"):
+                engine.compile(backend="eager")
+        engine.backward(engine(toys.sentences(2)))
+        engine.step()
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == is_on
+        return engine.module.state_dict()
+
+    torch.testing.assert_close(
+        *(ranks.run(lambda r, on=on: train(r, on), 1) for on in (True, False))
+    )
 
 
 def test_the_timeout_is_the_arguments_or_else_the_variables():

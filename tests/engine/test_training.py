@@ -281,13 +281,13 @@ def test_hugging_face_models(model):
     toys.assert_close(training.assert_same_bits_on_any_ranks(), training.with_torch())
 
 
-def compile_whole(model, fullgraph):
-    model.compile(backend="aot_eager", fullgraph=fullgraph)
+def compile_whole(model):
+    model.compile(backend="aot_eager", fullgraph=True)
 
 
-def compile_blocks(model, fullgraph):
+def compile_blocks(model):
     for block in model.blocks:
-        compile_whole(block, fullgraph)
+        compile_whole(block)
 
 
 @pytest.mark.sweep
@@ -297,8 +297,7 @@ def compile_blocks(model, fullgraph):
 def test_compiled_model(how, stage, placement):
     def compiled():
         warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
-        # In stage 3, weights are gathered between the blocks.
-        how(model := Net(), fullgraph=(how, stage, placement) != (compile_whole, 3, "partitioned"))
+        how(model := Net())
         return model
 
     def counted(model, batch):

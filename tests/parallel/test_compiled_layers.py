@@ -5,7 +5,8 @@ import warnings
 import pytest
 import torch
 
-from shoal import MismatchError
+from shoal import ConfigError, MismatchError
+from shoal.sharding.compiled import graphs
 from tests.support import families, ranks, small_models, toys
 
 
@@ -45,3 +46,26 @@ def test_dropout_in_a_region_is_drawn_as_without_compiling():
         return families.take_steps(model, engine, until=1)
 
     families.assert_close(*(ranks.run(lambda r, c=c: train(r, c), 2, 120)[0] for c in (1, 0)))
+
+
+@pytest.mark.slow
+def test_compiled_blocks_train_as_torch_does():
+    def train(rank):
+        warnings.filterwarnings("default", "The .grad attribute")
+        graphs.BACKEND = "aot_eager"
+        model, engine = families.start("llama", compile=True, tensor_parallel=2)
+        model.config.use_cache = False
+        return families.take_steps(model, engine)
+
+    families.assert_close(ranks.run(train, 2, 170)[0], families.train_with_torch("llama"))
+
+
+def test_a_weight_that_may_act_on_a_slice_must_be_in_the_plan():
+    def train(rank):
+        warnings.filterwarnings("default", "The .grad attribute")
+        plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+        model, _ = toys.start(tensor_parallel=2, tp_plan=plan)
+        with pytest.raises(ConfigError, match=r"tp_plan lacks 'blocks\.0\.norm\.weight'"):
+            torch.compile(model.blocks[0], backend="eager")(torch.ones(2, toys.WIDTH))
+
+    ranks.run(train, 2)

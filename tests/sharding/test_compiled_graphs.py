@@ -220,6 +220,12 @@ def test_what_a_graph_cannot_hold_breaks_it_or_is_refused():
     def train(rank):
         warnings.filterwarnings("ignore", "Offload to the host saves nothing")
         warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
+        model, _ = toys.start()
+        for edit in (lambda weight: weight.data.mul_(2), lambda weight: weight.detach()[0].zero_()):
+            hook = lambda layer, inputs, edit=edit: (edit(layer.weight), inputs)[1]  # noqa: E731
+            with model.blocks[0].up.register_forward_pre_hook(hook):  # noqa: SIM117
+                with pytest.raises(Exception, match="Forward edits a block's 'weight'"):
+                    whole(model)(toys.sentences(2))
         model, _ = toys.start(offload=shoal.Offload(activations=True))
         with pytest.raises(Exception, match=r"let Config\(compile=True\) compile the blocks"):
             whole(model)(toys.sentences(2))

@@ -16,8 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C import _distributed_c10d as c10d
 from torch._C._profiler import _RecordFunctionFast as RecordFunction
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo import config as _dynamo_config
+from torch._dynamo import lookup_backend as find_backend
+from torch._dynamo.comptime import comptime
 from torch._dynamo.utils import (
     _disable_side_effect_safety_checks_for_current_subtracer as allowing_side_effects,
 )
@@ -30,7 +31,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["BatchNorm", "NormBase", "OpOverload", "RecordFunction", "TorchDispatchMode", "c10d"]
-__all__ += ["allowing_side_effects", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ += [
+    "allowing_side_effects",
+    "comptime",
+    "find_backend",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
 
 _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,6 +66,8 @@ STATE_DICT_HOOKS = "_optimizer_state_dict_pre_hooks", "_optimizer_load_state_dic
 SAVE_TO_STATE_DICT = "_save_to_state_dict"  # The method by which a module adds its own tensors.
 STEPPED_FLAG = "_opt_called"  # Schedulers warn unless `optimizer.step` has set it.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # Of wrappers.
+COMPILED_CALL = "_compiled_call_impl"  # If a module has it, calling the module calls that.
+dynamo_settings: Callable[[dict[str, Any]], Any] = _dynamo_config.patch
 
 # Autograd
 EMBEDDING_NODE = "EmbeddingBackward0"
@@ -85,13 +95,20 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What calling a module does if it has no `COMPILED_CALL`."""
+    return module._call_impl(*args, **kwargs)
+
+
 def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
 def never_compiled(function: _Function) -> _Function:
     """Like `torch.compiler.disable` for a function that Dynamo never inlines, and free to call."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP  # For its own frame, and for those that it calls.
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 

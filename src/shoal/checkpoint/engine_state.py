@@ -84,6 +84,7 @@ def describe_conditions(config: Config, context: EngineContext) -> dict[str, str
         conditions |= {"CPU": _cpu_model(), "torch": str(torch.__version__)}
         conditions["the split by tensor, sequence and expert"] = str(config.degrees)
         conditions["Config.kernels"] = config.kernels
+        conditions["Config.compile"] = str(config.compile)
         conditions["threads per rank"] = str(torch.get_num_threads())
     return conditions
 

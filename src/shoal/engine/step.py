@@ -100,6 +100,8 @@ class Stepper:
                 model.placement.end_step()
         with phase("communication"):
             model.sync_buffers()
+            if model.compiled:
+                model.compiled.replan()
         self.count += 1
         return StepStats(
             step=self.count,

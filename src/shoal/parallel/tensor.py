@@ -35,6 +35,10 @@ _WHY_NOT_COMPILED = (
     "Under tensor parallelism each rank draws its own dropout for its slice, and one graph has one "
     "seed. Set this layer's dropout to 0, or drop fullgraph=True"
 )
+_UNCHECKED = (
+    "A compiled graph hides whether a weight beside a region's layers acts on the sliced features. "
+    f'Give its module the style "{PARTIAL_GRAD}" in tp_plan if it does, and "replicate" if not'
+)
 
 
 class _Linear:
@@ -84,33 +88,47 @@ class _Linear:
 
 class _Region:
     def __init__(
-        self, axis: Axis, check: Callable[[Tensor], None] | None = None, has_dropout: bool = False
+        self,
+        axis: Axis,
+        check: Callable[[Tensor], None] | None = None,
+        has_dropout: bool = False,
+        unlisted: str = "",
     ) -> None:
+        """`unlisted` names a trained parameter beside the layers that the plan does not have."""
         self._axis, self._rng, self._check = axis, RngTracker(axis.rank), check
-        self._has_dropout = has_dropout
+        self._has_dropout, self._unlisted = has_dropout, unlisted
         self._entered: set[nn.Module] = set()
         self._input: tuple[Tensor, Tensor] | None = None
 
     def column(
         self, layer: nn.Module, forward: Forward, values: Tensor, *rest: Any, **kwargs: Any
     ) -> Tensor:
-        if not torch.compiler.is_compiling() or (self._has_dropout and layer.training):
+        if not torch.compiler.is_compiling():
             self._fork_rng(layer)
+        elif self._has_dropout and layer.training:
+            return _outside_graph(self.column, layer, forward, values, *rest, **kwargs)
+        elif self._unlisted and torch.is_grad_enabled():
+            _refuse_unchecked(self._unlisted)
         if values.requires_grad and torch.is_grad_enabled():
             # Under torch.compile, activation checkpointing refuses side effects. `row` undoes this.
             values = allowing_side_effects(self._share_input, values)
         return forward(values, *rest, **kwargs)
 
     def row(self, forward: Forward, values: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            if self._entered:
+                return _outside_graph(self.row, forward, values, *rest, **kwargs)
+            allowing_side_effects(self._forget_input)
+            return collectives.reduce_from_region(forward(values, *rest, **kwargs), self._axis)
         try:
-            if not torch.compiler.is_compiling() and self._check and values.requires_grad:
+            if self._check and values.requires_grad:
                 self._check(values)
-                self._check = None
+                self._check, self._unlisted = None, ""
             return collectives.reduce_from_region(forward(values, *rest, **kwargs), self._axis)
         finally:
-            allowing_side_effects(self._forget_input)
-            if not torch.compiler.is_compiling() or self._entered:
-                self._restore_rng()
+            self._rng.restore()
+            self._entered.clear()
+            self._forget_input()
 
     def _share_input(self, values: Tensor) -> Tensor:
         """The layers that share an input then share the all-reduce of its gradient."""
@@ -123,7 +141,6 @@ class _Region:
     def _forget_input(self) -> None:
         self._input = None
 
-    @torch.compiler.disable(reason=_WHY_NOT_COMPILED)  # type: ignore[untyped-decorator]
     def _fork_rng(self, layer: nn.Module) -> None:
         if layer in self._entered:  # The last pass ended early, as a recomputation does.
             self._entered.clear()
@@ -131,10 +148,12 @@ class _Region:
             self._rng.fork()
         self._entered.add(layer)
 
-    @torch.compiler.disable(reason=_WHY_NOT_COMPILED)  # type: ignore[untyped-decorator]
-    def _restore_rng(self) -> None:
-        self._rng.restore()
-        self._entered.clear()
+
+def _call(function: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+    return function(*args, **kwargs)
+
+
+_outside_graph: Forward = torch.compiler.disable(_call, reason=_WHY_NOT_COMPILED)
 
 
 def parallelise_layers(patch: ModelPatch, plan: Mapping[str, str] | None, axis: Axis) -> None:
@@ -210,12 +229,13 @@ def _parallelise_region(
             f"The layers of {name!r} have the widths {widths}, which do not divide by head."
         )
     groups = _divide(name, count, "key-value heads" if head_width else "features", axis)
-    region = _Region(
-        axis, partial(_refuse_replicated_weights, patch, row.name), _has_dropout(owner)
-    )
     if isinstance(activation := getattr(owner, "act_fn", None), nn.Module):
         for parameter in set(activation.parameters()) - listed:
             patch.mark_partial_grad(parameter)
+    others = (p for p in owner.parameters() if p not in listed and not patch.is_in_tensor_plan(p))
+    unlisted = next((patch.name_of(p) for p in others if p.requires_grad), "")
+    check = partial(_refuse_replicated_weights, patch, row.name)
+    region = _Region(axis, check, _has_dropout(owner), unlisted)
     for layer, own in zip(columns, parts, strict=True):
         layer.make_column_parallel(patch, _ranges_of(own, groups), axis.rank)
         patch.wrap(layer.outer, partial(region.column, layer.outer))
@@ -300,6 +320,11 @@ def _refuse_replicated_weights(patch: ModelPatch, row: str, values: Tensor) -> N
                 "each rank would get only a part of its gradient. If it acts on the sliced "
                 f'features, give its module the style "{PARTIAL_GRAD}" in tp_plan.'
             )
+
+
+@torch.compiler.disable(reason=_UNCHECKED)  # type: ignore[untyped-decorator]
+def _refuse_unchecked(name: str) -> None:
+    raise ConfigError(f"tp_plan lacks {name!r}. {_UNCHECKED}.")
 
 
 def _with_bias_once(layer: Any, adds: bool, forward: Forward, values: Tensor) -> Tensor:

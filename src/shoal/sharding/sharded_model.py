@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from shoal.job import job
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
 from shoal.sharding.buffers.batch_norms import BatchNormSync
 from shoal.sharding.buffers.sync import BufferSync
+from shoal.sharding.compiled.blocks import CompiledBlocks, make_planner
 from shoal.sharding.context import EngineContext, check_model_offload
 from shoal.sharding.grads.capture import GradientCapture, LossSharing
 from shoal.sharding.grads.order import enter_collective
@@ -61,14 +62,17 @@ class ShardedModel:
             for parameter, spec in zip(parameters, specs, strict=True)
             if spec.dtype.itemsize == 2 < parameter.dtype.itemsize
         ]
-        self.placement, self.store = self._make_placement(context, find_source)
+        plan = self._plan_stage(context)
+        with world.sync_errors() if context.config.compile else nullcontext():
+            planner = make_planner(model, plan, context) if context.config.compile else None
+        self.placement, self.store = self._make_placement(plan, context, find_source)
         broadcast_buffers(model, self._device, channel)
         self._norms = norms = BatchNormSync(model, world, context.mesh)
         self.buffers = BufferSync(model, norms.modules, world, self._device)
         self.gradients = GradientCapture(
             parameters, self.placement, channel, sharing, norms.end_micro_step
         )
-        self._hooks: list[RemovableHandle | UpcastOnCopy] = [
+        self._hooks: list[RemovableHandle | UpcastOnCopy | CompiledBlocks] = [
             block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
         ]
         self._hooks += norms.hooks
@@ -79,6 +83,8 @@ class ShardedModel:
         self._with_masters = [p for p, spec in pairs if spec.precise_dtype != spec.dtype]
         upcast_averages_of(model, self._with_masters)
         self._hooks += map(UpcastOnCopy, downcast if self._with_masters else ())
+        self.compiled = planner and CompiledBlocks(model, self.placement, planner, context)
+        self._hooks += [self.compiled] if self.compiled else []
 
     def check_intact(self) -> None:
         if not self._has_same_parameters():
@@ -193,17 +199,20 @@ class ShardedModel:
         self.store.close()
         job.state(_Managed).difference_update(map(id, self.parameters))
 
-    def _make_placement(
-        self, context: EngineContext, find_source: Callable[..., InitialWeights]
-    ) -> tuple[Placement, Store]:
-        model, channel, specs = self.module, self._channel, self.specs
+    def _plan_stage(self, context: EngineContext) -> StagePlan:
+        channel, specs = self._channel, self.specs
         layout = plan_layout(specs, channel.size, padded=not context.is_shared)
         # Shared memory is divided as in stage 3.
         stage = 3 if context.is_shared else context.config.stage
         offload, device, lockstep = context.offload, context.device, context.mesh.is_model_parallel
-        plan = StagePlan(
+        return StagePlan(
             layout, channel.rank, channel.size, stage, context.ordered, device, offload, lockstep
         )
+
+    def _make_placement(
+        self, plan: StagePlan, context: EngineContext, find_source: Callable[..., InitialWeights]
+    ) -> tuple[Placement, Store]:
+        model, channel, layout, device = self.module, self._channel, plan.layout, plan.device
         self.optimizer_device = plan.optimizer_device
         check_memory(*plan.memory_needs(), device, self.parameters, channel)
         with ExitStack() as undo:

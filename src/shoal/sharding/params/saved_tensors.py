@@ -6,8 +6,8 @@ so a tensor that bypasses these hooks costs memory, but cannot cause a crash.
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -170,12 +170,25 @@ class ActivationOffloader:
         self._stream = new_stream(device)
         self._saved: list[weakref.ref[_Activation]] = []
         self._due = 0  # How many of those were saved up to the end of the last block.
+        self._is_paused = False
 
-    def consider(self, tensor: Tensor, activation: _Activation) -> None:
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """What is saved meanwhile stays on the device."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def takes(self, tensor: Tensor) -> bool:
         is_activation = type(tensor) is Tensor and not isinstance(view_base(tensor), nn.Parameter)
         size = tensor.untyped_storage().nbytes() if is_activation else 0
         # Offloading a small view of a large tensor, such as the dataset, would free nothing.
-        if tensor.device == self._device and SMALLEST_OFFLOADED <= size <= 8 * tensor.nbytes:
+        return tensor.device == self._device and SMALLEST_OFFLOADED <= size <= 8 * tensor.nbytes
+
+    def consider(self, tensor: Tensor, activation: _Activation) -> None:
+        if not self._is_paused and self.takes(tensor):
             self._saved.append(weakref.ref(activation))
 
     def enter(self, unit: str) -> None:

@@ -10,7 +10,7 @@ them at placeholders again. `placement.py` connects the files below.
 Forward, for each block k:
 1. `forward_hooks.py` reports that the block begins, and `sharded_weights.py` unshards its unit.
 2. The buffers come from `unit_cache.py`, which also prefetches: it starts the all-gather of block
-   k + 1, and requests that of k + 2.
+   k + 1, and requests that of k + 2. `schedule.py` says if it goes further, and what it keeps.
 3. Requests go to `coordinator.py`. All ranks run the union of all requests in one order, so their
    collectives match even if they run different blocks.
 4. The block runs. `params/saved_tensors.py` makes autograd save a reference to each weight, and not
@@ -29,6 +29,8 @@ The optimizer step, which `engine/step.py` runs:
 9. The optimizer updates this rank's shard of the master weights, and from it that of the weights.
 10. `end_step` drops the gathered buffers, so the next forward pass all-gathers the new weights.
     It also all-reduces their checksums, by which `gathered_copies.py` finds edits.
+
+Inside a graph of `torch.compile`, the operators of `graph_ops.py` take the place of 1 and 4.
 
 Stages 0 to 2 skip 1 to 5, because each rank has the full weights (`replicated_weights.py`). Stages
 1 and 2 all-gather them in `end_step` instead.

@@ -42,8 +42,8 @@ class ForwardHooks:
         self.traced: tuple[bool, ...] = ()  # For each module being traced, whether it gathered.
         self._hooks = []
         for module, unit in _find_hooked(model).items():
-            is_traceable = weights and len(listeners) == 1
-            site = _Site(self, unit, GraphUnit(module, unit, weights) if is_traceable else None)
+            in_graph = GraphUnit(module, unit, weights) if weights and len(listeners) == 1 else None
+            site = _Site(self, unit, in_graph)
             enter, leave = partial(_enter, site), partial(_leave, site)
             self._hooks += [
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),

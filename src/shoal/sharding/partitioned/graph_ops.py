@@ -28,15 +28,21 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal._utils.torch_internals import (
     ORDERED_EFFECT,
+    comptime,
+    has_storage,
     in_backward,
     outside_modes,
     own_children,
     own_parameters,
+    storage_address,
     tree_leaves,
+    version,
     will_execute,
     without_subclasses,
 )
+from shoal.errors import ShoalError
 from shoal.job import job
+from shoal.sharding.params.edits import EDIT_ADVICE
 from shoal.sharding.params.resharded import GraphAnchor, Resharded
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 
@@ -67,8 +73,8 @@ class GraphUnit:
         units[key := next(units.keys_to_come)] = self
         with torch.inference_mode(False), torch.enable_grad():
             self._anchor = torch.tensor(key, dtype=torch.float64, device="cpu", requires_grad=True)
-            self.accumulator: Any = get_gradient_edge(self._anchor).node
-        self.accumulator.metadata[GraphAnchor] = True
+            self.accumulator = get_gradient_edge(self._anchor).node
+        self.accumulator.metadata[GraphAnchor] = True  # type: ignore[index]
 
     def unshard(self, module: nn.Module, inputs: Any, begins_pass: bool) -> bool:
         """Returns whether the parameters were resharded, and so have been replaced."""
@@ -83,12 +89,14 @@ class GraphUnit:
         with without_subclasses():
             trained = [parameter.requires_grad for parameter in self.parameters]
         copies = checkpoint(_gather_unit, *arguments, use_reentrant=False, preserve_rng_state=False)
-        # Without a view between, torch would save the copies if a checkpoint in the block uses them.
+        # But for these views, torch would save the copies that a checkpoint in the block uses.
         pairs = zip(copies, trained, strict=True)
         self._bind(module, [w.view_as(w) if is_trained else w.detach() for w, is_trained in pairs])
         return True
 
     def reshard(self, module: nn.Module) -> None:
+        for path, name, _ in self._places:
+            _check_unedited(own_parameters(_descend(module, path))[name], name)
         self._bind(module, self.parameters)
 
     def end_pass(self, outputs: Any) -> None:
@@ -97,10 +105,35 @@ class GraphUnit:
 
     def _bind(self, module: nn.Module, tensors: Sequence[Tensor]) -> None:
         for path, name, position in self._places:
-            owner = module
-            for child in path:
-                owner = own_children(owner)[child]
-            own_parameters(owner)[name] = tensors[position]
+            own_parameters(_descend(module, path))[name] = tensors[position]
+
+
+def _descend(module: nn.Module, path: Sequence[str]) -> nn.Module:
+    for name in path:
+        module = own_children(module)[name]
+    return module
+
+
+def _check_unedited(weight: Tensor, name: str) -> None:
+    comptime(_find_edit)  # Dynamo calls it while it traces, with the locals of this function.
+
+
+def _find_edit(context: Any) -> None:
+    """Looks for a write to the gathered copy, or to an alias of it such as `.data`."""
+    aliases = [context.get_local("weight").as_proxy().node]
+    address = storage_address(aliases[0].meta["example_value"])
+    for node in aliases:
+        if version(node.meta["example_value"]):
+            name = context.get_local("name").as_python_constant()
+            raise ShoalError(f"Forward edits a block's {name!r}, which is a copy. {EDIT_ADVICE}")
+        for user in node.users:
+            value = user.meta.get("example_value")
+            if (
+                isinstance(value, Tensor)
+                and has_storage(value)
+                and storage_address(value) == address
+            ):
+                aliases.append(user)
 
 
 def _find(key: float) -> GraphUnit:

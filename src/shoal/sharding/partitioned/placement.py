@@ -26,6 +26,7 @@ from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from shoal.sharding.partitioned.replicated_weights import ReplicatedWeights
 from shoal.sharding.partitioned.requests import RankState
 from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterReducer
+from shoal.sharding.partitioned.schedule import Schedule
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.partitioned.unit_cache import UnitCache
@@ -53,12 +54,12 @@ class PartitionedPlacement(Placement):
 
         self._stored: list[BucketWeights] = []  # By bucket id.
         self._sharded: ShardedWeights | None = None
-        listeners: list[UnitListener] = []
-        if plan.offload.activations:
-            listeners.append(ActivationOffloader(plan.device))
+        self._cache: UnitCache | None = None
+        self.offloader = ActivationOffloader(plan.device) if plan.offload.activations else None
+        listeners: list[UnitListener] = [self.offloader] if self.offloader else []
         if plan.shards_weights:
-            cache = UnitCache(plan, self._stored, channel, self._engine_id)
-            self._sharded = ShardedWeights(plan, cache, parameters)
+            self._cache = UnitCache(plan, self._stored, channel, self._engine_id)
+            self._sharded = ShardedWeights(plan, self._cache, parameters)
             listeners.append(self._sharded)
         else:
             self.stored_spans = {
@@ -75,6 +76,11 @@ class PartitionedPlacement(Placement):
         self.reducer = kind(plan, parameters, channel, self._engine_id)
         self._coordinator.reducers[self._engine_id] = self.reducer
         self._prepare_heap()
+
+    def follow(self, schedule: Schedule) -> None:
+        """All ranks call it between steps, with the same schedule."""
+        if self._cache:
+            self._cache.follow(schedule)
 
     @contextmanager
     def backward(self) -> Iterator[None]:

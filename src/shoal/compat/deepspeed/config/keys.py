@@ -15,6 +15,7 @@ MICRO = "train_micro_batch_size_per_gpu"
 ACCUMULATION = "gradient_accumulation_steps"
 ZERO = "zero_optimization"
 TENSOR, SEQUENCE = "tensor_parallel.autotp_size", "sequence_parallel_size"
+COMPILE = "compile.deepcompile"
 STAGE = f"{ZERO}.stage"
 OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS = f"{ZERO}.offload_optimizer", f"{ZERO}.offload_param"
 
@@ -94,6 +95,10 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     TENSOR: Applied(integer(0), 1, "ranks that share each layer"),
     SEQUENCE: Applied(integer(0), 1, "ranks that share each sequence"),
     "hybrid_engine.enabled": Applied(boolean, False, "generate() gathers the weights only once"),
+    COMPILE: Applied(boolean, False, "compiles the blocks, and schedules gathers and activations"),
+    "compile.offload_activation": Applied(boolean, False, "offloads activations that do not fit"),
+    "compile.offload_opt_states": Applied(boolean, False, "keeps the optimizer in host memory"),
+    "compile.offload_parameters": Applied(boolean, False, "keeps the weights there too"),
     "bf16.enabled": Applied(boolean, False, "casts the weights to bf16, with fp32 masters"),
     "fp16.enabled": Applied(boolean, False, "casts the weights to fp16, with fp32 masters"),
     "fp16.auto_cast": Applied(boolean, False, "casts the inputs too"),
@@ -185,7 +190,14 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     ),
     **_ignored(_LOGS, "log_trace_cache_warnings enable_sanity_checks", ZERO),
     **_ignored("the model decides what it recomputes", "activation_checkpointing"),
-    **_ignored("engine.compile() or torch.compile compiles the model", "compile"),
+    **_ignored(
+        _TRANSFERS,
+        """free_activation free_activation_threshold double_buffer symmetric_memory passes
+        sync_before_reduce sync_after_reduce sync_before_allgather sync_after_allgather
+        keep_int_input_tensors keep_all_input_tensors""",
+        "compile",
+    ),
+    **_ignored(_LOGS, "debug_log", "compile"),
     **_ignored(
         "generation runs on the weights as they are laid out for training",
         """max_out_tokens inference_tp_size release_inference_cache pin_parameters

@@ -172,6 +172,11 @@ class Settings:
         if self[weights] != "none" and self[STAGE] != 3 and not self.is_auto(STAGE):
             self.ignore([weights], "weights are offloaded only in stage 3")
         to_host = [weights] * (self[weights] != "none") + [optimizer] * (self[optimizer] == "cpu")
+        if not (self[keys.COMPILE] or self.is_auto(keys.COMPILE)):
+            self.ignore(set(self.keys_in("compile")) - {keys.COMPILE}, f"{keys.COMPILE} is false")
+        if self[STAGE] != 3 and not self.is_auto(STAGE):
+            self.ignore(["compile.offload_parameters"], "weights are offloaded only in stage 3")
+        to_host += [key for key in self.keys_in("compile") if "offload" in key and self[key]]
         self.ignore([] if on_gpu else to_host, "there is no GPU to offload from")
 
     def _read_section(self, section: dict[str, Any], prefix: str, as_written: str) -> None:

@@ -29,10 +29,16 @@ def default_timeout() -> float:
 
 def engine_config(settings: Settings, on_gpu: bool, timeout: float) -> Config:
     target = _OFFLOAD_TARGETS.get(settings[f"{OFFLOAD_OPTIMIZER}.device"])
-    weights = on_gpu and settings[STAGE] == 3 and settings[f"{OFFLOAD_WEIGHTS}.device"] != "none"
+    activations, states, weights = (
+        on_gpu and settings[keys.COMPILE] and settings[f"compile.offload_{name}"]
+        for name in ("activation", "opt_states", "parameters")
+    )
+    weights |= settings[f"{OFFLOAD_WEIGHTS}.device"] != "none"
+    weights &= on_gpu and settings[STAGE] == 3
     if target != "disk":  # Trained weights must be where they are updated.
-        target = "host" if on_gpu and (target or weights) else None
+        target = "host" if on_gpu and (target or weights or states) else None
     folder = settings[f"{OFFLOAD_OPTIMIZER}.nvme_path"] if target == "disk" else None
+    offload = Offload(optimizer=target, folder=folder, weights=weights, activations=activations)
     config = Config(
         stage=settings[STAGE],
         precision=settings.precision,
@@ -40,7 +46,8 @@ def engine_config(settings: Settings, on_gpu: bool, timeout: float) -> Config:
         timeout=timeout,
         tensor_parallel=settings[keys.TENSOR] or 1,
         sequence_parallel=settings[keys.SEQUENCE] or 1,
-        offload=Offload(optimizer=target, folder=folder, weights=weights) if target else None,
+        offload=offload if target or activations else None,
+        compile=settings[keys.COMPILE],
     )
     return config if on_gpu else replace(config, device="cpu")
 

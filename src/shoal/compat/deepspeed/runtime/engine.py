@@ -18,7 +18,7 @@ from shoal.compat.deepspeed import comm
 from shoal.compat.deepspeed._unsupported import unsupported_message
 from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import Batch
-from shoal.compat.deepspeed.config.keys import STAGE
+from shoal.compat.deepspeed.config.keys import COMPILE, STAGE
 from shoal.compat.deepspeed.config.settings import SEE_DOCS, Settings
 from shoal.compat.deepspeed.runtime import _checkpoints
 from shoal.compat.deepspeed.runtime._optimizer import EngineOptimizer
@@ -156,7 +156,13 @@ class DeepSpeedEngine(nn.Module):
     def compile(
         self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None
     ) -> None:
-        self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
+        if not self._settings[COMPILE]:
+            self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
+        elif backend != "inductor" or compile_kwargs:
+            raise ConfigError(
+                f"Under {COMPILE}, the engine has compiled the blocks with Inductor's defaults. "
+                "Call compile() with no arguments, or turn that key off."
+            )
 
     def empty_partition_cache(self) -> None:
         """Does nothing, as weights are resharded after each pass."""

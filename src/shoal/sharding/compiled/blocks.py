@@ -1,0 +1,157 @@
+"""Runs a model's blocks compiled, measures their activations, and keeps the schedule up to date."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal._utils.torch_internals import (
+    COMPILED_CALL,
+    COMPILED_CHILD,
+    call_with_hooks,
+    in_backward,
+    never_compiled,
+    saved_hooks_are_enabled,
+    tree_leaves,
+)
+from shoal.errors import ConfigError
+from shoal.sharding.compiled.graphs import BlockCompiler, SavedBytes
+from shoal.sharding.compiled.planner import Activations, Planner
+from shoal.sharding.context import EngineContext
+from shoal.sharding.layout.blocks import ROOT_UNIT, find_blocks
+from shoal.sharding.partitioned.placement import PartitionedPlacement
+from shoal.sharding.partitioned.schedule import Schedule, block_bytes
+from shoal.sharding.partitioned.stage_plan import StagePlan
+from shoal.sharding.placement import Placement
+from shoal.system import devices
+from shoal.system.memory import available_memory
+
+_COMPILED_TWICE = "Config(compile=True) compiles the model itself. Drop either it or torch.compile"
+
+
+def make_planner(model: nn.Module, plan: StagePlan, context: EngineContext) -> Planner:
+    """Raises if the model cannot be compiled within the budget. It changes nothing."""
+    for module in model.modules():
+        if vars(module).get(COMPILED_CALL) or COMPILED_CHILD in dict(module.named_children()):
+            raise ConfigError(f"{_COMPILED_TWICE}.")
+    is_sharded = plan.shards_weights and not context.is_shared
+    blocks = block_bytes(plan.layout) if is_sharded else {}
+    root = sum(u.gathered_bytes for u in plan.layout.units if is_sharded and u.name == ROOT_UNIT)
+    planner = Planner(root, blocks, offloads=plan.offload.activations and not context.is_shared)
+    if context.config.memory_budget is not None:
+        planner.check(context.config.memory_budget, [])
+    return planner
+
+
+class CompiledBlocks:
+    def __init__(
+        self, model: nn.Module, placement: Placement, planner: Planner, context: EngineContext
+    ) -> None:
+        self._blocks = find_blocks(model) or {ROOT_UNIT: model}
+        self._planner, self._channel, self._device = planner, context.channel, context.device
+        self._partitioned = placement if isinstance(placement, PartitionedPlacement) else None
+        self._offloader = self._partitioned.offloader if self._partitioned else None
+        self._given_budget = context.config.memory_budget
+        self._compiler = BlockCompiler(len(self._blocks))
+        # By block: the elements of its largest input on this rank, and what it saved for that.
+        self._measured: dict[str, int] = {}
+        self._saved: dict[str, Activations] = {}
+        self._planned: dict[str, int] = {}  # The largest input that the schedule allows for.
+        self._follow(Schedule())
+        self._hooks = [b.register_forward_pre_hook(_stop_tracing) for b in self._blocks.values()]
+        for name, block in self._blocks.items():  # A copy of a module lacks this attribute.
+            vars(block)[COMPILED_CALL] = partial(self._call, name)
+
+    def replan(self) -> None:
+        """Makes a new schedule if any rank has seen a larger input. All ranks call it."""
+        is_new = any(size > self._planned.get(name, 0) for name, size in self._measured.items())
+        if not any(self._channel.all_gather(is_new)):
+            return
+        ours = {name: [size, *self._saved[name]] for name, size in self._measured.items()}
+        budget = self._given_budget or self._free_memory()
+        reports = self._channel.all_gather([budget, ours])
+        saved = {}
+        for name in self._blocks:
+            if rows := [theirs[name] for _, theirs in reports if name in theirs]:
+                self._planned[name], full, evicted = map(max, zip(*rows, strict=True))
+                saved[name] = Activations(full, evicted)
+        schedule = self._planner.plan(min(budget for budget, _ in reports), saved)
+        # Ranks with uneven slices have different room, but must evict the same blocks.
+        evicted = frozenset[str]().union(*self._channel.all_gather(sorted(schedule.evicted)))
+        self._follow(replace(schedule, evicted=evicted))
+
+    def remove(self) -> None:
+        for hook, block in zip(self._hooks, self._blocks.values(), strict=True):
+            hook.remove()
+            vars(block).pop(COMPILED_CALL, None)
+
+    def _follow(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        if self._partitioned:
+            self._partitioned.follow(schedule)
+
+    @never_compiled
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Only forward is compiled. The block's hooks, which gather its weights, run around it."""
+        block = self._blocks[name]
+        if torch.compiler.is_compiling() or not (block.training or torch.is_grad_enabled()):
+            return call_with_hooks(block, *args, **kwargs)
+        own = vars(block).get("forward")
+        vars(block)["forward"] = partial(self._forward, name, block.forward)
+        try:
+            return call_with_hooks(block, *args, **kwargs)
+        finally:
+            del vars(block)["forward"]
+            vars(block).update({"forward": own} if own else {})
+
+    @never_compiled
+    def _forward(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.is_grad_enabled() and saved_hooks_are_enabled()):
+            return self._compiler.run(forward, *args, **kwargs)
+        size = max(sum(x.numel() for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)), 1)
+        evicts = size > self._planned.get(name, 0) or name in self.schedule.evicted
+        keeping = self._offloader.paused if self._offloader else nullcontext
+        with self._evicting(name, size) if evicts else keeping():
+            return self._compiler.run(forward, *args, **kwargs)
+
+    @contextmanager
+    def _evicting(self, name: str, size: int) -> Iterator[None]:
+        compiler, dropped = self._compiler, SavedBytes()
+        held = SavedBytes(self._offloader.takes) if self._offloader else SavedBytes()
+        compiler.recomputed, graphs_run = None if self._offloader else dropped, compiler.graphs_run
+        try:
+            with held.counting(excluded=self._blocks[name].parameters()):
+                yield
+        finally:
+            compiler.recomputed = None
+        # The profiler runs no graph, and an uncompiled block saves more.
+        if size > self._measured.get(name, 0) and compiler.graphs_run > graphs_run:
+            left = held.total - held.offloaded
+            saved = self._saved | {name: Activations(held.total + dropped.total, left)}
+            if self._given_budget is not None and not in_backward():
+                self._planner.check(
+                    self._given_budget, [*saved.values()], len(self._blocks) - len(saved)
+                )
+            self._saved, self._measured[name] = saved, size
+
+    def _free_memory(self) -> int:
+        """Half of what is free, as the head, the loss and gradient buffers need room too."""
+        if self._device.type == "cuda":
+            return devices.free_gpu_memory(self._device) // 2
+        return available_memory() // (2 * len(self._channel.control.host.ranks))
+
+
+@never_compiled
+def _stop_tracing(module: nn.Module, inputs: object) -> None:
+    """An outer `torch.compile` would trace through the block, and so skip its schedule."""
+    if torch.compiler.is_compiling():
+        _break_graph()
+
+
+@torch.compiler.disable(reason=_COMPILED_TWICE)  # type: ignore[untyped-decorator]
+def _break_graph() -> None:
+    """Dynamo then leaves the block's call to Python."""
