@@ -17,9 +17,8 @@ from transformers import AutoModelForCausalLM
 import shoal.compat.deepspeed as deepspeed
 from shoal import CheckpointError, ConfigError, ShoalError
 from shoal.compat.deepspeed import utils
-from shoal.sharding.compiled import graphs
 from tests.saved import specimen
-from tests.support import SAVED, deepspeed_script, ranks, small_models, toys
+from tests.support import SAVED, compiling, deepspeed_script, ranks, small_models, toys
 from tests.support.commands import in_process
 
 ADAM = {"optimizer": {"type": "Adam", "params": {"lr": 0.01}}}
@@ -160,8 +159,7 @@ def test_initialize_takes_the_scripts_own_objects_and_leaves_its_config_alone(tm
 
 def test_deepcompile_compiles_the_blocks_and_gives_the_same_weights():
     def train(rank, is_on):
-        warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
-        graphs.BACKEND = "aot_eager"
+        compiling.prepare("eager")
         torch.manual_seed(0)
         engine = start(
             toys.Net(),
@@ -174,7 +172,7 @@ def test_deepcompile_compiles_the_blocks_and_gives_the_same_weights():
                 engine.compile(backend="eager")
         engine.backward(engine(toys.sentences(2)))
         engine.step()
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == is_on
+        assert compiling.graph_count() == is_on
         return engine.module.state_dict()
 
     torch.testing.assert_close(

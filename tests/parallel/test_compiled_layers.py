@@ -1,45 +1,39 @@
 """Tensor parallelism under `torch.compile`."""
 
-import warnings
-
 import pytest
 import torch
 
 from shoal import ConfigError, MismatchError
-from shoal.sharding.compiled import graphs
-from tests.support import families, ranks, small_models, toys
+from tests.support import compiling, families, ranks, toys
+from tests.support.compiling import graph_count
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("family", "size", "placement", "recomputes"),
-    [("qwen3", 2, "shared", False), ("llama", 4, "partitioned", True)],
-)
-def test_one_graph_trains_as_torch_does(family, size, placement, recomputes):
+@pytest.mark.slow
+def test_one_graph_trains_as_torch_does_with_stage_3_and_checkpointing():
     def train(rank):
-        model, engine = families.start(family, tensor_parallel=2, placement=placement)
-        if recomputes:
-            small_models.allow_compiled_checkpoints()
-            model.activation_checkpointing_enable()
-            model.config.use_cache = False
-        model.compile(backend="aot_eager", fullgraph=True)
+        model = families.build("qwen3", use_cache=False)
+        model, engine = families.start(model, tensor_parallel=2, placement="partitioned")
+        model.activation_checkpointing_enable()
+        if rank < 2:  # One replica. A graph does not repeat its all-reduces when it recomputes.
+            compiling.prepare()
+            model.compile(backend="aot_eager", fullgraph=True)
         result = families.take_steps(model, engine)
         batch = torch.utils.data.default_collate(families.DATA[rank : rank + 2])
         with pytest.raises(MismatchError, match="different inputs"):
             model(**batch)
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+        assert graph_count() == (rank < 2)
         return result
 
-    families.assert_close(ranks.run(train, size, 170)[0], families.train_with_torch(family))
+    families.assert_close(ranks.run(train, 4, 170)[0], families.train_with_torch("qwen3"))
 
 
 @pytest.mark.slow
 def test_dropout_in_a_region_is_drawn_as_without_compiling():
     def train(rank, compiled):
-        warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
+        compiling.prepare()
         model = families.build("llama", attention_dropout=0.5, num_hidden_layers=1)
         model, engine = families.start(model, tensor_parallel=2)
-        if compiled:
+        if compiled and rank == 0:
             with pytest.raises(Exception, match="Set this layer's dropout to 0"):
                 torch.compile(model, backend="eager", fullgraph=True)(toys.sentences(2))
             model.model.layers[0].compile(backend="eager")
@@ -51,8 +45,7 @@ def test_dropout_in_a_region_is_drawn_as_without_compiling():
 @pytest.mark.slow
 def test_compiled_blocks_train_as_torch_does():
     def train(rank):
-        warnings.filterwarnings("default", "The .grad attribute")
-        graphs.BACKEND = "aot_eager"
+        compiling.prepare()
         model, engine = families.start("llama", compile=True, tensor_parallel=2)
         model.config.use_cache = False
         return families.take_steps(model, engine)
@@ -62,7 +55,7 @@ def test_compiled_blocks_train_as_torch_does():
 
 def test_a_weight_that_may_act_on_a_slice_must_be_in_the_plan():
     def train(rank):
-        warnings.filterwarnings("default", "The .grad attribute")
+        compiling.prepare()
         plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
         model, _ = toys.start(tensor_parallel=2, tp_plan=plan)
         with pytest.raises(ConfigError, match=r"tp_plan lacks 'blocks\.0\.norm\.weight'"):

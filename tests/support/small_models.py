@@ -2,7 +2,6 @@
 
 import peft
 import tokenizers
-import torch
 import transformers
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, MixtralForCausalLM
 
@@ -40,11 +39,6 @@ def mixtral():
 def with_lora(model):
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(model, config)
-
-
-def allow_compiled_checkpoints():
-    """Transformers' layers need this for `fullgraph=True`, with or without Shoal."""
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 def next_token_loss(model, batch):
