@@ -1,6 +1,7 @@
 """The stages of the partitioned placement: the same results, in the memory that ZeRO promises."""
 
 import time
+from collections import Counter
 from datetime import timedelta
 from functools import partial
 
@@ -14,7 +15,7 @@ import shoal
 from shoal.comm.control import exchange
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.optim import flat_ops
-from shoal.sharding.partitioned import coordinator, requests
+from shoal.sharding.partitioned import coordinator, requests, schedule
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from tests.support import ranks, small_models, toys
 from tests.support.cases import (
@@ -209,6 +210,26 @@ def test_ranks_that_are_ahead_wait_for_earlier_micro_steps():
     assert max(ranks.run(train, 3)) <= 4
 
 
+def test_small_blocks_share_rounds_and_are_gathered_once_a_step():
+    def train(rank):
+        model, engine = toys.start(lambda: deep(blocks=48))
+        calls = Counter()
+        for owner, name in ((FlatCollectives, "all_gather"), (coordinator.Coordinator, "_post")):
+
+            def counting(*arguments, name=name, call=getattr(owner, name)):  # noqa: B008
+                calls[name] += 1
+                return call(*arguments)
+
+            setattr(owner, name, counting)
+        for _ in range(2):
+            engine.backward(model(torch.ones(64, requires_grad=True)).sum())
+        engine.step()
+        return calls
+
+    calls = ranks.run(train, 2)[0]
+    assert calls["all_gather"] == 48 and calls["_post"] < 24
+
+
 @pytest.mark.parametrize(("stage", "reproducible"), [(3, True), (3, False), (2, True), (1, False)])
 def test_collectives_overlap_with_computation(stage, reproducible):
     def train(rank):
@@ -285,6 +306,7 @@ def test_memory_follows_the_formulas_of_zero(stage, reproducible, size):
 
     replicated, sharded = [(4, 0), (2, 2), (1, 3), (0, 4)][stage]
     expected = blocks * weights * (replicated + sharded / size)
+    expected += schedule.KEPT * (stage == 3 and size > 1)
     for peak in ranks.run(train, size):
         assert abs(peak - expected) <= 0.15 * expected + 2 * (4 * weights), peak / expected
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -80,9 +79,14 @@ class CompiledBlocks:
                 self._planned[name], full, evicted = map(max, zip(*rows, strict=True))
                 saved[name] = Activations(full, evicted)
         schedule = self._planner.plan(min(budget for budget, _ in reports), saved)
-        # Ranks with uneven slices have different room, but must evict the same blocks.
-        evicted = frozenset[str]().union(*self._channel.all_gather(sorted(schedule.evicted)))
-        self._follow(replace(schedule, evicted=evicted))
+        # Ranks with uneven slices have different room, so all take the most careful choices.
+        choices = [schedule.ahead, sorted(schedule.kept), sorted(schedule.evicted)]
+        ahead, kept, evicted = zip(*self._channel.all_gather(choices), strict=True)
+        self._follow(
+            Schedule(
+                min(ahead), schedule.kept.intersection(*kept), schedule.evicted.union(*evicted)
+            )
+        )
 
     def remove(self) -> None:
         for hook, block in zip(self._hooks, self._blocks.values(), strict=True):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shoal._utils.formatting import describe_bytes
 from shoal.errors import ConfigError
-from shoal.sharding.partitioned.schedule import LEAST_AHEAD, Schedule, last_that_fit
+from shoal.sharding.partitioned.schedule import LEAST_AHEAD, Schedule, blocks_ahead, last_that_fit
 
 
 class Activations(NamedTuple):
@@ -42,11 +42,11 @@ class Planner:
         room, evicted = max(room - self._peak(sizes, count), 0), frozenset(list(saved)[:count])
         least_ahead, total = LEAST_AHEAD * self._largest, sum(self._blocks.values())
         if total <= room + self._largest + least_ahead:
-            return Schedule(total, frozenset(self._blocks), evicted)
+            return Schedule(max(len(self._blocks), LEAST_AHEAD), frozenset(self._blocks), evicted)
         # Prefetching only hides a gather, and keeping a block saves one, so that gets more room.
         kept = last_that_fit(self._blocks, room * 3 // 4)
         room -= sum(self._blocks[name] for name in kept)
-        return Schedule(least_ahead + room, kept, evicted)
+        return Schedule(blocks_ahead(self._blocks, least_ahead + room), kept, evicted)
 
     def _peak(self, sizes: Sequence[Activations], count: int) -> int:
         """The most bytes of activations, if the first `count` blocks' are evicted."""

@@ -103,6 +103,7 @@ class Coordinator:
         self._request_group = self._control.new_group(channel.timeout)
         self.collectives = FlatCollectives(channel)
         self._request_bytes = 192
+        self._in_lockstep = False  # If so, rounds must not depend on sizes. See `schedule.py`.
         self._engine_ids = itertools.count()  # The keys of the next three.
         self.weight_servers: dict[int, WeightServer] = {}
         self.reducers: dict[int, GradientServer] = {}
@@ -124,9 +125,10 @@ class Coordinator:
         atexit.register(self.leave)  # It runs before the process groups are destroyed.
         exit_hooks.watch(self)
 
-    def add_engine(self, units: int, max_slots: int) -> int:
+    def add_engine(self, units: int, max_slots: int, in_lockstep: bool) -> int:
         """Returns its id. A request that outgrew its width would take a second, blocking gather."""
         self._request_bytes += request_bytes(units, max_slots)
+        self._in_lockstep |= in_lockstep
         return next(self._engine_ids)
 
     @property
@@ -191,12 +193,12 @@ class Coordinator:
 
     def send_ready_buckets(self) -> None:
         """Runs rounds for the ready buckets, unless requests for weights are carrying them."""
-        batches, has_room = batch(self.ready_buckets)
+        batches, has_room = batch(self.ready_buckets, self._in_lockstep)
         if has_room and len(batches) <= 2:  # The first may have been posted already.
             return
         if self._has_unposted_bucket or len(batches) > 2 or len(batches[-1]) > 1:
             self.collect()
-            while len(batch(self.ready_buckets)[0]) > 1:
+            while len(batch(self.ready_buckets, self._in_lockstep)[0]) > 1:
                 self._post([])
                 self.collect()
             if self.ready_buckets:
@@ -269,7 +271,7 @@ class Coordinator:
         for ready, _ in queue:
             watermarks[ready.engine_id] = min(ready.micro_step, watermarks[ready.engine_id])
         state = state or (self._passes[0] if self._passes else RankState.OTHER)
-        first = batch(queue)[0][0] if queue else []
+        first = batch(queue, self._in_lockstep)[0][0] if queue else []
         request = Request(state, wanted, first, watermarks, sorted(self.retired)).encode()
         launch, width = self._request_group.allgather, self._request_bytes
         gather = AllGather(launch, self._control.size, request, width)

@@ -49,7 +49,9 @@ class PartitionedPlacement(Placement):
         self._coordinator = find_coordinator(channel)
         self._coordinator.collectives.connect(plan.device, channel)
         max_slots = max((len(bucket.slots) for bucket in plan.layout.buckets), default=0)
-        self._engine_id = self._coordinator.add_engine(len(plan.layout.units), max_slots)
+        self._engine_id = self._coordinator.add_engine(
+            len(plan.layout.units), max_slots, plan.in_lockstep
+        )
         self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
 
         self._stored: list[BucketWeights] = []  # By bucket id.

@@ -58,7 +58,9 @@ def request_bytes(units: int, max_slots: int) -> int:
     return 48 + 12 * units + BATCH_BUCKETS * (40 + max_slots // 4)
 
 
-def batch(queue: Iterable[tuple[ReadyBucket, Tensor]]) -> tuple[list[list[ReadyBucket]], bool]:
+def batch(
+    queue: Iterable[tuple[ReadyBucket, Tensor]], singly: bool
+) -> tuple[list[list[ReadyBucket]], bool]:
     """Divides ready buckets among requests. Also says whether the last request has room left."""
     batches: list[list[ReadyBucket]] = []
     room = 0
@@ -67,7 +69,7 @@ def batch(queue: Iterable[tuple[ReadyBucket, Tensor]]) -> tuple[list[list[ReadyB
         is_alike = (first.engine_id, first.micro_step) == (ready.engine_id, ready.micro_step)
         if not batches or not is_alike or buffer.nbytes > room:
             batches.append([])
-            room = BATCH_BYTES
+            room = -1 if singly else BATCH_BYTES
         batches[-1].append(ready)
         room = room - buffer.nbytes if len(batches[-1]) < BATCH_BUCKETS else -1
     return batches, bool(batches) and room >= buffer.nbytes

@@ -1,6 +1,8 @@
 """The schedule: how far ahead blocks are gathered, which stay gathered, and which save activations.
 
-A schedule only moves work in time, and never changes a result. It is the same on all ranks.
+A schedule only moves work in time, and never changes a result. It is the same on all ranks, even
+in shard groups with slices of other sizes. Those wait for each other inside the layers, and could
+deadlock if their negotiation rounds came at different places.
 """
 
 from collections.abc import Mapping
@@ -8,6 +10,7 @@ from dataclasses import dataclass
 
 from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Layout
+from shoal.sharding.partitioned.stage_plan import StagePlan
 
 # Bytes. Without a budget, these spare small blocks most of their negotiation rounds and gathers.
 PREFETCHED, KEPT = 8 << 20, 32 << 20
@@ -16,9 +19,7 @@ LEAST_AHEAD = 2  # Blocks: one that is being gathered, and one that is being req
 
 @dataclass(frozen=True)
 class Schedule:
-    prefetched_bytes: int = (
-        0  # It prefetches more than `LEAST_AHEAD` blocks while they fit in this.
-    )
+    ahead: int = LEAST_AHEAD  # How many blocks are prefetched.
     kept: frozenset[str] = frozenset()  # The blocks that stay gathered until the step.
     evicted: frozenset[str] = frozenset()  # Those whose activations are recomputed or offloaded.
 
@@ -28,8 +29,14 @@ def block_bytes(layout: Layout) -> dict[str, int]:
     return {unit.name: unit.gathered_bytes for unit in layout.units if unit.name != ROOT_UNIT}
 
 
-def default_schedule(layout: Layout) -> Schedule:
-    return Schedule(PREFETCHED, last_that_fit(block_bytes(layout), KEPT))
+def default_schedule(plan: StagePlan) -> Schedule:
+    if plan.in_lockstep or not (sizes := block_bytes(plan.layout)):
+        return Schedule()
+    return Schedule(blocks_ahead(sizes, PREFETCHED), last_that_fit(sizes, KEPT))
+
+
+def blocks_ahead(sizes: Mapping[str, int], room: int) -> int:
+    return max(LEAST_AHEAD, room // max(1, *sizes.values()))
 
 
 def last_that_fit(sizes: Mapping[str, int], room: int) -> frozenset[str]:

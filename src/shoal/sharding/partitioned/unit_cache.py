@@ -45,13 +45,11 @@ class UnitCache:
         self._blocks = [unit for name, unit in self.unit_ids.items() if name != ROOT_UNIT]
         self._positions = {unit: position for position, unit in enumerate(self._blocks)}
         self.coordinator.weight_servers[engine_id] = self
-        self.follow(default_schedule(layout))
+        self.follow(default_schedule(plan))
 
     def follow(self, schedule: Schedule) -> None:
         """All ranks call it, with the same schedule."""
-        self._prefetched_bytes = schedule.prefetched_bytes
-        self._kept = {self.unit_ids[name] for name in schedule.kept}
-        self._ahead: dict[tuple[int, bool], list[int]] = {}  # By the arguments of `get`.
+        self._ahead, self._kept = schedule.ahead, {self.unit_ids[name] for name in schedule.kept}
         # By bucket id, the buffers of kept units. They are too many for the pool.
         self._reused: dict[int, Tensor] = {}
 
@@ -94,17 +92,10 @@ class UnitCache:
 
     def _blocks_to_prefetch(self, unit: int, backward: bool) -> list[int]:
         """The next ones in the model's order. A rank's own history would differ between ranks."""
-        if (unit, backward) not in self._ahead:
-            count, step = len(self._blocks), -1 if backward else 1
-            at = self._positions.get(unit, count if backward else -1) + step
-            ahead, room = self._ahead.setdefault((unit, backward), []), self._prefetched_bytes
-            while 0 <= at < count:
-                room -= self._units[self._blocks[at]].gathered_bytes
-                if room < 0 and len(ahead) >= LEAST_AHEAD:
-                    break
-                ahead.append(self._blocks[at])
-                at += step
-        return self._ahead[unit, backward]
+        here = self._positions.get(unit, len(self._blocks) if backward else -1)
+        if backward:
+            return self._blocks[max(here - self._ahead, 0) : here][::-1]
+        return self._blocks[here + 1 : here + 1 + self._ahead]
 
     def _buffer_for(self, bucket: Bucket, is_kept: bool) -> Tensor:
         if not is_kept:
