@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shoal.hf.fusion import masks
 from shoal.hf.fusion.causal_lm import FusedCausalLm
-from shoal.hf.fusion.forward import find_foreign_code, holder_of
+from shoal.hf.fusion.forward import find_foreign_code, fused_forward
 from shoal.kernels import ops
 from shoal.kernels.graph import Graph
 
@@ -29,19 +29,15 @@ _MASK = "attention_mask"
 @contextmanager
 def decoding_statically(model: Any, new_tokens: int | None) -> Iterator[None]:
     """`new_tokens` is the most that the block generates, if that is known."""
-    fused = (holder := holder_of(model)).forward
+    fused = fused_forward(model)
     if not isinstance(fused, FusedCausalLm) or (new_tokens or LEAST_TOKENS) < LEAST_TOKENS:
         yield
         return
     decoder = _Decoder(fused, new_tokens)
-    # `generate` reads the signature, which a partial can be given and a method cannot.
-    vars(holder)["forward"] = functools.update_wrapper(
-        functools.partial(decoder.run), fused, updated=()
-    )
     try:
-        yield
+        with fused.diverted_to(decoder.run):
+            yield
     finally:
-        vars(holder)["forward"] = fused
         decoder.release()
 
 

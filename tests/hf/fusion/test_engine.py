@@ -10,9 +10,9 @@ import torch
 import shoal
 from shoal.compat import hf
 from shoal.engine import model_setup
-from shoal.kernels import self_check
+from shoal.kernels import cpu, self_check
 from shoal.recipes.train import train_rank
-from tests.support import families, fused, ranks, trainers
+from tests.support import compiling, families, fused, ranks, trainers
 
 
 def train(family, precision="auto", **settings):
@@ -21,6 +21,7 @@ def train(family, precision="auto", **settings):
         for batch in step:
             engine.backward(model(**batch).loss)
         loss = engine.step().loss
+    assert not fused.reasons(engine._fusion) or settings.get("kernels")
     return loss, dict(engine.state_dict())
 
 
@@ -143,3 +144,24 @@ def test_no_rank_fuses_if_the_kernels_fail_on_one_gpu():
         assert cases == [(gpu.device, torch.float32, 8)]
 
     ranks.run(run, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [False, True])
+def test_compiled_models_use_the_kernels(whole):
+    def run(rank):
+        compiling.prepare()
+        plain, model = (families.build("qwen3+lora", num_hidden_layers=3) for _ in range(2))
+        model, engine = families.start(model, compile=not whole)
+        forward = compiling.whole(model) if whole else model
+        batch = torch.utils.data.default_collate(families.DATA[:4]) | {"use_cache": False}
+        calls, kernel = [], cpu.rms_norm_backward
+        cpu.rms_norm_backward = lambda *args: (calls.append(1), kernel(*args))
+        engine.backward(forward(**batch).loss, 1)
+        loss, gradient = fused.loss_and_gradient(plain, batch)
+        stats = engine.step()
+        families.assert_close([stats.loss, stats.grad_norm], [loss.item(), gradient.norm().item()])
+        # The first block's input needs no gradient, and the others share a graph.
+        assert calls and compiling.graph_count() == (1 if whole else 2)
+
+    ranks.run(run, 1, limit=150)

@@ -40,7 +40,7 @@ def test_reverting_and_copying_leave_an_ordinary_model():
     plain, model, fusion = fused.twins("llama")
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
     torch.save(model, file := io.BytesIO())
-    assert b"shoal" not in file.getvalue()
+    assert b"shoal." not in file.getvalue()
     copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
     fusion.revert()
     assert not any("forward" in vars(each) for each in model.modules())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shoal.hf.fusion import padding
 from shoal.hf.fusion.attention import FusedAttention
-from shoal.hf.fusion.forward import fused_as, is_defined_in
+from shoal.hf.fusion.forward import fused_as, fused_forward, is_defined_in
 from shoal.hf.fusion.mlps import FusedExperts
 from shoal.hf.fusion.norms import FusedNorm
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
@@ -57,7 +57,9 @@ class FusedBlock(RewrittenForward):
     @classmethod
     def for_module(cls, module: Any) -> Self | None:
         forward = inspect.unwrap(type(module).forward)
-        has_attention = any(isinstance(each.forward, FusedAttention) for each in module.children())
+        has_attention = any(
+            isinstance(fused_forward(each), FusedAttention) for each in module.children()
+        )
         if has_attention and is_defined_in(forward, "transformers."):
             return None if forward.__code__.co_freevars else cls(module)
         return None
@@ -91,7 +93,9 @@ class FusedBlock(RewrittenForward):
             def prepare(tokens: int) -> Any:
                 return partial(self.body, module, **packing.sample(tokens).pack_arguments(given))
 
-            experts = [each for each in module.modules() if isinstance(each.forward, FusedExperts)]
+            experts = [
+                each for each in module.modules() if isinstance(fused_forward(each), FusedExperts)
+            ]
             self._mixing[state] = find_token_mixing(module, prepare, experts)
         if cause := self._mixing[state]:
             raise padding.NotPackable(cause)

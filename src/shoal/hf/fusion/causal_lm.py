@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shoal._utils.torch_internals import COMPILED_CALL
 from shoal.hf.fusion import padding
 from shoal.hf.fusion.blocks import FusedBlock
 from shoal.hf.fusion.forward import (
@@ -16,6 +17,7 @@ from shoal.hf.fusion.forward import (
     autocast,
     find_foreign_code,
     fused_as,
+    fused_forward,
     is_defined_in,
 )
 from shoal.hf.fusion.linear import FusedLinear, FusedLora, can_multiply
@@ -141,12 +143,16 @@ class FusedCausalLm(RewrittenForward):
             return "it was given logits_to_keep"
         decoder = self.module.get_decoder()
         lists = [each for each in decoder.children() if isinstance(each, nn.ModuleList)]
-        if len(lists) != 1 or not all(isinstance(each.forward, FusedBlock) for each in lists[0]):
+        if len(lists) != 1 or not all(
+            isinstance(fused_forward(each), FusedBlock) for each in lists[0]
+        ):
             return "not all of its blocks are fused"
+        if any(vars(each).get(COMPILED_CALL) for each in lists[0]):
+            return "its blocks are compiled"
         outside = {self.module, *self.module.get_input_embeddings().modules()}
         inside = [(name, each) for name, each in self.module.named_modules() if each not in outside]
         for name, module in inside:
-            is_plain_lora = isinstance(module.forward, FusedLora) and not module.lora_variant
+            is_plain_lora = isinstance(fused_forward(module), FusedLora) and not module.lora_variant
             if is_defined_in(type(module).forward, "peft.") and not is_plain_lora:
                 return f"{name} is an adapter other than plain LoRA"
         return find_foreign_code(inside)

@@ -1,7 +1,9 @@
 """The `forward` that a fused layer gets, and the checks that all kinds of them share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import MethodType
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -32,14 +34,25 @@ def holder_of(module: nn.Module) -> Any:
     return module.forward if isinstance(module.forward, ForwardWrapper) else module
 
 
+@functools.cache
+def _dispatcher(original: Any) -> Any:
+    """A plain method that a class's instances share, so that Dynamo compiles like blocks once."""
+
+    @functools.wraps(original, updated=())
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._shoal_forward(*args, **kwargs)
+
+    return forward
+
+
 class FusedForward:
-    """An instance is set as a module's `forward`. A copy or a pickle of the module is not fused."""
+    """What a fused module's `forward` calls. A copy or a pickle of the module is not fused."""
 
     kind: ClassVar[str]  # What the profile calls it.
 
     def __init__(self, module: Any) -> None:
-        functools.update_wrapper(self, type(module).forward.__get__(module), updated=())
         self.module, self._original = module, type(module).forward
+        self.dispatcher = _dispatcher(self._original)
         self.reasons: set[str] = set()  # Why calls have not used a kernel.
 
     @classmethod
@@ -66,38 +79,64 @@ class FusedForward:
     def is_current(self) -> bool:
         return type(self.module).forward is self._original
 
+    def install(self) -> None:
+        self.module._shoal_forward = self
+        vars(holder_of(self.module))["forward"] = MethodType(self.dispatcher, self.module)
+
+    @contextmanager
+    def diverted_to(self, function: Callable[..., Any]) -> Iterator[None]:
+        """In the block, the module's `forward` calls `function` instead."""
+        self.module._shoal_forward = function
+        try:
+            yield
+        finally:
+            self.module._shoal_forward = self
+
     def remove(self) -> None:
         """A wrapper that was set on top of it stays, and reaches the module's own `forward`."""
-        self._original = None
-        if vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
-        elif (holder := holder_of(self.module)).forward is self:
-            holder.forward = type(self.module).forward.__get__(self.module)
+        self._original, holder = None, holder_of(self.module)
+        if fused_forward(self.module) is self:
+            del self.module._shoal_forward, holder.forward
+            if holder is not self.module:
+                holder.forward = MethodType(type(self.module).forward, self.module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The module is rebuilt before its attributes are, so this finds its class's method.
         return getattr, (self.module, "forward")
 
 
+def fused_forward(module: Any) -> Any:
+    """The module's `FusedForward`, or None if it has none or a wrapper hides that."""
+    fused = getattr(module, "_shoal_forward", None)
+    if not isinstance(fused, FusedForward):
+        return None
+    return (
+        fused if getattr(holder_of(module).forward, "__func__", None) is fused.dispatcher else None
+    )
+
+
 def fused_as(module: Any, kind: type[T]) -> T | None:
     """The module's fused forward, if nothing would notice that the module itself is not called."""
-    forward = getattr(module, "forward", None)
-    is_fused = isinstance(forward, kind) and forward.is_current  # type: ignore[attr-defined]
-    return forward if is_fused and not has_hooks(module) else None
+    fused = fused_forward(module)
+    is_fused = fused is not None and fused.is_current and not has_hooks(module)
+    return fused if is_fused and isinstance(fused, kind) else None
 
 
 def has_hooks(module: nn.Module) -> bool:
     for hook in module_hooks(module):
-        if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
+        function = hook.func if isinstance(hook, functools.partial) else hook
+        if not (getattr(function, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
             return True
     return False
 
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether something other than fusion has set a `forward` on the instance."""
-    forward = holder_of(module).forward
-    is_method = getattr(forward, "__func__", None) is type(module).forward
-    return not isinstance(forward, FusedForward) and not (is_method and forward.__self__ is module)
+    if "forward" not in vars(module) or fused_forward(module):
+        return False
+    forward, original = holder_of(module).forward, type(module).forward
+    is_method = getattr(forward, "__func__", None) in (original, _dispatcher(original))
+    return not (is_method and forward.__self__ is module)
 
 
 def find_foreign_code(modules: Iterable[tuple[str, nn.Module]]) -> str | None:

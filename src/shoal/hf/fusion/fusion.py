@@ -15,7 +15,6 @@ from shoal.hf.fusion.forward import (
     NotFusable,
     has_hooks,
     has_own_forward,
-    holder_of,
     is_from_libraries,
 )
 from shoal.hf.fusion.linear import FusedLinear, FusedLora
@@ -60,7 +59,8 @@ class Fusion:
                 self._refused[name] = str(reason)
                 continue
             if fused:
-                self._fused[name] = vars(holder_of(module))["forward"] = fused
+                self._fused[name] = fused
+                fused.install()
                 if isinstance(fused, FusedLinear) and module in inside:
                     fused.least_work = 0
 

@@ -53,11 +53,16 @@ class FusedLinear(FusedForward):
         x, weight, bias = autocast(x, weight, bias)
         if not can_multiply(x, weight, bias):
             self.decline(UNSUPPORTED)
-        elif x.numel() * len(weight) < self.least_work:
+        elif _count_work(x, weight) < self.least_work:
             self.decline("its product is too small to gain")
         else:
             return linear(x, weight, bias)
         return functional.linear(x, weight, bias)
+
+
+def _count_work(x: Tensor, weight: Tensor) -> int:
+    """A compiled graph serves inputs of any length, so there a usual number of rows is assumed."""
+    return 256 * weight.numel() if torch.compiler.is_compiling() else x.numel() * len(weight)
 
 
 def can_multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
