@@ -18,7 +18,7 @@ import shoal
 from shoal.checkpoint.export import live_model
 from shoal.hf import pretrained
 from shoal.recipes.train.train_rank import build_model
-from tests.support import architectures, commands, families, ranks, small_models
+from tests.support import architectures, fused, commands, families, ranks, small_models
 from tests.support.architectures import CAUSAL, TOKENS, logits
 
 load = AutoModelForCausalLM.from_pretrained
@@ -222,10 +222,12 @@ UNTRAINABLE = {"git", "reformer"}
 def check_architecture(kind, folder):
     """Whether Transformers can build it tiny. If so, it is treated as by `shoal train`."""
     try:
-        plain = load(source := saved(kind, folder))
-        wanted = logits(plain)
+        logits(plain := load(source := saved(kind, folder)))
     except Exception:
         return False
+    fusion = fused.fuse(plain)  # So that both round alike. tests/hf/fusion/ compares the two.
+    wanted = logits(plain)
+    fusion.revert()
     recipe = {"precision": "fp32", "activation_checkpointing": False, "lora_rank": 4}
     recipe = SimpleNamespace(model=str(source), weights=str(source), **recipe)
     model = build_model(recipe, with_weights=True)
