@@ -18,7 +18,7 @@ import shoal
 from shoal.checkpoint.export import live_model
 from shoal.hf import pretrained
 from shoal.recipes.train.train_rank import build_model
-from tests.support import architectures, fused, commands, families, ranks, small_models
+from tests.support import architectures, commands, families, fused, ranks, small_models
 from tests.support.architectures import CAUSAL, TOKENS, logits
 
 load = AutoModelForCausalLM.from_pretrained
