@@ -16,6 +16,9 @@ _TORCH_WRAPPERS = (COMPILED_CHILD, CHECKPOINTED_CHILD)
 _WRAPPERS = (*_TORCH_WRAPPERS, "base_layer", "original_module")
 _PEFT_PREFIX = "base_model.model."
 
+IGNORED_LABEL = -100  # What Transformers leaves out of a loss, unless it is given another.
+PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+
 
 def is_pretrained(module: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")

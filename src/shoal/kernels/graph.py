@@ -148,10 +148,6 @@ def _is_alias(result: Any, args: Any) -> bool:
 
 def _refill(op: Any, args: Any, kwargs: dict[str, Any], recorded: Any) -> None:
     fresh = op(*args, **kwargs)
-    for old, new in zip(*map(_as_sequence, (recorded, fresh)), strict=True):
+    for old, new in zip(*map(ops.as_tuple, (recorded, fresh)), strict=True):
         if old is not new:
             old.copy_(new)
-
-
-def _as_sequence(result: Any) -> Any:
-    return result if isinstance(result, tuple | list) else () if result is None else (result,)

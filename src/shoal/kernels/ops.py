@@ -63,7 +63,9 @@ def _operator(mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:
-    return () if results is None else results if isinstance(results, tuple) else (results,)
+    if isinstance(results, tuple | list):
+        return tuple(results)
+    return () if results is None else (results,)
 
 
 def takes_as_they_are(op: Any, args: tuple[Any, ...]) -> bool:

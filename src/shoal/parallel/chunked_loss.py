@@ -11,11 +11,11 @@ from torch.nn.functional import cross_entropy, pad
 from torch.utils.checkpoint import checkpoint
 
 from shoal.comm.mesh import Axis
+from shoal.hf.models import IGNORED_LABEL
 from shoal.parallel import collectives
 from shoal.parallel.model_patch import ModelPatch
 
 CHUNK = 1 << 24  # The most logits that a rank holds at once.
-_IGNORED = -100
 
 
 def add_chunked_loss(patch: ModelPatch, model: Any, axis: Axis) -> None:
@@ -45,7 +45,7 @@ def add_chunked_loss(patch: ModelPatch, model: Any, axis: Axis) -> None:
             output = run(logits_to_keep=1)
         finally:
             states = base_output.pop()
-        ignored, targets = kwargs.get("ignore_index", _IGNORED), kwargs.get("shift_labels")
+        ignored, targets = kwargs.get("ignore_index", IGNORED_LABEL), kwargs.get("shift_labels")
         targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
         kind = type(states)
 

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from shoal.comm.mesh import Axis
 from shoal.errors import ConfigError, ShoalError
-from shoal.hf.models import find_pretrained
+from shoal.hf.models import PER_TOKEN_OUTPUTS, find_pretrained
 from shoal.parallel import collectives
 from shoal.parallel.chunked_loss import add_chunked_loss
 from shoal.parallel.model_patch import AttributeProxy, ModelPatch
@@ -29,7 +29,6 @@ from shoal.parallel.rng import RngTracker
 
 _IMPLEMENTATION = "shoal_sequence"
 _ARGUMENT = "shoal_tokens"  # Passed as a keyword, so activation checkpointing replays it.
-_PER_TOKEN = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 @dataclass
@@ -98,7 +97,7 @@ def _base_forward(
     is_decoding |= bool(given.get("use_cache")) and not torch.is_grad_enabled()
     if is_decoding or inputs.shape[1] < axis.size:
         return forward(*args, **kwargs)  # Every rank computes the full sequence.
-    for key in _PER_TOKEN:
+    for key in PER_TOKEN_OUTPUTS:
         if given.get(key, getattr(config, key, None)):
             raise ShoalError(
                 f"With sequence_parallel no rank has what {key} asks for. Turn it off."

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from shoal.hf.fusion import padding
 from shoal.hf.fusion.attention import FusedAttention
-from shoal.hf.fusion.forward import fused_as, fused_forward, is_defined_in
+from shoal.hf.fusion.forward import fused_as, fused_forward
 from shoal.hf.fusion.mlps import FusedExperts
 from shoal.hf.fusion.norms import FusedNorm
-from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
+from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, can_rewrite, child_call
 from shoal.hf.fusion.token_mixing import find_token_mixing
 
 _NORMALIZED = "_shoal_normalized"
@@ -56,13 +56,10 @@ class FusedBlock(RewrittenForward):
 
     @classmethod
     def for_module(cls, module: Any) -> Self | None:
-        forward = inspect.unwrap(type(module).forward)
         has_attention = any(
             isinstance(fused_forward(each), FusedAttention) for each in module.children()
         )
-        if has_attention and is_defined_in(forward, "transformers."):
-            return None if forward.__code__.co_freevars else cls(module)
-        return None
+        return cls(module) if has_attention and can_rewrite(module) else None
 
     def add_and_normalize(self, norm: Any, x: Any, y: Any) -> tuple[Any, Any]:
         fused = fused_as(norm, FusedNorm)

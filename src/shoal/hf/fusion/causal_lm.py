@@ -23,11 +23,9 @@ from shoal.hf.fusion.forward import (
 from shoal.hf.fusion.linear import FusedLinear, FusedLora, can_multiply
 from shoal.hf.fusion.logits import HeadInputs, LazyLogits, hide_lazy_logits
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
-from shoal.hf.models import is_pretrained
+from shoal.hf.models import IGNORED_LABEL, PER_TOKEN_OUTPUTS, is_pretrained
 from shoal.kernels.cross_entropy import linear_cross_entropy
 
-_IGNORED = -100
-_PER_TOKEN = ("output_hidden_states", "output_attentions", "output_router_logits")
 # Any other input, such as an image or a cache, may bring tokens that the mask does not describe.
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"}
 _TEXT_INPUTS |= {"labels", "shift_labels", "num_items_in_batch"}
@@ -101,7 +99,7 @@ class FusedCausalLm(RewrittenForward):
             divisor = divisor.to(hidden.device) if isinstance(divisor, Tensor) else divisor
             targets, ignored = (
                 targets.flatten().to(hidden.device),
-                given.get("ignore_index", _IGNORED),
+                given.get("ignore_index", IGNORED_LABEL),
             )
             return linear_cross_entropy(hidden, head, targets, ignored, divisor)
         return function(*args, **kwargs)
@@ -118,7 +116,9 @@ class FusedCausalLm(RewrittenForward):
         mask, targets = given.get("attention_mask"), _find_targets(given)
         if not isinstance(mask, Tensor) or targets is None or mask.shape != targets.shape:
             return None
-        is_kept = (mask != 0) | (targets.to(mask.device) != given.get("ignore_index", _IGNORED))
+        is_kept = (mask != 0) | (
+            targets.to(mask.device) != given.get("ignore_index", IGNORED_LABEL)
+        )
         if mask.ndim != 2 or is_kept.all() or not is_kept.any():
             return None
         if cause := self._find_reader_of_padding(given, bool((is_kept != (mask != 0)).any())):
@@ -133,7 +133,7 @@ class FusedCausalLm(RewrittenForward):
             return "padding has labels, and may attend to other padding"
         if not (torch.is_grad_enabled() and any(p.requires_grad for p in self.module.parameters())):
             return "no backward pass would notice if its logits were used"
-        for name in _PER_TOKEN:
+        for name in PER_TOKEN_OUTPUTS:
             if given.get(name) or (given.get(name) is None and getattr(config, name, None)):
                 return f"{name} is on"
         for name, value in given.items():
@@ -171,4 +171,4 @@ def _find_targets(given: dict[str, Any]) -> Tensor | None:
         return None
     if shifted is not None:
         return labels
-    return functional.pad(labels, (0, 1), value=given.get("ignore_index", _IGNORED))[..., 1:]
+    return functional.pad(labels, (0, 1), value=given.get("ignore_index", IGNORED_LABEL))[..., 1:]

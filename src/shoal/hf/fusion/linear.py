@@ -46,11 +46,8 @@ class FusedLinear(FusedForward):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
             return self.decline("it was not called with one tensor")
-        return self.apply(args[0], *self.parameters())
-
-    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # This never returns None, as reading a parametrized weight again would compute it again.
-        x, weight, bias = autocast(x, weight, bias)
+        # From here it never returns None, as a parametrized weight would then be computed again.
+        x, weight, bias = autocast(args[0], *self.parameters())
         if not can_multiply(x, weight, bias):
             self.decline(UNSUPPORTED)
         elif _count_work(x, weight) < self.least_work:

@@ -37,6 +37,12 @@ def child_call(node: ast.AST) -> tuple[ast.Attribute, ast.expr] | None:
     return None
 
 
+def can_rewrite(module: nn.Module) -> bool:
+    """A closure, such as a method that calls `super()`, cannot be compiled by itself."""
+    original = inspect.unwrap(type(module).forward)
+    return is_defined_in(original, "transformers.") and not original.__code__.co_freevars
+
+
 class RewrittenForward(FusedForward):
     rewriter: ClassVar[Callable[[], Rewriter]]
 
@@ -52,9 +58,9 @@ class RewrittenForward(FusedForward):
 
     @classmethod
     def if_it_calls(cls, module: nn.Module, method: str) -> Self | None:
-        original = inspect.unwrap(type(module).forward)
-        if not is_defined_in(original, "transformers.") or original.__code__.co_freevars:
+        if not can_rewrite(module):
             return None
+        original = inspect.unwrap(type(module).forward)
         return cls(module) if method in _rewrite(original, cls.rewriter)[1] else None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
