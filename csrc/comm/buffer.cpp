@@ -17,9 +17,37 @@ void copy_runs_of(std::byte* to, std::size_t to_stride, const std::byte* from,
   }
 }
 
+// An ordinary store first fetches its cache line from the peer that read it last. Between AMD's
+// core complexes, that makes a copy four times as slow as `rep movsb`, which overwrites whole lines
+// unread. It does so only if both ends are aligned, so other data pass through the L1 cache.
+void copy_to_shared(std::byte* to, const std::byte* from, std::size_t size) {
+// The sanitizers would not see what assembly accesses.
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  constexpr std::size_t kLine = 64, kWorthwhile = 2 << 10, kTile = 16 << 10;
+  const auto move = [](std::byte* target, const std::byte* source, std::size_t count) {
+    asm volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(count) : : "memory");
+  };
+  if (size >= kWorthwhile) {
+    const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % kLine;
+    if (head > 0) std::memcpy(to, from, head);
+    to += head, from += head, size -= head;
+    if (reinterpret_cast<std::uintptr_t>(from) % kLine == 0) return move(to, from, size);
+    alignas(kLine) std::byte tile[kTile];
+    for (std::size_t done = 0; done < size; done += kTile) {
+      const std::size_t length = std::min(kTile, size - done);
+      loops().copy(tile, from + done, length, false);
+      move(to + done, tile, length);
+    }
+    return;
+  }
+#endif
+  loops().copy(to, from, size, false);
+}
+
 // With a constant length, the copy of a single element is one instruction and not a call.
 void copy_runs(std::byte* to, std::size_t to_stride, const std::byte* from, std::size_t from_stride,
                std::size_t run, std::size_t count, Store store) {
+  if (count == 1 && store == Store::kShared) return copy_to_shared(to, from, run);
   if (count == 1) return loops().copy(to, from, run, store == Store::kStreaming);
   const auto copy = run == 1   ? copy_runs_of<1>
                     : run == 2 ? copy_runs_of<2>
@@ -171,12 +199,11 @@ void Buffer::for_each_run(std::size_t offset, std::size_t size, Copy copy) const
   }
 }
 
-void Buffer::read(std::size_t offset, std::size_t size, std::byte* to) const {
-  for_each_run(offset, size,
-               [=](std::size_t done, std::byte* address, std::size_t stride, std::size_t run,
-                   std::size_t count) {
-                 copy_runs(to + done, run, address, stride, run, count, Store::kCached);
-               });
+void Buffer::read(std::size_t offset, std::size_t size, std::byte* to, Store store) const {
+  for_each_run(
+      offset, size,
+      [=](std::size_t done, std::byte* address, std::size_t stride, std::size_t run,
+          std::size_t count) { copy_runs(to + done, run, address, stride, run, count, store); });
 }
 
 void Buffer::write(std::size_t offset, std::size_t size, const std::byte* from, Store store) const {
@@ -192,7 +219,7 @@ void Buffer::copy_to(const Buffer& other, std::size_t offset, std::size_t size, 
   if (from) {
     if (from != to) other.write(offset, size, from, store);
   } else if (to) {
-    read(offset, size, to);
+    read(offset, size, to, store);
   } else {
     std::byte scratch[4096];
     for (std::size_t done = 0; done < size; done += sizeof scratch) {

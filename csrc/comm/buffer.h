@@ -17,7 +17,8 @@ constexpr std::uint64_t hash(std::uint64_t seed, std::uint64_t value) {
   return bits ^ bits >> 29;
 }
 
-enum class Store { kCached, kStreaming };
+// How a copy writes. `kShared` is for memory that a peer has read, and will read again.
+enum class Store { kCached, kStreaming, kShared };
 
 // A result too large for the caches uses non-temporal stores, which do not read the old contents.
 constexpr Store store_for(std::size_t bytes) {
@@ -71,7 +72,8 @@ class Buffer {
 
   // The range's address, or null if its bytes are not contiguous.
   std::byte* contiguous(std::size_t offset, std::size_t size) const;
-  void read(std::size_t offset, std::size_t size, std::byte* to) const;
+  void read(std::size_t offset, std::size_t size, std::byte* to,
+            Store store = Store::kCached) const;
   void write(std::size_t offset, std::size_t size, const std::byte* from,
              Store store = Store::kCached) const;
   // Copies a range to the same range of `other`.

@@ -249,7 +249,7 @@ void Collectives::stage(const Call& call, std::size_t offset) {
     if (peer == rank_ || !input) continue;
     Range range{offset, input->available(offset, width)};
     if (two_shot) range = chunk(peer, offset, range.size);
-    input->read(range.offset, range.size, staging_area(call, rank_, peer, round_));
+    input->read(range.offset, range.size, staging_area(call, rank_, peer, round_), Store::kShared);
     if (!two_shot && !traits(call.kind).input_per_rank) return;  // All peers read the one copy.
   }
 }

@@ -5,7 +5,7 @@
 namespace shoal {
 namespace {
 
-constexpr std::size_t kGrain = 64;  // Packets begin on cache lines.
+constexpr std::size_t kGrain = 64;  // Packets and their payloads begin on cache lines.
 
 // There is a ring for each pair, so with many ranks they shrink. Only those in use take memory.
 std::size_t ring_bytes(int size, const Limits& limits) {
@@ -24,7 +24,7 @@ bool matches(const Call& receive, int sender, int tag) {
 
 }  // namespace
 
-struct PointToPoint::Packet {
+struct alignas(kGrain) PointToPoint::Packet {
   Type type;
   std::uint32_t size;  // Of the body, which follows.
   std::uint64_t id;    // Numbers the messages from one sender to one receiver.
@@ -215,7 +215,7 @@ bool PointToPoint::send_next(int peer, Transfer& transfer, Ring& to) {
   if (payload > 0) {
     call.inputs[0]
         .slice(transfer.done, payload)
-        .copy_to(packet_bytes.slice(head, payload), 0, payload);
+        .copy_to(packet_bytes.slice(head, payload), 0, payload, Store::kShared);
   }
   if (packet.type == Type::kEager) peers_[peer].eager_sent += packet.size;
   transfer.type = packet.type;

@@ -41,7 +41,7 @@ class PointToPoint {
   struct Packet;
   struct Ring;
 
-  struct Envelope {
+  struct alignas(64) Envelope {
     int tag;
     std::uint64_t size, digest;
     Record record;
