@@ -249,8 +249,8 @@ void CallBuilder::read_options(Call& call, const Arguments& arguments) const {
 }
 
 bool CallBuilder::build(TensorCall& call, const Arguments& arguments) const {
-  const auto& [kind, input_tensors, output_tensors, options, input_splits, output_splits, peer,
-               tag] = arguments;
+  const auto& [kind, input_tensors, output_tensors, options, input_splits, output_splits, peer, tag,
+               blocking] = arguments;
   const Traits& pattern = traits(kind);
   call.kind = call.record.kind = kind;
   call.tag = call.record.tag = tag;
@@ -262,7 +262,7 @@ bool CallBuilder::build(TensorCall& call, const Arguments& arguments) const {
   std::vector<Operand> inputs, outputs;
   if (!read(input_tensors, call, inputs)) return false;
   if (!in_place && !read(output_tensors, call, outputs)) return false;
-  if (!is_blocking(options)) {  // Hold the storages too, as `tensor.data` may be reassigned.
+  if (!blocking) {  // Hold the storages too, as `tensor.data` may be reassigned.
     for (nb::object& tensor : call.tensors)
       tensor = nb::make_tuple(tensor, call_method(tensor, interned().storage));
   }

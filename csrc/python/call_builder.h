@@ -51,6 +51,7 @@ class CallBuilder {
     Splits input_splits, output_splits;
     std::optional<int> peer;  // Of a message or a signal.
     int tag;
+    bool blocking = is_blocking(options);
   };
 
   // False unless all tensors are plain, dense and on the CPU.

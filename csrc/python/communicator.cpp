@@ -120,8 +120,8 @@ struct FastPath {
         CallBuilder::is_blocking(options)) {
       try {
         TensorCall call;
-        if (builder.build(call,
-                          {kind, inputs, outputs, options, input_splits, output_splits, {}, 0})) {
+        if (builder.build(
+                call, {kind, inputs, outputs, options, input_splits, output_splits, {}, 0, true})) {
           {
             const GilReleased released;
             communicator.core().run(call);
