@@ -1,13 +1,30 @@
 #include "comm/call_queue.h"
 
+#include <utility>
+
 namespace shoal {
 namespace {
 
 using namespace std::chrono_literals;
 
 const std::thread::id kNoThread;
+constexpr auto kLazyInterval = 10ms;
+constexpr std::size_t kShortCallBytes = 4 << 20;
+
+bool is_short(const Call* call) {
+  std::size_t bytes = 0;
+  for (const Buffer& input : call->inputs) bytes += input.size();
+  for (const Buffer& output : call->outputs) bytes += output.size();
+  return bytes <= kShortCallBytes;
+}
 
 }  // namespace
+
+void CallQueue::make_lazy() {
+  const std::lock_guard lock(mutex_);
+  is_lazy_ = true;
+  progress_thread_.poll_every(kLazyInterval);
+}
 
 void CallQueue::enqueue(Call& call) {
   membership_.throw_if_broken();
@@ -34,7 +51,7 @@ void CallQueue::run(Call& call) {
 void CallQueue::start(Call& call) {
   const std::lock_guard lock(mutex_);
   enqueue(call);
-  if (calls_.size() > 1 || !collectives_.is_small(call)) return progress_thread_.wake();
+  if (calls_.size() > 1 || !collectives_.is_small(call)) return hand_over(true);
   try {
     collectives_.open(call);
   } catch (...) {
@@ -42,7 +59,18 @@ void CallQueue::start(Call& call) {
     throw;
   }
   call.state = Call::State::kOpened;
-  progress_thread_.schedule();
+  hand_over(false);
+}
+
+// Leaves the queue to the progress thread, until a waiter takes it back.
+void CallQueue::hand_over(bool at_once) {
+  is_attended_ = is_lazy_ && std::ranges::all_of(calls_, is_short);
+  at_once && !is_attended_ ? progress_thread_.wake() : progress_thread_.schedule();
+}
+
+void CallQueue::wake_progress_thread() {
+  is_attended_ = false;
+  progress_thread_.wake();
 }
 
 bool CallQueue::wait(Call& call, double limit) {
@@ -51,7 +79,7 @@ bool CallQueue::wait(Call& call, double limit) {
     complete(call, lock);
     return true;
   }
-  if (!call.finished()) progress_thread_.wake();
+  if (!call.finished()) wake_progress_thread();
   const auto start = Membership::Clock::now();
   for (std::chrono::duration<double> remaining{limit}; !call.finished();) {
     if (remaining.count() <= 0) return false;
@@ -79,7 +107,7 @@ void CallQueue::complete(Call& call, std::unique_lock<std::mutex>& lock) {
       if (!interruption) interruption = std::current_exception();
     }
   }
-  if (!calls_.empty() && runner_ == kNoThread) progress_thread_.wake();
+  if (!calls_.empty() && runner_ == kNoThread) hand_over(true);
   if (interruption) std::rethrow_exception(interruption);
   if (call.state == Call::State::kFailed) throw Broken();
 }
@@ -106,6 +134,7 @@ void CallQueue::run_first(std::unique_lock<std::mutex>& lock) {
 
 void CallQueue::run_in_background() {
   std::unique_lock lock(mutex_);
+  if (std::exchange(is_attended_, false)) return progress_thread_.schedule();
   while (!calls_.empty() && runner_ == kNoThread) {
     try {
       run_first(lock);
@@ -121,7 +150,7 @@ void CallQueue::close() {
     membership_.fail({{membership_.rank(), Fault::kExited}});
   } else {
     while (!calls_.empty()) {
-      progress_thread_.wake();
+      wake_progress_thread();
       changed_.wait_for(lock, 50ms);
       check_signals(lock);
     }

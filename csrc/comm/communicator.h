@@ -22,6 +22,9 @@ class Communicator {
   // Waits for the other ranks, and probes whether all may read one another's memory.
   void connect(double timeout);
 
+  // For a caller that soon waits for every collective that it starts. See CallQueue.
+  void make_lazy() { queue_.make_lazy(); }
+
   // Runs a collective, and returns when it has finished.
   void run(Call& call);
   // Starts a collective or a message. It must live until it has finished or this is closed.

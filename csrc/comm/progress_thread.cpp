@@ -19,6 +19,11 @@ void ProgressThread::request(bool urgent) {
   if (notify) woken_.notify_one();
 }
 
+void ProgressThread::poll_every(std::chrono::milliseconds interval) {
+  const std::lock_guard lock(mutex_);
+  interval_ = interval;
+}
+
 void ProgressThread::stop() {
   {
     const std::lock_guard lock(mutex_);
@@ -29,7 +34,6 @@ void ProgressThread::stop() {
 }
 
 void ProgressThread::run() {
-  using namespace std::chrono_literals;
   constexpr int kIdlePolls = 4;
 
   Membership::mark_progress_thread();
@@ -46,7 +50,7 @@ void ProgressThread::run() {
     }
     if (stopped_) return;
     asleep_ = !requested_ && ++idle > kIdlePolls;
-    asleep_ ? woken_.wait(lock) : static_cast<void>(woken_.wait_for(lock, 1ms));
+    asleep_ ? woken_.wait(lock) : static_cast<void>(woken_.wait_for(lock, interval_));
     urgent_ = false;
   }
 }

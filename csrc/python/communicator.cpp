@@ -198,6 +198,7 @@ void bind_core(nb::module_& m) {
       .def(
           "run", [](PyCommunicator& self, TensorCall& call) { self.core().run(call); },
           WithoutGil())
+      .def("make_lazy", [](PyCommunicator& self) { self.core().make_lazy(); })
       .def("start", &PyCommunicator::start)
       .def("wait", &PyCommunicator::wait)
       .def("close", &PyCommunicator::close)

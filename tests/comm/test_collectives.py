@@ -1,5 +1,6 @@
 """One conformance suite for the backend, on every path that a call can take."""
 
+import itertools
 import math
 import resource
 import threading
@@ -216,6 +217,40 @@ def test_asynchronous_calls_return_at_once_and_progress_without_a_wait(layout, l
             assert torch.equal(tensor, torch.arange(1.0, len(tensor) + 1) * size)
 
     groups.run(work, layout, limits)
+
+
+def test_a_lazy_group_finishes_the_calls_that_a_rank_never_waits_for(tmp_path):
+    def work(rank):
+        groups.endpoint().native.make_lazy()
+        for count in (3, 100_000, 2_000_000):  # One round, a short call, and a long one.
+            tensors, done = [torch.ones(count), torch.ones(count)], tmp_path / str(count)
+            works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+            while rank == 0 and not done.exists():
+                time.sleep(0.001)
+            assert all(each.wait() for each in works) and all(t.eq(2).all() for t in tensors)
+            done.touch()
+
+    groups.run(work, 2)
+
+
+def test_copies_of_any_alignment_and_length_are_exact():
+    def work(rank):
+        seeded = torch.Generator().manual_seed(0)
+        values = torch.randint(256, (300_100,), dtype=torch.uint8, generator=seeded)
+        for start, length in itertools.product((0, 1, 32), (2047, 2048, 16_449, 300_001)):
+            # The second tensor of a coalesced call is staged at an odd address.
+            sent = [values[:start], values[start : start + length]]
+            gathered = [[torch.empty_like(each) for each in sent] for _ in range(2)]
+            dist.group.WORLD.allgather_coalesced(gathered, sent).wait()
+            assert torch.equal(torch.cat(gathered[1 - rank]), torch.cat(sent))
+            whole = torch.zeros(2 * length, dtype=torch.uint8)
+            dist.group.WORLD.all_gather_single(whole, sent[1]).wait()
+            assert torch.equal(whole, sent[1].repeat(2))
+            message = torch.zeros_like(sent[1])
+            dist.send(sent[1], 1) if rank == 0 else dist.recv(message, 0)
+            assert rank == 0 or torch.equal(message, sent[1])
+
+    groups.run(work, 2)
 
 
 def test_a_futures_callback_can_wait_for_collectives_of_its_own():

@@ -218,6 +218,7 @@ void run_group(std::uint64_t seed, int size, Limits limits, bool symmetric, Outc
         }
       };
       const int count = outcome == Outcome::kSuccess ? 400 : 40;
+      if ((seed + rank) % 4 == 0) communicator.make_lazy();
       attempt([&] { communicator.connect(kTimeout); });
       {
         std::vector<std::jthread> threads;

@@ -85,6 +85,7 @@ class ControlGroup(ABC):
         group = self.new_backend_group(process_group.NAME, timeout)
         assert isinstance(group, process_group.Group)
         group.endpoint.nccl = False
+        group.endpoint.native.make_lazy()
         self.process_groups.append(group)
         return group
 

@@ -215,10 +215,13 @@ class Coordinator:
         with phase("waiting"):
             self._waiting_since = None if self._is_idle else time.monotonic()
             try:
+                # This limits the buffers in flight to those of one round. It comes first, since
+                # a rank that has yet to post its request may be waiting for these collectives.
+                with phase("communication"):
+                    self._finish_pending()
                 requests = [Request.decode(*each) for each in gather.wait()]
             finally:
                 self._waiting_since = None
-        self._finish_pending()  # This limits the buffers in flight to those of one round.
         self._start_all_gathers(requests)
         self._start_reductions(requests, reducers)
         for engine_id in set.intersection(*(set(request.retired) for request in requests)):
