@@ -1,6 +1,7 @@
 """The stages of the partitioned placement: the same results, in the memory that ZeRO promises."""
 
 import time
+import weakref
 from collections import Counter
 from datetime import timedelta
 from functools import partial
@@ -228,6 +229,27 @@ def test_small_blocks_share_rounds_and_are_gathered_once_a_step():
 
     calls = ranks.run(train, 2)[0]
     assert calls["all_gather"] == 48 and calls["_post"] < 24
+
+
+def test_a_kept_block_is_refilled_only_if_nobody_holds_its_weights():
+    def train(rank):
+        model, engine = toys.start(lambda: deep(blocks=2))
+        seen = []
+        model[0].register_forward_pre_hook(lambda block, _: seen.append(block.weight.detach()))
+
+        def step():
+            engine.backward(model(torch.full((64,), rank + 1.0, requires_grad=True)).sum())
+            engine.step()
+            return seen.pop()
+
+        held = step()
+        values, second = held.clone(), step()
+        assert torch.equal(held, values) and not torch.equal(second, values)
+        storage = weakref.ref(second.untyped_storage())
+        del second
+        assert step().untyped_storage() is storage()
+
+    ranks.run(train, 2)
 
 
 @pytest.mark.parametrize(("stage", "reproducible"), [(3, True), (3, False), (2, True), (1, False)])

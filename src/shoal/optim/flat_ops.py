@@ -31,7 +31,7 @@ def square_blocks(total: Tensor, squares: Tensor) -> None:
     """Writes each norm block's sum of squares. It allocates nothing of the size of `total`."""
     if is_native(total):
         addresses, threads = (total.data_ptr(), squares.data_ptr()), torch.get_num_threads()
-        _native.square_blocks(NATIVE_DTYPES[total.dtype], *addresses, len(total), threads)
+        _native.square_blocks(NATIVE_DTYPES[total.dtype], *addresses, total.numel(), threads)
         return
     full, rest = divmod(len(total), _native.NORM_BLOCK)
     if full:

@@ -113,7 +113,9 @@ class FusedWrapper(OptimizerWrapper):
                 key = id(group), state.steps, shard.weight.dtype
                 batches[key].append((group, state.steps, shard, arrays))
                 continue
-            master, weight, gradient = shard.master[part], shard.weight[part], shard.gradient[part]
+            master, weight, gradient = shard.master, shard.weight, shard.gradient
+            if part.stop is not None:  # Slicing takes longer than a small parameter's update.
+                master, weight, gradient = master[part], weight[part], gradient[part]
             update = _native.Update(
                 NATIVE_DTYPES[weight.dtype],
                 master.data_ptr(),
@@ -122,7 +124,7 @@ class FusedWrapper(OptimizerWrapper):
                 -scale if group.get("maximize") else scale,
                 [array.data_ptr() for array in arrays],
             )
-            self._run_native(update, len(master), group, state.steps)
+            self._run_native(update, master.numel(), group, state.steps)
         for batch in batches.values():
             self._update_in_torch(batch, scale)
 

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,6 @@ class BucketReducer(GradientServer):
         self._sums: dict[int, Tensor] = {}  # By bucket id.
         self._parameter_sums: dict[tuple[int, bool], Tensor] = {}  # By index and `late`.
         self._open: dict[tuple[int, bool], OpenBucket] = {}  # By bucket id and `late`.
-        self._squares: Tensor | None = None
         self.expected_calls = NEVER  # The most backward calls that any rank made in the last step.
         self.reset()
 
@@ -137,23 +137,29 @@ class BucketReducer(GradientServer):
                 with self._coordinator.guard("backward()", self._channel.timeout):
                     self._coordinator.send_ready_buckets()
 
-    def _norm(self, indices: list[int]) -> float:
-        """Adds the squares of the norm blocks: in the model's order, if sums are ordered."""
+    @cached_property
+    def _squares(self) -> tuple[Tensor, dict[int, Tensor]]:
+        """A buffer for the squares of the norm blocks, and by index the parts that we fill."""
         owned, ordered = self._plan.updatable_spans, self._plan.ordered
         sizes = [
             spec.size * spec.role.is_updatable if ordered else len(owned.get(index, ()))
             for index, spec in enumerate(self._plan.layout.specs)
         ]
         firsts = [0, *itertools.accumulate(map(count_norm_blocks, sizes))]
-        if self._squares is None:
-            device = self._plan.optimizer_device
-            self._squares = torch.empty(firsts[-1] + 1, dtype=torch.float64, device=device)
-        squares = self._squares.zero_()
-        for index in owned.keys() & indices:
-            first = firsts[index] + ordered * owned[index].start // NORM_BLOCK
-            ours = squares[first : first + count_norm_blocks(len(owned[index]))]
-            flat_ops.square_blocks(self._parameter_sum(index), ours)
-        if ordered:
+        device, parts = self._plan.optimizer_device, {}
+        squares = torch.empty(firsts[-1] + 1, dtype=torch.float64, device=device)
+        for index, span in owned.items():
+            first = firsts[index] + ordered * span.start // NORM_BLOCK
+            parts[index] = squares[first : first + count_norm_blocks(len(span))]
+        return squares, parts
+
+    def _norm(self, indices: list[int]) -> float:
+        """Adds the squares of the norm blocks: in the model's order, if sums are ordered."""
+        squares, parts = self._squares
+        squares.zero_()
+        for index in parts.keys() & indices:
+            flat_ops.square_blocks(self._parameter_sum(index), parts[index])
+        if self._plan.ordered:
             self._collectives.all_reduce(squares).wait()  # Exact, as other ranks add only zeros.
             return math.sqrt(flat_ops.sum_in_order(squares))
         return math.sqrt(sum(self._channel.all_gather(flat_ops.sum_in_order(squares))))

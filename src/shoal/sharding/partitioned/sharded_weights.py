@@ -75,7 +75,7 @@ class ShardedWeights(ValueSource):
             raise saved_tensors.modified_error(f"parameter {self._specs[index].name!r}")
         if not self._retire.alive:  # The model was unsharded permanently after the forward pass.
             return self._parameters[index].detach()
-        return self._layout.slots[index].flat(self._gather_bucket_of(index, backward=True))
+        return self._gather_unit_of(index, backward=True).weights[index]
 
     # Called by compiled graphs
 
@@ -111,8 +111,9 @@ class ShardedWeights(ValueSource):
             self._copies.free_unused(only_recent=True)
             if index in self._edits.edited:
                 self._report_edits()
-            full = self._gather_bucket_of(index, in_backward())
-            copy = self._copies.get(self._layout.slots[index], full, self)
+            slot = self._layout.slots[index]
+            full = self._gather_unit_of(index, in_backward()).buffers[slot.bucket_id]
+            copy = self._copies.get(slot, full, self)
         return link_to_parameter(parameter, copy)
 
     def operation(self) -> AbstractContextManager[object]:
@@ -192,10 +193,8 @@ class ShardedWeights(ValueSource):
             self._copies.free_unused()
             self._report_edits()
 
-    def _gather_bucket_of(self, index: int, backward: bool) -> Tensor:
-        slot = self._layout.slots[index]
-        unit = self._cache.unit_ids[slot.spec.unit]
-        return self._cache.get(unit, backward).buffers[slot.bucket_id]
+    def _gather_unit_of(self, index: int, backward: bool) -> GatheredUnit:
+        return self._cache.get(self._cache.unit_ids[self._specs[index].unit], backward)
 
     def _unshard_all(self, detect_edits: bool) -> None:
         with self._coordinator.run_pass(RankState.FORWARD, self._timeout):
@@ -212,10 +211,10 @@ class ShardedWeights(ValueSource):
         checksummed: list[Checksummed] = []
         self._unsharded[unit] = gathered, checksummed
         with outside_modes():
-            for slot in self._layout.units[unit].slots:
-                index, parameter = slot.index, self._parameters[slot.index]
+            for index, weight in gathered.weights.items():
+                parameter = self._parameters[index]
                 parameter.__class__ = self._classes[index]._ordinary
-                parameter.data = weight = gathered.weight(slot)
+                parameter.data = weight
                 saved_tensors.register_weight(weight, self, index)
             # Only a checksum finds an edit through `.data`.
             for bucket in self._layout.units[unit].buckets if detect_edits else ():

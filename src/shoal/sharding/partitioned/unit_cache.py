@@ -1,15 +1,16 @@
 """The units whose weights a rank has all-gathered in stage 3, and the prefetch of the next."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor
 
-from shoal._utils.torch_internals import has_other_references
+from shoal._utils.torch_internals import has_other_references, outside_modes
 from shoal.comm.control.channel import Channel
 from shoal.sharding.layout.blocks import ROOT_UNIT
-from shoal.sharding.layout.buckets import Bucket, ParamSlot
+from shoal.sharding.layout.buckets import Unit
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
 from shoal.sharding.partitioned.coordinator import PendingWork, find_coordinator
@@ -19,14 +20,15 @@ from shoal.sharding.partitioned.stage_plan import StagePlan
 
 @dataclass
 class GatheredUnit:
+    unit: Unit
     buffers: dict[int, Tensor]  # By bucket id.
-    work: PendingWork
-    weights: dict[int, Tensor] = field(default_factory=dict)  # The results of `weight`, by index.
+    work: PendingWork = field(default_factory=lambda: PendingWork(()))
 
-    def weight(self, slot: ParamSlot) -> Tensor:
-        if slot.index not in self.weights:
-            self.weights[slot.index] = slot.with_own_storage(self.buffers[slot.bucket_id])
-        return self.weights[slot.index]
+    @cached_property
+    def weights(self) -> dict[int, Tensor]:
+        """By index. They are the only views of the buffers that others may hold on to."""
+        with outside_modes():
+            return {s.index: s.with_own_storage(self.buffers[s.bucket_id]) for s in self.unit.slots}
 
 
 class UnitCache:
@@ -50,17 +52,18 @@ class UnitCache:
     def follow(self, schedule: Schedule) -> None:
         """All ranks call it, with the same schedule."""
         self._ahead, self._kept = schedule.ahead, {self.unit_ids[name] for name in schedule.kept}
-        # By bucket id, the buffers of kept units. They are too many for the pool.
-        self._reused: dict[int, Tensor] = {}
+        # Kept units are refilled in each step. They are too many for the pool.
+        self._reused: dict[int, GatheredUnit] = {}
 
     def start_all_gather(self, unit: int, wanted: bool) -> PendingWork:
         """All ranks call it. All keep a unit that the schedule keeps, and others if `wanted`."""
-        is_kept = unit in self._kept
-        buffers = {b.id: self._buffer_for(b, is_kept) for b in self._units[unit].buckets}
-        work = PendingWork([self._stored[b].all_gather(buffer) for b, buffer in buffers.items()])
+        is_kept = unit in self._kept and unit not in self._gathered
+        gathered = self._reuse(unit) if is_kept else self._new(unit, buffer_pool.take)
+        works = [self._stored[b].all_gather(buffer) for b, buffer in gathered.buffers.items()]
+        gathered.work = PendingWork(works)
         if wanted or is_kept:
-            self._gathered.setdefault(unit, GatheredUnit(buffers, work))
-        return work
+            self._gathered.setdefault(unit, gathered)
+        return gathered.work
 
     def clear(self) -> None:
         self._keep_only(set())
@@ -71,7 +74,7 @@ class UnitCache:
             return self._gathered[unit]
         coordinator, name = self.coordinator, self._units[unit].name
         ahead = self._blocks_to_prefetch(unit, backward) if coordinator.in_pass else []
-        self._keep_only({unit, *ahead, *self._kept, self.unit_ids.get(ROOT_UNIT, unit)})
+        self._keep_only(self._kept | {unit, *ahead, self.unit_ids.get(ROOT_UNIT, unit)})
         must_negotiate = coordinator.is_requesting_units or self._missing(
             [unit, *ahead[:LEAST_AHEAD]]
         )
@@ -97,16 +100,22 @@ class UnitCache:
             return self._blocks[max(here - self._ahead, 0) : here][::-1]
         return self._blocks[here + 1 : here + 1 + self._ahead]
 
-    def _buffer_for(self, bucket: Bucket, is_kept: bool) -> Tensor:
-        if not is_kept:
-            return buffer_pool.take(bucket.size, bucket.dtype, self._device)
-        if bucket.id not in self._reused or has_other_references(self._reused[bucket.id]):
-            self._reused[bucket.id] = buffer_pool.allocate(bucket.size, bucket.dtype, self._device)
-        return self._reused[bucket.id].data
+    def _new(self, unit: int, allocate: Callable[..., Tensor]) -> GatheredUnit:
+        buckets = self._units[unit].buckets
+        buffers = {b.id: allocate(b.size, b.dtype, self._device) for b in buckets}
+        return GatheredUnit(self._units[unit], buffers)
+
+    def _reuse(self, unit: int) -> GatheredUnit:
+        old = self._reused.get(unit)
+        if not old or any(map(has_other_references, old.weights.values())):
+            self._reused[unit] = self._new(unit, buffer_pool.allocate)
+        return self._reused[unit]
 
     def _missing(self, units: list[int]) -> list[int]:
         return [unit for unit in units if unit not in self._gathered]
 
     def _keep_only(self, units: set[int]) -> None:
-        self._gathered = {u: g for u, g in self._gathered.items() if u in units or self.users[u]}
+        for unit in self._gathered.keys() - units:
+            if not self.users[unit]:
+                del self._gathered[unit]
         self._latest = None
