@@ -51,7 +51,8 @@ if(SKBUILD)
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_STATIC NOMINSIZE csrc/python/call_builder.cpp
-    csrc/python/calls.cpp csrc/python/communicator.cpp csrc/python/layers.cpp csrc/python/module.cpp)
+    csrc/python/calls.cpp csrc/python/communicator.cpp csrc/python/dlpack.cpp csrc/python/layers.cpp
+    csrc/python/module.cpp)
   target_link_libraries(_native PRIVATE shoal_core)
   install(TARGETS _native LIBRARY DESTINATION shoal)
 else()

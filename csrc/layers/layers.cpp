@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "platform/allocator.h"
 #include "platform/threads.h"
 
 namespace shoal::layers {
@@ -52,6 +53,9 @@ View matrix_of(const View& stack, Index i) {
           {stack.stride[1], stack.stride[2]}};
 }
 
+// A vector becomes every row of a matrix.
+View as_matrix(View view) { return view.size[1] ? view : transposed(view); }
+
 // Uninitialized fp32 memory, with a contiguous view of it.
 class Temporary {
  public:
@@ -59,13 +63,16 @@ class Temporary {
     std::ranges::copy(shape, view_.size);
     Index bytes = sizeof(float);
     for (Index i = std::ssize(shape) - 1; i >= 0; bytes *= view_.size[i--]) view_.stride[i] = bytes;
-    memory_.reset(view_.data = new std::byte[bytes]);
+    view_.data = allocate_block(bytes_ = bytes);
   }
+  Temporary(const Temporary&) = delete;
+  ~Temporary() { free_block(view_.data, bytes_); }
+
   const View& view() const { return view_; }
 
  private:
   View view_;
-  std::unique_ptr<std::byte[]> memory_;
+  Index bytes_;
 };
 
 // Like `parallel_for`, but `work` may throw, as it does if there is no memory for its workspace.
@@ -170,12 +177,21 @@ float* workspace(Index floats) {
 }
 
 void matmul(const View& c, const View& a, const View& b, const View& bias, int threads) {
-  multiply({c, a, b, bias}, threads);
+  multiply({c, a, b, as_matrix(bias)}, threads);
+}
+
+void lora_matmul(const View& c, const View& a, const View& b, const View& bias, const View& left,
+                 const View& right, int threads) {
+  if (c.size[0] > kFewRows && left.size[1] <= kLowRank) {
+    return multiply({c, a, b, as_matrix(bias), left, right}, threads);
+  }
+  matmul(c, left, right, bias, threads);
+  matmul(c, a, b, c, threads);
 }
 
 void addmm(const View& c, const View& a, const View& b, float scale, bool overwrite, bool rounded,
            int threads) {
-  multiply({c, a, b, {}, true, scale, overwrite, rounded}, threads);
+  multiply({c, a, b, {}, {}, {}, true, scale, overwrite, rounded}, threads);
 }
 
 void grouped_matmul(const View& c, const View& a, const View& b, const View& offsets, int threads) {

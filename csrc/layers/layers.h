@@ -8,6 +8,8 @@
 namespace shoal::layers {
 
 void matmul(const View& c, const View& a, const View& b, const View& bias, int threads);
+void lora_matmul(const View& c, const View& a, const View& b, const View& bias, const View& left,
+                 const View& right, int threads);
 void addmm(const View& c, const View& a, const View& b, float scale, bool overwrite, bool rounded,
            int threads);
 void grouped_matmul(const View& c, const View& a, const View& b, const View& offsets, int threads);

@@ -25,9 +25,10 @@ struct Span {
 
 enum class Activation { kSilu, kGeluTanh };
 
-// c = a b + bias, or if it `accumulates`, c = (overwrite ? 0 : c) + scale * (a b).
+// c = a b + left right + bias, where the bias is a matrix, and the second product is of low rank.
+// If it `accumulates`, c = (overwrite ? 0 : c) + scale * (a b).
 struct Product {
-  View c, a, b, bias = {};
+  View c, a, b, bias = {}, left = {}, right = {};
   bool accumulates = false;
   float scale = 1;
   bool overwrite = false, rounded = false;
@@ -55,6 +56,7 @@ struct Gate {
 
 // A product with so few rows reads its weights where they are, as packing would cost more.
 inline constexpr Index kFewRows = 8;
+inline constexpr Index kLowRank = 256;  // The most that a product's second part may have.
 // Attention takes this many queries at a time.
 inline constexpr Index kQueryBlock = 64;
 

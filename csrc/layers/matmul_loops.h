@@ -13,12 +13,20 @@ namespace {
 
 constexpr Index kPanelDepth = 1024;      // In words.
 constexpr Index kSlabWords = 512 << 10;  // How much of the left operand stays in L3.
+constexpr Index kTooFewToPack = 32;      // Rows, as in LoRA's gradients.
 // Products are summed in runs of this many words, and then the runs are. That is more accurate.
 constexpr Index kRun = 256;
 
 // Cuts `count` into the fewest equal parts of at most about `most`, each a multiple of `unit`.
 constexpr Index even_part(Index count, Index most, Index unit) {
   return round_up(divide_up(count, max(1, divide_up(count, most))), unit);
+}
+
+Lines rows_of(const View& a) {
+  return {a.data, a.dtype, a.size[0], a.size[1], a.stride[0], a.stride[1]};
+}
+Lines columns_of(const View& b) {
+  return {b.data, b.dtype, b.size[1], b.size[0], b.stride[1], b.stride[0]};
 }
 
 // Fetches lines into L2, a few at a time.
@@ -46,13 +54,12 @@ class Prefetcher {
 
 // Writes finished sums to the result, in the same steps as `accumulate` in kernels/loops.cpp.
 void finish(const Product& product, const float* sums, Index stride, Span rows, Span columns) {
-  const Row bias(product.bias);
   const bool accumulates = product.accumulates, overwrite = product.overwrite;
   const bool rounds = product.rounded && product.a.dtype != Dtype::kFloat32;
   const Dtype dtype = product.a.dtype;
   const float scale = product.scale;
   for (Index row = rows.begin; row < rows.end; ++row, sums += stride) {
-    const Row c(product.c, row);
+    const Row c(product.c, row), bias(product.bias, row);
     for_lanes(columns.end - columns.begin, [&](Index at, Index count) SHOAL_INLINE {
       const Index column = columns.begin + at;
       Vec value = read<Vec>(sums + at);
@@ -63,6 +70,23 @@ void finish(const Product& product, const float* sums, Index stride, Span rows, 
     });
   }
 }
+
+// A panel as the microkernel reads it. Its stride is in words.
+struct Right {
+  const float* data;
+  Index stride;
+};
+
+// Room for a panel of a right operand, and then for rows of the left one, each so many words deep.
+struct Packed {
+  float* panel;
+  Index words;
+
+  // An odd number of cache lines, so that the rows of a tile fall in different sets.
+  static Index stride(Index words) { return round_up(words, 32) + 16; }
+  static Index size(Index words, Index rows) { return words * kTileColumns + rows * stride(words); }
+  float* rows() const { return panel + words * kTileColumns; }
+};
 
 template <bool kPairs>
 class BlockedProduct {
@@ -75,11 +99,12 @@ class BlockedProduct {
     const Index slab = even_part(rows.end - rows.begin, kSlabWords / max(block, 256), kTileRows);
     const Index width = even_part(columns.end - columns.begin, 2048, kTileColumns);
     const bool is_deep = words > block;
-    // An odd number of cache lines, so that the rows of a tile fall in different sets.
-    packed_stride_ = round_up(block, 32) + 16;
-    panel_ = workspace(block * kTileColumns + slab * packed_stride_ + is_deep * slab * width);
-    packed_ = panel_ + block * kTileColumns;
-    partial_ = is_deep ? packed_ + slab * packed_stride_ : nullptr;
+    const Index low_words = words_in<kPairs>(product.left.size[1]);
+    const Index main_size = Packed::size(block, slab), low_size = Packed::size(low_words, slab);
+    float* const memory = workspace(main_size + low_size + is_deep * slab * width);
+    main_ = {memory, block};
+    low_ = {memory + main_size, low_words};
+    partial_ = is_deep ? memory + main_size + low_size : nullptr;
 
     const Index depth = block * (kPairs ? 2 : 1), step = is_deep ? width : columns.end;
     for (Index row = rows.begin; row < rows.end; row += slab) {
@@ -96,9 +121,12 @@ class BlockedProduct {
  private:
   void multiply_block(Span rows, Span columns, Span depth) {
     const Index height = rows.end - rows.begin, length = depth.end - depth.begin;
-    const Left a = prepare(left_.part(rows.begin, height, depth.begin, length));
+    const Left a = prepare(left_.part(rows.begin, height, depth.begin, length), main_);
     const Index words = words_in<kPairs>(length), run = max(1, even_part(words, kRun, 2));
     const bool is_first = depth.begin == 0, is_last = depth.end == left_.depth;
+    const Index rank = is_last ? product_.left.size[1] : 0;
+    const Left low =
+        rank ? prepare(rows_of(product_.left).part(rows.begin, height, 0, rank), low_) : a;
     const auto panel_at = [&](Index column) {
       return right_.part(column, min(kTileColumns, columns.end - column), depth.begin, length);
     };
@@ -107,7 +135,11 @@ class BlockedProduct {
     for (Index column = columns.begin; column < columns.end; column += kTileColumns) {
       const Lines panel = panel_at(column);
       const Index stride = round_up(panel.count, kLanes);
-      pack_by_word<kPairs>(panel, panel_, stride);
+      const Right b = prepare(panel, height);
+      if (rank) {
+        pack_by_word<kPairs>(columns_of(product_.right).part(column, panel.count, 0, rank),
+                             low_.panel, stride);
+      }
       Prefetcher prefetch(panel_at(column + panel.count),
                           divide_up(height, kTileRows) * max(1, divide_up(words, run)));
       for (Index row = 0; row < height; row += kTileRows) {
@@ -117,9 +149,13 @@ class BlockedProduct {
         if (is_last) prefetch_result(tile_rows, tile_columns);
         for (Index word = 0; word == 0 || word < words; word += run) {
           prefetch();
-          multiply_columns<kPairs>(a.from(row, word), panel_ + word * stride, stride,
+          multiply_columns<kPairs>(a.from(row, word), b.data + word * b.stride, b.stride,
                                    min(run, words - word), sums, kTileColumns, panel.count,
                                    word > 0 || !is_first);
+        }
+        if (rank) {
+          multiply_columns<kPairs>(low.from(row, 0), low_.panel, stride, low_.words, sums,
+                                   kTileColumns, panel.count, true);
         }
         if (is_last) finish(product_, sums, kTileColumns, tile_rows, tile_columns);
         if (partial) partial += kTileRows * kTileColumns;
@@ -127,12 +163,24 @@ class BlockedProduct {
     }
   }
 
-  Left prepare(const Lines& lines) const {
+  Right prepare(const Lines& panel, Index height) const {
+    const bool has_vectors =
+        panel.dtype == Dtype::kFloat32 && !panel.run_along_memory() && panel.count % kLanes == 0;
+    if (has_vectors && height <= kTooFewToPack) {
+      return {reinterpret_cast<const float*>(panel.data), panel.depth_stride / 4};
+    }
+    const Index stride = round_up(panel.count, kLanes);
+    pack_by_word<kPairs>(panel, main_.panel, stride);
+    return {main_.panel, stride};
+  }
+
+  static Left prepare(const Lines& lines, const Packed& packed) {
     const bool has_words = kPairs ? lines.depth % 2 == 0 : lines.dtype == Dtype::kFloat32;
     if (has_words && lines.run_along_memory())
       return {lines.data, lines.count, lines.line_stride, 4};
-    pack_by_line<kPairs>(lines, packed_, packed_stride_);
-    return {packed_, lines.count, 4 * packed_stride_, 4};
+    const Index stride = Packed::stride(packed.words);
+    pack_by_line<kPairs>(lines, packed.rows(), stride);
+    return {packed.rows(), lines.count, 4 * stride, 4};
   }
 
   SHOAL_INLINE void prefetch_result(Span rows, Span columns) const {
@@ -140,14 +188,15 @@ class BlockedProduct {
     for (Index row = rows.begin; row < rows.end; ++row) {
       for (Index at = columns.begin * size; at < columns.end * size; at += kLine) {
         __builtin_prefetch(Row(product_.c, row).data + at, 1);
+        if (product_.bias.stride[0]) __builtin_prefetch(Row(product_.bias, row).data + at);
       }
     }
   }
 
   const Product& product_;
   const Lines left_, right_;
-  float *panel_, *packed_, *partial_;
-  Index packed_stride_;
+  Packed main_, low_;
+  float* partial_;
 };
 
 // Dot products of a few rows with weights that are read once, in order, as in decoding.
@@ -206,9 +255,8 @@ void multiply_few(const Product& product, const Lines& left, const Lines& right,
 }
 
 void matmul(const Product& product, Span rows, Span columns) {
-  const View &a = product.a, &b = product.b;
-  const Lines left{a.data, a.dtype, a.size[0], a.size[1], a.stride[0], a.stride[1]};
-  const Lines right{b.data, b.dtype, b.size[1], b.size[0], b.stride[1], b.stride[0]};
+  const View& a = product.a;
+  const Lines left = rows_of(a), right = columns_of(product.b);
   if (left.count <= kFewRows && right.run_along_memory()) {
     switch (a.dtype) {
       case Dtype::kBfloat16: return multiply_few<Dtype::kBfloat16>(product, left, right, columns);

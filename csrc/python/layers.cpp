@@ -2,15 +2,18 @@
 #include "layers/layers.h"
 
 #include <functional>
-#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <type_traits>
 #include <vector>
 
+#include "platform/allocator.h"
 #include "python/bindings.h"
+#include "python/dlpack.h"
 
 namespace shoal {
 namespace {
 
-using layers::Index;
 using layers::View;
 
 // Recorded kernel calls. Whoever records them keeps their tensors alive.
@@ -20,30 +23,35 @@ struct Graph {
 
 thread_local Graph* recording = nullptr;
 
-template <class... Args>
-void bind_kernel(nb::module_& m, const char* name, void (*kernel)(Args...)) {
-  const auto run = [kernel](Args... args) {
-    kernel(args...);
-    if (recording) recording->calls.push_back([=] { kernel(args...); });
-  };
-  m.def(name, run, WithoutGil());
+// Python passes a tensor, or None, for each view.
+template <class Arg>
+std::decay_t<Arg> convert(nb::handle value) {
+  if constexpr (std::is_same_v<Arg, const View&>) {
+    return view_of(value);
+  } else {
+    return nb::cast<Arg>(value);
+  }
 }
 
-void make_view(View* self, std::uintptr_t address, Dtype dtype, Index element_size,
-               const nb::tuple& shape, const nb::tuple& strides) {
-  new (self) View{reinterpret_cast<std::byte*>(address), dtype};
-  if (shape.size() > std::size(self->size)) throw std::length_error("too many dimensions");
-  for (std::size_t i = 0; i < shape.size(); ++i) {
-    self->size[i] = nb::cast<Index>(shape[i]);
-    self->stride[i] = nb::cast<Index>(strides[i]) * element_size;
-  }
+template <class... Args>
+void bind_kernel(nb::module_& m, const char* name, void (*kernel)(Args...)) {
+  const auto call = [kernel](const nb::args& passed) {
+    if (passed.size() != sizeof...(Args)) throw nb::type_error("wrong number of arguments");
+    std::size_t next = 0;
+    const std::tuple args{convert<Args>(passed[next++])...};
+    const GilReleased released;
+    std::apply(kernel, args);
+    if (recording) recording->calls.push_back([=] { std::apply(kernel, args); });
+  };
+  m.def(name, call, nb::sig((std::string("def ") + name + "(*args: object) -> None").c_str()));
 }
 
 }  // namespace
 
 void bind_layers(nb::module_& m) {
   m.attr("FEW_ROWS") = layers::kFewRows;
-  nb::class_<View>(m, "View").def("__init__", make_view);
+  m.def("empty", empty_tensor);
+  m.def("release_free_blocks", release_free_blocks);
   nb::enum_<layers::Activation>(m, "Activation")
       .value("silu", layers::Activation::kSilu)
       .value("gelu_tanh", layers::Activation::kGeluTanh);
@@ -59,6 +67,7 @@ void bind_layers(nb::module_& m) {
           WithoutGil());
 
   bind_kernel(m, "matmul", layers::matmul);
+  bind_kernel(m, "lora_matmul", layers::lora_matmul);
   bind_kernel(m, "addmm", layers::addmm);
   bind_kernel(m, "grouped_matmul", layers::grouped_matmul);
   bind_kernel(m, "grouped_matmul_transposed", layers::grouped_matmul_transposed);

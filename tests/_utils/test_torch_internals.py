@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from shoal._utils import torch_internals as internals
 from tests.support import ROOT, groups
@@ -249,6 +250,13 @@ def test_the_profiler():
     assert "ours" in {event.name for event in profile.events()} and not internals.is_profiling()
 
 
+def test_modes_and_profilers_observe_the_dispatcher():
+    for observer in (FlopCounterMode(display=False), torch.profiler.profile()):
+        assert not internals.is_dispatch_observed()
+        with observer:
+            assert internals.is_dispatch_observed()
+
+
 def test_process_groups():
     def use(rank):
         options = internals.loopback_gloo_options(timedelta(seconds=9))
@@ -276,10 +284,9 @@ def test_transforms_are_noticed():
     assert seen == [False, True, True]
 
 
-def test_unsafe_views_and_batched_gradients():
+def test_batched_gradients():
     x, seen = torch.ones(4, requires_grad=True), []
-    y = internals.unsafe_view(2 * x, (2, 2))
-    assert internals.view_base(y) is None
+    y = 2 * x.view(2, 2)
     y.register_hook(lambda grad: seen.append(internals.is_batched(grad)))
     torch.autograd.grad(y, x, torch.ones(3, 2, 2), is_grads_batched=True, retain_graph=True)
     torch.autograd.grad(y, x, torch.ones(2, 2))

@@ -120,6 +120,9 @@ class Case {
     const View a = factor(m, k), b = factor(k, n), bias = input({n}), c = result({m, n});
     const View sum = result({m, n}, Dtype::kFloat32);
     matmul(c, a, b, bias, threads_);
+    const Index rank = between(0, 9) ? size(40) : between(250, 270);
+    const View left = factor(m, rank), right = factor(rank, n), adapted = result({m, n});
+    lora_matmul(adapted, a, b, c, left, right, threads_);
     addmm(sum, a, b, 3, true, false, threads_);
     addmm(sum, a, b, -1, false, true, threads_);
     for (int sample = 0; sample < 100 && m && n; ++sample) {
@@ -128,6 +131,9 @@ class Case {
       for (Index l = 0; l < k; ++l) product += get(a, i, l) * get(b, l, j);
       expect_close(get(c, i, j), product + get(bias, j), std::sqrt(k + 1), "matmul");
       expect_close(get(sum, i, j), 2 * product, std::sqrt(k + 1), "addmm");
+      for (Index l = 0; l < rank; ++l) product += get(left, i, l) * get(right, l, j);
+      expect_close(get(adapted, i, j), product + get(c, i, j), 2 * std::sqrt(k + rank + 1),
+                   "lora_matmul");
     }
   }
 

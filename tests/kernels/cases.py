@@ -80,7 +80,10 @@ class Trial:
 def run(name, device, dtype, layout):
     """Runs a case, and returns the results that it checked."""
     trial = Trial(device, dtype, layout)
-    with mock.patch.object(torch.Tensor, "new_empty", _poisoned):
+    with (
+        mock.patch.object(torch.Tensor, "new_empty", _poisoned),
+        mock.patch.object(ops, "empty", _poisoned_result),
+    ):
         (CASES | LARGE_CASES)[name](trial)
     for buffer, inner in trial.buffers:
         buffer[inner] = math.nan
@@ -93,6 +96,10 @@ def _poisoned(like, *size, **options):
     """So that an element which no kernel writes cannot be right by chance."""
     empty = torch._C.TensorBase.new_empty(like, *size, **options)
     return empty.fill_(math.nan) if empty.is_floating_point() else empty
+
+
+def _poisoned_result(like, *shape, empty=ops.empty):
+    return empty(like, *shape).fill_(math.nan)
 
 
 def exact(tensor):
@@ -110,6 +117,12 @@ def matmul(trial, rows, depth, columns):
         roundings = 2 * a.is_cuda
         trial.expect(ops.matmul(a, b, None), exact(a) @ exact(b), roundings)
         trial.expect(ops.matmul(a, b, bias), exact(a) @ exact(b) + exact(bias), roundings)
+    addend = trial.draw(rows, columns)
+    expected = exact(a) @ exact(b) + exact(addend)
+    trial.expect(ops.matmul(a, b, addend), expected, roundings)
+    left, right = trial.draw(rows, 5), trial.draw(columns, 5).T
+    expected = expected + exact(left) @ exact(right)
+    trial.expect(ops.lora_matmul(a, b, addend, left, right), expected, roundings + 1)
 
 
 def addmm(trial, rows, depth, columns):

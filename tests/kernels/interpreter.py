@@ -6,9 +6,9 @@ It is a process of its own because Triton chooses between interpreter and compil
 import inspect
 import multiprocessing
 import os
-import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,7 +18,10 @@ from tests.kernels import cases
 
 
 def start():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up)
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up)
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        process.submit(int)  # Starts it.
+    return process
 
 
 def run_case(name, dtype, layout):
@@ -26,8 +29,6 @@ def run_case(name, dtype, layout):
 
 
 def _set_up():
-    assert "triton" not in sys.modules
-    os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
 
     ops.BACKENDS["CPU"] = ops.BACKENDS["CUDA"]

@@ -53,7 +53,6 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 without_subclasses = _C.DisableTorchFunctionSubclass
 without_torch_functions = _C.DisableTorchFunction
-unsafe_view = torch.ops.aten._unsafe_view.default  # Autograd does not know it for a view.
 is_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"  # Assigning to `.data` calls it.
@@ -119,6 +118,11 @@ def is_dynamo_at_work() -> bool:
 
 def is_profiling() -> bool:
     return bool(getattr(torch.autograd.profiler, PROFILER_FLAG))
+
+
+def is_dispatch_observed() -> bool:
+    """Whether a dispatch mode or a profiler must see each operator."""
+    return bool(_C._len_torch_dispatch_stack()) or is_profiling()
 
 
 def is_transforming() -> bool:

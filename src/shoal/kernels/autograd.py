@@ -1,15 +1,15 @@
 """What the autograd functions share: when they apply, recomputation and second derivatives."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shoal._utils.torch_internals import is_batched, is_transforming, unsafe_view, version
+from shoal._utils.torch_internals import is_batched, is_transforming, version
 from shoal.job import job
-from shoal.kernels.ops import DTYPES
+from shoal.kernels.ops import DTYPES, PLAIN
 
 
 def supports(first: Tensor, *others: Tensor | None) -> bool:
@@ -17,7 +17,7 @@ def supports(first: Tensor, *others: Tensor | None) -> bool:
     dtype, device = first.dtype, first.device
     for each in (first, *others):
         if each is not None and not (
-            type(each) in (Tensor, nn.Parameter)
+            type(each) in PLAIN
             and each.dtype == dtype
             and each.device == device
             and each.layout == torch.strided
@@ -28,12 +28,13 @@ def supports(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2)
+    """The functions reshape inside, since each view outside would be a node for autograd to run."""
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
-def reshaped(result: Tensor, *shape: int) -> Tensor:
-    """For a result that nothing else holds. A real view would refuse some edits in place."""
-    return cast(Tensor, unsafe_view(result, shape))
+def reshaped(rows: Tensor, like: Tensor) -> Tensor:
+    """Undoes `as_rows` for a result. Were it a view to autograd, it would refuse edits in place."""
+    return rows if like.ndim == 2 else rows.view(*like.shape[:-1], rows.shape[1]).detach()
 
 
 class Recomputation(NamedTuple):
@@ -48,7 +49,10 @@ class Recomputation(NamedTuple):
     settings: tuple[Any, ...]
 
     def run(self, tensors: Sequence[Tensor]) -> Tensor:
-        return (self.formula if torch.is_grad_enabled() else self.kernel)(*tensors, *self.settings)
+        if torch.is_grad_enabled():
+            return self.formula(*tensors, *self.settings)
+        rows = (as_rows(each) if each.ndim > 1 else each for each in tensors)
+        return self.kernel(*rows, *self.settings)
 
 
 class _Recomputable(WeakIdKeyDictionary):
@@ -56,7 +60,7 @@ class _Recomputable(WeakIdKeyDictionary):
 
 
 def offer_recomputation(result: Tensor, *recomputation: Any) -> Tensor:
-    if result.requires_grad and not torch.compiler.is_compiling():
+    if result.requires_grad and result.ndim > 1 and not torch.compiler.is_compiling():
         job.state(_Recomputable)[result] = version(result), Recomputation(*recomputation)
     return result
 
@@ -91,5 +95,6 @@ def differentiate(
         aliases = [alias(x) if wanted else x for x, wanted in zip(inputs, needed, strict=False)]
         result = formula(*aliases)
     chosen = [x for x, wanted in zip(aliases, needed, strict=False) if wanted]
-    found = iter(torch.autograd.grad(result, chosen, grads, create_graph=torch.is_grad_enabled()))
+    options: Any = {"create_graph": torch.is_grad_enabled(), "allow_unused": True}
+    found = iter(torch.autograd.grad(result, chosen, grads, **options))
     return tuple(next(found) if wanted else None for wanted in needed)

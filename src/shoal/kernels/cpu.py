@@ -2,43 +2,34 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal import _native
-from shoal.optim.wrapper import NATIVE_DTYPES
-
-_ABSENT = _native.View(0, _native.Dtype.FLOAT32, 0, (), ())
-
-
-def _convert(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        dtype = NATIVE_DTYPES.get(value.dtype, _native.Dtype.FLOAT32)
-        return _native.View(value.data_ptr(), dtype, value.itemsize, value.shape, value.stride())
-    if isinstance(value, str):
-        return _native.Activation[value]
-    return _ABSENT if value is None else value
 
 
 def _kernel(native: Callable[..., None]) -> Callable[..., None]:
-    return lambda *args: native(*map(_convert, args), torch.get_num_threads())
+    return lambda *args: native(*args, torch.get_num_threads())
+
+
+def _gate(native: Callable[..., None]) -> Callable[..., None]:
+    return lambda *args: native(*args[:-1], _native.Activation[args[-1]], torch.get_num_threads())
 
 
 grouped_matmul = _kernel(_native.grouped_matmul)
 grouped_matmul_transposed = _kernel(_native.grouped_matmul_transposed)
 add_rms_norm = _kernel(_native.rms_norm)
 rms_norm_backward = _kernel(_native.rms_norm_backward)
-gated_activation = _kernel(_native.gated_activation)
-gated_activation_backward = _kernel(_native.gated_activation_backward)
+gated_activation = _gate(_native.gated_activation)
+gated_activation_backward = _gate(_native.gated_activation_backward)
 rotary = _kernel(_native.rotary)
 attention = _kernel(_native.attention)
 attention_backward = _kernel(_native.attention_backward)
 cross_entropy_ = _kernel(_native.cross_entropy)
 append_ = _kernel(_native.append)
 add = _kernel(_native.add)  # Only for graphs, which would otherwise return to Python for it.
-_matmul, _addmm = _kernel(_native.matmul), _kernel(_native.addmm)
+_matmul, _lora_matmul, _addmm = map(_kernel, (_native.matmul, _native.lora_matmul, _native.addmm))
 
 
 def rms_norm(y: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> None:
@@ -52,6 +43,16 @@ def matmul(c: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
         torch.mm(a, b, out=c)
     else:
         torch.addmm(bias, a, b, out=c)
+
+
+def lora_matmul(
+    c: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, left: Tensor, right: Tensor
+) -> None:
+    if _suits_matrix_unit(a):
+        matmul(c, left, right, bias)
+        c.addmm_(a, b)
+    else:
+        _lora_matmul(c, a, b, bias, left, right)
 
 
 def addmm_(c: Tensor, a: Tensor, b: Tensor, scale: float, overwrite: bool, rounded: bool) -> None:

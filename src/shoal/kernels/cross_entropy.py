@@ -63,7 +63,7 @@ class _LogProbabilities(torch.autograd.Function):
         wanted: list[bool],
     ) -> Tensor:
         grads = grad_hidden, grad_weight, grad_bias = [
-            torch.empty(x.shape, dtype=torch.float32, device=x.device) if is_wanted else None
+            ops.empty(x.new_empty(0, dtype=torch.float32), *x.shape) if is_wanted else None
             for x, is_wanted in zip((hidden, weight, weight[:, 0]), wanted, strict=True)
         ]
         count, parts = max(1, -(-len(hidden) // CHUNK_ROWS[hidden.device.type])), []

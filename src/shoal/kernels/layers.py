@@ -16,31 +16,34 @@ from shoal.kernels.autograd import (
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    rows = as_rows(x)
-    y = reshaped(_RmsNorm.apply(rows, weight, eps, offset), *x.shape)
-    return offer_recomputation(y, ops.rms_norm, reference.rms_norm, (rows, weight), (eps, offset))
+    y = _RmsNorm.apply(x, weight, eps, offset)
+    return offer_recomputation(y, ops.rms_norm, reference.rms_norm, (x, weight), (eps, offset))
 
 
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x + residual`, and that sum."""
-    rows, total = _AddRmsNorm.apply(as_rows(x), as_rows(residual), weight, eps, offset)
-    y = reshaped(rows, *x.shape)
+    y, total = _AddRmsNorm.apply(x, residual, weight, eps, offset)
     offer_recomputation(y, ops.rms_norm, reference.rms_norm, (total, weight), (eps, offset))
-    return y, total.view(x.shape)
+    return y, total
+
+
+def add(x: Tensor, residual: Tensor) -> Tensor:
+    """Torch's sum, in memory from `ops.empty`. The next norm keeps it until backward."""
+    result: Tensor = _Add.apply(x, residual)
+    return result
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    rows = as_rows(gate), as_rows(up)
-    y = reshaped(_GatedActivation.apply(*rows, activation), *gate.shape)
-    formula = reference.gated_activation
-    return offer_recomputation(y, ops.gated_activation, formula, rows, (activation,))
+    y, formula = _GatedActivation.apply(gate, up, activation), reference.gated_activation
+    return offer_recomputation(y, ops.gated_activation, formula, (gate, up), (activation,))
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`cos` and `sin` get no gradient."""
-    cos, sin = (each.expand(len(x), -1, -1) for each in (cos, sin))
+    if len(cos) != len(x):
+        cos, sin = (each.expand(len(x), -1, -1) for each in (cos, sin))
     result: Tensor = _Rotary.apply(x, cos, sin, False)
     return result
 
@@ -57,11 +60,21 @@ class _RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.settings = eps, offset
-        return ops.rms_norm(x, weight, eps, offset)
+        return reshaped(ops.rms_norm(as_rows(x), weight, eps, offset), x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return *_norm_backward(ctx, grad, None), None, None
+
+
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor) -> Tensor:
+        return torch.add(x, residual, out=ops.empty(x, *x.shape))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, grad
 
 
 class _AddRmsNorm(torch.autograd.Function):
@@ -69,7 +82,8 @@ class _AddRmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
     ) -> tuple[Tensor, Tensor]:
-        y, total = ops.add_rms_norm(x, residual, weight, eps, offset)
+        results = ops.add_rms_norm(as_rows(x), as_rows(residual), weight, eps, offset)
+        y, total = (reshaped(each, x) for each in results)
         ctx.save_for_backward(total, weight)
         ctx.settings = eps, offset
         return y, total
@@ -83,7 +97,9 @@ class _AddRmsNorm(torch.autograd.Function):
 def _norm_backward(ctx: Any, grad: Tensor, grad_total: Tensor | None) -> Any:
     x, weight = ctx.saved_tensors
     if not needs_formula(grad):
-        return ops.rms_norm_backward(grad, grad_total, x, weight, *ctx.settings)
+        added = None if grad_total is None else as_rows(grad_total)
+        grads = ops.rms_norm_backward(as_rows(grad), added, as_rows(x), weight, *ctx.settings)
+        return reshaped(grads[0], x), grads[1]
     needed = x.requires_grad, weight.requires_grad, False, False
     grads = differentiate(reference.rms_norm, (x, weight, *ctx.settings), needed, grad)
     return grads[0] if grad_total is None else grad_total + grads[0], grads[1]
@@ -94,7 +110,7 @@ class _GatedActivation(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.activation = activation
-        return ops.gated_activation(gate, up, activation)
+        return reshaped(ops.gated_activation(as_rows(gate), as_rows(up), activation), gate)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -102,7 +118,9 @@ class _GatedActivation(torch.autograd.Function):
         if needs_formula(grad):
             inputs = gate, up, ctx.activation
             return differentiate(reference.gated_activation, inputs, ctx.needs_input_grad, grad)
-        return *ops.gated_activation_backward(grad, gate, up, ctx.activation), None
+        rows = as_rows(grad), as_rows(gate), as_rows(up)
+        grads = ops.gated_activation_backward(*rows, ctx.activation)
+        return reshaped(grads[0], gate), reshaped(grads[1], up), None
 
 
 class _Rotary(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Linear layers: plain, with LoRA, and grouped for experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,32 +21,52 @@ from shoal.kernels.autograd import (
 
 # add(total, scale, overwrite) adds a weight's gradient to a sum, as `ops.addmm_` does.
 AddGradient = Callable[[Tensor, float, bool], None]
-WEIGHT_EDGE = 1  # The weight's place among the inputs of a `WeightProduct`.
 
 
 class WeightProduct(torch.autograd.Function):
-    """A function whose weight's gradient can go straight into a sum, without being stored.
+    """A function whose weights' gradients can go straight into sums, without being stored.
 
-    For that, set `sink` on its node. Backward calls it with an `AddGradient`, and returns the
-    gradient to autograd as usual only if the result is false.
+    For that, set `sinks` on its node, by edge. Backward calls a weight's with an `AddGradient`, and
+    returns the gradient to autograd as usual only if the result is false.
     """
 
 
-class Lora(NamedTuple):
-    """Adds `scale * dropped @ a.T @ b.T`. Without dropout, `dropped` is None and stands for x."""
+class Projection(NamedTuple):
+    """`x @ weight.T + bias`. LoRA adds `scale * dropout(x) @ a.T @ b.T`."""
 
+    weight: Tensor
+    bias: Tensor | None
     a: Tensor | None = None
     b: Tensor | None = None
-    dropped: Tensor | None = None
+    dropout: Callable[[Tensor], Tensor] | None = None
     scale: float = 0.0
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None = None) -> Tensor:
-    a, b, dropped, scale = lora or Lora()
-    dropped = None if dropped is None else as_rows(dropped)
-    rows = _Linear.apply(as_rows(x), weight, bias, a, b, dropped, scale, find_recomputation(x))
-    result: Tensor = rows if x.ndim == 2 else reshaped(rows, *x.shape[:-1], len(weight))
-    return result
+class _Operands(NamedTuple):
+    """A projection's tensors, or something about each. `dropped` is None if it would be x."""
+
+    weight: Any
+    bias: Any
+    a: Any
+    b: Any
+    dropped: Any
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linears(x, [Projection(weight, bias)])[0]
+
+
+def linears(x: Tensor, layers: Sequence[Projection]) -> tuple[Tensor, ...]:
+    """Layers with one input. In backward they share its recomputation, and add up its gradient."""
+    operands = []
+    for layer in layers:
+        dropped = x if layer.dropout is None else layer.dropout(x)
+        operands.append(_Operands(*layer[:4], None if dropped is x else dropped))
+    scales = tuple(layer.scale for layer in layers)
+    results: tuple[Tensor, ...] = _Linears.apply(
+        x, *_flatten(operands), scales, find_recomputation(x)
+    )
+    return results
 
 
 def grouped_linear(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
@@ -54,58 +74,111 @@ def grouped_linear(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     return result
 
 
-class _Linear(WeightProduct):
+def _flatten(layers: Sequence[_Operands]) -> list[Any]:
+    """All the weights come first. Autograd has no edge for a None, so only theirs are known."""
+    return [layer[i] for i in range(len(_Operands._fields)) for layer in layers]
+
+
+def _unflatten(values: Sequence[Any]) -> list[_Operands]:
+    count = len(values) // len(_Operands._fields)
+    return [_Operands(*values[i::count]) for i in range(count)]
+
+
+class _Linears(WeightProduct):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        dropped: Tensor | None,
-        scale: float,
-        recomputation: Recomputation | None,
-    ) -> Tensor:
-        y, low_rank = ops.matmul(x, weight.T, bias), None
-        if a is not None and b is not None:
-            low_rank = ops.matmul(x if dropped is None else dropped, a.to(x.dtype).T, None)
-            ops.addmm_(y, low_rank, b.to(x.dtype).T, scale, False, False)
-        ctx.scale, needed = scale, ctx.needs_input_grad
-        needs_x = needed[1] or (needed[3] and dropped is None)
-        _save(ctx, (weight, a, b, dropped, low_rank), x if needs_x else None, recomputation)
-        return y
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+        *tensors, ctx.scales, recomputation = arguments
+        layers, needed = _unflatten(tensors), _unflatten(ctx.needs_input_grad[1:-2])
+        rows, results, low_ranks = as_rows(x), [], []
+        for layer, scale in zip(layers, ctx.scales, strict=True):
+            y, low_rank = _project(rows, layer, scale)
+            results.append(reshaped(y, x))
+            low_ranks.append(low_rank)
+        if len(layers) > 1:  # As separate nodes would, so that an unused layer gets no gradient.
+            ctx.set_materialize_grads(False)
+            if not ctx.needs_input_grad[0]:
+                pairs = zip(results, needed, strict=True)
+                ctx.mark_non_differentiable(*(y for y, wanted in pairs if not any(wanted)))
+        needs_x = any(each.weight or each.a for each in needed)
+        kept = _flatten([layer._replace(bias=None) for layer in layers])
+        _save(ctx, (*kept, *low_ranks), x if needs_x else None, recomputation)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (weight, a, b, dropped, low_rank), x = _load(ctx, 5)
-        needed, scale = ctx.needs_input_grad, ctx.scale
-        if needs_formula(grad):
-            # Where these were not saved, no derivative depends on their values.
-            x = weight.new_zeros(len(grad), weight.shape[1]) if x is None else x
-            bias = weight.new_zeros(len(weight))
-            inputs = x, weight, bias, a, b, dropped, scale
-            return differentiate(_linear_formula, inputs, needed, grad)
-        grads: list[Tensor | None] = [None] * len(needed)
-        if needed[0]:
-            grads[0] = ops.matmul(grad, weight, None)
-        if needed[1] and not _sink(ctx, partial(_add_product, grad.T, x)):
-            is_transposed = weight.stride(0) == 1 != weight.stride(1)
-            grads[1] = _product(x.T, grad).T if is_transposed else _product(grad.T, x)
-        if needed[2]:
-            grads[2] = grad.sum(0)
-        if a is None:
-            return tuple(grads)
-        grad_low_rank = ops.matmul(grad, b.to(grad.dtype), None).mul_(scale)
-        if needed[3]:
-            grads[3] = _product(grad_low_rank.T, x if dropped is None else dropped, a.dtype)
-        if needed[4]:  # This way round, only the small factor needs transposing.
-            grads[4] = _product(low_rank.T, grad, b.dtype, scale).T
-        if needed[5]:
-            grads[5] = ops.matmul(grad_low_rank, a.to(grad.dtype), None)
-        elif grads[0] is not None and dropped is None:
-            ops.addmm_(grads[0], grad_low_rank, a.to(grad.dtype), 1.0, False, False)
-        return tuple(grads)
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        saved, x = _load(ctx)
+        layers, low_ranks = _unflatten(saved[: -len(grads)]), saved[-len(grads) :]
+        if (first := next((grad for grad in grads if grad is not None), None)) is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if needs_formula(first):
+            return _differentiate_linears(ctx, x, layers, grads)
+        needed = _unflatten(ctx.needs_input_grad[1:-2])
+        rows: Any = x if x is None else as_rows(x)
+        grad_x, found = None, [_Operands(None, None, None, None, None)] * len(layers)
+        for i, grad in enumerate(grads):
+            if grad is None:
+                continue
+            grad, layer = as_rows(grad), layers[i]
+            grad_low_rank = None
+            if layer.a is not None:
+                grad_low_rank = _product(grad, layer.b.to(grad.dtype), grad.dtype, ctx.scales[i])
+                found[i] = _lora_gradients(
+                    rows, layer, needed[i], low_ranks[i], grad, grad_low_rank
+                )
+            if ctx.needs_input_grad[0] and grad_low_rank is not None and layer.dropped is None:
+                a = layer.a.to(grad.dtype)
+                grad_x = ops.lora_matmul(grad, layer.weight, grad_x, grad_low_rank, a)
+            elif ctx.needs_input_grad[0]:
+                grad_x = ops.matmul(grad, layer.weight, grad_x)
+            if needed[i].weight and not _sink(ctx, 1 + i, partial(_add_product, grad.T, rows)):
+                found[i] = found[i]._replace(weight=_weight_gradient(rows, layer.weight, grad))
+            if needed[i].bias:
+                found[i] = found[i]._replace(bias=grad.sum(0))
+        return grad_x if grad_x is None else reshaped(grad_x, first), *_flatten(found), None, None
+
+
+def _project(x: Tensor, layer: _Operands, scale: float) -> tuple[Tensor, Tensor | None]:
+    """Returns the result, and LoRA's scaled intermediate one."""
+    if layer.a is None:
+        return ops.matmul(x, layer.weight.T, layer.bias), None
+    dropped = x if layer.dropped is None else as_rows(layer.dropped)
+    low_rank = _product(dropped, layer.a.to(x.dtype).T, x.dtype, scale)
+    return ops.lora_matmul(x, layer.weight.T, layer.bias, low_rank, layer.b.to(x.dtype).T), low_rank
+
+
+def _weight_gradient(x: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+    is_transposed = weight.stride(0) == 1 != weight.stride(1)
+    return ops.matmul(x.T, grad, None).T if is_transposed else ops.matmul(grad.T, x, None)
+
+
+def _lora_gradients(
+    x: Any, layer: _Operands, needed: _Operands, low_rank: Any, grad: Tensor, grad_low_rank: Tensor
+) -> _Operands:
+    grad_a = grad_b = grad_dropped = None
+    if needed.a:
+        dropped = x if layer.dropped is None else as_rows(layer.dropped)
+        grad_a = _product(grad_low_rank.T, dropped, layer.a.dtype, 1.0)
+    if needed.b:  # This way round, only the small factor needs transposing.
+        grad_b = _product(low_rank.T, grad, layer.b.dtype, 1.0).T
+    if needed.dropped:
+        rows = ops.matmul(grad_low_rank, layer.a.to(grad.dtype), None)
+        grad_dropped = reshaped(rows, layer.dropped)
+    return _Operands(None, None, grad_a, grad_b, grad_dropped)
+
+
+def _differentiate_linears(ctx: Any, x: Any, layers: list[_Operands], grads: Sequence[Any]) -> Any:
+    used = [i for i, grad in enumerate(grads) if grad is not None]
+
+    def formula(x: Tensor, *tensors: Any) -> list[Tensor]:
+        return [_linear_formula(x, *_unflatten(tensors)[i], ctx.scales[i]) for i in used]
+
+    # Where these were not saved, no derivative depends on their values.
+    weight = layers[0].weight
+    shape = *grads[used[0]].shape[:-1], weight.shape[1]
+    x = weight.new_zeros(shape) if x is None else x.reshape(shape)
+    layers = [layer._replace(bias=weight.new_zeros(len(layer.weight))) for layer in layers]
+    inputs = x, *_flatten(layers)
+    return differentiate(formula, inputs, ctx.needs_input_grad, [grads[i] for i in used])
 
 
 def _linear_formula(
@@ -128,7 +201,7 @@ class _GroupedLinear(WeightProduct):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (weights, offsets), x = _load(ctx, 2)
+        (weights, offsets), x = _load(ctx)
         needed = ctx.needs_input_grad
         if needs_formula(grad):
             x = weights.new_zeros(len(grad), weights.shape[2]) if x is None else x
@@ -139,7 +212,7 @@ class _GroupedLinear(WeightProduct):
                 _add_product(grad[begin:end].T, x[begin:end], part, scale, overwrite)
 
         grad_x = ops.grouped_matmul(grad, weights, offsets) if needed[0] else None
-        if not needed[1] or _sink(ctx, add_groups):
+        if not needed[1] or _sink(ctx, 1, add_groups):
             return grad_x, None, None, None
         return grad_x, ops.grouped_matmul_transposed(grad, x, offsets), None, None
 
@@ -147,6 +220,7 @@ class _GroupedLinear(WeightProduct):
 def _save(
     ctx: Any, tensors: tuple[Any, ...], x: Tensor | None, recomputation: Recomputation | None
 ) -> None:
+    ctx.count = len(tensors)
     if x is None or recomputation is None:
         ctx.recomputation = None
         ctx.save_for_backward(*tensors, x)
@@ -156,22 +230,23 @@ def _save(
         ctx.save_for_backward(*tensors, *recomputation.tensors)
 
 
-def _load(ctx: Any, count: int) -> tuple[Any, Any]:
-    saved = ctx.saved_tensors
+def _load(ctx: Any) -> tuple[Any, Any]:
+    saved, count = ctx.saved_tensors, ctx.count
     x = ctx.recomputation.run(saved[count:]) if ctx.recomputation else saved[count]
     return saved[:count], x
 
 
-def _sink(ctx: Any, add: AddGradient) -> bool:
-    return not torch.compiler.is_compiling() and hasattr(ctx, "sink") and bool(ctx.sink(add))
+def _sink(ctx: Any, edge: int, add: AddGradient) -> bool:
+    sinks = {} if torch.compiler.is_compiling() else getattr(ctx, "sinks", {})
+    return edge in sinks and bool(sinks[edge](add))
 
 
 def _add_product(a: Tensor, b: Tensor, total: Tensor, scale: float, overwrite: bool) -> None:
     ops.addmm_(total, a, b, scale, overwrite, True)
 
 
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
-    if dtype is None:
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    if dtype == a.dtype and scale == 1:
         return ops.matmul(a, b, None)
     result = a.new_empty(len(a), b.shape[1], dtype=dtype)
     ops.addmm_(result, a, b, scale, True, False)

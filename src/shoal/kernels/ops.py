@@ -10,18 +10,25 @@ factors of a matrix product, where either of the last two is. Other strides are 
 """
 
 import importlib
+import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from shoal import _native
+from shoal._utils.torch_internals import has_storage, is_dispatch_observed
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 BACKENDS = {"CPU": "shoal.kernels.cpu", "CUDA": "shoal.kernels.triton"}
 LARGEST_GPU_HEAD = 256  # Features.
-_FACTORS = {"matmul": (0, 1), "addmm_": (1, 2), "grouped_matmul": (1,)}  # Among the arguments.
+PLAIN = (Tensor, nn.Parameter)
+_LARGE = 1 << 14  # Elements.
+# Their places among the arguments.
+_FACTORS = {"matmul": (0, 1), "lora_matmul": (0, 1, 3, 4), "addmm_": (1, 2), "grouped_matmul": (1,)}
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("shoal", "DEF")
@@ -38,28 +45,48 @@ def _operator(mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
     def define(allocate: F) -> F:
         factors = _FACTORS.get(name := allocate.__name__, ())
 
-        def implement(dispatch_key: str) -> Callable[..., Any]:
-            def run(*args: Any) -> Any:
-                results = allocate(*args)
-                inputs = (
-                    each if _has_unit_stride(each, i in factors) else each.contiguous()
-                    for i, each in enumerate(args)
-                )
-                getattr(backend(dispatch_key), name)(*as_tuple(results), *inputs)
-                if mutates:
-                    torch.autograd.graph.increment_version(args[0])
-                return results
-
-            return run
+        def run(dispatch_key: str, *args: Any) -> Any:
+            results = allocate(*args)
+            inputs = [
+                each if _has_unit_stride(each, i in factors) else each.contiguous()
+                for i, each in enumerate(args)
+            ]
+            getattr(backend(dispatch_key), name)(*as_tuple(results), *inputs)
+            if mutates:
+                torch.autograd.graph.increment_version(args[0])
+            return results
 
         schema = torch.library.infer_schema(allocate, mutates_args=mutates)
         _LIBRARY.define(name + schema)
         torch.library.register_fake(f"shoal::{name}", allocate, lib=_LIBRARY)
         for dispatch_key in BACKENDS:
-            _LIBRARY.impl(name, implement(dispatch_key), dispatch_key)
-        return cast(F, getattr(torch.ops.shoal, name).default)
+            _LIBRARY.impl(name, partial(run, dispatch_key), dispatch_key)
+        op = getattr(torch.ops.shoal, name).default
+
+        def call(*args: Any) -> Any:
+            return op(*args) if _needs_dispatcher(args) else run("CPU", *args)
+
+        return cast(F, call)
 
     return define
+
+
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    """Just after a matrix product has emptied the caches, it costs a tenth of a millisecond."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_dispatch_observed():
+        return True
+    return not all(
+        type(each) in PLAIN and each.is_cpu and has_storage(each) and not each.is_neg()
+        for each in args
+        if isinstance(each, Tensor)
+    )
+
+
+def empty(like: Tensor, *shape: int) -> Tensor:
+    """A large one for the CPU comes from csrc/platform/allocator.h, and cannot grow in place."""
+    if type(like) in PLAIN and like.is_cpu and math.prod(shape) >= _LARGE:
+        return cast(Tensor, _native.empty(like, shape))
+    return like.new_empty(shape)
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:
@@ -105,11 +132,25 @@ def _expect_writable(tensor: Tensor) -> None:
 
 @_operator()
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """a @ b + bias"""
+    """a @ b + bias, where the bias is one row or a whole matrix."""
+    return empty(a, *_check_product(a, b, bias))
+
+
+@_operator()
+def lora_matmul(a: Tensor, b: Tensor, bias: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Like `matmul`, plus `left @ right`, which is of low rank."""
+    (rows, columns), rank = _check_product(a, b, bias), left.shape[-1]
+    _expect(left, a, rows, rank)
+    _expect(right, a, rank, columns)
+    return empty(a, rows, columns)
+
+
+def _check_product(a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[int, int]:
     (rows, depth), columns = a.shape, b.shape[-1]
     _expect(b, a, depth, columns)
-    _expect(bias, a, columns)
-    return a.new_empty(rows, columns)
+    if bias is not None:
+        _expect(bias, a, *((rows, columns) if bias.ndim == 2 else (columns,)))
+    return rows, columns
 
 
 @_operator(mutates=("c",))
@@ -118,9 +159,8 @@ def addmm_(c: Tensor, a: Tensor, b: Tensor, scale: float, overwrite: bool, round
 
     If `rounded`, the product is first rounded to the factors' dtype, as `matmul` would return it.
     """
-    (rows, depth), columns = a.shape, b.shape[-1]
-    _expect(b, a, depth, columns)
-    _expect(c, a, rows, columns, dtype=torch.float32 if c.dtype == torch.float32 else None)
+    shape = _check_product(a, b, None)
+    _expect(c, a, *shape, dtype=torch.float32 if c.dtype == torch.float32 else None)
     _expect_writable(c)
 
 
@@ -133,7 +173,7 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     (rows, depth), (groups, _, columns) = a.shape, b.shape
     _expect(b, a, groups, depth, columns)
     _expect(offsets, a, groups + 1, dtype=torch.int32)
-    return a.new_empty(rows, columns)
+    return empty(a, rows, columns)
 
 
 @_operator()
@@ -142,14 +182,14 @@ def grouped_matmul_transposed(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     (rows, height), width, (edges,) = a.shape, b.shape[-1], offsets.shape
     _expect(b, a, rows, width)
     _expect(offsets, a, edges, dtype=torch.int32)
-    return a.new_empty(edges - 1, height, width)
+    return empty(a, edges - 1, height, width)
 
 
 @_operator()
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     rows, width = x.shape
     _expect(weight, x, width)
-    return x.new_empty(rows, width)
+    return empty(x, rows, width)
 
 
 @_operator()
@@ -160,7 +200,7 @@ def add_rms_norm(
     rows, width = x.shape
     _expect(residual, x, rows, width)
     _expect(weight, x, width)
-    return x.new_empty(rows, width), x.new_empty(rows, width)
+    return empty(x, rows, width), empty(x, rows, width)
 
 
 @_operator()
@@ -172,14 +212,14 @@ def rms_norm_backward(
     _expect(grad, x, rows, width)
     _expect(grad_residual, x, rows, width)
     _expect(weight, x, width)
-    return x.new_empty(rows, width), x.new_empty(width)
+    return empty(x, rows, width), empty(x, width)
 
 
 @_operator()
 def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     rows, width = gate.shape
     _expect(up, gate, rows, width)
-    return gate.new_empty(rows, width)
+    return empty(gate, rows, width)
 
 
 @_operator()
@@ -189,7 +229,7 @@ def gated_activation_backward(
     rows, width = gate.shape
     _expect(up, gate, rows, width)
     _expect(grad, gate, rows, width)
-    return gate.new_empty(rows, width), gate.new_empty(rows, width)
+    return empty(gate, rows, width), empty(gate, rows, width)
 
 
 @_operator()
@@ -203,7 +243,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     for each in (cos, sin):
         _expect(each, cos, batch, tokens, rotated)
     _expect(cos, x, *cos.shape, dtype=cos.dtype)
-    return x.new_empty(x.shape)
+    return empty(x, *x.shape)
 
 
 @_operator()
@@ -216,7 +256,7 @@ def attention(
     """
     batch, queries, heads, width = _check_attention(query, key, value, ranges)
     return (
-        query.new_empty(batch, queries, heads, width),
+        empty(query, batch, queries, heads, width),
         query.new_empty(batch, heads, queries, dtype=torch.float32),
     )
 
@@ -238,7 +278,7 @@ def attention_backward(
     for each in (grad, result):
         _expect(each, query, batch, queries, heads, width)
     _expect(logsumexp, query, batch, heads, queries, dtype=torch.float32)
-    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+    return empty(query, *query.shape), empty(key, *key.shape), empty(value, *value.shape)
 
 
 def _check_attention(query: Tensor, key: Tensor, value: Tensor, ranges: Tensor) -> tuple[int, ...]:

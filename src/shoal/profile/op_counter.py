@@ -39,6 +39,10 @@ def _product(first: int, *args: Any, **_: Any) -> int:
     return int(2 * args[first].numel() * args[first + 1].shape[-1])
 
 
+def _products(firsts: tuple[int, ...], *args: Any, **_: Any) -> int:
+    return sum(_product(first, *args) for first in firsts)
+
+
 def _fused_attention(first: int, products: tuple[int, int], *args: Any, **_: Any) -> int:
     """Only the scores that the mask leaves count, as the kernel skips the others."""
     query, key, value, ranges = args[first : first + 4]
@@ -55,6 +59,7 @@ _FORMULAS: dict[Any, Callable[..., int]] = {
 # Torch's own counter gets these too.
 for _op, _formula in {
     torch.ops.shoal.matmul: partial(_product, 0),
+    torch.ops.shoal.lora_matmul: partial(_products, (0, 3)),
     torch.ops.shoal.addmm_: partial(_product, 1),
     torch.ops.shoal.grouped_matmul: partial(_product, 0),
     torch.ops.shoal.grouped_matmul_transposed: partial(_product, 0),

@@ -20,9 +20,8 @@ def rows_multiplied(model, inputs):
     with fused.Calls() as calls:
         output = model(**inputs)
         assert output.loss is output["loss"] is output[0] is output.get("loss")
-    products = [
-        (a[0], b[1] == model.config.vocab_size) for a, b, *_ in calls.shapes["shoal.matmul"]
-    ]
+    shapes = calls.shapes["shoal.matmul"] + calls.shapes.get("shoal.lora_matmul", [])
+    products = [(a[0], b[1] == model.config.vocab_size) for a, b, *_ in shapes]
     return {n for n, is_head in products if not is_head}, [n for n, is_head in products if is_head]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shoal.hf.fusion import probes
 from shoal.hf.fusion.forward import COMPILED, UNSUPPORTED, autocast, has_hooks, is_defined_in
 from shoal.hf.fusion.masks import KeyRanges, holds, ranges_of, unmasked_ranges
-from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward
+from shoal.hf.fusion.projections import ProjectingForward, ProjectionRewriter
 from shoal.kernels import layers, ops, reference
 from shoal.kernels.autograd import supports
 
@@ -20,7 +20,7 @@ _ROTARY = "apply_rotary_pos_emb"
 _UNDERSTOOD = {"dropout", "scaling", "is_causal", "softcap", "output_attentions"}
 
 
-class _AttentionRewriter(Rewriter):
+class _AttentionRewriter(ProjectionRewriter):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         match node:
@@ -31,7 +31,7 @@ class _AttentionRewriter(Rewriter):
         return node
 
 
-class FusedAttention(RewrittenForward):
+class FusedAttention(ProjectingForward):
     kind, rewriter = "attention", _AttentionRewriter
 
     def __init__(self, module: nn.Module) -> None:

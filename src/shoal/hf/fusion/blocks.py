@@ -6,6 +6,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from shoal.hf.fusion import padding
@@ -15,6 +16,8 @@ from shoal.hf.fusion.mlps import FusedExperts
 from shoal.hf.fusion.norms import FusedNorm
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, can_rewrite, child_call
 from shoal.hf.fusion.token_mixing import find_token_mixing
+from shoal.kernels import layers
+from shoal.kernels.autograd import supports
 
 _NORMALIZED = "_shoal_normalized"
 
@@ -36,6 +39,10 @@ class _ResidualRewriter(Rewriter):
                         first.targets = [ast.Tuple(list(results), ast.Store())]
                         first.value = self.call("add_and_normalize", call[0], left, right)
                         second.value = ast.Name(_NORMALIZED, ast.Load())
+        for statement in statements:
+            match statement:
+                case ast.Assign(_, ast.BinOp(left, ast.Add(), right)):
+                    statement.value = self.call("add", left, right)
         return node
 
 
@@ -67,6 +74,13 @@ class FusedBlock(RewrittenForward):
         if fused and are_tensors and (both := fused.after_sum(x, y)):
             return both
         return norm(total := x + y), total
+
+    def add(self, x: Any, y: Any) -> Any:
+        is_kept = not torch.compiler.is_compiling() and all(
+            isinstance(each, Tensor) and each.requires_grad for each in (x, y)
+        )
+        fits = is_kept and supports(x, y) and x.is_cpu and x.shape == y.shape and x.ndim == 3
+        return layers.add(x, y) if fits else x + y
 
     def run_body(self, *args: Any, **kwargs: Any) -> Any:
         if tokens := kwargs.pop(padding.ARGUMENT, None):

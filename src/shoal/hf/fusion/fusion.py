@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from shoal import _native
 from shoal.hf.fusion import probes
 from shoal.hf.fusion.attention import FusedAttention
 from shoal.hf.fusion.blocks import FusedBlock
@@ -67,6 +68,7 @@ class Fusion:
     def revert(self) -> None:
         for fused in self._fused.values():
             fused.remove()
+        _native.release_free_blocks()
 
     def forget_calls(self) -> None:
         for fused in self._fused.values():

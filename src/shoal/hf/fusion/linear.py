@@ -1,11 +1,13 @@
 """Linear layers: torch's, GPT-2's `Conv1D`, and PEFT's LoRA around either."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.parametrize import is_parametrized
 
 from shoal.hf.fusion import probes
 from shoal.hf.fusion.forward import (
@@ -18,10 +20,29 @@ from shoal.hf.fusion.forward import (
     values_of,
 )
 from shoal.kernels.autograd import supports
-from shoal.kernels.linear import Lora, linear
+from shoal.kernels.linear import Projection, linear, linears
 
 
-class FusedLinear(FusedForward):
+class FusedProjection(FusedForward):
+    def projection(self, x: Tensor) -> Projection | None:
+        """What the kernel needs for the layer, if it can take it. Autocast has cast `x`."""
+        raise NotImplementedError
+
+
+def project_together(x: Any, modules: Sequence[Any]) -> Sequence[Callable[[Any], Any]]:
+    """Each module is about to be called with `x`. Returns what to call in their places."""
+    if torch.compiler.is_compiling() or not isinstance(x, Tensor):
+        return modules
+    (cast,), layers = autocast(x), []
+    for module in modules:
+        fused = fused_as(module, FusedProjection)
+        if not (layer := fused and fused.projection(cast)):
+            return modules
+        layers.append(layer)
+    return [lambda _, result=result: result for result in linears(cast, layers)]
+
+
+class FusedLinear(FusedProjection):
     kind = "linear"
     # The fewest multiply-adds for which the kernel is used. Below that, its call costs more than
     # it saves, unless it is a part of a fused block.
@@ -42,6 +63,12 @@ class FusedLinear(FusedForward):
     def parameters(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = values_of(self.module.weight), values_of(self.module.bias)
         return weight if isinstance(self.module, nn.Linear) else weight.T, bias
+
+    def projection(self, x: Tensor) -> Projection | None:
+        if is_parametrized(self.module):  # Its weight must be computed only once.
+            return None
+        weight, bias = autocast(*self.parameters())
+        return Projection(weight, bias) if can_multiply(x, weight, bias) else None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
@@ -72,7 +99,7 @@ def can_multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-class FusedLora(FusedForward):
+class FusedLora(FusedProjection):
     """Adds the low-rank product into the base layer's result, with no tensor of its own."""
 
     kind = "LoRA"
@@ -89,17 +116,23 @@ class FusedLora(FusedForward):
         return cls(module)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return self.decline("it was not called with one tensor")
+        (x,) = autocast(args[0])
+        return linears(x, [layer])[0] if (layer := self.projection(x)) else None
+
+    def projection(self, x: Tensor) -> Any:
         module = self.module
         names = [name for name in module.active_adapters if name in module.lora_A]
         if module.disable_adapters or module.merged or not names:
             return None  # Only the base layer runs.
-        if len(names) > 1 or names[0] in module.lora_variant or len(args) != 1 or kwargs:
+        if len(names) > 1 or names[0] in module.lora_variant:
             return self.decline("it has several adapters, or a variant such as DoRA")
         parts = module.base_layer, module.lora_A[names[0]], module.lora_B[names[0]]
         base, down, up = (fused_as(part, FusedLinear) for part in parts)
         if base is None or down is None or up is None:
             return self.decline("one of its linear layers is not fused, or has hooks")
-        x, weight, bias = autocast(args[0], *base.parameters())
+        weight, bias = autocast(*base.parameters())
         (a, a_bias), (b, b_bias) = down.parameters(), up.parameters()
         # PEFT keeps the adapters of a 16-bit model in fp32. Only bf16 has the range to round them.
         fits = a.dtype == x.dtype or (a.dtype, x.dtype) == (torch.float32, torch.bfloat16)
@@ -107,9 +140,8 @@ class FusedLora(FusedForward):
             return self.decline("its adapter has a bias")
         if not (can_multiply(x, weight, bias) and supports(a, b) and fits):
             return self.decline(UNSUPPORTED)
-        dropped = module.lora_dropout[names[0]](x)
-        lora = Lora(a, b, None if dropped is x else dropped, float(module.scaling[names[0]]))
-        return linear(x, weight, bias, lora)
+        dropout, scale = module.lora_dropout[names[0]], float(module.scaling[names[0]])
+        return Projection(weight, bias, a, b, dropout, scale)
 
 
 def _is_plain_lora(module: Any) -> bool:

@@ -23,7 +23,6 @@ from shoal.errors import ShoalError
 from shoal.hf.fusion.forward import autocast, values_of
 from shoal.hf.fusion.padding import KeptTokens
 from shoal.job import job
-from shoal.kernels.autograd import reshaped
 from shoal.kernels.cross_entropy import Head
 from shoal.kernels.linear import linear
 
@@ -86,10 +85,12 @@ class HeadInputs:
             return linear(self.hidden, *self.parameters())
         rows, places = self.hidden.flatten(0, 1), self.kept.places
         kept = linear(rows.index_select(0, places), *self.parameters())
-        logits = kept.new_zeros(len(rows), kept.shape[1]).index_copy_(0, places, kept)
+        batch, tokens = self.hidden.shape[:2]
+        logits = kept.new_zeros(batch, tokens, kept.shape[1])
+        logits.index_put_((places // tokens, places % tokens), kept)
         if logits.requires_grad:
-            logits.register_hook(functools.partial(_refuse_padding, ~self.kept.is_kept.flatten()))
-        return reshaped(logits, *self.hidden.shape[:2], kept.shape[1])
+            logits.register_hook(functools.partial(_refuse_padding, ~self.kept.is_kept))
+        return logits
 
     def _read_versions(self) -> list[int]:
         with without_subclasses():

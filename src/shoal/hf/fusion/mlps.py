@@ -19,7 +19,8 @@ from shoal.hf.fusion.forward import (
     is_defined_in,
     values_of,
 )
-from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
+from shoal.hf.fusion.projections import ProjectingForward, ProjectionRewriter
+from shoal.hf.fusion.rewriting import child_call
 from shoal.kernels import layers, reference
 from shoal.kernels.autograd import supports
 from shoal.kernels.experts import gated_experts
@@ -49,7 +50,7 @@ def _activations_in(module: nn.Module) -> list[nn.Module]:
     return [child for child in found if not list(child.parameters())]
 
 
-class _GateRewriter(Rewriter):
+class _GateRewriter(ProjectionRewriter):
     """`self.activation(a) * b`, or `b * self.activation(a)`."""
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
@@ -62,7 +63,7 @@ class _GateRewriter(Rewriter):
         return node
 
 
-class FusedMlp(RewrittenForward):
+class FusedMlp(ProjectingForward):
     kind, rewriter = "gated activation", _GateRewriter
 
     def __init__(self, module: nn.Module) -> None:

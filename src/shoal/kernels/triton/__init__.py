@@ -10,7 +10,7 @@ Every kernel keeps these rules:
 from shoal.kernels.triton.activation import gated_activation, gated_activation_backward
 from shoal.kernels.triton.cache import append_
 from shoal.kernels.triton.cross_entropy import cross_entropy_
-from shoal.kernels.triton.cublas import addmm_, matmul
+from shoal.kernels.triton.cublas import addmm_, lora_matmul, matmul
 from shoal.kernels.triton.flash_attention import attention, attention_backward
 from shoal.kernels.triton.grouped_gemm import grouped_matmul, grouped_matmul_transposed
 from shoal.kernels.triton.norm import add_rms_norm, rms_norm, rms_norm_backward
@@ -27,6 +27,7 @@ __all__ = [
     "gated_activation_backward",
     "grouped_matmul",
     "grouped_matmul_transposed",
+    "lora_matmul",
     "matmul",
     "rms_norm",
     "rms_norm_backward",

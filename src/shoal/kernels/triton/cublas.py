@@ -14,6 +14,13 @@ def matmul(result: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
         torch.addmm(bias, a, b, out=result)
 
 
+def lora_matmul(
+    result: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, left: Tensor, right: Tensor
+) -> None:
+    matmul(result, left, right, bias)
+    result.addmm_(a, b)
+
+
 def addmm_(c: Tensor, a: Tensor, b: Tensor, scale: float, overwrite: bool, rounded: bool) -> None:
     beta = 0 if overwrite else 1
     if rounded:

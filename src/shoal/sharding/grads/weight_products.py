@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 
 from shoal._utils.autograd_graph import inputs_of, walk
 from shoal._utils.torch_internals import custom_function
-from shoal.kernels.linear import WEIGHT_EDGE, AddGradient, WeightProduct
+from shoal.kernels.linear import AddGradient, WeightProduct
 
 Sink = Callable[[AddGradient], bool]
 
@@ -25,10 +25,10 @@ def sinking(loss: Tensor, sinks: Mapping[Node, Sink]) -> Iterator[None]:
     products = [n for n in nodes if issubclass(custom_function(n) or object, WeightProduct)]
     uses = Counter(each for node in nodes for each in inputs_of(node)) if products else Counter()
     for node in products:
-        if uses[weight := node.next_functions[WEIGHT_EDGE][0]] == 1 and weight in sinks:
-            node.sink = sinks[weight]
+        edges = enumerate(each for each, _ in node.next_functions)
+        node.sinks = {i: sinks[each] for i, each in edges if uses[each] == 1 and each in sinks}
     try:
         yield
     finally:
         for node in products:
-            vars(node).pop("sink", None)
+            del node.sinks
