@@ -170,6 +170,9 @@ def test_deepcompile_compiles_the_blocks_and_gives_the_same_weights():
             engine.compile()
             with pytest.raises(ConfigError, match="with no arguments"):
                 engine.compile(backend="eager")
+            with pytest.warns(UserWarning, match="have no effect"):
+                engine.compile(schedule=[])
+        assert engine.is_compiled == engine.is_deepcompile_active() == is_on
         engine.backward(engine(toys.sentences(2)))
         engine.step()
         assert compiling.graph_count() == is_on

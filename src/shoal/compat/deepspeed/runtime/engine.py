@@ -1,5 +1,6 @@
 """`DeepSpeedEngine`, which counts micro-batches and delegates to Shoal's engine."""
 
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from shoal._utils.torch_internals import tree_map_only
+from shoal._utils.torch_internals import COMPILED_CALL, tree_map_only
 from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder
 from shoal.compat.deepspeed import comm
@@ -154,8 +155,18 @@ class DeepSpeedEngine(nn.Module):
         yield
 
     def compile(
-        self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: dict[str, Any] | None = None,
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
     ) -> None:
+        if schedule is not None or compiled_autograd_enabled:
+            warnings.warn(
+                "compile()'s schedule and compiled_autograd_enabled have no effect, as Shoal "
+                "schedules its own transfers.",
+                stacklevel=2,
+            )
         if not self._settings[COMPILE]:
             self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
         elif backend != "inductor" or compile_kwargs:
@@ -163,6 +174,15 @@ class DeepSpeedEngine(nn.Module):
                 f"Under {COMPILE}, the engine has compiled the blocks with Inductor's defaults. "
                 "Call compile() with no arguments, or turn that key off."
             )
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.is_deepcompile_enabled() or bool(vars(self.module).get(COMPILED_CALL))
+
+    def is_deepcompile_enabled(self) -> bool:
+        return bool(self._settings[COMPILE])
+
+    is_deepcompile_active = is_deepcompile_enabled
 
     def empty_partition_cache(self) -> None:
         """Does nothing, as weights are resharded after each pass."""
