@@ -216,6 +216,15 @@ def test_dynamo():
     assert not internals.is_dynamo_at_work()
 
 
+def test_the_compilers_settings():
+    with (
+        internals.shape_settings({"use_duck_shape": False}),
+        internals.aot_autograd_settings({"force_non_lazy_backward_lowering": True}),
+        internals.inductor_settings({"cpp.threads": 1}),
+    ):
+        assert torch._inductor.config.cpp.threads == 1
+
+
 def test_a_modules_compiled_call():
     layer = nn.Identity()
     layer.register_forward_hook(lambda *_: "hooked")

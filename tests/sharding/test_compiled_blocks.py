@@ -131,6 +131,23 @@ def test_a_decoder_with_a_cache_trains_as_torch_does():
     )
 
 
+class Embedding(toys.Block):
+    """With threads, Inductor would sum its table's gradient with atomics."""
+
+    def __init__(self):
+        super().__init__(dropout=0.1)
+        self.table = nn.Embedding(3, toys.WIDTH)
+
+    def forward(self, hidden):
+        return super().forward(hidden + self.table((hidden[..., 0] > 0).long()))
+
+
+def with_tables():
+    model = Net()
+    model.blocks = nn.ModuleList(Embedding() for _ in range(3))
+    return model
+
+
 @pytest.mark.slow
 def test_inductor_gives_the_same_bits_on_any_ranks_with_one_graph():
     def losses(model, batch):
@@ -139,11 +156,11 @@ def test_inductor_gives_the_same_bits_on_any_ranks_with_one_graph():
         return [(loss, None)]
 
     data, config = toys.sentences(16, 99), {"compile": True, "precision": "bf16"}
-    make = quickly(lambda: Net(dropout=0.1), "inductor")
+    make = quickly(with_tables, "inductor")
     training = Training(make, losses=losses, data=data, batch_size=6, config=config)
-    alone = ranks.run(training.on_rank, 1, limit=170)[0]
+    alone = ranks.run(training.on_rank, 1, limit=170, threads=2)[0]
     toys.assert_identical(
-        ranks.run(training.but(placement="partitioned").on_rank, 2, 170)[0], alone
+        ranks.run(training.but(placement="partitioned").on_rank, 2, 170, threads=2)[0], alone
     )
 
 
@@ -154,6 +171,83 @@ class Normalising(nn.Module):
 
     def forward(self, hidden):
         return self.norm(self.linear(hidden)).tanh()
+
+
+class Counting(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.weight, self.count = nn.Parameter(torch.ones(())), count
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, hidden):
+        self.count(self.calls)
+        return hidden * self.weight
+
+
+def test_a_graph_that_hides_its_write_to_a_buffer_runs_once():
+    counts = [
+        lambda calls: calls.data.add_(1),
+        lambda calls: setattr(calls, "data", calls + 1),
+        lambda calls: torch._foreach_add_([calls], 1),
+    ]
+
+    def train(rank):
+        make = quickly(lambda: nn.Sequential(*map(Counting, counts)))
+        model, engine = toys.start(make, compile=True)
+        engine.backward(model(torch.ones(())))
+        return [block.calls.item() for block in model]
+
+    assert ranks.run(train, 1) == [[1, 1, 1]]
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self, hidden):
+        return (hidden[:, None] * hidden[..., None] * self.weight).tanh().mean(-1)
+
+
+def test_the_budget_covers_longer_rows_and_two_passes_and_names_what_they_need():
+    def train(rank):
+        make = quickly(lambda: nn.Sequential(*(Attending() for _ in range(4))))
+
+        def step(model, engine, rows, length, passes=1):
+            for _ in range(2):
+                inputs = torch.ones(rows, length, requires_grad=True)
+                engine.backward(sum(model(inputs) for _ in range(passes)).mean())
+            engine.step()
+            return len(engine._model.compiled.schedule.evicted)
+
+        def start():
+            return toys.start(make, compile=True, memory_budget=budget)
+
+        budget = 80_000
+        model, engine = start()
+        assert step(model, engine, 8, 8) == step(model, engine, 26, 8) == 0
+        assert graph_count() == 1  # Though the first batch was square.
+        assert step(model, engine, 2, 32) == 0 < step(model, engine, 2, 33, passes=4)
+        with pytest.raises(shoal.ConfigError, match="Raise it") as caught:
+            step(model, engine, 2, 104)
+        budget = int(re.search(r"Raise it to (\d+) or more", str(caught.value))[1])
+        step(*start(), 2, 104, passes=4)
+
+    ranks.run(train, 1)
+
+
+def test_a_step_warns_if_the_compiled_blocks_were_bypassed():
+    def train(rank):
+        model, engine = toys.start(lambda: nn.Linear(2, 2), compile=True)
+        engine.backward(model.forward(torch.ones(2)).sum())
+        with pytest.warns(UserWarning, match="has compiled nothing"):
+            engine.step()
+        model, engine = toys.start(compile=True)
+        model.blocks[1].compile()
+        with pytest.warns(UserWarning, match="blocks.1 has been compiled again"):
+            engine.step()
+
+    ranks.run(train, 1)
 
 
 def test_buffers_hooks_and_copies_behave_as_without_compiling():
@@ -169,9 +263,10 @@ def test_buffers_hooks_and_copies_behave_as_without_compiling():
             assert graph_count() == 2
             with pytest.raises(Exception, match=r"Drop either it or torch\.compile"):
                 torch.compile(model, backend="eager", fullgraph=True)(inputs)
+            twin = torch.compile(twin, backend="eager", fullgraph=True)
         state = engine.state_dict()
         engine.close()
-        return state, twin(inputs), model(inputs[:2]), graph_count() - 2 * compile
+        return state, twin(inputs), model(inputs[:2]), graph_count() - 3 * compile
 
     torch.testing.assert_close(*(ranks.run(lambda r, c=c: use(r, c), 1) for c in (True, False)))
 

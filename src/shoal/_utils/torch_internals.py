@@ -22,9 +22,12 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.utils import (
     _disable_side_effect_safety_checks_for_current_subtracer as allowing_side_effects,
 )
+from torch._functorch import config as _autograd_config
 from torch._guards import CompileContext
+from torch._inductor import config as _inductor_config
 from torch._library.effects import EffectType
 from torch._ops import OpOverload
+from torch.fx.experimental import _config as _shape_config
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -67,6 +70,9 @@ STEPPED_FLAG = "_opt_called"  # Schedulers warn unless `optimizer.step` has set 
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # Of wrappers.
 COMPILED_CALL = "_compiled_call_impl"  # If a module has it, calling the module calls that.
 dynamo_settings: Callable[[dict[str, Any]], Any] = _dynamo_config.patch
+shape_settings: Callable[[dict[str, Any]], Any] = _shape_config.patch  # type: ignore[attr-defined]
+aot_autograd_settings: Callable[[dict[str, Any]], Any] = _autograd_config.patch
+inductor_settings: Callable[[dict[str, Any]], Any] = _inductor_config.patch
 
 # Autograd
 EMBEDDING_NODE = "EmbeddingBackward0"

@@ -1,6 +1,8 @@
 """Runs a model's blocks compiled, measures their activations, and keeps the schedule up to date."""
 
-from collections.abc import Iterator
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -30,6 +32,10 @@ from shoal.system import devices
 from shoal.system.memory import available_memory
 
 _COMPILED_TWICE = "Config(compile=True) compiles the model itself. Drop either it or torch.compile"
+_NOT_CALLED = (
+    "Config(compile=True) has compiled nothing, as no block was called, nor the model if it has no "
+    "blocks. Call them as module(x), and not through forward or another method."
+)
 
 
 def make_planner(model: nn.Module, plan: StagePlan, context: EngineContext) -> Planner:
@@ -55,29 +61,37 @@ class CompiledBlocks:
         self._partitioned = placement if isinstance(placement, PartitionedPlacement) else None
         self._offloader = self._partitioned.offloader if self._partitioned else None
         self._given_budget = context.config.memory_budget
-        self._compiler = BlockCompiler(len(self._blocks))
-        # By block: the elements of its largest input on this rank, and what it saved for that.
-        self._measured: dict[str, int] = {}
+        self._compiler = BlockCompiler(len(self._blocks), context.ordered)
+        # By block: the largest sizes of its calls on this rank, and the most that it saved.
+        self._measured: dict[str, list[int]] = {}
         self._saved: dict[str, Activations] = {}
-        self._planned: dict[str, int] = {}  # The largest input that the schedule allows for.
+        self._planned: dict[str, list[int]] = {}  # The largest sizes that the schedule allows for.
+        # By block, its measured calls. Autograd keeps each alive until its backward.
+        self._waiting = {name: weakref.WeakSet[SavedBytes]() for name in self._blocks}
+        self._has_grown = self._was_called = self._has_warned = False
         self._follow(Schedule())
         self._hooks = [b.register_forward_pre_hook(_stop_tracing) for b in self._blocks.values()]
+        self._calls = {name: partial(self._call, name) for name in self._blocks}
         for name, block in self._blocks.items():  # A copy of a module lacks this attribute.
-            vars(block)[COMPILED_CALL] = partial(self._call, name)
+            vars(block)[COMPILED_CALL] = self._calls[name]
 
     def replan(self) -> None:
         """Makes a new schedule if any rank has seen a larger input. All ranks call it."""
-        is_new = any(size > self._planned.get(name, 0) for name, size in self._measured.items())
-        if not any(self._channel.all_gather(is_new)):
+        grown, called = zip(
+            *self._channel.all_gather([self._has_grown, self._was_called]), strict=True
+        )
+        self._has_grown = False
+        self._warn_if_bypassed(any(called))
+        if not any(grown):
             return
-        ours = {name: [size, *self._saved[name]] for name, size in self._measured.items()}
+        ours = {name: [*self._saved[name], *sizes] for name, sizes in self._measured.items()}
         budget = self._given_budget or self._free_memory()
         reports = self._channel.all_gather([budget, ours])
         saved = {}
         for name in self._blocks:
             if rows := [theirs[name] for _, theirs in reports if name in theirs]:
-                self._planned[name], full, evicted = map(max, zip(*rows, strict=True))
-                saved[name] = Activations(full, evicted)
+                most = _largest(*rows)
+                saved[name], self._planned[name] = Activations(*most[:3]), most[3:]
         schedule = self._planner.plan(min(budget for budget, _ in reports), saved)
         # Ranks with uneven slices have different room, so all take the most careful choices.
         choices = [schedule.ahead, sorted(schedule.kept), sorted(schedule.evicted)]
@@ -93,6 +107,18 @@ class CompiledBlocks:
             hook.remove()
             vars(block).pop(COMPILED_CALL, None)
 
+    def _warn_if_bypassed(self, was_called: bool) -> None:
+        calls = {name: vars(block).get(COMPILED_CALL) for name, block in self._blocks.items()}
+        if replaced := [name for name, call in calls.items() if call is not self._calls[name]]:
+            problem = f"{replaced[0] or 'The model'} has been compiled again. {_COMPILED_TWICE}."
+        elif not was_called:
+            problem = _NOT_CALLED
+        else:
+            return
+        if not self._has_warned and self._channel.rank == 0:
+            warnings.warn(problem, stacklevel=6)
+        self._has_warned = True
+
     def _follow(self, schedule: Schedule) -> None:
         self.schedule = schedule
         if self._partitioned:
@@ -101,7 +127,7 @@ class CompiledBlocks:
     @never_compiled
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Only forward is compiled. The block's hooks, which gather its weights, run around it."""
-        block = self._blocks[name]
+        block, self._was_called = self._blocks[name], True
         if torch.compiler.is_compiling() or not (block.training or torch.is_grad_enabled()):
             return call_with_hooks(block, *args, **kwargs)
         own = vars(block).get("forward")
@@ -116,14 +142,14 @@ class CompiledBlocks:
     def _forward(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (torch.is_grad_enabled() and saved_hooks_are_enabled()):
             return self._compiler.run(forward, *args, **kwargs)
-        size = max(sum(x.numel() for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)), 1)
-        evicts = size > self._planned.get(name, 0) or name in self.schedule.evicted
+        sizes = _describe_call(self._blocks[name], args, kwargs)
+        evicts = _exceeds(sizes, self._planned.get(name)) or name in self.schedule.evicted
         keeping = self._offloader.paused if self._offloader else nullcontext
-        with self._evicting(name, size) if evicts else keeping():
+        with self._evicting(name, sizes) if evicts else keeping():
             return self._compiler.run(forward, *args, **kwargs)
 
     @contextmanager
-    def _evicting(self, name: str, size: int) -> Iterator[None]:
+    def _evicting(self, name: str, sizes: list[int]) -> Iterator[None]:
         compiler, dropped = self._compiler, SavedBytes()
         held = SavedBytes(self._offloader.takes) if self._offloader else SavedBytes()
         compiler.recomputed, graphs_run = None if self._offloader else dropped, compiler.graphs_run
@@ -133,14 +159,25 @@ class CompiledBlocks:
         finally:
             compiler.recomputed = None
         # The profiler runs no graph, and an uncompiled block saves more.
-        if size > self._measured.get(name, 0) and compiler.graphs_run > graphs_run:
-            left = held.total - held.offloaded
-            saved = self._saved | {name: Activations(held.total + dropped.total, left)}
-            if self._given_budget is not None and not in_backward():
-                self._planner.check(
-                    self._given_budget, [*saved.values()], len(self._blocks) - len(saved)
-                )
-            self._saved, self._measured[name] = saved, size
+        if compiler.graphs_run > graphs_run:
+            full, left = held.total + dropped.total, held.total - held.offloaded
+            self._record(name, sizes, Activations(full, left, len(self._waiting[name]) + 1))
+            self._waiting[name].add(held)
+
+    def _record(self, name: str, sizes: list[int], latest: Activations) -> None:
+        most = Activations(*_largest(latest, self._saved.get(name, latest)))
+        if most == self._saved.get(name) and not _exceeds(sizes, self._measured.get(name)):
+            return
+        saved = self._saved | {name: most}
+        if self._given_budget is not None and not in_backward():
+            names = list(self._blocks)
+            split = names.index(name) + 1
+            # The later blocks have not seen this input yet.
+            later = [Activations(*_largest(most, saved.get(each, most))) for each in names[split:]]
+            so_far = [saved[each] for each in names[:split] if each in saved]
+            self._planner.check(self._given_budget, so_far, later)
+        self._saved, self._has_grown = saved, True
+        self._measured[name] = _largest(sizes, self._measured.get(name, sizes))
 
     def _free_memory(self) -> int:
         """Half of what is free, as the head, the loss and gradient buffers need room too."""
@@ -149,10 +186,27 @@ class CompiledBlocks:
         return available_memory() // (2 * len(self._channel.control.host.ranks))
 
 
+def _describe_call(block: nn.Module, args: Any, kwargs: Any) -> list[int]:
+    """The sizes that its activations grow with. Attention's grow with the square of an axis."""
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    squares = [sum(x.numel() * x.shape[axis] for x in tensors if x.ndim > axis) for axis in (0, 1)]
+    trained = sum(parameter.requires_grad for parameter in block.parameters())
+    return [sum(x.numel() for x in tensors), *squares, trained]
+
+
+def _exceeds(sizes: list[int], limits: list[int] | None) -> bool:
+    return limits is None or _largest(sizes, limits) != limits
+
+
+def _largest(*rows: Sequence[int]) -> list[int]:
+    return list(map(max, zip(*rows, strict=True)))
+
+
 @never_compiled
 def _stop_tracing(module: nn.Module, inputs: object) -> None:
     """An outer `torch.compile` would trace through the block, and so skip its schedule."""
-    if torch.compiler.is_compiling():
+    # A copy of the block has this hook too, and is free to be compiled.
+    if torch.compiler.is_compiling() and getattr(module, COMPILED_CALL) is not None:
         _break_graph()
 
 

@@ -13,10 +13,13 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from shoal._utils.torch_internals import (
+    aot_autograd_settings,
     dynamo_settings,
     find_backend,
     has_storage,
+    inductor_settings,
     never_compiled,
+    shape_settings,
     storage_address,
     top_saved_hooks,
     version,
@@ -25,6 +28,13 @@ from shoal.sharding.params import saved_tensors
 
 BACKEND = "inductor"
 _GRAPHS_PER_BLOCK = 64  # Past its limit, Dynamo runs a function uncompiled.
+# Inductor tunes a dynamic graph for the sizes that it sees first, which differ between ranks and
+# after a resume. These settings keep its choices out of the results.
+_REPRODUCIBLE = {
+    "emulate_precision_casts": True,  # Or the fusions decide which 16-bit values are rounded.
+    "cpp.enable_loop_tail_vec": False,  # A vectorised tail sums in another order.
+    "cpp.threads": 1,  # Threads split sums, and scatter with atomics. Products keep their threads.
+}
 
 
 class SavedBytes:
@@ -52,7 +62,8 @@ class SavedBytes:
 
 
 class BlockCompiler:
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, reproducible: bool) -> None:
+        self._options = _REPRODUCIBLE if reproducible else {}
         self.recomputed: SavedBytes | None = None  # If set, graphs are recomputed and counted here.
         self.graphs_run = 0
         # With static shapes, the kernels would depend on the lengths that a rank has seen before.
@@ -68,12 +79,15 @@ class BlockCompiler:
 
     @never_compiled
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with dynamo_settings(self._settings):
+        # Duck shaping would tie together sizes that are equal only in the first batch.
+        with dynamo_settings(self._settings), shape_settings({"use_duck_shape": False}):
             return self._compiled(forward, *args, **kwargs)
 
     def _compile_graph(self, graph: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        is_repeatable = not any(map(_changes_state, graph.graph.nodes))
-        compiled = find_backend(BACKEND)(graph, examples)
+        is_repeatable = not _changes_state(graph)
+        both_passes_now = aot_autograd_settings({"force_non_lazy_backward_lowering": True})
+        with inductor_settings(self._options), both_passes_now:
+            compiled = find_backend(BACKEND)(graph, examples)
 
         def run_graph(*inputs: Any) -> Any:
             self.graphs_run += 1
@@ -97,10 +111,23 @@ def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _changes_state(node: fx.Node) -> bool:
-    """Whether it is an input that the graph writes to, or a norm that may update statistics."""
-    if node.op == "placeholder":
-        example = node.meta.get("example_value")
-        return isinstance(example, Tensor) and version(example) > 0
-    is_norm = getattr(node.target, "__name__", "") in ("batch_norm", "instance_norm")
-    return is_norm and len(node.all_input_nodes) > 3
+def _changes_state(graph: fx.GraphModule) -> bool:
+    """Whether it writes to an input, or has a norm that may update its statistics."""
+    inputs = {_storage_of(node) for node in graph.graph.find_nodes(op="placeholder")} - {None}
+    parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
+    for node in (node for part in parts for node in part.graph.nodes):
+        # An alias such as `.data` has a version of its own.
+        if _storage_of(node) in inputs and version(node.meta["example_value"]):
+            return True
+        name = getattr(node.target, "__name__", "")
+        if name in ("batch_norm", "instance_norm") and len(node.all_input_nodes) > 3:
+            return True
+        # These leave the version as it is. The first is an assignment to `.data`.
+        if name == "set_" or (name.startswith("_foreach_") and name.endswith("_")):
+            return True
+    return False
+
+
+def _storage_of(node: fx.Node) -> int | None:
+    value = node.meta.get("example_value")
+    return storage_address(value) if isinstance(value, Tensor) and has_storage(value) else None

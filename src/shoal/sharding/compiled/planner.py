@@ -9,10 +9,11 @@ from shoal.sharding.partitioned.schedule import LEAST_AHEAD, Schedule, blocks_ah
 
 
 class Activations(NamedTuple):
-    """The bytes that one block saves for backward."""
+    """The bytes that one call of a block saves for backward."""
 
     full: int
     evicted: int  # What stays on the device even so, such as its input.
+    calls: int = 1  # How many calls wait for backward at once, as with pairs of inputs.
 
 
 class Planner:
@@ -22,10 +23,12 @@ class Planner:
         self._largest = max(blocks.values(), default=0)
         self._least_gathered = root + min((1 + LEAST_AHEAD) * self._largest, sum(blocks.values()))
 
-    def check(self, budget: int, saved: Sequence[Activations], to_come: int = 0) -> None:
-        """Raises if evicting all activations is not enough. `to_come` blocks are unmeasured."""
+    def check(
+        self, budget: int, saved: Sequence[Activations], to_come: Sequence[Activations] = ()
+    ) -> None:
+        """Raises if evicting all activations is not enough. `to_come` are only estimates."""
         if self._least_gathered + self._peak(saved, len(saved)) > budget:
-            activations = self._peak([*saved, *list(saved[-1:]) * to_come], len(saved) + to_come)
+            activations = self._peak([*saved, *to_come], len(saved) + len(to_come))
             least = self._least_gathered + activations
             measured = f" and {describe_bytes(activations)} for activations" if saved else ""
             raise ConfigError(
@@ -50,9 +53,9 @@ class Planner:
 
     def _peak(self, sizes: Sequence[Activations], count: int) -> int:
         """The most bytes of activations, if the first `count` blocks' are evicted."""
-        left = sum(each.evicted for each in sizes[:count])
+        left = sum(each.evicted * each.calls for each in sizes[:count])
         # Backward restores one block at a time, once it has freed those that were not evicted.
         # An offloaded block is still on the device while the next one runs.
         restored = max((each.full - each.evicted for each in sizes[:count]), default=0)
-        rest = sum(each.full for each in sizes[count:])
+        rest = sum(each.full * each.calls for each in sizes[count:])
         return left + (max(rest, restored) + restored if self._offloads else max(rest, restored))
