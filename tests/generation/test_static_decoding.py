@@ -35,6 +35,13 @@ def check(plain, model, prompts=PROMPTS, **options):
     return ours, theirs
 
 
+def test_a_compiled_model_decodes_by_the_graph_too(replays):
+    plain, model, _ = fused.twins("llama")
+    model.compile(backend="eager", fullgraph=True)
+    check(plain, model)
+    assert len(replays) == TOKENS - 2
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "phi3", "mixtral", "gpt2"])
 def test_a_graph_gives_transformers_logits_and_cache(family, replays):
     plain, model, _ = fused.twins(family)

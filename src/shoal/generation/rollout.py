@@ -81,7 +81,9 @@ def generate(
         if isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(prompts):
             inputs[name] = value.repeat_interleave(samples, 0)
     with torch.no_grad(), training_mode(model, training=False), ExitStack() as stack:
-        if decoder := _find_decoder(model, options):
+        decoder = _find_decoder(model, options)
+        # Transformers compiles the model by itself for a static cache.
+        if decoder and _option(model, options, "cache_implementation") != "static":
             new_tokens = _option(model, options, "max_new_tokens")
             stack.enter_context(decoding_statically(decoder, new_tokens))
         if decoder and samples > 1:

@@ -35,7 +35,8 @@ def decoding_statically(model: Any, new_tokens: int | None) -> Iterator[None]:
         return
     decoder = _Decoder(fused, new_tokens)
     try:
-        with fused.diverted_to(decoder.run):
+        # A compiled model would trace the recording and the replays.
+        with fused.diverted_to(decoder.run), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         decoder.release()
