@@ -14,7 +14,8 @@ from torch.nn import functional
 from shoal.kernels import ops, reference
 from shoal.kernels.autograd import differentiate, needs_formula
 
-CHUNK_ROWS = {"cpu": 256, "cuda": 2048}  # Enough that a chunk's products run at full speed.
+# The fewest with which its products run at full speed. A chunk has less than twice as many.
+CHUNK_ROWS = {"cpu": 256, "cuda": 2048}
 
 
 class Head(NamedTuple):
@@ -66,7 +67,7 @@ class _LogProbabilities(torch.autograd.Function):
             ops.empty(x.new_empty(0, dtype=torch.float32), *x.shape) if is_wanted else None
             for x, is_wanted in zip((hidden, weight, weight[:, 0]), wanted, strict=True)
         ]
-        count, parts = max(1, -(-len(hidden) // CHUNK_ROWS[hidden.device.type])), []
+        count, parts = max(1, len(hidden) // CHUNK_ROWS[hidden.device.type]), []
         for chunk in range(count):
             rows = slice(chunk * len(hidden) // count, (chunk + 1) * len(hidden) // count)
             logits = ops.matmul(hidden[rows], weight.T, bias)

@@ -28,7 +28,7 @@ def rows_multiplied(model, inputs):
 @pytest.mark.parametrize("layout", ["left", "right"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "qwen2_moe", "llama+lora"])
 def test_blocks_get_only_tokens_and_the_head_only_labels(family, layout, monkeypatch):
-    monkeypatch.setitem(cross_entropy.CHUNK_ROWS, "cpu", 10)
+    monkeypatch.setitem(cross_entropy.CHUNK_ROWS, "cpu", 8)
     plain, model, _ = fused.twins(family)
     inputs = fused.batch(layout)
     assert rows_multiplied(model, inputs) == ({19 + 7 + 12}, [8, 9, 9])
