@@ -18,6 +18,7 @@ struct Block {
   Index stride;
 
   float* row(Index i) const { return data + i * stride; }
+  Block from(Index i, Index j) const { return {row(i) + j, stride}; }
   Left left(Index rows) const { return {data, rows, 4 * stride, 4}; }
   Left left_transposed(Index columns) const { return {data, columns, 4, 4 * stride}; }
 };
@@ -86,6 +87,16 @@ void store_rows(const Lines& to, const Block& from, bool adds) {
   }
 }
 
+// Adds a product to fp32 rows, through `spare` unless whole tiles fit them.
+void add_product(const Lines& to, const Left& a, const Block& b, Index depth, const Block& spare) {
+  if (to.count % kTileRows == 0 && to.depth % kLanes == 0) {
+    return multiply({reinterpret_cast<float*>(to.data), to.line_stride / 4}, a, b, depth, to.depth,
+                    true);
+  }
+  multiply(spare, a, b, depth, to.depth);
+  store_rows(to, spare, true);
+}
+
 void store_columns(const Lines& to, const Block& from, const Block& spare) {
   auto* const data = reinterpret_cast<std::byte*>(from.data);
   load_rows(spare, {data, Dtype::kFloat32, to.count, to.depth, 4, 4 * from.stride});
@@ -101,19 +112,42 @@ Span range_of(const Attention& call, Index batch, Index query) {
   return {max(range[0], 0), min(range[1], call.key.size[1])};
 }
 
+Span hull(Span a, Span b) { return {min(a.begin, b.begin), max(a.end, b.end)}; }
+
 // Which keys each query of a block sees.
 struct Mask {
   Ints begin[kQueryVectors] = {}, end[kQueryVectors] = {};
-  Span keys;  // Those that any sees.
+  Span keys;                 // Those that any sees.
+  Span seen[kQueryVectors];  // The same for each vector.
 
   Mask(const Attention& call, Index batch, Span queries) : keys{call.key.size[1], 0} {
+    for (Span& each : seen) each = keys;
     for (Index i = 0; i < queries.end - queries.begin; ++i) {
       const Span range = range_of(call, batch, queries.begin + i);
       if (range.begin >= range.end) continue;
       begin[i / kLanes][i % kLanes] = static_cast<std::int32_t>(range.begin);
       end[i / kLanes][i % kLanes] = static_cast<std::int32_t>(range.end);
-      keys = {min(keys.begin, range.begin), max(keys.end, range.end)};
+      keys = hull(keys, range);
+      seen[i / kLanes] = hull(seen[i / kLanes], range);
     }
+  }
+
+  // The block of keys that starts at `first`. The last is short, as a causal mask hides it from
+  // half of the queries.
+  Span block_at(Index first) const {
+    const Index last = keys.end - kKeyBlock / 2;
+    return {first, first < last ? min(first + kKeyBlock, last) : keys.end};
+  }
+
+  // The vectors of queries that may see some of these keys.
+  Span vectors_for(Span block) const {
+    const auto is_blind = [&](Index j) {
+      return seen[j].end <= block.begin || block.end <= seen[j].begin;
+    };
+    Span vectors{0, kQueryVectors};
+    while (vectors.begin < vectors.end && is_blind(vectors.begin)) ++vectors.begin;
+    while (vectors.begin < vectors.end && is_blind(vectors.end - 1)) --vectors.end;
+    return vectors;
   }
 
   SHOAL_INLINE Vec keep(Index vector, Index key, Vec values, Vec otherwise) const {
@@ -144,11 +178,14 @@ void attention(const Attention& call, Index batch, Index head, Span queries) {
   Vec highest[kQueryVectors], total[kQueryVectors] = {};
   for (Vec& each : highest) each = splat(-kInfinity);
 
-  for (Index first = mask.keys.begin; first < mask.keys.end; first += kKeyBlock) {
-    const Index keys = min(kKeyBlock, mask.keys.end - first);
-    const Block key = rows_in(spare, tokens_of(call.key, batch, kv_head, {first, first + keys}));
-    multiply(scores, key.left(keys), query, features, count);
-    for (Index j = 0; j < vectors; ++j) {
+  for (Index first = mask.keys.begin, keys; first < mask.keys.end; first += keys) {
+    const Span span = mask.block_at(first), active = mask.vectors_for(span);
+    const Index lane = active.begin * kLanes, lanes = min(count, active.end * kLanes) - lane;
+    keys = span.end - first;
+    if (lanes <= 0) continue;
+    const Block key = rows_in(spare, tokens_of(call.key, batch, kv_head, span));
+    multiply(scores.from(0, lane), key.left(keys), query.from(0, lane), features, lanes);
+    for (Index j = active.begin; j < active.end; ++j) {
       Vec top = highest[j], sum = {};
       for (Index i = 0; i < keys; ++i) {
         float* at = scores.row(i) + j * kLanes;
@@ -171,9 +208,9 @@ void attention(const Attention& call, Index batch, Index head, Span queries) {
         write(at, read<Vec>(at) * decay);
       }
     }
-    const Block value =
-        rows_in(spare, tokens_of(call.value, batch, kv_head, {first, first + keys}));
-    multiply(result, value.left_transposed(width), scores, keys, count, true);
+    const Block value = rows_in(spare, tokens_of(call.value, batch, kv_head, span));
+    multiply(result.from(0, lane), value.left_transposed(width), scores.from(0, lane), keys, lanes,
+             true);
   }
 
   for (Index j = 0; j < vectors; ++j) {
@@ -228,14 +265,17 @@ void attention_backward(const Attention& call, const AttentionGradients& gradien
       logsumexp[i / kLanes][i % kLanes] = logsumexp_of(call, batch, head, start + i);
     }
 
-    for (Index first = mask.keys.begin; first < mask.keys.end; first += kKeyBlock) {
-      const Index keys = min(kKeyBlock, mask.keys.end - first);
-      const Span span{first, first + keys};
+    for (Index first = mask.keys.begin, keys; first < mask.keys.end; first += keys) {
+      const Span span = mask.block_at(first), active = mask.vectors_for(span);
+      const Index lane = active.begin * kLanes, lanes = min(count, active.end * kLanes) - lane;
+      keys = span.end - first;
+      if (lanes <= 0) continue;
+      const Block some_weights = weights.from(0, lane), some_grads = grad_scores.from(0, lane);
       const Block key = rows_in(key_copy, tokens_of(call.key, batch, kv_head, span));
-      multiply(weights, key.left(keys), query_columns, features, count);
+      multiply(some_weights, key.left(keys), query_columns.from(0, lane), features, lanes);
       const Block value = rows_in(spare, tokens_of(call.value, batch, kv_head, span));
-      multiply(grad_scores, value.left(keys), grad_columns, width, count);
-      for (Index j = 0; j < vectors; ++j) {
+      multiply(some_grads, value.left(keys), grad_columns.from(0, lane), width, lanes);
+      for (Index j = active.begin; j < active.end; ++j) {
         for (Index i = 0; i < keys; ++i) {
           float *weight_at = weights.row(i) + j * kLanes,
                 *grad_at = grad_scores.row(i) + j * kLanes;
@@ -246,11 +286,12 @@ void attention_backward(const Attention& call, const AttentionGradients& gradien
                 weight * (read<Vec>(grad_at) - mean[j]) * (scale * cap_slope(score, softcap)));
         }
       }
-      multiply(spare, weights.left(keys), grad, count, width);
-      store_rows(tokens_of(gradients.value, batch, head, span), spare, true);
-      multiply(spare, grad_scores.left(keys), query, count, features);
-      store_rows(tokens_of(gradients.key, batch, head, span), spare, true);
-      multiply(grad_query, key.left_transposed(features), grad_scores, keys, count, true);
+      add_product(tokens_of(gradients.value, batch, head, span), some_weights.left(keys),
+                  grad.from(lane, 0), lanes, spare);
+      add_product(tokens_of(gradients.key, batch, head, span), some_grads.left(keys),
+                  query.from(lane, 0), lanes, spare);
+      multiply(grad_query.from(0, lane), key.left_transposed(features), some_grads, keys, lanes,
+               true);
     }
     store_columns(tokens_of(gradients.query, batch, head, queries), grad_query, spare);
   }
