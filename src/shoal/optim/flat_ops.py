@@ -10,7 +10,7 @@ NATIVE_DEVICES = {"cpu"}  # Tests empty it, to run on the CPU what a GPU runs.
 
 
 def is_native(tensor: Tensor) -> bool:
-    return tensor.device.type in NATIVE_DEVICES
+    return tensor.is_cpu and "cpu" in NATIVE_DEVICES
 
 
 def accumulate(total: Tensor, values: Tensor, scale: float, fresh: bool) -> None:

@@ -48,7 +48,9 @@ def combine(gradient: Tensor | None, lookups: list[Lookup]) -> Gradient:
             lookups, gradient = [*lookups, sparse], None
         else:
             gradient = gradient.to_dense()
-    dense = None if gradient is None else gradient.detach().resolve_neg().contiguous()
+    if gradient is not None and (gradient.requires_grad or gradient.is_neg()):
+        gradient = gradient.detach().resolve_neg()
+    dense = None if gradient is None else gradient.contiguous()
     if not lookups:
         return Gradient(dense)
     rows, places = torch.cat([lookup.rows.long() for lookup in lookups]).unique(return_inverse=True)
