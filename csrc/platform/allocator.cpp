@@ -15,6 +15,11 @@ namespace shoal {
 namespace {
 
 constexpr std::size_t kLine = 64, kLeastMapping = 64 << 20;
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kIsSanitized = true;  // The sanitizer sees overruns only of its own blocks.
+#else
+constexpr bool kIsSanitized = false;
+#endif
 
 constexpr std::uintptr_t round_up(std::uintptr_t value, std::size_t unit) {
   return (value + unit - 1) / unit * unit;
@@ -59,9 +64,13 @@ class Allocator {
 
  private:
   // A forked child, such as a data loader's worker, must not inherit the lock from another thread.
+  // Nor may it keep the free blocks, which the parent would have to copy as it writes to them.
   Allocator() {
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+    const auto in_child = [] {
+      instance().mutex_.unlock();
+      instance().release();
+    };
+    pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); }, in_child);
   }
 
   std::vector<Range>::iterator best_fit(std::size_t size) {
@@ -126,11 +135,13 @@ std::size_t block_size(std::size_t size) { return round_up(std::max(size, kLine)
 }  // namespace
 
 std::byte* allocate_block(std::size_t size) {
+  if (kIsSanitized) return new (std::align_val_t{kLine}) std::byte[size];
   if (size > PTRDIFF_MAX) throw std::bad_alloc();
   return reinterpret_cast<std::byte*>(Allocator::instance().allocate(block_size(size)));
 }
 
 void free_block(std::byte* block, std::size_t size) {
+  if (kIsSanitized) return operator delete[](block, std::align_val_t{kLine});
   const auto begin = reinterpret_cast<std::uintptr_t>(block);
   Allocator::instance().free({begin, begin + block_size(size)});
 }

@@ -39,6 +39,13 @@ def test_storages():
     assert addresses[0] == addresses[1] != addresses[2]
 
 
+def test_plain_values():
+    x, seen = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(internals.has_plain_values(grad)))
+    x.sgn().sum().backward()
+    assert seen == [False] and internals.has_plain_values(x)
+
+
 def test_sparse_tensors_keep_their_repeats():
     sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
     assert internals.uncoalesced_indices(sparse).tolist() == [[1, 1]]

@@ -2,9 +2,11 @@
 
 import random
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from shoal import _native
 from shoal.kernels import ops
@@ -34,9 +36,22 @@ def test_a_block_reuses_the_gap_that_one_of_its_size_has_left():
     assert ops.empty(LIKE, 300, 577).data_ptr() == gap
 
 
-def test_a_block_that_is_too_large_is_an_error():
-    with pytest.raises(MemoryError):
+def test_a_block_that_is_too_large_gives_torchs_error():
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator: can't allocate memory"):
         ops.empty(LIKE, 2**30, 2**30)
+
+
+def test_a_forked_worker_has_the_live_blocks_and_not_the_free_ones():
+    live, address = ops.empty(LIKE, 2**20).fill_(3), ops.empty(LIKE, 2**24).data_ptr() + 2**25
+
+    def look(_):
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        spans = [[int(edge, 16) for edge in line.split()[0].split("-")] for line in lines]
+        return live[-1].item(), any(begin <= address < end for begin, end in spans)
+
+    options = {"collate_fn": look, "multiprocessing_context": "fork", "timeout": 60}
+    assert look(None) == (3, True)
+    assert list(DataLoader([0], num_workers=1, **options)) == [(3, False)]
 
 
 @torch.no_grad()

@@ -164,6 +164,11 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
+def has_plain_values(tensor: Tensor) -> bool:
+    """Whether its values are in its storage as they are, and not implied by a flag."""
+    return has_storage(tensor) and not tensor.is_neg() and not tensor._is_zerotensor()
+
+
 def has_other_references(tensor: Tensor) -> bool:
     """Whether any other tensor uses its storage."""
     # Two references always exist: the tensor's, and that of the storage's Python object.

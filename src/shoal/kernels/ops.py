@@ -18,9 +18,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from shoal import _native
-from shoal._utils.torch_internals import has_storage, is_dispatch_observed
+from shoal._utils.torch_internals import has_plain_values, is_dispatch_observed
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 BACKENDS = {"CPU": "shoal.kernels.cpu", "CUDA": "shoal.kernels.triton"}
@@ -62,6 +63,8 @@ def _operator(mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
         for dispatch_key in BACKENDS:
             _LIBRARY.impl(name, partial(run, dispatch_key), dispatch_key)
         op = getattr(torch.ops.shoal, name).default
+        if mutates:  # If a policy saved its result, the recomputation would skip the write.
+            SAC_IGNORED_OPS.add(op)
 
         def call(*args: Any) -> Any:
             return op(*args) if _needs_dispatcher(args) else run("CPU", *args)
@@ -76,16 +79,19 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_dispatch_observed():
         return True
     return not all(
-        type(each) in PLAIN and each.is_cpu and has_storage(each) and not each.is_neg()
+        type(each) in PLAIN and each.is_cpu and has_plain_values(each)
         for each in args
         if isinstance(each, Tensor)
     )
 
 
 def empty(like: Tensor, *shape: int) -> Tensor:
-    """A large one for the CPU comes from csrc/platform/allocator.h, and cannot grow in place."""
+    """A large one for the CPU comes from csrc/platform/allocator.h, and cannot be resized."""
     if type(like) in PLAIN and like.is_cpu and math.prod(shape) >= _LARGE:
-        return cast(Tensor, _native.empty(like, shape))
+        try:
+            return cast(Tensor, _native.empty(like, shape))
+        except MemoryError:  # Scripts that search for a batch size look for torch's own error.
+            _native.release_free_blocks()
     return like.new_empty(shape)
 
 

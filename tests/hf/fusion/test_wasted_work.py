@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from functools import partial
 
 import peft
@@ -255,10 +256,14 @@ def test_earlier_calls_change_no_bit():
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_selective_checkpointing_may_save_any_operator():
-    plain, model, _ = fused.twins("mistral")
-    saved = [torch.ops.aten.add.Tensor, torch.ops.shoal.matmul.default]
-    contexts = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, saved)
+@pytest.mark.parametrize("family", ["mistral", "llama+lora", "olmo2"])
+@pytest.mark.parametrize("saved", ["add.Tensor|shoal.matmul", "shoal|add.out"])
+def test_selective_checkpointing_may_save_any_operator(family, saved):
+    def policy(_, op, *args, **kwargs):
+        return bool(re.search(saved, str(op)))
+
+    plain, model, _ = fused.twins(family)
+    contexts = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, policy)
     model.train().gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
-    for inputs in map(fused.batch, ("left", "packed")):
+    for inputs in map(fused.batch, ("full", "left", "packed")):
         fused.assert_same(*(fused.loss_and_gradient(each, inputs) for each in (model, plain)))

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from shoal._utils.torch_internals import is_dispatch_observed
 from shoal.hf.fusion import padding
 from shoal.hf.fusion.attention import FusedAttention
 from shoal.hf.fusion.forward import fused_as, fused_forward
@@ -76,9 +77,10 @@ class FusedBlock(RewrittenForward):
         return norm(total := x + y), total
 
     def add(self, x: Any, y: Any) -> Any:
-        is_kept = not torch.compiler.is_compiling() and all(
-            isinstance(each, Tensor) and each.requires_grad for each in (x, y)
-        )
+        # Selective checkpointing could skip a sum with `out=`, and leave that uninitialized.
+        if torch.compiler.is_compiling() or is_dispatch_observed():
+            return x + y
+        is_kept = all(isinstance(each, Tensor) and each.requires_grad for each in (x, y))
         fits = is_kept and supports(x, y) and x.is_cpu and x.shape == y.shape and x.ndim == 3
         return layers.add(x, y) if fits else x + y
 

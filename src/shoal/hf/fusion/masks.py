@@ -44,10 +44,9 @@ class _Deferred:
 
 
 def unmasked_ranges(query: Tensor, keys: int, is_causal: bool) -> KeyRanges:
-    ranges = torch.zeros(1, query.shape[2], 2, dtype=torch.int32, device=query.device)
-    counts = torch.arange(1, query.shape[2] + 1, device=query.device)
-    ranges[..., 1] = counts.clamp(max=keys) if is_causal else keys
-    return KeyRanges(ranges)
+    counts = torch.arange(1, query.shape[2] + 1, dtype=torch.int32, device=query.device)[None]
+    ends = counts.clamp(max=keys) if is_causal else torch.full_like(counts, keys)
+    return KeyRanges(torch.stack([torch.zeros_like(ends), ends], -1))
 
 
 def ranges_of(mask: Any, queries: int, keys: int) -> KeyRanges | None:
