@@ -1,5 +1,6 @@
 """Runs a function on several ranks, forked from a server that has already imported torch."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -131,6 +132,7 @@ def _choose_automatically(automatic):
 
 
 def _run_rank(function, rank, size, port, threads, automatic, pipe):
+    gc.freeze()  # A collection would copy every page of the server's objects.
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(size),

@@ -18,7 +18,7 @@ from shoal.kernels.linear import AddGradient
 from shoal.optim import flat_ops
 from shoal.optim.wrapper import Shard
 from shoal.sharding.layout.buckets import Layout
-from shoal.system import heap
+from shoal.system.heap import HeapTuner
 
 # fill(index, span, out) writes a span of a parameter into the flat tensor `out`, in its dtype.
 Fill = Callable[[int, range, Tensor], None]
@@ -72,7 +72,7 @@ class Placement(ABC):
         self._shards: dict[int, Shard] = {}
         trains = any(spec.role.is_updatable for spec in layout.specs)
         self._trains_on_cpu = trains and device.type == "cpu"
-        self._step = 0
+        self._heap = HeapTuner()
 
     def backward(self) -> AbstractContextManager[None]:
         """The context of each backward call."""
@@ -153,6 +153,5 @@ class Placement(ABC):
 
     def _prepare_heap(self) -> None:
         """Tunes malloc for the next step."""
-        self._step += 1
         if self._trains_on_cpu:
-            heap.prepare_for_step(self._step)
+            self._heap.prepare_for_step()
