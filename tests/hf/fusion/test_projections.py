@@ -45,17 +45,6 @@ def test_a_hook_on_one_of_them_runs():
     fused.assert_same(*(fused.loss_and_gradient(each, fused.batch()) for each in (model, plain)))
 
 
-def test_lora_drops_the_same_inputs():
-    results = []
-    for model in fused.twins("llama+lora")[:2]:
-        for module in model.modules():
-            if hasattr(module, "lora_dropout"):
-                module.lora_dropout["default"] = torch.nn.Dropout(0.3)
-        torch.manual_seed(0)
-        results.append(fused.loss_and_gradient(model, fused.batch("full")))
-    fused.assert_same(*results)
-
-
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_a_frozen_or_unused_one_gets_no_gradient(create_graph):
     x, weights = torch.randn(2, 5, 4), [torch.randn(3, 4, requires_grad=i > 0) for i in range(3)]

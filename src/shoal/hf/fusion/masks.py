@@ -46,7 +46,7 @@ class _Deferred:
 def unmasked_ranges(query: Tensor, keys: int, is_causal: bool) -> KeyRanges:
     counts = torch.arange(1, query.shape[2] + 1, dtype=torch.int32, device=query.device)[None]
     ends = counts.clamp(max=keys) if is_causal else torch.full_like(counts, keys)
-    return KeyRanges(torch.stack([torch.zeros_like(ends), ends], -1))
+    return KeyRanges.between(torch.zeros_like(ends), ends)
 
 
 def ranges_of(mask: Any, queries: int, keys: int) -> KeyRanges | None:
