@@ -281,6 +281,7 @@ def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, lib
         losses, seconds, *by_library = means.T.tolist()
         limits = dict(zip(libraries, by_library, strict=True))
         tell(watch=None, length=length, seconds=seconds, loss=losses[-1], limits=limits)
+    del step  # If DDP outlived the group, it would hold the GIL as it waits for Gloo's threads.
     dist.destroy_process_group()
 
 

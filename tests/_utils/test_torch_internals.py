@@ -174,6 +174,19 @@ def test_saved_tensor_hooks():
     assert torch.func.grad(lambda x: x * internals.saved_hooks_are_enabled())(torch.ones(())) == 0
 
 
+def test_activation_checkpointing_shows_in_each_pass_that_saves():
+    def function(x):
+        seen.extend([internals.is_checkpointing()] * torch.is_grad_enabled())
+        return x.exp()
+
+    seen, values = [], torch.ones((), requires_grad=True)
+    for reentrant in (False, True):
+        checkpoint(function, values, use_reentrant=reentrant).backward()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
+        function(values)
+    assert seen == [True, True, True, False] and not internals.is_checkpointing()
+
+
 def test_dispatch_modes_and_operators():
     seen = []
 

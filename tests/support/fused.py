@@ -115,6 +115,17 @@ def assert_same(found, expected, tolerance=1e-5):
     assert all(error(a, b) < tolerance for a, b in zip(found, expected, strict=True))
 
 
+def assert_same_second_derivatives(family, **options):
+    plain, model, _ = twins(family)
+    plain.set_attn_implementation("eager")  # Torch's own kernel has none.
+    plain.config._experts_implementation = "eager"
+    for each in (plain, model):
+        trained = [parameter for parameter in each.parameters() if parameter.requires_grad]
+        grads = torch.autograd.grad(each(**batch(), **options).loss, trained, create_graph=True)
+        sum(grad.square().sum() for grad in grads).backward()
+    assert error(gradient(model), gradient(plain)) < 1e-5
+
+
 class Calls(TorchDispatchMode):
     """The shapes of the tensors that each operator was called with."""
 

@@ -193,6 +193,12 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def is_checkpointing() -> bool:
+    """Whether activation checkpointing, of either kind, gets what is saved for backward now."""
+    _, unpack = top_saved_hooks(True) or (None, None)
+    return in_backward() or getattr(unpack, "__module__", None) == "torch.utils.checkpoint"
+
+
 def saved(node: Any, name: str, *default: Any) -> Any:
     """What an autograd node has saved for backward, by the name of the operator's argument."""
     return getattr(node, f"_saved_{name}", *default)

@@ -4,6 +4,7 @@
 - `ops.py` defines the kernels as `torch.ops.shoal.*`. It checks shapes and allocates results, and
   `cpu.py` or `triton/` fills them.
 - `linear.py`, `layers.py`, `experts.py` and `cross_entropy.py` have the autograd functions.
+- `recomputation.py` lets them make a result again in backward, and not keep it.
 - `self_check.py` tries a GPU's kernels against the formulas.
 - `graph.py` records a sequence of operators, to replay it without Python.
 

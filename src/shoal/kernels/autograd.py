@@ -1,14 +1,12 @@
-"""What the autograd functions share: when they apply, recomputation and second derivatives."""
+"""What the autograd functions share: when they apply, and second derivatives."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from shoal._utils.torch_internals import is_batched, is_transforming, version
-from shoal.job import job
+from shoal._utils.torch_internals import is_batched, is_transforming
 from shoal.kernels.ops import DTYPES, PLAIN
 
 
@@ -35,41 +33,6 @@ def as_rows(x: Tensor) -> Tensor:
 def reshaped(rows: Tensor, like: Tensor) -> Tensor:
     """Undoes `as_rows` for a result. Were it a view to autograd, it would refuse edits in place."""
     return rows if like.ndim == 2 else rows.view(*like.shape[:-1], rows.shape[1]).detach()
-
-
-class Recomputation(NamedTuple):
-    """How to make a matrix again, from tensors that backward needs anyway.
-
-    A linear layer saves those in place of its input. That spares a third of a block's activations.
-    """
-
-    kernel: Callable[..., Tensor]
-    formula: Callable[..., Tensor]
-    tensors: tuple[Tensor, ...]
-    settings: tuple[Any, ...]
-
-    def run(self, tensors: Sequence[Tensor]) -> Tensor:
-        if torch.is_grad_enabled():
-            return self.formula(*tensors, *self.settings)
-        rows = (as_rows(each) if each.ndim > 1 else each for each in tensors)
-        return self.kernel(*rows, *self.settings)
-
-
-class _Recomputable(WeakIdKeyDictionary):
-    """For each result, its version and its recomputation."""
-
-
-def offer_recomputation(result: Tensor, *recomputation: Any) -> Tensor:
-    if result.requires_grad and result.ndim > 1 and not torch.compiler.is_compiling():
-        job.state(_Recomputable)[result] = version(result), Recomputation(*recomputation)
-    return result
-
-
-def find_recomputation(x: Tensor) -> Recomputation | None:
-    if not x.requires_grad or torch.compiler.is_compiling():
-        return None
-    made_at, recomputation = job.state(_Recomputable).get(x, (None, None))
-    return recomputation if made_at == version(x) else None
 
 
 def needs_formula(grad: Tensor) -> bool:

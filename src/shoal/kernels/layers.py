@@ -1,23 +1,20 @@
 """RMSNorm, gated activations, rotary embeddings and attention, as `reference.py` defines them."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.kernels import ops, reference
-from shoal.kernels.autograd import (
-    as_rows,
-    differentiate,
-    needs_formula,
-    offer_recomputation,
-    reshaped,
-)
+from shoal.kernels import ops, recomputation, reference
+from shoal.kernels.autograd import as_rows, differentiate, needs_formula, reshaped
+from shoal.kernels.recomputation import Recomputation, by_rows
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    y = _RmsNorm.apply(x, weight, eps, offset)
-    return offer_recomputation(y, ops.rms_norm, reference.rms_norm, (x, weight), (eps, offset))
+    y: Tensor = _RmsNorm.apply(x, weight, eps, offset)
+    _offer_norm(y, x, weight, eps, offset)
+    return y
 
 
 def add_rms_norm(
@@ -25,8 +22,13 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x + residual`, and that sum."""
     y, total = _AddRmsNorm.apply(x, residual, weight, eps, offset)
-    offer_recomputation(y, ops.rms_norm, reference.rms_norm, (total, weight), (eps, offset))
+    _offer_norm(y, total, weight, eps, offset)
     return y, total
+
+
+def _offer_norm(y: Tensor, x: Tensor, weight: Tensor, *settings: float) -> None:
+    run = by_rows(ops.rms_norm, reference.rms_norm, *settings)
+    recomputation.offer(y, Recomputation(run, (x, weight)))
 
 
 def add(x: Tensor, residual: Tensor) -> Tensor:
@@ -36,8 +38,10 @@ def add(x: Tensor, residual: Tensor) -> Tensor:
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    y, formula = _GatedActivation.apply(gate, up, activation), reference.gated_activation
-    return offer_recomputation(y, ops.gated_activation, formula, (gate, up), (activation,))
+    y: Tensor = _GatedActivation.apply(gate, up, activation)
+    run = by_rows(ops.gated_activation, reference.gated_activation, activation)
+    recomputation.offer(y, Recomputation(run, (gate, up)))
+    return y
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -45,13 +49,23 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if len(cos) != len(x):
         cos, sin = (each.expand(len(x), -1, -1) for each in (cos, sin))
     result: Tensor = _Rotary.apply(x, cos, sin, False)
+    if source := recomputation.find(x):
+        recomputation.offer(result, source.then(partial(_rotate_again, x.shape), cos, sin))
     return result
+
+
+def _rotate_again(shape: torch.Size, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    x = x.reshape(shape)
+    return (
+        reference.rotary(x, cos, sin) if torch.is_grad_enabled() else ops.rotary(x, cos, sin, False)
+    )
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, ranges: Tensor, scale: float, softcap: float
 ) -> Tensor:
-    result: Tensor = _Attention.apply(query, key, value, ranges, scale, softcap)
+    sources = [recomputation.find(each) for each in (query, key, value)]
+    result: Tensor = _Attention.apply(query, key, value, ranges, scale, softcap, sources)
     return result
 
 
@@ -148,15 +162,21 @@ class _Attention(torch.autograd.Function):
         ranges: Tensor,
         scale: float,
         softcap: float,
+        sources: list[Recomputation | None],
     ) -> Tensor:
         result, logsumexp = ops.attention(query, key, value, ranges, scale, softcap)
-        ctx.save_for_backward(result, logsumexp, query, key, value, ranges)
-        ctx.settings = scale, softcap
+        inputs = query, key, value
+        kept = (source or each for source, each in zip(sources, inputs, strict=True))
+        recomputation.save(ctx, result, logsumexp, ranges, *kept)
+        ctx.settings, ctx.shapes = (scale, softcap), [each.shape for each in inputs]
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        saved = *ctx.saved_tensors, *ctx.settings
+        result, logsumexp, ranges, *inputs = recomputation.load(ctx)
+        if ctx.recomputations:
+            inputs = list(map(torch.reshape, inputs, ctx.shapes))
+        arguments = *inputs, ranges, *ctx.settings
         if needs_formula(grad):
-            return differentiate(reference.attention, saved[2:], ctx.needs_input_grad, grad)
-        return *ops.attention_backward(grad, *saved), None, None, None
+            return differentiate(reference.attention, arguments, ctx.needs_input_grad, grad)
+        return *ops.attention_backward(grad, result, logsumexp, *arguments), *[None] * 4

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels import ops, reference
-from shoal.kernels.autograd import (
-    Recomputation,
-    as_rows,
-    differentiate,
-    find_recomputation,
-    needs_formula,
-    reshaped,
-)
+from shoal._utils.torch_internals import is_checkpointing
+from shoal.kernels import ops, recomputation, reference
+from shoal.kernels.autograd import as_rows, differentiate, needs_formula, reshaped
+from shoal.kernels.recomputation import Recomputation
+
+# From so many tokens a row for each feature, attention recomputes its queries, keys and values.
+# That spares about a sixth of a block's activations, and adds about a twentieth to its arithmetic.
+LONG_ROW = 3
 
 # add(total, scale, overwrite) adds a weight's gradient to a sum, as `ops.addmm_` does.
 AddGradient = Callable[[Tensor, float, bool], None]
@@ -63,15 +62,34 @@ def linears(x: Tensor, layers: Sequence[Projection]) -> tuple[Tensor, ...]:
         dropped = x if layer.dropout is None else layer.dropout(x)
         operands.append(_Operands(*layer[:4], None if dropped is x else dropped))
     scales = tuple(layer.scale for layer in layers)
-    results: tuple[Tensor, ...] = _Linears.apply(
-        x, *_flatten(operands), scales, find_recomputation(x)
-    )
+    source = _find_cheap_recomputation(x)
+    results: tuple[Tensor, ...] = _Linears.apply(x, *_flatten(operands), scales, source)
+    if source and len(layers) > 1 and _has_long_rows(x) and not is_checkpointing():
+        source = source._replace(has_product=True)
+        for result, layer, scale in zip(results, operands, scales, strict=True):
+            recomputation.offer(result, source.then(partial(_project_again, scale), *layer))
     return results
 
 
 def grouped_linear(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-    result: Tensor = _GroupedLinear.apply(x, weights, offsets, find_recomputation(x))
+    result: Tensor = _GroupedLinear.apply(x, weights, offsets, _find_cheap_recomputation(x))
     return result
+
+
+def _find_cheap_recomputation(x: Tensor) -> Recomputation | None:
+    found = recomputation.find(x)
+    return None if found is None or found.has_product else found
+
+
+def _has_long_rows(x: Tensor) -> bool:
+    return x.ndim == 3 and x.shape[1] >= LONG_ROW * x.shape[2]
+
+
+def _project_again(scale: float, x: Tensor, *operands: Any) -> Tensor:
+    layer = _Operands(*operands)
+    if torch.is_grad_enabled():
+        return _linear_formula(x, *layer, scale)
+    return _project(as_rows(x), layer, scale)[0]
 
 
 def _flatten(layers: Sequence[_Operands]) -> list[Any]:
@@ -87,7 +105,7 @@ def _unflatten(values: Sequence[Any]) -> list[_Operands]:
 class _Linears(WeightProduct):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-        *tensors, ctx.scales, recomputation = arguments
+        *tensors, ctx.scales, source = arguments
         layers, needed = _unflatten(tensors), _unflatten(ctx.needs_input_grad[1:-2])
         rows, results, low_ranks = as_rows(x), [], []
         for layer, scale in zip(layers, ctx.scales, strict=True):
@@ -101,12 +119,12 @@ class _Linears(WeightProduct):
                 ctx.mark_non_differentiable(*(y for y, wanted in pairs if not any(wanted)))
         needs_x = any(each.weight or each.a for each in needed)
         kept = _flatten([layer._replace(bias=None) for layer in layers])
-        _save(ctx, (*kept, *low_ranks), x if needs_x else None, recomputation)
+        recomputation.save(ctx, *kept, *low_ranks, (source or x) if needs_x else None)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        saved, x = _load(ctx)
+        *saved, x = recomputation.load(ctx)
         layers, low_ranks = _unflatten(saved[: -len(grads)]), saved[-len(grads) :]
         if (first := next((grad for grad in grads if grad is not None), None)) is None:
             return (None,) * len(ctx.needs_input_grad)
@@ -194,14 +212,16 @@ def _linear_formula(
 class _GroupedLinear(WeightProduct):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, offsets: Tensor, recomputation: Recomputation | None
+        ctx: Any, x: Tensor, weights: Tensor, offsets: Tensor, source: Recomputation | None
     ) -> Tensor:
-        _save(ctx, (weights, offsets), x if ctx.needs_input_grad[1] else None, recomputation)
+        recomputation.save(
+            ctx, weights, offsets, (source or x) if ctx.needs_input_grad[1] else None
+        )
         return ops.grouped_matmul(x, weights.mT, offsets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (weights, offsets), x = _load(ctx)
+        weights, offsets, x = recomputation.load(ctx)
         needed = ctx.needs_input_grad
         if needs_formula(grad):
             x = weights.new_zeros(len(grad), weights.shape[2]) if x is None else x
@@ -215,25 +235,6 @@ class _GroupedLinear(WeightProduct):
         if not needed[1] or _sink(ctx, 1, add_groups):
             return grad_x, None, None, None
         return grad_x, ops.grouped_matmul_transposed(grad, x, offsets), None, None
-
-
-def _save(
-    ctx: Any, tensors: tuple[Any, ...], x: Tensor | None, recomputation: Recomputation | None
-) -> None:
-    ctx.count = len(tensors)
-    if x is None or recomputation is None:
-        ctx.recomputation = None
-        ctx.save_for_backward(*tensors, x)
-    else:
-        # Only saved tensors are seen by activation checkpointing and offloading.
-        ctx.recomputation = recomputation._replace(tensors=())
-        ctx.save_for_backward(*tensors, *recomputation.tensors)
-
-
-def _load(ctx: Any) -> tuple[Any, Any]:
-    saved, count = ctx.saved_tensors, ctx.count
-    x = ctx.recomputation.run(saved[count:]) if ctx.recomputation else saved[count]
-    return saved[:count], x
 
 
 def _sink(ctx: Any, edge: int, add: AddGradient) -> bool:

@@ -70,14 +70,7 @@ def test_autocast(family):
 
 @pytest.mark.parametrize("family", ["gemma2", "mixtral", "llama+lora"])
 def test_second_derivatives(family):
-    plain, model, _ = fused.twins(family)
-    plain.set_attn_implementation("eager")  # Torch's own kernel has none.
-    plain.config._experts_implementation = "eager"
-    for each in (plain, model):
-        trained = [parameter for parameter in each.parameters() if parameter.requires_grad]
-        grads = torch.autograd.grad(each(**fused.batch()).loss, trained, create_graph=True)
-        sum(grad.square().sum() for grad in grads).backward()
-    assert fused.error(fused.gradient(model), fused.gradient(plain)) < 1e-5
+    fused.assert_same_second_derivatives(family)
 
 
 def test_lora_dropout_draws_the_same_numbers():

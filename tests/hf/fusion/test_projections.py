@@ -35,7 +35,8 @@ def test_they_share_the_recomputation_of_their_input(family):
     loss = model(**fused.batch("full")).loss
     with fused.Calls() as calls:
         loss.backward()
-    assert len(calls.shapes["shoal.rms_norm"]) <= 2 * model.config.num_hidden_layers
+    widths = [x[1] for x, _ in calls.shapes["shoal.rms_norm"]]
+    assert widths.count(model.config.hidden_size) <= 2 * model.config.num_hidden_layers
 
 
 def test_a_hook_on_one_of_them_runs():
