@@ -26,8 +26,13 @@ def compare_errors(plain, model, context=nullcontext):
 
 @pytest.mark.parametrize("family", fused.FAMILIES)
 def test_loss_and_gradient_are_as_close_to_fp64_as_torchs(family):
-    plain, model, fusion = fused.twins(family)
-    loss, (ours, theirs) = compare_errors(plain, model)
+    (plain, model, fusion), errors = fused.twins(family), []
+    for _ in range(4):  # With one draw of the weights, the ratio of the errors varies by a quarter.
+        for each in plain.parameters():
+            each.data = each.data.flatten()[torch.randperm(each.numel())].view_as(each)
+        model.load_state_dict(plain.state_dict())
+        errors.append(compare_errors(plain, model))
+    loss, (ours, theirs) = torch.stack(errors).mean(0)
     assert loss[0] < torch.finfo(torch.float32).eps and ours < 1.2 * theirs
     assert fused.reasons(fusion) == EXPECTED.get(family, set())
 
