@@ -66,8 +66,8 @@ def linears(x: Tensor, layers: Sequence[Projection]) -> tuple[Tensor, ...]:
     results: tuple[Tensor, ...] = _Linears.apply(x, *_flatten(operands), scales, source)
     if source and len(layers) > 1 and _has_long_rows(x) and not is_checkpointing():
         source = source._replace(has_product=True)
-        for result, layer, scale in zip(results, operands, scales, strict=True):
-            recomputation.offer(result, source.then(partial(_project_again, scale), *layer))
+        for result, tensors, scale in zip(results, operands, scales, strict=True):
+            recomputation.offer(result, source.then(partial(_project_again, scale), *tensors))
     return results
 
 
