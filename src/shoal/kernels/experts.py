@@ -18,7 +18,7 @@ def gated_experts(
     offsets, places = torch.searchsorted(experts, edges).int(), order.argsort()
     rows = _Permutation.apply(x.repeat_interleave(choices.shape[1], 0), order, places)
     gate, up = grouped_linear(rows, gate_up, offsets).chunk(2, -1)
-    results = grouped_linear(gated_activation(gate, up, activation), down, offsets)
+    results = grouped_linear(gated_activation(gate, up, activation, recompute=True), down, offsets)
     by_token: Tensor = _Permutation.apply(results, places, order).view(*choices.shape, x.shape[1])
     return (by_token * scores[..., None]).sum(1)
 

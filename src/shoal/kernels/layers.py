@@ -11,18 +11,20 @@ from shoal.kernels.autograd import as_rows, differentiate, needs_formula, reshap
 from shoal.kernels.recomputation import Recomputation, by_rows
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, recompute: bool) -> Tensor:
     y: Tensor = _RmsNorm.apply(x, weight, eps, offset)
-    _offer_norm(y, x, weight, eps, offset)
+    if recompute:
+        _offer_norm(y, x, weight, eps, offset)
     return y
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float, recompute: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of `x + residual`, and that sum."""
     y, total = _AddRmsNorm.apply(x, residual, weight, eps, offset)
-    _offer_norm(y, total, weight, eps, offset)
+    if recompute:
+        _offer_norm(y, total, weight, eps, offset)
     return y, total
 
 
@@ -37,10 +39,11 @@ def add(x: Tensor, residual: Tensor) -> Tensor:
     return result
 
 
-def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+def gated_activation(gate: Tensor, up: Tensor, activation: str, recompute: bool) -> Tensor:
     y: Tensor = _GatedActivation.apply(gate, up, activation)
-    run = by_rows(ops.gated_activation, reference.gated_activation, activation)
-    recomputation.offer(y, Recomputation(run, (gate, up)))
+    if recompute:
+        run = by_rows(ops.gated_activation, reference.gated_activation, activation)
+        recomputation.offer(y, Recomputation(run, (gate, up)))
     return y
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal._utils.torch_internals import is_checkpointing
 from shoal.kernels import ops, recomputation, reference
 from shoal.kernels.autograd import as_rows, differentiate, needs_formula, reshaped
 from shoal.kernels.recomputation import Recomputation
@@ -64,7 +63,7 @@ def linears(x: Tensor, layers: Sequence[Projection]) -> tuple[Tensor, ...]:
     scales = tuple(layer.scale for layer in layers)
     source = _find_cheap_recomputation(x)
     results: tuple[Tensor, ...] = _Linears.apply(x, *_flatten(operands), scales, source)
-    if source and len(layers) > 1 and _has_long_rows(x) and not is_checkpointing():
+    if source and len(layers) > 1 and _has_long_rows(x):
         source = source._replace(has_product=True)
         for result, tensors, scale in zip(results, operands, scales, strict=True):
             recomputation.offer(result, source.then(partial(_project_again, scale), *tensors))

@@ -2,6 +2,8 @@
 
 The function that makes a result offers its recomputation. One that would save the result saves
 the recomputation's tensors in its place. The bits are the same either way.
+
+An edit through `.data` leaves no trace, so only a result that no script's code sees may be offered.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shoal._utils.torch_internals import version, view_base
+from shoal._utils.torch_internals import custom_function, is_checkpointing, version, view_base
 from shoal.job import job
 from shoal.kernels.autograd import as_rows
 
@@ -56,7 +58,8 @@ def offer(result: Tensor, recomputation: Recomputation) -> None:
 
 def find(x: Tensor) -> Recomputation | None:
     """That of a result, or of a view of all of one. For a view, it gives the view's shape."""
-    if torch.compiler.is_compiling() or x.grad_fn is None:
+    # Checkpointing keeps nothing for long, and its second pass might not find the same offers.
+    if torch.compiler.is_compiling() or x.grad_fn is None or is_checkpointing():
         return None
     base = view_base(x)
     found: Recomputation
@@ -65,8 +68,16 @@ def find(x: Tensor) -> Recomputation | None:
         return None
     if base is None:
         return found
+    return found.then(partial(_viewed, x.shape, x.stride())) if _is_plain_view(x, base) else None
+
+
+def _is_plain_view(x: Tensor, base: Tensor) -> bool:
+    """A custom function may return a view too, and second derivatives must pass through it."""
+    node: Any = x.grad_fn
+    while node and not custom_function(node):
+        node = node.next_functions[0][0] if node.next_functions else None
     is_whole = (x.numel(), x.storage_offset()) == (base.numel(), base.storage_offset())
-    return found.then(partial(_viewed, x.shape, x.stride())) if is_whole else None
+    return is_whole and node is base.grad_fn
 
 
 def _viewed(shape: torch.Size, strides: tuple[int, ...], base: Tensor) -> Tensor:

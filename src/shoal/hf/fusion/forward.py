@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import MethodType
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.torch_internals import module_hooks
+from shoal._utils.torch_internals import module_hooks, without_dispatch_modes
 
 T = TypeVar("T")
 UNSUPPORTED = "its tensors are not plain floats of one dtype, with 16 or 32 bits"
@@ -151,6 +151,13 @@ def find_foreign_code(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
     return None
 
 
+def may_recompute_in(module: nn.Module | None) -> bool:
+    """Whether results that stay inside the module are out of the reach of the script's code."""
+    if module is None or torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return False
+    return not find_foreign_code(module.named_modules())
+
+
 def is_from_libraries(function: Any) -> bool:
     """Whether the function and all of its decorators are."""
     inner = getattr(function, "__wrapped__", None)
@@ -165,7 +172,11 @@ def is_defined_in(function: Any, *packages: str) -> bool:
 def values_of(parameter: Any) -> Any:
     """A parameter as a plain tensor, if it has one. A sharded one is gathered."""
     is_special = isinstance(parameter, nn.Parameter) and type(parameter) is not nn.Parameter
-    return parameter.view_as(parameter) if is_special else parameter
+    if not is_special:
+        return parameter
+    # Selective checkpointing wants the same operators in both passes, and one may find it sharded.
+    with nullcontext() if torch.compiler.is_compiling() else without_dispatch_modes():
+        return parameter.view_as(parameter)
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from shoal.hf.fusion.causal_lm import FusedCausalLm
 from shoal.hf.fusion.forward import (
     FusedForward,
     NotFusable,
+    fused_forward,
     has_hooks,
     has_own_forward,
     is_from_libraries,
@@ -64,6 +65,9 @@ class Fusion:
                 fused.install()
                 if isinstance(fused, FusedLinear) and module in inside:
                     fused.least_work = 0
+                for child in map(fused_forward, module.children()):
+                    if isinstance(child, FusedNorm):
+                        child.parent = module
 
     def revert(self) -> None:
         for fused in self._fused.values():

@@ -17,6 +17,7 @@ from shoal.hf.fusion.forward import (
     has_hooks,
     has_own_forward,
     is_defined_in,
+    may_recompute_in,
     values_of,
 )
 from shoal.hf.fusion.projections import ProjectingForward, ProjectionRewriter
@@ -80,7 +81,8 @@ class FusedMlp(ProjectingForward):
         elif not (isinstance(up, Tensor) and supports(gate, up) and gate.shape == up.shape):
             self.decline(UNSUPPORTED)
         else:
-            return layers.gated_activation(gate, up, self._activation.name)
+            recompute = may_recompute_in(self.module)
+            return layers.gated_activation(gate, up, self._activation.name, recompute)
         return activation(gate) * up
 
 

@@ -7,13 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from shoal.hf.fusion import probes
-from shoal.hf.fusion.forward import UNSUPPORTED, FusedForward, NotFusable, is_defined_in, values_of
+from shoal.hf.fusion.forward import (
+    UNSUPPORTED,
+    FusedForward,
+    NotFusable,
+    is_defined_in,
+    may_recompute_in,
+    values_of,
+)
 from shoal.kernels import layers, reference
 from shoal.kernels.autograd import supports
 
 
 class FusedNorm(FusedForward):
     kind = "RMSNorm"
+    parent: nn.Module | None = None  # If it is fused too.
 
     def __init__(self, module: nn.Module, eps_name: str, offset: float) -> None:
         super().__init__(module)
@@ -52,8 +60,9 @@ class FusedNorm(FusedForward):
         settings = self._settings_for(x, residual) if x.shape == residual.shape else None
         return layers.add_rms_norm(x, residual, *settings) if settings else None
 
-    def _settings_for(self, *inputs: Tensor) -> tuple[Tensor, float, float] | None:
+    def _settings_for(self, *inputs: Tensor) -> tuple[Tensor, float, float, bool] | None:
         weight = values_of(self.module.weight)
         if not supports(weight, *inputs) or inputs[0].shape[-1:] != weight.shape:
             return None
-        return weight, getattr(self.module, self._eps_name), self._offset
+        eps = getattr(self.module, self._eps_name)
+        return weight, eps, self._offset, may_recompute_in(self.parent)
