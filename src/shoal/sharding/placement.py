@@ -52,6 +52,9 @@ class GradientReducer(Protocol):
     def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
         """Adds `weight` times a gradient to a parameter's sum, or to its late sum."""
 
+    def add_in_place(self, index: int, add: AddGradient, weight: float) -> bool:
+        """Like `add`, for a gradient still to be computed. False if that is not possible now."""
+
     def advance(self, micro_step: int) -> None:
         """Promises that this rank has no more gradients for micro-steps before this one."""
 
@@ -62,7 +65,6 @@ class Placement(ABC):
     owned_spans: dict[int, range]  # Those in its shards, even if frozen. No other rank owns them.
     stored_spans: dict[int, range]  # The elements that it stores, and so reads in `overwrite`.
     shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
-    adds_in_place = False  # Whether `add_in_place` can succeed.
     needs_late_sums = True  # Whether a sum takes only one gradient from each micro-step.
 
     def __init__(self, channel: Channel, layout: Layout, device: torch.device) -> None:
@@ -77,10 +79,6 @@ class Placement(ABC):
     def backward(self) -> AbstractContextManager[None]:
         """The context of each backward call."""
         return nullcontext()
-
-    def add_in_place(self, index: int, add: AddGradient, weight: float) -> bool:
-        """Like `reducer.add`, for a gradient still to be computed. False if it must wait."""
-        return False
 
     def updating(self) -> AbstractContextManager[None]:
         """The context in which the optimizers update the shards that `finish_reduction` gave."""

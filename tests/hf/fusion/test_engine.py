@@ -74,9 +74,11 @@ def test_the_profile_says_what_was_fused_on_any_rank(tmp_path):
         assert "RMSNorm (4)" in text and "Not fused in model.norm: it has hooks." in text
 
 
-def test_weight_gradients_go_straight_into_the_sum_unless_a_weight_is_used_twice_or_hooked():
+@pytest.mark.parametrize("stage", [None, 1, 2, 3])
+def test_weight_gradients_go_straight_into_the_sum_unless_a_weight_is_used_twice_or_hooked(stage):
     def run(rank):
-        model, engine = families.start("llama")
+        settings = {"placement": "partitioned", "stage": stage} if stage else {}
+        model, engine = families.start("llama", **settings)
         batch, seen, counts = torch.utils.data.default_collate(families.DATA[:2]), [], []
         model.model.layers[0].mlp.up_proj.weight.register_hook(seen.append)
         for passes in (1, 2):

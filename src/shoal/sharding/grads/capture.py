@@ -181,11 +181,12 @@ class GradientCapture:
 
     @_plain_parameters()
     def _find_sinks(self) -> dict[Node, weight_products.Sink]:
+        """None on a GPU, where a product with the usual bits is stored before it is added."""
         return {
             node: partial(self._on_product, index)
             for index, node in self._accumulators.items()
             if self._specs[index].role.is_updatable and len(self._specs[index].shape) > 1
-            if not gradient_hooks(self._parameters[index])
+            if self._parameters[index].is_cpu and not gradient_hooks(self._parameters[index])
         }
 
     @_plain_parameters()
@@ -245,7 +246,7 @@ class GradientCapture:
         if index in self._arrived or not self._parameters[index].requires_grad:
             return False
         self._arrivals += 1
-        if is_added := self._placement.add_in_place(index, add, self._gradient_weight):
+        if is_added := self._placement.reducer.add_in_place(index, add, self._gradient_weight):
             self._arrived.add(index)
         return is_added
 
@@ -315,7 +316,7 @@ def capture_backward(
         sinks: dict[Node, weight_products.Sink] = {}
         for receiver in receivers if on_gradients else ():
             catchers |= receiver._begin(on_gradients, loss_scale)
-            sinks |= receiver._find_sinks() if receiver._placement.adds_in_place else {}
+            sinks |= receiver._find_sinks()
         with ExitStack() as passes:
             for receiver in receivers:
                 passes.enter_context(receiver._placement.backward())

@@ -1,8 +1,8 @@
 """Collects gradients in buckets, and holds the gradient sums of this rank's shards.
 
-A gradient is scaled and upcast straight into its bucket's send buffer, and can then be freed. The
-bucket is *open* while gradients arrive, and *ready* once it is queued for reduction. The subclasses
-differ in the collective that reduces it.
+A gradient is scaled and upcast into its bucket's send buffer, or a fused layer computes it there.
+The bucket is *open* while gradients arrive, and *ready* once it is queued for reduction. The
+subclasses differ in the collective that reduces it.
 """
 
 import itertools
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from shoal._native import NORM_BLOCK
 from shoal._utils.torch_internals import without_subclasses
 from shoal.comm.control.channel import Channel
+from shoal.kernels.linear import AddGradient
 from shoal.optim import flat_ops
 from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Bucket, count_norm_blocks
@@ -62,6 +63,13 @@ class BucketReducer(GradientServer):
         return not self._plan.sums_locally or self.backward_calls == self.expected_calls
 
     def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
+        self._add(index, gradient.add_to, weight, late)
+
+    def add_in_place(self, index: int, add: AddGradient, weight: float) -> bool:
+        self._add(index, add, weight, late=False)
+        return True
+
+    def _add(self, index: int, add: AddGradient, weight: float, late: bool) -> None:
         self._channel.control.check()
         slot = self._plan.layout.slots[index]
         bucket, key, bit = self._buckets[slot.bucket_id], (slot.bucket_id, late), 1 << slot.position
@@ -69,7 +77,7 @@ class BucketReducer(GradientServer):
         opened = opened or OpenBucket(self._send_buffer(bucket), self._expected_slots(bucket))
         self._open[key] = opened  # The most recently used is last.
         overwrite = not opened.filled & bit and not self._plan.sums_locally
-        gradient.add_to(slot.shaped(opened.buffer), weight, overwrite)
+        add(slot.shaped(opened.buffer), weight, overwrite)
         opened.filled |= bit
         self.arrived |= 1 << index
         if opened.expected & ~opened.filled == 0:

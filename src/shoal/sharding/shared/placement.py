@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from shoal.comm.control.channel import Channel
-from shoal.kernels.linear import AddGradient
 from shoal.optim.wrapper import Shard
 from shoal.sharding.layout.buckets import Layout, ParameterSpec, Role
 from shoal.sharding.params.initial_weights import InitialWeights
@@ -19,7 +18,7 @@ from shoal.sharding.shared.weights import SharedWeights
 
 class SharedPlacement(Placement):
     reducer: SharedReducer
-    shares_weights = adds_in_place = True
+    shares_weights = True
 
     def __init__(
         self,
@@ -34,9 +33,6 @@ class SharedPlacement(Placement):
         self._weights = SharedWeights(channel, layout, parameters, source)
         self.reducer = SharedReducer(channel, layout, ordered)
         self._prepare_heap()
-
-    def add_in_place(self, index: int, add: AddGradient, weight: float) -> bool:
-        return self.reducer.add_in_place(index, add, weight)
 
     def drain_and_all_gather(self, report: Any) -> list[Any]:
         return self.reducer.drain_and_all_gather(report)
