@@ -42,6 +42,23 @@ def test_a_chunked_loss_has_the_models_own_scaling_and_capping(placement):
     ranks.run(work, 2, 120)
 
 
+@pytest.mark.parametrize("whole_count", [False, True])
+def test_a_chunked_loss_shows_its_count_of_labels_when_all_counts_are_equal(whole_count):
+    def work(rank):
+        tokens, plain = BATCH["input_ids"], families.build("llama")
+        model, engine = families.start(copy.deepcopy(plain), sequence_parallel=2)
+        plain(tokens, labels=tokens).loss.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        families.sgd(plain).step()
+        options = {"num_items_in_batch": tokens[:, 1:].numel()} if whole_count else {}
+        for ids in next(engine.batches(list(tokens), 4, 2)):
+            engine.backward(model(ids, labels=ids, **options).loss)
+        engine.step()
+        assert_close(dict(engine.state_dict()), dict(plain.state_dict()))
+
+    ranks.run(work, 2)
+
+
 class PenalisedForCausalLM(transformers.LlamaForCausalLM):
     def forward(self, **named):
         output = super().forward(**named)

@@ -41,10 +41,14 @@ def linear_cross_entropy(
         torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, *head[:2])
     ]
     log_probs = _LogProbabilities.apply(hidden[rows], *head, labels, expected.item(), wanted)
-    # The graph ends in torch's own loss, from which the engine reads the count of labels.
-    column = log_probs.new_zeros(len(targets)).index_copy(0, rows, log_probs)[:, None]
-    reduction = "mean" if divisor is None else "sum"
-    loss = functional.nll_loss(column, is_labelled.long() - 1, ignore_index=-1, reduction=reduction)
+    log_probs = log_probs.new_zeros(len(targets)).index_copy(0, rows, log_probs)
+    return labelled_loss(log_probs, is_labelled, divisor)
+
+
+def labelled_loss(log_probs: Tensor, is_labelled: Tensor, divisor: Any) -> Tensor:
+    """Its graph ends in torch's own loss, from which the engine reads the count of labels."""
+    targets, reduction = is_labelled.long() - 1, "mean" if divisor is None else "sum"
+    loss = functional.nll_loss(log_probs[:, None], targets, ignore_index=-1, reduction=reduction)
     return loss if divisor is None else loss / divisor
 
 

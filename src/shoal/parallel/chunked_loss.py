@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal.comm.mesh import Axis
 from shoal.hf.models import IGNORED_LABEL
+from shoal.kernels.cross_entropy import labelled_loss
 from shoal.parallel import collectives
 from shoal.parallel.model_patch import ModelPatch
 
@@ -51,14 +52,13 @@ def add_chunked_loss(patch: ModelPatch, model: Any, axis: Axis) -> None:
 
         def chunk_loss(rows: Tensor, ids: Tensor) -> Tensor:
             logits = _run_head(model.base_model, run, kind(last_hidden_state=rows[None]))
-            return cross_entropy(logits[0].float(), ids, ignore_index=ignored, reduction="sum")
+            return cross_entropy(logits[0].float(), ids, ignore_index=ignored, reduction="none")
 
         hidden, width = states[0], output.logits.shape[-1]
-        total = _sum_losses(chunk_loss, hidden, targets.to(hidden.device), width, axis)
-        count = kwargs.get("num_items_in_batch")
-        # The engine reads a loss's size from the graph, where a sum over a count is a mean.
-        total = total[None].sum()
-        return type(output)(loss=total / ((targets != ignored).sum() if count is None else count))
+        targets = targets.to(hidden.device).flatten()
+        losses = _token_losses(chunk_loss, hidden.flatten(0, 1), targets, width, axis)
+        loss = labelled_loss(-losses, targets != ignored, kwargs.get("num_items_in_batch"))
+        return type(output)(loss=loss)
 
     patch.wrap(model.base_model, run_base)
     patch.wrap(model, run_model)
@@ -82,18 +82,16 @@ def _run_head(base: Any, run_model: Callable[..., Any], states: Any) -> Tensor:
     return logits
 
 
-def _sum_losses(
+def _token_losses(
     chunk_loss: Callable[..., Tensor], hidden: Tensor, targets: Tensor, width: int, axis: Axis
 ) -> Tensor:
     ranges = axis.divide(targets.numel())
     ours = slice(ranges[axis.rank].start, ranges[axis.rank].stop)
     count = -(-len(ranges[0]) * width // CHUNK)  # The same on every rank.
-    rows, ids = (
-        each[ours].tensor_split(count) for each in (hidden.flatten(0, 1), targets.flatten())
-    )
+    rows, ids = (each[ours].tensor_split(count) for each in (hidden, targets))
     losses = [
         checkpoint(chunk_loss, *chunk, use_reentrant=False) if count > 1 else chunk_loss(*chunk)
         for chunk in zip(rows, ids, strict=True)
     ]
-    total = collectives.reduce_from_region(torch.stack(losses).sum(), axis)
-    return collectives.copy_to_region(total, axis)
+    everyones = collectives.gather_from_region(torch.cat(losses), 0, ranges, axis)
+    return collectives.copy_to_region(everyones, axis)
