@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shoal._utils.torch_internals import is_dispatch_observed
 from shoal.hf.fusion import padding
 from shoal.hf.fusion.attention import FusedAttention
-from shoal.hf.fusion.forward import fused_as, fused_forward
+from shoal.hf.fusion.forward import fused_as, fused_forward, run_block
 from shoal.hf.fusion.mlps import FusedExperts
 from shoal.hf.fusion.norms import FusedNorm
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, can_rewrite, child_call
@@ -94,8 +94,8 @@ class FusedBlock(RewrittenForward):
             except padding.NotPackable as error:
                 self.decline(f"its padding was computed, as {error}")
             else:
-                return packing.unpack(self.body(self.module, **packed))
-        return self.body(self.module, *args, **kwargs)
+                return packing.unpack(run_block(self.module, self.body, **packed))
+        return run_block(self.module, self.body, *args, **kwargs)
 
     def _check_tokens_are_apart(self, packing: padding.Packing, given: dict[str, Any]) -> None:
         """Rows can be joined only if nothing but attention relates one token to another."""

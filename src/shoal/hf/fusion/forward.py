@@ -1,15 +1,22 @@
 """The `forward` that a fused layer gets, and the checks that all kinds of them share."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from shoal._utils.torch_internals import module_hooks, without_dispatch_modes
+from shoal._utils.torch_internals import (
+    is_checkpointing,
+    is_dispatch_observed,
+    module_hooks,
+    without_dispatch_modes,
+)
+from shoal.job import job
 
 T = TypeVar("T")
 UNSUPPORTED = "its tensors are not plain floats of one dtype, with 16 or 32 bits"
@@ -155,7 +162,25 @@ def may_recompute_in(module: nn.Module | None) -> bool:
     """Whether results that stay inside the module are out of the reach of the script's code."""
     if module is None or torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return False
-    return not find_foreign_code(module.named_modules())
+    if is_checkpointing():  # Nothing is kept for long anyway.
+        return False
+    return job.state(_Running).is_sealed or not find_foreign_code(module.named_modules())
+
+
+class _Running(threading.local):
+    is_sealed = False  # Whether a block is running that has none of the script's code in it.
+
+
+def run_block(block: nn.Module, body: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Answers `may_recompute_in` once for all of the block's layers."""
+    if not may_recompute_in(block):
+        return body(block, *args, **kwargs)
+    running = job.state(_Running)
+    before, running.is_sealed = running.is_sealed, True
+    try:
+        return body(block, *args, **kwargs)
+    finally:
+        running.is_sealed = before
 
 
 def is_from_libraries(function: Any) -> bool:
@@ -174,8 +199,10 @@ def values_of(parameter: Any) -> Any:
     is_special = isinstance(parameter, nn.Parameter) and type(parameter) is not nn.Parameter
     if not is_special:
         return parameter
+    if torch.compiler.is_compiling() or not is_dispatch_observed():
+        return parameter.view_as(parameter)
     # Selective checkpointing wants the same operators in both passes, and one may find it sharded.
-    with nullcontext() if torch.compiler.is_compiling() else without_dispatch_modes():
+    with without_dispatch_modes():
         return parameter.view_as(parameter)
 
 
