@@ -160,6 +160,37 @@ def test_a_custom_loader(placement):
     assert_close(ranks.run(train, 2)[0], whole_batch(loss_of, padded()))
 
 
+def over(count):
+    return of_logits(lambda x, y, m: by_token(x, y, reduction="sum") / count)
+
+
+def test_one_micro_batch_may_have_all_the_labels_that_the_losses_are_divided_by():
+    data = padded()[1:4]
+    actual = ranks.run(lambda rank: one_step(over(2), data, 1), 2)[0]
+    assert_close(actual, whole_batch(over(2), data))
+
+
+def test_losses_that_are_already_divided_by_a_batchs_labels_are_not_divided_again():
+    def train(rank, counts, **settings):
+        model = tagger()
+        engine = shoal.Engine(model, toys.sgd(model), shoal.Config(**settings))
+        for count in counts:
+            for batch in DataLoader(padded()[rank::2], 1):
+                engine.backward(over(count)(model, batch))
+            loss = engine.step().loss
+        return engine.state_dict(), loss
+
+    def run(rank):
+        with pytest.raises(shoal.ShoalError, match=r"whole batch's labels.*reduce='sum'"):
+            train(rank, [17])
+        with pytest.raises(shoal.ShoalError, match="own rank's labels"):
+            train(rank, [(14, 3)[rank]])
+        train(rank, [40, 17])  # A divisor that is no count may equal one by chance.
+        return train(rank, [17], reduce="sum")
+
+    assert_close(ranks.run(run, 2)[0], whole_batch(over(17), padded()))
+
+
 def test_an_opaque_loss_is_weighted_by_samples_if_their_label_counts_are_equal():
     data = [{"input_ids": row, "labels": row} for row in toys.sentences(7) % CLASSES]
     hidden = of_logits(lambda x, y, m: Opaque.apply(by_token(x, y)))

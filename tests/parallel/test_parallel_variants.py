@@ -48,12 +48,12 @@ def test_a_chunked_loss_shows_its_count_of_labels_when_all_counts_are_equal(whol
         tokens, plain = BATCH["input_ids"], families.build("llama")
         model, engine = families.start(copy.deepcopy(plain), sequence_parallel=2)
         plain(tokens, labels=tokens).loss.backward()
-        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         families.sgd(plain).step()
         options = {"num_items_in_batch": tokens[:, 1:].numel()} if whole_count else {}
         for ids in next(engine.batches(list(tokens), 4, 2)):
             engine.backward(model(ids, labels=ids, **options).loss)
-        engine.step()
+        assert engine.step().grad_norm == pytest.approx(norm.item(), rel=1e-5)
         assert_close(dict(engine.state_dict()), dict(plain.state_dict()))
 
     ranks.run(work, 2)

@@ -48,6 +48,7 @@ class Term:
     is_count: bool = True  # Whether `size` is known to count what was summed.
     divisors: tuple[float, ...] = ()  # Those applied after the reduction. `size` includes them.
     is_accumulated: bool = False  # Whether Python's `sum` or `torch.stack` added it to the loss.
+    share: float | None = None  # For a sum over labels divided by more: the fraction of one mean.
 
     @property
     def name(self) -> str:
@@ -114,7 +115,7 @@ def _apply_scalings(term: Term, divisors: tuple[float, ...], factor: float) -> T
         size = 0
     is_count = any(abs(size - count) <= _ATOL for count in counts)
     if term.name.startswith("NllLoss") and not is_count and size > max(counts[:2]):
-        return replace(term, factor=factor)  # Divided by the whole batch's labels, say.
+        return replace(term, factor=factor, share=counts[0] * factor / size)
     return Term(term.node, Reduction.MEAN, size, is_count=is_count)
 
 

@@ -39,6 +39,7 @@ class Weight(NamedTuple):
     saved_counts: Sequence[float] = ()  # Possible divisors of opaque terms. Constants are ignored.
     # If the loss may add up per-sample means: one sample's count, or 0 if their sum is not divided.
     per_sample: float | None = None
+    share: float | None = None  # As a term's, if the loss is like one with `num_items_in_batch`.
 
 
 def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight | None) -> Weight:
@@ -50,7 +51,8 @@ def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight 
     kind, sizes = _kind_and_sizes(terms, micro_batch)
     if not all(map(math.isfinite, sizes)):  # Nor is the loss, so the step will be skipped.
         sizes = [1.0]
-    weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes)
+    share = terms[0].share if len(terms) == 1 else None
+    weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes, share=share)
     if not micro_batch:
         return weight
     opaque = [term.node for term in terms if term.reduction is Reduction.OPAQUE]
@@ -68,12 +70,40 @@ def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight 
 def find_divisor(weights: Sequence[Weight]) -> float:
     """The divisor of the summed gradient. Raises if none gives the whole batch's gradient."""
     weights = [each for each in weights if (each.value or any(each.sizes)) and each.kind != _ZERO]
+    # If one micro-batch has all of the batch's labels, its share is read as a mean.
+    weights = [each for each in weights if (each.kind, each.share) != (SUM, 0)]
     kinds = sorted({weight.kind for weight in weights})
     if len(weights) > 1 or not all(weight.value for weight in weights):
         _check_kinds(weights, kinds)
         _check_proportions(weights)
         _check_per_sample_means(weights)
     return 1.0 if kinds in ([], [SUM]) else exact_sum(weight.value for weight in weights)
+
+
+class ShareCheck:
+    """Refuses losses that the script has divided by a count of labels that the step would undo."""
+
+    def __init__(self) -> None:
+        self._is_constant = False  # A divisor that has once been no such count is one by chance.
+
+    def check(self, by_replica: Sequence[Sequence[Weight]]) -> None:
+        weights = [each for theirs in by_replica for each in theirs]
+        if self._is_constant or len(weights) < 2 or any(each.share is None for each in weights):
+            return
+        totals = [sum(each.share or 0 for each in theirs) for theirs in by_replica if theirs]
+        if weights[0].kind == UNKNOWN and _is_close(sum(totals), 1):
+            raise ShoalError(
+                "The losses are divided by the whole batch's labels, as with num_items_in_batch, "
+                "and the step would average them again. Leave that out, as the engine weights "
+                "each loss by its labels, or use Config(reduce='sum')."
+            )
+        if len(totals) > 1 and all(_is_close(total, 1) for total in totals):
+            raise ShoalError(
+                "The losses are divided by their own rank's labels, as with num_items_in_batch, "
+                "so the gradient would depend on the ranks. Leave that out, as the engine weights "
+                "each loss by its labels."
+            )
+        self._is_constant = any(totals) and not _is_close(sum(totals), 1)
 
 
 def _kind_and_sizes(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[str, list[float]]:

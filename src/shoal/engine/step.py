@@ -13,7 +13,7 @@ from shoal.comm.control.values import exact_sum
 from shoal.config import Config
 from shoal.data.position import record_step
 from shoal.engine.backward_pass import Losses
-from shoal.engine.loss_weights import Weight, find_divisor
+from shoal.engine.loss_weights import ShareCheck, Weight, find_divisor
 from shoal.errors import MismatchError, ShoalError, pack_error
 from shoal.optim.optimizers import repr_digest
 from shoal.optim.wrapper import Shard
@@ -62,6 +62,7 @@ class Stepper:
         self._takes_mean = config.reduce == "mean"
         self.losses = Losses(state.model.gradients)
         self.count = self._same_loss_steps = 0
+        self._shares = ShareCheck()
 
     def finish_reduction(self) -> FinalGradient:
         """All ranks call it. Further calls before the update return the same result."""
@@ -172,8 +173,10 @@ class Stepper:
                 f"The ranks {what}\nEvery rank must call batches() alike, with the whole dataset. "
                 "If it is random, seed it alike on all."
             )
+        weights = [[Weight(*weight) for weight, _ in theirs] for theirs in terms]
         try:
-            divisor = find_divisor([Weight(*weight) for theirs in terms for weight, _ in theirs])
+            self._shares.check(weights)
+            divisor = find_divisor([each for theirs in weights for each in theirs])
         except ShoalError as error:
             sharded.placement.discard()
             channel.raise_on_all(error)
