@@ -12,10 +12,12 @@ from shoal.compat import hf
 from shoal.engine import model_setup
 from shoal.kernels import cpu, self_check
 from shoal.recipes.train import train_rank
+from shoal.sharding.grads import weight_products
 from tests.support import compiling, families, fused, ranks, trainers
 
 
 def train(family, precision="auto", **settings):
+    weight_products.LEAST_SIZE = 1024  # Some weights are smaller.
     model, engine = families.start(family, precision=precision, **settings)
     for step in engine.batches(families.DATA, 8, 2, shuffle=False):
         for batch in step:
@@ -77,6 +79,7 @@ def test_the_profile_says_what_was_fused_on_any_rank(tmp_path):
 @pytest.mark.parametrize("stage", [None, 1, 2, 3])
 def test_weight_gradients_go_straight_into_the_sum_unless_a_weight_is_used_twice_or_hooked(stage):
     def run(rank):
+        weight_products.LEAST_SIZE = 0
         settings = {"placement": "partitioned", "stage": stage} if stage else {}
         model, engine = families.start("llama", **settings)
         batch, seen, counts = torch.utils.data.default_collate(families.DATA[:2]), [], []

@@ -181,11 +181,12 @@ class GradientCapture:
 
     @_plain_parameters()
     def _find_sinks(self) -> dict[Node, weight_products.Sink]:
-        """None on a GPU, where a product with the usual bits is stored before it is added."""
+        """There are none on a GPU, where a product is stored before it is added."""
         return {
             node: partial(self._on_product, index)
             for index, node in self._accumulators.items()
-            if self._specs[index].role.is_updatable and len(self._specs[index].shape) > 1
+            if (spec := self._specs[index]).size >= weight_products.LEAST_SIZE
+            if spec.role.is_updatable and len(spec.shape) > 1
             if self._parameters[index].is_cpu and not gradient_hooks(self._parameters[index])
         }
 

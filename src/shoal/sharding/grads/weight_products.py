@@ -15,6 +15,9 @@ from shoal._utils.autograd_graph import inputs_of, walk
 from shoal._utils.torch_internals import custom_function
 from shoal.kernels.linear import AddGradient, WeightProduct
 
+# Elements. A smaller gradient stays in the cache anyway, and saves less than finding it costs.
+LEAST_SIZE = 1 << 16
+
 Sink = Callable[[AddGradient], bool]
 
 
