@@ -170,6 +170,14 @@ def test_one_micro_batch_may_have_all_the_labels_that_the_losses_are_divided_by(
     assert_close(actual, whole_batch(over(2), data))
 
 
+def test_a_divisor_that_is_both_the_batchs_labels_and_each_micro_batchs_positions_is_refused():
+    def run(rank):
+        with pytest.raises(shoal.ShoalError, match=r"whole batch's labels.*weight="):
+            one_step(over(6), padded()[::5], 1)
+
+    ranks.run(run, 2)
+
+
 def test_losses_that_are_already_divided_by_a_batchs_labels_are_not_divided_again():
     def train(rank, counts, **settings):
         model = tagger()

@@ -114,9 +114,11 @@ def _apply_scalings(term: Term, divisors: tuple[float, ...], factor: float) -> T
     if size == 1 and 0 in counts:  # `clamp(min=1)` is the usual guard against an empty mask.
         size = 0
     is_count = any(abs(size - count) <= _ATOL for count in counts)
-    if term.name.startswith("NllLoss") and not is_count and size > max(counts[:2]):
-        return replace(term, factor=factor, share=counts[0] * factor / size)
-    return Term(term.node, Reduction.MEAN, size, is_count=is_count)
+    is_share = term.name.startswith("NllLoss") and size > max(counts[:2])
+    share = counts[0] * factor / size if is_share else None
+    if is_share and not is_count:
+        return replace(term, factor=factor, share=share)
+    return Term(term.node, Reduction.MEAN, size, is_count=is_count, share=share)
 
 
 def _possible_counts(node: Any) -> list[float]:

@@ -91,11 +91,12 @@ class ShareCheck:
         if self._is_constant or len(weights) < 2 or any(each.share is None for each in weights):
             return
         totals = [sum(each.share or 0 for each in theirs) for theirs in by_replica if theirs]
-        if weights[0].kind == UNKNOWN and _is_close(sum(totals), 1):
+        if weights[0].kind != SUM and _is_close(sum(totals), 1):
             raise ShoalError(
                 "The losses are divided by the whole batch's labels, as with num_items_in_batch, "
                 "and the step would average them again. Leave that out, as the engine weights "
-                "each loss by its labels, or use Config(reduce='sum')."
+                "each loss by its labels, or use Config(reduce='sum'). If the divisor is that "
+                "count by chance, pass it as in engine.backward(loss, weight=divisor)."
             )
         if len(totals) > 1 and all(_is_close(total, 1) for total in totals):
             raise ShoalError(
