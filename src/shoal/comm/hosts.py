@@ -1,16 +1,14 @@
 """Discovery of which ranks share a host, and the sockets over which they share memory.
 
 Ranks share a *host* if they can reach one another's Unix sockets as the same user. Host names and
-variables are never trusted for that. The sockets are abstract, so nothing is left on disk. A host's
-first rank, its *leader*, sends segments only to ranks that present its token from the store.
+variables are never trusted for that. A host's first rank, its *leader*, sends segments only to
+ranks that present its token from the store.
 """
 
 import json
 import os
 import secrets
-import select
 import socket
-import struct
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ import torch.distributed as dist
 from shoal import _native
 from shoal._utils.formatting import describe_ranks
 from shoal.errors import RankFailure
+from shoal.system import local_sockets
 
 _MAX_POLL_SECONDS = 0.05
 
@@ -76,18 +75,19 @@ class Host:
 
 def find_host(store: dist.Store, rank: int, size: int, timeout: float, call: str) -> Host:
     """All ranks call it. `call` is what the user called, for error messages."""
-    address, token = f"\0shoal-{secrets.token_hex(8)}", secrets.token_hex(16)
+    token = secrets.token_hex(16)
     global_rank = dist.get_rank() if dist.is_initialized() else rank
-    with _unix_socket() as listener, _Discovery(store, rank, size, timeout, call) as discovery:
-        listener.bind(address)
-        listener.listen(max(size, socket.SOMAXCONN))
-        contacts = discovery.gather("contact", [address, token, global_rank])
+    with (
+        local_sockets.listen(size) as listener,
+        _Discovery(store, rank, size, timeout, call) as discovery,
+    ):
+        contacts = discovery.gather("contact", [listener.address, token, global_rank])
         leader = min([rank, *discovery.local_peers])
         if leader != rank:
             with suppress(ConnectionError):  # The next gather reports the cause.
                 discovery.local_peers[leader].send(contacts[leader][1].encode())
         leaders = discovery.gather("leader", leader)
-        links = _accept(listener, token) if leader == rank else [discovery.local_peers.pop(leader)]
+        links = listener.accept(token) if leader == rank else [discovery.local_peers.pop(leader)]
     for link in links:
         link.settimeout(timeout)
     hosts = [[r for r in range(size) if leaders[r] == first] for first in sorted(set(leaders))]
@@ -129,7 +129,7 @@ class _Discovery:
         start, pause = time.monotonic(), 0.001
         while True:
             # Checked before the store is read, since a rank that has finished also disconnects.
-            dead = self._disconnected()
+            dead = local_sockets.disconnected(self.local_peers)
             for line in self._store.get("rendezvous").splitlines():
                 their_topic, peer, theirs = json.loads(line)
                 if their_topic == "failure":
@@ -154,19 +154,8 @@ class _Discovery:
 
     def _connect(self, peer: int, contact: Any) -> None:
         address, _, self._global_ranks[peer] = contact
-        if peer != self._rank:
-            link = _unix_socket()
-            if link.connect_ex(address) == 0 and _is_our_user(link):
-                self.local_peers[peer] = link
-            else:
-                link.close()
-
-    def _disconnected(self) -> list[int]:
-        poll = select.poll()
-        for link in self.local_peers.values():
-            poll.register(link, select.POLLHUP)
-        closed = {fd for fd, _ in poll.poll(0)}
-        return [peer for peer, link in self.local_peers.items() if link.fileno() in closed]
+        if peer != self._rank and (link := local_sockets.connect(address)):
+            self.local_peers[peer] = link
 
     def _fail(self, peers: list[int], what: str) -> NoReturn:
         ranks = [self._global_ranks.get(peer, peer) for peer in peers]
@@ -176,30 +165,3 @@ class _Discovery:
         who = describe_ranks(ranks).capitalize() + " of the group" * (is_unknown and in_subgroup)
         self._post("failure", [f"{who} {what}", ranks])
         raise RankFailure(f"{who} {what}", ranks)
-
-
-def _unix_socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-
-
-def _accept(listener: socket.socket, token: str) -> list[socket.socket]:
-    """The connections that sent the token. All have sent it by now, so this never waits."""
-    links: list[socket.socket] = []
-    while True:
-        try:
-            link, _ = listener.accept()
-        except BlockingIOError:
-            return links
-        presented = b""
-        with suppress(OSError):
-            presented = link.recv(len(token), socket.MSG_DONTWAIT)
-        if _is_our_user(link) and secrets.compare_digest(presented, token.encode()):
-            links.append(link)
-        else:
-            link.close()
-
-
-def _is_our_user(link: socket.socket) -> bool:
-    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    _, user, _ = struct.unpack("iII", credentials)
-    return bool(user == os.geteuid())
