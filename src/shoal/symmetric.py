@@ -4,6 +4,7 @@ As in NVSHMEM, transfers are one-sided, and signals and barriers order them.
 """
 
 import math
+import mmap
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from shoal.system.memory import available_memory
 __all__ = ["SymmetricTensor", "empty"]
 
 _ATOMIC_DTYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
-_PAGE = 4096
+_PAGE = mmap.PAGESIZE
 
 
 def empty(

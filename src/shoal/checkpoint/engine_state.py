@@ -1,10 +1,8 @@
 """The parts of an engine that are saved in a checkpoint and restored from one."""
 
 import copy
-import platform
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from shoal.optim.optimizers import Optimizers
 from shoal.optim.wrapper import OptimizerWrapper
 from shoal.sharding.context import EngineContext
 from shoal.sharding.sharded_model import ShardedModel
+from shoal.system.platform import cpu_model
 
 SEED = "Config.seed"
 # Keys of a parameter group that are no hyperparameters. The script sets them, not the checkpoint.
@@ -81,7 +80,7 @@ def describe_conditions(config: Config, context: EngineContext) -> dict[str, str
     conditions = {SEED: str(config.seed), "Config.precision": config.precision}
     conditions["device"] = context.device.type
     if context.device.type == "cpu" and context.ordered:  # Only then is training deterministic.
-        conditions |= {"CPU": _cpu_model(), "torch": str(torch.__version__)}
+        conditions |= {"CPU": cpu_model(), "torch": str(torch.__version__)}
         conditions["the split by tensor, sequence and expert"] = str(config.degrees)
         conditions["Config.kernels"] = config.kernels
         conditions["Config.compile"] = str(config.compile)
@@ -107,12 +106,3 @@ def shared_state(wrapper: OptimizerWrapper) -> dict[Any, Any]:
 
 def _is_code(value: object) -> bool:
     return callable(value) or (isinstance(value, list | tuple) and any(map(callable, value)))
-
-
-@cache
-def _cpu_model() -> str:
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if line.startswith(("model name", "CPU part")):
-                return line.partition(":")[2].strip()
-    return platform.machine()

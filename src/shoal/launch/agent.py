@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from shoal.launch.outcome import Outcome, explain_failure, explain_stop
 from shoal.launch.rank_main import ErrorReport
 from shoal.launch.rendezvous import Rendezvous
 from shoal.launch.restarts import RestartHandler
+from shoal.system import platform
 
 _GRACE_SECONDS = 3.0  # After a failure, for the other ranks to detect it and clean up.
 _STOP_SECONDS = 600.0  # After a signal, for a final checkpoint. Torchrun allows only 30.
@@ -68,8 +68,7 @@ class Agent(LocalElasticAgent):
     def signal_ranks(self, number: signal.Signals) -> None:
         for worker in self.get_worker_group().workers:
             if worker.id is not None:
-                with suppress(ProcessLookupError):
-                    os.killpg(worker.id, number)
+                platform.signal_group(worker.id, number)
 
     def _invoke_run(self, *arguments: Any, **options: Any) -> RunResult:
         try:
@@ -168,11 +167,10 @@ class Agent(LocalElasticAgent):
 
     def _poll_exits(self) -> bool:
         """Records new exit codes, and returns whether all ranks have exited."""
+        handlers = getattr(self._pcontext, "subprocess_handlers", {})
         for worker in self.get_worker_group().workers:
             if worker.global_rank not in self.exit_codes:
-                # WNOWAIT leaves the process for torchrun to reap.
-                status = os.waitid(os.P_PID, worker.id, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                if status:
-                    sign = 1 if status.si_code == os.CLD_EXITED else -1
-                    self.exit_codes[worker.global_rank] = sign * status.si_status
+                process = handlers[worker.local_rank].proc
+                if (code := platform.exit_code(process)) is not None:
+                    self.exit_codes[worker.global_rank] = code
         return len(self.exit_codes) == len(self.get_worker_group().workers)

@@ -5,7 +5,6 @@ report from each rank that failed, so that the launcher can show the root cause 
 """
 
 import contextlib
-import ctypes
 import importlib.util
 import io
 import json
@@ -20,9 +19,9 @@ from types import ModuleType, TracebackType
 
 import shoal
 from shoal.errors import ConfigError, RankFailure, ShoalError
+from shoal.system import platform
 
 TORCHRUN_SIGNALS = "TORCHELASTIC_SIGNALS_TO_HANDLE"
-_PR_SET_PDEATHSIG = 1
 _REPORT_BYTES = 1 << 14
 _PACKAGE = os.path.dirname(shoal.__file__) + os.sep
 
@@ -107,17 +106,13 @@ def main(folder: Path) -> None:
         raise
 
 
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def _set_up_process(plan: LaunchPlan) -> None:
-    die_with_parent()
+    platform.die_with_parent()
     if os.getppid() != plan.launcher_pid:
         sys.exit("The launcher has ended.")
     # A launcher that a shell started in the background passes on an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.sched_setaffinity(0, plan.cpus[int(os.environ["LOCAL_RANK"])])
+    platform.bind_to_cpus(plan.cpus[int(os.environ["LOCAL_RANK"])])
     os.environ.update(plan.environment)
     os.environ.pop(TORCHRUN_SIGNALS, None)  # It was for our agent, not for one that we start.
     os.environ["LOCAL_RANK"] = str(plan.first_local_rank + int(os.environ["LOCAL_RANK"]))

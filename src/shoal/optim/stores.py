@@ -1,14 +1,13 @@
 """Storage for the state of fused optimizers: in memory, or in a file for disk offload."""
 
 import errno
-import fcntl
 import mmap
 import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from shoal._utils.formatting import describe_bytes
 from shoal.errors import ConfigError, ShoalError
+from shoal.system import platform
 from shoal.system.limits import explain_file_limit
 
 WINDOW = 4 << 20  # The bytes of one array that are read or written at a time.
@@ -99,10 +99,7 @@ class DiskStore(Store):
             self._file.close()
             raise
         # Without direct I/O, the page cache would keep the offloaded state in memory.
-        self._is_direct = False
-        with suppress(OSError):
-            fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
-            self._is_direct = True
+        self._is_direct = platform.bypass_page_cache(self._file.fileno())
         self._buffers = [[private_pages(WINDOW) for _ in range(_MAX_ARRAYS)] for _ in range(2)]
 
     def allocate(self, likes: Sequence[Tensor]) -> list[_Extent]:
@@ -151,7 +148,7 @@ class DiskStore(Store):
             for write in pending:
                 write.result()
         if not self._is_direct:
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            platform.evict_from_page_cache(self._file.fileno(), 0, 0)
 
     def read(self, array: _Extent, part: range) -> Iterator[Tensor]:
         step, buffers = WINDOW // array.dtype.itemsize, self._buffers[0]
@@ -183,7 +180,7 @@ class DiskStore(Store):
         if size > self._reserved:
             self._reserved, start = size, self._reserved
             with self._translating_errors(kind):
-                os.posix_fallocate(self._file.fileno(), start, size - start)
+                platform.extend_file(self._file.fileno(), start, size - start)
 
     @contextmanager
     def _translating_errors(self, kind: type[ShoalError]) -> Iterator[None]:
@@ -200,9 +197,8 @@ class DiskStore(Store):
 def private_pages(size: int) -> mmap.mmap:
     zeros = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     # A forked data worker would otherwise keep a copy of every page that a step writes.
-    zeros.madvise(mmap.MADV_DONTFORK)
-    with suppress(OSError):  # A kernel built without huge pages.
-        zeros.madvise(mmap.MADV_HUGEPAGE)
+    platform.hide_from_children(zeros)
+    platform.prefer_huge_pages(zeros)
     return zeros
 
 

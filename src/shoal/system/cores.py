@@ -1,12 +1,11 @@
 """The cores that this process may use, and their division among ranks."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from shoal.system.cgroups import limiting_folders, read
+from shoal.system import platform
 
 T = TypeVar("T")
 Core = tuple[int, ...]  # The logical CPUs of one physical core.
@@ -33,18 +32,8 @@ class CoreShare:
 
 
 def find_cores(root: Path = Path("/"), allowed: Iterable[int] | None = None) -> Cores:
-    cpus = set(os.sched_getaffinity(0) if allowed is None else allowed)
-    system = root / "sys/devices/system"
-    node_of = {
-        cpu: int(folder.name.removeprefix("node"))
-        for folder in system.glob("node/node[0-9]*")
-        for cpu in _parse_list(read(folder / "cpulist"))
-    }
-    nodes: dict[int, set[Core]] = {}
-    for cpu in cpus:
-        siblings = _parse_list(read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list"))
-        nodes.setdefault(node_of.get(cpu, 0), set()).add(tuple(sorted({cpu} | siblings & cpus)))
-    return Cores([sorted(nodes[node]) for node in sorted(nodes)], _find_quota(root))
+    cpus = platform.allowed_cpus() if allowed is None else set(allowed)
+    return Cores(platform.cores_by_node(cpus, root), platform.cpu_quota(root))
 
 
 def divide_cores(cores: Cores, ranks: int, threads: int | None = None) -> list[CoreShare]:
@@ -79,21 +68,3 @@ def _split(items: Sequence[T], parts: int) -> list[list[T]]:
 
 def _cpus(cores: list[Core]) -> list[int]:
     return sorted(cpu for core in cores for cpu in core)
-
-
-def _parse_list(text: str) -> set[int]:
-    """Parses the kernel's CPU lists, such as "0-3,8"."""
-    spans = [part.split("-") for part in text.split(",") if part]
-    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
-
-
-def _find_quota(root: Path) -> float | None:
-    quotas = []
-    for folder in limiting_folders("cpu", root):
-        allowed, period = read(folder / "cpu.max").split() or (
-            read(folder / "cpu.cfs_quota_us"),
-            read(folder / "cpu.cfs_period_us"),
-        )
-        if allowed.isdigit():
-            quotas.append(int(allowed) / int(period))
-    return min(quotas, default=None)

@@ -1,10 +1,9 @@
 """Tunes malloc to keep freed activations in huge pages, so that steps avoid page faults."""
 
-import mmap
 import os
-from pathlib import Path
 
 from shoal import _native
+from shoal.system import platform
 
 # Bytes. Huge pages cost a copy of the heap, torch's own part included, which a tiny model never
 # earns back.
@@ -31,10 +30,10 @@ class HeapTuner:
         self._step += 1
         _native.keep_freed_memory(grow=_may_grow(self._step))
         if self._step == 1:
-            self._resident_at_start = _resident_bytes()
+            self._resident_at_start = platform.private_memory()
         elif (
             _may_grow(self._step - 1)
-            and _resident_bytes() > self._resident_at_start + _LEAST_GROWTH
+            and platform.private_memory() > self._resident_at_start + _LEAST_GROWTH
         ):
             _use_huge_pages()
 
@@ -43,13 +42,6 @@ def _may_grow(step: int) -> bool:
     return step <= 4 or step.bit_count() == 1
 
 
-def _resident_bytes() -> int:
-    """Of private, anonymous memory."""
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
-    return (resident - shared) * mmap.PAGESIZE
-
-
 def _use_huge_pages() -> None:
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        if line.endswith(b"[heap]"):
-            _native.use_huge_pages(*(int(edge, 16) for edge in line.split()[0].split(b"-")))
+    for begin, end in platform.heap_ranges():
+        _native.use_huge_pages(begin, end)

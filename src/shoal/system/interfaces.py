@@ -1,15 +1,14 @@
 """This host's network interfaces, and listening sockets on them."""
 
-import fcntl
 import ipaddress
 import os
 import socket
 from contextlib import suppress
 
 from shoal.errors import ConfigError
+from shoal.system import platform
 
 LOOPBACK = "127.0.0.1"
-_SIOCGIFADDR = 0x8915
 
 
 def is_loopback(host: str) -> bool:
@@ -51,7 +50,7 @@ def is_listening(host: str, port: int) -> bool:
 def loopback_variables() -> dict[str, str]:
     """The variables that restrict Gloo and NCCL to loopback, unless the user has set them."""
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    return {name: os.environ.get(name, "lo") for name in names}
+    return {name: os.environ.get(name, platform.LOOPBACK_INTERFACE) for name in names}
 
 
 def interface_towards(host: str) -> str | None:
@@ -60,10 +59,6 @@ def interface_towards(host: str) -> str | None:
         probe.connect((host, 9))  # It only chooses a route, and sends nothing.
         own_address = probe.getsockname()[0]
         if is_loopback(own_address):
-            return "lo" if is_loopback(host) else None
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-                if socket.inet_ntoa(reply[20:24]) == own_address:
-                    return name
+            return platform.LOOPBACK_INTERFACE if is_loopback(host) else None
+        return platform.interface_with(own_address)
     return None

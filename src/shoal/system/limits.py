@@ -1,4 +1,4 @@
-"""The file size limit (`ulimit -f`), which Linux applies to shared memory too."""
+"""The file size limit (`ulimit -f`), which applies to shared memory too."""
 
 import errno
 import resource
@@ -11,7 +11,7 @@ def check_segment_size(size: int) -> None:
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     if limit != resource.RLIM_INFINITY and max(size, 1) > limit:
         raise ConfigError(
-            f"This job needs {describe_bytes(size)} of shared memory in one piece, which Linux "
+            f"This job needs {describe_bytes(size)} of shared memory in one piece, which "
             f"counts as a file, and {_describe_limit(limit)}."
         )
 

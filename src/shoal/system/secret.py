@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shoal.errors import ConfigError
+from shoal.system import platform
 
 VARIABLE = "SHOAL_SECRET"
 _MIN_BYTES, _MAX_BYTES = 16, 1024  # A short secret could be guessed from a recorded proof.
@@ -43,7 +44,7 @@ def _create(path: Path) -> None:
     path.parent.mkdir(mode=0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:  # Its mode is 600.
         print(secrets.token_hex(32), file=file, flush=True)
-        os.fsync(file.fileno())
+        platform.sync(file.fileno())
         with suppress(FileExistsError):
             os.link(file.name, path)
 

@@ -11,7 +11,6 @@ held, and its sockets would live on in forked data workers.
 import asyncio
 import json
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -21,7 +20,7 @@ from contextlib import closing, suppress
 
 from shoal._utils.logs import log, log_to_stderr
 from shoal.errors import ConfigError
-from shoal.system import handshake
+from shoal.system import handshake, platform
 from shoal.system.interfaces import LOOPBACK, listen
 from shoal.system.secret import Secret
 
@@ -113,7 +112,6 @@ async def _serve(
 if __name__ == "__main__":
     # A scheduler signals every process of a job, and ranks that then save may need the store.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    _, _max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (_max_files, _max_files))
+    platform.raise_open_file_limit()
     log_to_stderr()
     asyncio.run(_serve(int(sys.argv[1]), *json.load(sys.stdin)))

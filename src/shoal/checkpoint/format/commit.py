@@ -27,6 +27,7 @@ from typing import NamedTuple
 from shoal.checkpoint.format import lease, manifest
 from shoal.checkpoint.format.tensor_files import WriteItem, write_fully, write_tensors
 from shoal.errors import CheckpointError
+from shoal.system import platform
 
 FOLDER_NAME = re.compile(r"step-([0-9]{1,18})\.([0-9]{1,18})")
 _MARKER = re.compile(rf"\.{FOLDER_NAME.pattern}\.(draft|trash)-[0-9a-f]{{16}}")
@@ -173,7 +174,7 @@ class StagingDirectory:
         with open(self._own_file("manifest"), "wb", buffering=0) as file:
             texts = [(self.path / name).read_bytes() for name in rank_manifests]
             write_fully(file.fileno(), manifest.merge(texts))
-            os.fsync(file.fileno())
+            platform.sync(file.fileno())
         sync_folder(self.final)
         self.is_unsynced = True
         self._own_file("manifest").rename(self.final / manifest.NAME)
@@ -195,7 +196,7 @@ class StagingDirectory:
 def sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.fsync(descriptor)
+        platform.sync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no need.
             raise

@@ -15,6 +15,8 @@ from torch import Tensor
 from shoal._utils.formatting import describe_bytes
 from shoal.errors import CheckpointError, ShoalError, describe_error
 
+_MAX_READ = 1 << 30  # macOS refuses a read of 2 GiB, where Linux cuts it short.
+
 T = TypeVar("T")
 
 MAX_METADATA_BYTES = 256 << 20
@@ -77,7 +79,7 @@ class Files:
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         with self._descriptor(name) as descriptor:
             while buffer:
-                if not (count := os.preadv(descriptor, [buffer], offset)):
+                if not (count := os.preadv(descriptor, [buffer[:_MAX_READ]], offset)):
                     raise self.damaged(name, "has been cut short")
                 buffer, offset = buffer[count:], offset + count
 

@@ -1,7 +1,7 @@
 """The lease that keeps a second job from saving in the same folder.
 
 A lease is an empty `.claim-*` file in that folder. Its name identifies the owning process, in which
-a heartbeat thread updates its modification time. On the same host, /proc shows at once whether the
+a heartbeat thread updates its modification time. On the same host, the OS shows at once whether the
 owner is alive. Another host watches the file until it is updated or the lease expires.
 
 File locks would not do: many network mounts have none, or grant them to each host separately, and
@@ -23,6 +23,7 @@ from typing import NamedTuple
 import xxhash
 
 from shoal._utils.logs import log
+from shoal.system import platform
 
 HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 75.0  # Mounts may show a file's old time for a minute.
@@ -32,7 +33,7 @@ _NAME = re.compile(r"\.claim-(\w+)-(\d+)-(\d+)-(\w+)-(.*)-\w+")
 
 
 class _Owner(NamedTuple):
-    machine: str  # The same for processes that see one another in /proc.
+    machine: str  # The same for processes that see one another's pids.
     pid: str
     started: str  # The process's start time, because pids are reused.
     folder: str  # A lease that was copied along with its folder is not valid for the copy.
@@ -85,7 +86,7 @@ class Lease:
 
     def _is_alive(self, path: Path, owner: _Owner) -> Generator[None, None, bool]:
         if owner.machine == self._owner.machine:
-            if _start_time(owner.pid) != owner.started:
+            if platform.start_time(owner.pid) != owner.started:
                 return False
             if owner.folder == self._owner.folder:
                 return True
@@ -112,23 +113,13 @@ def remove_all(root: Path) -> None:
 
 
 def _this_process(root: Path) -> _Owner:
-    host, pid = re.sub(r"[^\w.-]", "_", socket.gethostname()), os.readlink("/proc/self")
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    machine = f"{host} {boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
-    return _Owner(_digest(machine), pid, str(_start_time(pid)), _digest(str(root)), host)
+    host, pid = re.sub(r"[^\w.-]", "_", socket.gethostname()), platform.own_pid()
+    machine = f"{host} {platform.pid_space()} {os.geteuid()}"
+    return _Owner(_digest(machine), pid, str(platform.start_time(pid)), _digest(str(root)), host)
 
 
 def _digest(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(os.fsencode(text))
-
-
-def _start_time(pid: str) -> str | None:
-    """The process's start time in ticks since boot, or None if it has ended."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    return None if fields[0] in (b"Z", b"X") else fields[19].decode()
 
 
 def _modified_at(path: Path) -> float:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shoal.checkpoint.format.files import Files, memory_of
 from shoal.sharding.layout.slices import Box
+from shoal.system import platform
 
 BLOCK = 1 << 20  # Bytes.
 DIGITS = 16  # Of a checksum.
@@ -96,11 +97,11 @@ def write_tensors(descriptor: int, items: Iterable[WriteItem]) -> Written:
                     block.reset()
                 if size - flushed >= _FLUSH:
                     # Linux starts writing the dirty pages out, and does not drop them meanwhile.
-                    os.posix_fadvise(descriptor, flushed, size - flushed, os.POSIX_FADV_DONTNEED)
+                    platform.evict_from_page_cache(descriptor, flushed, size - flushed)
                     flushed = size
         assert size == offset + item.nbytes
         locations[item.name] = offset, "".join(checksums)
-    os.fsync(descriptor)
+    platform.sync(descriptor)
     return Written(header, size, locations)
 
 

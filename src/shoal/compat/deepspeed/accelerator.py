@@ -1,6 +1,5 @@
 """`get_accelerator()`: the same calls for a GPU and for the CPU."""
 
-import resource
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from shoal.comm.backend import process_group
 from shoal.compat.deepspeed._unsupported import unsupported_message
 from shoal.compat.deepspeed.comm import get_local_rank
 from shoal.compat.deepspeed.config.translation import has_gpu
+from shoal.system import platform
 
 _MEMORY = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 _CPU_NO_OPS = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats")
@@ -51,8 +51,8 @@ class _Accelerator:
             return getattr(torch.cuda, name)
         if name in _CPU_NO_OPS:
             return lambda *_, **__: None
-        if name in _MEMORY:  # The peak RSS, which Linux counts in KiB.
-            return lambda *_, **__: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        if name in _MEMORY:
+            return lambda *_, **__: platform.peak_memory()
         if name in ("manual_seed", "manual_seed_all"):
             return torch.manual_seed
         raise AttributeError(unsupported_message(f"get_accelerator().{name}"))

@@ -1,6 +1,5 @@
 """Describes the host: its CPUs, GPUs and driver, and which of Shoal's fast paths work on it."""
 
-import ctypes
 import json
 import os
 import platform
@@ -10,10 +9,11 @@ from collections import Counter
 from pathlib import Path
 
 from shoal._utils.formatting import describe_bytes
+from shoal._utils.kernel_files import read
 from shoal.diagnostics.doctor.report import Finding, fault
-from shoal.system.cgroups import read
 from shoal.system.cores import find_cores
 from shoal.system.memory import available_memory
+from shoal.system.platform import NAME, can_read_parent_memory, cpu_model
 
 _VECTORS = ["avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "sve2", "bf16"]
 
@@ -25,11 +25,12 @@ def describe_machine(root: Path) -> dict[str, str]:
     gpus = Counter(_field(read(folder / "information"), "Model") for folder in folders)
     system = re.search(r'^PRETTY_NAME="?([^"\n]*)', read(root / "etc/os-release"), re.MULTILINE)
     return {
-        "OS": system[1] if system else "Linux",
+        "OS": system[1] if system else platform.platform(terse=True),
         "kernel": platform.release(),
-        "libc": " ".join(platform.libc_ver()),
-        "CPU": _field(cpuinfo, "model name") or platform.machine(),
-        "vector instructions": " ".join(name for name in _VECTORS if name in features) or "none",
+        "libc": " ".join(platform.libc_ver()).strip() or "not glibc",
+        "CPU": _field(cpuinfo, "model name") or (platform.machine() if cpuinfo else cpu_model()),
+        "vector instructions": " ".join(name for name in _VECTORS if name in features)
+        or ("none" if cpuinfo else "unknown"),
         "cores": f"{sum(map(len, cores.nodes))} for this process",
         "NUMA nodes": str(len(cores.nodes)),
         "CPU quota": "none" if cores.quota is None else f"{cores.quota:g} CPUs",
@@ -75,21 +76,17 @@ def _probe_in_child() -> dict[str, str] | str:
         has_huge_pages = segment.commit_huge_page(0)
     except (ImportError, OSError, RuntimeError) as error:
         return str(error)
-    no_ptrace = "no, so large messages are copied twice (allow ptrace: kernel.yama.ptrace_scope=0)"
+    no_huge_pages = "no (they need Linux 6.1, and free memory)"
+    no_reads = "no, so large messages are copied twice"
+    if NAME == "linux":
+        no_reads += " (allow ptrace: kernel.yama.ptrace_scope=0)"
     return {
         "shared memory": "yes",
         "vector kernels": _native.instruction_sets()[0],
-        "huge pages": "yes" if has_huge_pages else "no (they need Linux 6.1, and free memory)",
-        "direct reads of peers": "yes" if _can_read_parent() else no_ptrace,
+        "huge pages": "yes" if has_huge_pages else no_huge_pages,
+        # A rule that forbids this also forbids one rank to read another's memory.
+        "direct reads of peers": "yes" if can_read_parent_memory() else no_reads,
     }
-
-
-def _can_read_parent() -> bool:
-    """A rule that forbids this also forbids one rank to read another's memory."""
-    word = ctypes.c_long()
-    ours, theirs = ((ctypes.c_size_t * 2)(at, 8) for at in (ctypes.addressof(word), id(None)))
-    one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-    return bool(ctypes.CDLL(None).process_vm_readv(os.getppid(), ours, one, theirs, one, flags) > 0)
 
 
 def _field(text: str, name: str) -> str:

@@ -8,15 +8,17 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from shoal._utils.kernel_files import read
 from shoal.diagnostics.doctor import components
 from shoal.diagnostics.doctor.components import COMPONENTS, Component, Version, parse_version
 from shoal.diagnostics.doctor.interpreter import Interpreter
 from shoal.diagnostics.doctor.loader import LinkError, Loader, SharedObject
 from shoal.diagnostics.doctor.report import LibraryRow
 from shoal.diagnostics.doctor.wheels import Wheel, Wheels
-from shoal.system.cgroups import read
+from shoal.system import platform
 
 # An entry of the list of libraries that torch preloads by path. The list differs by release.
+HAS_ELF = platform.NAME == "linux"  # Otherwise the libraries are not inspected.
 _PRELOAD = re.compile(r'\(\s*"(\w+)",\s*"(lib[\w-]+\.so\.\*\[0-9\])"')
 
 
@@ -71,6 +73,12 @@ class Installation:
         self.stale_records = self.wheels.drop_stale("torch", self.version)
         self.wheel = self.wheels.get("torch")
         self.wanted = self.wheels.required_by(self.wheel) if self.wheel else {}
+        self.link_errors: list[LinkError] = []
+        self.dependencies: dict[Component, Dependency] = {}
+        if HAS_ELF:
+            self._inspect_libraries()
+
+    def _inspect_libraries(self) -> None:
         self.loader = Loader(self.python.program, self.environment, self.root)
         self.link_errors = self._simulate_import()
         found = map(self._find_dependency, COMPONENTS)

@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+from shoal._utils.kernel_files import read
 from shoal.diagnostics.doctor.elf import Library, UnreadableLibrary, WrongArchitecture
-from shoal.system.cgroups import read
 
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
 _CACHE_ENTRY = struct.Struct("<4xII4xQ")  # Name, path, and the CPU features that it needs.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shoal.diagnostics.doctor import host, link_checks, version_checks, wheel_checks
 from shoal.diagnostics.doctor.elf import UnreadableLibrary
-from shoal.diagnostics.doctor.installation import Installation, find_torch
+from shoal.diagnostics.doctor.installation import HAS_ELF, Installation, find_torch
 from shoal.diagnostics.doctor.interpreter import InterpreterError, query_interpreter
 from shoal.diagnostics.doctor.report import Finding, Report, fault
 from shoal.diagnostics.doctor.wheels import Wheels
@@ -61,6 +61,9 @@ def _check_software(
     yield from version_checks.check_torch(torch)
     yield from wheel_checks.check_requirements(torch)
     yield from wheel_checks.check_modules(torch)
+    if not HAS_ELF:
+        report.software["library checks"] = "skipped, as they apply only to Linux's ELF files"
+        return
     yield from wheel_checks.check_libraries(torch)
     yield from link_checks.check_import(torch)
     yield from link_checks.check_cudnn_parts(torch)

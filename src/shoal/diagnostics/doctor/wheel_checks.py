@@ -11,6 +11,7 @@ from shoal._utils.formatting import describe_names
 from shoal.diagnostics.doctor import fixes
 from shoal.diagnostics.doctor.installation import Installation
 from shoal.diagnostics.doctor.report import Finding, fault, warning
+from shoal.system import platform
 
 _NEEDED_TO_TRAIN = {"typing-extensions": "typing_extensions.py", "sympy": "sympy"}
 
@@ -46,7 +47,7 @@ def check_libraries(torch: Installation) -> Iterator[Finding]:
         if any(re.fullmatch("torch|nvidia-.*", each.wheel.name) for each in entries)
         for entry in entries
     ]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(len(platform.allowed_cpus())) as pool:
         is_intact = dict(zip(checked, pool.map(wheels.is_intact, checked), strict=True))
     changed = defaultdict(list)
     for path in dict.fromkeys(entry.path for entry in checked if not is_intact[entry]):

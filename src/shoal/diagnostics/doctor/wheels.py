@@ -20,8 +20,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from shoal._utils.kernel_files import read
 from shoal.diagnostics.doctor.interpreter import Interpreter
-from shoal.system.cgroups import read
 
 _ALWAYS_HASHED = 8 << 20
 _LIBRARY_ROW = re.compile(r'\.so[.0-9]*"?,')

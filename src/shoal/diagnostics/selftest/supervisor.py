@@ -23,7 +23,7 @@ from shoal._utils.formatting import describe_by_rank
 from shoal.diagnostics.selftest.checks import CHECKS, TIMEOUT, Check, Context, Skip, choose_device
 from shoal.diagnostics.selftest.report import CheckResult, Report, RunResult, check_host
 from shoal.errors import RankFailure, describe_error
-from shoal.launch.rank_main import die_with_parent
+from shoal.system.platform import die_with_parent
 
 ATTEMPTS = 3
 TIME_LIMIT = 2 * TIMEOUT  # Seconds for one run of a check.

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from shoal.errors import CheckpointError
 from shoal.recipes.train.recipe import Recipe
+from shoal.system import platform
 
 
 def list_folders(recipe: Recipe) -> list[Path]:
@@ -62,9 +63,6 @@ def keep_model(recipe: Recipe, name: str, write: Callable[[Path], None]) -> Path
 def warn_if_in_memory(folder: Path) -> str:
     """A sentence that warns if `folder` is on a RAM disk, or else an empty string."""
     with suppress(OSError):
-        device = folder.stat().st_dev
-        number = f"{os.major(device)}:{os.minor(device)}"
-        for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-            if mount.split()[2] == number and (" - tmpfs " in mount or " - ramfs " in mount):
-                return " That folder is in memory, and a reboot loses it, so move it to a disk."
+        if platform.is_ram_disk(folder):
+            return " That folder is in memory, and a reboot loses it, so move it to a disk."
     return ""

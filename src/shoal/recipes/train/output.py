@@ -1,6 +1,5 @@
 """A run's output folder. What an earlier run left there stays until this one has succeeded."""
 
-import os
 import shutil
 import tempfile
 import time
@@ -13,6 +12,7 @@ from shoal.checkpoint.format.commit import make_root
 from shoal.checkpoint.format.lease import Lease, LeaseHeld
 from shoal.errors import ConfigError
 from shoal.hf.weight_files import PATTERN as _WEIGHTS
+from shoal.system import platform
 
 
 class Output:
@@ -73,7 +73,7 @@ class Output:
         for file in (path for path in self.staging.rglob("*") if path.is_file()):
             shutil.copymode(metrics, file)  # Safetensors ignores the umask.
             with file.open("rb") as contents:
-                os.fsync(contents.fileno())
+                platform.sync(contents.fileno())
         names = {path.name for path in staged}
         old = [*self.folder.glob(_WEIGHTS), *self.folder.glob("chat_template.jinja")]
         # A folder cannot be renamed onto another.

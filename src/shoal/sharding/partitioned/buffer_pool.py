@@ -5,13 +5,13 @@ or another buffer has left, and the heap would grow by a unit at a time.
 """
 
 import mmap
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from shoal._utils.torch_internals import has_other_references
 from shoal.job import job
+from shoal.system import platform
 
 _MIN_MAPPED = 256 << 10  # Bytes.
 _MAX_POOLED = 16  # Buffers, unless all together are within the next.
@@ -27,8 +27,7 @@ def allocate(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu" or length * dtype.itemsize < _MIN_MAPPED:
         return torch.empty(length, dtype=dtype, device=device)
     pages = mmap.mmap(-1, length * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # A kernel built without huge pages.
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    platform.prefer_huge_pages(pages)
     return torch.frombuffer(pages, dtype=dtype)
 
 

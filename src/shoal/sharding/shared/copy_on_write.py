@@ -5,14 +5,11 @@ import os
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shoal import _native
-
-# From the kernel's Documentation/admin-guide/mm/pagemap.rst: the top three bits of a page's entry.
-_PRESENT, _SWAPPED, _SHARED = 4, 2, 1
+from shoal.system import platform
 
 
 class CopyOnWriteView:
@@ -28,19 +25,14 @@ class CopyOnWriteView:
 
     def written(self, arrays: list[Tensor]) -> list[int]:
         """The positions in `arrays` of those that lie in this view and have a written page."""
-        pages = -(-self.segment.size // mmap.PAGESIZE)
-        try:
-            with open("/proc/self/pagemap", "rb") as file:
-                file.seek(self._start // mmap.PAGESIZE * 8)
-                flags = np.frombuffer(file.read(pages * 8), np.uint64, pages) >> np.uint64(61)
-        except (OSError, ValueError):
+        copied = platform.written_pages(self.segment, self._start)
+        if copied is None:
             warnings.warn(
                 "This kernel has no /proc/self/pagemap, so each step is slower: it compares all "
                 "weights to find edits.",
                 stacklevel=1,
             )
             return list(range(len(arrays)))
-        copied = (flags & (_PRESENT | _SWAPPED) != 0) & (flags & _SHARED == 0)
         if not copied.any():
             return []
         return [i for i, array in enumerate(arrays) if copied[self._pages_of(array)].any()]

@@ -1,6 +1,5 @@
 """DeepSpeed's checkpoint layout: a folder for each tag, holding Shoal's format, and `latest`."""
 
-import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +16,7 @@ from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder, list_checkpoints
 from shoal.compat.driver import Driver, Folder
 from shoal.errors import CheckpointError
+from shoal.system import platform
 
 
 def save_tag(
@@ -67,7 +67,7 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
     try:
         write(temporary)
         with open(temporary, "rb") as file:
-            os.fsync(file.fileno())
+            platform.sync(file.fileno())
         temporary.replace(path)
         sync_folder(path.parent)
     finally:

@@ -2,6 +2,8 @@
 
 from pathlib import Path, PurePosixPath
 
+from shoal._utils.kernel_files import read
+
 
 def limiting_folders(controller: str, root: Path) -> list[Path]:
     """The folders of this process's cgroup and its ancestors, since all their limits apply."""
@@ -15,11 +17,3 @@ def limiting_folders(controller: str, root: Path) -> list[Path]:
         group = PurePosixPath(name.lstrip("/"))
         folders += [mount / path for path in (group, *group.parents) if ".." not in path.parts]
     return [folder for folder in folders if folder.is_dir()]
-
-
-def read(path: Path) -> str:
-    """A file's text, or an empty string if it is unreadable or this kernel does not have it."""
-    try:
-        return path.read_text("utf-8", "replace").strip()
-    except OSError:
-        return ""
