@@ -6,7 +6,7 @@ TORCH := $(call version,["development_torch"])
 $(if $(TORCH),,$(error Shoal needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11))
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-CXX_FILES := $(wildcard csrc/*/*.* tests/csrc/*.cpp)
+CXX_FILES := $(wildcard csrc/*/*.* tests/csrc/*.cpp $(addprefix tests/support/accelerator/*.,h cpp))
 NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
 CORE_TESTS := $(addprefix tests/,_utils engine/test_training.py sharding/test_stages.py \
 	checkpoint/test_resuming.py comm/test_collectives.py comm/test_control.py optim/test_kernels.py)

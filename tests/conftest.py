@@ -16,6 +16,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 os.environ["SHOAL_SECRET"] = secrets.token_hex(32)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated",
+        choices=["full", "basic"],
+        help="run the tests' engines on the simulated accelerator, or on one that is like MPS",
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     cases = Counter()
@@ -36,8 +44,27 @@ def placement(request, monkeypatch):
     """Runs a test once for each placement."""
     from tests.support import ranks
 
+    if request.param == "shared" and request.config.getoption("--simulated"):
+        pytest.skip("accelerators have no shared placement")
     monkeypatch.setitem(ranks.AUTOMATIC, "placement", request.param)
     return request.param
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Gives ranks the simulated accelerator. Returns the arguments of its `install`."""
+    from tests.support import accelerator, ranks
+
+    accelerator.extension.build()
+    monkeypatch.setattr(ranks, "SIMULATED", {"seed": 0})
+    monkeypatch.setitem(ranks.AUTOMATIC, "device", "auto")
+    return ranks.SIMULATED
+
+
+@pytest.fixture(autouse=True)
+def _simulated_if_asked(request):
+    if kind := request.config.getoption("--simulated"):
+        request.getfixturevalue("simulated")["basic"] = kind == "basic"
 
 
 @pytest.fixture

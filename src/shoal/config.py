@@ -3,12 +3,15 @@
 import math
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal
 
 from shoal.errors import ConfigError
+
+_ACCELERATORS = ("cuda", "xpu", "mps")
 
 if TYPE_CHECKING:
     import torch
@@ -65,8 +68,10 @@ class Config:
             behave alike, and take no more memory than stage 3.
         placement: Where weights and gradients are kept: `"shared"` in memory that all ranks map,
             or `"partitioned"` in each rank's own. `"auto"` is `"shared"` on the CPUs of one host.
-        device: The compute device: `"cpu"`, `"cuda"` for this rank's GPU, or `"cuda:N"`. `"auto"`
-            takes a GPU if there is one, unless the placement is `"shared"`.
+        device: The compute device: `"cpu"`, or a type of accelerator: `"cuda"` (also for ROCm),
+            `"xpu"`, `"mps"` or that of a plugin of torch. Each rank takes its own, unless an index
+            follows, as in `"cuda:1"`. `"auto"` takes an accelerator if there is one, unless the
+            placement is `"shared"`.
         precision: Mixed precision. `"fp32"`, `"bf16"` and `"fp16"` cast the floating-point
             parameters, never the buffers. `"auto"` keeps each parameter's dtype. Trained 16-bit
             weights have fp32 master weights, and fp16 uses dynamic loss scaling.
@@ -121,8 +126,8 @@ class Config:
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, (0, 1, 2, 3))
         require_choice("placement", self.placement, ("auto", "shared", "partitioned"))
-        if not re.fullmatch(r"cuda:[0-9]{1,4}", str(self.device)):
-            require_choice("device", str(self.device), ("auto", "cpu", "cuda"))
+        if not _is_accelerator(str(self.device)):
+            require_choice("device", str(self.device), ("auto", "cpu", *_ACCELERATORS))
         require_choice("precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
         require_choice("kernels, or SHOAL_KERNELS,", self.kernels, ("auto", "torch"))
         require_choice("reproducible", self.reproducible, ("auto", True, False))
@@ -156,7 +161,7 @@ class Config:
             raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
         if not isinstance(self.offload, Offload | None):
             raise ConfigError(f"offload must be a shoal.Offload or None, not {self.offload!r}.")
-        if self.placement == "shared" and str(self.device).startswith("cuda"):
+        if self.placement == "shared" and _is_accelerator(str(self.device)):
             raise ConfigError("GPUs cannot share memory. Use placement='auto', or device='cpu'.")
         if self.offload and self.offload.weights and self.stage != 3:
             raise ConfigError(
@@ -174,6 +179,14 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
 def require_integer(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def _is_accelerator(name: str) -> bool:
+    """A plugin's device is known by the module that it has added to torch."""
+    kind = re.sub(r":[0-9]{1,4}\Z", "", name)
+    module = sys.modules.get(f"torch.{kind}")
+    is_plugin = hasattr(module, "device_count") and hasattr(module, "get_rng_state")
+    return kind in _ACCELERATORS or is_plugin
 
 
 def _is_positive(value: object) -> bool:

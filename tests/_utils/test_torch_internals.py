@@ -39,6 +39,11 @@ def test_storages():
     assert addresses[0] == addresses[1] != addresses[2]
 
 
+def test_which_data_can_be_assigned():
+    assert internals.can_assign_data(torch.ones(1), torch.ones(2).half())
+    assert not internals.can_assign_data(torch.ones(1), torch.ones(1).to_sparse())
+
+
 def test_plain_values():
     x, seen = torch.ones(2, requires_grad=True), []
     x.register_hook(lambda grad: seen.append(internals.has_plain_values(grad)))
@@ -299,6 +304,8 @@ def test_process_groups():
         total = internals.wait_if_async(pending)
         assert type(pending) is not type(total) is torch.Tensor
         assert internals.wait_if_async(total) is total
+        create, is_extended = internals.backend_plugin("shoal")
+        assert create.__module__.endswith("process_group") and is_extended
         library = internals.cuda_symmetric_memory()
         return total.item(), callable(library.empty) and callable(library.rendezvous)
 

@@ -168,7 +168,7 @@ IMPOSSIBLE = {
     "folder must be": lambda: Offload(optimizer="disk"),
     "folder is only for": lambda: Offload(optimizer="host", folder="."),
     "optimizer must be None, 'host' or 'disk'": lambda: Offload(optimizer="cpu"),
-    "torch sees [0-9]+ GPU": lambda: toys.start(device="cuda:99"),
+    "sees [0-9]+ cuda device": lambda: toys.start(device="cuda:99"),
     "state of RAdam cannot be offloaded": lambda: toys.start(
         optimizer=lambda model: optim.RAdam(model.parameters()), offload=Offload(optimizer="host")
     ),

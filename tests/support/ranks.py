@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from shoal.engine import engine
+from tests.support import accelerator
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
@@ -33,6 +34,8 @@ context.set_forkserver_preload(
 )
 # What ranks take a Config's "auto" for. Fixtures change it.
 AUTOMATIC = {"device": "cpu"}
+# If it has any, ranks install the simulated accelerator with these arguments.
+SIMULATED = {}
 
 
 @dataclass
@@ -53,7 +56,8 @@ class Job:
         self.processes, self.pipes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe(duplex=False)
-            arguments = (cloudpickle.dumps(function), rank, size, port, threads, AUTOMATIC, theirs)
+            settings = threads, AUTOMATIC, SIMULATED
+            arguments = (cloudpickle.dumps(function), rank, size, port, *settings, theirs)
             self.processes.append(context.Process(target=_run_rank, args=arguments))
             self.processes[-1].start()
             theirs.close()
@@ -131,7 +135,7 @@ def _choose_automatically(automatic):
     engine.make_context = choosing
 
 
-def _run_rank(function, rank, size, port, threads, automatic, pipe):
+def _run_rank(function, rank, size, port, threads, automatic, simulated, pipe):
     gc.freeze()  # A collection would copy every page of the server's objects.
     os.environ.update(
         RANK=str(rank),
@@ -146,7 +150,12 @@ def _run_rank(function, rank, size, port, threads, automatic, pipe):
     warnings.simplefilter("error", UserWarning)
     _choose_automatically(automatic)
     try:
+        if simulated:
+            accelerator.install(**simulated | {"seed": simulated["seed"] + rank})
+            warnings.filterwarnings("ignore", "Torch has no collective|.* no kernels for sim")
         result = cloudpickle.loads(function)(rank)
+        if simulated:
+            accelerator.check()
     except BaseException as error:
         result = Raised(error, traceback.format_exc())
     pipe.send_bytes(cloudpickle.dumps(result))

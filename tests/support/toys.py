@@ -91,7 +91,7 @@ def start(model=Net, optimizer=sgd, **settings):
 
 
 def take_step(model, engine):
-    engine.backward(model(sentences(2, seed=engine.rank)))
+    engine.backward(model(sentences(2, seed=engine.rank).to(engine.device)))
     return engine.step()
 
 

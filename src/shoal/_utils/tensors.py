@@ -7,14 +7,14 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from shoal._utils.torch_internals import swap_keeping_hooks
+from shoal._utils.torch_internals import can_assign_data, swap_keeping_hooks
 
 _FOLD, _FOLDED_FROM = 4096, 1 << 20  # Bytes.
 
 
 def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
     """Replaces a parameter's data. It stays the same object, so the optimizer still has it."""
-    if not parameter.is_meta and not data.is_meta:
+    if not parameter.is_meta and not data.is_meta and can_assign_data(parameter, data):
         parameter.data = data
         return
     replacement = nn.Parameter(data, parameter.requires_grad)

@@ -59,6 +59,8 @@ without_torch_functions = _C.DisableTorchFunction
 is_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"  # Assigning to `.data` calls it.
+# It is false between the CPU and a PrivateUse1 device.
+can_assign_data: Callable[[Tensor, Tensor], bool] = torch._has_compatible_shallow_copy_type
 
 # Modules and optimizers
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
@@ -226,6 +228,12 @@ def register_backend(group: dist.ProcessGroup, device: str, kind: Any, backend: 
     group._register_backend(torch.device(device), kind, backend)
     if device == "cpu":
         group._set_default_backend(kind)
+
+
+def backend_plugin(name: str) -> tuple[Callable[..., Any], bool]:
+    """The function that a backend was registered with, and whether it has the extended API."""
+    plugin = dist.Backend._plugins[name.upper()]
+    return plugin.creator_fn, plugin.extended_api
 
 
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:

@@ -34,25 +34,34 @@ class FlatCollectives:
         """All ranks call it."""
         self.rank, self.size = channel.rank, channel.size
         self._cpu_group = channel.control.new_group(channel.timeout)
-        self._nccl: dict[torch.device, Any] = {}
+        self._device_groups: dict[torch.device, Any] = {}
 
     def connect(self, device: torch.device, channel: Channel) -> None:
-        """Creates an NCCL group for the tensors of a GPU. All ranks call it."""
-        if device.type != "cuda":
+        """Creates a group of an accelerator's own library, such as NCCL. All ranks call it."""
+        if device.type == "cpu":
             return
-        identity = devices.gpu_identity(device)
-        gpus, known = zip(*channel.all_gather([identity, device in self._nccl]), strict=True)
-        if len(set(gpus)) < self.size:
-            self._nccl.pop(device, None)
-            if self.rank == 0:
-                warnings.warn(
-                    "Some ranks share a GPU, which NCCL refuses, so weights and gradients travel "
-                    "through the host. That is slow: start one rank for each GPU.",
-                    stacklevel=1,
-                )
-        elif not all(known):
-            nccl = self._nccl[device] = channel.control.new_backend_group("nccl", channel.timeout)
-            spawn("nccl", lambda: _abort_on_failure(channel.control, nccl))
+        groups, library = self._device_groups, devices.collective_library(device.type)
+        ours = [devices.identity(device), library, device in groups]
+        identities, libraries, known = zip(*channel.all_gather(ours), strict=True)
+        if not all(libraries):
+            obstacle = f"Torch has no collective library for {device.type}"
+            advice = "use one rank, or a build of torch that has one"
+        elif len(set(identities)) < self.size:
+            obstacle = f"Some ranks share a GPU, which {libraries[0].upper()} refuses"
+            advice = "start one rank for each GPU"
+        else:
+            if not all(known):
+                group = channel.control.new_backend_group(libraries[0], channel.timeout)
+                groups[device] = group
+                spawn("library", lambda: _abort_on_failure(channel.control, group))
+            return
+        groups.pop(device, None)
+        if self.rank == 0 and self.size > 1:
+            warnings.warn(
+                f"{obstacle}, so weights and gradients travel through the host. That is slow: "
+                f"{advice}.",
+                stacklevel=1,
+            )
 
     def all_gather(self, whole: Tensor, bounds: Sequence[int], part: Tensor | None = None) -> Any:
         """Fills `whole` with every rank's `part`, which by default is already in `whole`."""
@@ -95,16 +104,16 @@ class FlatCollectives:
         return dist.all_reduce(whole, group=self._group(whole), async_op=True)
 
     def _group(self, tensor: Tensor) -> Any:
-        return self._nccl.get(tensor.device, self._cpu_group)
+        return self._device_groups.get(tensor.device, self._cpu_group)
 
 
-def _abort_on_failure(control: ControlGroup, nccl: Any) -> None:
-    """Aborts NCCL's collectives that a failed rank will never join, which would hang this rank."""
+def _abort_on_failure(control: ControlGroup, group: Any) -> None:
+    """Aborts the collectives that a failed rank will never join, which would hang this rank."""
     with suppress(RankFailure):
         while True:
             time.sleep(_WATCH_SECONDS)
             control.check()
-    nccl.abort()
+    group.abort()
 
 
 def _parts(whole: Tensor, bounds: Sequence[int]) -> list[Tensor]:

@@ -25,7 +25,7 @@ from shoal.comm.control.channel import Channel
 from shoal.config import Config
 from shoal.errors import ConfigError, RankFailure
 from shoal.job import job
-from shoal.system.devices import gpu_identity
+from shoal.system import devices
 
 T = TypeVar("T")
 
@@ -90,13 +90,13 @@ class Mesh:
 
     def connect(self, device: torch.device, channel: Channel) -> DeviceMesh:
         """Creates the process groups of the axes. All ranks call it."""
-        shares_gpus = len(set(channel.all_gather(gpu_identity(device)))) < channel.size
+        shares_gpus = len(set(channel.all_gather(devices.identity(device)))) < channel.size
         groups, limit = channel.control.axis_groups, timedelta(seconds=channel.timeout)
         for axis in (self.data, self.sequence, self.tensor, self.expert, self.replica):
             if (key := (tuple(axis.ranks), BACKEND, device, limit)) not in groups:
                 group = dist.new_group(axis.ranks, limit, BACKEND, use_local_synchronization=True)
                 if isinstance(group, process_group.Group) and shares_gpus:
-                    group.endpoint.nccl = False
+                    group.endpoint.library_device = None
                 groups[key] = group
             axis.group, axis.control = groups[key], channel.control
             axis.name = axis.group.group_name

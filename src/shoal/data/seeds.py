@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
 from shoal.job import job
+from shoal.system import devices
 
 
 class _SavedStates(list[dict[str, Any]]):
@@ -23,7 +23,7 @@ def derive_seed(*parts: object) -> int:
 
 def seed_generators(seed: int) -> None:
     """Seeds torch, and also `random` and NumPy, which augmentations often use."""
-    for generator in torch_generators():
+    for generator in devices.generators():
         generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % (1 << 32))
@@ -58,7 +58,7 @@ def generator_states() -> dict[str, Any]:
 
 
 def set_generator_states(states: dict[str, Any]) -> None:
-    """The inverse of `generator_states`. A process without a GPU ignores a GPU's state."""
+    """The inverse of `generator_states`. The state of another type of device is ignored."""
     if saved := job.state(_SavedStates):
         saved[0].update(states)
     else:
@@ -66,19 +66,13 @@ def set_generator_states(states: dict[str, Any]) -> None:
 
 
 def read_generators() -> dict[str, Any]:
-    by_device = {generator.device.type: generator.get_state() for generator in torch_generators()}
+    by_device = {each.device.type: each.get_state() for each in devices.generators()}
     return by_device | {"python": random.getstate(), "numpy": np.random.get_state()}
 
 
 def write_generators(states: dict[str, Any]) -> None:
-    for generator in torch_generators():
+    for generator in devices.generators():
         if generator.device.type in states:
             generator.set_state(states[generator.device.type])
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
-
-
-def torch_generators() -> list[torch.Generator]:
-    if not torch.cuda.is_initialized():  # Also the case in a forked DataLoader worker.
-        return [torch.default_generator]
-    return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]

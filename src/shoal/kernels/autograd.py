@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal._utils.torch_internals import is_batched, is_transforming
-from shoal.kernels.ops import DTYPES, PLAIN
+from shoal.kernels.ops import DEVICES, DTYPES, PLAIN
 
 
 def supports(first: Tensor, *others: Tensor | None) -> bool:
@@ -22,7 +22,7 @@ def supports(first: Tensor, *others: Tensor | None) -> bool:
             and not each.is_nested
         ):
             return False
-    return dtype in DTYPES and device.type in ("cpu", "cuda") and not is_transforming()
+    return dtype in DTYPES and device.type in DEVICES and not is_transforming()
 
 
 def as_rows(x: Tensor) -> Tensor:

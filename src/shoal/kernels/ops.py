@@ -25,6 +25,7 @@ from shoal._utils.torch_internals import has_plain_values, is_dispatch_observed
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 BACKENDS = {"CPU": "shoal.kernels.cpu", "CUDA": "shoal.kernels.triton"}
+DEVICES = tuple(key.lower() for key in BACKENDS)
 LARGEST_GPU_HEAD = 256  # Features.
 PLAIN = (Tensor, nn.Parameter)
 _LARGE = 1 << 14  # Elements.

@@ -11,6 +11,8 @@ from shoal.kernels import ops, reference
 
 def check(device: torch.device, dtype: torch.dtype, head_size: int = 64) -> str | None:
     """Why the kernels cannot be used for `dtype` on `device`, or None if they can."""
+    if device.type not in ops.DEVICES:
+        return f"there are no kernels for {device.type}"
     if device.type == "cuda" and (
         torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)
     ):

@@ -2,7 +2,7 @@
 
 import torch
 
-from shoal.data.seeds import torch_generators
+from shoal.system import devices
 
 
 class RngTracker:
@@ -13,11 +13,11 @@ class RngTracker:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._states: list[tuple[torch.Generator, torch.Tensor]] = []
+        self._states: list[tuple[devices.Generator, torch.Tensor]] = []
 
     def fork(self) -> None:
         seed = int(torch.randint(1 << 62, (), device="cpu"))
-        self._states = [(generator, generator.get_state()) for generator in torch_generators()]
+        self._states = [(generator, generator.get_state()) for generator in devices.generators()]
         for generator, _ in self._states:
             generator.manual_seed(seed + self._rank)
 

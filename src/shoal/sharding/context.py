@@ -17,6 +17,7 @@ from shoal.errors import ConfigError
 from shoal.optim.wrapper import Needs, OptimizerWrapper
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role
+from shoal.system import devices
 
 
 @dataclass(frozen=True)
@@ -89,19 +90,8 @@ def check_model_offload(offload: Offload, model: nn.Module, specs: Sequence[Para
 
 
 def _choose_device(config: Config, host: Host) -> torch.device:
-    name, count = str(config.device), torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and (config.placement == "shared" or count == 0)):
+    if config.placement == "shared":
         return torch.device("cpu")
     # A rank in its own container counts as alone on its host, but may still see every GPU.
-    local_rank = os.environ.get("LOCAL_RANK", "")
-    index = (int(local_rank) if local_rank.isdigit() else host.local_rank) % max(count, 1)
-    if torch.cuda.is_initialized():  # The user may have chosen one.
-        index = torch.cuda.current_device() or index
-    index = int(name.partition(":")[2] or index)
-    if index >= count:
-        raise ConfigError(
-            f"device is {name!r}, and torch sees {count} GPU{'s' * (count != 1)} here. Check the "
-            "driver, torch's build and CUDA_VISIBLE_DEVICES, or use device='cpu'."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    given = os.environ.get("LOCAL_RANK", "")
+    return devices.select(str(config.device), int(given) if given.isdigit() else host.local_rank)

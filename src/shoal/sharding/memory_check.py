@@ -34,8 +34,8 @@ def check_memory(
     needs = {purpose: sum(theirs.get(purpose, 0) for theirs, _ in neighbours) for purpose in ours}
     with channel.sync_errors():
         require_memory(needs, _ADVICE.format("hosts"), sum(freed for _, freed in neighbours))
-        if device.type == "cuda":
-            available = devices.free_gpu_memory(device) + own[device]
+        if device.type != "cpu" and (free := devices.free_memory(device)) is not None:
+            available = free + own[device]
             if sum(on_device.values()) > available:
                 raise ConfigError(
                     f"The model is too large for {device}. {describe_needs(on_device)}, and "

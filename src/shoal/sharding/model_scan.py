@@ -14,6 +14,7 @@ from shoal.sharding.layout.blocks import ROOT_UNIT, find_blocks
 from shoal.sharding.layout.buckets import OUTSIDE_PREFIX, ParameterSpec, Role
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.precision import choose_dtypes, untrainable_error
+from shoal.system import devices
 
 
 def name_parameters(
@@ -111,9 +112,9 @@ def _check_parameter(name: str, parameter: nn.Parameter) -> None:
             f"Parameter {name!r} is not a plain dense tensor. Give the Engine the model before "
             "any other library shards or quantises it."
         )
-    if parameter.device.type not in ("cpu", "cuda", "meta"):
+    if parameter.device.type not in ("cpu", "meta", devices.accelerator()):
         raise ConfigError(
-            f"Parameter {name!r} is on {parameter.device}, and Shoal trains on the CPU or on CUDA. "
+            f"Parameter {name!r} is on {parameter.device}, which is not torch's accelerator. "
             "Leave the model on the CPU, and the Engine moves it."
         )
 

@@ -46,7 +46,8 @@ class Endpoint:
         self.futures = FutureCompleter()
         self._batches: dict[int, list[dist.Work]] = {}  # Open coalescing blocks, by thread.
         self.symmetric_lock = threading.Lock()  # Held while symmetric memory is allocated.
-        self.nccl = False  # Whether CUDA tensors go to NCCL, or are staged on the CPU.
+        # The type of device whose tensors go to its own library. Others are staged on the CPU.
+        self.library_device: str | None = None
         self.owner: object = None
         self.gloo = _gloo_group(dist.PrefixStore("gloo", store), self.host, timeout)
         self.store = store
@@ -173,7 +174,7 @@ class Endpoint:
                 stacklevel=2,
             )
             return True
-        return tensor.layout != torch.strided or tensor.is_meta or (tensor.is_cuda and self.nccl)
+        return tensor.layout != torch.strided or tensor.device.type in ("meta", self.library_device)
 
 
 def _gloo_group(store: dist.Store, host: Host, timeout: float) -> Any:

@@ -18,10 +18,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._native import Kind
-from shoal._utils.torch_internals import c10d, register_backend, set_backend_timeout
+from shoal._utils.torch_internals import c10d, register_backend
 from shoal.comm.backend.endpoint import Endpoint
+from shoal.comm.backend.library import create_backend
 from shoal.comm.backend.work import CoalescedWork
 from shoal.errors import ConfigError, ShoalError
+from shoal.system import devices
 
 NAME = "shoal"
 DEFAULT_TIMEOUT = timedelta(minutes=10)
@@ -32,58 +34,65 @@ _ALL_REDUCE, _AllreduceOptions = Kind.ALL_REDUCE, c10d.AllreduceOptions
 
 
 def register() -> None:
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    built = torch.accelerator.current_accelerator()
+    served = ["cpu", *([built.type] if built else [])]
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=served)
 
 
-def _create(info: Any, nccl_options: Any) -> "Group":
+def _create(info: Any, library_options: Any) -> "Group":
     # Only the caller's locals show the other backends requested, and whether a timeout was given.
-    request = sys._getframe(1).f_locals
+    request, defaults = sys._getframe(1).f_locals, dist.Backend.default_device_backend_map
     for device, name in getattr(request.get("backend_config"), "device_backend_map", {}).items():
-        if name != NAME and (device, name) != ("cuda", "nccl"):
+        if name != NAME and (device == "cpu" or name != defaults.get(device)):
             raise ConfigError(
                 f"A {NAME} group serves every device, so it cannot leave {device} to {name}. Ask "
-                f'for "{NAME}" alone, which passes CUDA tensors to NCCL.'
+                f'for "{NAME}" alone, which passes a GPU\'s tensors to NCCL or its like.'
             )
     has_timeout = request.get("timeout") is not dist.default_pg_timeout
     timeout = info.timeout if has_timeout else DEFAULT_TIMEOUT
-    return Group(info, timeout, nccl_options)
+    return Group(info, timeout, library_options)
 
 
 class Group(dist.ProcessGroup):
-    def __init__(self, info: Any, timeout: timedelta, nccl_options: Any) -> None:
+    def __init__(self, info: Any, timeout: timedelta, library_options: Any) -> None:
         rank, size = info.group_rank, info.group_size
         super().__init__(rank, size)  # type: ignore[call-arg]
-        has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
-        if nccl_options is not None and not has_nccl:
+        accelerator = devices.accelerator()
+        library = devices.collective_library(accelerator)
+        if library_options is not None and not library:
             raise ConfigError("pg_options are passed on to NCCL, which is not available here.")
         self._store: dist.Store = info.store
         self.before_shutdown: Callable[[], None] = lambda: None
         self.endpoint = Endpoint(info.store, rank, size, timeout.total_seconds())
         self._launch = self.endpoint.fast_path.launch
 
-        # Tensors for which `launch` returns None go to a plain group over Gloo and NCCL.
-        self._fallback = dist.ProcessGroup(info.store, rank, size)
+        # Tensors for which `launch` returns None go to a plain group over Gloo and the library.
+        self._plain = self._library = dist.ProcessGroup(info.store, rank, size)
         self._add_backend("cpu", self.BackendType.GLOO, self.endpoint.gloo)
-        if has_nccl:
-            options = nccl_options or dist.ProcessGroupNCCL.Options()
-            set_backend_timeout(options, timeout)
-            options.group_name = info.group_id
-            options.global_ranks_in_group = info.global_ranks_in_group
-            store = dist.PrefixStore("nccl", self.endpoint.store)
-            nccl = dist.ProcessGroupNCCL(store, rank, size, options)
-            self._add_backend("cuda", self.BackendType.NCCL, nccl)
-            self.endpoint.nccl = True
+        if accelerator and library:
+            store = self.endpoint.store
+            kind, backend = create_backend(library, info, store, timeout, library_options)
+            if isinstance(backend, dist.ProcessGroup):
+                self._library = backend
+            else:
+                self._add_backend(accelerator, kind, backend)
+            self.endpoint.library_device = accelerator
+        if accelerator and (not library or self._library is not self._plain):
+            # Torch looks for a backend of the tensor's device, even if it never calls it.
+            register_backend(self, accelerator, self.BackendType.GLOO, self.endpoint.gloo)
         self.endpoint.owner = self  # If only C++ held the group, its Python object would be freed.
 
     def _add_backend(self, device: str, kind: Any, backend: Any) -> None:
-        for group in (self, self._fallback):
+        for group in (self, self._plain):
             register_backend(group, device, kind, backend)
 
-    def _fallback_method(self, *names: str) -> Any:
+    def _fallback(self, tensor: Tensor) -> Any:
+        return self._library if tensor.device.type == self.endpoint.library_device else self._plain
+
+    def _fallback_method(self, tensor: Tensor, *names: str) -> Any:
         """The fallback group's method, by the first of its names that this torch has."""
-        return next(
-            getattr(self._fallback, name) for name in names if hasattr(self._fallback, name)
-        )
+        group = self._fallback(tensor)
+        return next(getattr(group, name) for name in names if hasattr(group, name))
 
     # Reductions
 
@@ -94,30 +103,30 @@ class Group(dist.ProcessGroup):
             opts = _options(_AllreduceOptions, ("op",), (given, timeout), {})
             tensors = _single(tensors)
         work = self._launch(_ALL_REDUCE, tensors, tensors, opts)
-        return work or self._fallback.allreduce(tensors, opts)
+        return work or self._fallback(tensors[0]).allreduce(tensors, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         opts, tensors = opts or c10d.AllreduceCoalescedOptions(), list(tensors)
         work = self._launch(_ALL_REDUCE, tensors, tensors, opts)
-        return work or self._fallback.allreduce_coalesced(tensors, opts)
+        return work or self._fallback(tensors[0]).allreduce_coalesced(tensors, opts)
 
     def reduce(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.ReduceOptions, ("root", "op"), args, kwargs)
         tensors = _single(tensors)
         work = self._launch(Kind.REDUCE, tensors, tensors, opts)
-        return work or self._fallback.reduce(tensors, opts)
+        return work or self._fallback(tensors[0]).reduce(tensors, opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.ReduceScatterOptions, ("op",), args, kwargs)
         outputs, inputs = _single(outputs), _by_rank(inputs)
         work = self._launch(Kind.REDUCE_SCATTER, inputs, outputs, opts)
-        return work or self._fallback.reduce_scatter(outputs, [inputs], opts)
+        return work or self._fallback(outputs[0]).reduce_scatter(outputs, [inputs], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.ReduceScatterOptions()
         names = "reduce_scatter_single", "_reduce_scatter_base"
         work = self._launch(Kind.REDUCE_SCATTER, [input], [output], opts, _EVENLY)
-        return work or self._fallback_method(*names)(output, input, opts)
+        return work or self._fallback_method(input, *names)(output, input, opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
@@ -125,7 +134,7 @@ class Group(dist.ProcessGroup):
         opts = opts or c10d.ReduceScatterOptions()
         names = "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
         work = self._launch(Kind.REDUCE_SCATTER, list(inputs), list(outputs), opts, _EVENLY)
-        return work or self._fallback_method(*names)(outputs, inputs, opts)
+        return work or self._fallback_method(inputs[0], *names)(outputs, inputs, opts)
 
     # Copies
 
@@ -133,25 +142,25 @@ class Group(dist.ProcessGroup):
         opts = _options(c10d.BroadcastOptions, ("root",), args, kwargs)
         tensors = _single(tensors)
         work = self._launch(Kind.BROADCAST, tensors, tensors, opts)
-        return work or self._fallback.broadcast(tensors, opts)
+        return work or self._fallback(tensors[0]).broadcast(tensors, opts)
 
     def allgather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.AllgatherOptions, (), args, kwargs)
         outputs, inputs = _by_rank(outputs), _single(inputs)
         work = self._launch(Kind.ALL_GATHER, inputs, outputs, opts)
-        return work or self._fallback.allgather([outputs], inputs, opts)
+        return work or self._fallback(inputs[0]).allgather([outputs], inputs, opts)
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
         flat = [tensor for rank_outputs in outputs for tensor in rank_outputs]
         work = self._launch(Kind.ALL_GATHER, list(inputs), flat, opts)
-        return work or self._fallback.allgather_coalesced(outputs, inputs, opts)
+        return work or self._fallback(inputs[0]).allgather_coalesced(outputs, inputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.AllgatherOptions()
         names = "all_gather_single", "_allgather_base"
         work = self._launch(Kind.ALL_GATHER, [input], [output], opts, None, _EVENLY)
-        return work or self._fallback_method(*names)(output, input, opts)
+        return work or self._fallback_method(input, *names)(output, input, opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
@@ -159,30 +168,30 @@ class Group(dist.ProcessGroup):
         opts = opts or c10d.AllgatherOptions()
         names = "all_gather_single_coalesced", "allgather_into_tensor_coalesced"
         work = self._launch(Kind.ALL_GATHER, list(inputs), list(outputs), opts, None, _EVENLY)
-        return work or self._fallback_method(*names)(outputs, inputs, opts)
+        return work or self._fallback_method(inputs[0], *names)(outputs, inputs, opts)
 
     def gather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.GatherOptions, ("root",), args, kwargs)
         outputs, inputs = _by_rank(outputs), _single(inputs)
         work = self._launch(Kind.GATHER, inputs, outputs, opts)
-        return work or self._fallback.gather([outputs] if outputs else [], inputs, opts)
+        return work or self._fallback(inputs[0]).gather([outputs] if outputs else [], inputs, opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.GatherOptions()
         outputs = [output] if opts.rootRank == self.rank() else []
         work = self._launch(Kind.GATHER, [input], outputs, opts, None, _EVENLY)
-        return work or self._fallback_method("gather_single")(output, input, opts)
+        return work or self._fallback_method(input, "gather_single")(output, input, opts)
 
     def scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.ScatterOptions, ("root",), args, kwargs)
         outputs, inputs = _single(outputs), _by_rank(inputs)
         work = self._launch(Kind.SCATTER, inputs, outputs, opts)
-        return work or self._fallback.scatter(outputs, [inputs] if inputs else [], opts)
+        return work or self._fallback(outputs[0]).scatter(outputs, [inputs] if inputs else [], opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.AllToAllOptions, (), args, kwargs)
         work = self._launch(Kind.ALL_TO_ALL, list(inputs), list(outputs), opts)
-        return work or self._fallback.alltoall(outputs, inputs, opts)
+        return work or self._fallback(inputs[0]).alltoall(outputs, inputs, opts)
 
     def all_to_all_single(
         self,
@@ -197,26 +206,28 @@ class Group(dist.ProcessGroup):
         splits = [list(map(int, sizes)) for sizes in (input_split_sizes, output_split_sizes)]
         work = self._launch(Kind.ALL_TO_ALL, [input], [output], opts, splits[0], splits[1])
         names = "all_to_all_single", "alltoall_base"
-        return work or self._fallback_method(*names)(output, input, splits[1], splits[0], opts)
+        return work or self._fallback_method(input, *names)(
+            output, input, splits[1], splits[0], opts
+        )
 
     # Messages and barriers
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Any:
         work = self.endpoint.launch(Kind.SEND, _single(tensors), [], None, peer=dstRank, tag=tag)
-        return work or self._fallback.send(tensors, dstRank, tag)
+        return work or self._fallback(tensors[0]).send(tensors, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Any:
         work = self.endpoint.launch(Kind.RECV, [], _single(tensors), None, peer=srcRank, tag=tag)
-        return work or self._fallback.recv(tensors, srcRank, tag)
+        return work or self._fallback(tensors[0]).recv(tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
         work = self.endpoint.launch(Kind.RECV, [], _single(tensors), None, tag=tag)
-        return work or self._fallback.recv_anysource(tensors, tag)
+        return work or self._fallback(tensors[0]).recv_anysource(tensors, tag)
 
     def barrier(self, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.BarrierOptions, (), args, kwargs)
-        if self.endpoint.nccl and torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()  # NCCL's barrier also waits for the GPU.
+        if self.endpoint.library_device and devices.is_in_use():
+            devices.synchronize(devices.current())  # NCCL's barrier also waits for the GPU.
         return self._launch(Kind.BARRIER, [], [], opts)
 
     def monitored_barrier(
@@ -226,15 +237,15 @@ class Group(dist.ProcessGroup):
         self.barrier(timeout).wait()
 
     def _start_coalescing(self, device: torch.device) -> None:
-        if device.type == "cuda" and self.endpoint.nccl:
-            self._fallback._start_coalescing(device)
+        if device.type == self.endpoint.library_device:
+            self._library._start_coalescing(device)
         else:
             self.endpoint.swap_batch([])
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
         works = self.endpoint.swap_batch(None)
         if works is None:
-            return self._fallback._end_coalescing(device)
+            return self._library._end_coalescing(device)
         return CoalescedWork(works, self.endpoint.futures)
 
     # The group itself
@@ -247,17 +258,20 @@ class Group(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.endpoint.builder.timeout = timeout.total_seconds()
-        self._fallback.set_timeout(timeout)
+        for group in {self._plain, self._library}:
+            group.set_timeout(timeout)
 
     def abort(self) -> None:
         self.endpoint.abort(ShoalError("its process group was aborted"))
         self.endpoint.leave()
-        self._fallback.abort()
+        for group in {self._plain, self._library}:
+            group.abort()
 
     def shutdown(self) -> None:
         self.before_shutdown()
         self.endpoint.leave()
-        self._fallback.shutdown()
+        for group in {self._plain, self._library}:
+            group.shutdown()
 
     # The names that other versions of torch use.
     _allgather_base = all_gather_single

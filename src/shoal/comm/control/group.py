@@ -81,10 +81,10 @@ class ControlGroup(ABC):
         return [theirs for _, theirs in replies]
 
     def new_group(self, timeout: float) -> process_group.Group:
-        """A process group of all ranks. It stages CUDA tensors through the host, without NCCL."""
+        """A process group of all ranks. It stages a GPU's tensors through the host."""
         group = self.new_backend_group(process_group.NAME, timeout)
         assert isinstance(group, process_group.Group)
-        group.endpoint.nccl = False
+        group.endpoint.library_device = None
         group.endpoint.native.make_lazy()
         self.process_groups.append(group)
         return group

@@ -181,9 +181,13 @@ class CompiledBlocks:
 
     def _free_memory(self) -> int:
         """Half of what is free, as the head, the loss and gradient buffers need room too."""
-        if self._device.type == "cuda":
-            return devices.free_gpu_memory(self._device) // 2
-        return available_memory() // (2 * len(self._channel.control.host.ranks))
+        if self._device.type == "cpu":
+            return available_memory() // (2 * len(self._channel.control.host.ranks))
+        if (free := devices.free_memory(self._device)) is None:
+            raise ConfigError(
+                f"Torch cannot tell what is free on {self._device}. Set memory_budget."
+            )
+        return free // 2
 
 
 def _describe_call(block: nn.Module, args: Any, kwargs: Any) -> list[int]:

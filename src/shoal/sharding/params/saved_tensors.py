@@ -27,7 +27,8 @@ from shoal._utils.torch_internals import (
 )
 from shoal.job import job
 from shoal.sharding.layout.blocks import ROOT_UNIT
-from shoal.system.devices import HostCopy, new_stream
+from shoal.system.devices import new_stream
+from shoal.system.transfers import HostCopy
 
 SMALLEST_OFFLOADED = 64 << 10  # Bytes.
 
@@ -119,7 +120,7 @@ class _Activation:
         self._content: Tensor | tuple[HostCopy, _Geometry] = tensor.detach()
         self._version = version(tensor)
 
-    def move_to_host(self, stream: torch.cuda.Stream | None, moved: dict[int, HostCopy]) -> None:
+    def move_to_host(self, stream: torch.Stream | None, moved: dict[int, HostCopy]) -> None:
         tensor = self._content
         if isinstance(tensor, Tensor) and version(tensor) == self._version:
             if storage_address(tensor) not in moved:

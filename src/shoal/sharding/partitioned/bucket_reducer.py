@@ -26,6 +26,7 @@ from shoal.sharding.partitioned.coordinator import GradientServer, find_coordina
 from shoal.sharding.partitioned.requests import ReadyBucket
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Gradient
+from shoal.system import devices
 
 NEVER = 1 << 62  # The micro-step of a rank that will send no more gradients in this step.
 _MAX_OPEN_BLOCKS = 2  # When more blocks have open buckets, those of the oldest are marked ready.
@@ -155,7 +156,7 @@ class BucketReducer(GradientServer):
         ]
         firsts = [0, *itertools.accumulate(map(count_norm_blocks, sizes))]
         device, parts = self._plan.optimizer_device, {}
-        squares = torch.empty(firsts[-1] + 1, dtype=torch.float64, device=device)
+        squares = torch.empty(firsts[-1] + 1, dtype=devices.widest_float(device), device=device)
         for index, span in owned.items():
             first = firsts[index] + ordered * span.start // NORM_BLOCK
             parts[index] = squares[first : first + count_norm_blocks(len(span))]
