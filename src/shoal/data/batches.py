@@ -1,7 +1,9 @@
 """The iterators that `Engine.batches` returns."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -14,6 +16,8 @@ from shoal.data.seeds import derive_seed, preserving_generators, seed_generators
 from shoal.data.streams import read_stream
 from shoal.errors import ConfigError
 from shoal.sharding.grads.order import micro_batch_loop
+from shoal.system import transfers
+from shoal.system.devices import has_streams
 
 T = TypeVar("T")
 
@@ -39,7 +43,23 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """Moves tensors and anything else with a `to` method, such as Hugging Face and PyG batches."""
     if device.type == "cpu":
         return batch
-    return tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, batch)
+    return tree_map(partial(_move, device=device), batch, is_leaf=_can_move)
+
+
+def _can_move(part: Any) -> bool:
+    """Such an object knows which of its tensors stay on the host, as a PackedSequence does."""
+    return callable(getattr(part, "to", None))
+
+
+def _move(part: Any, device: torch.device) -> Any:
+    """Where it can, the host does not wait for the device."""
+    if isinstance(part, torch.Tensor):
+        return transfers.upload(part, device)
+    if not _can_move(part):
+        return part
+    move = part.to
+    is_async = inspect.ismethod(move) and "non_blocking" in inspect.signature(move).parameters
+    return move(device, non_blocking=True) if is_async and has_streams(device) else move(device)
 
 
 class RestartableIterator(Iterator[T]):

@@ -199,10 +199,6 @@ def host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=has_streams(device))
 
 
-def to_host(values: Tensor) -> Tensor:
-    return host_buffer(values.shape, values.dtype, values.device).copy_(values)
-
-
 # Random numbers
 
 

@@ -1,35 +1,158 @@
-"""Copies between the host and an accelerator, on side streams.
+"""Copies between the host and an accelerator that overlap with computation.
+
+Each direction has a side stream, as the bus carries both at once. A `Copy` behaves as an
+asynchronous collective does: it follows the work that is on the current stream, and keeps its
+tensors alive until `wait`. `record_stream` would do that too, but then the allocator could not
+reuse the memory until the device had caught up with the host, which is what offload is to avoid.
 
 Pinned memory comes from torch's pool, which reuses a buffer only once the copies that were queued
-on it have finished.
+on it have finished. On a device with one stream, every copy blocks.
 """
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from shoal.system.devices import host_buffer, on_stream
+from shoal.job import job
+from shoal.system import devices
+
+
+class _SideStreams(dict[tuple[torch.device, bool], torch.Stream | None]):
+    """By device, and by whether they copy to the host."""
+
+
+def _side_stream(device: torch.device, to_host: bool) -> torch.Stream | None:
+    streams = job.state(_SideStreams)
+    if (device, to_host) not in streams:
+        streams[device, to_host] = devices.new_stream(device)
+    return streams[device, to_host]
+
+
+class Copy:
+    """Starts to copy between a tensor on a device and one from `devices.host_buffer`."""
+
+    _held: tuple[torch.Stream, Tensor] | None = None  # The stream that uses the device's tensor.
+    _event: torch.Event | None = None
+
+    def __init__(self, target: Tensor, source: Tensor) -> None:
+        on_device = source if target.is_cpu else target
+        self._stream = _side_stream(on_device.device, target.is_cpu)
+        if self._stream is None:
+            target.copy_(source)
+            return
+        current = torch.accelerator.current_stream(on_device.device)
+        self._stream.wait_stream(current)
+        with devices.on_stream(self._stream):
+            target.copy_(source, non_blocking=True)
+        self._event, self._held = self._stream.record_event(), (current, on_device)
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        """A collective that starts inside follows the copy, and computation waits for neither."""
+        with devices.on_stream(self._stream):
+            yield
+
+    def wait(self) -> None:
+        """Makes the current stream wait for the copy, and not the host."""
+        if self._stream and self._event:
+            torch.accelerator.current_stream(self._stream.device).wait_event(self._event)
+            self._release()
+
+    def is_complete(self) -> bool:
+        return not self._event or self._event.query()
+
+    def finish(self) -> None:
+        """Makes the host wait for the copy."""
+        if self._event and not self._event.query():
+            self._event.synchronize()
+        self._held = None
+
+    def _release(self) -> None:
+        if self._held and self._event:
+            self._held[0].wait_event(self._event)
+            self._held = None
+
+    __del__ = _release
+
+
+def finish_uploads(device: torch.device) -> None:
+    """Makes the host wait until no `Copy` reads its memory, so that it may write to that."""
+    if (stream := _side_stream(device, to_host=False)) and not stream.query():
+        stream.synchronize()
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """Like `values.to(device)`, for which the host would wait until the device is idle."""
+    is_plain = type(values) is Tensor and values.layout == torch.strided and not values.is_nested
+    if not (is_plain and values.is_cpu and devices.has_streams(device)) or values.requires_grad:
+        return values.to(device)
+    pinned = torch.empty_like(values, pin_memory=True).copy_(values)
+    return pinned.to(device, non_blocking=True)
+
+
+MAX_HELD = 2  # The downloads whose sources still take the device's memory.
+MAX_STAGED = 1 << 30  # Bytes of pinned memory. With more, the host waits for the oldest download.
+
+
+class Downloads:
+    """Hands tensors of a device to functions on the host, in order, as their copies arrive."""
+
+    def __init__(self) -> None:
+        self._queue: list[tuple[Copy, Tensor, Callable[[Tensor], None]]] = []
+
+    def add(self, values: Tensor, use: Callable[[Tensor], None]) -> None:
+        """`values` must not change until `finish`."""
+        staged = devices.host_buffer(values.shape, values.dtype, values.device)
+        queue = self._queue
+        queue.append((Copy(staged, values), staged, use))
+        if len(queue) > MAX_HELD:
+            queue[-1 - MAX_HELD][0].wait()
+        while queue and (queue[0][0].is_complete() or self._is_full()):
+            self._use_oldest()
+
+    def finish(self) -> None:
+        """The host waits once at most, as they arrive in order."""
+        if self._queue:
+            self._queue[-1][0].finish()
+        while self._queue:
+            self._use_oldest()
+
+    def _is_full(self) -> bool:
+        return sum(staged.nbytes for _, staged, _ in self._queue[:-MAX_HELD]) > MAX_STAGED
+
+    def _use_oldest(self) -> None:
+        copy, staged, use = self._queue.pop(0)
+        copy.finish()
+        use(staged)
 
 
 class HostCopy:
-    """A storage offloaded to the host, overlapping with computation. `fetch` copies it back."""
+    """A storage that is offloaded to the host. The device keeps it until `release`."""
 
-    def __init__(self, tensor: Tensor, stream: torch.Stream | None) -> None:
-        """`stream` is for the copy, if the tensor is on a GPU."""
+    def __init__(self, tensor: Tensor) -> None:
         self._device = tensor.device
         flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        self._values = host_buffer(flat.shape, flat.dtype, flat.device)
-        self._copied = None
-        if stream is None:
-            self._values.copy_(flat)
-            return
-        stream.wait_stream(torch.accelerator.current_stream(self._device))
-        with on_stream(stream):
-            self._values.copy_(flat, non_blocking=True)
-        flat.record_stream(stream)
-        self._copied = stream.record_event()
+        self._values = devices.host_buffer(flat.shape, flat.dtype, flat.device)
+        self._download = Copy(self._values, flat)
+        self._fetched: tuple[Tensor, Copy] | None = None
+
+    def release(self) -> None:
+        self._download.wait()
+
+    def prefetch(self) -> tuple[Tensor, Copy]:
+        """Starts to copy it back, unless that has been done since `evict`."""
+        if not self._fetched:
+            self.release()
+            flat = torch.empty_like(self._values, device=self._device, pin_memory=False)
+            self._fetched = flat, Copy(flat, self._values)
+        return self._fetched
 
     def fetch(self, dtype: torch.dtype) -> Tensor:
-        if self._copied:
-            torch.accelerator.current_stream(self._device).wait_event(self._copied)
-        flat = self._values.to(self._device, non_blocking=self._copied is not None)
+        flat, copy = self.prefetch()
+        copy.wait()
         return flat[: len(flat) - len(flat) % dtype.itemsize].view(dtype)
+
+    def evict(self) -> None:
+        self._fetched = None

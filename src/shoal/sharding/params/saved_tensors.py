@@ -27,7 +27,6 @@ from shoal._utils.torch_internals import (
 )
 from shoal.job import job
 from shoal.sharding.layout.blocks import ROOT_UNIT
-from shoal.system.devices import new_stream
 from shoal.system.transfers import HostCopy
 
 SMALLEST_OFFLOADED = 64 << 10  # Bytes.
@@ -114,20 +113,33 @@ class _WeightReference(NamedTuple):
 class _Activation:
     """A saved activation. It checks for in-place edits, which autograd skips under hooks."""
 
-    __slots__ = ("__weakref__", "_content", "_version")
+    __slots__ = ("__weakref__", "_content", "_copy", "_version", "group")
 
     def __init__(self, tensor: Tensor) -> None:
         self._content: Tensor | tuple[HostCopy, _Geometry] = tensor.detach()
         self._version = version(tensor)
+        self._copy: HostCopy | None = None
+        self.group: _Group | None = None
 
-    def move_to_host(self, stream: torch.Stream | None, moved: dict[int, HostCopy]) -> None:
+    def start_offload(self, copies: dict[int, HostCopy]) -> None:
+        """`copies` is by the address of the storage, which several activations may share."""
         tensor = self._content
-        if isinstance(tensor, Tensor) and version(tensor) == self._version:
-            if storage_address(tensor) not in moved:
-                moved[storage_address(tensor)] = HostCopy(tensor, stream)
-            self._content = moved[storage_address(tensor)], _Geometry.of(tensor)
+        assert isinstance(tensor, Tensor)
+        if storage_address(tensor) not in copies:
+            copies[storage_address(tensor)] = HostCopy(tensor)
+        self._copy = copies[storage_address(tensor)]
+
+    def finish_offload(self) -> None:
+        """An edit since the copy began may be in a part of it, so that tensor stays, and raises."""
+        tensor, copy, self._copy = self._content, self._copy, None
+        if copy and isinstance(tensor, Tensor):
+            copy.release()
+            if version(tensor) == self._version:
+                self._content = copy, _Geometry.of(tensor)
 
     def load(self) -> Tensor:
+        if self.group:
+            self.group.note_use()
         tensor = self._content
         if not isinstance(tensor, Tensor):
             copy, view = tensor
@@ -135,6 +147,39 @@ class _Activation:
         if version(tensor) != self._version:
             raise modified_error(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
         return tensor
+
+    @property
+    def host_copy(self) -> HostCopy | None:
+        return None if isinstance(self._content, Tensor) else self._content[0]
+
+
+class _Group:
+    """The activations that were saved from the end of one block to the end of the next."""
+
+    def __init__(self, fetched: list["_Group"], previous: "_Group | None") -> None:
+        """`fetched` is shared by all groups, and has those that are back on the device."""
+        self._fetched, self._previous = fetched, previous
+        self.saved: list[weakref.ref[_Activation]] = []
+
+    def activations(self) -> list[_Activation]:
+        return [activation for each in self.saved if (activation := each())]
+
+    def note_use(self) -> None:
+        """Backward has reached this group. Prefetches the one that it will need next."""
+        if self._fetched[:1] == [self]:
+            return
+        wanted = [self, *filter(None, [self._previous])]
+        for group in self._fetched:  # Autograd has freed these, unless it retains the graph.
+            for copy in group._host_copies() if group not in wanted else ():
+                copy.evict()
+        self._fetched[:] = wanted
+        for group in wanted:
+            for copy in group._host_copies():
+                copy.prefetch()
+
+    def _host_copies(self) -> list[HostCopy]:
+        """In the order of backward."""
+        return [copy for each in reversed(self.activations()) if (copy := each.host_copy)]
 
 
 @never_compiled
@@ -163,14 +208,16 @@ def _pack_with(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 class ActivationOffloader:
     """When a block begins, offloads what was saved up to the end of the previous block.
 
-    So the last block's activations, which backward needs first, stay on the device.
+    The copies run beside the block, and their memory is freed when the next one begins. The last
+    block's activations, which backward needs first, stay on the device.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = new_stream(device)
-        self._saved: list[weakref.ref[_Activation]] = []
-        self._due = 0  # How many of those were saved up to the end of the last block.
+        self._fetched: list[_Group] = []
+        self._open = _Group(self._fetched, None)  # It gets what is saved now.
+        self._due: list[_Group] = []  # Those whose blocks have ended.
+        self._leaving: list[_Activation] = []  # Those whose copies have begun.
         self._is_paused = False
 
     @contextmanager
@@ -190,20 +237,27 @@ class ActivationOffloader:
 
     def consider(self, tensor: Tensor, activation: _Activation) -> None:
         if not self._is_paused and self.takes(tensor):
-            self._saved.append(weakref.ref(activation))
+            self._open.saved.append(weakref.ref(activation))
+            activation.group = self._open
 
     def enter(self, unit: str) -> None:
         job.state(_Offloaders).append(self)
         if unit != ROOT_UNIT:
-            due, self._saved, self._due = self._saved[: self._due], self._saved[self._due :], 0
-            activations = [activation for each in due if (activation := each())]
-            moved: dict[int, HostCopy] = {}
-            for activation in activations:
-                activation.move_to_host(self._stream, moved)
+            self._finish_offloads()
+            self._leaving = [each for group in self._due for each in group.activations()]
+            self._due, copies = [], dict[int, HostCopy]()
+            for activation in self._leaving:
+                activation.start_offload(copies)
 
     def leave(self, unit: str, completed: bool) -> None:
         job.state(_Offloaders).pop()
         if self not in job.state(_Offloaders):
-            self._saved.clear()
-        if unit != ROOT_UNIT or not self._saved:
-            self._due = len(self._saved)
+            self._finish_offloads()
+            self._open, self._due = _Group(self._fetched, None), []
+        elif unit != ROOT_UNIT and self._open.saved:
+            self._due.append(self._open)
+            self._open = _Group(self._fetched, self._open)
+
+    def _finish_offloads(self) -> None:
+        while self._leaving:
+            self._leaving.pop().finish_offload()

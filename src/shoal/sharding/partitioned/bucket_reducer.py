@@ -27,6 +27,7 @@ from shoal.sharding.partitioned.requests import ReadyBucket
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Gradient
 from shoal.system import devices
+from shoal.system.transfers import Downloads
 
 NEVER = 1 << 62  # The micro-step of a rank that will send no more gradients in this step.
 _MAX_OPEN_BLOCKS = 2  # When more blocks have open buckets, those of the oldest are marked ready.
@@ -57,6 +58,7 @@ class BucketReducer(GradientServer):
         self.micro_step, self.backward_calls = self._plan.rank, 0
         self.arrived = 0  # A bit for each parameter that got a gradient on this rank.
         self._started: set[Hashable] = set()  # The sums that have got their first gradient.
+        self._downloads = Downloads()  # Of reduced gradients, if the optimizer is on the host.
 
     @property
     def reduces_now(self) -> bool:
@@ -101,6 +103,7 @@ class BucketReducer(GradientServer):
 
     def finish(self, indices: list[int]) -> float:
         """Completes these parameters' sums once all buckets are reduced. Returns the norm."""
+        self._downloads.finish()
         for bucket in self._plan.layout.buckets_of(indices):
             if self._plan.is_replicated(bucket):
                 self._collectives.all_gather(self.sums(bucket), bucket.bounds).wait()
@@ -112,6 +115,13 @@ class BucketReducer(GradientServer):
             length, device = len(self._plan.updated_range(bucket)), self._plan.optimizer_device
             self._sums[bucket.id] = buffer_pool.allocate(length, bucket.master_dtype, device)
         return self._sums[bucket.id]
+
+    def _add_to_sum(self, total: Tensor, values: Tensor, fresh: bool) -> None:
+        """A sum on the host gets the values when their copy arrives, and at latest in `finish`."""
+        if self._plan.updates_on_host:
+            self._downloads.add(values, lambda copy: flat_ops.accumulate(total, copy, 1.0, fresh))
+        else:
+            flat_ops.accumulate(total, values, 1.0, fresh)
 
     def _shard_sums(self, bucket: Bucket) -> Tensor:
         """The part of `sums` that is in this rank's shard. Only stage 0 has other parts."""

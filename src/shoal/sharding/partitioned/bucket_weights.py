@@ -14,7 +14,15 @@ from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.gathered_copies import slot_checksums, slot_ends
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Fill
-from shoal.system import devices
+from shoal.system import devices, transfers
+
+
+class _Upload(list[Any]):
+    """The work of a copy from the host, and of the all-gather that follows it."""
+
+    def wait(self) -> None:
+        while self:
+            self.pop().wait()
 
 
 class BucketWeights:
@@ -58,6 +66,7 @@ class BucketWeights:
 
     def for_update(self) -> tuple[Tensor, Tensor]:
         """The weights and master weights that the optimizer writes. They may be one tensor."""
+        self._finish_uploads()
         if self._output is None:
             self._output, on_host = self._local, self._plan.updates_on_host
             if on_host != self._plan.offloads_weights(self.bucket):
@@ -70,23 +79,26 @@ class BucketWeights:
         self._output = self._master = None
 
     def publish(self) -> list[Any]:
-        """Takes the optimizer's output. Starts the all-gather of stages 1 and 2, and returns it."""
+        """Starts to take the optimizer's output, and in stages 1 and 2 to all-gather it."""
+        full = None if self._plan.is_replicated(self.bucket) else self.full
         if self._output is not None and self._output is not self._local:
-            self._local.copy_(self._output)
-        if self.full is None or self._plan.is_replicated(self.bucket):
-            return []
-        return [self._collectives.all_gather(self.full, self.bucket.bounds)]
+            if not self._plan.updates_on_host:
+                self._local.copy_(self._output)
+            elif full is None:
+                return [transfers.Copy(self._local, self._output)]
+            else:
+                return [self._gather_from_host(full, self._output)]
+        return [] if full is None else [self._collectives.all_gather(full, self.bucket.bounds)]
 
     def all_gather(self, full: Tensor) -> Any:
         """Starts a stage-3 all-gather into a buffer on the device, and returns the work."""
         if not self._plan.offloads_weights(self.bucket):
             return self._collectives.all_gather(full, self.bucket.bounds, self._local)
-        full[self._shard.start : self._shard.stop].copy_(self._local, non_blocking=True)
-        return self._collectives.all_gather(full, self.bucket.bounds)
+        return self._gather_from_host(full, self._local)
 
     def partial_checksums(self) -> Tensor:
         """`slot_checksums` of the shard. Their sum over all ranks is that of the full bucket."""
-        return slot_checksums(self._local, self._shard_ends).to(self._plan.device)
+        return transfers.upload(slot_checksums(self._local, self._shard_ends), self._plan.device)
 
     @cached_property
     def _shard_ends(self) -> Tensor:
@@ -108,6 +120,7 @@ class BucketWeights:
 
     def overwrite(self, slot: ParamSlot, fill: Fill) -> None:
         """Sets a parameter. Each rank fills its own `full`, to avoid an all-gather per bucket."""
+        self._finish_uploads()
         precise = slot.within(self.most_precise, self._updated)
         if self.full is not None:
             fill(slot.index, range(slot.spec.size), slot.flat(self.full))
@@ -150,6 +163,19 @@ class BucketWeights:
             ours, values = values, values.new_empty(bucket.size)
             self._collectives.all_gather(values, bucket.bounds, ours).wait()
         return values
+
+    def _gather_from_host(self, full: Tensor, part: Tensor) -> "_Upload":
+        """Copies this rank's part into `full` and all-gathers it, both beside the computation."""
+        copy = transfers.Copy(full[self._shard.start : self._shard.stop], part)
+        if self._plan.ranks == 1:
+            return _Upload([copy])
+        with copy.followed():
+            return _Upload([copy, self._collectives.all_gather(full, self.bucket.bounds)])
+
+    def _finish_uploads(self) -> None:
+        """Before the host writes weights that may still be on their way to the device."""
+        if self._plan.updates_on_host or self._plan.offload.weights:
+            transfers.finish_uploads(self._plan.device)
 
     def _allocate(self, length: int, on_host: bool) -> Tensor:
         if on_host:

@@ -92,6 +92,7 @@ class OrderedReducer(BucketReducer):
 
     def finish(self, indices: list[int]) -> float:
         assert not self._deferred
+        self._downloads.finish()
         for (bucket_id, late), begun in self._begun.items():
             for slot in self._buckets[bucket_id].select(begun) if late else ():
                 if slot.index in self._plan.positions_in_shard:
@@ -123,7 +124,7 @@ class OrderedReducer(BucketReducer):
             for is_first, slots in ((True, mask & ~begun), (False, mask & begun)):
                 for total, part in self._sums_of(term.key, slots):
                     values = term.values[part.start - term.start : part.stop - term.start]
-                    flat_ops.accumulate(total, self._plan.to_optimizer(values), 1.0, is_first)
+                    self._add_to_sum(total, values, is_first)
 
     def _sums_of(self, key: _SumKey, mask: int) -> Iterator[tuple[Tensor, slice]]:
         """This rank's sums of these slots, each with its place in the shard. Neighbours are one."""

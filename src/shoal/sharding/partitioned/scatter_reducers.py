@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from shoal.optim import flat_ops
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import NEVER, BucketReducer
@@ -23,10 +22,8 @@ class ScatterReducer(BucketReducer):
 
         def accumulate() -> None:
             shard = bucket.shard(self._plan.rank)
-            values = self._plan.to_optimizer(buffer[shard.start : shard.stop])
-            flat_ops.accumulate(
-                self._shard_sums(bucket), values, 1.0, bucket.id not in self._started
-            )
+            values = buffer[shard.start : shard.stop]
+            self._add_to_sum(self._shard_sums(bucket), values, bucket.id not in self._started)
             self._started.add(bucket.id)
 
         return PendingWork([self._collectives.reduce_scatter(buffer, bucket.bounds)], accumulate)

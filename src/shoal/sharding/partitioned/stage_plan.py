@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import Tensor
 
 from shoal.config import Offload
 from shoal.optim.wrapper import Needs
 from shoal.sharding.layout.buckets import Bucket, Layout, Role
-from shoal.system import devices
 
 
 @dataclass(frozen=True)
@@ -59,9 +57,6 @@ class StagePlan:
     def optimizer_device(self) -> torch.device:
         """The device of the gradient sums, the master weights and the optimizer state."""
         return torch.device("cpu") if self.updates_on_host else self.device
-
-    def to_optimizer(self, values: Tensor) -> Tensor:
-        return devices.to_host(values) if self.updates_on_host else values
 
     def offloads_weights(self, bucket: Bucket) -> bool:
         """Weights that the optimizer updates on the device are never offloaded."""
