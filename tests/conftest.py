@@ -62,9 +62,14 @@ def simulated(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _simulated_if_asked(request):
+def _simulated_if_asked(request, monkeypatch):
     if kind := request.config.getoption("--simulated"):
-        request.getfixturevalue("simulated")["basic"] = kind == "basic"
+        from tests.support import ranks
+
+        if request.node.get_closest_marker("cpu_only"):
+            pytest.skip("it is about the CPU")
+        request.getfixturevalue("simulated").update(basic=kind == "basic", lenient=True)
+        monkeypatch.setitem(ranks.AUTOMATIC, "reproducible", True)  # As on the CPU.
 
 
 @pytest.fixture

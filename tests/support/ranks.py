@@ -152,10 +152,14 @@ def _run_rank(function, rank, size, port, threads, automatic, simulated, pipe):
     try:
         if simulated:
             accelerator.install(**simulated | {"seed": simulated["seed"] + rank})
+            os.environ["LOCAL_RANK"] = str(
+                rank
+            )  # Even the ranks of two hosts see the same devices.
             warnings.filterwarnings("ignore", "Torch has no collective|.* no kernels for sim")
         result = cloudpickle.loads(function)(rank)
         if simulated:
             accelerator.check()
+            accelerator.pickle_on_the_cpu()
     except BaseException as error:
         result = Raised(error, traceback.format_exc())
     pipe.send_bytes(cloudpickle.dumps(result))

@@ -236,6 +236,16 @@ def backend_plugin(name: str) -> tuple[Callable[..., Any], bool]:
     return plugin.creator_fn, plugin.extended_api
 
 
+def enclosing_message_batch() -> list[Any] | None:
+    """The operations of the `batch_isend_irecv` that is sending or receiving through the caller."""
+    frame: Any = sys._getframe(1)
+    for _ in range(6):  # The group's methods, torch's `isend`, and what decorates it.
+        if frame and frame.f_code.co_name == "batch_isend_irecv":
+            return frame.f_locals.get("p2p_op_list")  # type: ignore[no-any-return]
+        frame = frame and frame.f_back
+    return None
+
+
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 

@@ -19,7 +19,7 @@ def config(
         typer.Option(help="A name on the Hugging Face Hub, or a folder, to see its memory needs."),
     ] = None,
     device: Annotated[
-        Literal["cpu", "cuda"] | None,
+        Literal["cpu", "cuda", "xpu", "mps"] | None,
         typer.Option(help="Where it is to run.", show_default="as on this host"),
     ] = None,
 ) -> None:

@@ -4,23 +4,18 @@ A buffer is divided at `bounds`, and rank r's *part* of it is from bounds[r] to 
 """
 
 import itertools
-import time
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal.comm.backend.library import abort_on_failure
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.group import ControlGroup
-from shoal.comm.network.wire import spawn
-from shoal.errors import RankFailure
 from shoal.system import devices
-
-_WATCH_SECONDS = 0.5
 
 # Torch 2.13 renamed these.
 _all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -35,6 +30,7 @@ class FlatCollectives:
         self.rank, self.size = channel.rank, channel.size
         self._cpu_group = channel.control.new_group(channel.timeout)
         self._device_groups: dict[torch.device, Any] = {}
+        self._control, self._aborted = channel.control, list[threading.Event]()
 
     def connect(self, device: torch.device, channel: Channel) -> None:
         """Creates a group of an accelerator's own library, such as NCCL. All ranks call it."""
@@ -53,7 +49,7 @@ class FlatCollectives:
             if not all(known):
                 group = channel.control.new_backend_group(libraries[0], channel.timeout)
                 groups[device] = group
-                spawn("library", lambda: _abort_on_failure(channel.control, group))
+                self._aborted.append(abort_on_failure(channel.control.check, group))
             return
         groups.pop(device, None)
         if self.rank == 0 and self.size > 1:
@@ -62,6 +58,13 @@ class FlatCollectives:
                 f"{advice}.",
                 stacklevel=1,
             )
+
+    def to_host(self, result: Tensor) -> Tensor:
+        """A collective's result, on the CPU. Raises if a failure has cut the collective short."""
+        values = result.cpu()
+        if any(event.is_set() for event in self._aborted):
+            raise self._control.failure()
+        return values
 
     def all_gather(self, whole: Tensor, bounds: Sequence[int], part: Tensor | None = None) -> Any:
         """Fills `whole` with every rank's `part`, which by default is already in `whole`."""
@@ -105,15 +108,6 @@ class FlatCollectives:
 
     def _group(self, tensor: Tensor) -> Any:
         return self._device_groups.get(tensor.device, self._cpu_group)
-
-
-def _abort_on_failure(control: ControlGroup, group: Any) -> None:
-    """Aborts the collectives that a failed rank will never join, which would hang this rank."""
-    with suppress(RankFailure):
-        while True:
-            time.sleep(_WATCH_SECONDS)
-            control.check()
-    group.abort()
 
 
 def _parts(whole: Tensor, bounds: Sequence[int]) -> list[Tensor]:

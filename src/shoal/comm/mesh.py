@@ -97,6 +97,8 @@ class Mesh:
                 group = dist.new_group(axis.ranks, limit, BACKEND, use_local_synchronization=True)
                 if isinstance(group, process_group.Group) and shares_gpus:
                     group.endpoint.library_device = None
+                elif isinstance(group, process_group.Group):
+                    group.watch(channel.control.check)
                 groups[key] = group
             axis.group, axis.control = groups[key], channel.control
             axis.name = axis.group.group_name

@@ -29,7 +29,7 @@ def explain(
     settings: Settings, ranks: int | None, model: str | None, device: str | None
 ) -> Iterator[str]:
     """Yields the report's lines. If the config cannot run, it raises after the table of keys."""
-    on_gpu = device == "cuda" if device else translation.has_gpu()
+    on_gpu = device != "cpu" if device else translation.has_gpu()
     try:
         settings.check(on_gpu)
         ranks = ranks or _fewest_ranks(settings) * settings.replica_size
@@ -129,7 +129,10 @@ def _describe_memory(
     specs = scan_model(model, _try_optimizer(settings, model).wrappers, config.precision)
     offload = config.offload or Offload()
     if on_gpu:
-        layout, device = plan_layout(specs, ranks, padded=True), torch.device("cuda")
+        layout, device = (
+            plan_layout(specs, ranks, padded=True),
+            torch.device("meta"),
+        )  # Any GPU.
         plans = (
             StagePlan(layout, rank, ranks, config.stage, False, device, offload)
             for rank in (0, ranks - 1)

@@ -40,7 +40,7 @@ from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers
 from shoal.profile.recorder import record
 from shoal.profile.results import Profile
-from shoal.sharding.context import describe_settings, make_context
+from shoal.sharding.context import describe_settings, make_context, require_same_device
 from shoal.sharding.grads.order import current_micro_batch, enter_collective
 from shoal.sharding.params.initial_weights import Init
 
@@ -97,6 +97,7 @@ class Engine:
                 self._optimizers = Optimizers(optimizer, scheduler)
                 context = make_context(config, channel, self._optimizers.wrappers)
             self._device, self._mesh = context.device, context.mesh
+            require_same_device(context)
             settings = describe_settings(config, context) | self._optimizers.describe()
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")

@@ -38,6 +38,8 @@ class Graph(Generic[T]):
             self.result = function()
         # Python may have branched on a value that it read, which a replay would not do again.
         self.obstacle = watcher.found or recorder.obstacle
+        if device.type not in ("cpu", "cuda"):
+            self.obstacle = f"{device.type}, which has no graphs"
         self._steps, self._tensors = recorder.steps, recorder.tensors
         if device.type == "cuda" and not self.obstacle:
             graph = torch.cuda.CUDAGraph()

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing import SignalException
 
@@ -16,6 +15,7 @@ from shoal.launch.agent import Agent
 from shoal.launch.outcome import Outcome, explain_stop
 from shoal.launch.rank_main import LaunchPlan
 from shoal.launch.rendezvous import Rendezvous
+from shoal.system import devices
 from shoal.system.cores import divide_cores, find_cores
 
 
@@ -23,7 +23,7 @@ def ranks_for_gpus(rendezvous: Rendezvous) -> int | None:
     """One rank for each GPU, if there are any, unless a scheduler has started a task for each."""
     if rendezvous.task and not rendezvous.task.is_alone_on_host:
         return 1
-    return torch.cuda.device_count() or None
+    return devices.count() or None
 
 
 def launch(

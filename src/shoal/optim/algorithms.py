@@ -213,7 +213,7 @@ def _newton_schulz(matrices: Tensor) -> Tensor:
     is_tall, (a, b, c) = matrices.shape[-2] > matrices.shape[-1], _NEWTON_SCHULZ
     wide: Tensor = matrices.mT if is_tall else matrices
     wide = wide / (wide.norm(dim=(-2, -1), keepdim=True) + 1e-7)
-    wide = wide.bfloat16() if wide.is_cuda else wide  # Most CPUs are faster in 32 bits.
+    wide = wide if wide.is_cpu else wide.bfloat16()  # Most CPUs are faster in 32 bits.
     for _ in range(_ITERATIONS):
         gram = wide @ wide.mT
         wide = a * wide + (b * gram + c * gram @ gram) @ wide

@@ -25,6 +25,7 @@ from shoal.errors import ConfigError, MismatchError
 from shoal.hf.models import find_pretrained
 from shoal.parallel import collectives
 from shoal.parallel.model_patch import ModelPatch
+from shoal.system import devices
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -75,7 +76,7 @@ class ExpertServer:
             if self._base.training == training
             else training_mode(self._base, training)
         )
-        with torch.set_grad_enabled(with_grad), torch.random.fork_rng(devices=[]), mode:
+        with torch.set_grad_enabled(with_grad), devices.preserving_generators(), mode:
             output = self._model(input_ids=tokens, use_cache=False, return_dict=True)
             loss: Tensor = output.get("logits", output[0]).float().sum()
         return loss

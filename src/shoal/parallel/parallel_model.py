@@ -33,6 +33,7 @@ from shoal.sharding.layout.buckets import ParameterSpec, count_norm_blocks
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, undone_edit_error
 from shoal.sharding.params.initial_weights import Init, InitialWeights, broadcast_buffers
+from shoal.system import devices
 
 MODEL_ATTRIBUTE = "_shoal_parallel"  # The attribute of a model that holds its `ParallelModel`.
 _AXES = ("tensor", "expert")
@@ -188,7 +189,8 @@ class ParallelModel:
         for index, shard in shards.items():
             if self.specs[index].is_first_copy and (part := parts[index]):
                 values = shard.gradient[part.start - shard.start :][: len(part)]
-                squares.append(values.new_empty(count_norm_blocks(len(part)), dtype=torch.float64))
+                dtype = devices.widest_float(values.device)
+                squares.append(values.new_empty(count_norm_blocks(len(part)), dtype=dtype))
                 flat_ops.square_blocks(values, squares[-1])
         if self._ordered:  # With its rounding error, the total is the same however it is divided.
             terms = torch.cat(squares).tolist() if squares else []

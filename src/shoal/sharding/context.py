@@ -58,6 +58,16 @@ def make_context(
     return EngineContext(config, channel, wrappers, device, is_shared, ordered, offload, mesh)
 
 
+def require_same_device(context: EngineContext) -> None:
+    """All ranks call it."""
+    context.channel.require_same(
+        {"the device": context.device.type},
+        "types of device",
+        "One job cannot mix them. If ranks lack the GPU that they should have, check their driver "
+        "and which devices are visible to them. Or give every rank Config(device='cpu').",
+    )
+
+
 def describe_settings(config: Config, context: EngineContext) -> dict[str, str]:
     """The settings that all ranks must share."""
     settings = vars(config) | {"device": context.device.type}

@@ -27,9 +27,12 @@ gets it in every rank that `ranks.run` starts, and `Config(device="auto")` then 
 The fixture is a dict of the arguments of `install`, which the test may change.
 """
 
+import copyreg
 import ctypes
+import gc
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -40,22 +43,36 @@ from tests.support.accelerator import extension, library
 from tests.support.accelerator.module import NAME, DeviceModule
 
 _SOURCE, _TESTS = (f"{Path(file).parent}/" for file in (shoal.__file__, extension.HERE.parent))
-_native = None
+_SENT = "<dynamic-code>"  # The file of a function that a test has sent to a rank.
+_native, _is_lenient = None, False
 _logs = []
 
 
-def install(devices=4, basic=False, seed=0, memory=1 << 32):
+def install(devices=4, basic=False, seed=0, memory=1 << 32, lenient=False):
     """Adds the device to this process.
 
-    A `basic` one is like MPS: it has one stream, no float64 and no collective library.
+    A `basic` one is like MPS: it has one stream, no float64 and no collective library. A `lenient`
+    one serves tests that were written for the CPU: their own code may mix devices, but not Shoal's.
     """
-    global _native  # noqa: PLW0603
+    global _native, _is_lenient  # noqa: PLW0603
+    _is_lenient = lenient
     _native = ctypes.CDLL(extension.build())
     torch.utils.rename_privateuse1_backend(NAME)
-    _native.install(devices, basic, seed, ctypes.c_size_t(memory), _synchronized, _finish)
+    _native.install(devices, basic, seed, ctypes.c_size_t(memory), _synchronized, _finish, _may_mix)
     torch._register_device_module(NAME, DeviceModule(devices))
+    if lenient:
+        torch.testing.assert_close = partial(torch.testing.assert_close, check_device=False)
     if not basic:
         dist.Backend.register_backend(library.NAME, library.Group, devices=[NAME])
+
+
+def pickle_on_the_cpu():
+    """From now on. A rank's results go to a process that lacks the device."""
+
+    def reduce(tensor):
+        return (tensor.detach().cpu() if tensor.device.type == NAME else tensor).__reduce_ex__(4)
+
+    copyreg.pickle(torch.Tensor, reduce)
 
 
 def check():
@@ -87,7 +104,7 @@ def _synchronized(kind):
 
 def _place(frame):
     """The innermost line of Shoal or of a test. A line of the device layer has its caller too."""
-    while frame and not frame.f_code.co_filename.startswith((_SOURCE, _TESTS)):
+    while frame and not frame.f_code.co_filename.startswith((_SOURCE, _TESTS, _SENT)):
         frame = frame.f_back
     if not frame:
         return "autograd"
@@ -96,7 +113,21 @@ def _place(frame):
     return f"{file}:{frame.f_lineno}{caller}"
 
 
+@ctypes.CFUNCTYPE(ctypes.c_bool)
+def _may_mix():
+    # A resharded parameter passes on the calls of others.
+    passing = ("autograd", "sharding/params/resharded.py")
+    place = _place(sys._getframe().f_back)
+    return _is_lenient and (
+        place.startswith(passing) or not Path(_SOURCE, place.split(":")[0]).exists()
+    )
+
+
 @ctypes.CFUNCTYPE(None, ctypes.c_int64)
 def _finish(ticket):
+    was_collecting = gc.isenabled()
+    gc.disable()  # The library's thread would wait for the device's lock to free a tensor.
     if fault := library.finish(ticket):
         _native.report(fault.encode())
+    if was_collecting:
+        gc.enable()

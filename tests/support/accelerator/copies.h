@@ -12,6 +12,7 @@ using at::Tensor;
 
 inline void (*on_synchronization)(const char* kind);
 inline void (*finish_collective)(int64_t ticket);
+inline bool (*may_mix_devices)();
 
 inline bool on_device(const Tensor& tensor) {
   return tensor.defined() && tensor.is_privateuseone();

@@ -166,9 +166,9 @@ void register_operators() {
 extern "C" {
 
 void install(int devices, bool basic, unsigned seed, size_t capacity,
-             void (*synchronized)(const char*), void (*finish)(int64_t)) {
+             void (*synchronized)(const char*), void (*finish)(int64_t), bool (*may_mix)()) {
   device_count = devices, is_basic = basic, device_memory.capacity = capacity;
-  on_synchronization = synchronized, finish_collective = finish;
+  on_synchronization = synchronized, finish_collective = finish, may_mix_devices = may_mix;
   timeline.random.seed(seed);
   c10::SetAllocator(kType, &device_memory);
   c10::impl::DeviceGuardImplRegistrar(kType, new Guard);

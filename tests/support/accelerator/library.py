@@ -10,6 +10,7 @@ group is aborted or times out. The values travel over Gloo, on a thread.
 import functools
 import itertools
 import queue
+import sys
 import threading
 from datetime import timedelta
 
@@ -61,6 +62,9 @@ class Group(dist.ProcessGroup):
 
     def getBackendName(self):
         return NAME
+
+    def get_group_store(self):
+        return self._store
 
     def set_timeout(self, timeout):
         self.timeout = timeout
@@ -115,10 +119,11 @@ class Group(dist.ProcessGroup):
     def _end_coalescing(self, device):
         batch, self._batch = self._batch, None
         sends, receives = ([m for m in batch if m[0] == kind] for kind in ("send", "recv"))
+        peers = [(kind, peer) for kind, _, peer in sends + receives]
 
         def transfer(gloo, sent, received):
-            pairs = zip(sends + receives, sent + received, strict=True)
-            for work in [getattr(gloo, kind)([each], peer, 0) for (kind, _, peer), each in pairs]:
+            pairs = zip(peers, sent + received, strict=True)
+            for work in [getattr(gloo, kind)([each], peer, 0) for (kind, peer), each in pairs]:
                 work.wait()
 
         return self._launch([m[1] for m in sends], [m[1] for m in receives], transfer, True)
@@ -183,6 +188,7 @@ class Group(dist.ProcessGroup):
         return Work(self, event, outputs)
 
     def _serve(self):
+        """It must not free a tensor of the device, which may be locked while it waits for this."""
         options = loopback_gloo_options(self.timeout + timedelta(seconds=1))
         try:
             gloo = dist.ProcessGroupGloo(self._store, self.rank(), self.size(), options)
@@ -190,8 +196,8 @@ class Group(dist.ProcessGroup):
                 job, arrived = self._jobs.get()
                 job(gloo)
                 arrived.set()
-        except RuntimeError:
-            return  # A peer is gone, which NCCL does not notice.
+        except RuntimeError as error:  # A peer is gone, which NCCL does not notice.
+            print(f"{NAME}: {error}", file=sys.stderr)
 
 
 def _bytes(tensor):

@@ -158,6 +158,7 @@ inline void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
     bool writes = aliasing && aliasing->isWrite(), is_index = arguments[i].isOptionalTensorList();
     (*stack)[first + i] = map_tensors(arguments[i], [&](const Tensor& tensor) {
       if (tensor.is_cpu() && !writes && (is_index || !tensor.dim())) return tensor;
+      if (tensor.is_cpu() && may_mix_devices()) return tensor;
       TORCH_CHECK(tensor.device() == *device,
                   "Expected all tensors to be on the same device, but found at least two devices, ",
                   *device, " and ", tensor.device(), "! (in ", schema.name(), ")");
@@ -187,6 +188,8 @@ inline void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
     (*stack)[i] = map_tensors((*stack)[i], [&](const Tensor& result) {
       for (auto& [tensor, cpu] : written)
         if (cpu.is_same(result)) return tensor;
+      for (const auto& argument : arguments)
+        if (argument.isTensor() && argument.toTensor().is_same(result)) return result;
       Tensor dense = result.is_non_overlapping_and_dense() ? result : result.contiguous();
       return store(
           empty_strided(dense.sizes(), dense.strides(), dense.scalar_type(), {}, device, {}),

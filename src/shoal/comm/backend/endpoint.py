@@ -30,6 +30,7 @@ from shoal.comm.network.transport import MultiHostTransport
 from shoal.comm.network.wire import connect_gloo
 from shoal.comm.transport import HostTransport, Transport
 from shoal.errors import ShoalError
+from shoal.system import devices
 
 # How each tensor is split among the ranks: see `Splits` in csrc/python/call_builder.h.
 Splits = Sequence[int] | None
@@ -163,8 +164,10 @@ class Endpoint:
         cpu_outputs = [tensors.to_plain_cpu(tensor, keep_values=read) for tensor in outputs]
         cpu_inputs = cpu_outputs if in_place else [tensors.to_plain_cpu(t, True) for t in inputs]
         pairs = [(t, cpu) for t, cpu in zip(outputs, cpu_outputs, strict=True) if cpu is not t]
-        copy_back = functools.partial(tensors.copy_back, pairs) if written and pairs else None
-        return cpu_inputs, cpu_outputs, copy_back
+        if not written or not pairs:
+            return cpu_inputs, cpu_outputs, None
+        stream = devices.current_stream(pairs[0][0].device)
+        return cpu_inputs, cpu_outputs, functools.partial(tensors.copy_back, pairs, stream)
 
     def _needs_fallback(self, tensor: Tensor) -> bool:
         if tensors.has_own_dispatch(tensor):

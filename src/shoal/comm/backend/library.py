@@ -1,11 +1,19 @@
-"""Creates a group's backend in the accelerator's own collective library, such as NCCL."""
+"""Creates and watches the groups of an accelerator's own collective library, such as NCCL."""
 
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from shoal._utils.torch_internals import backend_plugin, set_backend_timeout
+from shoal.comm.network.wire import spawn
+from shoal.errors import RankFailure
+
+_WATCH_SECONDS = 0.5
 
 
 def create_backend(
@@ -30,3 +38,22 @@ def create_backend(
     theirs.store, theirs.group_rank, theirs.group_size, theirs.timeout = store, rank, size, timeout
     theirs.group_id, theirs.global_ranks_in_group = info.group_id, info.global_ranks_in_group
     return kind, create(theirs, options)
+
+
+def abort_on_failure(check: Callable[[], None], group: Any) -> threading.Event:
+    """Aborts the collectives that a failed rank will never join, which would hang this rank.
+
+    Their results are then garbage. The event is set first, for whoever has read one.
+    """
+    aborted = threading.Event()
+
+    def watch() -> None:
+        with suppress(RankFailure):
+            while True:
+                time.sleep(_WATCH_SECONDS)
+                check()
+        aborted.set()
+        group.abort()
+
+    spawn("library", watch)
+    return aborted

@@ -9,6 +9,7 @@ no public call does.
 # mypy: disable-error-code=override
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -18,9 +19,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._native import Kind
-from shoal._utils.torch_internals import c10d, register_backend
+from shoal._utils.torch_internals import c10d, enclosing_message_batch, register_backend
 from shoal.comm.backend.endpoint import Endpoint
-from shoal.comm.backend.library import create_backend
+from shoal.comm.backend.library import abort_on_failure, create_backend
 from shoal.comm.backend.work import CoalescedWork
 from shoal.errors import ConfigError, ShoalError
 from shoal.system import devices
@@ -53,6 +54,13 @@ def _create(info: Any, library_options: Any) -> "Group":
     return Group(info, timeout, library_options)
 
 
+class _Coalescing(threading.local):
+    """The state of a coalescing block in the accelerator's library."""
+
+    is_open = False
+    messages_left = 0  # If the group itself has opened it for a batch of messages.
+
+
 class Group(dist.ProcessGroup):
     def __init__(self, info: Any, timeout: timedelta, library_options: Any) -> None:
         rank, size = info.group_rank, info.group_size
@@ -62,6 +70,7 @@ class Group(dist.ProcessGroup):
         if library_options is not None and not library:
             raise ConfigError("pg_options are passed on to NCCL, which is not available here.")
         self._store: dist.Store = info.store
+        self._coalescing = _Coalescing()
         self.before_shutdown: Callable[[], None] = lambda: None
         self.endpoint = Endpoint(info.store, rank, size, timeout.total_seconds())
         self._launch = self.endpoint.fast_path.launch
@@ -214,15 +223,36 @@ class Group(dist.ProcessGroup):
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Any:
         work = self.endpoint.launch(Kind.SEND, _single(tensors), [], None, peer=dstRank, tag=tag)
-        return work or self._fallback(tensors[0]).send(tensors, dstRank, tag)
+        return work or self._pass_message("send", tensors, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Any:
         work = self.endpoint.launch(Kind.RECV, [], _single(tensors), None, peer=srcRank, tag=tag)
-        return work or self._fallback(tensors[0]).recv(tensors, srcRank, tag)
+        return work or self._pass_message("recv", tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
         work = self.endpoint.launch(Kind.RECV, [], _single(tensors), None, tag=tag)
         return work or self._fallback(tensors[0]).recv_anysource(tensors, tag)
+
+    def _pass_message(self, name: str, tensors: Tensors, peer: int, tag: int) -> Any:
+        """NCCL deadlocks if two ranks both send first, unless each coalesces its messages.
+
+        `batch_isend_irecv` sees to that, but older versions only for torch's own class of group.
+        As there, the last message then returns the one work of them all.
+        """
+        group, device, state = self._fallback(tensors[0]), tensors[0].device, self._coalescing
+        may_open = device.type == self.endpoint.library_device and not state.is_open
+        if may_open and (batch := enclosing_message_batch()):
+            self._start_coalescing(device)
+            state.messages_left = len(batch)
+        if not state.messages_left:
+            return getattr(group, name)(tensors, peer, tag)
+        try:
+            getattr(group, name)(tensors, peer, tag)
+        except BaseException:
+            self._end_coalescing(device)
+            raise
+        state.messages_left -= 1
+        return None if state.messages_left else self._end_coalescing(device)
 
     def barrier(self, *args: Any, **kwargs: Any) -> Any:
         opts = _options(c10d.BarrierOptions, (), args, kwargs)
@@ -239,12 +269,14 @@ class Group(dist.ProcessGroup):
     def _start_coalescing(self, device: torch.device) -> None:
         if device.type == self.endpoint.library_device:
             self._library._start_coalescing(device)
+            self._coalescing.is_open = True
         else:
             self.endpoint.swap_batch([])
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
         works = self.endpoint.swap_batch(None)
         if works is None:
+            self._coalescing.is_open, self._coalescing.messages_left = False, 0
             return self._library._end_coalescing(device)
         return CoalescedWork(works, self.endpoint.futures)
 
@@ -266,6 +298,11 @@ class Group(dist.ProcessGroup):
         self.endpoint.leave()
         for group in {self._plain, self._library}:
             group.abort()
+
+    def watch(self, check: Callable[[], None]) -> None:
+        """Aborts the accelerator's library once `check` raises, as it would not notice a death."""
+        if self.endpoint.library_device:
+            abort_on_failure(check, self._library)
 
     def shutdown(self) -> None:
         self.before_shutdown()

@@ -13,6 +13,7 @@ from shoal import _native, errors
 from shoal._native import DtypeInfo, Element, Op
 from shoal._utils.torch_internals import wait_if_async, without_subclasses
 from shoal.errors import ShoalError
+from shoal.system import devices
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
@@ -71,7 +72,8 @@ def to_plain_cpu(tensor: Tensor, keep_values: bool) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
-def copy_back(pairs: list[tuple[Tensor, Tensor]]) -> None:
+def copy_back(pairs: list[tuple[Tensor, Tensor]], stream: torch.Stream | None) -> None:
+    """On the stream of the call's launch, as any thread may finish it. The copies block."""
     for tensor, staged in pairs:
-        with torch.inference_mode(tensor.is_inference()):
+        with torch.inference_mode(tensor.is_inference()), devices.on_stream(stream):
             tensor.detach().copy_(staged)

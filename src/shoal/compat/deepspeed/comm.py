@@ -34,7 +34,7 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """`dist_backend` is ignored, as Shoal's backend takes both CPU and CUDA tensors."""
+    """`dist_backend` is ignored, as Shoal's backend takes the tensors of every device."""
     if timeout is not None:
         job.state(_Timeout).seconds = timeout.total_seconds()
     if not dist.is_initialized():

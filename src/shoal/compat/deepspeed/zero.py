@@ -12,10 +12,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook 
 
 from shoal._utils.tensors import replace_data
 from shoal._utils.torch_internals import own_parameters
+from shoal.comm.control import bootstrap
+from shoal.comm.control.channel import Channel
 from shoal.compat.deepspeed import comm
 from shoal.compat.deepspeed.config.settings import SEE_DOCS
 from shoal.compat.driver import Driver, drivers_of
 from shoal.errors import ConfigError
+from shoal.system import devices
 
 _ON_RANK_0 = "_is_only_on_rank_0"
 
@@ -115,6 +118,9 @@ class _MetaParameter(nn.Parameter):
     def cuda(self, *args: Any, **options: Any) -> Any:
         return self if self.is_meta else super().cuda(*args, **options)
 
+    def xpu(self, *args: Any, **options: Any) -> Any:
+        return self if self.is_meta else super().xpu(*args, **options)
+
     def cpu(self, *args: Any, **options: Any) -> Any:
         return self if self.is_meta else super().cpu(*args, **options)
 
@@ -153,11 +159,7 @@ def _synchronize_after(driver: Driver) -> Iterator[None]:
 @contextmanager
 def _broadcast_from_rank_0(parameter: nn.Parameter) -> Iterator[None]:
     was_meta = parameter.is_meta
-    if dist.get_rank() == 0:
-        values = parameter.detach().cpu().contiguous()
-    else:
-        values = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
-    dist.broadcast(values, 0)
+    values = _from_rank_0(parameter.detach(), "zero.GatheredParameters()")
     if was_meta:
         replace_data(parameter, values)
     del values
@@ -170,12 +172,20 @@ def _broadcast_from_rank_0(parameter: nn.Parameter) -> Iterator[None]:
 def _sync_rng_state() -> Iterator[None]:
     """Only rank 0 draws the weights. Ranks that began with its RNG state also end with it."""
 
-    def state_of_rank_0() -> Tensor:
-        dist.broadcast(state := torch.get_rng_state(), 0)
-        return state
+    def states() -> dict[str, Tensor]:
+        return {each.device.type: each.get_state() for each in devices.generators()}
 
-    were_equal = torch.equal(state_of_rank_0(), torch.get_rng_state())
+    theirs = _from_rank_0(ours := states(), "zero.Init()")
+    differed = {kind for kind in ours.keys() & theirs if not torch.equal(ours[kind], theirs[kind])}
     yield
-    state = state_of_rank_0()
-    if were_equal:
-        torch.set_rng_state(state)
+    theirs = _from_rank_0(states(), "the end of zero.Init()")
+    for generator in devices.generators():
+        if (kind := generator.device.type) in theirs.keys() - differed:
+            generator.set_state(theirs[kind])
+
+
+def _from_rank_0(value: Any, call: str) -> Any:
+    """Its tensors come back on the CPU, which the default group may not serve, as with NCCL."""
+    channel = Channel(bootstrap.join(comm.timeout_seconds()), comm.timeout_seconds())
+    with channel.collective(call):
+        return channel.broadcast(value)

@@ -38,8 +38,8 @@ from shoal.system.schedulers import find_task
 
 
 def has_gpu() -> bool:
-    """The same test as Accelerate's."""
-    return torch.cuda.is_available()
+    """As in Accelerate, one whose driver does not work is not counted."""
+    return torch.accelerator.is_available()
 
 
 def join_job(on_cpu: bool, timeout: float) -> None:
@@ -98,7 +98,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.settings = None if self._source is None else Settings(self._source)
         if self.settings:
             self._match_precision(self.settings)
-            self.settings.check(self.device.type == "cuda")
+            self.settings.check(self.device.type != "cpu")
 
     @property
     def replica_size(self) -> int:
@@ -305,7 +305,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _start_engine(self, optimizer: EngineOptimizer, model: nn.Module) -> None:
         if set(drivers_of(model.parameters())) & set(self.drivers):
             raise ConfigError("A model can have only one optimizer here. Give that several groups.")
-        on_gpu, settings = self.device.type == "cuda", self.settings
+        on_gpu, settings = self.device.type != "cpu", self.settings
         if settings:
             config = translation.engine_config(settings, on_gpu, self._timeout)
             scaling = translation.scale_config(settings)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shoal.config import Config
 from shoal.engine import Engine
+from shoal.system import devices
 
 TIMEOUT = 30.0
 _LARGE = 1 << 20  # Elements over all ranks: enough to use the algorithms for large messages.
@@ -43,10 +44,7 @@ Pairs = Iterator[tuple[Tensor, Tensor]]  # Actual and expected results.
 
 
 def choose_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    torch.cuda.set_device(index := int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    return torch.device("cuda", index)
+    return devices.select("auto", int(os.environ.get("LOCAL_RANK", 0)))
 
 
 def _values(count: int, dtype: Any, device: torch.device, src: int, dst: int = 0) -> Tensor:
@@ -117,7 +115,7 @@ def _bandwidth(context: Context) -> str:
             times.append(time.perf_counter() - started)
         return statistics.median(times[1:])
 
-    large = (256 if context.device.type == "cuda" else 16) << 20
+    large = (256 if context.device.type != "cpu" else 16) << 20
     rate = large / time_all_reduce(large, 5) * 2 * (context.size - 1) / context.size
     return (
         f"all-reduce on {context.device.type}: {time_all_reduce(4, 50) * 1e6:.0f} us for 4 bytes, "

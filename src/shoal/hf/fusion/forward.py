@@ -17,6 +17,7 @@ from shoal._utils.torch_internals import (
     without_dispatch_modes,
 )
 from shoal.job import job
+from shoal.kernels.ops import DEVICES
 
 T = TypeVar("T")
 UNSUPPORTED = "its tensors are not plain floats of one dtype, with 16 or 32 bits"
@@ -209,7 +210,7 @@ def values_of(parameter: Any) -> Any:
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """The operands of a matrix product, as `torch.autocast` would cast them."""
     device = tensors[0].device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+    if device not in DEVICES or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(each.to(dtype) if _is_castable(each) else each for each in tensors)

@@ -19,6 +19,7 @@ from shoal._utils.torch_internals import (
     tree_leaves,
     without_dispatch_modes,
 )
+from shoal.system import devices
 
 # Operators without a `dim` that treat all tokens alike and apart, beyond those tagged as pointwise.
 _APART = {
@@ -72,11 +73,10 @@ def find_token_mixing(
     sizes = {size for each in block.parameters() for size in each.shape}
     primes = (n for n in itertools.count(17) if all(n % d for d in range(2, math.isqrt(n) + 1)))
     watcher = _Watcher(tokens := next(n for n in primes if all(size % n for size in sizes if size)))
-    gpus = {each.device for each in block.parameters() if each.is_cuda}
     with ExitStack() as stack:
         stack.enter_context(without_dispatch_modes())
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng(devices=gpus))
+        stack.enter_context(devices.preserving_generators())
         for module in trusted:
             stack.push(
                 module.register_forward_pre_hook(lambda *_: setattr(watcher, "is_paused", True))

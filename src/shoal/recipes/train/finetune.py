@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shoal.checkpoint.format.commit import remove_checkpoints
 from shoal.comm.mesh import check_degrees
 from shoal.errors import ConfigError
@@ -28,6 +26,7 @@ from shoal.recipes.train.output import Output
 from shoal.recipes.train.recipe import TEXT_LENGTH, Recipe
 from shoal.sharding.model_scan import scan_model
 from shoal.sharding.shared.placement import memory_needs
+from shoal.system import devices
 from shoal.system.cores import find_cores
 from shoal.system.memory import require_memory
 
@@ -79,7 +78,7 @@ def finetune(
         weights = pretrained.fetch_weights(recipe.model)
         if pretrained.supports_sharded_load(weights, meta_model):
             recipe = replace(recipe, weights=str(weights))
-        elif rendezvous.hosts > 1 or torch.cuda.device_count():
+        elif rendezvous.hosts > 1 or devices.count():
             warnings.warn(
                 f"{recipe.model} is quantised, so rank 0 needs memory for the whole model at the "
                 "start and at the end.",
@@ -173,7 +172,7 @@ def _check_memory(meta_model: Any, recipe: Recipe, hosts: int) -> dict[str, int]
     needs = memory_needs(scan_model(meta_model, wrappers, recipe.precision))
     if train_rank.make_config(recipe).offload:
         del needs["optimizer state"]
-    if not torch.cuda.device_count():  # The ranks look at their GPUs themselves.
+    if not devices.count():  # The ranks look at their GPUs themselves.
         ours = {purpose: size // hosts for purpose, size in needs.items()}
         require_memory(ours, "Try --lora-rank 16 with --precision bf16, or a smaller model.")
     return needs

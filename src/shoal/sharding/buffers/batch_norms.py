@@ -18,6 +18,7 @@ from shoal.comm.control.channel import Channel
 from shoal.comm.mesh import Mesh
 from shoal.job import job
 from shoal.sharding.grads.order import current_micro_batch
+from shoal.system import devices, transfers
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
@@ -100,11 +101,19 @@ class BatchNormSync:
         """Every norm's count of batches, and then every norm's statistics."""
         buffers, count = self._buffers(), len(self.modules)
         counts, statistics = torch.stack(buffers[:count]), torch.cat(buffers[count:])
+        if devices.widest_float(counts.device) != torch.float64:
+            counts, statistics = counts.cpu(), statistics.cpu()
         return torch.cat([counts.double(), statistics.detach().double()])
 
     def _write(self, flat: Tensor) -> None:
         tensors = [buffer.data.view(-1) for buffer in self._buffers()]
-        foreach_copy_(tensors, flat.to(tensors[0].device).split(list(map(len, tensors))))
+        device, parts = tensors[0].device, flat.split(sizes := list(map(len, tensors)))
+        if devices.widest_float(device) == torch.float64:
+            parts = transfers.upload(flat, device).split(sizes)
+        else:  # float32 could not hold a large count.
+            pairs = zip(parts, tensors, strict=True)
+            parts = tuple(part.to(tensor.dtype).to(device) for part, tensor in pairs)
+        foreach_copy_(tensors, parts)
 
     def _as_update(self, start: Tensor, record: Tensor) -> Tensor:
         """A record's count of batches, and its `b` before the division by all batches so far."""

@@ -110,7 +110,7 @@ class BucketWeights:
             return self.most_precise.cpu()
         full = self.most_precise.new_empty(self.bucket.size)
         self._collectives.all_gather(full, self.bucket.bounds, self.most_precise).wait()
-        return full.cpu()
+        return self._collectives.to_host(full)
 
     def read_owned(self, slot: ParamSlot) -> Tensor:
         """A view of a parameter's elements in this rank's shard of `most_precise`."""

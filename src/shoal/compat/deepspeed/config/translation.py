@@ -12,12 +12,13 @@ from shoal.compat.deepspeed.config.settings import Settings
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
 from shoal.optim.loss_scale import LossScaleConfig
+from shoal.system import devices
 
 _OFFLOAD_TARGETS: dict[str, Literal["host", "disk"]] = {"cpu": "host", "nvme": "disk"}
 
 
 def has_gpu() -> bool:
-    return torch.cuda.device_count() > 0
+    return devices.count() > 0
 
 
 def default_timeout() -> float:

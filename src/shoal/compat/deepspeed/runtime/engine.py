@@ -28,6 +28,7 @@ from shoal.compat.driver import Driver, Folder, run_backward, scale_losses
 from shoal.config import require_integer
 from shoal.errors import CheckpointError, ConfigError, ShoalError
 from shoal.job import job
+from shoal.system import devices
 
 _COUNTS = "deepspeed_counts"  # The counters' key in a checkpoint's `extra`.
 
@@ -233,7 +234,7 @@ class DeepSpeedEngine(nn.Module):
             sampler=data_sampler,
             num_workers=num_local_io_workers or 0,
             collate_fn=collate_fn or self.collate_fn,
-            pin_memory=pin_memory and self.device.type == "cuda",
+            pin_memory=pin_memory and devices.has_streams(self.device),
             drop_last=self._settings["dataloader_drop_last"],
         )
 
