@@ -10,9 +10,12 @@ CXX_FILES := $(wildcard csrc/*/*.* tests/csrc/*.cpp $(addprefix tests/support/ac
 NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
 CORE_TESTS := $(addprefix tests/,_utils engine/test_training.py sharding/test_stages.py \
 	checkpoint/test_resuming.py comm/test_collectives.py comm/test_control.py optim/test_kernels.py)
+ACCELERATOR_TESTS := $(addprefix tests/,engine generation checkpoint/test_resuming.py optim/test_optimizers.py \
+	parallel/test_parallel_training.py $(patsubst %,sharding/test_%.py,buffers divergence edits full_weights \
+	initial_weights offload stage_3 stages))
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
-.PHONY: check test test-all docs pytest test-torch-range stress test-arm torch-suite deepspeed-suite doctor-suite lint \
+.PHONY: check test test-all docs pytest test-accelerator test-torch-range stress test-arm torch-suite deepspeed-suite doctor-suite lint \
 	format generate check-generated dist check-packages demo benchmark clean
 
 check: lint
@@ -28,6 +31,12 @@ docs: $(VENV)/has-dev
 
 pytest: $(VENV)/has-dev
 	$(BIN)/pytest --numprocesses 2 $(PYTEST_ARGS)
+
+# The engine's suites, on the simulated accelerator and then on one that is like MPS.
+test-accelerator: $(VENV)/has-dev
+	$(BIN)/pytest --numprocesses 2 --simulated full $(ACCELERATOR_TESTS)
+	$(BIN)/pytest --numprocesses 2 --simulated basic -m "not slow" $(ACCELERATOR_TESTS)
+	$(BIN)/python -m tests.gpu_checks --device sim
 
 test-torch-range: test-torch-$(call version,["torch"][0]["version"]) \
 	test-torch-$(call version,["torch"][-1]["version"])

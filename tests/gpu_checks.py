@@ -1,6 +1,7 @@
 """Trains on a GPU, and compares with plain PyTorch. It needs nothing but torch and Shoal.
 
     python tests/gpu_checks.py [--device cpu] [CHECK ...]
+    python -m tests.gpu_checks --device sim [CHECK ...]  # On the simulated accelerator.
 
 test_gpu.py runs it too, on the CPU where there is no GPU.
 """
@@ -22,6 +23,7 @@ import shoal
 import shoal.comm
 from shoal import Config, Offload
 from shoal.kernels import ops, self_check
+from shoal.system import devices
 
 WIDTH, BATCH, MICRO_BATCH, STEPS = 512, 192, 64, 3
 SECONDS = 400  # For one job.
@@ -92,8 +94,11 @@ def train_with_torch(model, data):
 
 def train_with_shoal(model, data, config):
     """The weights, and the most memory that the GPU held for them."""
-    on_gpu = config.device != "cpu"
-    before = on_gpu and (torch.cuda.reset_peak_memory_stats() or torch.cuda.memory_allocated())
+    on_gpu, memory = (
+        config.device != "cpu" and not config.device.startswith("mps"),
+        torch.accelerator,
+    )
+    before = on_gpu and (memory.reset_peak_memory_stats() or memory.memory_allocated())
     engine = shoal.Engine(model, make_optimizer(model), config)
     assert model.shift.device == model.head.weight.device == engine.device
     for micro_batches in engine.batches(data, BATCH, MICRO_BATCH, shuffle=False):
@@ -102,7 +107,7 @@ def train_with_shoal(model, data, config):
                 engine.backward(model(inputs))
             if not engine.step().skipped:
                 break
-    peak = on_gpu and torch.cuda.max_memory_allocated() - before
+    peak = on_gpu and memory.max_memory_allocated() - before
     assert engine.all_reduce(torch.ones(1, device=engine.device)).device == engine.device
     weights = engine.state_dict()
     engine.close()
@@ -142,7 +147,7 @@ def check(config, folder):
     torch.manual_seed(0)
     first, data = Model(), torch.randn(STEPS * BATCH, WIDTH)
     actual, peak = train_with_shoal(copy.deepcopy(first), data, config)
-    device = "cpu" if config.device == "cpu" else "cuda"
+    device = config.device.partition(":")[0]
     expected = train_with_torch(copy.deepcopy(first).to(device), data.to(device))
     error, change = (
         torch.cat([(expected[name] - other[name]).flatten() for name in expected]).norm()
@@ -164,7 +169,13 @@ def check_kernels(device):
 
 
 def run_rank(rank, size, folder, names, device):
-    warnings.filterwarnings("ignore", "Offload to the host saves nothing|Some ranks share a GPU")
+    warnings.filterwarnings(
+        "ignore", "Offload to the host saves nothing|.* travel through the host"
+    )
+    if device == "sim":
+        from tests.support import accelerator
+
+        accelerator.install(devices=3)
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group("shoal", store=store, rank=rank, world_size=size)
@@ -172,7 +183,7 @@ def run_rank(rank, size, folder, names, device):
         ranks, config = CHECKS[name]
         if config.offload and config.offload.folder:
             config = replace(config, offload=replace(config.offload, folder=folder))
-        where = device if device == "cpu" or ranks is None else "cuda:0"
+        where = device if device == "cpu" or ranks is None else f"{device}:0"
         config = replace(config, device=where, placement="partitioned", clip_norm=1.0, timeout=60)
         if name == "kernels":
             check_kernels(where)
@@ -184,7 +195,8 @@ def run_rank(rank, size, folder, names, device):
 
 def run(names, device):
     """Whether they all pass. Checks with the same number of ranks share a job."""
-    gpus = torch.cuda.device_count() if device == "cuda" else 3
+    names = [name for name in names if name != "kernels" or device in ops.DEVICES]
+    gpus = 3 if device in ("cpu", "sim") else torch.accelerator.device_count()
     passed = True
     for ranks in dict.fromkeys(CHECKS[name][0] for name in names):
         size, chosen = ranks or gpus, [name for name in names if CHECKS[name][0] == ranks]
@@ -206,10 +218,10 @@ def run(names, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="CHECK", help=", ".join(CHECKS))
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--device", default=devices.accelerator(), help="cuda, xpu, mps or cpu")
     options = parser.parse_args()
     if unknown := set(options.names) - set(CHECKS):
         parser.error(f"there is no check called {unknown.pop()!r}")
-    if options.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("There is no GPU here. --device cpu runs the same checks without one.")
+    if options.device not in ("cpu", "sim", devices.accelerator() or "cpu"):
+        sys.exit("There is no such GPU here. --device cpu runs the same checks without one.")
     sys.exit(0 if run(options.names or list(CHECKS), options.device) else "Some checks FAILED.")

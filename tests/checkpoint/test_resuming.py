@@ -348,6 +348,7 @@ def test_a_stream_is_read_up_to_where_it_stopped(tmp_path):
     assert resumed == whole and sorted(whole) == list(range(20))
 
 
+@pytest.mark.cpu_only
 def test_other_data_or_conditions_draw_a_warning(tmp_path):
     def work(rank):
         model, engine = saves.start()

@@ -78,6 +78,15 @@ def test_a_batch_moves_without_a_wait_and_an_object_moves_itself(simulated):
     ranks.run(move, 1)
 
 
+def test_a_recurrent_layer_can_be_moved_to_a_plugins_device(simulated):
+    def start(rank):
+        model, engine = toys.start(lambda: torch.nn.RNN(3, 4), stage=1)
+        return model(torch.ones(2, 3, device=engine.device))[0].detach()
+
+    torch.manual_seed(0)
+    torch.testing.assert_close(ranks.run(start, 1)[0], torch.nn.RNN(3, 4)(torch.ones(2, 3))[0])
+
+
 def test_what_a_backend_can_do_is_asked_of_it(simulated):
     def ask(rank):
         device = devices.select("auto", 0)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 import shoal
 from shoal.compat import deepspeed
+from shoal.optim.optimizers import Optimizers
 from shoal.system import devices
 from tests.support import groups, ranks, toys
 from tests.support.accelerator import library
@@ -58,6 +60,21 @@ def test_zero_init_works_in_a_group_that_takes_no_cpu_tensors(simulated, tmp_pat
     weight, draw = nn.Linear(3, 2).weight.tolist(), torch.rand(1).item()
     first, second = ranks.run(build, 2)
     assert first == second and first[:2] == (weight, weight) and first[2][0] == draw
+
+
+def test_weights_that_a_dead_rank_never_sent_are_refused(simulated):
+    def train(rank):
+        model, engine = toys.start(stage=2)
+        toys.take_step(model, engine)
+        if rank == 1:
+            Optimizers.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        with suppress(shoal.RankFailure):  # The step need not notice.
+            toys.take_step(model, engine)
+        torch.accelerator.synchronize()
+        model.state_dict()
+
+    outcome, _ = ranks.outcomes(train, 2, limit=20)
+    assert "partially updated" in str(outcome.error)
 
 
 @pytest.mark.parametrize("axis", ["data", "tensor"])

@@ -22,6 +22,7 @@ def test_on_a_gpu(name):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 @pytest.mark.timeout(920)
 def test_the_same_checks_pass_on_the_cpu():
     assert len(run("--device", "cpu")) == len(gpu_checks.CHECKS)

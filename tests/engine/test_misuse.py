@@ -90,6 +90,7 @@ def test_refused_at_the_start_with_the_model_untouched(words):
     ranks.run(start, 2)
 
 
+@pytest.mark.cpu_only
 def test_a_model_too_large_for_memory():
     def start(rank):
         model = nn.Linear(10**6, 10**6, bias=False, device="meta")

@@ -161,7 +161,7 @@ def test_init_of_a_recurrent_layer_needs_no_transformers(tmp_path):
     def load(rank):
         sys.modules.update({name: None for name in sys.modules if name.startswith("transformers")})
         shoal.Engine(model := on_meta(lambda: nn.LSTM(3, 4)), init=tmp_path).close()
-        return copy.deepcopy(model)(inputs)[0].detach()
+        return copy.deepcopy(model).cpu()(inputs)[0].detach()
 
     torch.testing.assert_close(ranks.run(load, 2)[1], plain(inputs)[0])
 

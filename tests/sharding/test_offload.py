@@ -38,7 +38,9 @@ def test_offload_is_bit_identical(placement, stage, options, precision, tmp_path
     training = case("skipped blocks", 0.2, optimizer=adamw, config={"clip_norm": 0.1})
     training = training.but(precision=precision)
     offload = Offload(**options, folder=tmp_path if options.get("optimizer") == "disk" else None)
-    expected = training.with_shoal(1)
+    # An accelerator's optimizer rounds differently from the host's.
+    baseline = Offload(optimizer="host") if ranks.SIMULATED and offload.optimizer else None
+    expected = training.but(offload=baseline).with_shoal(1)
     for size in (1, 3):
         offloaded = training.but(placement=placement, stage=stage, offload=offload)
         toys.assert_identical(offloaded.with_shoal(size), expected)
@@ -97,6 +99,7 @@ def wide():
     return nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(8)))
 
 
+@pytest.mark.cpu_only
 def test_state_on_disk_takes_no_memory(placement, tmp_path):
     def train(rank, offload):
         model, engine = toys.start(wide, adamw, offload=offload)
@@ -182,6 +185,7 @@ IMPOSSIBLE = {
 }
 
 
+@pytest.mark.cpu_only
 def test_impossible_settings_are_refused_with_a_remedy():
     def start(rank):
         with warnings.catch_warnings(action="ignore"):

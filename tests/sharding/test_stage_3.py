@@ -24,7 +24,12 @@ def _partitioned(monkeypatch):
 USES = [
     lambda p: (p.shape, p.dtype.itemsize, p.is_cpu, len(p), p.stride(), p.is_contiguous()),
     lambda p: (p.sum(), p.clone(), p.T, p.data, p[3, 4:9], p @ p.mT, 2 - p, list(p)[5]),
-    lambda p: (p.tolist(), p.detach().numpy(), torch.cat([p, p]), torch.zeros_like(p).stride()),
+    lambda p: (
+        p.tolist(),
+        p.detach().cpu().numpy(),
+        torch.cat([p, p]),
+        torch.zeros_like(p).stride(),
+    ),
     lambda p: (copy.deepcopy(p), pickle.loads(pickle.dumps(p)), p.double(), p.contiguous() * 1),
     lambda p: torch.autograd.grad(p.sin().sum(), [p]),
     lambda p: float(f"{p[0, 0]:.5f}"),
@@ -35,7 +40,7 @@ def test_a_resharded_parameter_gives_what_an_ordinary_one_does():
     def use(rank):
         model, engine = toys.start()
         torch.manual_seed(0)
-        weight, ordinary = model.blocks[1].up.weight, Net().blocks[1].up.weight
+        weight, ordinary = model.blocks[1].up.weight, Net().to(engine.device).blocks[1].up.weight
         for each in USES[rank::2]:
             actual, expected = each(weight), each(ordinary)
             torch.testing.assert_close(actual, expected, atol=0, rtol=0)
@@ -291,7 +296,7 @@ def test_a_copy_that_outlives_a_step_is_a_snapshot_and_is_freed_when_it_is_dropp
         assert state["head.weight"].data_ptr() == state["embedding.weight"].data_ptr()
         old = state["blocks.0.up.weight"]
         toys.take_step(model, engine)
-        inputs = torch.ones(48, requires_grad=True)
+        inputs = torch.ones(48, device=engine.device, requires_grad=True)
         (gradient,) = torch.autograd.grad(((old @ inputs) @ weight).sum(), inputs)
         torch.testing.assert_close(gradient, weight.detach().sum(1) @ old)
         del state, old
@@ -313,6 +318,7 @@ def test_an_edit_in_forward_that_begins_later_is_found_at_once():
     ranks.run(train, 2)
 
 
+@pytest.mark.cpu_only
 def test_transforms_autocast_and_threads_work_or_raise_clear_errors():
     def use(rank):
         model, engine = toys.start(lambda: nn.Sequential(toys.Block(), toys.Block()))

@@ -223,7 +223,7 @@ def test_small_blocks_share_rounds_and_are_gathered_once_a_step():
 
             setattr(owner, name, counting)
         for _ in range(2):
-            engine.backward(model(torch.ones(64, requires_grad=True)).sum())
+            engine.backward(model(torch.ones(64, device=engine.device, requires_grad=True)).sum())
         engine.step()
         return calls
 
@@ -238,7 +238,9 @@ def test_a_kept_block_is_refilled_only_if_nobody_holds_its_weights():
         model[0].register_forward_pre_hook(lambda block, _: seen.append(block.weight.detach()))
 
         def step():
-            engine.backward(model(torch.full((64,), rank + 1.0, requires_grad=True)).sum())
+            engine.backward(
+                model(torch.full((64,), rank + 1.0, device=engine.device, requires_grad=True)).sum()
+            )
             engine.step()
             return seen.pop()
 
@@ -271,7 +273,9 @@ def test_collectives_overlap_with_computation(stage, reproducible):
         for _ in range(2):
             events.clear()
             for _ in range(2):
-                engine.backward(model(torch.ones(64, requires_grad=True)).sum())
+                engine.backward(
+                    model(torch.ones(64, device=engine.device, requires_grad=True)).sum()
+                )
             events.append("step")
             engine.step()
         return events
@@ -293,6 +297,7 @@ def test_collectives_overlap_with_computation(stage, reproducible):
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize(("stage", "reproducible"), [*((s, False) for s in STAGES), (3, True)])
+@pytest.mark.cpu_only
 def test_memory_follows_the_formulas_of_zero(stage, reproducible, size):
     blocks, weights = 48, 4 * 4 * 384**2  # A unit's gradient and each moment take as many bytes.
 

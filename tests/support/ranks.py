@@ -36,6 +36,7 @@ context.set_forkserver_preload(
 AUTOMATIC = {"device": "cpu"}
 # If it has any, ranks install the simulated accelerator with these arguments.
 SIMULATED = {}
+PREPARE = None  # A function that each rank calls first.
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Job:
         self.processes, self.pipes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe(duplex=False)
-            settings = threads, AUTOMATIC, SIMULATED
+            settings = threads, AUTOMATIC, SIMULATED, PREPARE
             arguments = (cloudpickle.dumps(function), rank, size, port, *settings, theirs)
             self.processes.append(context.Process(target=_run_rank, args=arguments))
             self.processes[-1].start()
@@ -123,19 +124,21 @@ def signal_when_blocked(handler):
     signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
 
 
-def _choose_automatically(automatic):
+def _choose_automatically(automatic, is_lenient):
     choose = engine.make_context
 
     def choosing(config, *rest):
         chosen = {
             name: value for name, value in automatic.items() if getattr(config, name) == "auto"
         }
+        if is_lenient and config.placement == "shared":  # It would choose the CPU.
+            chosen["placement"] = "partitioned"
         return choose(replace(config, **chosen), *rest)
 
     engine.make_context = choosing
 
 
-def _run_rank(function, rank, size, port, threads, automatic, simulated, pipe):
+def _run_rank(function, rank, size, port, threads, automatic, simulated, prepare, pipe):
     gc.freeze()  # A collection would copy every page of the server's objects.
     os.environ.update(
         RANK=str(rank),
@@ -148,13 +151,13 @@ def _run_rank(function, rank, size, port, threads, automatic, simulated, pipe):
     multiprocessing.set_start_method("fork", force=True)  # For data workers.
     torch.set_num_threads(threads)
     warnings.simplefilter("error", UserWarning)
-    _choose_automatically(automatic)
+    _choose_automatically(automatic, simulated.get("lenient"))
     try:
+        if prepare:
+            prepare()
         if simulated:
             accelerator.install(**simulated | {"seed": simulated["seed"] + rank})
-            os.environ["LOCAL_RANK"] = str(
-                rank
-            )  # Even the ranks of two hosts see the same devices.
+            os.environ["LOCAL_RANK"] = str(rank)  # The ranks of all hosts see the same devices.
             warnings.filterwarnings("ignore", "Torch has no collective|.* no kernels for sim")
         result = cloudpickle.loads(function)(rank)
         if simulated:

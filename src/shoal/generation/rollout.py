@@ -78,6 +78,8 @@ def generate(
     mask = _infer_mask(model, prompts, options) if mask is None else mask.to(prompts.device)
     inputs = {"input_ids": prompts, "attention_mask": mask, "use_cache": True} | options
     for name, value in inputs.items():
+        if isinstance(value, Tensor):
+            inputs[name] = value = value.to(prompts.device)
         if isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(prompts):
             inputs[name] = value.repeat_interleave(samples, 0)
     with torch.no_grad(), training_mode(model, training=False), ExitStack() as stack:

@@ -133,6 +133,10 @@ class Placement(ABC):
     def memory_held(self) -> dict[str, int]:
         """This rank's bytes by purpose. Shared memory is divided equally among the ranks."""
 
+    def has_torn_weights(self) -> bool:
+        """After a failure, whether the last step's weights will never arrive on the device."""
+        return False
+
     def unshard_permanently(self) -> None:  # noqa: B027
         """Gives the model its full weights permanently. It may need the other ranks' shards."""
 

@@ -1,6 +1,7 @@
 """A model under an engine: its placement, gradient capture, buffers and hooks."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
@@ -66,6 +67,8 @@ class ShardedModel:
         with world.sync_errors() if context.config.compile else nullcontext():
             planner = make_planner(model, plan, context) if context.config.compile else None
         self.placement, self.store = self._make_placement(plan, context, find_source)
+        for control in {world.control, channel.control} if self._device.type != "cpu" else ():
+            control.on_failure.append(weakref.WeakMethod(self._refuse_torn_weights))
         broadcast_buffers(model, self._device, channel)
         self._norms = norms = BatchNormSync(model, world, context.mesh)
         self.buffers = BufferSync(model, norms.modules, world, self._device)
@@ -129,6 +132,11 @@ class ShardedModel:
         self.partial_update = self.partial_update or PartialUpdate(
             self.parameters, self.specs, cause
         )
+
+    def _refuse_torn_weights(self) -> None:
+        """On an accelerator, a step returns before the all-gather of its weights has finished."""
+        if not self.partial_update and self.placement.has_torn_weights():
+            self.mark_partially_updated("a rank failed before it had sent its updated weights")
 
     def drop_gradients(self) -> None:
         """All ranks call it."""

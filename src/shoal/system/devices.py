@@ -49,6 +49,11 @@ def count() -> int:
     return torch.accelerator.device_count()
 
 
+def is_plugin(kind: str | None) -> bool:
+    """Whether it is a PrivateUse1 device, which torch knows less of."""
+    return kind not in (None, "cpu", "cuda", "xpu", "mps")
+
+
 def is_in_use() -> bool:
     """Whether this process has begun to use an accelerator. A forked data worker has not."""
     if not (built := torch.accelerator.current_accelerator()):

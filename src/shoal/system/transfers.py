@@ -60,7 +60,7 @@ class Copy:
             torch.accelerator.current_stream(self._stream.device).wait_event(self._event)
             self._release()
 
-    def is_complete(self) -> bool:
+    def is_completed(self) -> bool:
         return not self._event or self._event.query()
 
     def finish(self) -> None:
@@ -109,7 +109,7 @@ class Downloads:
         queue.append((Copy(staged, values), staged, use))
         if len(queue) > MAX_HELD:
             queue[-1 - MAX_HELD][0].wait()
-        while queue and (queue[0][0].is_complete() or self._is_full()):
+        while queue and (queue[0][0].is_completed() or self._is_full()):
             self._use_oldest()
 
     def finish(self) -> None:
@@ -129,7 +129,7 @@ class Downloads:
 
 
 class HostCopy:
-    """A storage that is offloaded to the host. The device keeps it until `release`."""
+    """A storage that is offloaded to the host. The device keeps it until `wait`."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._device = tensor.device
@@ -138,13 +138,12 @@ class HostCopy:
         self._download = Copy(self._values, flat)
         self._fetched: tuple[Tensor, Copy] | None = None
 
-    def release(self) -> None:
+    def wait(self) -> None:
         self._download.wait()
 
     def prefetch(self) -> tuple[Tensor, Copy]:
-        """Starts to copy it back, unless that has been done since `evict`."""
+        """After `wait`, starts to copy it back, unless that has been done since `evict`."""
         if not self._fetched:
-            self.release()
             flat = torch.empty_like(self._values, device=self._device, pin_memory=False)
             self._fetched = flat, Copy(flat, self._values)
         return self._fetched

@@ -61,6 +61,7 @@ def install(devices=4, basic=False, seed=0, memory=1 << 32, lenient=False):
     _native.install(devices, basic, seed, ctypes.c_size_t(memory), _synchronized, _finish, _may_mix)
     torch._register_device_module(NAME, DeviceModule(devices))
     if lenient:
+        _native.allow_assigning_data()
         torch.testing.assert_close = partial(torch.testing.assert_close, check_device=False)
     if not basic:
         dist.Backend.register_backend(library.NAME, library.Group, devices=[NAME])

@@ -130,6 +130,11 @@ torch::Library& implementations(const char* space, c10::DispatchKey key) {
   return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
+bool can_assign_data(const Tensor& to, const Tensor& from) {
+  return to.layout() == from.layout() && !to.is_meta() && !from.is_meta() &&
+         to.key_set().has(c10::DispatchKey::Python) == from.key_set().has(c10::DispatchKey::Python);
+}
+
 void register_operators() {
   auto& aten = implementations("aten", c10::DispatchKey::PrivateUse1);
   aten.impl("empty.memory_format", empty).impl("empty_strided", empty_strided);
@@ -174,6 +179,12 @@ void install(int devices, bool basic, unsigned seed, size_t capacity,
   c10::impl::DeviceGuardImplRegistrar(kType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   register_operators();
+}
+
+// `parameter.data = ...` then moves a parameter to the device or back, as with CUDA.
+void allow_assigning_data() {
+  implementations("aten", c10::DispatchKey::PrivateUse1)
+      .impl("_has_compatible_shallow_copy_type", can_assign_data);
 }
 
 void report(const char* fault) {

@@ -9,6 +9,7 @@ group is aborted or times out. The values travel over Gloo, on a thread.
 
 import functools
 import itertools
+import os
 import queue
 import sys
 import threading
@@ -37,9 +38,10 @@ def finish(ticket):
 
 
 class Work(dist.Work):
-    def __init__(self, group, event, results):
+    def __init__(self, group, event, results, is_ready):
         super().__init__()
         self._group, self._event, self._results = group, event, results
+        self._is_ready = is_ready
 
     def wait(self, timeout=None):
         self._event.wait(torch.accelerator.current_stream(self._group.stream.device))
@@ -47,7 +49,8 @@ class Work(dist.Work):
         return True
 
     def is_completed(self):
-        return self._event.query()
+        # The device may be locked, in a wait for a later call.
+        return self._is_ready()
 
     def result(self):
         return self._results
@@ -185,11 +188,12 @@ class Group(dist.ProcessGroup):
         event = stream.record_event()
         if is_async:
             self.stashed[event] = tensors
-        return Work(self, event, outputs)
+        return Work(self, event, outputs, arrived.is_set)
 
     def _serve(self):
         """It must not free a tensor of the device, which may be locked while it waits for this."""
-        options = loopback_gloo_options(self.timeout + timedelta(seconds=1))
+        limit = self.timeout + timedelta(seconds=1)
+        options = limit if os.getenv("GLOO_SOCKET_IFNAME") else loopback_gloo_options(limit)
         try:
             gloo = dist.ProcessGroupGloo(self._store, self.rank(), self.size(), options)
             while True:

@@ -16,6 +16,7 @@ from torch.autograd import profiler
 from shoal import _native
 from shoal._native import Kind
 from shoal._utils.phases import phase
+from shoal._utils.tensors import view_key
 from shoal._utils.torch_internals import (
     PROFILER_FLAG,
     RecordFunction,
@@ -24,7 +25,7 @@ from shoal._utils.torch_internals import (
 )
 from shoal.comm import exit_hooks
 from shoal.comm.backend import tensors
-from shoal.comm.backend.work import FINISHED, FutureCompleter, Work
+from shoal.comm.backend.work import FINISHED, FutureCompleter, LocalWork, Work
 from shoal.comm.hosts import Host, find_host, unique_store
 from shoal.comm.network.transport import MultiHostTransport
 from shoal.comm.network.wire import connect_gloo
@@ -34,6 +35,13 @@ from shoal.system import devices
 
 # How each tensor is split among the ranks: see `Splits` in csrc/python/call_builder.h.
 Splits = Sequence[int] | None
+_COPIES_IF_ALONE = (
+    Kind.ALL_REDUCE,
+    Kind.REDUCE_SCATTER,
+    Kind.BROADCAST,
+    Kind.ALL_GATHER,
+    Kind.ALL_TO_ALL,
+)
 
 
 class Endpoint:
@@ -89,6 +97,8 @@ class Endpoint:
         try:
             call, on_finish = self.builder.build(kind, inputs, outputs, *rest), None
             if call is None:
+                if self._copy_if_alone(kind, inputs, outputs, *rest[:3]):
+                    return LocalWork(outputs, self.futures)
                 if not (staged := self._stage_on_cpu(kind, inputs, outputs, options)):
                     return None
                 staged_inputs, staged_outputs, on_finish = staged
@@ -147,6 +157,26 @@ class Endpoint:
         if (batch := self._batches.get(threading.get_ident())) is not None:
             batch.append(work)
         return work
+
+    def _copy_if_alone(
+        self, kind: Kind, inputs: list[Tensor], outputs: list[Tensor], options: Any, *splits: Splits
+    ) -> bool:
+        """One rank on MPS would otherwise send its model through the host in each step."""
+        if len(self.host.global_ranks) > 1 or kind not in _COPIES_IF_ALONE or any(splits):
+            return False
+        is_sum = getattr(options, "reduceOp", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
+        root = getattr(options, "rootRank", 0)
+        if not is_sum or root != 0 or not len(inputs) == len(outputs) == 1:
+            return False
+        source, target = inputs[0], outputs[0]
+        for tensor in (source, target):
+            if not tensors.is_on_single_stream(tensor) or self._needs_fallback(tensor):
+                return False
+        if (source.numel(), source.dtype) != (target.numel(), target.dtype):
+            return False
+        if view_key(source) != view_key(target):
+            tensors.copy_back([(target, source.detach().reshape(target.shape))], None)
+        return True
 
     def _stage_on_cpu(
         self, kind: Kind, inputs: list[Tensor], outputs: list[Tensor], options: Any

@@ -63,6 +63,13 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_on_single_stream(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor of an accelerator that runs all its work in order."""
+    return type(tensor) in _PLAIN_TYPES and not (
+        tensor.is_cpu or devices.has_streams(tensor.device)
+    )
+
+
 def to_plain_cpu(tensor: Tensor, keep_values: bool) -> Tensor:
     """The tensor itself if the native core can address it, and otherwise a staging copy."""
     if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():

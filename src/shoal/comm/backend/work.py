@@ -143,6 +143,17 @@ class FinishedWork(BaseWork):
     get_future = result
 
 
+class LocalWork(CoalescedWork):
+    """A call of a group of one rank, which needed no transport."""
+
+    def __init__(self, results: list[Tensor], futures: "FutureCompleter") -> None:
+        super().__init__([], futures)
+        self._results = results
+
+    def result(self) -> list[Tensor]:
+        return self._results
+
+
 class FutureCompleter:
     """Completes futures, which needs the GIL and so a Python thread.
 

@@ -36,6 +36,8 @@ class ControlGroup(ABC):
         self.in_collective = threading.Lock()
         # Runs at the start of each of the engines' collective calls, with its name and timeout.
         self.on_collective: Callable[[str, float], None] | None = None
+        # Weak references to methods that run, on any thread, before a failure is raised.
+        self.on_failure: list[Callable[[], Callable[[], None] | None]] = []
         self.process_groups: list[process_group.Group] = []
         self.subgroups: dict[tuple[int, ...], ControlGroup] = {}  # This rank's, by their members.
         self.axis_groups: dict[object, Any] = {}  # The process groups of the meshes.
@@ -130,6 +132,9 @@ class ControlGroup(ABC):
     def failure(self, waiting_in: str = "") -> RankFailure:
         """The error that says which ranks broke the group, and how."""
         self._failure = self._failure or self._diagnose()
+        for reference in self.on_failure:
+            if callback := reference():
+                callback()
         rank = self.host.global_ranks[self.rank]
         here = f"\nRank {rank} was in {waiting_in}." if waiting_in else ""
         return RankFailure(f"{self._failure}{here}", self._failure.ranks, self._failure.faults)

@@ -17,6 +17,7 @@ from shoal.hf.weight_files import LazyTensor
 from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.params.meta_tensors import materialize, reinitialize, set_buffer
 from shoal.sharding.params.sharded_init import INIT_ADVICE, ShardedInit
+from shoal.system import devices
 
 Init = str | os.PathLike[str] | Callable[[nn.Module], object] | None
 
@@ -53,8 +54,11 @@ class InitialWeights:
                     "init cannot give them values. Build them on the CPU."
                 )
             _check_no_stray_meta_tensors(model)
+            has_plugin = devices.is_plugin(devices.accelerator())  # Then all are swapped.
             for module in model.modules():
-                if isinstance(module, nn.RNNBase) and any(p.is_meta for p in module.parameters()):
+                if isinstance(module, nn.RNNBase) and (
+                    has_plugin or any(p.is_meta for p in module.parameters())
+                ):
                     drop_weak_references(module)
             if isinstance(init, str | os.PathLike):
                 files = StoredWeights(init, model)

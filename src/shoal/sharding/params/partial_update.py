@@ -22,7 +22,10 @@ class PartialUpdate(ValueSource):
         super().__init__(parameters, specs)
         self._cause = cause
         for index, each in enumerate(parameters):
-            self._reshard(index, placeholder(each.shape, each.dtype, each.device))
+            if each.is_cpu:
+                self._reshard(index, placeholder(each.shape, each.dtype, each.device))
+            else:  # The device may be stuck in a collective.
+                each.__class__ = self._classes[index]
 
     def raise_error(self) -> NoReturn:
         raise ShoalError(

@@ -133,7 +133,7 @@ class _Activation:
         """An edit since the copy began may be in a part of it, so that tensor stays, and raises."""
         tensor, copy, self._copy = self._content, self._copy, None
         if copy and isinstance(tensor, Tensor):
-            copy.release()
+            copy.wait()
             if version(tensor) == self._version:
                 self._content = copy, _Geometry.of(tensor)
 

@@ -21,8 +21,11 @@ class _Upload(list[Any]):
     """The work of a copy from the host, and of the all-gather that follows it."""
 
     def wait(self) -> None:
-        while self:
-            self.pop().wait()
+        for work in self:
+            work.wait()
+
+    def is_completed(self) -> bool:
+        return bool(self[-1].is_completed())
 
 
 class BucketWeights:
@@ -32,6 +35,7 @@ class BucketWeights:
     _local: Tensor  # The input of all-gathers. It is a view of `full`, if that exists.
     _output: Tensor | None = None  # What the optimizer writes: `_local`, or a copy on its device.
     _master: Tensor | None = None  # Like `_output`, it exists once the bucket is trained.
+    _published: Any = None  # The latest all-gather into `full`.
 
     def __init__(
         self, bucket: Bucket, plan: StagePlan, collectives: FlatCollectives, source: InitialWeights
@@ -87,8 +91,15 @@ class BucketWeights:
             elif full is None:
                 return [transfers.Copy(self._local, self._output)]
             else:
-                return [self._gather_from_host(full, self._output)]
-        return [] if full is None else [self._collectives.all_gather(full, self.bucket.bounds)]
+                self._published = self._gather_from_host(full, self._output)
+                return [self._published]
+        if full is None:
+            return []
+        self._published = self._collectives.all_gather(full, self.bucket.bounds)
+        return [self._published]
+
+    def is_published(self) -> bool:
+        return self._published is None or bool(self._published.is_completed())
 
     def all_gather(self, full: Tensor) -> Any:
         """Starts a stage-3 all-gather into a buffer on the device, and returns the work."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal import _native
+from shoal._utils.polling import wait_for
 from shoal._utils.tensors import replace_data
 from shoal.comm.control.channel import Channel
 from shoal.optim.wrapper import Shard
@@ -174,6 +175,9 @@ class PartitionedPlacement(Placement):
         on_device, on_host = self._plan.memory_needs()
         return on_device | on_host
 
+    def has_torn_weights(self) -> bool:
+        return not wait_for(lambda: all(each.is_published() for each in self._stored), 0.5)
+
     def unshard_permanently(self) -> None:
         if self._sharded:
             self._sharded.unshard_permanently()
@@ -203,7 +207,8 @@ class PartitionedPlacement(Placement):
         for index, parameter in enumerate(self._parameters):
             parameter.grad = None
             if self._plan.rank != 0 and source.is_from_rank_zero(index):
-                replace_data(parameter, placeholder(specs[index].shape, parameter.dtype, host))
+                device = host if parameter.is_meta else parameter.device
+                replace_data(parameter, placeholder(specs[index].shape, parameter.dtype, device))
         _native.release_freed_memory()
         collectives = self._coordinator.collectives
         with self._guard():
