@@ -18,6 +18,7 @@ nav:
       - how-to/deterministic.md
       - how-to/launch.md
       - how-to/multi-node.md
+      - how-to/accelerators.md
       - how-to/zero.md
       - how-to/out-of-memory.md
       - how-to/model-parallel.md

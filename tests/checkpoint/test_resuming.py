@@ -111,7 +111,9 @@ def test_through_every_stage_and_offload(tmp_path, precision):
         (3, SHARED, 8),  # And of the run, after which nothing is left to do.
         (2, stage(2), None),
     ]
-    assert_same_as_uninterrupted(USUAL.but(precision=precision), tmp_path, *segments)
+    # An accelerator's optimizer rounds differently from the host's.
+    usual = USUAL.but(offload=shoal.Offload(optimizer="host")) if ranks.SIMULATED else USUAL
+    assert_same_as_uninterrupted(usual.but(precision=precision), tmp_path, *segments)
 
 
 @pytest.mark.sweep

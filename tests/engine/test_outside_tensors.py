@@ -26,6 +26,11 @@ def build():
     return model, optimizers, loss_of, [temperature, *head.parameters(), *model.parameters()]
 
 
+def move(tensors, device):
+    for tensor in tensors:
+        tensor.data = tensor.data.to(device)
+
+
 def test_they_are_summed_clipped_saved_and_resumed(tmp_path, placement):
     def train(rank, folder, until):
         model, optimizers, loss_of, tensors = build()
@@ -62,6 +67,7 @@ def test_with_tensor_parallelism(placement):
     def train(rank, **settings):
         model, (optimizer, _), loss_of, tensors = build()
         engine = shoal.Engine(model, optimizer, shoal.Config(**settings))
+        move(tensors[1:3], engine.device)
         for batch in next(engine.batches(DATA, 4, 2)):
             engine.backward(loss_of(batch))
         engine.step()
@@ -76,6 +82,7 @@ def test_an_optimizer_that_the_engine_was_not_given_is_refused():
     def train(rank):
         model, (optimizer, other), loss_of, tensors = build()
         engine = shoal.Engine(model, optimizer)
+        move(tensors[1:3], engine.device)
         for step in range(2):
             engine.backward(loss_of(DATA[rank::2][step:]))
             engine.step()

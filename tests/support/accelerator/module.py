@@ -10,7 +10,6 @@ NAME = "sim"
 
 class DeviceModule(ModuleType):
     Stream, Event = torch.Stream, torch.Event
-    device = torch.accelerator.device_index
 
     def __init__(self, count):
         super().__init__(f"torch.{NAME}")
@@ -19,6 +18,9 @@ class DeviceModule(ModuleType):
         self.set_device = torch.accelerator.set_device_index
         self.current_stream = torch.accelerator.current_stream
         self.synchronize = torch.accelerator.synchronize
+
+    def device(self, device):
+        return torch.accelerator.device_index(self._index(device))
 
     def device_count(self):
         return self._count
