@@ -68,6 +68,9 @@ def _simulated_if_asked(request, monkeypatch):
 
         if request.node.get_closest_marker("cpu_only"):
             pytest.skip("it is about the CPU")
+        is_wide = request.node.get_closest_marker("float64") or "oddities" in request.node.name
+        if kind == "basic" and is_wide:
+            pytest.skip("it needs float64")
         request.getfixturevalue("simulated").update(basic=kind == "basic", lenient=True)
         monkeypatch.setitem(ranks.AUTOMATIC, "reproducible", True)  # As on the CPU.
 

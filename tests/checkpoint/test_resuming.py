@@ -232,6 +232,7 @@ class Odd(nn.Module):
 
 
 @pytest.mark.parametrize("precision", ["auto", "bf16"])
+@pytest.mark.float64
 def test_empty_scalar_and_odd_tensors(tmp_path, precision):
     assert_same_as_uninterrupted(
         Training(Odd, toys.adamw).but(precision=precision), tmp_path, *ACROSS

@@ -87,6 +87,12 @@ def test_a_recurrent_layer_can_be_moved_to_a_plugins_device(simulated):
     torch.testing.assert_close(ranks.run(start, 1)[0], torch.nn.RNN(3, 4)(torch.ones(2, 3))[0])
 
 
+def test_float64_is_refused_where_there_is_none(simulated):
+    simulated["basic"] = True
+    for error in ranks.errors(lambda rank: toys.start(lambda: torch.nn.Linear(2, 2).double()), 2):
+        assert isinstance(error, shoal.ConfigError) and "has no float64" in str(error)
+
+
 def test_what_a_backend_can_do_is_asked_of_it(simulated):
     def ask(rank):
         device = devices.select("auto", 0)

@@ -63,6 +63,7 @@ def test_an_unknown_optimizer_sees_all_parameters():
 
     def start(rank):
         with warnings.catch_warnings(record=True, action="always") as caught:
+            warnings.filterwarnings("ignore", "Torch has no collective library")
             toys.start(optimizer=lambda model: Normalised(model.parameters()))
         assert all(warning.filename == toys.__file__ for warning in caught), "the Engine's caller"
         return [str(warning.message)[:30] for warning in caught]

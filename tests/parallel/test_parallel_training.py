@@ -191,7 +191,7 @@ def test_a_tied_head_is_replicated_and_a_dropped_engine_leaves_a_usable_model():
         assert len(model.model.layers[0].self_attn.k_proj.weight) == [12, 8][rank]
         for _ in range(2):
             with torch.no_grad():
-                assert_close(model(tokens).logits, plain(tokens).logits)
+                assert_close(model(tokens.to(model.device)).logits, plain(tokens).logits)
             engine = shoal.Engine(model)
             assert engine.mesh["data"].size() == 2
             engine.close()
@@ -244,8 +244,8 @@ def test_different_samples_within_a_replica_raise():
         own, _ = families.start(CustomModel(), tensor_parallel=2, tp_plan=PLAN)
         for each in (model, own):
             with pytest.raises(MismatchError, match="different inputs"):
-                each(toys.sentences(2, seed=rank))
-        engine.backward(model(toys.sentences(2)).logits.sum() + rank)
+                each(toys.sentences(2, seed=rank).to(engine.device))
+        engine.backward(model(toys.sentences(2).to(engine.device)).logits.sum() + rank)
         with pytest.raises(MismatchError, match="Ranks 0 and 1 hold parts of one model"):
             engine.step()
 

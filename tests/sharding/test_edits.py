@@ -35,6 +35,7 @@ def test_gathered_keeps_rank_zeros_edits_once(precision):
     assert len(set(ranks.run(edit, 3))) == 1
 
 
+@pytest.mark.float64
 def test_gathered_drops_edits_that_it_cannot_keep():
     def edit(rank):
         model, engine = toys.start()

@@ -36,6 +36,7 @@ USES = [
 ]
 
 
+@pytest.mark.float64
 def test_a_resharded_parameter_gives_what_an_ordinary_one_does():
     def use(rank):
         model, engine = toys.start()

@@ -105,6 +105,7 @@ def test_unordered_sums_take_uneven_shards(name, stage):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", OPTIMIZERS[:7], ids=lambda kind: str(kind.keywords))
+@pytest.mark.float64
 def test_the_kernels_that_a_gpu_runs(kind):
     def model():
         flat_ops.NATIVE_DEVICES.clear()

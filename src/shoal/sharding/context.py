@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shoal._utils.formatting import describe_ranks
+from shoal._utils.formatting import describe_names, describe_ranks
 from shoal.comm.control.channel import Channel
 from shoal.comm.hosts import Host
 from shoal.comm.mesh import Mesh
@@ -96,6 +96,17 @@ def check_model_offload(offload: Offload, model: nn.Module, specs: Sequence[Para
         raise ConfigError(
             "Trained weights must be where they are updated, and this model has no others. To "
             "offload them, give Offload an optimizer too: 'host' or 'disk'."
+        )
+
+
+def check_dtypes(device: torch.device, model: nn.Module, specs: Sequence[ParameterSpec]) -> None:
+    dtypes = {spec.name: spec.dtype for spec in specs}
+    dtypes |= {name: buffer.dtype for name, buffer in model.named_buffers()}
+    wide = [name for name, dtype in dtypes.items() if dtype in (torch.float64, torch.complex128)]
+    if wide and devices.widest_float(device) != torch.float64:
+        raise ConfigError(
+            f"{device} has no float64, which the model needs for {describe_names(wide)}. Call "
+            "model.float() first, or use device='cpu'."
         )
 
 

@@ -18,7 +18,7 @@ from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
 from shoal.sharding.buffers.batch_norms import BatchNormSync
 from shoal.sharding.buffers.sync import BufferSync
 from shoal.sharding.compiled.blocks import CompiledBlocks, make_planner
-from shoal.sharding.context import EngineContext, check_model_offload
+from shoal.sharding.context import EngineContext, check_dtypes, check_model_offload
 from shoal.sharding.grads.capture import GradientCapture, LossSharing
 from shoal.sharding.grads.order import enter_collective
 from shoal.sharding.layout.blocks import find_blocks
@@ -247,6 +247,7 @@ def check_model(model: nn.Module, context: EngineContext) -> list[ParameterSpec]
         _check_unmanaged(name_parameters(model, context.wrappers))
         specs = scan_model(model, context.wrappers, context.config.precision)
         check_model_offload(context.offload, model, specs)
+        check_dtypes(context.device, model, specs)
     context.channel.require_same(
         _describe(model, specs), "models", "Build the same model and optimizer on every rank."
     )
