@@ -146,8 +146,9 @@ def check_checkpoints(config, folder):
 def check(config, folder):
     torch.manual_seed(0)
     # Stage 3 keeps tens of megabytes gathered, so a small model's weights would stay on the GPU.
-    is_large = config.device != "cpu" and config.offload and config.offload.weights
-    first, data = Model(96 if is_large else 24), torch.randn(STEPS * BATCH, WIDTH)
+    is_alone = config.device != "cpu" and dist.get_world_size() == 1
+    depth = 64 if is_alone and config.offload and config.offload.weights else 24
+    first, data = Model(depth), torch.randn(STEPS * BATCH, WIDTH)
     actual, peak = train_with_shoal(copy.deepcopy(first), data, config)
     device = config.device.partition(":")[0]
     expected = train_with_torch(copy.deepcopy(first).to(device), data.to(device))

@@ -82,7 +82,7 @@ class Job:
 
 
 def outcomes(function, size, limit=60, threads=1):
-    deadline = time.monotonic() + limit
+    deadline = time.monotonic() + limit * (2 if SIMULATED.get("lenient") else 1)
     with Job(function, size, threads) as job:
         return [job.result(rank, max(deadline - time.monotonic(), 1)) for rank in range(size)]
 

@@ -44,6 +44,9 @@ from tests.support.accelerator.module import NAME, DeviceModule
 
 _SOURCE, _TESTS = (f"{Path(file).parent}/" for file in (shoal.__file__, extension.HERE.parent))
 _SENT = "<dynamic-code>"  # The file of a function that a test has sent to a rank.
+# Shoal's functions that only pass on the calls of others.
+_PASSING_ON = {"forward", "__torch_dispatch__", "__torch_function__", "_call_replacing"}
+_PASSING_ON |= {"_check_inputs", "_base_forward"}
 _native, _is_lenient = None, False
 _logs = []
 
@@ -103,11 +106,16 @@ def _synchronized(kind):
         log.append(f"{kind.decode()} at {_place(sys._getframe().f_back)}")
 
 
-def _place(frame):
-    """The innermost line of Shoal or of a test. A line of the device layer has its caller too."""
+def _innermost(frame):
+    """Of Shoal or of a test."""
     while frame and not frame.f_code.co_filename.startswith((_SOURCE, _TESTS, _SENT)):
         frame = frame.f_back
-    if not frame:
+    return frame
+
+
+def _place(frame):
+    """A line of the device layer has its caller too."""
+    if not (frame := _innermost(frame)):
         return "autograd"
     file = frame.f_code.co_filename.removeprefix(_SOURCE).removeprefix(_TESTS)
     caller = f" from {_place(frame.f_back)}" if file.startswith("system/") else ""
@@ -116,12 +124,9 @@ def _place(frame):
 
 @ctypes.CFUNCTYPE(ctypes.c_bool)
 def _may_mix():
-    # A resharded parameter passes on the calls of others.
-    passing = ("autograd", "sharding/params/resharded.py")
-    place = _place(sys._getframe().f_back)
-    return _is_lenient and (
-        place.startswith(passing) or not Path(_SOURCE, place.split(":")[0]).exists()
-    )
+    frame = _innermost(sys._getframe().f_back)
+    is_shoals = frame and frame.f_code.co_filename.startswith(_SOURCE)
+    return _is_lenient and (not is_shoals or frame.f_code.co_name in _PASSING_ON)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64)

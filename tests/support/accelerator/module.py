@@ -31,6 +31,9 @@ class DeviceModule(ModuleType):
     def is_initialized(self):
         return self.is_available() and not self._is_in_bad_fork()
 
+    def _lazy_init(self):
+        """Without it, older versions of torch take the device for unused, and never wait for it."""
+
     def _is_in_bad_fork(self):
         return os.getpid() != self._pid
 
