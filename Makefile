@@ -76,6 +76,15 @@ doctor-suite: $(VENV)/has-dev
 	build/cuda/bin/pip install --quiet torch==$(call version,["torch"][-1]["version"])
 	$(BIN)/python -m tests.suites.doctor_suite build/cuda
 
+# Installs those of Debian's packages that are missing. The suites start daemons of their own.
+debian = dpkg-query --show --showformat='$${db:Status-Status}\n' $(1) 2>&1 | grep -qvx installed \
+	|| exit 0; apt-get update && apt-get install --yes --no-install-recommends $(1)
+
+.PHONY: slurm-suite
+slurm-suite: $(VENV)/has-dev
+	$(call debian,slurm-wlm munge openmpi-bin iproute2)
+	$(BIN)/pytest tests/suites/slurm_suite.py $(PYTEST_ARGS)
+
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -252,3 +252,24 @@ def test_two_engines_of_one_shape_share_no_folder_unless_one_follows_the_other(t
         saves.start()[1].save(tmp_path)  # As when a notebook's cell is run again.
 
     ranks.run(work, 2)
+
+
+def test_a_requeued_job_takes_the_lease_of_its_earlier_attempt_only(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.01)
+
+    def acquire(host, job, restarts, cluster="a"):
+        monkeypatch.setattr(lease.socket, "gethostname", lambda: host)
+        monkeypatch.setenv("SLURM_CLUSTER_NAME", cluster)
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+        ours = lease.Lease(tmp_path, [])
+        return ours, len(list(ours.acquire()))
+
+    first, _ = acquire("node1", "7", "")
+    for other in [("7", ""), ("8", "1"), ("7", "1", "another cluster")]:
+        with pytest.raises(lease.LeaseHeld, match="on node1"):
+            acquire("node2", *other)
+    second, waits = acquire("node2", "7", "1")
+    assert second.is_held() and not waits and not first.is_held()
+    with pytest.raises(lease.LeaseHeld, match="on node2"):  # Slurm had only lost sight of it.
+        acquire("node1", "7", "")

@@ -80,6 +80,21 @@ def test_a_scheduler_starts_a_task_for_each_rank(scheduler, start, script, diges
     assert printed(on_hosts(*tasks)) == [["3", local_rank, digest] for local_rank in "001"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "start", [[sys.executable], [*SHOAL, "run", "-n", 1]], ids=["python", "run"]
+)
+def test_a_first_host_whose_name_it_resolves_to_loopback(start, script, digest, tmp_path):
+    """As Debian and Ubuntu set up /etc/hosts."""
+    tasks = []
+    for rank, address in enumerate(["127.0.1.1", FIRST]):
+        (hosts := tmp_path / str(rank)).write_text(f"127.0.0.1 localhost\n{address} node1\n")
+        setup = f'hostname node{rank + 1} && mount --bind {hosts} /etc/hosts && exec "$@"'
+        command = ["unshare", "--uts", "sh", "-c", setup, "sh", *start, script]
+        tasks.append((rank, command, srun(rank, 2, 0, hosts=2) | {"MASTER_ADDR": "node1"}))
+    assert printed(on_hosts(*tasks)) == [["2", "0", digest]] * 2
+
+
 @pytest.mark.parametrize(
     ("hosts", "first"),
     [("a", "a"), ("a1,b", "a1"), ("gpu[07,09-12],b", "gpu07"), ("r[1-2]-n[3-4],x[5]", "r1-n3")],

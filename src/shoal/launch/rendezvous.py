@@ -11,7 +11,7 @@ import uuid
 from functools import partial
 
 from shoal._utils.polling import wait_for
-from shoal.comm import stores
+from shoal.comm import routes, stores
 from shoal.comm.stores import JobStore
 from shoal.errors import ConfigError
 from shoal.system import interfaces
@@ -85,6 +85,8 @@ class Rendezvous:
                 f"The job at {self.address} is for {theirs}, and this one is for {self._settings}. "
                 "Run the same command on every host, or give this job another port."
             )
+        if not self.is_first:
+            routes.announce(store.client, self.host)
         return store
 
     def is_listening(self) -> bool:

@@ -17,6 +17,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from shoal._utils.logs import log
 from shoal._utils.polling import wait_for
+from shoal.comm import routes
 from shoal.errors import ConfigError
 from shoal.launch.rendezvous import JOIN_TIMEOUT, Rendezvous
 
@@ -48,6 +49,7 @@ class RestartHandler(StaticTCPRendezvous):
         index = self._join()
         if job.is_first:
             self._close()
+            routes.follow(self._client, job.host)  # The ranks inherit its variable.
         self._wait_for_hosts(lambda: self._client.check([self._key("plan")]))
         size, port = json.loads(self._client.get(self._key("plan")))
         if size < job.hosts:

@@ -53,12 +53,18 @@ def loopback_variables() -> dict[str, str]:
     return {name: os.environ.get(name, platform.LOOPBACK_INTERFACE) for name in names}
 
 
-def interface_towards(host: str) -> str | None:
-    """The interface on the IPv4 route to `host`, on which other hosts can reach this one."""
+def address_towards(host: str) -> str | None:
+    """This host's own address on the IPv4 route to `host`."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
         probe.connect((host, 9))  # It only chooses a route, and sends nothing.
-        own_address = probe.getsockname()[0]
-        if is_loopback(own_address):
-            return platform.LOOPBACK_INTERFACE if is_loopback(host) else None
-        return platform.interface_with(own_address)
+        return str(probe.getsockname()[0])
     return None
+
+
+def interface_towards(host: str) -> str | None:
+    """The interface on the IPv4 route to `host`, on which other hosts can reach this one."""
+    if not (own_address := address_towards(host)):
+        return None
+    if is_loopback(own_address):
+        return platform.LOOPBACK_INTERFACE if is_loopback(host) else None
+    return platform.interface_with(own_address)

@@ -2,7 +2,8 @@
 
 A lease is an empty `.claim-*` file in that folder. Its name identifies the owning process, in which
 a heartbeat thread updates its modification time. On the same host, the OS shows at once whether the
-owner is alive. Another host watches the file until it is updated or the lease expires.
+owner is alive. Another host watches the file until it is updated or the lease expires. A job
+that Slurm has requeued need not watch, as the name also tells which of its attempts the owner was.
 
 File locks would not do: many network mounts have none, or grant them to each host separately, and
 forked data workers inherit them.
@@ -24,12 +25,14 @@ import xxhash
 
 from shoal._utils.logs import log
 from shoal.system import platform
+from shoal.system.schedulers import find_attempt
 
 HEARTBEAT_SECONDS = 3.0
 LEASE_SECONDS = 75.0  # Mounts may show a file's old time for a minute.
 _MIN_HEARTBEATS = 3  # Heartbeats to wait for even if a lease looks expired, as clocks may differ.
 _POLL_SECONDS = 0.1
 _NAME = re.compile(r"\.claim-(\w+)-(\d+)-(\d+)-(\w+)-(.*)-\w+")
+_ATTEMPT = re.compile(r".*-[0-9a-f]+_([0-9a-f]+)_([0-9]+)")  # It ends the name, under Slurm.
 
 
 class _Owner(NamedTuple):
@@ -50,7 +53,9 @@ class Lease:
     def __init__(self, root: Path, made: Sequence[Path]) -> None:
         """`made` lists new folders, which are removed on release if they are still empty."""
         self._root, self._owner = root, _this_process(root)
-        self._path = root / f".claim-{'-'.join(self._owner)}-{secrets.token_hex(4)}"
+        self._attempt = (_digest(found[0]), found[1]) if (found := find_attempt()) else None
+        suffix = "_".join([secrets.token_hex(4), *map(str, self._attempt or ())])
+        self._path = root / f".claim-{'-'.join(self._owner)}-{suffix}"
         self._ended = threading.Event()
         self.release = weakref.finalize(self, _release, self._path, made, self._ended, os.getpid())
 
@@ -90,6 +95,8 @@ class Lease:
                 return False
             if owner.folder == self._owner.folder:
                 return True
+        if self._is_of_earlier_attempt(path.name):
+            return False  # If it lives on a node that Slurm has lost, its next save is refused.
         with suppress(FileNotFoundError):
             first = _modified_at(path)
             left = min(first + LEASE_SECONDS - time.time(), LEASE_SECONDS)
@@ -105,6 +112,11 @@ class Lease:
                 if _modified_at(path) != first:
                     return True
         return False
+
+    def _is_of_earlier_attempt(self, name: str) -> bool:
+        if not self._attempt or not (theirs := _ATTEMPT.fullmatch(name)):
+            return False
+        return theirs[1] == self._attempt[0] and int(theirs[2]) < self._attempt[1]
 
 
 def remove_all(root: Path) -> None:

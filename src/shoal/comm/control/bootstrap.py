@@ -13,7 +13,7 @@ import torch.distributed as dist
 import shoal
 from shoal import _native
 from shoal._utils.formatting import describe_by_rank
-from shoal.comm import exit_hooks, stores
+from shoal.comm import exit_hooks, routes, stores
 from shoal.comm.backend import process_group
 from shoal.comm.control.group import ControlGroup
 from shoal.comm.control.transports import NetworkControlGroup, ShmControlGroup
@@ -21,7 +21,7 @@ from shoal.comm.hosts import find_host, unique_store
 from shoal.errors import ConfigError, RankFailure
 from shoal.job import job
 from shoal.system.interfaces import interface_towards, loopback_variables
-from shoal.system.schedulers import Task, find_task
+from shoal.system.schedulers import find_task
 
 
 def join(timeout: float) -> ControlGroup:
@@ -111,8 +111,8 @@ def _world() -> dist.ProcessGroup:
 
 def _start_process_group(timeout: float) -> ControlGroup:
     store: dist.Store
-    if "WORLD_SIZE" not in os.environ and (task := find_task()):
-        _set_torchrun_variables(task)
+    if task := find_task():
+        os.environ.update(task.torchrun_variables())
     if os.environ.get("WORLD_SIZE", "1") == "1":
         store, rank, size = dist.HashStore(), 0, 1
     else:
@@ -121,9 +121,11 @@ def _start_process_group(timeout: float) -> ControlGroup:
         except ValueError as error:
             raise ConfigError(
                 f"WORLD_SIZE is set, but this rank cannot join a job: {error}. Start the script "
-                "with `shoal run` or `torchrun`, or unset WORLD_SIZE to train on one rank."
+                "with `shoal run`, `torchrun` or `srun`, or unset WORLD_SIZE to train on one rank."
             ) from None
     store = unique_store(store, "control", rank, size)
+    if size > 1:
+        routes.exchange(store, os.environ["MASTER_ADDR"], rank, size, timeout)
     control = _form_group(store, rank, size, timeout)
     if isinstance(control, ShmControlGroup):  # One host, so only loopback is needed.
         os.environ.update(loopback_variables())
@@ -134,14 +136,6 @@ def _start_process_group(timeout: float) -> ControlGroup:
     )
     atexit.register(_end_process_group, weakref.ref(_world()), os.getpid())
     return control
-
-
-def _set_torchrun_variables(task: Task) -> None:
-    address, port = task.rendezvous_address()
-    os.environ.update(RANK=str(task.rank), WORLD_SIZE=str(task.size))
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-    if task.local_rank is not None:
-        os.environ.setdefault("LOCAL_RANK", str(task.local_rank))
 
 
 def _end_process_group(group: weakref.ref[dist.ProcessGroup], pid: int) -> None:
