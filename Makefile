@@ -76,14 +76,18 @@ doctor-suite: $(VENV)/has-dev
 	build/cuda/bin/pip install --quiet torch==$(call version,["torch"][-1]["version"])
 	$(BIN)/python -m tests.suites.doctor_suite build/cuda
 
-# Installs those of Debian's packages that are missing. The suites start daemons of their own.
+# Installs those of Debian's packages that are missing. The suites use no system service.
 debian = dpkg-query --show --showformat='$${db:Status-Status}\n' $(1) 2>&1 | grep -qvx installed \
 	|| exit 0; apt-get update && apt-get install --yes --no-install-recommends $(1)
 
-.PHONY: slurm-suite
+.PHONY: slurm-suite nfs-suite
 slurm-suite: $(VENV)/has-dev
 	$(call debian,slurm-wlm munge openmpi-bin iproute2)
 	$(BIN)/pytest tests/suites/slurm_suite.py $(PYTEST_ARGS)
+
+nfs-suite: $(VENV)/has-dev
+	$(call debian,user-mode-linux nfs-kernel-server kmod e2fsprogs iproute2)
+	$(BIN)/python -m tests.support.nfs tests/suites/nfs_suite.py $(PYTEST_ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import small_models, toys
+from tests.support import ROOT, manual, small_models, toys
 from tests.support.commands import SHOAL as SHOAL_WORDS
 from tests.support.recipes import TEXT, metrics
 from tests.support.slurm import cluster
@@ -114,7 +114,7 @@ def test_srun(slurm, results, command, places):
 
 
 def test_srun_of_the_commands_that_check_a_cluster(slurm, tmp_path):
-    commands = f"srun {SHOAL} doctor\nsrun {SHOAL} selftest -n 1 --output selftest"
+    commands = f"srun {SHOAL} doctor && srun {SHOAL} selftest -n 1 --output selftest"
     output = slurm.submit(tmp_path, commands, *TWO_NODES).finish()
     assert "node1" in output and "node2" in output
 
@@ -181,6 +181,14 @@ def test_srun_with_a_terminal(slurm, results, command, typed, places):
     assert code == 0 and results(output) == places, output
 
 
+def as_in_the_manual(command):
+    """Its batch script, with another command."""
+    (script,) = (
+        b for b in manual.blocks(ROOT / "docs/how-to/multi-node.md", "sh") if "#SBATCH" in b
+    )
+    return re.sub("#SBATCH.*", "", re.sub("shoal train [^&]*", f"{command} ", script))
+
+
 def requeue(slurm, job, folder):
     slurm.run("scontrol", "requeue", job.number)
 
@@ -201,6 +209,7 @@ def preempt(slurm, job, folder):
 
 def assert_restarted_once_with_no_wait(job):
     assert job.field("Restarts") == "1"
+    assert job.field("PreemptTime") == "None", "or the manual's script would requeue any failure"
     assert "has a lease" not in job.output and "Traceback" not in job.output, job.output
 
 
@@ -209,13 +218,14 @@ def assert_restarted_once_with_no_wait(job):
     [
         (requeue, TWO_NODES, PYTHON),
         (preempt, TWO_NODES, PYTHON),
+        (preempt, [*TWO_NODES, "--partition=graceless"], PYTHON),
         (preempt, TWO_NODES, f"{SHOAL} run -n 1 --max-restarts 2"),
         (requeue_on_the_other_node, ["--nodes=1", "--ntasks=2"], PYTHON),
     ],
-    ids=["requeue", "preempt", "preempt shoal run", "requeue on the other node"],
+    ids=["requeue", "preempt", "preempt at once", "preempt shoal run", "requeue on the other node"],
 )
 def test_a_script_resumes(slurm, results, tmp_path, stop, nodes, start):
-    job = slurm.submit(tmp_path, f"srun {start} train.py stall", "--requeue", *nodes)
+    job = slurm.submit(tmp_path, as_in_the_manual(f"{start} train.py stall"), "--requeue", *nodes)
     job.wait_until(lambda: job.output.count("stalled") == 2)
     stop(slurm, job, tmp_path)
     starts = [start for _, start in results(job.finish(), with_start=True)]
@@ -227,8 +237,8 @@ def test_a_script_resumes(slurm, results, tmp_path, stop, nodes, start):
     ]
 
 
-def start_training(slurm, folder, command, *options):
-    job, log = slurm.submit(folder, f"srun {command}", *options), folder / "out/metrics.jsonl"
+def start_training(slurm, folder, script, *options):
+    job, log = slurm.submit(folder, script, *options), folder / "out/metrics.jsonl"
     job.wait_until(lambda: log.exists() and log.read_text().count("\n") > 3)
     return job
 
@@ -245,7 +255,7 @@ def assert_same_run(output, expected):
 @pytest.mark.parametrize("stop", [requeue, preempt])
 def test_shoal_train_saves_when_it_is_stopped_and_resumes(slurm, train, tmp_path, stop):
     command, expected = train
-    job = start_training(slurm, tmp_path, command, "--requeue", *TWO_NODES)
+    job = start_training(slurm, tmp_path, as_in_the_manual(command), "--requeue", *TWO_NODES)
     stop(slurm, job, tmp_path)
     output = job.finish()
     (saved,) = set(re.findall(r"Saved step (\d+)", output))
@@ -257,8 +267,8 @@ def test_shoal_train_saves_when_it_is_stopped_and_resumes(slurm, train, tmp_path
 def test_shoal_train_resumes_on_the_other_node_after_it_was_killed(slurm, train, tmp_path):
     """As when a node fails: it saves nothing more, and leaves its leases behind."""
     command, expected = train
-    command += " --save-every 2 || { echo killed; sleep 500; }"
-    job = start_training(slurm, tmp_path, command, "--requeue", "--ntasks=1")
+    script = f"srun {command} --save-every 2 || {{ echo killed; sleep 500; }}"
+    job = start_training(slurm, tmp_path, script, "--requeue", "--ntasks=1")
     slurm.run("scancel", "--signal=KILL", f"{job.number}.0")
     job.wait_until(lambda: "killed\n" in job.output)
     assert list(tmp_path.glob("out/.claim-*")) and list(tmp_path.glob("out/checkpoints/.claim-*"))
@@ -266,6 +276,12 @@ def test_shoal_train_resumes_on_the_other_node_after_it_was_killed(slurm, train,
     assert "Resuming from step" in job.finish()
     assert_restarted_once_with_no_wait(job)
     assert_same_run(tmp_path / "out", expected)
+
+
+def test_the_manuals_script_does_not_requeue_a_job_that_fails(slurm, tmp_path):
+    job = slurm.submit(tmp_path, as_in_the_manual("false"), "--requeue")
+    job.finish("FAILED")
+    assert job.field("Restarts") == "0"
 
 
 def test_another_job_is_still_refused_the_folder_of_a_requeued_one(slurm, tmp_path):

@@ -14,7 +14,7 @@ import psutil
 from tests.support import namespaces
 
 NODES = {"node1": "192.0.2.1", "node2": "192.0.2.2", "head": "192.0.2.3"}
-GRACE_SECONDS = 20
+GRACE_SECONDS = 60
 
 CONFIG = """
 ClusterName=shoal
@@ -38,6 +38,7 @@ PreemptMode=REQUEUE
 NodeName=node1 NodeAddr={node1} CPUs=4
 NodeName=node2 NodeAddr={node2} CPUs=4
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1 GraceTime={grace}
+PartitionName=graceless Nodes=ALL PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 
@@ -77,7 +78,7 @@ class Cluster:
     def submit(self, folder, commands, *options):
         """A batch job that runs in `folder`."""
         script = folder / f"job-{len(list(folder.glob('job-*.sh')))}.sh"
-        script.write_text(f"#!/bin/bash\nset -e\n{commands}\n")
+        script.write_text(f"#!/bin/bash\n{commands}\n")
         log = script.with_suffix(".log")
         log.touch()
         usual = ["--parsable", f"--chdir={folder}", f"--output={log}", "--open-mode=append"]

@@ -12,6 +12,7 @@ from shoal.checkpoint.format import manifest
 from shoal.checkpoint.format.commit import FOLDER_NAME, list_committed, list_finished
 from shoal.checkpoint.format.contents import Checkpoint
 from shoal.checkpoint.format.files import Files
+from shoal.checkpoint.format.folders import is_folder, list_folder
 from shoal.errors import CheckpointError
 from shoal.hf import weight_files
 
@@ -29,7 +30,7 @@ def as_folder(folder: object) -> Path:
 
 
 def has_checkpoints(folder: object) -> bool:
-    return as_folder(folder).is_dir() and bool(list_committed(as_folder(folder)))
+    return is_folder(as_folder(folder)) and bool(list_committed(as_folder(folder)))
 
 
 def list_steps(root: Path) -> dict[int, Path]:
@@ -114,6 +115,8 @@ def _find_checkpoint(root: Path, step: int | None) -> Path | None:
         return _inside_tag(latest)
     # Returning None here would restart from scratch a run that was meant to resume.
     if inside := [str(path.relative_to(root)) for path in _search(root, depth=2)]:
+        if checkpoints := list_committed(root):  # A running job has just saved its first.
+            return checkpoints[-1].path
         raise CheckpointError(
             f"{root} does not say which of its checkpoints is the latest. Give one of the folders "
             f"in it: {describe_names(inside)}."
@@ -141,12 +144,12 @@ def _list_folders(root: Path) -> list[Path]:
 
 def _inside_tag(tag: Path) -> Path:
     """A DeepSpeed tag's folder may hold a Shoal checkpoint."""
-    checkpoints = list_committed(tag) if tag.is_dir() else []
+    checkpoints = list_committed(tag) if is_folder(tag) else []
     return checkpoints[-1].path if checkpoints else tag
 
 
 def _find_reader(path: Path) -> Reader | None:
-    names = os.listdir(path)
+    names = list_folder(path)
     has_our_names = FOLDER_NAME.fullmatch(path.name) or any(map(_RANK_FILE.fullmatch, names))
     if has_our_names or _has_manifest(path):
         return manifest.read

@@ -11,6 +11,7 @@ from shoal.checkpoint.foreign import flat
 from shoal.checkpoint.foreign.archives import read_archive
 from shoal.checkpoint.format.contents import Checkpoint, SavedGroup, SavedOptimizer, SavedScheduler
 from shoal.checkpoint.format.files import Files
+from shoal.checkpoint.format.folders import list_folder
 from shoal.checkpoint.format.stored import StoredTensor, as_count, as_shape
 from shoal.checkpoint.format.values import State
 from shoal.errors import CheckpointError
@@ -40,7 +41,7 @@ def matches(names: list[str]) -> bool:
 
 
 def list_steps(root: Path) -> dict[int, Path]:
-    found = (re.fullmatch(r"global_step([0-9]{1,18})", name) for name in os.listdir(root))
+    found = (re.fullmatch(r"global_step([0-9]{1,18})", name) for name in list_folder(root))
     return dict(sorted((int(match[1]), root / match[0]) for match in found if match))
 
 
@@ -58,7 +59,7 @@ def find_latest(root: Path) -> Path | None:
 
 
 def read(files: Files) -> Checkpoint:
-    names = os.listdir(files.folder)
+    names = list_folder(files.folder)
     for pattern, (kind, remedy) in _REFUSED.items():
         if found := next((name for name in names if re.fullmatch(pattern, name)), None):
             raise CheckpointError(

@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.checkpoint.format import lease, manifest
+from shoal.checkpoint.format.folders import is_folder, list_folder, stale_as_missing
 from shoal.checkpoint.format.tensor_files import WriteItem, write_fully, write_tensors
 from shoal.errors import CheckpointError
 from shoal.system import platform
@@ -53,14 +54,14 @@ def list_committed(root: Path) -> list[Committed]:
 
 def list_finished(root: Path) -> set[str]:
     """The names in a folder, without the checkpoints that are being written or removed."""
-    names = os.listdir(root)
+    names = list_folder(root)
     marked = {_checkpoint_of(root / name) for name in names if _MARKER.fullmatch(name)}
     return set(names) - {checkpoint.name for checkpoint in marked if not _has_manifest(checkpoint)}
 
 
 def make_root(root: Path) -> list[Path]:
     """Returns the folders that it made, innermost first."""
-    if root.is_dir():
+    if is_folder(root):
         return []
     made = make_root(root.parent)
     root.mkdir(exist_ok=True)
@@ -71,7 +72,7 @@ def make_root(root: Path) -> list[Path]:
 def create_staging_directory(root: Path, step: int) -> str:
     """Removes what unfinished saves left behind, and returns the new staging directory's name."""
     # Markers count too: a rank of a job that is being killed may still write under such a name.
-    matches = (FOLDER_NAME.fullmatch(name) or _MARKER.fullmatch(name) for name in os.listdir(root))
+    matches = (FOLDER_NAME.fullmatch(name) or _MARKER.fullmatch(name) for name in list_folder(root))
     generation = max((int(match[2]) for match in matches if match), default=0) + 1
     _clear_leftovers(root)
     checkpoint = root / f"step-{step:08d}.{generation}"
@@ -116,12 +117,12 @@ class StagingDirectory:
     def commit_if_complete(self) -> None:
         rank_manifests = [f"{rank}.receipt" for rank in range(self._ranks)]
         try:
-            # Unlike a look for one name, a listing makes NFS ask the server.
-            names = set(os.listdir(self.path))
+            names = set(list_folder(self.path))
             # Another rank may have begun to commit. Leaving it to that rank only saves work.
             if not names.issuperset(rank_manifests) or any(n.endswith(".manifest") for n in names):
                 return
-            self._commit(rank_manifests)
+            with stale_as_missing():
+                self._commit(rank_manifests)
         except FileNotFoundError:
             if not self.is_committed():  # Otherwise another rank has committed, and is cleaning up.
                 raise
@@ -155,10 +156,10 @@ class StagingDirectory:
 
     def find_failure(self) -> Failure | None:
         try:
-            for name in sorted(os.listdir(self.path)):
+            for name in sorted(list_folder(self.path)):
                 rank, _, kind = name.partition(".")
                 if kind in ("failed", "stopped"):
-                    with open(self.path / name, errors="replace") as file:
+                    with stale_as_missing(), open(self.path / name, errors="replace") as file:
                         reason = file.read(_MAX_REASON_LENGTH) or "it could not write"
                     return Failure(f"on rank {rank}, {reason}", kind == "failed")
         except FileNotFoundError:
@@ -215,7 +216,7 @@ def translate_os_errors(root: Path) -> Iterator[None]:
 
 def _has_manifest(checkpoint: Path) -> bool:
     try:
-        return manifest.NAME in os.listdir(checkpoint)
+        return manifest.NAME in list_folder(checkpoint)
     except (FileNotFoundError, NotADirectoryError):
         return False
 
@@ -230,36 +231,36 @@ def _checkpoint_of(marker: Path) -> Path:
 
 def _remove(checkpoint: Path) -> None:
     """Removes the manifest first, so that a half-removed checkpoint is never read."""
-    if checkpoint.is_symlink() or not checkpoint.is_dir():
+    if checkpoint.is_symlink() or not is_folder(checkpoint):
         checkpoint.unlink(missing_ok=True)
         return
     (marker := _new_marker(checkpoint, "trash")).touch()
     sync_folder(checkpoint.parent)
     # Another rank may have been first. A write-protected checkpoint stays intact.
-    with suppress(FileNotFoundError, PermissionError):
+    with suppress(FileNotFoundError, PermissionError), stale_as_missing():
         (checkpoint / manifest.NAME).unlink()
     _clear(marker)
 
 
 def _clear_leftovers(root: Path) -> None:
-    for name in filter(_MARKER.fullmatch, os.listdir(root)):
+    for name in filter(_MARKER.fullmatch, list_folder(root)):
         _clear(root / name)
 
 
 def _clear(marker: Path) -> None:
     """Removes an uncommitted checkpoint and then its marker. On failure, the next save retries."""
-    checkpoint, is_folder = _checkpoint_of(marker), marker.is_dir()
+    checkpoint, is_staging = _checkpoint_of(marker), marker.is_dir()
     with suppress(OSError):
         # A rank of a dying job may still be writing. The first pass removes the rank manifests, and
         # the second any manifest that it has merged meanwhile. After that it cannot commit.
-        for _ in range(2 * is_folder):
-            for name in os.listdir(marker):
+        for _ in range(2 * is_staging):
+            for name in list_folder(marker):
                 (marker / name).unlink(missing_ok=True)
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), stale_as_missing():
             sync_folder(checkpoint)  # So that no crash brings the manifest back, or takes it away.
         if not _has_manifest(checkpoint):
             shutil.rmtree(checkpoint, ignore_errors=True)
-            if checkpoint.exists():  # As on NFS, while another job reads its files.
+            if is_folder(checkpoint):  # As on NFS, while another job reads its files.
                 return
             sync_folder(checkpoint.parent)
-        (os.rmdir if is_folder else os.unlink)(marker)
+        (os.rmdir if is_staging else os.unlink)(marker)

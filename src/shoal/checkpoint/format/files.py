@@ -5,7 +5,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal._utils.formatting import describe_bytes
+from shoal.checkpoint.format.folders import is_folder, list_folder
 from shoal.errors import CheckpointError, ShoalError, describe_error
 
 _MAX_READ = 1 << 30  # macOS refuses a read of 2 GiB, where Linux cuts it short.
@@ -44,7 +45,7 @@ class Files:
             os.close(self._open.popitem()[1])
 
     def damaged(self, name: str, problem: str) -> CheckpointError:
-        if not os.path.lexists(self.folder):
+        if self._is_removed():
             return CheckpointError(
                 f"{self.folder} was removed while it was being read, as happens when a running job "
                 "keeps only its latest checkpoints. Try again, or have that job keep more."
@@ -130,6 +131,14 @@ class Files:
             raise self.damaged(name, "is missing") from None
         except OSError as error:
             raise self.damaged(name, f"cannot be read: {error.strerror}") from None
+
+    def _is_removed(self) -> bool:
+        """Also while only some files have gone, which the marker of the removal shows."""
+        marker = f".{self.folder.name}.trash-"
+        with suppress(OSError):
+            if any(name.startswith(marker) for name in list_folder(self.folder.parent)):
+                return True
+        return not (is_folder(self.folder) or self.folder.is_file() or self.folder.is_symlink())
 
     def _open_file(self, name: str) -> int:
         if "/" in name or "\0" in name:

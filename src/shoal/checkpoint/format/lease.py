@@ -24,6 +24,7 @@ from typing import NamedTuple
 import xxhash
 
 from shoal._utils.logs import log
+from shoal.checkpoint.format.folders import list_folder, stale_as_missing
 from shoal.system import platform
 from shoal.system.schedulers import find_attempt
 
@@ -62,7 +63,7 @@ class Lease:
     def is_held(self) -> bool:
         """False if the folder was removed, or another job has judged the lease expired."""
         with suppress(FileNotFoundError):
-            return self._path.name in os.listdir(self._root)
+            return self._path.name in list_folder(self._root)
         return False
 
     def acquire(self) -> Iterator[None]:
@@ -85,7 +86,7 @@ class Lease:
         threading.Thread(target=_heartbeat, args=arguments, name="shoal-lease", daemon=True).start()
 
     def _list_others(self, dead: set[str]) -> dict[str, _Owner]:
-        matches = filter(None, map(_NAME.fullmatch, set(os.listdir(self._root)) - dead))
+        matches = filter(None, map(_NAME.fullmatch, set(list_folder(self._root)) - dead))
         owners = {match[0]: _Owner(*match.groups()) for match in matches}
         return {name: owner for name, owner in owners.items() if owner[:3] != self._owner[:3]}
 
@@ -97,7 +98,7 @@ class Lease:
                 return True
         if self._is_of_earlier_attempt(path.name):
             return False  # If it lives on a node that Slurm has lost, its next save is refused.
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), stale_as_missing():
             first = _modified_at(path)
             left = min(first + LEASE_SECONDS - time.time(), LEASE_SECONDS)
             seconds = max(left, _MIN_HEARTBEATS * HEARTBEAT_SECONDS)
@@ -120,7 +121,7 @@ class Lease:
 
 
 def remove_all(root: Path) -> None:
-    for name in filter(_NAME.fullmatch, os.listdir(root)):
+    for name in filter(_NAME.fullmatch, list_folder(root)):
         (root / name).unlink(missing_ok=True)
 
 

@@ -23,7 +23,7 @@ _MAX_LEASES = 64  # Each costs a thread. An engine keeps the most recently used.
 class _Savers:
     def __init__(self) -> None:
         self.clock = itertools.count()  # Orders the engines' creations, saves and loads.
-        self.latest = weakref.WeakValueDictionary[Path, Ownership]()  # In each folder.
+        self.latest = weakref.WeakValueDictionary[str, Ownership]()  # In each folder.
 
 
 class Ownership:
@@ -53,7 +53,7 @@ class Ownership:
     def refuse_other_engine(self, folder: Path) -> None:
         """Taking over is allowed after a load, or for a later engine with the same model."""
         root = real_path(folder)
-        other = self._savers.latest.get(root, self)
+        other = self._savers.latest.get(str(root), self)
         if other is self or other._is_closed:
             return
         saved_at = other._saved_at[root]
@@ -66,7 +66,7 @@ class Ownership:
 
     def record_save(self, folder: Path) -> None:
         self._saved_at[root := real_path(folder)] = next(self._savers.clock)
-        self._savers.latest[root] = self
+        self._savers.latest[str(root)] = self
 
     def record_load(self, folder: Path) -> None:
         self._loaded_at[real_path(folder)] = next(self._savers.clock)

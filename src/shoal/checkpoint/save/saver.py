@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from shoal.checkpoint.format.manifest import Json
 from shoal.checkpoint.format.tensor_files import WriteItem
 from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder
-from shoal.checkpoint.save.ownership import Ownership, real_path
+from shoal.checkpoint.save.ownership import Ownership
 from shoal.checkpoint.save.plan import SavePlan
 from shoal.config import require_integer
 from shoal.errors import CheckpointError, RankFailure, describe_error
@@ -40,7 +39,8 @@ _ALIGNMENT = 64
 
 class _BackgroundSaves:
     def __init__(self) -> None:
-        self.latest = weakref.WeakValueDictionary[Path, _Writer]()  # To each folder.
+        # To each folder. A `Path` as the key could not be compared while Python shuts down.
+        self.latest = weakref.WeakValueDictionary[str, _Writer]()
         self.unraised: dict[_Writer, int] = {}  # Failed saves, with the pid of their process.
 
 
@@ -77,7 +77,7 @@ class _Writer:
 
         self.thread = threading.Thread(target=run, name="shoal-save", daemon=False)
         self.thread.start()
-        job.state(_BackgroundSaves).latest[real_path(self.staging.path.parent)] = self
+        job.state(_BackgroundSaves).latest[os.path.realpath(self.staging.path.parent)] = self
 
     def join(self) -> None:
         """The caller then calls `raise_failure`."""
@@ -162,7 +162,7 @@ class Saver:
         """Waits for this engine's save, and for any other engine's to `folder`. All call it."""
         self._finish_save()
         with self._channel.sync_errors():
-            other = job.state(_BackgroundSaves).latest.get(real_path(as_folder(folder)))
+            other = job.state(_BackgroundSaves).latest.get(os.path.realpath(as_folder(folder)))
             if other and other.thread:
                 other.thread.join()
         if other:

@@ -12,6 +12,7 @@ import xxhash
 
 from shoal.checkpoint.export.hugging_face import pack_tokenizer
 from shoal.checkpoint.format.commit import list_committed
+from shoal.checkpoint.format.folders import is_folder
 from shoal.checkpoint.readers import find_checkpoint, open_checkpoint
 from shoal.engine import Engine
 from shoal.errors import CheckpointError, ConfigError
@@ -39,7 +40,7 @@ def digest_samples(samples: list[Sample]) -> str:
 def refuse_other_run(folder: Path, recipe: Recipe) -> None:
     if folder.is_file():
         raise ConfigError(f"{folder} is in the way of the checkpoints. Choose another --output.")
-    if not folder.is_dir() or not (path := find_checkpoint(folder.absolute(), None)):
+    if not is_folder(folder) or not (path := find_checkpoint(folder.absolute(), None)):
         return
     with open_checkpoint(path) as checkpoint:
         saved = checkpoint.extra.get("identity") if isinstance(checkpoint.extra, dict) else None
@@ -165,5 +166,5 @@ class Checkpointer:
 
 
 def _latest_step(folder: Path) -> int:
-    committed = list_committed(folder) if folder.is_dir() else []
+    committed = list_committed(folder) if is_folder(folder) else []
     return committed[-1].step if committed else 0
