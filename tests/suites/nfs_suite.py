@@ -106,7 +106,8 @@ def test_the_hosts_have_the_faults_of_nfs(share):
     (ours / "file").write_text("one")
     assert not (theirs / "file").exists(), "a host remembers that a name was missing"
     (ours / "other").write_text("one")
-    assert (theirs / "other").stat().st_size == 3
+    for _ in range(2):  # The first look also finds that the folder has changed.
+        assert (theirs / "other").stat().st_size == 3
     (ours / "other").write_text("three")
     assert (theirs / "other").stat().st_size == 3, "and a file's attributes"
     assert (theirs / "other").read_text() == "three", "but not once it opens the file"
@@ -277,18 +278,21 @@ def test_a_checkpoint_is_pruned_while_it_is_read(share, host):
         model, engine = saves.start()
         engine.save(share.path)
         path, name = readers.find_checkpoint(share.on(host), None), "rank-00000.safetensors"
-        with readers.open_checkpoint(path) as checkpoint:
-            size = checkpoint.files.size(name)
-            with open(path / name) as file:  # As for the part of a large file that is still unread.
+        with readers.open_checkpoint(path) as checkpoint, open(path / name, "rb") as file:
+            before = checkpoint.files.read_whole(name)
+
+            def read_again():
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                assert checkpoint.files.read(name, 0, len(before)) == before
+
             saves.step(model, engine)
             engine.save(share.path, keep=1)
             assert list(readers.list_steps(share.on(2))) == [1]
-            if host and share.version == "3":  # Its server does not know of open files.
+            if host and share.version == "3":  # The server keeps the file for a few seconds only.
                 with pytest.raises(CheckpointError, match="was removed while it was being read"):
-                    checkpoint.files.read(name, 0, size)
+                    wait_until(read_again)
             else:
-                assert len(checkpoint.files.read(name, 0, size)) == size
+                read_again()
         saves.step(model, engine)
         engine.save(share.path, keep=1)
         engine.close()
@@ -316,7 +320,7 @@ def test_a_reader_sees_only_whole_checkpoints_while_a_job_saves_and_prunes(
         return steps
 
     with ranks.Job(*share.placed(read, [2])) as job:
-        wait_until((tmp_path / "reading").exists, LIMIT)
+        wait_until(lambda: (tmp_path / "reading").exists() or job.pipes[0].poll(), LIMIT)
         share.run(train(share.path / "run", 12, wait=False, keep=1), [0, 1])
         steps = job.result(0, 60)
     assert isinstance(steps, list) and steps == sorted(steps), steps
