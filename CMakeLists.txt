@@ -1,8 +1,16 @@
 cmake_minimum_required(VERSION 3.18)
 project(shoal LANGUAGES CXX)
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  message(FATAL_ERROR "Shoal runs on Linux only: it is built on memfd and futex.")
+if(NOT CMAKE_SYSTEM_NAME MATCHES "^(Linux|Darwin)$")
+  message(FATAL_ERROR "Shoal runs on Linux and macOS only.")
+endif()
+
+# The folder of csrc/platform/ to build. On Linux, posix serves to test what macOS runs.
+set(SHOAL_PLATFORM linux CACHE STRING "linux or posix")
+if(APPLE)
+  set(SHOAL_PLATFORM posix)
+elseif(NOT SHOAL_PLATFORM MATCHES "^(linux|posix)$")
+  message(FATAL_ERROR "SHOAL_PLATFORM is '${SHOAL_PLATFORM}'. It must be linux or posix.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
@@ -15,11 +23,16 @@ set(SHOAL_WARNINGS -Wall -Wextra -Wshadow $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict
 # The core uses neither Python nor torch. The main header of each folder says what it holds:
 # platform/platform.h, kernels/kernels.h, layers/layers.h, shm/membership.h, comm/communicator.h and
 # python/bindings.h.
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/platform/*.cpp csrc/shm/*.cpp csrc/comm/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/platform/*.cpp
+  csrc/platform/${SHOAL_PLATFORM}/*.cpp csrc/shm/*.cpp csrc/comm/*.cpp)
 add_library(shoal_core STATIC ${core_sources} csrc/kernels/kernels.cpp csrc/layers/layers.cpp)
 find_package(Threads REQUIRED)
 target_include_directories(shoal_core PUBLIC csrc)
-target_compile_options(shoal_core PRIVATE ${SHOAL_WARNINGS})
+# On Arm, compilers would fuse multiply-adds, which changes bits.
+target_compile_options(shoal_core PRIVATE ${SHOAL_WARNINGS} -ffp-contract=off)
+if(SHOAL_PLATFORM STREQUAL "posix")
+  target_compile_definitions(shoal_core PUBLIC SHOAL_POSIX)
+endif()
 target_link_libraries(shoal_core PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 
 # The inner loops are compiled once per instruction set. With contraction off, those of kernels/ are
@@ -54,11 +67,20 @@ if(SKBUILD)
     csrc/python/calls.cpp csrc/python/communicator.cpp csrc/python/dlpack.cpp csrc/python/layers.cpp
     csrc/python/module.cpp)
   target_link_libraries(_native PRIVATE shoal_core)
+  if(APPLE)  # Nanobind lets the linker leave open only a list of Python's symbols, without this.
+    target_link_options(_native PRIVATE -Wl,-U,_PyFrame_GetLasti)
+  endif()
   install(TARGETS _native LIBRARY DESTINATION shoal)
+  if(SHOAL_PLATFORM STREQUAL "posix")
+    file(WRITE "${CMAKE_BINARY_DIR}/_posix_build.py" "# Makes shoal.system.platform choose posix.\n")
+    install(FILES "${CMAKE_BINARY_DIR}/_posix_build.py" DESTINATION shoal)
+  endif()
 else()
-  foreach(test stress layers)
+  enable_testing()
+  foreach(test gradient_sum kernels layers platform stress)
     add_executable(${test} tests/csrc/${test}.cpp)
     target_compile_options(${test} PRIVATE ${SHOAL_WARNINGS})
     target_link_libraries(${test} PRIVATE shoal_core)
+    add_test(NAME ${test} COMMAND ${test})
   endforeach()
 endif()

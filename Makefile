@@ -6,17 +6,21 @@ TORCH := $(call version,["development_torch"])
 $(if $(TORCH),,$(error Shoal needs Python 3.11 or later. Name one, as in: make PYTHON=python3.11))
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-CXX_FILES := $(wildcard csrc/*/*.* tests/csrc/*.cpp $(addprefix tests/support/accelerator/*.,h cpp))
+CXX_FILES := $(wildcard csrc/*/*.* csrc/platform/*/*.* tests/csrc/*.* $(addprefix tests/support/accelerator/*.,h cpp))
 NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
 CORE_TESTS := $(addprefix tests/,_utils engine/test_training.py sharding/test_stages.py \
 	checkpoint/test_resuming.py comm/test_collectives.py comm/test_control.py optim/test_kernels.py)
 ACCELERATOR_TESTS := $(addprefix tests/,engine generation checkpoint/test_resuming.py optim/test_optimizers.py \
 	parallel/test_parallel_training.py $(patsubst %,sharding/test_%.py,buffers divergence edits full_weights \
 	initial_weights offload stage_3 stages))
+POSIX_TESTS := $(addprefix tests/,system comm engine/test_training.py optim/test_kernels.py launch \
+	$(addprefix sharding/test_,edits.py full_weights.py offload.py stages.py) \
+	$(addprefix checkpoint/test_,interrupted_saves.py leases.py resuming.py) diagnostics/test_selftest.py)
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
 .PHONY: check test test-all docs pytest test-accelerator test-torch-range stress test-arm torch-suite deepspeed-suite doctor-suite lint \
-	format generate check-generated dist check-packages demo benchmark clean
+	test-posix cross-macos format generate check-generated dist check-packages demo benchmark clean
 
 check: lint
 	$(BIN)/pytest --numprocesses 2 -m "not slow" $(CORE_TESTS)
@@ -44,24 +48,40 @@ test-torch-range: test-torch-$(call version,["torch"][0]["version"]) \
 test-torch-%:
 	$(MAKE) pytest VENV=build/torch-$* TORCH=$*
 
-# The protocol of the collectives, and the layers' kernels, on threads, under each sanitizer.
+# Builds tests/csrc in build/$(1) with the CMake options $(2), and runs those tests.
+define native_tests
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING $(2)
+	$(BIN)/cmake --build build/$(1)
+	$(BIN)/ctest --test-dir build/$(1) --output-on-failure --timeout 900
+endef
+
+# The native tests under each sanitizer.
 stress: stress-thread stress-address
 
 SANITIZERS_thread := thread
 SANITIZERS_address := address,undefined
 stress-%: $(VENV)/torch-$(TORCH)
-	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/$@ -G Ninja \
-		--log-level=WARNING -DCMAKE_CXX_FLAGS="-O1 -g -fsanitize=$(SANITIZERS_$*) -fno-sanitize-recover=all"
-	$(BIN)/cmake --build build/$@
-	build/$@/stress
-	build/$@/layers
+	$(call native_tests,$@,-DCMAKE_CXX_FLAGS="-O1 -g -fsanitize=$(SANITIZERS_$*) -fno-sanitize-recover=all")
 
-# The kernels for Arm, emulated. Debian's g++-aarch64-linux-gnu and qemu-user have the tools.
+# The native tests for Arm, emulated.
 test-arm: $(VENV)/torch-$(TORCH)
-	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/$@ -G Ninja --log-level=WARNING \
-		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	$(BIN)/cmake --build build/$@ --target layers
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/$@/layers
+	(command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64) >/dev/null || \
+		{ $(APT) update && $(APT) install --no-install-recommends g++-aarch64-linux-gnu qemu-user; }
+	$(call native_tests,$@,-DCMAKE_BUILD_TYPE=Release --toolchain $(abspath tools/cross/aarch64-linux.cmake))
+
+# What macOS runs, on this host: the native tests, and the core of the others.
+test-posix: build/posix/ready
+	$(call native_tests,$@,-DCMAKE_BUILD_TYPE=Release -DSHOAL_PLATFORM=posix)
+	build/posix/bin/python -c 'from shoal.system import platform; assert platform.NAME == "posix"'
+	build/posix/bin/python -m pytest --numprocesses 2 -m "not slow" $(POSIX_TESTS) $(PYTEST_ARGS)
+
+# Compiles and links the native module for Apple silicon, and checks Python's calls against macOS.
+cross-macos: $(VENV)/has-dev build/zig/ready
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/$@ -G Ninja --log-level=WARNING -DSKBUILD=ON \
+		-DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-DZIG_PYTHON=$(abspath build/zig/bin/python) --toolchain $(abspath tools/cross/arm64-macos.cmake)
+	$(BIN)/cmake --build build/$@
+	$(BIN)/mypy --platform darwin --cache-dir build/$@/mypy
 
 torch-suite: $(VENV)/has-dev
 	$(BIN)/python -m tests.suites.torch_suite 2
@@ -138,6 +158,21 @@ clean:
 $(abspath build/actionlint/bin/actionlint):
 	@command -v micromamba >/dev/null || { echo "Install actionlint, or micromamba to fetch it."; exit 1; }
 	micromamba create --yes --quiet --prefix $(abspath build/actionlint) --channel conda-forge actionlint shellcheck
+
+build/zig/ready:
+	$(PYTHON) -m venv build/zig
+	build/zig/bin/pip install --quiet --disable-pip-version-check ziglang==0.17.1
+	touch $@
+
+# An environment that has its own build of Shoal, and takes all other packages from $(VENV).
+site_packages = $$($(1)/python -c 'import site; print(site.getsitepackages()[0])')
+build/posix/ready: $(VENV)/has-dev
+	$(BIN)/python -m venv build/posix
+	echo "$(call site_packages,$(BIN))" > "$(call site_packages,build/posix/bin)/development.pth"
+	PATH="$(abspath $(BIN)):$$PATH" build/posix/bin/pip install --quiet --disable-pip-version-check \
+		--no-deps --no-build-isolation --config-settings=build-dir=build/posix/build \
+		--config-settings=cmake.define.SHOAL_PLATFORM=posix --editable .
+	touch $@
 
 build/tools/ready: tools/requirements.txt
 	$(PYTHON) -m venv build/tools

@@ -28,6 +28,7 @@ nav:
       - how-to/collectives.md
       - how-to/profile.md
       - how-to/check-a-cluster.md
+      - how-to/macos.md
   - Coming from:
       - translation.md
       - deepspeed.md

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from shoal.system import platform
+
 pytest.register_assert_rewrite("tests.support")
 
 # The fork server does not inherit sys.path before it imports the helpers.
@@ -37,6 +39,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("it needs a CUDA device")
+    if item.get_closest_marker("linux") and platform.NAME != "linux":
+        pytest.skip("it is about Linux's own calls")
 
 
 @pytest.fixture(params=["shared", "partitioned"])

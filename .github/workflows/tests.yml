@@ -35,6 +35,28 @@ jobs:
       # Network namespaces, and so the tests on several hosts, need root.
       - run: sudo --preserve-env env "PATH=$PATH" make pytest TORCH=${{ matrix.torch }}
 
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install .
+      - run: shoal doctor
+      - run: shoal selftest
+
+  platforms:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-posix cross-macos test-arm
+
   packages:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

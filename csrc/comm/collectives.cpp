@@ -28,6 +28,14 @@ std::size_t largest_size(const std::vector<Buffer>& parts) {
   return largest;
 }
 
+// A peer publishes its failure before it frees or changes its tensor, so reads of that tensor must
+// come before the check for failures. Without this fence, Arm may do them after it.
+void finish_reading_peers() {
+#if !defined(__SANITIZE_THREAD__)
+  std::atomic_thread_fence(std::memory_order_acquire);
+#endif
+}
+
 }  // namespace
 
 struct alignas(kGrain) Collectives::Slot {
@@ -358,6 +366,7 @@ void Collectives::run_zero_copy(const Call& call, bool mapped) {
   } else {
     reduce_mapped(call);
   }
+  finish_reading_peers();
   membership_.throw_if_broken();  // A peer that failed may have changed its tensor meanwhile.
   barrier(call);
 }
@@ -367,10 +376,7 @@ void Collectives::run_zero_copy(const Call& call, bool mapped) {
 void Collectives::read_peer(int peer, std::uintptr_t address, std::byte* to, std::size_t size) {
   const int error =
       read_process_memory(membership_.member(peer).pid, address, to, size) ? 0 : errno;
-  // Orders the read before the checks: a peer publishes its failure before it frees the tensor.
-#if !defined(__SANITIZE_THREAD__)
-  std::atomic_thread_fence(std::memory_order_acquire);
-#endif
+  finish_reading_peers();
   if (membership_.left(peer)) membership_.fail({{peer, Fault::kExited}});
   membership_.throw_if_broken();
   if (error == 0) return;

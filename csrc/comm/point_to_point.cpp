@@ -148,7 +148,10 @@ void PointToPoint::progress() {
   try {
     for (bool progressed = true; progressed;) {
       progressed = false;
-      for (int peer = 0; peer < size_; ++peer) progressed |= receive_from(peer) | send_to(peer);
+      for (int peer = 0; peer < size_; ++peer) {
+        progressed |= receive_from(peer);
+        progressed |= send_to(peer);
+      }
     }
   } catch (const std::exception& error) {
     if (!membership_.broken()) membership_.abort(error.what());

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/low_precision.h"
+#include "kernels/vectorize.h"
 
 namespace shoal {
 namespace {
@@ -93,7 +94,7 @@ void adam_as(const Update& update, const AdamSettings& settings, std::size_t beg
   const T step_size = settings.lr / (1 - __builtin_pow(settings.beta1, settings.step));
   const T bias_correction = 1 / square_root(1 - __builtin_pow(settings.beta2, settings.step));
 
-#pragma GCC ivdep
+  SHOAL_VECTORIZE
   for (std::size_t i = begin; i < end; ++i) {
     const T g = scale * gradient[i] + l2 * master[i];
     const T m = mean[i] + mean_rate * (g - mean[i]);
@@ -120,7 +121,7 @@ void sgd_as(const Update& update, const SgdSettings& settings, std::size_t begin
   const T from_gradient = settings.nesterov ? 1 : 0;
   const T from_velocity = settings.nesterov ? momentum : 1;
 
-#pragma GCC ivdep
+  SHOAL_VECTORIZE
   for (std::size_t i = begin; i < end; ++i) {
     T direction = scale * gradient[i] + l2 * master[i];
     if constexpr (kMomentum) {

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "kernels/low_precision.h"
+#include "kernels/vectorize.h"
 
 namespace shoal {
 namespace {
@@ -17,8 +18,8 @@ T apply(T left, T right) {
   if constexpr (kOp == Op::kSum) return left + right;
   if constexpr (kOp == Op::kProduct) return left * right;
   // A NaN on either side wins, as in torch.minimum.
-  if constexpr (kOp == Op::kMin) return (left <= right) | (left != left) ? left : right;
-  if constexpr (kOp == Op::kMax) return (left >= right) | (left != left) ? left : right;
+  if constexpr (kOp == Op::kMin) return ((left <= right) | (left != left)) ? left : right;
+  if constexpr (kOp == Op::kMax) return ((left >= right) | (left != left)) ? left : right;
   if constexpr (kOp == Op::kAnd) return left & right;
   if constexpr (kOp == Op::kOr) return left | right;
   if constexpr (kOp == Op::kXor) return left ^ right;
@@ -26,7 +27,7 @@ T apply(T left, T right) {
 
 template <Op kOp, class T>
 void combine(void* to, const void* left, const void* right, std::size_t count) {
-#pragma GCC ivdep
+  SHOAL_VECTORIZE
 #pragma GCC unroll 4
   for (std::size_t i = 0; i < count; ++i) {
     static_cast<T*>(to)[i] =
@@ -44,7 +45,7 @@ void add_both(void* left, void* right, std::size_t count) {
 
 template <class To, class From, class Function>
 void map(void* to, const void* from, std::size_t count, Function function) {
-#pragma GCC ivdep
+  SHOAL_VECTORIZE
   for (std::size_t i = 0; i < count; ++i) {
     static_cast<To*>(to)[i] = function(static_cast<const From*>(from)[i]);
   }

@@ -9,7 +9,7 @@
 #include <new>
 #include <vector>
 
-#include "platform/segment.h"
+#include "platform/pages.h"
 
 namespace shoal {
 namespace {
@@ -102,7 +102,7 @@ class Allocator {
                begin = round_up(start + 1, kHugePage);
     unmap({start, begin});
     unmap({begin + size, start + size + kHugePage});
-    madvise(reinterpret_cast<void*>(begin), size, MADV_HUGEPAGE);
+    prefer_huge_pages(reinterpret_cast<void*>(begin), size);
     return {begin, begin + size};
   }
 

@@ -1,4 +1,4 @@
-// Tuning of the C library's heap, from which torch allocates its CPU tensors.
+// Tuning of the C library's heap, from which torch allocates its CPU tensors. It needs glibc.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,5 @@
 #include "platform/segment.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -20,7 +19,7 @@ namespace {
 }  // namespace
 
 int Segment::create(std::size_t size) {
-  const int fd = memfd_create("shoal", MFD_CLOEXEC);
+  const int fd = create_shared_file();
   if (fd < 0) fail("cannot create shared memory");
   if (ftruncate(fd, static_cast<off_t>(std::max<std::size_t>(size, 1))) != 0) {
     const int cause = errno;
@@ -51,6 +50,7 @@ Segment::Segment(int fd) : fd_(fd) {
 }
 
 Segment::~Segment() {
+  forget_mapping(data_);
   munmap(reserved_, size_ + kHugePage);
   close(fd_);
 }
@@ -60,7 +60,7 @@ void Segment::commit(std::size_t offset, std::size_t size) {
   const std::size_t end = std::min(offset + size, size_);
   while (offset < end) {
     const std::size_t length = std::min(kHugePage, end - offset);
-    if (fallocate(fd_, 0, static_cast<off_t>(offset), static_cast<off_t>(length)) == 0) {
+    if (allocate_shared_file(fd_, data_, offset, length)) {
       offset += length;
     } else if (errno != EINTR) {
       fail("cannot allocate shared memory");
@@ -74,15 +74,14 @@ bool Segment::commit_huge_page(std::size_t offset) {
     // It needs one small page to start from.
     commit(offset, 1);
     static_cast<void>(*static_cast<volatile std::byte*>(data_ + offset));
-    if (madvise(data_ + offset, kHugePage, kMadviseCollapse) == 0) return true;
+    if (collapse_huge_page(data_ + offset)) return true;
   }
   commit(offset, kHugePage);
   return false;
 }
 
 void Segment::remap(bool shared) {
-  const int flags = MAP_FIXED | MAP_NORESERVE | (shared ? MAP_SHARED : MAP_PRIVATE);
-  if (mmap(data_, size_, PROT_READ | PROT_WRITE, flags, fd_, 0) == MAP_FAILED) {
+  if (!map_shared_file(fd_, data_, size_, shared)) {
     fail("cannot map shared memory");
   }
 }

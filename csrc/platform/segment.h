@@ -1,14 +1,12 @@
-// A segment is memory that several processes map. It is a memfd: it has no name in any file
-// system, and the kernel frees it when its last user ends, however that happens.
+// A segment is memory that several processes map. It has no name in any file system,
+// and the kernel frees it when its last user ends, however that happens.
 #pragma once
 
 #include <cstddef>
 
-namespace shoal {
+#include "platform/pages.h"
 
-inline constexpr std::size_t kHugePage = std::size_t{2} << 20;
-// MADV_COLLAPSE, of Linux 6.1, is missing from older headers.
-inline constexpr int kMadviseCollapse = 25;
+namespace shoal {
 
 class Segment {
  public:
@@ -28,7 +26,7 @@ class Segment {
   bool commit_huge_page(std::size_t offset);
 
   // Maps again at the same address. Writes to a private mapping are visible only to this process,
-  // and the next call drops them.
+  // and the next call drops them. Until its first write, it shows every change to the segment.
   void remap(bool shared);
 
   int fd() const { return fd_; }

@@ -58,6 +58,9 @@ void bind_segment(nb::module_& m) {
       .def("commit", &Segment::commit, WithoutGil())
       .def("commit_huge_page", &Segment::commit_huge_page, WithoutGil())
       .def("remap", &Segment::remap, "shared"_a, WithoutGil())
+#ifdef SHOAL_POSIX
+      .def("is_written", [](const Segment& segment) { return is_mapping_written(segment.data()); })
+#endif
       .def_prop_ro("fd", &Segment::fd)
       .def_prop_ro("size", &Segment::size);
 }

@@ -144,7 +144,8 @@ bool Membership::sleep_until(const Condition& done, double timeout, WaitKind kin
   return done();
 }
 
-// Whether a peer last ran on this core, in which case spinning would only delay it.
+// Whether a peer last ran on this core, in which case spinning would only delay it. Where
+// the core is unknown, all count as the same, so waits yield.
 bool Membership::shares_core() {
   const int cpu = publish_cpu();
   for (int peer = 0; peer < size_; ++peer) {

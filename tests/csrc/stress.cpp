@@ -9,6 +9,7 @@
 #include <random>
 
 #include "comm/communicator.h"
+#include "expect.h"
 
 namespace shoal {
 namespace {
@@ -16,12 +17,6 @@ namespace {
 using Value = std::int32_t;
 constexpr double kTimeout = 60;
 constexpr std::size_t kPoolBytes = 16 << 20;
-
-void expect(bool condition, const char* what, std::uint64_t seed) {
-  if (condition) return;
-  std::fprintf(stderr, "FAILED: %s (seed %lu)\n", what, seed);
-  std::_Exit(1);
-}
 
 Value value(std::uint64_t seed, int sender, int receiver, std::size_t index) {
   return static_cast<Value>(hash(hash(seed, sender * 64 + receiver), index) % 100'000);

@@ -42,6 +42,7 @@ def test_importing_shoal_and_its_command_loads_no_torch():
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
 
 
+@pytest.mark.linux
 def test_ranks_get_their_cores_and_the_arguments_as_typed(tmp_path):
     (tmp_path / "neighbour.py").write_text("")
     script = write(

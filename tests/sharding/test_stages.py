@@ -299,6 +299,7 @@ def test_collectives_overlap_with_computation(stage, reproducible):
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize(("stage", "reproducible"), [*((s, False) for s in STAGES), (3, True)])
 @pytest.mark.cpu_only
+@pytest.mark.linux  # It relies on the tuning of glibc's heap.
 def test_memory_follows_the_formulas_of_zero(stage, reproducible, size):
     blocks, weights = 48, 4 * 4 * 384**2  # A unit's gradient and each moment take as many bytes.
 

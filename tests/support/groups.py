@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from shoal.comm import transport
 from shoal.comm.network import collectives, wire
+from shoal.system import platform
 from tests.support import ranks
 from tests.support.namespaces import ip, make
 
@@ -31,6 +32,8 @@ _CLONE_NEWNET = 0x40000000
 @functools.cache
 def _namespaces():
     """The hosts' names, or the reason why they cannot be made."""
+    if platform.NAME != "linux":
+        return "to the POSIX twin, network namespaces are one host"
     try:
         return make(MOST_HOSTS)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -5,6 +5,8 @@ import pytest
 from shoal.system.cores import divide_cores, find_cores
 from shoal.system.memory import available_memory
 
+pytestmark = pytest.mark.linux
+
 
 def tree(root, files):
     for name, text in files.items():

@@ -76,9 +76,9 @@ def _probe_in_child() -> dict[str, str] | str:
         has_huge_pages = segment.commit_huge_page(0)
     except (ImportError, OSError, RuntimeError) as error:
         return str(error)
-    no_huge_pages = "no (they need Linux 6.1, and free memory)"
-    no_reads = "no, so large messages are copied twice"
+    no_huge_pages, no_reads = "no", "no, so large messages are copied twice"
     if NAME == "linux":
+        no_huge_pages += " (they need Linux 6.1, and free memory)"
         no_reads += " (allow ptrace: kernel.yama.ptrace_scope=0)"
     return {
         "shared memory": "yes",

@@ -1,5 +1,5 @@
 """The calls that differ between operating systems. Outside this folder, only the doctor reads
-Linux's own files.
+Linux's own files, and `schedulers` under Slurm.
 
 `linux` and `posix` have the same functions, and `linux` documents them. `posix` serves macOS, and
 also Linux if the package was built with SHOAL_PLATFORM=posix. Such a build installs the module

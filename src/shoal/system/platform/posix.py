@@ -9,6 +9,7 @@ import fcntl
 import mmap
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -43,8 +44,13 @@ def unix_socket() -> socket.socket:
 
 @contextmanager
 def unix_address() -> Iterator[str]:
+    for stale in Path("/tmp").glob("shoal-socket-*-*"):  # Of ranks that were killed meanwhile.
+        with suppress(OSError, ValueError, OverflowError):
+            is_ours = stale.lstat().st_uid == os.geteuid()
+            if is_ours and not psutil.pid_exists(int(stale.name.split("-")[2])):
+                shutil.rmtree(stale)
     # Not in TMPDIR, since an address has at most 103 bytes on macOS. The folder's mode is 700.
-    with tempfile.TemporaryDirectory(prefix="shoal-", dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(prefix=f"shoal-socket-{os.getpid()}-", dir="/tmp") as folder:
         yield f"{folder}/socket"
 
 
@@ -129,7 +135,7 @@ def hide_from_children(pages: mmap.mmap) -> None:
 def written_pages(segment: Any, address: int) -> "NDArray[Any] | None":
     import numpy as np  # The doctor must work where NumPy is broken.
 
-    return np.frombuffer(segment.written_pages(), np.bool_)
+    return np.full(-(-segment.size // mmap.PAGESIZE), segment.is_written())
 
 
 def private_memory() -> int:

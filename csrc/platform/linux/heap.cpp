@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "platform/segment.h"
+#include "platform/pages.h"
 
 namespace shoal {
 
@@ -20,7 +20,7 @@ void use_huge_pages(std::uintptr_t begin, std::uintptr_t end) {
     // A huge page would fill the gaps that malloc has returned to the kernel.
     const auto gaps =
         std::ranges::count_if(resident, [](unsigned char flags) { return !(flags & 1); });
-    if (gaps <= std::ssize(resident) / 8) madvise(start, kHugePage, kMadviseCollapse);
+    if (gaps <= std::ssize(resident) / 8) collapse_huge_page(start);
   }
 }
 
