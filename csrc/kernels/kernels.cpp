@@ -1,6 +1,5 @@
 #include "kernels/kernels.h"
 
-#include <numeric>
 #include <stdexcept>
 
 #include "platform/threads.h"
@@ -83,10 +82,6 @@ void sgd(const Update& update, const SgdSettings& settings, std::size_t count, i
   parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
     loops().sgd(update, settings, begin, end);
   });
-}
-
-double sum_in_order(const double* values, std::size_t count) {
-  return std::accumulate(values, values + count, 0.0);
 }
 
 }  // namespace shoal

@@ -32,7 +32,4 @@ void square_blocks(Dtype dtype, const void* sum, double* squares, std::size_t co
 void adam(const Update& update, const AdamSettings& settings, std::size_t count, int threads);
 void sgd(const Update& update, const SgdSettings& settings, std::size_t count, int threads);
 
-// Sums from left to right, so the result is the same on every machine.
-double sum_in_order(const double* values, std::size_t count);
-
 }  // namespace shoal

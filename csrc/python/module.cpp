@@ -1,5 +1,6 @@
 // The Python module, and the engine's bindings. Tensors arrive as addresses, so that one build
 // serves every torch.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -16,7 +17,7 @@
 #include "platform/segment.h"
 #include "python/bindings.h"
 #include "shm/control_group.h"
-#include "shm/gradient_sum.h"
+#include "shm/sum_ring.h"
 
 using namespace nb::literals;
 
@@ -132,6 +133,7 @@ void bind_gradient_sum(nb::module_& m) {
                   [](const TargetTuples& targets, std::size_t chunk, int ranks) {
                     return GradientSum::segment_size(to_targets(targets), chunk, ranks);
                   })
+      .def("keep_strict_order", &GradientSum::keep_strict_order)
       .def("advance", &GradientSum::advance)
       .def("finish", &GradientSum::finish)
       .def(
@@ -152,6 +154,13 @@ void bind_gradient_sum(nb::module_& m) {
       .def("flush", &GradientSum::flush, WithoutGil())
       .def("filled", &GradientSum::filled)
       .def("reset", &GradientSum::reset);
+  nb::class_<SumRing>(m, "SumRing")
+      .def(nb::init<GradientSum&, int, int>(), nb::keep_alive<1, 2>())
+      .def("reset", &SumRing::reset)
+      .def("take", &SumRing::take, WithoutGil())
+      .def("give", &SumRing::give)
+      .def("has_sent_all", &SumRing::has_sent_all)
+      .def("has_received_all", &SumRing::has_received_all);
 }
 
 void bind_kernels(nb::module_& m) {
@@ -191,10 +200,6 @@ void bind_kernels(nb::module_& m) {
       [](Dtype dtype, Address sum, Address squares, std::size_t count, int threads) {
         square_blocks(dtype, at(sum), at<double>(squares), count, threads);
       },
-      WithoutGil());
-  m.def(
-      "sum_in_order",
-      [](Address values, std::size_t count) { return sum_in_order(at<double>(values), count); },
       WithoutGil());
 }
 

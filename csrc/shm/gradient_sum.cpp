@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
 #include <stdexcept>
 #include <utility>
 
@@ -10,8 +9,6 @@
 
 namespace shoal {
 namespace {
-
-constexpr GradientSum::MicroStep kNever = std::numeric_limits<GradientSum::MicroStep>::max();
 
 std::size_t divide_up(std::size_t count, std::size_t unit) { return (count + unit - 1) / unit; }
 
@@ -55,7 +52,7 @@ void add_range(const Target& target, const Gradient& gradient, std::size_t begin
 
 std::size_t GradientSum::segment_size(const std::vector<Target>& targets, std::size_t chunk,
                                       int ranks) {
-  return padded_chunk_count(targets, chunk) * (ranks * sizeof(MicroStep) + sizeof(State));
+  return padded_chunk_count(targets, chunk) * ((ranks + 1) * sizeof(MicroStep) + sizeof(State));
 }
 
 GradientSum::GradientSum(ControlGroup& group, Segment& segment, const std::vector<Target>& targets,
@@ -66,7 +63,7 @@ GradientSum::GradientSum(ControlGroup& group, Segment& segment, const std::vecto
       padded_chunks_(padded_chunk_count(targets, chunk)),
       lowest_micro_steps_(reinterpret_cast<std::atomic<MicroStep>*>(segment.data())),
       states_(reinterpret_cast<std::atomic<State>*>(lowest_micro_steps_ +
-                                                    padded_chunks_ * group.size())) {
+                                                    padded_chunks_ * (group.size() + 1))) {
   if (segment.size() < segment_size(targets, chunk, group.size())) {
     throw std::invalid_argument("the segment is too small for these targets");
   }
@@ -90,7 +87,9 @@ void GradientSum::reset() {
   // Relaxed, as the barrier that follows orders these.
   for (std::size_t chunk = 0; chunk < padded_chunks_; ++chunk) {
     lowest_micro_step(group_.rank(), chunk).store(micro_step_, std::memory_order_relaxed);
-    if (group_.rank() == 0) states_[chunk].store(State::kEmpty, std::memory_order_relaxed);
+    if (group_.rank() > 0) continue;
+    states_[chunk].store(State::kEmpty, std::memory_order_relaxed);
+    gate(chunk).store(kNever, std::memory_order_relaxed);
   }
 }
 
@@ -198,7 +197,7 @@ std::vector<std::size_t> GradientSum::filled() const {
   std::vector<std::size_t> targets;
   for (std::size_t i = 0; i < queues_.size(); ++i) {
     const Queue& queue = queues_[i];
-    if (queue.chunk_count > 0 && states_[queue.first_chunk] == State::kFilled) targets.push_back(i);
+    if (queue.chunk_count > 0 && states_[queue.first_chunk] != State::kEmpty) targets.push_back(i);
   }
   return targets;
 }
@@ -209,11 +208,11 @@ std::atomic<GradientSum::MicroStep>& GradientSum::lowest_micro_step(int rank,
 }
 
 bool GradientSum::must_wait_for(int peer, std::size_t chunk, MicroStep micro_step) const {
-  // a + b is bit-identical to b + a, so micro-steps 0 and 1 may be added in either order.
-  return ordered_ && micro_step > 1 && lowest_micro_step(peer, chunk) < micro_step;
+  return ordered_ && micro_step > last_unordered_ && lowest_micro_step(peer, chunk) < micro_step;
 }
 
 bool GradientSum::try_lock(std::size_t chunk, MicroStep micro_step, bool& overwrite) {
+  if (micro_step >= gate(chunk)) return false;
   // The rank just before this one is the likeliest to be behind, so it is tested first.
   for (int back = 1; back < group_.size(); ++back) {
     if (must_wait_for((group_.rank() + group_.size() - back) % group_.size(), chunk, micro_step))

@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -38,12 +39,16 @@ class GradientSum {
  public:
   using MicroStep = std::uint64_t;
   using Ticket = std::uint64_t;
+  static constexpr MicroStep kNever = std::numeric_limits<MicroStep>::max();
 
   static std::size_t segment_size(const std::vector<Target>& targets, std::size_t chunk, int ranks);
 
   // Unless `ordered`, gradients are added as they arrive. A barrier must precede the first.
   GradientSum(ControlGroup& group, Segment& segment, const std::vector<Target>& targets,
               std::size_t chunk, bool ordered);
+
+  // For sums that begin on another host, so that this one's first two terms are not their first.
+  void keep_strict_order() { last_unordered_ = 0; }
 
   // Ends this rank's earlier micro-steps. The gradients that follow belong to `micro_step`.
   void advance(MicroStep micro_step);
@@ -72,7 +77,11 @@ class GradientSum {
   void reset();
 
  private:
-  enum class State : std::uint32_t { kEmpty, kBusy, kFilled };
+  friend class SumRing;
+
+  // A chunk is passed if its values have come from another host, or gone to one, since it was
+  // filled.
+  enum class State : std::uint32_t { kEmpty, kBusy, kFilled, kPassed };
   struct Deferred {
     Gradient gradient;
     MicroStep micro_step;
@@ -89,6 +98,10 @@ class GradientSum {
 
   Queue& begin_gradient(std::size_t target, int threads);
   std::atomic<MicroStep>& lowest_micro_step(int rank, std::size_t chunk) const;
+  // Only the micro-steps below it may add to the chunk. A `SumRing` lowers it.
+  std::atomic<MicroStep>& gate(std::size_t chunk) const {
+    return lowest_micro_step(group_.size(), chunk);
+  }
   bool must_wait_for(int peer, std::size_t chunk, MicroStep micro_step) const;
   bool try_lock(std::size_t chunk, MicroStep micro_step, bool& overwrite);
   bool add_first_deferred(Queue& queue, int threads);
@@ -106,6 +119,8 @@ class GradientSum {
   std::vector<Queue*> waiting_;
   std::vector<Ticket> added_;
   MicroStep micro_step_ = 0;
+  // a + b is bit-identical to b + a, so micro-steps 0 and 1 may be added in either order.
+  MicroStep last_unordered_ = 1;
   Ticket tickets_ = 0;
   std::size_t deferred_bytes_ = 0;
   std::uint64_t progress_ = 0;  // Grows whenever a chunk is added.

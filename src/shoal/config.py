@@ -67,7 +67,8 @@ class Config:
             weights, 2 also gradients, and 3 also weights. With the shared placement all stages
             behave alike, and take no more memory than stage 3.
         placement: Where weights and gradients are kept: `"shared"` in memory that all ranks map,
-            or `"partitioned"` in each rank's own. `"auto"` is `"shared"` on the CPUs of one host.
+            or `"partitioned"` in each rank's own. `"auto"` is `"shared"` on the CPUs of one host,
+            or of one host for each of the `replicas`.
         device: The compute device: `"cpu"`, or a type of accelerator: `"cuda"` (also for ROCm),
             `"xpu"`, `"mps"` or that of a plugin of torch. Each rank takes its own, unless an index
             follows, as in `"cuda:1"`. `"auto"` takes an accelerator if there is one, unless the
@@ -79,7 +80,8 @@ class Config:
             leaves out padding and logits that the loss does not need. `"torch"` leaves the model's
             code as it is. The default is `SHOAL_KERNELS` from the environment, or else `"auto"`.
         reproducible: Deterministic training: gradients are summed in a fixed order, so results
-            are bit-identical on any number of ranks. `"auto"` is on for the CPU and off for GPUs.
+            are bit-identical on any number of ranks. `"auto"` is on for the CPU, unless
+            `reduce_dtype` is `"bf16"`, and off for GPUs.
         clip_norm: Gradient clipping: the largest L2 norm of the gradient of all parameters in the
             optimizers. `None` turns clipping off.
         reduce: `"mean"` divides the weighted sum of the gradients by the sum of the loss weights.
@@ -93,6 +95,11 @@ class Config:
             and in stage 3 how early weights are gathered and which stay gathered.
         memory_budget: For `compile`, the bytes that a rank may hold in gathered weights and in
             the activations that blocks save. The default is half of its free memory.
+        replicas: Hybrid sharding: the number of copies of the weights. Each is sharded over its
+            own group of consecutive ranks, such as a host's, so only gradients and updates cross
+            between the groups. CPU ranks of one group share their copy if they are on one host.
+        reduce_dtype: The dtype in which gradients travel between ranks. `"bf16"` halves the
+            traffic, but its rounding depends on the ranks. Sums are kept in fp32 either way.
         tensor_parallel: The number of ranks that divide each layer's heads and features.
         sequence_parallel: The number of ranks that divide each sequence's tokens.
         expert_parallel: The number of ranks that divide each block's experts.
@@ -113,6 +120,8 @@ class Config:
     offload: Offload | None = None
     compile: bool = False
     memory_budget: int | None = None
+    replicas: int = 1
+    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
     tensor_parallel: int = 1
     sequence_parallel: int = 1
     expert_parallel: int = 1
@@ -132,6 +141,12 @@ class Config:
         require_choice("kernels, or SHOAL_KERNELS,", self.kernels, ("auto", "torch"))
         require_choice("reproducible", self.reproducible, ("auto", True, False))
         require_choice("reduce", self.reduce, ("mean", "sum"))
+        require_choice("reduce_dtype", self.reduce_dtype, ("fp32", "bf16"))
+        if self.reduce_dtype == "bf16" and self.reproducible is True:
+            raise ConfigError(
+                "Gradients that travel in bf16 are rounded differently on different numbers of "
+                "ranks. Leave out reproducible=True, or use reduce_dtype='fp32'."
+            )
         require_choice("compile", self.compile, (False, True))
         if self.memory_budget is not None:
             require_integer("memory_budget", self.memory_budget, least=1)
@@ -140,7 +155,7 @@ class Config:
                     "memory_budget is only for compile=True. Set that too, or neither."
                 )
         require_integer("seed", self.seed, least=0)
-        for name in ("tensor_parallel", "sequence_parallel", "expert_parallel"):
+        for name in ("replicas", "tensor_parallel", "sequence_parallel", "expert_parallel"):
             require_integer(name, getattr(self, name), least=1)
         if self.compile and max(self.sequence_parallel, self.expert_parallel) > 1:
             raise ConfigError(

@@ -29,6 +29,18 @@ def test_versions_and_views():
     assert internals.view_base(view) is base and internals.view_base(base) is None
 
 
+def test_a_callback_runs_before_the_calls_to_a_backend():
+    def run(rank):
+        gloo, seen = dist.new_group(backend="gloo"), []
+        registration = internals.before_c10d_operators(lambda: seen.append(total.item()))
+        dist.all_reduce(total := torch.ones(1), group=gloo)
+        dist.barrier(gloo)
+        assert functional.all_reduce(total, "sum", gloo) == 4 and registration
+        return seen
+
+    assert groups.run(run, 2) == [[1, 2, 2]] * 2
+
+
 def test_storages():
     tensor = torch.zeros(4)
     assert internals.has_storage(tensor) and not internals.has_storage(tensor.to_sparse())

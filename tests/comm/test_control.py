@@ -1,12 +1,14 @@
 """One conformance suite for the control group, in shared memory and across hosts."""
 
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 
 import shoal
-from shoal.comm.control import bootstrap, exchange
+from shoal.comm.control import bootstrap, exchange, totals
 from shoal.comm.control.channel import Channel
 from shoal.comm.mesh import Mesh
 from tests.support import groups
@@ -69,6 +71,37 @@ def test_ranks_that_disagree_are_named_and_may_continue(layout):
     assert groups.run(compare, layout) == [[True, False, True]] * 3
 
 
+def terms_of(rank):
+    draw = random.Random(rank)
+    wide = [math.ldexp(draw.uniform(-1, 1), draw.randint(-1074, 1000)) for _ in range(300)]
+    return {
+        "wide": wide,
+        "close": [draw.gauss(0, 1) for _ in range(5000)],
+        "cancelling": [[1e300, -5e-324, -1e300][rank], 0.0],
+        "none": [],
+        "infinite": [[1.0, -math.inf, 2.0][rank]],
+        "overflowing": [1.7e308],
+        "undefined": [[math.inf, -math.inf, 0.0][rank]],
+    }
+
+
+@each_transport
+def test_totals_are_exact_and_tell_which_facts_differ(layout):
+    def add(rank):
+        channel, terms = Channel(bootstrap.join(30), 30), terms_of(rank)
+        sums = {name: totals.fixed_sum(each) for name, each in terms.items()}
+        assert sums == {k: totals.fixed_sum_of_array(np.array(v)) for k, v in terms.items()}
+        return totals.all_reduce(channel, {"same": ["é", 1.5], "own": rank == 1}, sums)
+
+    expected = {
+        name: math.fsum(term for rank in range(3) for term in terms_of(rank)[name])
+        for name in ("wide", "close", "cancelling", "none", "infinite")
+    }
+    for agreed, sums in groups.run(add, layout):
+        assert math.isnan(sums.pop("undefined")) and sums.pop("overflowing") == math.inf
+        assert (agreed, sums) == ({"same"}, expected)
+
+
 def test_the_axes_of_a_mesh():
     config = shoal.Config(tensor_parallel=2, sequence_parallel=2, expert_parallel=4)
     mesh = Mesh(config, rank=13, ranks=16)
@@ -80,4 +113,6 @@ def test_the_axes_of_a_mesh():
         "expert": ([9, 11, 13, 15], 2),
     }
     assert (mesh.replica.ranks, mesh.shard.ranks) == ([12, 13, 14, 15], [5, 13])
+    hybrid = Mesh(shoal.Config(tensor_parallel=2, replicas=2), rank=13, ranks=16)
+    assert (hybrid.partition.ranks, hybrid.replicate.ranks) == ([9, 11, 13, 15], [5, 13])
     assert mesh.per_replica(range(16)) == [0, 4, 8, 12]

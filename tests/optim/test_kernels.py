@@ -1,5 +1,7 @@
 """The native kernels: correct, and bit-identical on every instruction set and thread count."""
 
+import math
+
 import pytest
 import torch
 
@@ -43,7 +45,7 @@ def test_accumulate_and_norm(dtype, length):
         squares = torch.empty(-(-length // _native.NORM_BLOCK), dtype=torch.float64)
         arrays = total.data_ptr(), squares.data_ptr()
         _native.square_blocks(NATIVE_DTYPES[dtype], *arrays, length, threads)
-        return total, _native.sum_in_order(squares.data_ptr(), len(squares))
+        return total, math.fsum(squares.tolist())
 
     total, square = on_every_instruction_set(compute)
     assert torch.equal(total, first.to(wide) * 0.3 + second.to(wide) * 7)

@@ -1,6 +1,7 @@
 """Layouts, on seeded random models."""
 
 import random
+from operator import methodcaller
 
 import pytest
 import torch
@@ -37,7 +38,8 @@ def test_shards_cover_each_trained_element_once(seed):
     layout = plan_layout(specs, ranks)
 
     for index, spec in enumerate(specs):
-        spans = [span for rank in range(ranks) if (span := layout.updatable_spans(rank).get(index))]
+        by_rank = (layout.updatable_spans(methodcaller("shard", rank)) for rank in range(ranks))
+        spans = [theirs[index] for theirs in by_rank if index in theirs]
         covered = [element for span in spans for element in span]
         assert covered == (list(range(spec.size)) if index % 3 < 2 else [])
         assert all(span.start % NORM_BLOCK == 0 for span in spans)

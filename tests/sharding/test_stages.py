@@ -17,6 +17,7 @@ from shoal.comm.control import exchange
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.optim import flat_ops
 from shoal.sharding.partitioned import coordinator, requests, schedule
+from shoal.sharding.partitioned.negotiation import Negotiation
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from tests.support import ranks, small_models, toys
 from tests.support.cases import (
@@ -346,13 +347,13 @@ def test_a_request_for_a_bucket_of_many_parameters_takes_one_collective():
         engine = shoal.Engine(
             model, toys.sgd(model), shoal.Config(placement="partitioned", stage=2)
         )
-        sizes, gather = [], coordinator.AllGather
+        sizes, post = [], Negotiation.post
 
-        def measuring(launch, size, request, width):
-            sizes.append((len(exchange.encode(request)), width))
-            return gather(launch, size, request, width)
+        def measuring(negotiation, *posted):
+            sizes.append((len(exchange.encode(requests.encode(*posted))), negotiation.width))
+            return post(negotiation, *posted)
 
-        coordinator.AllGather = measuring
+        Negotiation.post = measuring
         engine.backward(sum(model).sum(), weight=1)
         engine.step()
         return max(sizes)

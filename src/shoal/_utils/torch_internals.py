@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -244,6 +245,22 @@ def enclosing_message_batch() -> list[Any] | None:
             return frame.f_locals.get("p2p_op_list")  # type: ignore[no-any-return]
         frame = frame and frame.f_back
     return None
+
+
+def before_c10d_operators(callback: Callable[[], None]) -> object:
+    """Runs it before each call to a backend of C++, such as NCCL, while the result lives."""
+    library = torch.library.Library("c10d", "IMPL")
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+    def kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        callback()
+        return operator.redispatch(keys & below, *args, **kwargs)
+
+    for namespace, _, name in (each.partition("::") for each in _C._dispatch_get_all_op_names()):
+        if namespace == "c10d":
+            run = partial(kernel, getattr(torch.ops.c10d, name).default)
+            library.impl(name, run, "BackendSelect", with_keyset=True)
+    return library
 
 
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:

@@ -1,120 +1,121 @@
 """The collectives that move an engine's flat buffers. All are asynchronous.
 
-A buffer is divided at `bounds`, and rank r's *part* of it is from bounds[r] to bounds[r + 1].
+A buffer is divided at `bounds`, and rank r's *part* of it is from bounds[r] to bounds[r + 1]. If
+the bounds are a `range`, the parts are equal, and a call takes no longer with more ranks.
 """
 
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from shoal.comm.backend.library import abort_on_failure
 from shoal.comm.control.channel import Channel
 from shoal.system import devices
 
-# Torch 2.13 renamed these.
-_all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter: Callable[..., Any] = getattr(
-    dist, "reduce_scatter_single", dist.reduce_scatter_tensor
-)
-
 
 class FlatCollectives:
-    def __init__(self, channel: Channel) -> None:
-        """All ranks call it."""
-        self.rank, self.size = channel.rank, channel.size
-        self._cpu_group = channel.control.new_group(channel.timeout)
-        self._device_groups: dict[torch.device, Any] = {}
-        self._control, self._aborted = channel.control, list[threading.Event]()
+    def __init__(self, channel: Channel, members: Sequence[int]) -> None:
+        self._control, self._aborted = channel.control, threading.Event()
+        self._group = channel.control.new_group(channel.timeout, members)
+        self.rank, self.size = self._group.rank(), self._group.size()
+        self._has_obstacle = False
 
-    def connect(self, device: torch.device, channel: Channel) -> None:
-        """Creates a group of an accelerator's own library, such as NCCL. All ranks call it."""
-        if device.type == "cpu":
-            return
-        groups, library = self._device_groups, devices.collective_library(device.type)
-        ours = [devices.identity(device), library, device in groups]
-        identities, libraries, known = zip(*channel.all_gather(ours), strict=True)
-        if not all(libraries):
-            obstacle = f"Torch has no collective library for {device.type}"
-            advice = "use one rank, or a build of torch that has one"
-        elif len(set(identities)) < self.size:
-            obstacle = f"Some ranks share a GPU, which {libraries[0].upper()} refuses"
-            advice = "start one rank for each GPU"
-        else:
-            if not all(known):
-                group = channel.control.new_backend_group(libraries[0], channel.timeout)
-                groups[device] = group
-                self._aborted.append(abort_on_failure(channel.control.check, group))
-            return
-        groups.pop(device, None)
-        if self.rank == 0 and self.size > 1:
-            warnings.warn(
-                f"{obstacle}, so weights and gradients travel through the host. That is slow: "
-                f"{advice}.",
-                stacklevel=1,
-            )
+    def connect(self, device: torch.device, has_library: bool) -> None:
+        """Sends the device's tensors to its own library, such as NCCL, or through the host."""
+        endpoint = self._group.endpoint
+        self._has_obstacle |= device.type != "cpu" and not has_library
+        if self._has_obstacle:
+            endpoint.library_device = None
+        elif has_library and not endpoint.library_device:
+            endpoint.library_device = device.type
+            self._aborted = self._group.watch(self._control.check)
 
     def to_host(self, result: Tensor) -> Tensor:
         """A collective's result, on the CPU. Raises if a failure has cut the collective short."""
         values = result.cpu()
-        if any(event.is_set() for event in self._aborted):
+        if self._aborted.is_set():
             raise self._control.failure()
         return values
 
     def all_gather(self, whole: Tensor, bounds: Sequence[int], part: Tensor | None = None) -> Any:
         """Fills `whole` with every rank's `part`, which by default is already in `whole`."""
-        group = self._group(whole)
         part = whole[bounds[self.rank] : bounds[self.rank + 1]] if part is None else part
-        if not _are_even(bounds):
-            return dist.all_gather(_parts(whole, bounds), part, group, async_op=True)
-        if group is self._cpu_group:  # Torch's wrapper takes longer than a small block's call.
-            return group.all_gather_single(whole, part)
-        return _all_gather(whole, part, group, async_op=True)
+        if isinstance(bounds, range):
+            return self._group.all_gather_single(whole, part)
+        return self._group.allgather([_parts(whole, bounds)], [part])
 
     def reduce_scatter(self, whole: Tensor, bounds: Sequence[int]) -> Any:
         """Leaves in each rank's part the sum of that part over all ranks."""
-        parts, group = _parts(whole, bounds), self._group(whole)
-        if _are_even(bounds):
-            return _reduce_scatter(parts[self.rank], whole, group=group, async_op=True)
-        return dist.reduce_scatter(parts[self.rank], parts, group=group, async_op=True)
+        part = whole[bounds[self.rank] : bounds[self.rank + 1]]
+        if isinstance(bounds, range):
+            return self._group.reduce_scatter_single(part, whole)
+        return self._group.reduce_scatter([part], [_parts(whole, bounds)])
 
     def scatter_parts(
-        self, whole: Tensor | None, bounds: Sequence[int], senders: Sequence[int], scratch: Tensor
+        self,
+        whole: Tensor | None,
+        bounds: Sequence[int],
+        order: Sequence[int],
+        senders: Sequence[int],
+        scratch: Tensor,
     ) -> tuple[Any, Mapping[int, Tensor]]:
-        """Each of `senders` sends every rank its part of `whole`. Returns the parts by sender.
+        """Each of `senders` sends every rank r the part `order[r]`. Returns the parts by sender.
 
         `scratch` has a row for each sender except this rank, whose own part stays where it is.
         """
         empty, rows = scratch.new_empty(0), iter(scratch.unbind())
-        sends = [empty] * self.size if whole is None else _parts(whole, bounds)
+        pieces = [empty] * self.size if whole is None else _parts(whole, bounds)
+        sends = [pieces[position] for position in order]
         parts = {r: sends[r] if r == self.rank else next(rows) for r in senders}
         receives = [parts.get(rank, empty) for rank in range(self.size)]
         sends[self.rank] = receives[self.rank] = empty
-        if (group := self._group(scratch)) is self._cpu_group:
-            return group.alltoall(receives, sends), parts
-        return dist.all_to_all(receives, sends, group, async_op=True), parts
+        return self._group.alltoall(receives, sends), parts
 
     def broadcast(self, whole: Tensor) -> Any:
         """From rank 0."""
-        return dist.broadcast(whole, group=self._group(whole), async_op=True, group_src=0)
+        return self._group.broadcast([whole], 0)
 
     def all_reduce(self, whole: Tensor) -> Any:
-        return dist.all_reduce(whole, group=self._group(whole), async_op=True)
+        return self._group.allreduce([whole])
 
-    def _group(self, tensor: Tensor) -> Any:
-        return self._device_groups.get(tensor.device, self._cpu_group)
+
+def find_collectives(channel: Channel, members: Sequence[int]) -> FlatCollectives:
+    """Those of some global ranks, which all call it. They end with the channel's control group."""
+    known, key = channel.control.flat_collectives, tuple(members)
+    if key not in known:
+        known[key] = FlatCollectives(channel, members)
+    found: FlatCollectives = known[key]
+    return found
+
+
+def can_use_library(device: torch.device, channel: Channel) -> bool:
+    """Whether an accelerator's own library can connect these ranks. They all call it."""
+    if device.type == "cpu":
+        return False
+    libraries = channel.all_gather(devices.collective_library(device.type))
+    identities = channel.all_gather(devices.identity(device))
+    if not all(libraries):
+        obstacle = f"Torch has no collective library for {device.type}"
+        advice = "use one rank, or a build of torch that has one"
+    elif len(set(identities)) < channel.size:
+        obstacle = f"Some ranks share a GPU, which {libraries[0].upper()} refuses"
+        advice = "start one rank for each GPU"
+    else:
+        return True
+    if channel.rank == 0 and channel.size > 1:
+        warnings.warn(
+            f"{obstacle}, so weights and gradients travel through the host. That is slow: "
+            f"{advice}.",
+            stacklevel=1,
+        )
+    return False
 
 
 def _parts(whole: Tensor, bounds: Sequence[int]) -> list[Tensor]:
     return list(
         whole.split_with_sizes([stop - start for start, stop in itertools.pairwise(bounds)])
     )
-
-
-def _are_even(bounds: Sequence[int]) -> bool:
-    return len({stop - start for start, stop in itertools.pairwise(bounds)}) == 1

@@ -1,11 +1,13 @@
 """The mesh: which ranks work together in each kind of parallelism.
 
-Ranks form a grid of data × sequence × tensor, with the last varying fastest. Three more axes are
+Ranks form a grid of data × sequence × tensor, with the last varying fastest. The other axes are
 views of the same grid:
 
 - A *replica* is the ranks that get the same samples: one index along data.
 - An *expert group* is consecutive ranks along data and sequence. Each has different experts.
 - A *shard group* is the ranks that have the same slice of the model. ZeRO shards within it.
+- Hybrid sharding divides a shard group into *partition groups* of consecutive ranks, each with a
+  copy of the weights. A *replication group* is the ranks that have the same part of those copies.
 """
 
 from collections.abc import Iterator, Sequence
@@ -83,6 +85,13 @@ class Mesh:
         self.data, self.sequence, self.tensor = (_axis(grid, d, rank) for d in range(3))
         self.shard, self.expert = (_axis(grid.view(-1, expert, tensor), d, rank) for d in range(2))
         self.replica = _axis(grid.flatten(1), 1, rank)
+        hybrid = grid.view(config.replicas, -1, expert * tensor)
+        self.replicate, self.partition = (_axis(hybrid, d, rank) for d in range(2))
+        self._partitions = hybrid.movedim(1, -1).flatten(0, 1)
+
+    def partitions_are_on_one_host(self, hosts: Sequence[Sequence[int]]) -> bool:
+        leaders = {rank: ranks[0] for ranks in hosts for rank in ranks}
+        return all(len({leaders[r] for r in ranks}) == 1 for ranks in self._partitions.tolist())
 
     def per_replica(self, by_rank: Sequence[T]) -> list[T]:
         """The entries of each replica's first rank."""
@@ -105,7 +114,7 @@ class Mesh:
             job.state(_ConnectedAxes)[axis.name] = axis
         if self.shard.size < channel.size:
             subgroup = bootstrap.form_subgroup(channel.control, self.shard.ranks, channel.timeout)
-            channel.set_shard_group(subgroup)
+            channel.shard_channel = channel.subchannel(subgroup)
         return DeviceMesh.from_group(
             [self.data.group, self.sequence.group, self.tensor.group],
             device.type,
@@ -115,8 +124,8 @@ class Mesh:
 
 
 def _axis(grid: torch.Tensor, dimension: int, rank: int) -> Axis:
-    lines = grid.movedim(dimension, -1).reshape(-1, grid.shape[dimension]).tolist()
-    ranks = next(line for line in lines if rank in line)
+    lines = grid.movedim(dimension, -1).reshape(-1, grid.shape[dimension])
+    ranks = lines[(lines == rank).any(1)][0].tolist()
     return Axis(ranks, ranks.index(rank), len(ranks))
 
 
@@ -135,5 +144,7 @@ def check_degrees(config: Config, ranks: int) -> None:
     left = "ranks" if tensor == 1 else "groups that tensor_parallel leaves"
     check_divides("sequence_parallel", sequence, ranks // tensor, left)
     check_divides("expert_parallel", expert, ranks // tensor, left)
+    sliced = "ranks" if tensor * expert == 1 else "ranks that have the same slice of the model"
+    check_divides("replicas", config.replicas, ranks // (tensor * expert), sliced)
     if expert % sequence and sequence % expert:
         raise ConfigError("One of sequence_parallel and expert_parallel must divide the other.")

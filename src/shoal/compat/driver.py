@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from torch.optim import Optimizer
 
 from shoal.checkpoint.load.loader import Loaded
 from shoal.checkpoint.load.model_match import LoadOptions
-from shoal.comm.control import values
 from shoal.config import Config
 from shoal.engine import Engine, backward
 from shoal.engine.step import StepStats
@@ -194,9 +194,14 @@ class Driver:
 
     def all_gather(self, name: str, parameter: Tensor, shard: Tensor | None) -> Tensor | None:
         """The full tensor from the ranks' shards, or None if none has one. All ranks call it."""
-        channel = self._state.channel.shard_channel or self._state.channel
+        spec = self._state.model.specs[self._state.indices[id(parameter)]]
+        place = [repr(spec.slicing), self._shard_range(parameter).start]
         with self.engine._collective(name):
-            full = values.concatenate(channel, shard)
+            gathered = self._state.channel.all_gather(
+                [*place, shard if spec.is_first_copy else None]
+            )
+        ours = [each for each in gathered if each[0] == place[0] and each[2] is not None]
+        full = torch.cat([each[2] for each in sorted(ours, key=itemgetter(1))]) if ours else None
         if full is None or full.numel() != parameter.numel():
             return full
         full, parallel = full.view(parameter.shape), self.engine._parallel

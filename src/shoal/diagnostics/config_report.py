@@ -17,6 +17,7 @@ from shoal.errors import ConfigError
 from shoal.optim.optimizers import Optimizers
 from shoal.sharding.context import check_offloadable
 from shoal.sharding.layout.buckets import plan_layout
+from shoal.sharding.layout.ownership import Ownership
 from shoal.sharding.model_scan import scan_model
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.shared.placement import memory_needs
@@ -130,11 +131,11 @@ def _describe_memory(
     offload = config.offload or Offload()
     if on_gpu:
         layout, device = (
-            plan_layout(specs, ranks, padded=True),
+            plan_layout(specs, ranks, padding=ranks),
             torch.device("meta"),
         )  # Any GPU.
         plans = (
-            StagePlan(layout, rank, ranks, config.stage, False, device, offload)
+            StagePlan(Ownership(layout, rank, ranks), config.stage, False, device, offload)
             for rank in (0, ranks - 1)
         )
         needs = max((plan.memory_needs() for plan in plans), key=lambda n: sum(n[0].values()))

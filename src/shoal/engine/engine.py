@@ -121,7 +121,7 @@ class Engine:
             conditions,
             self._mesh,
         )
-        self._state, self._stepper = state, Stepper(state, config, self._parallel)
+        self._state, self._stepper = state, Stepper(state, config, self._parallel, context.ordered)
         self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
         self._saver, self._loader = Saver(state), Loader(state)
         self._release = weakref.finalize(self, _release, state, self._loader, self._fusion)
@@ -505,13 +505,13 @@ class Engine:
         self._check_usable("step()", needs_optimizer=True)
         if self._model.gradients.final:
             return self._stepper.finish_reduction()
-        with self._collective("the gradient reduction"):
+        with self._collective("the gradient reduction", ends_step=True):
             return self._stepper.finish_reduction()
 
     def _step(self, clip_norm: float | None, schedule: dict[str, Any]) -> StepStats:
         self._check_usable("step()", needs_optimizer=True)
         before_weights_change(self._model.parameters, only_trained=True)
-        with phase("update"), self._collective("step()"):
+        with phase("update"), self._collective("step()", ends_step=True):
             stats = self._stepper.update(clip_norm)
         self._stepper.after_update(stats, schedule)
         return stats
@@ -536,9 +536,11 @@ class Engine:
             self._loader.warn_of_changes()
         return loaded
 
-    def _collective(self, name: str) -> AbstractContextManager[None]:
+    def _collective(self, name: str, ends_step: bool = False) -> AbstractContextManager[None]:
         self._serve_experts()
         enter_collective()
+        if ends_step:
+            self._model.end_accumulation()
         return self._channel.collective(name)
 
     def _serve_experts(self) -> None:

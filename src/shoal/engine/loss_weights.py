@@ -67,17 +67,48 @@ def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight 
     return weight._replace(is_count=not means or any(term.is_count for term in means))
 
 
-def find_divisor(weights: Sequence[Weight]) -> float:
-    """The divisor of the summed gradient. Raises if none gives the whole batch's gradient."""
+def counted(weights: Sequence[Weight]) -> list[Weight]:
+    """Those that count in the divisor."""
     weights = [each for each in weights if (each.value or any(each.sizes)) and each.kind != _ZERO]
     # If one micro-batch has all of the batch's labels, its share is read as a mean.
-    weights = [each for each in weights if (each.kind, each.share) != (SUM, 0)]
+    return [each for each in weights if (each.kind, each.share) != (SUM, 0)]
+
+
+def find_divisor(weights: Sequence[Weight], total: float | None = None) -> float:
+    """The divisor of the summed gradient. Raises if none gives the whole batch's gradient.
+
+    If `total` is the sum of all ranks' weights, and they have one plain form, any of them will do.
+    """
+    weights = counted(weights)
     kinds = sorted({weight.kind for weight in weights})
     if len(weights) > 1 or not all(weight.value for weight in weights):
         _check_kinds(weights, kinds)
         _check_proportions(weights)
         _check_per_sample_means(weights)
-    return 1.0 if kinds in ([], [SUM]) else exact_sum(weight.value for weight in weights)
+    if kinds in ([], [SUM]):
+        return 1.0
+    return exact_sum(weight.value for weight in weights) if total is None else total
+
+
+def plain_form(weights: Sequence[Weight]) -> object:
+    """All that the checks see of a rank's weights, if that is simple and they pass. Or else None.
+
+    So if it is the same on all ranks, they need not gather their weights.
+    """
+    if len({weight.kind for weight in weights}) != 1 or any(
+        not (each.value and each.is_count) or each.share is not None for each in weights
+    ):
+        return None
+    try:
+        find_divisor([*weights, *weights])
+    except ShoalError:
+        return None
+    forms = (
+        (w.kind, w.call, w.per_sample, [size / w.value for size in w.sizes])
+        + ((w.value, w.saved_counts) if w.saved_counts else ())
+        for w in weights
+    )
+    return sorted(set(map(repr, forms)))
 
 
 class ShareCheck:

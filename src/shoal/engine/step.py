@@ -6,21 +6,17 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from shoal._utils.formatting import describe_by_rank
 from shoal._utils.phases import phase
 from shoal.checkpoint.engine_state import EngineState
-from shoal.comm.control.values import exact_sum
+from shoal.comm.control.totals import fixed_sum_of_array
 from shoal.config import Config
 from shoal.data.position import record_step
 from shoal.engine.backward_pass import Losses
-from shoal.engine.loss_weights import ShareCheck, Weight, find_divisor
-from shoal.errors import MismatchError, ShoalError, pack_error
-from shoal.optim.optimizers import repr_digest
+from shoal.engine.step_report import Report, ReportExchange
+from shoal.errors import RankFailure, ShoalError
 from shoal.optim.wrapper import Shard
 from shoal.parallel.parallel_model import ParallelModel
 from shoal.sharding.params.partial_update import interrupt_deferred
-
-_SAME_LOSS_STEPS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,25 +53,25 @@ class FinalGradient:
 
 
 class Stepper:
-    def __init__(self, state: EngineState, config: Config, parallel: ParallelModel | None) -> None:
-        self._state, self._parallel = state, parallel
+    def __init__(
+        self, state: EngineState, config: Config, parallel: ParallelModel | None, is_ordered: bool
+    ) -> None:
+        self._state, self._parallel, self._is_ordered = state, parallel, is_ordered
         self._takes_mean = config.reduce == "mean"
-        self.losses = Losses(state.model.gradients)
-        self.count = self._same_loss_steps = 0
-        self._shares = ShareCheck()
+        self.losses, self._reports = Losses(state.model.gradients), ReportExchange(state, parallel)
+        self.count, self._has_news = 0, True
 
     def finish_reduction(self) -> FinalGradient:
-        """All ranks call it. Further calls before the update return the same result."""
-        model = self._state.model
-        if not model.gradients.final:
-            divisor, loss = self._exchange_reports()
-            with model.changing_weights() if model.placement.shares_weights else nullcontext():
-                shards, norm = model.placement.finish_reduction()
-            if self._parallel and self._state.channel.shard_channel:
-                self._parallel.sync_gradients(shards)
-                norm = self._parallel.gradient_norm(shards, model.placement.owned_spans)
-            model.gradients.final = FinalGradient(shards, divisor, norm / divisor, loss / divisor)
-        final: FinalGradient = model.gradients.final
+        """All ranks call it. Further calls before the update return the same result.
+
+        If any rank has an error, or they disagree, all drop the step's gradient and raise.
+        """
+        gradients = self._state.model.gradients
+        if gradients.final:
+            self._has_news = True  # The script may have run the model since.
+        else:
+            gradients.final = self._reduce()
+        final: FinalGradient = gradients.final
         return final
 
     def update(self, clip_norm: float | None) -> StepStats:
@@ -100,9 +96,9 @@ class Stepper:
             with phase("communication"):
                 model.placement.end_step()
         with phase("communication"):
-            model.sync_buffers()
+            model.sync_buffers(self._has_news)
             if model.compiled:
-                model.compiled.replan()
+                model.compiled.replan(self._has_news)
         self.count += 1
         return StepStats(
             step=self.count,
@@ -123,76 +119,37 @@ class Stepper:
         elif self._state.channel.rank == 0 and not can_recover:
             warnings.warn("A step was skipped, as its gradient is not finite.", stacklevel=4)
 
-    def _exchange_reports(self) -> tuple[float, float]:
-        """Ends the accumulation, and returns the divisor and the summed loss of all ranks.
-
-        If any rank reports an error, or they disagree, all drop the step's gradient and raise.
-        """
-        state, problem = self._state, None
-        sharded, channel, optimizers = state.model, state.channel, state.optimizers
+    def _reduce(self) -> FinalGradient:
+        model, problem = self._state.model, None
         try:
-            sharded.check_intact()
-            sharded.gradients.check_valid()
-            optimizers.check_unchanged()
+            model.check_intact()
+            model.gradients.check_valid()
+            self._state.optimizers.check_unchanged()
         except ShoalError as error:
             problem = error
-        sharded.gradients.end_micro_step()
-        settings = optimizers.settings()
-        losses = [(weight, loss.item()) for weight, loss in self.losses.terms]
-        last_batch = state.position.last_batch
-        report = [problem and pack_error(problem), repr_digest(settings), last_batch, losses]
-        uses_own_loader = self.losses.has_samples and not last_batch[0]
-        sharded.gradients.clear()
-        reports = sharded.placement.drain_and_all_gather(report)
-        problems, digests, batches, terms = zip(
-            *(channel.all_gather(report) if channel.shard_channel else reports), strict=True
+        terms = self.losses.terms
+        uses_own_loader = self.losses.has_samples and not self._state.position.last_batch[0]
+        model.gradients.clear()
+        has_news = bool(
+            model.buffers.find_changes() or (model.compiled and model.compiled.has_news)
         )
-        weighted = [[(weight[0], loss) for weight, loss in theirs if weight[0]] for theirs in terms]
-        if self._parallel and not any(problems):
+        shards = model.placement.finish_reduction()
+        mismatch = self._parallel.sync_gradients(shards) if self._parallel else None
+        blocks = model.placement.square_blocks(shards)
+        blocks = blocks if blocks.is_cpu or self._is_ordered else blocks.sum(0, keepdim=True)
+        squares = fixed_sum_of_array(blocks.cpu().double().numpy())
+        losses = [(weight, loss.item()) for weight, loss in terms]
+        report = Report(problem, mismatch, losses, uses_own_loader, squares, has_news)
+        refusal = None
+        with model.changing_weights() if model.placement.shares_weights else nullcontext():
             try:
-                self._parallel.check_replicas(weighted)
-            except MismatchError:
-                sharded.placement.discard()
-                raise
-            terms, weighted = tuple(state.mesh.per_replica(terms)), state.mesh.per_replica(weighted)
-
-        batches, samples = zip(*batches, strict=True)
-        differing = [len(set(each) - {""}) > 1 for each in (digests, batches, samples)]
-        if any(problems) or any(differing):
-            sharded.placement.discard()
-            channel.raise_any(problems, problem)
-            channel.require_same(
-                settings, "hyperparameters", "Change them, and step schedulers, on every rank."
-            )
-            what = (
-                f"are at different batches:\n{describe_by_rank(batches)}"
-                if differing[1]
-                else f"have different samples, with the digests:\n{describe_by_rank(samples)}"
-            )
-            raise MismatchError(
-                f"The ranks {what}\nEvery rank must call batches() alike, with the whole dataset. "
-                "If it is random, seed it alike on all."
-            )
-        weights = [[Weight(*weight) for weight, _ in theirs] for theirs in terms]
-        try:
-            self._shares.check(weights)
-            divisor = find_divisor([each for theirs in weights for each in theirs])
-        except ShoalError as error:
-            sharded.placement.discard()
-            channel.raise_on_all(error)
-        self._warn_of_same_losses(weighted if uses_own_loader else [])
-        products = [weight * loss for theirs in weighted for weight, loss in theirs]
-        return divisor if self._takes_mean else 1.0, exact_sum(products) if products else math.nan
-
-    def _warn_of_same_losses(self, terms: list[list[tuple[float, float]]]) -> None:
-        """Replicas whose losses are identical step after step are training on the same samples."""
-        are_same = len(terms) > 1 and all(theirs == terms[0] for theirs in terms)
-        are_same = are_same and any(loss for _, loss in terms[0])
-        self._same_loss_steps = self._same_loss_steps + 1 if are_same else 0
-        if self._same_loss_steps == _SAME_LOSS_STEPS and self._state.channel.rank == 0:
-            warnings.warn(
-                f"All ranks have had the same losses for {_SAME_LOSS_STEPS} steps, so they are "
-                "training on the same samples. Use engine.batches(), or give your DataLoader a "
-                "DistributedSampler.",
-                stacklevel=7,
-            )
+                divisor, loss, norm, self._has_news = self._reports.exchange(report)
+            except ShoalError as error:
+                if isinstance(error, RankFailure):
+                    raise
+                refusal = error  # All ranks have it, so none has begun to update.
+        if refusal:
+            model.placement.discard()
+            raise refusal
+        divisor = divisor if self._takes_mean else 1.0
+        return FinalGradient(shards, divisor, norm / divisor, loss / divisor)

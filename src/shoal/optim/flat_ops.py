@@ -40,9 +40,3 @@ def square_blocks(total: Tensor, squares: Tensor) -> None:
     if rest:
         squares[full] = torch.linalg.vector_norm(total[-rest:])
     squares.square_()
-
-
-def sum_in_order(squares: Tensor) -> float:
-    if is_native(squares):
-        return _native.sum_in_order(squares.data_ptr(), len(squares))
-    return squares.sum().item()

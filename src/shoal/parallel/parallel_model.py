@@ -1,10 +1,10 @@
 """`ParallelModel`: slices a model's weights, gathers them again, and synchronises gradients.
 
-Each shard group trains its slice as if that were the model. So a parameter that an axis does not
-slice is replicated along that axis, and the copies' gradients are synchronised before each update.
+Each shard group trains its slice as if that were the model. So a parameter that tensor
+parallelism does not slice is replicated along that axis, and the copies' gradients are synchronised
+before each update. The placements share out the work on those that expert parallelism replicates.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,10 +16,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shoal._utils.tensors import bitwise_equal, replace_data
-from shoal.comm.control.values import exact_sum
 from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
-from shoal.optim import flat_ops
 from shoal.optim.wrapper import Shard
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.input_check import require_same_inputs
@@ -29,18 +27,12 @@ from shoal.parallel.slice_guard import SliceGuard
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
-from shoal.sharding.layout.buckets import ParameterSpec, count_norm_blocks
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, undone_edit_error
 from shoal.sharding.params.initial_weights import Init, InitialWeights, broadcast_buffers
-from shoal.system import devices
 
 MODEL_ATTRIBUTE = "_shoal_parallel"  # The attribute of a model that holds its `ParallelModel`.
-_AXES = ("tensor", "expert")
-_DUMMY_ADVICE = (
-    " A rank with fewer micro-batches runs dummy passes on the Hugging Face model's own output, so "
-    "if your loss has another head, choose a batch size that gives every rank as many."
-)
 
 
 class ParallelModel:
@@ -58,7 +50,6 @@ class ParallelModel:
         self._model, self._channel, self._device = model, channel, context.device
         self._full_specs, self._wrappers, self._seed = specs, wrappers, config.seed
         self._parameters, self._patch = parameters, ModelPatch(model)
-        self._ordered = context.ordered
         with channel.sync_errors():
             if mesh.tensor.size > 1:
                 parallelise_layers(self._patch, config.tp_plan, mesh.tensor)
@@ -159,46 +150,30 @@ class ParallelModel:
         self._patch.revert()
         vars(self._model).pop(MODEL_ATTRIBUTE, None)
 
-    def sync_gradients(self, shards: Mapping[int, Shard]) -> None:
-        """Gives all copies of a replicated parameter the same, full gradient. All ranks call it."""
-        for name in _AXES:
-            axis = getattr(self.mesh, name)
-            candidates = shards if axis.size > 1 else ()
-            replicated = [i for i in candidates if name not in self._slice_specs[i].by_axis]
-            digests = axis.all_gather(hash(tuple(replicated)))
-            with self._channel.sync_errors():
-                if len(set(digests)) > 1:
-                    advice = _DUMMY_ADVICE if name == "expert" else ""
-                    raise MismatchError(
-                        f"The ranks of one {name} group got gradients for different parameters. "
-                        f"They must take the same path through the model.{advice}"
-                    )
-            works = []
-            for index in replicated:
-                gradient, group = shards[index].gradient, axis.group
-                if name == "expert" or self._slice_specs[index].has_partial_grad:
-                    works.append(dist.all_reduce(gradient, group=group, async_op=True))
-                else:  # Each rank has the full gradient, but GPUs may round it differently.
-                    works.append(dist.broadcast(gradient, group=group, async_op=True, group_src=0))
-            for work in works:
-                work.wait()
+    def sync_gradients(self, shards: Mapping[int, Shard]) -> MismatchError | None:
+        """Gives all copies of a parameter in a tensor group the same, full gradient.
 
-    def gradient_norm(self, shards: Mapping[int, Shard], parts: Mapping[int, range]) -> float:
-        """The full model's gradient norm, which counts each element once. All ranks call it."""
-        squares = []
-        for index, shard in shards.items():
-            if self.specs[index].is_first_copy and (part := parts[index]):
-                values = shard.gradient[part.start - shard.start :][: len(part)]
-                dtype = devices.widest_float(values.device)
-                squares.append(values.new_empty(count_norm_blocks(len(part)), dtype=dtype))
-                flat_ops.square_blocks(values, squares[-1])
-        if self._ordered:  # With its rounding error, the total is the same however it is divided.
-            terms = torch.cat(squares).tolist() if squares else []
-            total = exact_sum(terms)
-            sums = [total, exact_sum([*terms, -total]) if math.isfinite(total) else 0]
-        else:
-            sums = [float(sum(each.sum() for each in squares))]
-        return math.sqrt(exact_sum(chain.from_iterable(self._channel.all_gather(sums))))
+        All ranks call it. It returns the error if they have gradients for different parameters.
+        """
+        axis = self.mesh.tensor
+        if axis.size == 1:
+            return None
+        replicated = [i for i in shards if "tensor" not in self._slice_specs[i].by_axis]
+        if len(set(axis.all_gather(hash(tuple(replicated)), width=32))) > 1:
+            return MismatchError(
+                "The ranks of one tensor group got gradients for different parameters. They must "
+                "take the same path through the model."
+            )
+        works = []
+        for index in replicated:
+            gradient, group = shards[index].gradient, axis.group
+            if self._slice_specs[index].has_partial_grad:
+                works.append(dist.all_reduce(gradient, group=group, async_op=True))
+            else:  # Each rank has the full gradient, but GPUs may round it differently.
+                works.append(dist.broadcast(gradient, group=group, async_op=True, group_src=0))
+        for work in works:
+            work.wait()
+        return None
 
     def check_replicas(self, terms: Sequence[Sequence[tuple[float, float]]]) -> None:
         """Raises unless a replica's ranks agree in `terms`, their (weight, loss) pairs."""
@@ -242,7 +217,7 @@ class ParallelModel:
         for name, (dim, ranges) in slice_spec.by_axis.items():
             slicing = slicing.narrow(dim, ranges[getattr(self.mesh, name).rank])
         axes = tuple(sorted(slice_spec.by_axis))
-        first = not any(getattr(self.mesh, name).rank for name in _AXES if name not in axes)
+        first = "tensor" in axes or self.mesh.tensor.rank == 0
         return replace(spec, shape=slicing.shape, slicing=slicing, axes=axes, is_first_copy=first)
 
     def _check_inputs(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -38,11 +38,15 @@ def make_context(
     host = channel.control.host
     mesh = Mesh(config, host.rank, len(host.global_ranks))
     device, offload = _choose_device(config, host), config.offload or Offload()
-    if config.placement == "shared" and len(host.hosts) > 1:
+    is_local = len(host.hosts) == 1 or (
+        config.replicas > 1 and mesh.partitions_are_on_one_host(host.hosts)
+    )
+    if config.placement == "shared" and not is_local:
         parts = "; ".join(map(describe_ranks, host.hosts))
         raise ConfigError(
             f"The ranks cannot all share memory, as they are on different hosts ({parts}). Use "
-            "placement='auto', or start all ranks as one user in one network namespace."
+            "placement='auto', one of `replicas` for each host, or start all ranks as one user in "
+            "one network namespace."
         )
     check_offloadable(offload, wrappers)
     to_host = offload.optimizer == "host" or offload.weights or offload.activations
@@ -52,9 +56,9 @@ def make_context(
             "optimizer='disk' frees memory, so drop optimizer='host', weights and activations.",
             stacklevel=3,
         )
-    could_share = device.type == "cpu" and len(host.hosts) == 1
-    is_shared = could_share and config.placement != "partitioned"
-    ordered = device.type == "cpu" if config.reproducible == "auto" else config.reproducible
+    is_shared = device.type == "cpu" and is_local and config.placement != "partitioned"
+    is_exact = device.type == "cpu" and config.reduce_dtype == "fp32"
+    ordered = is_exact if config.reproducible == "auto" else config.reproducible
     return EngineContext(config, channel, wrappers, device, is_shared, ordered, offload, mesh)
 
 

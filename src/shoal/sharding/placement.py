@@ -1,23 +1,27 @@
 """The interface between the engine and a *placement*, which stores a layout's buckets.
 
-A step makes any number of calls to `reducer`, then calls `drain_and_all_gather`, and then either
-`discard`, or `finish_reduction` and `end_step`. A parameter is known by its index in the layout.
+A step makes any number of calls to `reducer`, and ends them with `reducer.end`. In the collective
+call that follows come `finish_reduction` and `end_step`. `discard` may take the place of the last
+or of both. A parameter is known by its index in the layout.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from shoal.comm.control.channel import Channel
+from shoal.comm.mesh import Mesh
 from shoal.kernels.linear import AddGradient
 from shoal.optim import flat_ops
 from shoal.optim.wrapper import Shard
-from shoal.sharding.layout.buckets import Layout
+from shoal.sharding.layout.buckets import Layout, count_norm_blocks
+from shoal.system import devices
 from shoal.system.heap import HeapTuner
 
 # fill(index, span, out) writes a span of a parameter into the flat tensor `out`, in its dtype.
@@ -58,6 +62,9 @@ class GradientReducer(Protocol):
     def advance(self, micro_step: int) -> None:
         """Promises that this rank has no more gradients for micro-steps before this one."""
 
+    def end(self) -> None:
+        """Promises that it has no more in this step."""
+
 
 class Placement(ABC):
     reducer: GradientReducer
@@ -67,9 +74,19 @@ class Placement(ABC):
     shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
     needs_late_sums = True  # Whether a sum takes only one gradient from each micro-step.
 
-    def __init__(self, channel: Channel, layout: Layout, device: torch.device) -> None:
-        self._channel, self.layout = channel, layout
-        self.owned_spans = self.stored_spans = layout.owned_spans(channel.rank)
+    def __init__(
+        self,
+        channel: Channel,
+        mesh: Mesh,
+        layout: Layout,
+        device: torch.device,
+        owned_spans: dict[int, range],
+    ) -> None:
+        """`channel` is the shard group's."""
+        self._channel, self._mesh, self.layout = channel, mesh, layout
+        self.owned_spans = owned_spans
+        self._square_views: dict[int, tuple[Tensor, Tensor]] = {}  # Of the sums and their squares.
+        self._squares: Tensor | None = None
         self._stepped: list[int] = []  # The parameters that got a gradient on any rank.
         self._shards: dict[int, Shard] = {}
         trains = any(spec.role.is_updatable for spec in layout.specs)
@@ -85,19 +102,33 @@ class Placement(ABC):
         return nullcontext()
 
     @abstractmethod
-    def drain_and_all_gather(self, report: Any) -> list[Any]:
-        """Sends this rank's remaining gradients, and all-gathers a small value. Collective."""
-
-    @abstractmethod
     def discard(self) -> None:
         """Drops the step's gradients. All ranks call it."""
 
     @abstractmethod
-    def finish_reduction(self) -> tuple[dict[int, Shard], float]:
-        """Finishes the reduction. All ranks call it.
+    def finish_reduction(self) -> dict[int, Shard]:
+        """Returns our shards of the parameters that got a gradient on any rank. All ranks call it.
 
-        Returns our shards of the parameters that got a gradient on any rank, and the full norm.
+        By then the ranks have found that they are all in the same call.
         """
+
+    def square_blocks(self, shards: Mapping[int, Shard]) -> Tensor:
+        """The sum of squares of each norm block of the gradient that this rank owns."""
+        firsts, count = self._first_blocks
+        if self._squares is None:
+            if not shards:
+                return torch.zeros(0, dtype=torch.float64, device="cpu")
+            device = next(iter(shards.values())).gradient.device
+            self._squares = torch.empty(count, dtype=devices.widest_float(device), device=device)
+        self._squares.zero_()
+        for index in firsts.keys() & shards.keys():
+            if index not in self._square_views:
+                shard, span, first = shards[index], self.owned_spans[index], firsts[index]
+                values = shard.gradient[span.start - shard.start :][: len(span)]
+                squares = self._squares[first : first + count_norm_blocks(len(span))]
+                self._square_views[index] = values, squares
+            flat_ops.square_blocks(*self._square_views[index])
+        return self._squares
 
     @abstractmethod
     def end_step(self) -> None:
@@ -140,13 +171,36 @@ class Placement(ABC):
     def unshard_permanently(self) -> None:  # noqa: B027
         """Gives the model its full weights permanently. It may need the other ranks' shards."""
 
-    @abstractmethod
     def close(self) -> None:
         """Frees everything but the weights. It needs no other rank."""
+        self._shards.clear()
+        self._square_views.clear()
 
     @abstractmethod
     def _make_shard(self, index: int) -> Shard:
         """Views of the weights, master weights and gradient that the optimizer works on."""
+
+    def _add_other_experts(self, summed: int) -> list[int]:
+        """The parameters in the mask, and those that the rest of the expert group has summed."""
+        if self._mesh.expert.size > 1:
+            for theirs in self._mesh.expert.all_gather(
+                hex(summed), 32 + len(self.layout.specs) // 4
+            ):
+                summed |= int(theirs, 16) & self._without_experts
+        return [index for index, bit in enumerate(bin(summed)[:1:-1]) if bit == "1"]
+
+    @cached_property
+    def _without_experts(self) -> int:
+        return sum(1 << i for i, spec in enumerate(self.layout.specs) if "expert" not in spec.axes)
+
+    @cached_property
+    def _first_blocks(self) -> tuple[dict[int, int], int]:
+        """Where each parameter that this rank counts begins in `_squares`, and their length."""
+        firsts, count = {}, 0
+        for index, span in self.owned_spans.items():
+            if span and (spec := self.layout.specs[index]).is_first_copy and spec.role.is_updatable:
+                firsts[index], count = count, count + count_norm_blocks(len(span))
+        return firsts, count
 
     def _stepped_shards(self) -> dict[int, Shard]:
         ours = [index for index in self._stepped if index in self.updated_spans]

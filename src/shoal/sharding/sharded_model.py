@@ -23,6 +23,7 @@ from shoal.sharding.grads.capture import GradientCapture, LossSharing
 from shoal.sharding.grads.order import enter_collective
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role, plan_layout
+from shoal.sharding.layout.ownership import Ownership
 from shoal.sharding.memory_check import check_memory
 from shoal.sharding.model_scan import name_parameters, scan_model
 from shoal.sharding.params.edits import resized_error
@@ -138,17 +139,23 @@ class ShardedModel:
         if not self.partial_update and self.placement.has_torn_weights():
             self.mark_partially_updated("a rank failed before it had sent its updated weights")
 
+    def end_accumulation(self) -> None:
+        """Sends this rank's last gradients, just before the collective call that uses them."""
+        self.gradients.end_micro_step()
+        self.placement.reducer.end()
+
     def drop_gradients(self) -> None:
         """All ranks call it."""
         self.gradients.clear()
-        self.placement.drain_and_all_gather(None)
+        self.placement.reducer.end()
         self.placement.discard()
 
-    def sync_buffers(self) -> None:
-        """All ranks call it."""
+    def sync_buffers(self, may_have_changed: bool) -> None:
+        """All ranks call it alike."""
         with outside_modes():
             self._norms.sync()
-            self.buffers.sync()
+            if may_have_changed:
+                self.buffers.sync()
 
     def buffers_to_save(self) -> dict[int, Tensor]:
         """In mid-batch, the buffers' earlier values by id, because a resume repeats the batch."""
@@ -208,13 +215,20 @@ class ShardedModel:
         job.state(_Managed).difference_update(map(id, self.parameters))
 
     def _plan_stage(self, context: EngineContext) -> StagePlan:
-        channel, specs = self._channel, self.specs
-        layout = plan_layout(specs, channel.size, padded=not context.is_shared)
-        # Shared memory is divided as in stage 3.
-        stage = 3 if context.is_shared else context.config.stage
-        offload, device, lockstep = context.offload, context.device, context.mesh.is_model_parallel
+        mesh, config, is_shared = context.mesh, context.config, context.is_shared
+        # Shared memory is divided as in stage 3, and within each partition group alone.
+        axis, replicas = (mesh.partition, 1) if is_shared else (mesh.shard, config.replicas)
+        layout = plan_layout(
+            self.specs, axis.size, 1 if is_shared else axis.size * mesh.expert.size
+        )
         return StagePlan(
-            layout, channel.rank, channel.size, stage, context.ordered, device, offload, lockstep
+            Ownership(layout, axis.rank, axis.size, replicas, mesh.expert.rank, mesh.expert.size),
+            3 if is_shared else config.stage,
+            context.ordered,
+            context.device,
+            context.offload,
+            in_lockstep=mesh.is_model_parallel,
+            reduce_dtype=torch.bfloat16 if config.reduce_dtype == "bf16" else None,
         )
 
     def _make_placement(
@@ -226,12 +240,20 @@ class ShardedModel:
         with ExitStack() as undo:
             with channel.sync_errors():
                 store = undo.enter_context(closing(_open_store(plan)))
-            parts = None if context.is_shared else layout.owned_spans(channel.rank)
-            source = find_source(parts)
+            source = find_source(None if context.is_shared else layout.spans(plan.ownership.shard))
+            parameters, mesh = self.parameters, context.mesh
             placement = (
-                SharedPlacement(channel, layout, self.parameters, source, context.ordered)
+                SharedPlacement(
+                    channel,
+                    mesh,
+                    plan.ownership,
+                    parameters,
+                    source,
+                    plan.ordered,
+                    plan.reduce_dtype,
+                )
                 if context.is_shared
-                else PartitionedPlacement(channel, plan, model, self.parameters, source)
+                else PartitionedPlacement(channel, mesh, plan, model, parameters, source)
             )
             undo.pop_all()
         return placement, store

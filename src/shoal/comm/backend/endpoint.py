@@ -5,7 +5,6 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -21,15 +20,15 @@ from shoal._utils.torch_internals import (
     PROFILER_FLAG,
     RecordFunction,
     is_profiling,
-    loopback_gloo_options,
 )
 from shoal.comm import exit_hooks
 from shoal.comm.backend import tensors
 from shoal.comm.backend.work import FINISHED, FutureCompleter, LocalWork, Work
-from shoal.comm.hosts import Host, find_host, unique_store
+from shoal.comm.hosts import find_host, unique_store
 from shoal.comm.network.transport import MultiHostTransport
 from shoal.comm.network.wire import connect_gloo
 from shoal.comm.transport import HostTransport, Transport
+from shoal.comm.watch import collective_watch
 from shoal.errors import ShoalError
 from shoal.system import devices
 
@@ -58,7 +57,8 @@ class Endpoint:
         # The type of device whose tensors go to its own library. Others are staged on the CPU.
         self.library_device: str | None = None
         self.owner: object = None
-        self.gloo = _gloo_group(dist.PrefixStore("gloo", store), self.host, timeout)
+        is_local = len(self.host.hosts) == 1
+        self.gloo = connect_gloo(dist.PrefixStore("gloo", store), rank, size, timeout, is_local)
         self.store = store
         self.transport: Transport = self.native
         if len(self.host.hosts) > 1:
@@ -69,7 +69,14 @@ class Endpoint:
             self.builder, self.native, slow_path, FINISHED, vars(profiler), PROFILER_FLAG
         )
         self.fast_path.enabled = len(self.host.hosts) == 1
+        self._watch = collective_watch()
+        self._watch.add_endpoint(self)
         exit_hooks.watch(self)
+
+    def serve_engine(self) -> None:
+        """Marks a group that only the engines use."""
+        if isinstance(self.transport, MultiHostTransport):
+            self.transport.collectives.serves_engine = True
 
     def swap_batch(self, batch: list[dist.Work] | None) -> list[dist.Work] | None:
         """Begins or ends a coalescing block, and returns the calls of the previous one."""
@@ -93,6 +100,7 @@ class Endpoint:
 
         A call that works in place passes one list as both `inputs` and `outputs`.
         """
+        self._watch.notify()
         rest = options, input_splits, output_splits, peer, tag
         try:
             call, on_finish = self.builder.build(kind, inputs, outputs, *rest), None
@@ -208,10 +216,3 @@ class Endpoint:
             )
             return True
         return tensor.layout != torch.strided or tensor.device.type in ("meta", self.library_device)
-
-
-def _gloo_group(store: dist.Store, host: Host, timeout: float) -> Any:
-    rank, size, limit = host.rank, len(host.global_ranks), timedelta(seconds=timeout)
-    # If all ranks are on one host, Gloo listens on loopback only.
-    options = limit if len(host.hosts) > 1 else loopback_gloo_options(limit)
-    return connect_gloo(store, rank, size, options)

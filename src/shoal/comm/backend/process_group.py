@@ -299,10 +299,10 @@ class Group(dist.ProcessGroup):
         for group in {self._plain, self._library}:
             group.abort()
 
-    def watch(self, check: Callable[[], None]) -> None:
+    def watch(self, check: Callable[[], None]) -> threading.Event:
         """Aborts the accelerator's library once `check` raises, as it would not notice a death."""
-        if self.endpoint.library_device:
-            abort_on_failure(check, self._library)
+        has_library = self.endpoint.library_device
+        return abort_on_failure(check, self._library) if has_library else threading.Event()
 
     def shutdown(self) -> None:
         self.before_shutdown()

@@ -18,7 +18,7 @@ from shoal.comm.backend import process_group
 from shoal.comm.control.group import ControlGroup
 from shoal.comm.control.transports import NetworkControlGroup, ShmControlGroup
 from shoal.comm.hosts import find_host, unique_store
-from shoal.errors import ConfigError, RankFailure
+from shoal.errors import ConfigError
 from shoal.job import job
 from shoal.system.interfaces import interface_towards, loopback_variables
 from shoal.system.schedulers import find_task
@@ -61,11 +61,7 @@ def check_peers(module: torch.nn.Module, inputs: object) -> None:
 
 def _is_broken_and_alone(control: ControlGroup) -> bool:
     """True after Ctrl-C in a notebook, for example. A single rank can just create a new group."""
-    try:
-        control.check()
-    except RankFailure:
-        return control.size == 1
-    return False
+    return control.size == 1 and control.is_broken()
 
 
 def _form_group(

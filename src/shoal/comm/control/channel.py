@@ -17,7 +17,7 @@ from torch import Tensor
 from shoal import _native, errors
 from shoal._utils.formatting import describe_by_rank, describe_ranks
 from shoal.comm.control import exchange
-from shoal.comm.control.group import ControlGroup
+from shoal.comm.control.group import ControlGroup, Words
 from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error, unpack_error
 from shoal.system.limits import check_segment_size
 
@@ -29,6 +29,8 @@ class Channel:
         self.control, self.timeout = control, float(timeout)
         self.rank, self.size = control.rank, control.size
         self.shard_channel: Channel | None = None  # The shard group's, under model parallelism.
+        self._subchannels: list[Channel] = []
+        self._parent: Channel | None = None
         self._engine_suffix = ""
         self._call = self._site = ""
         self._raised_by_all: BaseException | None = None
@@ -37,6 +39,11 @@ class Channel:
     def current_call(self) -> str:
         """The engine call in progress, and its file and line in the user's code."""
         return f"{self._call} at {self._site}"
+
+    @property
+    def root(self) -> "Channel":
+        """The channel of the whole job."""
+        return self._parent or self
 
     def register_engine(self) -> None:
         """Numbers this engine, so that its calls differ from other engines'. All ranks call it."""
@@ -54,19 +61,21 @@ class Channel:
             )
         try:
             self._call, self._site = name + self._engine_suffix, _find_user_code()
-            for channel in filter(None, (self.shard_channel, self)):
+            for channel in self._subchannels:
                 channel._call, channel._site = self._call, self._site
-                if channel.control.on_collective:
-                    channel.control.on_collective(self.current_call, self.timeout)
-                if channel.control.on_collective or self.shard_channel:
-                    # Ranks in different calls must find out before any collective.
+            for channel in filter(None, (self.shard_channel, self)):
+                # Ranks in different calls must find out before any collective.
+                if arrive := channel.control.on_collective:
+                    if not arrive(self._call, self._site, self.timeout):
+                        channel.barrier()
+                elif self.shard_channel:
                     channel.barrier()
             yield
         except _native.Broken:
-            raise self._find_failure() from None
+            raise self.failure(self.current_call) from None
         except BaseException as error:
             is_local = error is not self._raised_by_all
-            if is_local and self.shard_channel and isinstance(error, RankFailure):
+            if is_local and self._subchannels and isinstance(error, RankFailure):
                 self.control.check()  # The peer may have exited only because another rank failed.
             if is_local and not isinstance(error, MismatchError):
                 self.control.abort(error)
@@ -75,18 +84,22 @@ class Channel:
             self._raised_by_all = None
             self.control.in_collective.release()
 
-    def set_shard_group(self, shard_group: ControlGroup) -> None:
-        """For tensor or expert parallelism, where ZeRO shards over only some of the ranks."""
-        self.shard_channel = Channel(shard_group, self.timeout)
-        self.shard_channel._call, self.shard_channel._site = self._call, self._site
+    def subchannel(self, subgroup: ControlGroup) -> "Channel":
+        """A channel of some of the ranks, for use inside this one's calls."""
+        channel, root = Channel(subgroup, self.timeout), self.root
+        channel._call, channel._site, channel._parent = self._call, self._site, root
+        root._subchannels.append(channel)
+        return channel
 
-    def _find_failure(self) -> RankFailure:
-        with contextlib.suppress(RankFailure):
-            if self.shard_channel:
-                self.control.check()  # If this passes, the shard group's control group broke.
-                self.control.abort(failure := self.shard_channel.control.failure(self.current_call))
-                return failure
-        return self.control.failure(self.current_call)
+    def failure(self, waiting_in: str) -> RankFailure:
+        """The cause of `_native.Broken`. A subgroup may have broken only because the job has."""
+        root = self.root
+        if not root.control.is_broken():
+            for channel in root._subchannels:
+                if channel.control.is_broken():
+                    root.control.abort(failure := channel.control.failure(waiting_in))
+                    return failure
+        return root.control.failure(waiting_in)
 
     def barrier(self) -> None:
         self.all_gather(None)
@@ -94,6 +107,10 @@ class Channel:
     def all_gather(self, value: Any, grad_sum: _native.GradientSum | None = None) -> list[Any]:
         """Every rank's value. `exchange.py` says what that may be."""
         return self.control.all_gather(self._call, self._site, value, self.timeout, grad_sum)
+
+    def sum(self, words: Words) -> Words:
+        """The sum over the ranks. An all-gather or a negotiation in this call must come first."""
+        return self.control.sum(self._call, self._site, words, self.timeout)
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         return self.all_gather(value if self.rank == source else None)[source]

@@ -7,11 +7,13 @@ Pickle is not used, since bytes from the network must never run code.
 import io
 import json
 import math
+from array import array
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor
 
 from shoal._utils.torch_internals import c10d
@@ -58,19 +60,41 @@ def decode(message: bytes) -> Any:
     return json.loads(text, object_hook=restore) if "\\u0000" in text else json.loads(text)
 
 
+class Comparison:
+    """An asynchronous comparison of the ranks' messages, in an all-reduce of a fixed size.
+
+    `launch(words)` starts an all-reduce in place, which takes each word's maximum.
+    """
+
+    def __init__(self, launch: Callable[[Tensor], Any], *messages: bytes) -> None:
+        words = [(xxhash.xxh3_64_intdigest(each) >> 1, len(each)) for each in messages]
+        flat = [word for digest, size in words for word in (digest, -digest, size, -size)]
+        self._words = torch.frombuffer(array("q", flat), dtype=torch.int64)
+        self.work = launch(self._words)
+
+    def wait(self) -> list[int | None]:
+        """For each message, None if it is equal on all ranks, or else a width for `AllGather`."""
+        self.work.wait()
+        return [
+            None if high == -low else longest if longest <= -2 * shortest else -shortest
+            for high, low, longest, shortest in self._words.view(-1, 4).tolist()
+        ]
+
+
 class AllGather:
-    """An asynchronous all-gather of values. It takes one collective if all fit in `width` bytes.
+    """An asynchronous all-gather of messages. It takes one collective if all fit in `width` bytes.
 
     `launch(outputs, input)` starts an all-gather of bytes, whose parts may differ in size.
     """
 
     def __init__(
-        self, launch: Callable[[list[Tensor], Tensor], Any], ranks: int, value: Any, width: int
+        self, launch: Callable[[list[Tensor], Tensor], Any], ranks: int, message: bytes, width: int
     ) -> None:
-        self._launch, self._message, self._width = launch, encode(value), width
-        self._heads, self.work = self._start(self._message[:width].ljust(width), [width] * ranks)
+        self._launch, self._message, self._width = launch, message, width
+        self._heads, self.work = self._start(message[:width].ljust(width), [width] * ranks)
 
     def wait(self) -> list[Any]:
+        """Every rank's value."""
         self.work.wait()
         messages = [head.numpy().tobytes() for head in self._heads]
         if any(sizes := [max(encoded_size(each) - self._width, 0) for each in messages]):
@@ -98,4 +122,4 @@ def all_gather(group: dist.ProcessGroup, value: Any, width: int = WIDTH) -> list
     def launch(outputs: list[Tensor], ours: Tensor) -> Any:
         return group.allgather([outputs], [ours], blocking_options())
 
-    return AllGather(launch, group.size(), value, width).wait()
+    return AllGather(launch, group.size(), encode(value), width).wait()

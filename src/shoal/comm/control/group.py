@@ -1,18 +1,20 @@
 """The *control group*: the channel over which a set of ranks exchange small values.
 
-Its only operation is the *control all-gather*. Each value is labelled with the engine call that its
-rank is in, so ranks in different calls find out at once. A failure breaks the group permanently, on
-all ranks, along with the process groups that it has created.
+Its operations are the *control all-gather*, and a sum of integers. Each value is labelled with the
+engine call that its rank is in, so ranks in different calls find out at once. A failure breaks the
+group permanently, on all ranks, along with the process groups that it has created.
 """
 
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from shoal import _native
 from shoal._utils.formatting import describe_by_rank, describe_ranks
@@ -20,7 +22,10 @@ from shoal._utils.phases import phase
 from shoal.comm.backend import process_group
 from shoal.comm.diagnosis import describe_faults
 from shoal.comm.hosts import Host
+from shoal.comm.watch import collective_watch
 from shoal.errors import MismatchError, RankFailure, RankFault, describe_error
+
+Words = NDArray[np.int64]
 
 _TIMEOUT_SETTING = "Config(timeout=...)"
 _SITE = "\t"  # In a label, it separates the call's name from its place in the user's code.
@@ -34,13 +39,16 @@ class ControlGroup(ABC):
         self.world: Callable[[], object] = lambda: None  # A weak reference to the default group.
         self.engine_count = 0
         self.in_collective = threading.Lock()
-        # Runs at the start of each of the engines' collective calls, with its name and timeout.
-        self.on_collective: Callable[[str, float], None] | None = None
+        # Runs at the start of each of the engines' collective calls, with its name, its place and
+        # its timeout. It returns whether all ranks are in that call.
+        self.on_collective: Callable[[str, str, float], bool] | None = None
+        self.before_shutdown: Callable[[], None] = lambda: None  # Of any of `process_groups`.
         # Weak references to methods that run, on any thread, before a failure is raised.
         self.on_failure: list[Callable[[], Callable[[], None] | None]] = []
         self.process_groups: list[process_group.Group] = []
         self.subgroups: dict[tuple[int, ...], ControlGroup] = {}  # This rank's, by their members.
         self.axis_groups: dict[object, Any] = {}  # The process groups of the meshes.
+        self.flat_collectives: dict[tuple[int, ...], Any] = {}  # By their members.
         self._pid = os.getpid()
         self._mismatch: str | None = None
         self._failure: RankFailure | None = None
@@ -51,6 +59,9 @@ class ControlGroup(ABC):
         self, label: str, value: Any, timeout: float, grad_sum: _native.GradientSum | None
     ) -> list[tuple[str, Any]]:
         """Every rank's label and value. It raises `_native.Broken` if a rank has failed."""
+
+    @abstractmethod
+    def _sum(self, label: str, words: Words, timeout: float) -> Words: ...
 
     @abstractmethod
     def _diagnose(self) -> RankFailure: ...
@@ -67,34 +78,40 @@ class ControlGroup(ABC):
         grad_sum: _native.GradientSum | None = None,
     ) -> list[Any]:
         """Every rank's value. While it waits, this rank adds its deferred gradients to the sum."""
-        if self._mismatch:
-            raise MismatchError(self._mismatch)
-        if self._failure:
-            raise _native.Broken
+        self._check_usable()
         with phase("waiting"):
             replies = self._all_gather(f"{call}{_SITE}{site}", value, timeout, grad_sum)
-        self._labels = labels = [label for label, _ in replies]
-        if len({label.partition(_SITE)[0] for label in labels}) > 1:
-            self._mismatch = (
-                f"The ranks are in different calls:\n{describe_by_rank(map(_readable, labels))}\n"
-                "Every rank must make these calls, in the same order."
-            )
-            raise MismatchError(self._mismatch)
+        self._compare_labels([label for label, _ in replies])
         return [theirs for _, theirs in replies]
 
-    def new_group(self, timeout: float) -> process_group.Group:
-        """A process group of all ranks. It stages a GPU's tensors through the host."""
-        group = self.new_backend_group(process_group.NAME, timeout)
+    def sum(self, call: str, site: str, words: Words, timeout: float) -> Words:
+        """Their sum over the ranks, which must already know that they are all in this call."""
+        self._check_usable()
+        with phase("waiting"):
+            return self._sum(f"{call}{_SITE}{site}", words, timeout)
+
+    def new_group(
+        self, timeout: float, members: Sequence[int] | None = None
+    ) -> process_group.Group:
+        """A process group for the engines, of these global ranks or else of all in this group.
+
+        It stages a GPU's tensors through the host, until it is told to use the GPU's library.
+        """
+        members = members or self.host.global_ranks
+        is_subgroup, limit = len(members) < dist.get_world_size(), timedelta(seconds=timeout)
+        group = dist.new_group(
+            members if is_subgroup else None,
+            limit,
+            process_group.NAME,
+            use_local_synchronization=is_subgroup,
+        )
         assert isinstance(group, process_group.Group)
+        group.before_shutdown = lambda: self.before_shutdown()
         group.endpoint.library_device = None
         group.endpoint.native.make_lazy()
+        group.endpoint.serve_engine()
         self.process_groups.append(group)
         return group
-
-    def new_backend_group(self, backend: str, timeout: float) -> Any:
-        is_subgroup = self.size < dist.get_world_size()
-        members, limit = self.host.global_ranks if is_subgroup else None, timedelta(seconds=timeout)
-        return dist.new_group(members, limit, backend, use_local_synchronization=is_subgroup)
 
     def check(self) -> None:
         """Raises if a rank has failed. It takes well under a microsecond."""
@@ -104,6 +121,13 @@ class ControlGroup(ABC):
             self.native.check()
         except _native.Broken:
             raise self.failure() from None
+
+    def is_broken(self) -> bool:
+        try:
+            self.check()
+        except RankFailure:
+            return True
+        return False
 
     def abort(self, error: BaseException) -> None:
         """Tells the other ranks that this one cannot continue, and why."""
@@ -138,6 +162,22 @@ class ControlGroup(ABC):
         rank = self.host.global_ranks[self.rank]
         here = f"\nRank {rank} was in {waiting_in}." if waiting_in else ""
         return RankFailure(f"{self._failure}{here}", self._failure.ranks, self._failure.faults)
+
+    def _check_usable(self) -> None:
+        if self._mismatch:
+            raise MismatchError(self._mismatch)
+        if self._failure:
+            raise _native.Broken
+        collective_watch().notify()
+
+    def _compare_labels(self, labels: list[str]) -> None:
+        self._labels = labels
+        if len({label.partition(_SITE)[0] for label in set(labels)}) > 1:
+            self._mismatch = (
+                f"The ranks are in different calls:\n{describe_by_rank(map(_readable, labels))}\n"
+                "Every rank must make these calls, in the same order."
+            )
+            raise MismatchError(self._mismatch)
 
 
 def describe_fault(fault: RankFault, label: str) -> str:

@@ -1,17 +1,22 @@
 """The two kinds of control group: in shared memory on one host, and over the backend on several."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shoal import _native
+from shoal._utils.torch_internals import c10d
 from shoal.comm import exit_hooks
 from shoal.comm.backend.endpoint import Endpoint
 from shoal.comm.control import exchange
-from shoal.comm.control.group import ControlGroup, describe_fault
+from shoal.comm.control.group import ControlGroup, Words, describe_fault
 from shoal.comm.diagnosis import read_statuses
 from shoal.comm.hosts import Host
 from shoal.errors import RankFailure
@@ -49,6 +54,14 @@ class ShmControlGroup(ControlGroup):
             for parts in zip(first, *map(send, range(width, longest, width)), strict=True)
         ]
 
+    def _sum(self, label: str, words: Words, timeout: float) -> Words:
+        call = label.encode(errors="replace")
+        replies = self.native.all_gather(call, words.tobytes(), timeout, None, 1)
+        self._compare_labels([theirs for theirs, _ in replies])
+        joined = np.frombuffer(b"".join(part for _, part in replies), np.int64)
+        total: Words = joined.reshape(self.size, -1).sum(0)
+        return total
+
     def _diagnose(self) -> RankFailure:
         statuses = enumerate(read_statuses(self.native, self.host.global_ranks))
         faults = {peer: s.as_fault() for peer, s in statuses if s.fault is not _native.Fault.NONE}
@@ -57,11 +70,15 @@ class ShmControlGroup(ControlGroup):
 
 
 class NetworkControlGroup(ControlGroup):
-    """It uses all-gathers of the backend, which also diagnoses its failures."""
+    """It uses the backend, which also diagnoses its failures.
+
+    Ranks first compare digests, and send their labels and values only where those differ.
+    """
 
     def __init__(self, host: Host, store: dist.Store, timeout: float) -> None:
         super().__init__(host)
         self._endpoint = Endpoint(store, self.rank, self.size, timeout)
+        self._endpoint.serve_engine()
         self.native = self._endpoint.native
         exit_hooks.forget(self._endpoint)  # It ends with this group.
 
@@ -71,12 +88,36 @@ class NetworkControlGroup(ControlGroup):
     def _all_gather(
         self, label: str, value: Any, timeout: float, grad_sum: _native.GradientSum | None
     ) -> list[tuple[str, Any]]:
+        messages = exchange.encode(label), exchange.encode(value)
+        with self._guard(timeout):
+            widths = exchange.Comparison(partial(self._reduce, dist.ReduceOp.MAX), *messages).wait()
+            labels, values = (
+                [exchange.decode(message)] * self.size
+                if width is None
+                else exchange.AllGather(self._launch, self.size, message, width).wait()
+                for message, width in zip(messages, widths, strict=True)
+            )
+        return list(zip(labels, values, strict=True))
+
+    def _sum(self, label: str, words: Words, timeout: float) -> Words:
+        with self._guard(timeout):
+            self._reduce(dist.ReduceOp.SUM, torch.from_numpy(total := words.copy()))
+        self._labels = [label] * self.size
+        return total
+
+    @contextmanager
+    def _guard(self, timeout: float) -> Iterator[None]:
         self._endpoint.builder.timeout = timeout
         try:
-            return exchange.AllGather(self._launch, self.size, [label, value], width=1024).wait()
+            yield
         except RankFailure as failure:
             self.adopt_failure(failure)
             raise _native.Broken from None
+
+    def _reduce(self, op: Any, words: Tensor) -> Any:
+        options, tensors = c10d.AllreduceOptions(), [words]
+        options.reduceOp, options.asyncOp = op, False
+        return self._endpoint.launch(_native.Kind.ALL_REDUCE, tensors, tensors, options)
 
     def _launch(self, outputs: list[Tensor], ours: Tensor) -> Any:
         options = exchange.blocking_options()

@@ -32,6 +32,10 @@ Range = tuple[int, int]  # An offset and a size, in bytes.
 
 
 class Collectives:
+    # An engine's calls always match, so hosts skip the round trip that compares them. And it asks
+    # for a narrow dtype in order to save traffic, so partial sums are rounded to that.
+    serves_engine = False
+
     def __init__(self, native: HostTransport, link: Wire) -> None:
         self._native, self._wire, host = native, link, native.host
         self._rank, self._size = host.rank, len(host.global_ranks)
@@ -44,7 +48,8 @@ class Collectives:
         self._native.check()
         self._native.log(call)
         call.protect_inputs()
-        self._require_agreement(call)
+        if not self.serves_engine:
+            self._require_agreement(call)
         sends = [call.send_buffer(peer) for peer in range(self._size)]
         receives = [call.recv_buffer(peer) for peer in range(self._size)]
         if call.kind is Kind.ALL_REDUCE:
@@ -112,7 +117,7 @@ class Collectives:
         for offset in range(0, source.size, wire.WINDOW):
             ours, result = source.slice(offset, wire.WINDOW), target.slice(offset, wire.WINDOW)
             # Between two hosts, parts save no traffic unless the sums are wider than the results.
-            if ours.size < SLICED or (count == 2 and call.element not in _NARROW):
+            if ours.size < SLICED or (count == 2 and not self._narrow(call)):
                 self._reduce(call, ours, [(0, ours.size)] * count, result)
             else:
                 width = -(-ours.size // (count * _ALIGN)) * _ALIGN
@@ -137,7 +142,7 @@ class Collectives:
 
     def _reduce(self, call: Call, ours: Buffer, ranges: list[Range], result: Buffer) -> None:
         """Reduces `ours` over all ranks. Each leader's `result` gets its host's range of that."""
-        element, narrow = call.element, _NARROW.get(call.element)
+        element, narrow = call.element, self._narrow(call)
         if narrow:  # Sums stay in float32 until the last of them, as on one host.
             upcast = wire.packed(ours).view(narrow).float()
             element, ours, growth = Element.FLOAT32, as_buffer(upcast), 4 // narrow.itemsize
@@ -168,6 +173,10 @@ class Collectives:
             total = as_buffer(rounded)
         if not direct:
             total.copy_to(result)
+
+    def _narrow(self, call: Call) -> torch.dtype | None:
+        """The call's dtype, if its partial sums are wider."""
+        return None if self.serves_engine else _NARROW.get(call.element)
 
     # Building blocks
 

@@ -40,7 +40,7 @@ class LivenessCheck:
         self._others = [other for other in range(count) if other != here]
         if self._host.local_rank == 0:
             store = dist.PrefixStore("leaders", store)
-            self._wire = Wire(connect_gloo(store, here, count, timedelta(seconds=timeout)))
+            self._wire = Wire(connect_gloo(store, here, count, timeout, is_local=False))
             self._listeners = [self._listen(self._wire, other) for other in self._others]
 
     def run(self) -> None:

@@ -33,7 +33,7 @@ class MultiHostTransport:
         self, native: HostTransport, gloo: dist.ProcessGroupGloo, store: dist.Store, timeout: float
     ) -> None:
         self._native, self._wire = native, Wire(gloo)
-        self._collectives = Collectives(native, self._wire)
+        self.collectives = Collectives(native, self._wire)
         self._p2p = PointToPoint(native, self._wire, self._run_async)
         self._liveness = LivenessCheck(native, store, timeout)
         self._unfinished: dict[Call, threading.Event] = {}
@@ -117,7 +117,7 @@ class MultiHostTransport:
     def _work(self) -> None:
         while call := self._queue.get():
             self._deadline = time.monotonic() + call.timeout
-            self._execute(call, lambda: self._collectives.run(call))
+            self._execute(call, lambda: self.collectives.run(call))
             self._deadline = math.inf
             del call  # Or its tensors would live until the next one.
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._native import Buffer
+from shoal._utils.torch_internals import loopback_gloo_options
 
 WINDOW = 4 << 20  # The most bytes in one transfer, which bounds the staging memory.
 
@@ -44,7 +45,10 @@ class Transfer:
             raise LinkError(self._peer, error) from None
 
 
-def connect_gloo(store: dist.Store, rank: int, size: int, options: Any) -> Any:
+def connect_gloo(store: dist.Store, rank: int, size: int, timeout: float, is_local: bool) -> Any:
+    """If the ranks are all on this host, Gloo listens on loopback only."""
+    limit = timedelta(seconds=timeout)
+    options = loopback_gloo_options(limit) if is_local else limit
     gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
     gloo.barrier().wait()  # A rank that ended at once would break a peer that is still connecting.
     return gloo

@@ -62,14 +62,17 @@ class BufferSync:
         """Records the current values, which must be equal on all ranks."""
         self._snapshots = {name: self._snapshot(name, ref.tensor) for name, ref in self._buffers()}
 
-    def sync(self) -> None:
-        """Broadcasts each buffer from the lowest rank that changed it. All ranks call it."""
-        changes = {
+    def find_changes(self) -> dict[str, str]:
+        """The digests of the buffers that this rank has changed, by name."""
+        return {
             name: digest
             for name, ref in self._buffers()
             if not self._is_cache(name, ref) and (digest := self._digest_if_changed(name, ref))
         }
-        by_rank = self._channel.all_gather(changes)
+
+    def sync(self) -> None:
+        """Broadcasts each buffer from the lowest rank that changed it. All ranks call it."""
+        by_rank = self._channel.all_gather(self.find_changes())
         sources: dict[str, int] = {}
         for rank, theirs in reversed(list(enumerate(by_rank))):
             sources |= dict.fromkeys(theirs, rank)

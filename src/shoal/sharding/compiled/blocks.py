@@ -68,25 +68,30 @@ class CompiledBlocks:
         self._planned: dict[str, list[int]] = {}  # The largest sizes that the schedule allows for.
         # By block, its measured calls. Autograd keeps each alive until its backward.
         self._waiting = {name: weakref.WeakSet[SavedBytes]() for name in self._blocks}
-        self._has_grown = self._was_called = self._has_warned = False
+        self._has_grown = self._was_called = self._has_compared = self._has_warned = False
         self._follow(Schedule())
         self._hooks = [b.register_forward_pre_hook(_stop_tracing) for b in self._blocks.values()]
         self._calls = {name: partial(self._call, name) for name in self._blocks}
         for name, block in self._blocks.items():  # A copy of a module lacks this attribute.
             vars(block)[COMPILED_CALL] = self._calls[name]
 
-    def replan(self) -> None:
-        """Makes a new schedule if any rank has seen a larger input. All ranks call it."""
-        grown, called = zip(
-            *self._channel.all_gather([self._has_grown, self._was_called]), strict=True
-        )
+    @property
+    def has_news(self) -> bool:
+        return self._has_grown or not self._has_compared
+
+    def replan(self, any_has_news: bool) -> None:
+        """Makes a new schedule if any rank has seen a larger input. All ranks call it alike."""
+        ours = [self._has_grown, self._was_called]
+        by_rank = self._channel.all_gather(ours) if any_has_news else [[False, True]]
+        grown, called = zip(*by_rank, strict=True)
+        self._has_compared = True
         self._has_grown = False
         self._warn_if_bypassed(any(called))
         if not any(grown):
             return
-        ours = {name: [*self._saved[name], *sizes] for name, sizes in self._measured.items()}
+        measured = {name: [*self._saved[name], *sizes] for name, sizes in self._measured.items()}
         budget = self._given_budget or self._free_memory()
-        reports = self._channel.all_gather([budget, ours])
+        reports = self._channel.all_gather([budget, measured])
         saved = {}
         for name in self._blocks:
             if rows := [theirs[name] for _, theirs in reports if name in theirs]:

@@ -16,7 +16,8 @@ A parameter's *index* is its position in `Layout.specs`. All ranks have the same
 import enum
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,7 +56,9 @@ class ParameterSpec:
     needs: Needs
     state_arrays: int  # How many tensors of its size the optimizer keeps.
     axes: tuple[str, ...] = ()  # The mesh axes along which it is sliced.
-    is_first_copy: bool = True  # Of the shard groups with this slice, whether ours is the first.
+    is_first_copy: bool = (
+        True  # Of a tensor group's ranks with this slice, whether we are the first.
+    )
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -138,7 +141,7 @@ class Bucket:
     dtype: torch.dtype
     role: Role
     slots: tuple[ParamSlot, ...]
-    bounds: tuple[int, ...]  # Rank r's shard is from bounds[r] to bounds[r + 1].
+    bounds: Sequence[int]  # Shard r is from bounds[r] to bounds[r + 1]. If all are equal, a range.
 
     @property
     def size(self) -> int:
@@ -191,22 +194,30 @@ class Layout:
         """The buckets that hold these parameters, in the layout's order."""
         return [self.buckets[each] for each in sorted({self.slots[i].bucket_id for i in indices})]
 
-    def owned_spans(self, rank: int) -> dict[int, range]:
-        """The elements in `rank`'s shards, by parameter index."""
-        return {i: s.span_in(self.buckets[s.bucket_id].shard(rank)) for i, s in self.slots.items()}
+    def spans(self, part_of: Callable[[Bucket], range]) -> dict[int, range]:
+        """By parameter index, the elements that lie in a part of each bucket."""
+        parts = list(map(part_of, self.buckets))
+        return {index: slot.span_in(parts[slot.bucket_id]) for index, slot in self.slots.items()}
 
-    def updatable_spans(self, rank: int) -> dict[int, range]:
-        """The owned spans that are not empty, and that a step may change."""
-        owned = self.owned_spans(rank)
-        return {i: s for i, s in owned.items() if s and self.specs[i].role.is_updatable}
+    def updatable_spans(self, part_of: Callable[[Bucket], range]) -> dict[int, range]:
+        """The `spans` that are not empty, and that a step may change."""
+        spans = self.spans(part_of)
+        return {i: s for i, s in spans.items() if s and self.specs[i].role.is_updatable}
 
 
 def count_norm_blocks(elements: int) -> int:
     return -(-elements // NORM_BLOCK)
 
 
-def plan_layout(specs: Sequence[ParameterSpec], ranks: int, padded: bool = False) -> Layout:
-    """Lays out `specs` over a shard group. Padding makes the shards of a bucket equal."""
+def divide_blocks(blocks: int, parts: int) -> Sequence[int]:
+    """The bounds, in elements, of parts that differ by one norm block at most."""
+    if blocks and not blocks % parts:
+        return range(0, blocks * NORM_BLOCK + 1, blocks // parts * NORM_BLOCK)
+    return tuple(blocks * part // parts * NORM_BLOCK for part in range(parts + 1))
+
+
+def plan_layout(specs: Sequence[ParameterSpec], ranks: int, padding: int = 1) -> Layout:
+    """Lays out `specs` over a shard group. Each bucket divides into `padding` equal parts."""
     owners = _choose_owners(specs, ranks)
     members: dict[str, dict[object, list[int]]] = {}
     for index, spec in enumerate(specs):
@@ -215,7 +226,9 @@ def plan_layout(specs: Sequence[ParameterSpec], ranks: int, padded: bool = False
         members.setdefault(spec.unit, {}).setdefault(kind, []).append(index)
     units, ids = [], itertools.count()
     for name, kinds in members.items():
-        buckets = (_plan_bucket(next(ids), specs, i, owners, ranks, padded) for i in kinds.values())
+        buckets = [
+            _plan_bucket(next(ids), specs, i, owners, ranks, padding) for i in kinds.values()
+        ]
         units.append(Unit(name, tuple(buckets)))
     return Layout(tuple(specs), tuple(units))
 
@@ -238,16 +251,16 @@ def _plan_bucket(
     indices: list[int],
     owners: dict[int, int],
     ranks: int,
-    padded: bool,
+    padding: int,
 ) -> Bucket:
     indices = sorted(indices, key=lambda index: owners.get(index, 0))
     edges = [0, *itertools.accumulate(specs[index].padded_size for index in indices)]
     if indices[0] in owners:
-        bounds = [edges[sum(owners[i] < rank for i in indices)] for rank in range(ranks + 1)]
+        ordered = [owners[index] for index in indices]
+        bounds: Sequence[int] = tuple(edges[bisect_left(ordered, r)] for r in range(ranks + 1))
     else:
         blocks = edges[-1] // NORM_BLOCK
-        blocks += -blocks % ranks if padded else 0
-        bounds = [blocks * rank // ranks * NORM_BLOCK for rank in range(ranks + 1)]
+        bounds = divide_blocks(blocks + -blocks % padding, ranks)
     slots = tuple(ParamSlot(i, specs[i], id, at, edges[at]) for at, i in enumerate(indices))
     first = slots[0].spec
-    return Bucket(id, first.unit, first.dtype, first.role, slots, tuple(bounds))
+    return Bucket(id, first.unit, first.dtype, first.role, slots, bounds)

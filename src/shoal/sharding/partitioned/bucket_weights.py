@@ -7,56 +7,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.comm.flat_collectives import FlatCollectives
 from shoal.sharding.layout.buckets import Bucket, ParamSlot, Role
+from shoal.sharding.layout.ownership import Split
 from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.gathered_copies import slot_checksums, slot_ends
+from shoal.sharding.partitioned.levels import Levels, within
+from shoal.sharding.partitioned.servers import PendingWork
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Fill
 from shoal.system import devices, transfers
 
 
-class _Upload(list[Any]):
-    """The work of a copy from the host, and of the all-gather that follows it."""
-
-    def wait(self) -> None:
-        for work in self:
-            work.wait()
-
-    def is_completed(self) -> bool:
-        return bool(self[-1].is_completed())
-
-
 class BucketWeights:
-    """Flat tensors. All but `full` cover only the elements that this rank updates."""
+    """Flat tensors. All but `weights` cover only the elements that this rank updates."""
 
-    full: Tensor | None = None  # The full weights. Stage 3 does not store them.
-    _local: Tensor  # The input of all-gathers. It is a view of `full`, if that exists.
+    weights: Tensor  # All that this rank stores. In stage 3, they are the input of all-gathers.
+    _local: Tensor  # A view of `weights`.
     _output: Tensor | None = None  # What the optimizer writes: `_local`, or a copy on its device.
     _master: Tensor | None = None  # Like `_output`, it exists once the bucket is trained.
-    _published: Any = None  # The latest all-gather into `full`.
+    _published: Any = None  # The latest all-gather into `weights`.
 
     def __init__(
-        self, bucket: Bucket, plan: StagePlan, collectives: FlatCollectives, source: InitialWeights
+        self, bucket: Bucket, plan: StagePlan, levels: Levels, source: InitialWeights
     ) -> None:
         """Loads the initial weights. All ranks call it."""
-        self.bucket, self._plan, self._collectives = bucket, plan, collectives
-        self._shard, self._updated = bucket.shard(plan.rank), plan.updated_range(bucket)
+        self.bucket, self._plan, self._levels = bucket, plan, levels
+        self._stored, self._updated = plan.stored_range(bucket), plan.updated_range(bucket)
+        self._splits = plan.ownership.splits(bucket)
+        # The splits that lie between the stored elements and the updated ones.
+        self._inner = [] if plan.is_replicated(bucket) else self._splits[plan.shards_weights :]
         needs_master = bucket.has_masters and bucket.role is Role.TRAINED
         values = self._read_initial(source, bucket.master_dtype if needs_master else bucket.dtype)
-        if plan.shards_weights:
-            self._local = self._allocate(len(values), plan.offloads_weights(bucket))
-        else:
-            self.full = self._allocate(bucket.size, on_host=False)
-            self._local = self.full[self._updated.start : self._updated.stop]
+        self.weights = self._allocate(len(self._stored), plan.offloads_weights(bucket))
+        self._local = within(self.weights, self._stored, self._updated)
         self._local.copy_(values)
         if needs_master:
             self._master = buffer_pool.allocate(len(values), values.dtype, plan.optimizer_device)
             self._master.copy_(values)
         del values
-        for work in self.publish():
-            work.wait()
+        self.publish().wait()
 
     @property
     def most_precise(self) -> Tensor:
@@ -82,60 +72,57 @@ class BucketWeights:
     def free_update_buffers(self) -> None:
         self._output = self._master = None
 
-    def publish(self) -> list[Any]:
-        """Starts to take the optimizer's output, and in stages 1 and 2 to all-gather it."""
-        full = None if self._plan.is_replicated(self.bucket) else self.full
-        if self._output is not None and self._output is not self._local:
-            if not self._plan.updates_on_host:
-                self._local.copy_(self._output)
-            elif full is None:
-                return [transfers.Copy(self._local, self._output)]
-            else:
-                self._published = self._gather_from_host(full, self._output)
-                return [self._published]
-        if full is None:
-            return []
-        self._published = self._collectives.all_gather(full, self.bucket.bounds)
-        return [self._published]
+    def publish(self) -> Any:
+        """Starts to take the optimizer's output, and to send it to the ranks that store it too."""
+        if self._output is None or self._output is self._local:
+            work = self._levels.all_gather(self.weights, self._inner)
+        elif self._plan.updates_on_host:
+            work = self._upload(self._local, self._output, self.weights, self._inner)
+        else:
+            self._local.copy_(self._output)
+            work = self._levels.all_gather(self.weights, self._inner)
+        self._published = work if self._inner else None
+        return work
 
     def is_published(self) -> bool:
         return self._published is None or bool(self._published.is_completed())
 
     def all_gather(self, full: Tensor) -> Any:
         """Starts a stage-3 all-gather into a buffer on the device, and returns the work."""
+        first = self._splits[0]
         if not self._plan.offloads_weights(self.bucket):
-            return self._collectives.all_gather(full, self.bucket.bounds, self._local)
-        return self._gather_from_host(full, self._local)
+            return self._levels.by_axis[first.axis].all_gather(full, first.bounds, self.weights)
+        return self._upload(within(full, first.whole, first.part), self.weights, full, [first])
 
     def partial_checksums(self) -> Tensor:
-        """`slot_checksums` of the shard. Their sum over all ranks is that of the full bucket."""
-        return transfers.upload(slot_checksums(self._local, self._shard_ends), self._plan.device)
+        """`slot_checksums` of `weights`. Over a partition group, they add up to the bucket's."""
+        return transfers.upload(slot_checksums(self.weights, self._stored_ends), self._plan.device)
 
     @cached_property
-    def _shard_ends(self) -> Tensor:
-        return slot_ends(self.bucket, self._shard, self._local.device)
+    def _stored_ends(self) -> Tensor:
+        return slot_ends(self.bucket, self._stored, self.weights.device)
 
     def read_full(self) -> Tensor:
         """All ranks' `most_precise`, joined on the CPU. All ranks call it."""
         if self._plan.is_replicated(self.bucket):
             return self.most_precise.cpu()
         full = self.most_precise.new_empty(self.bucket.size)
-        self._collectives.all_gather(full, self.bucket.bounds, self.most_precise).wait()
-        return self._collectives.to_host(full)
+        within(full, range(len(full)), self._updated).copy_(self.most_precise)
+        self._levels.all_gather(full, self._splits).wait()
+        return self._levels.by_axis["partition"].to_host(full)
 
     def read_owned(self, slot: ParamSlot) -> Tensor:
-        """A view of a parameter's elements in this rank's shard of `most_precise`."""
-        return slot.within(
-            self.most_precise[self._shard.start - self._updated.start :], self._shard
-        )
+        """A view of the parameter's elements in `most_precise` that this rank owns."""
+        owned = self._splits[-1].part
+        return slot.within(within(self.most_precise, self._updated, owned), owned)
 
     def overwrite(self, slot: ParamSlot, fill: Fill) -> None:
-        """Sets a parameter. Each rank fills its own `full`, to avoid an all-gather per bucket."""
+        """Sets a parameter. Each rank fills all that it stores, which needs no collective."""
         self._finish_uploads()
         precise = slot.within(self.most_precise, self._updated)
-        if self.full is not None:
-            fill(slot.index, range(slot.spec.size), slot.flat(self.full))
-        if self.full is None or self.has_master:
+        if self._inner:
+            fill(slot.index, slot.span_in(self._stored), slot.within(self.weights, self._stored))
+        if not self._inner or self.has_master:
             fill(slot.index, slot.span_in(self._updated), precise)
         for array in (self._local, self._output):
             if array is not None and array is not self.most_precise:
@@ -147,16 +134,16 @@ class BucketWeights:
         edited.zero_()
         for slot in self.bucket.slots if self._plan.rank == 0 else ():
             slot.shaped(edited).copy_(parameters[slot.index].detach())
-        self._collectives.broadcast(edited).wait()
-        if self.full is not None:
-            self.full.copy_(edited)
-        for array in (self.most_precise, self._local, self._output):
+        self._levels.shard_group.broadcast(edited).wait()
+        self.weights.copy_(edited[self._stored.start : self._stored.stop])
+        for array in (self.most_precise, self._output):
             if array is not None:
                 array.copy_(edited[self._updated.start : self._updated.stop])
 
     def _read_initial(self, source: InitialWeights, dtype: torch.dtype) -> Tensor:
         """The initial values of the elements that this rank updates, on the CPU."""
-        bucket, shard = self.bucket, self._shard
+        bucket, ownership = self.bucket, self._plan.ownership
+        shard = ownership.shard(bucket)
         values = torch.zeros(len(shard), dtype=dtype, device="cpu")
         if sent := [slot for slot in bucket.slots if source.is_from_rank_zero(slot.index)]:
             full = None
@@ -164,24 +151,30 @@ class BucketWeights:
                 full = values.new_zeros(bucket.size)
                 for slot in sent:
                     slot.flat(full).copy_(source.read(slot.index, range(slot.spec.size)))
-            work, parts = self._collectives.scatter_parts(full, bucket.bounds, [0], values[None])
+            work, parts = self._levels.shard_group.scatter_parts(
+                full, bucket.bounds, ownership.shard_order, [0], values[None]
+            )
             work.wait()
             values.copy_(parts[0])
         for slot in bucket.slots:
             if not source.is_from_rank_zero(slot.index) and (span := slot.span_in(shard)):
                 slot.within(values, shard).copy_(source.read(slot.index, span))
-        if self._plan.is_replicated(bucket):
-            ours, values = values, values.new_empty(bucket.size)
-            self._collectives.all_gather(values, bucket.bounds, ours).wait()
-        return values
+        if not self._plan.is_replicated(bucket):
+            return within(values, shard, self._updated)
+        whole = values.new_empty(bucket.size)
+        within(whole, self._updated, shard).copy_(values)
+        self._levels.all_gather(whole, self._splits).wait()
+        return whole
 
-    def _gather_from_host(self, full: Tensor, part: Tensor) -> "_Upload":
-        """Copies this rank's part into `full` and all-gathers it, both beside the computation."""
-        copy = transfers.Copy(full[self._shard.start : self._shard.stop], part)
-        if self._plan.ranks == 1:
-            return _Upload([copy])
+    def _upload(
+        self, part: Tensor, source: Tensor, whole: Tensor, splits: Sequence[Split]
+    ) -> PendingWork:
+        """Copies this rank's part from the host and all-gathers it, both beside the computation."""
+        copy = transfers.Copy(part, source)
+        if all(len(split.bounds) == 2 for split in splits):
+            return PendingWork([copy])
         with copy.followed():
-            return _Upload([copy, self._collectives.all_gather(full, self.bucket.bounds)])
+            return PendingWork([copy, self._levels.all_gather(whole, splits)])
 
     def _finish_uploads(self) -> None:
         """Before the host writes weights that may still be on their way to the device."""

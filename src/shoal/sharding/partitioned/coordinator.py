@@ -2,11 +2,11 @@
 
 Note [Negotiation rounds]
 -------------------------
-In a *negotiation round*, every rank posts a *request* in a small all-gather on the host. It names
-the units whose weights the rank wants, and one *ready bucket* of gradients to reduce, or several
-small ones. Then all ranks *serve* the union of the requests: they start its collectives, in one
-order. A request is posted one block early and collected later, so ranks that run the same code
-never wait for it.
+In a *negotiation round*, every rank posts a *request*. It names the units whose weights the rank
+wants, and one *ready bucket* of gradients to reduce, or several small ones. The ranks exchange them
+on the host (`negotiation.py`), and then *serve* their union: they start its collectives, in one
+order (`dispatcher.py`). A request is posted one block early and collected later, so ranks that run
+the same code never wait for it. Once steps repeat, most rounds need no exchange (`replay.py`).
 
 A *pass* is one forward or backward call. A rank with nothing to request keeps serving the others:
 
@@ -24,34 +24,35 @@ import os
 import threading
 import time
 import warnings
-from abc import ABC, abstractmethod
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from shoal._utils.formatting import describe_ranks
 from shoal._utils.phases import phase
 from shoal._utils.torch_internals import in_backward, outside_modes
 from shoal.comm import exit_hooks
 from shoal.comm.control.channel import Channel
-from shoal.comm.control.exchange import AllGather
 from shoal.comm.control.group import ControlGroup
-from shoal.comm.flat_collectives import FlatCollectives
 from shoal.comm.network.wire import spawn
+from shoal.comm.watch import collective_watch
 from shoal.errors import Cause, RankFailure, ShoalError
 from shoal.job import job
+from shoal.sharding.partitioned.dispatcher import Dispatcher
+from shoal.sharding.partitioned.negotiation import Negotiation, Round
+from shoal.sharding.partitioned.replay import Replay
 from shoal.sharding.partitioned.requests import (
     AFTER,
+    Progress,
     RankState,
     ReadyBucket,
     Request,
     batch,
-    request_bytes,
 )
+from shoal.sharding.partitioned.servers import GradientServer, PendingWork
 
 WARN_AFTER = 60.0  # Seconds of waiting in a pass.
 
@@ -61,74 +62,46 @@ _ADVICE = (
 )
 
 
-@dataclass
-class PendingWork:
-    """Collectives in flight, and a callback to run once they have finished."""
-
-    works: Sequence[Any]
-    callback: Callable[[], None] | None = None
-
-    def wait(self) -> None:
-        works, callback, self.works, self.callback = self.works, self.callback, (), None
-        for work in works:
-            work.wait()
-        if callback:
-            callback()
-
-
-class WeightServer(Protocol):
-    def start_all_gather(self, unit: int, wanted: bool) -> PendingWork: ...
-    def clear(self) -> None: ...
-
-
-class GradientServer(ABC):
-    micro_step: int  # That of the next gradients on this rank.
-
-    @abstractmethod
-    def start_reduction(self, ready: Mapping[int, ReadyBucket], ours: Tensor | None) -> PendingWork:
-        """Starts to reduce one bucket, which the ranks in `ready` send. All ranks call it."""
-
-    def should_wait(self, ready: ReadyBucket) -> bool:
-        """Whether to hold the bucket back until earlier micro-steps have been reduced."""
-        return False
-
-    def set_watermarks(self, watermarks: list[int]) -> PendingWork | None:
-        """Takes the lowest micro-step that each rank may still send."""
-        return None
+class _Posted(NamedTuple):
+    request: Request
+    idle_state: RankState | None
+    is_replayed: bool
 
 
 class Coordinator:
     def __init__(self, channel: Channel) -> None:
         self._control, self._timeout = channel.control, channel.timeout
-        self._request_group = self._control.new_group(channel.timeout)
-        self.collectives = FlatCollectives(channel)
-        self._request_bytes = 192
+        self._negotiation = Negotiation(self._control.new_group(channel.timeout))
+        self._replay, self._dispatcher = Replay(), Dispatcher(channel.rank, channel.size)
         self._in_lockstep = False  # If so, rounds must not depend on sizes. See `schedule.py`.
         self._engine_ids = itertools.count()  # The keys of the next three.
-        self.weight_servers: dict[int, WeightServer] = {}
+        self.weight_servers = self._dispatcher.weight_servers
         self.reducers: dict[int, GradientServer] = {}
         self.retired: set[int] = set()
-        self.ready_buckets: deque[tuple[ReadyBucket, Tensor]] = deque()  # With their send buffers.
-        self._posted: tuple[AllGather, dict[int, GradientServer]] | None = None
-        self._pending: deque[PendingWork] = deque()
+        # Those of the posted round, or of the replay. An engine may be collected at any time.
+        self._serving: dict[int, GradientServer] = {}
+        self._posted: _Posted | None = None
         self._passes: list[RankState] = []  # Those under way, outermost first.
+        self._finished_passes = 0  # Since the last engine call that all ranks make.
         self._pass_sends = False  # Whether the outermost pass takes part in rounds.
+        self._has_grad = False  # Whether it began with gradients enabled.
         self._has_unposted_bucket = False  # Whether one has become ready since the last request.
         self.is_requesting_units = False  # Whether the posted request has any.
         self._pid, self._thread = os.getpid(), threading.get_ident()
-        self._has_left, self._is_idle = threading.Event(), False
+        self._has_left, self._is_guarded = threading.Event(), False
+        self._call = ""  # The engine call in which this rank is serving the others.
         self._waiting_since: float | None = None  # In a round of a pass.
         spawn("rounds", self._warn_if_slow)
-        for group in self._control.process_groups:
-            group.before_shutdown = self.leave
-        self._control.on_collective = self.drain
+        self._control.before_shutdown, self._control.on_collective = self.leave, self.drain
+        collective_watch().add_listener(self._before_own_call)
         atexit.register(self.leave)  # It runs before the process groups are destroyed.
         exit_hooks.watch(self)
 
-    def add_engine(self, units: int, max_slots: int, in_lockstep: bool) -> int:
-        """Returns its id. A request that outgrew its width would take a second, blocking gather."""
-        self._request_bytes += request_bytes(units, max_slots)
+    def add_engine(self, request_bytes: int, in_lockstep: bool, may_replay: bool) -> int:
+        """Returns its id."""
+        self._negotiation.width += request_bytes
         self._in_lockstep |= in_lockstep
+        self._replay.is_allowed &= may_replay
         return next(self._engine_ids)
 
     @property
@@ -143,21 +116,24 @@ class Coordinator:
             self._timeout = timeout
             for group in self._control.process_groups:
                 group.endpoint.builder.timeout = timeout
+        was_guarded, self._is_guarded = self._is_guarded, True
         try:
             with outside_modes(), phase("communication"):
                 yield
         except RankFailure as failure:
             self._control.adopt_failure(failure)
-            if not self._is_idle and any(each.cause is Cause.LATE for each in failure.faults):
+            if not self._call and any(each.cause is Cause.LATE for each in failure.faults):
                 activity = f"{activity}. {_ADVICE[:-1]}"
             raise self._control.failure(activity) from None
         except BaseException as error:
             self._control.abort(error)
             raise
+        finally:
+            self._is_guarded, self._waiting_since = was_guarded, None
 
     def begin_pass(self, kind: RankState, sends: bool = True) -> None:
         if not self.in_pass:
-            self._thread = threading.get_ident()
+            self._thread, self._has_grad = threading.get_ident(), torch.is_grad_enabled()
         elif self._thread != threading.get_ident() and not in_backward():
             error = ShoalError("Two threads are running partitioned models. Call them from one.")
             self._control.abort(error)
@@ -172,9 +148,10 @@ class Coordinator:
         try:
             if completed and self._pass_sends and len(self._passes) == 1:
                 with self.guard(f"the end of a {kind.name.lower()} pass", timeout):
-                    self._serve_until(AFTER[kind], lambda states: kind not in states)
+                    self._serve_others(AFTER[kind])
         finally:
             self._passes.pop()
+            self._finished_passes += self._pass_sends and not self._passes
 
     @contextmanager
     def run_pass(self, kind: RankState, timeout: float, sends: bool = True) -> Iterator[None]:
@@ -189,55 +166,74 @@ class Coordinator:
     def request_units(self, engine_id: int, units: Sequence[int]) -> None:
         """Posts a request for weights. The next `collect` starts their all-gathers."""
         self.collect()
-        self._post([(engine_id, unit) for unit in units])
+        self._post(tuple((engine_id, unit) for unit in units))
+
+    def add_ready_bucket(self, ready: ReadyBucket, buffer: Tensor) -> None:
+        self._dispatcher.ready_buckets.append((ready, buffer))
 
     def send_ready_buckets(self) -> None:
         """Runs rounds for the ready buckets, unless requests for weights are carrying them."""
-        batches, has_room = batch(self.ready_buckets, self._in_lockstep)
+        batches, has_room = self._batches()
         if has_room and len(batches) <= 2:  # The first may have been posted already.
             return
         if self._has_unposted_bucket or len(batches) > 2 or len(batches[-1]) > 1:
             self.collect()
-            while len(batch(self.ready_buckets, self._in_lockstep)[0]) > 1:
-                self._post([])
+            while len(self._batches()[0]) > 1:
+                self._post()
                 self.collect()
-            if self.ready_buckets:
-                self._post([])
+            if self._dispatcher.ready_buckets:
+                self._post()
         else:
             self._has_unposted_bucket = True
 
-    def collect(self) -> list[int]:
-        """Waits for the posted round, if there is one, and serves it. Returns the ranks' states."""
+    def collect(self) -> Round | None:
+        """Waits for the posted round, if there is one, and serves it."""
         if not self._posted:
-            return []
-        (gather, reducers), self._posted = self._posted, None
+            return None
+        (request, idle_state, is_replayed), self._posted = self._posted, None
         self.is_requesting_units = False
+        # This limits the buffers in flight to those of one round. It comes first, since a rank
+        # that has yet to post its request may be waiting for these collectives.
+        if not self._finish_round():
+            self._post(request.wanted, idle_state)
+            return self.collect()
+        if is_replayed:
+            self._replay.advance(request)
+            self._dispatcher.serve_replayed(request, self._serving, is_ours=True)
+            return Round([request], [])
         with phase("waiting"):
-            self._waiting_since = None if self._is_idle else time.monotonic()
-            try:
-                # This limits the buffers in flight to those of one round. It comes first, since
-                # a rank that has yet to post its request may be waiting for these collectives.
-                with phase("communication"):
-                    self._finish_pending()
-                requests = [Request.decode(*each) for each in gather.wait()]
-            finally:
-                self._waiting_since = None
-        self._start_all_gathers(requests)
-        self._start_reductions(requests, reducers)
-        for engine_id in set.intersection(*(set(request.retired) for request in requests)):
+            exchanged = self._negotiation.wait()
+        self._replay.note_exchange(exchanged)
+        self._dispatcher.serve(exchanged, self._serving)
+        for engine_id in set.intersection(*(set(each.retired) for each in exchanged.progress)):
             self.weight_servers.pop(engine_id)
             self.retired.remove(engine_id)
-        return [request.state for request in requests]
+            self._replay.forget()
+        if not self._replay.is_active:
+            self._serving = {}
+        return exchanged
 
-    def drain(self, call: str, timeout: float) -> None:
-        """Serves the other ranks until all have arrived and every ready bucket is reduced."""
-        state = RankState.IN_COLLECTIVE
-        with self.guard(call, timeout):
-            self._serve_until(state, lambda states: set(states) == {state})
-            self._finish_pending()
-            self._passes.clear()  # Ctrl-C ends a forward pass without running its hooks.
-            for server in self.weight_servers.values():
-                server.clear()  # Ranks with different cached units would need different rounds.
+    def wait(self, work: PendingWork) -> None:
+        self._waiting_since = time.monotonic()
+        work.wait()
+
+    def drain(self, call: str, site: str, timeout: float) -> bool:
+        """Serves the other ranks until all have arrived and every ready bucket is reduced.
+
+        Returns whether they are all in this call.
+        """
+        self._call = call
+        try:
+            with self.guard(f"{call} at {site}" if site else call, timeout):
+                last = self._serve_others(RankState.IN_COLLECTIVE)
+                self._finish_round()
+                self._passes.clear()  # Ctrl-C ends a forward pass without running its hooks.
+                self._finished_passes = 0
+                for server in self.weight_servers.values():
+                    server.clear()  # Ranks with different cached units would need different rounds.
+        finally:
+            self._call = ""
+        return all(each.call == call for each in last.progress)
 
     def abort(self, error: BaseException) -> None:
         self._control.abort(error)
@@ -249,38 +245,104 @@ class Coordinator:
         job.state(_Coordinators).pop(self._control, None)
         has_left = self._has_left.is_set()
         self._has_left.set()
+        if not has_left:
+            collective_watch().listeners.remove(self._before_own_call)
         is_needed = self.weight_servers and self._control.size > 1
         if is_needed and not has_left and os.getpid() == self._pid:
             exit_hooks.leave_all_but(
                 [self._control, *(group.endpoint for group in self._control.process_groups)]
             )
             with suppress(ShoalError):
-                self.drain("its exit", self._timeout)
+                self.drain("its exit", "", self._timeout)
 
-    def _serve_until(self, state: RankState, done: Callable[[list[int]], bool]) -> None:
+    def _before_own_call(self) -> None:
+        if self._passes or self._is_guarded or threading.get_ident() != self._thread:
+            return
+        self._replay.note_own_call()
+        if self._replay.has_skipped and os.getpid() == self._pid:
+            with self.guard("a collective of the script's own", self._timeout):
+                self._serve_others(RankState.BEFORE_OWN_CALL)
+
+    def _serve_others(self, state: RankState) -> Round:
+        """Sends the ready buckets, and then takes rounds while any rank needs this one."""
         self.collect()
         while True:
-            self._post([], None if self.ready_buckets else state)
-            busy = bool(self.ready_buckets)
-            if done(self.collect()) and not busy:
-                return
+            self._post((), state)
+            served, rank = self.collect(), self._control.rank
+            assert served
+            has_sent_all = served.requests[rank % len(served.requests)].state == state
+            if has_sent_all and not served.is_serving(rank):
+                return served
 
-    def _post(self, wanted: list[tuple[int, int]], state: RankState | None = None) -> None:
-        reducers = dict(self.reducers)  # The garbage collector may close an engine at any time.
-        queue = self.ready_buckets = deque(
-            e for e in self.ready_buckets if e[0].engine_id in reducers
-        )
-        watermarks = {engine_id: reducer.micro_step for engine_id, reducer in reducers.items()}
-        for ready, _ in queue:
-            watermarks[ready.engine_id] = min(ready.micro_step, watermarks[ready.engine_id])
-        state = state or (self._passes[0] if self._passes else RankState.OTHER)
-        first = batch(queue, self._in_lockstep)[0][0] if queue else []
-        request = Request(state, wanted, first, watermarks, sorted(self.retired)).encode()
-        launch, width = self._request_group.allgather, self._request_bytes
-        gather = AllGather(launch, self._control.size, request, width)
-        self._posted, self.is_requesting_units = (gather, reducers), bool(wanted)
+    def _post(
+        self, wanted: tuple[tuple[int, int], ...] = (), idle_state: RankState | None = None
+    ) -> None:
+        """The rank is in `idle_state`, if it has no ready bucket."""
+        reducers = dict(self.reducers)
+        request = self._make_request(wanted, idle_state, reducers)
+        if not (is_replayed := request == self._expected()):
+            if self._replay.is_active:
+                self._catch_up()
+                request = self._make_request(wanted, idle_state, reducers)
+            self._serving = reducers
+            self._negotiation.post(request, self._make_progress(request, reducers))
+        self._posted = _Posted(request, idle_state, is_replayed)
+        self.is_requesting_units = bool(wanted)
         self._pass_sends, self._has_unposted_bucket = True, False
-        self._is_idle = state is RankState.IN_COLLECTIVE
+
+    def _expected(self) -> Request | None:
+        request, reducers = self._replay.expected, self._serving
+        if request and all(reducers[each.engine_id].can_replay(each) for each in request.ready):
+            return request
+        return None
+
+    def _catch_up(self) -> None:
+        """Joins the pattern's collectives, until all ranks will exchange the next round."""
+        while self._dispatcher.may_be_refused or self._expected():
+            if self._finish_round() and (request := self._expected()):
+                self._replay.has_departed = True
+                self._replay.advance(request)
+                self._dispatcher.serve_replayed(request, self._serving, is_ours=False)
+
+    def _finish_round(self) -> bool:
+        """False if a rank's departure has made all ranks refuse the round's gradients."""
+        self._waiting_since = None if self._call else time.monotonic()
+        is_accepted = self._dispatcher.finish_round()
+        self._replay.is_active &= is_accepted
+        return is_accepted
+
+    def _batches(self) -> tuple[list[list[ReadyBucket]], bool]:
+        return batch(self._dispatcher.ready_buckets, self._in_lockstep)
+
+    def _make_request(
+        self,
+        wanted: tuple[tuple[int, int], ...],
+        idle_state: RankState | None,
+        reducers: dict[int, GradientServer],
+    ) -> Request:
+        queue = self._dispatcher.ready_buckets
+        queue = self._dispatcher.ready_buckets = deque(
+            entry for entry in queue if entry[0].engine_id in reducers
+        )
+        state = (not queue and idle_state) or (self._passes[0] if self._passes else RankState.OTHER)
+        has_grad = state is RankState.FORWARD and self._has_grad
+        ready = tuple(self._batches()[0][0]) if queue else ()
+        return Request(state, has_grad, tuple(reducers), wanted, ready)
+
+    def _make_progress(self, request: Request, reducers: dict[int, GradientServer]) -> Progress:
+        watermarks = {engine_id: reducer.number for engine_id, reducer in reducers.items()}
+        for ready, _ in self._dispatcher.ready_buckets:
+            watermarks[ready.engine_id] = min(ready.number, watermarks[ready.engine_id])
+        has_arrived = request.state == RankState.IN_COLLECTIVE
+        return Progress(
+            watermarks=list(watermarks.values()),
+            summaries=[has_arrived and reducer.summary() for reducer in reducers.values()],
+            retired=sorted(self.retired),
+            call=self._call,
+            passes=self._finished_passes + (request.state in AFTER.values()),
+            has_departed=self._replay.has_departed,
+            own_call_after=self._replay.own_call_after,
+        )
 
     def _warn_if_slow(self) -> None:
         """It has a thread, since a wait with a time limit would cost each round two wake-ups."""
@@ -294,53 +356,6 @@ class Coordinator:
                     + _ADVICE,
                     stacklevel=1,
                 )
-
-    def _start_all_gathers(self, requests: list[Request]) -> None:
-        for engine_id, unit in dict.fromkeys(
-            pair for request in requests for pair in request.wanted
-        ):
-            wanted = (engine_id, unit) in requests[self._control.rank].wanted
-            self._track(self.weight_servers[engine_id].start_all_gather(unit, wanted), wanted)
-
-    def _start_reductions(
-        self, requests: list[Request], reducers: dict[int, GradientServer]
-    ) -> None:
-        by_rank = {rank: request.ready[0] for rank, request in enumerate(requests) if request.ready}
-        for engine_id in {ready.engine_id for ready in by_rank.values()}:
-            if gone := [r for r, each in enumerate(requests) if engine_id not in each.watermarks]:
-                raise RankFailure(
-                    f"{describe_ranks(gone).capitalize()} closed an engine, or exited while others "
-                    "waited in it. Every rank must make the same calls.",
-                    gone,
-                )
-        for engine_id, reducer in reducers.items():
-            if all(engine_id in request.watermarks for request in requests):
-                self._track(
-                    reducer.set_watermarks([each.watermarks[engine_id] for each in requests])
-                )
-        held = {r for r, ready in by_rank.items() if reducers[ready.engine_id].should_wait(ready)}
-        states = [request.state for request in requests]
-        blocked = {RankState.IN_COLLECTIVE, *(AFTER[kind] for kind in AFTER if kind in states)}
-        if all(rank in held or state in blocked for rank, state in enumerate(states)):
-            held.clear()  # No rank could send the earlier micro-steps, so waiting would deadlock.
-        # By the place in the request, which keeps each rank's order, and the bucket.
-        by_bucket: dict[tuple[int, int, int, bool], dict[int, ReadyBucket]] = defaultdict(dict)
-        for rank in sorted(by_rank.keys() - held):
-            for place, ready in enumerate(requests[rank].ready):
-                by_bucket[place, *ready[:3]][rank] = ready
-        for (_, engine_id, _, _), senders in sorted(by_bucket.items()):
-            ours = self.ready_buckets.popleft()[1] if self._control.rank in senders else None
-            self._track(reducers[engine_id].start_reduction(senders, ours), ours is not None)
-
-    def _track(self, work: PendingWork | None, is_ours: bool = True) -> None:
-        if work:
-            self._pending.append(work)
-        if not is_ours:  # Every rank may request a different unit, and they would not all fit.
-            self._finish_pending()
-
-    def _finish_pending(self) -> None:
-        while self._pending:
-            self._pending.popleft().wait()
 
 
 class _Coordinators(dict[ControlGroup, Coordinator]):

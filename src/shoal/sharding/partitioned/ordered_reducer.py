@@ -6,23 +6,34 @@ deferred gradients, even outside its shard, so that all ranks agree on when ther
 
 The order is kept for each parameter, since ranks may use different ones. But parameters are handled
 as *masks*, with a bit for each slot of a bucket, so the usual bucket takes one addition a sender.
+
+A rank that has departed from a replay cannot send zeros in its place and its gradient later, as
+that would change the order. It begins each part with a *marker* instead, and all ranks then refuse
+that reduction. The marker is the NaN with every bit set, which real parts trade for another NaN.
 """
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from shoal.optim import flat_ops
 from shoal.sharding.layout.buckets import Bucket, ParamSlot
+from shoal.sharding.layout.ownership import Split
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import BucketReducer
-from shoal.sharding.partitioned.coordinator import PendingWork
-from shoal.sharding.partitioned.requests import ReadyBucket
+from shoal.sharding.partitioned.requests import AllRanks, ReadyBucket
+from shoal.sharding.partitioned.servers import PendingWork
 
 DEFERRED_BYTES = 64 << 20  # For each rank. With more, ranks that are ahead wait for the others.
+
+_MARKER = -1
 
 _SumKey = tuple[int, bool]  # A bucket's id, and whether the sums are its late sums.
 
@@ -40,42 +51,72 @@ class _Term:
 
 
 class OrderedReducer(BucketReducer):
+    may_refuse = True
+
     def reset(self) -> None:
         super().reset()
         ranks = self._plan.ranks
-        self._watermarks = list(range(ranks))
-        # For each rank, the latest micro-step in which it sent the bucket, and the slots it sent.
+        self._watermarks = list(range(ranks))  # In micro-steps.
+        # For each rank, the latest `number` in which it sent the bucket, and the slots it sent.
         self._sent: dict[_SumKey, list[tuple[int, int]]] = defaultdict(lambda: [(-1, 0)] * ranks)
         self._begun: dict[_SumKey, int] = defaultdict(int)  # The slots whose sums have a term.
         self._deferred: dict[_SumKey, list[_Term]] = {}
         self._deferred_bytes = 0  # On all ranks together.
 
-    def should_wait(self, ready: ReadyBucket) -> bool:
+    def should_wait(self, ready: ReadyBucket, rank: int) -> bool:
         is_full = self._deferred_bytes > DEFERRED_BYTES * self._plan.ranks
+        is_early = ready.number * self._plan.ranks + rank > min(self._watermarks)
         # In lockstep, holding a rank back would also stall the ranks that it is waiting for.
-        return is_full and not self._plan.in_lockstep and ready.micro_step > min(self._watermarks)
+        return is_full and is_early and not self._plan.in_lockstep
 
     def set_watermarks(self, watermarks: list[int]) -> PendingWork | None:
-        moved, self._watermarks = watermarks != self._watermarks, watermarks
+        ranks = self._plan.ranks
+        steps = [watermarks[rank % len(watermarks)] * ranks + rank for rank in range(ranks)]
+        moved, self._watermarks = steps != self._watermarks, steps
         due = (
             [each for key in list(self._deferred) for each in self._take_due(key)] if moved else []
         )
         return PendingWork((), lambda: self._accumulate(due)) if due else None
 
+    def can_replay(self, ready: ReadyBucket) -> bool:
+        """Every rank must get a part, and read its marker without waiting for a device."""
+        bounds = self._buckets[ready.bucket_id].bounds
+        has_parts = isinstance(bounds, range) or len(set(bounds)) == len(bounds)
+        return has_parts and not self._deferred and self._plan.device.type == "cpu"
+
+    def replay_reduction(
+        self, ready: Mapping[int, ReadyBucket], ours: Tensor | None, refuse: Callable[[], None]
+    ) -> PendingWork:
+        bucket = self._buckets[ready[0].bucket_id]
+        buffer = self._send_buffer(bucket) if ours is None else ours
+        words, starts = _as_words(buffer), np.array(bucket.bounds[:-1])
+        if ours is None:
+            words[starts] = _MARKER
+        else:
+            words[starts[words[starts] == _MARKER]] = _MARKER - 1
+        work, received, scratch = self._scatter(bucket, buffer, ready)
+
+        def accumulate() -> None:
+            if ours is None or _MARKER in _as_words(scratch)[:, 0]:
+                refuse()
+            else:
+                self._note_sent(ready)
+                self._accumulate_all(ready[0], received)
+
+        return PendingWork([work], accumulate)
+
     def start_reduction(self, ready: Mapping[int, ReadyBucket], ours: Tensor | None) -> PendingWork:
-        _, bucket_id, late, _, _ = next(iter(ready.values()))
-        plan, bucket, key = self._plan, self._buckets[bucket_id], (bucket_id, late)
-        length, senders = len(bucket.shard(plan.rank)), len(ready) - (ours is not None)
-        scratch = buffer_pool.take(senders * length, bucket.master_dtype, plan.device)
-        work, received = self._collectives.scatter_parts(
-            ours, bucket.bounds, list(ready), scratch.view(senders, length)
-        )
-        queue, sent, terms = self._deferred.setdefault(key, []), self._sent[key], []
+        first = next(iter(ready.values()))
+        bucket, key = self._buckets[first.bucket_id], (first.bucket_id, first.late)
+        work, received, _ = self._scatter(bucket, ours, ready)
+        self._note_sent(ready)
+        if isinstance(ready, AllRanks) and key not in self._deferred:
+            return PendingWork([work], lambda: self._accumulate_all(first, received))
+        queue, terms = self._deferred.setdefault(key, []), []
         for rank, theirs in ready.items():
-            terms.append(_Term(key, theirs.micro_step, theirs.filled, received[rank]))
+            micro_step = theirs.number * self._plan.ranks + rank
+            terms.append(_Term(key, micro_step, theirs.filled, received[rank]))
             bisect.insort(queue, terms[-1], key=lambda term: term.micro_step)
-            earlier = sent[rank][1] if sent[rank][0] == theirs.micro_step else 0
-            sent[rank] = theirs.micro_step, earlier | theirs.filled
         due = self._take_due(key)
         deferred = [(term, _extent(bucket.select(term.mask))) for term in terms if term.mask]
         for term, extent in deferred:
@@ -90,24 +131,50 @@ class OrderedReducer(BucketReducer):
 
         return PendingWork([work], accumulate)
 
-    def finish(self, indices: list[int]) -> float:
+    def finish(self, indices: list[int]) -> None:
         assert not self._deferred
         self._downloads.finish()
         for (bucket_id, late), begun in self._begun.items():
-            for slot in self._buckets[bucket_id].select(begun) if late else ():
-                if slot.index in self._plan.positions_in_shard:
-                    late_sum = self._parameter_sum(slot.index, late=True)
-                    flat_ops.accumulate(self._parameter_sum(slot.index), late_sum, 1.0, False)
-        return super().finish(indices)
+            bucket = self._buckets[bucket_id]
+            for late_sum, part in self._sums_of((bucket_id, late), begun) if late else ():
+                flat_ops.accumulate(self._shard_sums(bucket)[part], late_sum, 1.0, False)
+        super().finish(indices)
+
+    def _splits_left(self, bucket: Bucket) -> Sequence[Split]:
+        return [split for split in self._plan.ownership.splits(bucket) if split.axis == "expert"]
+
+    def _scatter(
+        self, bucket: Bucket, ours: Tensor | None, ready: Mapping[int, ReadyBucket]
+    ) -> tuple[Any, Mapping[int, Tensor], Tensor]:
+        ownership = self._plan.ownership
+        length, senders = len(ownership.shard(bucket)), len(ready) - (ours is not None)
+        scratch = buffer_pool.take(senders * length, bucket.master_dtype, self._plan.device)
+        scratch = scratch.view(senders, length)
+        work, received = self._levels.shard_group.scatter_parts(
+            ours, bucket.bounds, ownership.shard_order, list(ready), scratch
+        )
+        return work, received, scratch
+
+    def _note_sent(self, ready: Mapping[int, ReadyBucket]) -> None:
+        for rank, theirs in ready.items():
+            sent = self._sent[theirs.bucket_id, theirs.late]
+            earlier = sent[rank][1] if sent[rank][0] == theirs.number else 0
+            sent[rank] = theirs.number, earlier | theirs.filled
+
+    def _accumulate_all(self, ready: ReadyBucket, received: Mapping[int, Tensor]) -> None:
+        """All ranks have sent the same slots in consecutive micro-steps, so none comes early."""
+        key = ready.bucket_id, ready.late
+        terms = (_Term(key, 0, 0, values) for values in received.values())
+        self._accumulate([(term, ready.filled) for term in terms])
 
     def _take_due(self, key: _SumKey) -> list[tuple[_Term, int]]:
         """Each deferred term, with the mask of its slots for which no earlier one can arrive."""
         due, ranks = [], self._plan.ranks
         for term in self._deferred[key]:
             mask = term.mask
-            for watermark, (latest, slots) in zip(self._watermarks, self._sent[key], strict=True):
-                if watermark <= term.micro_step:
-                    mask &= slots if latest + ranks > term.micro_step else 0
+            for rank, (latest, slots) in enumerate(self._sent[key]):
+                if self._watermarks[rank] <= term.micro_step:
+                    mask &= slots if (latest + 1) * ranks + rank > term.micro_step else 0
             if mask:
                 due.append((term, mask))
                 term.mask &= ~mask
@@ -131,7 +198,9 @@ class OrderedReducer(BucketReducer):
         bucket, late = self._buckets[key[0]], key[1]
         for slot in bucket.select(mask) if late else ():
             if part := self._plan.positions_in_shard.get(slot.index):
-                yield self._parameter_sum(slot.index, late=True), part
+                if slot.index not in self._late_sums:
+                    self._late_sums[slot.index] = torch.empty_like(self._shard_sums(bucket)[part])
+                yield self._late_sums[slot.index], part
         while mask and not late:
             lowest = mask & -mask
             run = mask & ~(mask + lowest)  # The carry clears the lowest run of ones.
@@ -141,9 +210,22 @@ class OrderedReducer(BucketReducer):
                 yield self._shard_sums(bucket)[part], part
             mask ^= run
 
+    @cached_property
+    def _late_sums(self) -> dict[int, Tensor]:
+        """By parameter index."""
+        return {}
+
+    def _shard_sums(self, bucket: Bucket) -> Tensor:
+        return self.sums(bucket, self._plan.ownership.shard(bucket))
+
     def _in_shard(self, bucket: Bucket, extent: range) -> slice:
-        start, stop = bucket.bounds[self._plan.rank : self._plan.rank + 2]
+        shard = self._plan.ownership.shard(bucket)
+        start, stop = shard.start, shard.stop
         return slice(*(min(max(at, start), stop) - start for at in (extent.start, extent.stop)))
+
+
+def _as_words(values: Tensor) -> Any:
+    return values.numpy().view(f"i{values.itemsize}")
 
 
 def _extent(slots: list[ParamSlot]) -> range:

@@ -1,10 +1,7 @@
 """The partitioned placement, which connects the parts of this folder. See `__init__.py`."""
 
-import functools
-import operator
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +10,23 @@ from shoal import _native
 from shoal._utils.polling import wait_for
 from shoal._utils.tensors import replace_data
 from shoal.comm.control.channel import Channel
+from shoal.comm.flat_collectives import FlatCollectives, can_use_library, find_collectives
+from shoal.comm.mesh import Mesh
 from shoal.optim.wrapper import Shard
+from shoal.sharding.layout.ownership import AxisName
 from shoal.sharding.params.edits import check_shapes
 from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.params.resharded import placeholder
 from shoal.sharding.params.saved_tensors import ActivationOffloader
 from shoal.sharding.partitioned import buffer_pool
-from shoal.sharding.partitioned.bucket_reducer import NEVER, BucketReducer
+from shoal.sharding.partitioned.bucket_reducer import BucketReducer
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
 from shoal.sharding.partitioned.coordinator import find_coordinator
 from shoal.sharding.partitioned.forward_hooks import ForwardHooks, UnitListener
+from shoal.sharding.partitioned.levels import Levels
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from shoal.sharding.partitioned.replicated_weights import ReplicatedWeights
-from shoal.sharding.partitioned.requests import RankState
+from shoal.sharding.partitioned.requests import RankState, request_bytes
 from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterReducer
 from shoal.sharding.partitioned.schedule import Schedule
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
@@ -40,20 +41,26 @@ class PartitionedPlacement(Placement):
     def __init__(
         self,
         channel: Channel,
+        mesh: Mesh,
         plan: StagePlan,
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
         source: InitialWeights,
     ) -> None:
-        super().__init__(channel, plan.layout, plan.device)
+        layout = plan.layout
+        super().__init__(channel, mesh, layout, plan.device, layout.spans(plan.ownership.owned))
         self._plan, self._parameters = plan, parameters
         self._coordinator = find_coordinator(channel)
-        self._coordinator.collectives.connect(plan.device, channel)
-        max_slots = max((len(bucket.slots) for bucket in plan.layout.buckets), default=0)
+        self._levels = self._connect(mesh)
+        max_slots = max((len(bucket.slots) for bucket in layout.buckets), default=0)
+        # Shard groups with other experts have other samples, and might not all replay alike.
         self._engine_id = self._coordinator.add_engine(
-            len(plan.layout.units), max_slots, plan.in_lockstep
+            request_bytes(len(layout.units), len(layout.specs), max_slots),
+            plan.in_lockstep,
+            may_replay=mesh.expert.size == 1,
         )
         self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
+        self.stored_spans = layout.spans(plan.stored_range)
 
         self._stored: list[BucketWeights] = []  # By bucket id.
         self._sharded: ShardedWeights | None = None
@@ -64,10 +71,6 @@ class PartitionedPlacement(Placement):
             self._cache = UnitCache(plan, self._stored, channel, self._engine_id)
             self._sharded = ShardedWeights(plan, self._cache, parameters)
             listeners.append(self._sharded)
-        else:
-            self.stored_spans = {
-                index: range(spec.size) for index, spec in enumerate(plan.layout.specs)
-            }
         self._weights = self._sharded or ReplicatedWeights(plan.layout, self._stored, parameters)
         self._load_initial_weights(source)
         self._hooks = ForwardHooks(model, listeners, self._sharded) if listeners else None
@@ -76,7 +79,7 @@ class PartitionedPlacement(Placement):
 
         unordered = LocalReducer if plan.sums_locally else ScatterReducer
         kind = OrderedReducer if plan.ordered else unordered
-        self.reducer = kind(plan, parameters, channel, self._engine_id)
+        self.reducer = kind(plan, parameters, self._levels, channel, self._engine_id)
         self._coordinator.reducers[self._engine_id] = self.reducer
         self._prepare_heap()
 
@@ -93,25 +96,18 @@ class PartitionedPlacement(Placement):
             yield
             self.reducer.mark_all_ready()
 
-    def drain_and_all_gather(self, report: Any) -> list[Any]:
-        self.reducer.advance(NEVER)
-        self._coordinator.drain(self._channel.current_call, self._channel.timeout)
-        ours = [report, hex(self.reducer.arrived), self.reducer.backward_calls]
-        reports, arrivals, calls = zip(*self._channel.all_gather(ours), strict=True)
-        arrived = functools.reduce(operator.or_, (int(bits, 16) for bits in arrivals))
-        self._stepped = [i for i, bit in enumerate(bin(arrived)[:1:-1]) if bit == "1"]
-        self.reducer.expected_calls = max(calls)
-        return list(reports)
-
     def discard(self) -> None:
-        self.reducer.reset()
-
-    def finish_reduction(self) -> tuple[dict[int, Shard], float]:
+        self._coordinator.drain(self._channel.current_call, "", self._channel.timeout)
         with self._guard():
-            norm = self.reducer.finish(self._stepped)
+            self.reducer.reset()
+
+    def finish_reduction(self) -> dict[int, Shard]:
+        self._stepped = self._add_other_experts(self.reducer.summed)
+        with self._guard():
+            self.reducer.finish(self._stepped)
             for bucket in self.layout.buckets_of(self._stepped):
                 self._stored[bucket.id].for_update()  # If unfrozen, it needs masters on every rank.
-            return self._stepped_shards(), norm
+            return self._stepped_shards()
 
     def updating(self) -> AbstractContextManager[None]:
         return self._sharded.updating() if self._sharded else nullcontext()
@@ -119,14 +115,14 @@ class PartitionedPlacement(Placement):
     def end_step(self) -> None:
         with self._guard():
             buckets = self.layout.buckets_of(self._stepped)
-            for work in [each for b in buckets for each in self._stored[b.id].publish()]:
+            for work in [self._stored[bucket.id].publish() for bucket in buckets]:
                 work.wait()
             self._weights.note_update(self._stepped)
             if self._stepped and self._sharded:
                 sums = torch.cat([self._stored[b.id].partial_checksums() for b in buckets])
-                self._coordinator.collectives.all_reduce(sums).wait()
+                self._levels.by_axis["partition"].all_reduce(sums).wait()
                 self._sharded.set_checksums(buckets, sums)
-        self.reducer.reset()
+            self.reducer.reset()
         self._prepare_heap()
 
     def check_intact(self) -> None:
@@ -184,7 +180,7 @@ class PartitionedPlacement(Placement):
 
     def close(self) -> None:
         del self._coordinator.reducers[self._engine_id], self.reducer
-        self._shards.clear()
+        super().close()
         for stored in self._stored:
             stored.free_update_buffers()
         buffer_pool.empty_pool()
@@ -198,8 +194,25 @@ class PartitionedPlacement(Placement):
         updated = self._plan.updated_range(stored.bucket)
         weight = slot.within(weights, updated)
         master = weight if masters is weights else slot.within(masters, updated)
-        gradient = slot.within(self.reducer.sums(stored.bucket), updated)
+        gradient = slot.within(self.reducer.sums(stored.bucket, updated), updated)
         return Shard(self.updated_spans[index].start, weight, master, gradient)
+
+    def _connect(self, mesh: Mesh) -> Levels:
+        channel, device = self._channel, self._plan.device
+        has_library = can_use_library(device, channel.root)
+
+        def connect(ranks: Sequence[int]) -> FlatCollectives:
+            group = find_collectives(channel, ranks)
+            group.connect(device, has_library)
+            return group
+
+        shard_group = connect(mesh.shard.ranks)
+        axes: dict[AxisName, FlatCollectives] = {"partition": connect(mesh.partition.ranks)}
+        if mesh.replicate.size > 1:
+            axes["replicate"] = connect(mesh.replicate.ranks)
+        if mesh.expert.size > 1:
+            axes["expert"] = connect(mesh.expert.ranks)
+        return Levels(shard_group, axes)
 
     def _load_initial_weights(self, source: InitialWeights) -> None:
         """Frees the old values bucket by bucket, so that the model never exists twice."""
@@ -210,10 +223,9 @@ class PartitionedPlacement(Placement):
                 device = host if parameter.is_meta else parameter.device
                 replace_data(parameter, placeholder(specs[index].shape, parameter.dtype, device))
         _native.release_freed_memory()
-        collectives = self._coordinator.collectives
         with self._guard():
             for bucket in self.layout.buckets:
-                self._stored.append(BucketWeights(bucket, self._plan, collectives, source))
+                self._stored.append(BucketWeights(bucket, self._plan, self._levels, source))
                 self._weights.adopt(bucket)
                 _native.release_freed_memory()
 

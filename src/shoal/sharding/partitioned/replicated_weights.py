@@ -26,7 +26,10 @@ class ReplicatedWeights:
 
     def adopt(self, bucket: Bucket) -> None:
         """Points the parameters of a bucket at it, once its initial weights have been loaded."""
-        views = {slot.index: slot.with_own_storage(self._full(bucket.id)) for slot in bucket.slots}
+        views = {
+            slot.index: slot.with_own_storage(self._stored[bucket.id].weights)
+            for slot in bucket.slots
+        }
         self._views |= views
         self._bind(views)
         self.note_update(views)
@@ -35,7 +38,7 @@ class ReplicatedWeights:
         torch.autograd.graph.increment_version([self._parameters[index] for index in indices])
         self._versions |= {index: version(self._parameters[index]) for index in indices}
         self._checksums |= {
-            b.id: checksum(self._full(b.id)) for b in self._layout.buckets_of(indices)
+            b.id: checksum(self._stored[b.id].weights) for b in self._layout.buckets_of(indices)
         }
 
     def check_intact(self) -> None:
@@ -43,7 +46,9 @@ class ReplicatedWeights:
         moved = [i for i, view in self._views.items() if view_key(parameters[i]) != view_key(view)]
         edited = [i for i in moved if not bitwise_equal(parameters[i], self._views[i])]
         self._bind(moved)
-        changes = [checksum(self._full(each)) != old for each, old in self._checksums.items()]
+        changes = [
+            checksum(self._stored[each].weights) != old for each, old in self._checksums.items()
+        ]
         if changes and torch.stack(changes).any():
             first = next(b for b, changed in zip(self._checksums, changes, strict=True) if changed)
             suspects = [slot.index for slot in self._layout.buckets[first].slots]
@@ -69,8 +74,3 @@ class ReplicatedWeights:
     def _bind(self, indices: Iterable[int]) -> None:
         for index in indices:
             replace_data(self._parameters[index], self._views[index])
-
-    def _full(self, bucket_id: int) -> Tensor:
-        full = self._stored[bucket_id].full
-        assert full is not None
-        return full

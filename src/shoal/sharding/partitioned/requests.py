@@ -1,7 +1,10 @@
-"""What a rank posts in a negotiation round. See the note in `coordinator.py`."""
+"""What a rank posts in a negotiation round. See the note in `coordinator.py`.
+
+Nothing in it depends on the rank's number, so ranks that do the same work post the same.
+"""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,7 +19,8 @@ class RankState(enum.IntEnum):
     BACKWARD = 2
     AFTER_FORWARD = 3  # The rank has finished its pass, and only serves the others.
     AFTER_BACKWARD = 4
-    IN_COLLECTIVE = 5  # The rank is in an engine call that all ranks make.
+    BEFORE_OWN_CALL = 5  # It serves them before a collective of the user's.
+    IN_COLLECTIVE = 6  # The rank is in an engine call that all ranks make.
 
 
 AFTER = {RankState.FORWARD: RankState.AFTER_FORWARD, RankState.BACKWARD: RankState.AFTER_BACKWARD}
@@ -26,36 +30,65 @@ class ReadyBucket(NamedTuple):
     engine_id: int
     bucket_id: int
     late: bool  # Whether it goes to the late sums. See `grads/order.py`.
-    micro_step: int
+    number: int  # Of its micro-step, among those of its rank.
+    is_last: bool  # Whether that is likely to be the step's last backward call.
     filled: int  # A bit for each slot of the bucket that has a gradient.
 
 
 class Request(NamedTuple):
+    """It decides which collectives a round starts, and is the same from step to step."""
+
     state: int
-    wanted: list[tuple[int, int]]  # Pairs of an engine and a unit.
-    ready: list[ReadyBucket]
-    watermarks: dict[int, int]  # By engine, the lowest micro-step that the rank may still send.
+    has_grad: bool  # It tells evaluation from training.
+    engines: tuple[int, ...]  # Those that are open.
+    wanted: tuple[tuple[int, int], ...]  # Pairs of an engine and a unit.
+    ready: tuple[ReadyBucket, ...]
+
+
+class Progress(NamedTuple):
+    """What a rank adds to its request when the round is exchanged, and not replayed."""
+
+    watermarks: list[int]  # For each open engine, the lowest `number` that it may still send.
+    summaries: list[Any]  # For each, its reducer's.
     retired: list[int]  # The engines whose weights the rank will never request again.
-
-    def encode(self) -> list[Any]:
-        # The mask is hexadecimal, because Python limits the digits of a decimal integer.
-        ready = [[*each[:-1], hex(each.filled)] for each in self.ready]
-        return [self.state, self.wanted, ready, self.watermarks, self.retired]
-
-    @staticmethod
-    def decode(state: int, wanted: Any, ready: Any, watermarks: Any, retired: Any) -> "Request":
-        return Request(
-            state,
-            [(engine_id, unit) for engine_id, unit in wanted],
-            [ReadyBucket._make([*each[:-1], int(each[-1], 16)]) for each in ready],
-            {int(engine_id): micro_step for engine_id, micro_step in watermarks.items()},
-            retired,
-        )
+    call: str  # The engine call that it is in.
+    passes: int  # How many it has finished since the last such call.
+    has_departed: bool  # From the replay.
+    own_call_after: int | None  # A round that a collective of the user's has followed.
 
 
-def request_bytes(units: int, max_slots: int) -> int:
+def encode(request: Request, progress: Progress) -> list[Any]:
+    # The mask is hexadecimal, because Python limits the digits of a decimal integer.
+    ready = [[*each[:-1], hex(each.filled)] for each in request.ready]
+    return [*request[:-1], ready, progress]
+
+
+def decode(value: list[Any]) -> tuple[Request, Progress]:
+    state, has_grad, engines, wanted, ready, progress = value
+    buckets = tuple(ReadyBucket._make([*each[:-1], int(each[-1], 16)]) for each in ready)
+    pairs = tuple((engine_id, unit) for engine_id, unit in wanted)
+    return Request(state, has_grad, tuple(engines), pairs, buckets), Progress(*progress)
+
+
+def request_bytes(units: int, parameters: int, max_slots: int) -> int:
     """What one engine may add to the length of a request."""
-    return 48 + 12 * units + BATCH_BUCKETS * (40 + max_slots // 4)
+    return 64 + 12 * units + parameters // 4 + BATCH_BUCKETS * (48 + max_slots // 4)
+
+
+class AllRanks(Mapping[int, ReadyBucket]):
+    """The senders of a bucket, if all ranks send it alike."""
+
+    def __init__(self, ready: ReadyBucket, ranks: int) -> None:
+        self._ready, self._ranks = ready, range(ranks)
+
+    def __getitem__(self, rank: int) -> ReadyBucket:
+        return self._ready
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ranks)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
 
 
 def batch(
@@ -66,7 +99,7 @@ def batch(
     room = 0
     for ready, buffer in queue:
         first = batches[-1][0] if batches else ready
-        is_alike = (first.engine_id, first.micro_step) == (ready.engine_id, ready.micro_step)
+        is_alike = (first.engine_id, first.number) == (ready.engine_id, ready.number)
         if not batches or not is_alike or buffer.nbytes > room:
             batches.append([])
             room = -1 if singly else BATCH_BYTES

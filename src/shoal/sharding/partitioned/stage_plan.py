@@ -8,43 +8,51 @@ import torch
 from shoal.config import Offload
 from shoal.optim.wrapper import Needs
 from shoal.sharding.layout.buckets import Bucket, Layout, Role
+from shoal.sharding.layout.ownership import Ownership
 
 
 @dataclass(frozen=True)
 class StagePlan:
-    layout: Layout
-    rank: int
-    ranks: int
+    ownership: Ownership
     stage: int
     ordered: bool  # Whether gradients are summed in micro-step order.
     device: torch.device
     offload: Offload
     in_lockstep: bool = False  # Whether the model's layers run collectives with other shard groups.
+    reduce_dtype: torch.dtype | None = None  # If gradients do not travel in that of their sums.
 
     @cached_property
-    def updatable_spans(self) -> dict[int, range]:
-        """The elements in this rank's shards, for each parameter that a step may change."""
-        return self.layout.updatable_spans(self.rank)
+    def layout(self) -> Layout:
+        return self.ownership.layout
+
+    @cached_property
+    def rank(self) -> int:
+        return self.ownership.rank
+
+    @cached_property
+    def ranks(self) -> int:
+        return self.ownership.ranks
 
     @cached_property
     def positions_in_shard(self) -> dict[int, slice]:
-        """Where each of `updatable_spans` lies in this rank's shard of its bucket."""
+        """Where each parameter that a step may change lies in this rank's shard, if it does."""
         positions = {}
-        for index, span in self.updatable_spans.items():
+        for index, span in self.layout.updatable_spans(self.ownership.shard).items():
             slot = self.layout.slots[index]
-            start = slot.offset + span.start - self.layout.buckets[slot.bucket_id].bounds[self.rank]
+            shard = self.ownership.shard(self.layout.buckets[slot.bucket_id])
+            start = slot.offset + span.start - shard.start
             positions[index] = slice(start, start + len(span))
         return positions
 
-    @property
+    @cached_property
     def shards_weights(self) -> bool:
         """Whether weights are sharded. On one rank, an all-gather would only copy them."""
-        return self.stage == 3 and (self.ranks > 1 or self.offload.weights)
+        return self.stage == 3 and (self.ranks > self.ownership.replicas or self.offload.weights)
 
-    @property
+    @cached_property
     def sums_locally(self) -> bool:
         """Whether a rank accumulates full gradients, and so reduces them only once a step."""
-        has_full_gradients = self.stage <= 1 or self.ranks == 1
+        has_full_gradients = self.stage <= 1 or self.ranks == self.ownership.replicas
         return has_full_gradients and not self.ordered and not self.updates_on_host
 
     @property
@@ -67,31 +75,37 @@ class StagePlan:
         """Whether every rank updates the full bucket. Only elementwise optimizers do."""
         return self.stage == 0 and bucket.slots[0].spec.needs is Needs.ELEMENTS
 
+    def stored_range(self, bucket: Bucket) -> range:
+        """The elements of a bucket whose weights this rank has."""
+        first = self.ownership.splits(bucket)[0]
+        return first.part if self.shards_weights else first.whole
+
     def updated_range(self, bucket: Bucket) -> range:
-        """The elements of a bucket whose master weights and optimizer state this rank has."""
-        return range(bucket.size) if self.is_replicated(bucket) else bucket.shard(self.rank)
+        """Those whose master weights and optimizer state it has."""
+        return range(bucket.size) if self.is_replicated(bucket) else self.ownership.owned(bucket)
+
+    def summed_range(self, bucket: Bucket) -> range:
+        """Those whose gradient sums it has."""
+        if self.sums_locally or self.is_replicated(bucket):
+            return range(bucket.size)
+        if self.ordered:
+            return self.ownership.shard(bucket)
+        return self.ownership.splits(bucket)[0].part
 
     def updated_spans(self) -> dict[int, range]:
-        """The same elements, for each parameter that a step may change."""
-        return {
-            slot.index: span
-            for bucket in self.layout.buckets
-            for slot in bucket.slots
-            if bucket.role.is_updatable and (span := slot.span_in(self.updated_range(bucket)))
-        }
+        return self.layout.updatable_spans(self.updated_range)
 
     def memory_needs(self) -> tuple[dict[str, int], dict[str, int]]:
         """This rank's bytes by purpose: those on its device, and those offloaded to the host."""
         for_optimizer = ["masters", "gradients", "optimizer state"]
         needs = dict.fromkeys(["weights", "offloaded weights", *for_optimizer], 0)
         for bucket in self.layout.buckets:
-            stored = len(bucket.shard(self.rank)) if self.shards_weights else bucket.size
             purpose = "offloaded weights" if self.offloads_weights(bucket) else "weights"
-            needs[purpose] += stored * bucket.dtype.itemsize
+            needs[purpose] += len(self.stored_range(bucket)) * bucket.dtype.itemsize
             if bucket.role is Role.TRAINED:
                 updated, width = self.updated_range(bucket), bucket.master_dtype.itemsize
                 needs["masters"] += len(updated) * width * bucket.has_masters
-                needs["gradients"] += (bucket.size if self.sums_locally else len(updated)) * width
+                needs["gradients"] += len(self.summed_range(bucket)) * width
                 for slot in bucket.slots if self.offload.optimizer != "disk" else ():
                     count = len(slot.span_in(updated)) * slot.spec.state_arrays
                     needs["optimizer state"] += count * width

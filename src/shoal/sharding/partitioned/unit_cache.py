@@ -13,8 +13,9 @@ from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Unit
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
-from shoal.sharding.partitioned.coordinator import PendingWork, find_coordinator
+from shoal.sharding.partitioned.coordinator import find_coordinator
 from shoal.sharding.partitioned.schedule import LEAST_AHEAD, Schedule, default_schedule
+from shoal.sharding.partitioned.servers import PendingWork
 from shoal.sharding.partitioned.stage_plan import StagePlan
 
 
@@ -89,7 +90,7 @@ class UnitCache:
                 coordinator.collect()
             if self._missing(ahead[:LEAST_AHEAD]):  # So one round requests many small blocks.
                 coordinator.request_units(self.engine_id, self._missing(ahead))
-            self._gathered[unit].work.wait()
+            coordinator.wait(self._gathered[unit].work)
         self._latest = unit, backward
         return self._gathered[unit]
 

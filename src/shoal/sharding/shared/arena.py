@@ -40,6 +40,15 @@ class Arena:
             return torch.empty(0, dtype=dtype, device="cpu")
         return torch.frombuffer(segment or self.segment, dtype=dtype, count=count, offset=offset)
 
+    def part(self, bucket: Bucket, part: range) -> Tensor:
+        """Some elements of a bucket."""
+        start, _, dtype = self._places[bucket.slots[0].index]
+        if not part:
+            return torch.empty(0, dtype=dtype, device="cpu")
+        offset = start + part.start * dtype.itemsize
+        segment: Any = self.segment
+        return torch.frombuffer(segment, dtype=dtype, count=len(part), offset=offset)
+
     def commit_through(self, buckets: Iterable[Bucket]) -> None:
         """Allocates the arena up to the end of `buckets`, in huge pages. All ranks call it.
 

@@ -2,17 +2,20 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shoal.comm.control.channel import Channel
-from shoal.optim.wrapper import Shard
-from shoal.sharding.layout.buckets import Layout, ParameterSpec, Role
+from shoal.comm.flat_collectives import find_collectives
+from shoal.comm.mesh import Mesh
+from shoal.optim.wrapper import Needs, Shard
+from shoal.sharding.layout.buckets import Bucket, ParameterSpec, Role
+from shoal.sharding.layout.ownership import Ownership, Split
 from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.placement import Fill, Placement
 from shoal.sharding.shared.reducer import SharedReducer
+from shoal.sharding.shared.replicas import Replicas
 from shoal.sharding.shared.weights import SharedWeights
 
 
@@ -23,31 +26,65 @@ class SharedPlacement(Placement):
     def __init__(
         self,
         channel: Channel,
-        layout: Layout,
+        mesh: Mesh,
+        ownership: Ownership,
         parameters: Sequence[nn.Parameter],
         source: InitialWeights,
         ordered: bool,
+        reduce_dtype: torch.dtype | None,
     ) -> None:
-        super().__init__(channel, layout, torch.device("cpu"))
-        self.updated_spans = layout.updatable_spans(channel.rank)
-        self._weights = SharedWeights(channel, layout, parameters, source)
-        self.reducer = SharedReducer(channel, layout, ordered)
+        """`ownership` is within the partition group. The first such group owns everything."""
+        layout, is_first = ownership.layout, mesh.replicate.rank == 0
+        owned = layout.spans(ownership.owned if is_first else lambda _: range(0))
+        super().__init__(channel, mesh, layout, torch.device("cpu"), owned)
+        self._ownership, self._ordered, self._reduce_dtype = ownership, ordered, reduce_dtype
+        self.stored_spans = layout.spans(ownership.shard)
+        self.updated_spans = layout.updatable_spans(ownership.owned)
+        self._replicas = replicas = Replicas(channel, mesh) if mesh.replicate.size > 1 else None
+        self._local = replicas.local if replicas else channel
+        self._experts = mesh.expert.size > 1 and find_collectives(channel, mesh.expert.ranks)
+        self._weights = SharedWeights(channel, layout, parameters, source, replicas)
+        self.reducer = SharedReducer(self._local, layout, ordered, replicas if ordered else None)
         self._prepare_heap()
 
-    def drain_and_all_gather(self, report: Any) -> list[Any]:
-        return self.reducer.drain_and_all_gather(report)
-
     def discard(self) -> None:
-        self._channel.barrier()
+        self.reducer.wait_for_all()
+        self._local.barrier()
         self.reducer.reset()
 
-    def finish_reduction(self) -> tuple[dict[int, Shard], float]:
-        self._stepped, norm = self.reducer.finish(self.updated_spans)
+    def finish_reduction(self) -> dict[int, Shard]:
+        summed = ours = self.reducer.finish(self.stored_spans)
+        if self._replicas and not self._ordered:
+            for theirs in set(self._channel.all_gather(hex(ours))):
+                summed |= int(theirs, 16)
+        self._stepped = self._add_other_experts(summed)
         for index in self._stepped:
-            self._weights.create_master(index, self.updated_spans.get(index))
-        return self._stepped_shards(), norm
+            self._weights.create_master(index, self.stored_spans[index])
+            if not ours >> index & 1:
+                self.reducer.clear(index, self.stored_spans[index])
+        if self._replicas and not self._ordered:
+            buckets = self.layout.buckets_of(self._stepped)
+            sums = [self.reducer.part(bucket, self._ownership.shard(bucket)) for bucket in buckets]
+            self._replicas.all_reduce(sums, self._reduce_dtype)
+        for bucket, split in self._splits_among_experts():
+            assert self._experts
+            self._experts.reduce_scatter(
+                self.reducer.part(bucket, split.whole), split.bounds
+            ).wait()
+        return self._stepped_shards()
 
     def end_step(self) -> None:
+        for bucket, split in self._splits_among_experts():
+            assert self._experts
+            for values in self._weights.parts(bucket, split.whole):
+                self._experts.all_gather(values, split.bounds).wait()
+        specs = self.layout.specs
+        # Their matrix products may round differently on hosts with other CPUs.
+        if self._replicas and (
+            whole := [i for i in self._stepped if specs[i].needs != Needs.ELEMENTS]
+        ):
+            self._local.barrier()
+            self._weights.follow_first(whole)
         self._weights.note_update(self._stepped)
         self.reducer.reset()
         self._prepare_heap()
@@ -67,8 +104,8 @@ class SharedPlacement(Placement):
         for index in indices:
             if index in mastered:
                 self._weights.create_master(index, None)
-            span = self.owned_spans[index]
-            fill(index, span, master := self.read_shard(index))
+            span = self.stored_spans[index]
+            fill(index, span, master := self._weights.masters[index][span.start : span.stop])
             if (weight := self._weights.weights[index]) is not self._weights.masters[index]:
                 weight[span.start : span.stop] = master
         self._weights.note_update(list(indices))
@@ -77,12 +114,20 @@ class SharedPlacement(Placement):
         return self._weights.editing(call) if writable else nullcontext()
 
     def memory_held(self) -> dict[str, int]:
-        needs = memory_needs(self.layout.specs)
-        return {purpose: size // self._channel.size for purpose, size in needs.items()}
+        needs = memory_needs(self.layout.specs, self._mesh.expert.size)
+        return {purpose: size // self._local.size for purpose, size in needs.items()}
 
     def close(self) -> None:
-        self._shards.clear()
-        del self.reducer, self._weights
+        super().close()
+        if self._replicas:
+            self._replicas.close()
+        del self.reducer, self._weights, self._replicas
+
+    def _splits_among_experts(self) -> list[tuple[Bucket, Split]]:
+        """Of this step's buckets that other shard groups have too."""
+        buckets = self.layout.buckets_of(self._stepped) if self._experts else []
+        pairs = ((bucket, self._ownership.splits(bucket)[-1]) for bucket in buckets)
+        return [(bucket, split) for bucket, split in pairs if split.axis == "expert"]
 
     def _make_shard(self, index: int) -> Shard:
         part = slice(self.updated_spans[index].start, self.updated_spans[index].stop)
@@ -92,12 +137,15 @@ class SharedPlacement(Placement):
         return Shard(part.start, weight, master, self.reducer.sums[index][part])
 
 
-def memory_needs(specs: Sequence[ParameterSpec]) -> dict[str, int]:
-    """The bytes that all ranks together need, by purpose."""
+def memory_needs(specs: Sequence[ParameterSpec], expert_ranks: int = 1) -> dict[str, int]:
+    """The bytes that the ranks which share a copy need together, by purpose."""
     trained = [(s, s.size * s.precise_dtype.itemsize) for s in specs if s.role is Role.TRAINED]
     return {
         "weights": sum(spec.size * spec.dtype.itemsize for spec in specs),
         "masters": sum(size for spec, size in trained if spec.precise_dtype != spec.dtype),
         "gradients": sum(size for _, size in trained),
-        "optimizer state": sum(size * spec.state_arrays for spec, size in trained),
+        "optimizer state": sum(
+            size * spec.state_arrays // (1 if "expert" in spec.axes else expert_ranks)
+            for spec, size in trained
+        ),
     }

@@ -4,11 +4,9 @@ A gradient that arrives before those of earlier micro-steps is *deferred*: it st
 can be added. Each parameter also has a late sum (`grads/order.py`), allocated on first use.
 """
 
-import itertools
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +17,12 @@ from shoal.comm.control.channel import Channel
 from shoal.comm.control.transports import ShmControlGroup
 from shoal.errors import ShoalError
 from shoal.kernels.linear import AddGradient
+from shoal.optim import flat_ops
 from shoal.optim.wrapper import NATIVE_DTYPES
-from shoal.sharding.layout.buckets import Layout, Role, count_norm_blocks
+from shoal.sharding.layout.buckets import Bucket, Layout, Role
 from shoal.sharding.placement import Gradient
 from shoal.sharding.shared.arena import Arena, trained_first
+from shoal.sharding.shared.replicas import Replicas
 
 CHUNK = 256 << 10  # Elements. The ranks add to a large parameter in a pipeline of such chunks.
 DEFERRED_BYTES = 64 << 20  # With more than this deferred, backward waits for the other ranks.
@@ -30,15 +30,19 @@ FIRST_WAIT_SECONDS = 0.5  # Seconds without progress after which the first such 
 
 
 class SharedReducer:
-    def __init__(self, channel: Channel, layout: Layout, ordered: bool) -> None:
-        self._channel, self._specs = channel, layout.specs
+    def __init__(
+        self, channel: Channel, layout: Layout, ordered: bool, replicas: Replicas | None
+    ) -> None:
+        """`channel` has the ranks that share the sums. They travel around `replicas`, if given."""
+        self._channel, self._specs, self._replicas = channel, layout.specs, replicas
         buckets = trained_first(b for b in layout.buckets if b.role.is_updatable)
         self._arenas = [Arena(channel, buckets, lambda b: b.master_dtype) for _ in range(2)]
         with channel.sync_errors():
             self._arenas[0].commit_through(b for b in buckets if b.role is Role.TRAINED)
 
         held = [index for index, spec in enumerate(self._specs) if index in self._arenas[0]]
-        self.sums, self._late_sums = ({i: arena.array(i) for i in held} for arena in self._arenas)
+        self._all_sums = [{i: arena.array(i) for i in held} for arena in self._arenas]
+        self.sums = self._all_sums[False]
         self._keys = [(index, late) for late in (False, True) for index in held]
         self._targets = {key: target for target, key in enumerate(self._keys)}
         targets = [self._describe_target(index, late) for index, late in self._keys]
@@ -50,16 +54,13 @@ class SharedReducer:
             channel.control.native, progress, targets, CHUNK, ordered
         )
 
-        # The norm blocks are in the model's order, so that the norm does not depend on the layout.
-        edges = [0, *itertools.accumulate(count_norm_blocks(self._specs[i].size) for i in held)]
-        self._first_block = dict(zip(held, edges, strict=False))
-        segment: Any = channel.new_segment(8 * (edges[-1] + 1))
-        self._squares = torch.frombuffer(segment, dtype=torch.float64)
-
         self._gradient_bytes = sum(self.sums[index].nbytes for index in held)
+        self._is_complete = False  # Whether the sums have all of the step's gradients.
         self._stalls = 0  # How many waits have ended without progress in this step.
         self._deferred: dict[int, tuple[int, Gradient, int]] = {}
-        channel.barrier()
+        if replicas:
+            replicas.connect_ring(self._native, self._find_sum)
+        self.reset()
 
     def add(self, index: int, gradient: Gradient, weight: float, late: bool) -> None:
         self._arenas[late].commit(index)
@@ -78,7 +79,7 @@ class SharedReducer:
             self._deferred[ticket] = (index, gradient, _version(gradient))
             self._limit_deferred(threads)
         except _native.Broken:
-            raise self._channel.control.failure("backward()") from None
+            raise self._channel.failure("backward()") from None
         self._release_added()
 
     def add_in_place(self, index: int, add: AddGradient, weight: float) -> bool:
@@ -87,7 +88,7 @@ class SharedReducer:
         try:
             overwrite = self._native.acquire(target, torch.get_num_threads())
         except _native.Broken:
-            raise self._channel.control.failure("backward()") from None
+            raise self._channel.failure("backward()") from None
         if overwrite is not None:
             try:
                 add(self.sums[index].view(self._specs[index].shape), weight, overwrite)
@@ -102,41 +103,57 @@ class SharedReducer:
             self._native.drain(torch.get_num_threads())
             self._release_added()
 
-    def drain_and_all_gather(self, report: Any) -> list[Any]:
+    def end(self) -> None:
         self._native.finish()
-        return self._channel.all_gather(report, grad_sum=self._native)
 
-    def finish(self, spans: Mapping[int, range]) -> tuple[list[int], float]:
-        """Completes the sums in `spans`. Returns the parameters with a gradient, and the norm."""
-        threads = torch.get_num_threads()
-        self._native.flush(self._channel.timeout, threads)  # Waits until nothing is deferred.
+    def wait_for_all(self) -> None:
+        """Returns once all gradients are in the sums. All ranks call it, after `end`."""
+        if self._is_complete:
+            return
+        if replicas := self._replicas:
+            with replicas.adding_deferred(self._native, bool(self._deferred)):
+                replicas.channel.barrier()
+            replicas.finish_ring(self._native)
+        elif any(self._channel.all_gather(bool(self._deferred), grad_sum=self._native)):
+            self._native.flush(self._channel.timeout, torch.get_num_threads())
+            self._channel.barrier()
+        self._is_complete = True
         self._release_added()
-        self._channel.barrier()
-        filled = {self._keys[target] for target in self._native.filled()}
-        for index, span in spans.items():
-            first = self._first_block[index] + span.start // _native.NORM_BLOCK
-            if (index, False) not in filled:
-                self._squares[first : first + count_norm_blocks(len(span))] = 0
-                continue
-            total = self.sums[index]
-            dtype, skip = NATIVE_DTYPES[total.dtype], span.start * total.itemsize
-            start = total.data_ptr() + skip
-            if (index, True) in filled:
-                late = self._late_sums[index].data_ptr() + skip
-                _native.accumulate(dtype, start, late, 1.0, False, len(span), threads)
-            squares = self._squares.data_ptr() + 8 * first
-            _native.square_blocks(dtype, start, squares, len(span), threads)
-        self._channel.barrier()
-        norm = math.sqrt(_native.sum_in_order(self._squares.data_ptr(), len(self._squares)))
-        return sorted(index for index, late in filled if not late), norm
+
+    def finish(self, spans: Mapping[int, range]) -> int:
+        """Completes the sums in `spans`. Returns a bit for each parameter that has a gradient."""
+        self.wait_for_all()
+        filled = [self._keys[target] for target in self._native.filled()]
+        for index, late in filled:
+            if late and (span := spans.get(index)):
+                total, values = (each[index][span.start : span.stop] for each in self._all_sums)
+                flat_ops.accumulate(total, values, 1.0, fresh=False)
+        return sum(1 << index for index, late in filled if not late)
+
+    def clear(self, index: int, span: range) -> None:
+        """Zeros a span of a sum that has no gradient here, but will get other ranks' sums."""
+        self._find_sum(self._targets[index, False])[span.start : span.stop] = 0
+
+    def part(self, bucket: Bucket, part: range) -> Tensor:
+        return self._arenas[False].part(bucket, part)
 
     def reset(self) -> None:
-        """Begins a step. A barrier must separate it from every rank's last use of the sums."""
+        """Begins a step. A barrier must separate it from every rank's last addition."""
+        relay = self._replicas and self._replicas.relay
         self._native.reset()
         self._native.take_added()
         self._deferred.clear()
-        self._stalls = 0
+        self._stalls, self._is_complete = 0, False
+        if relay:
+            relay.ring.reset()
         self._channel.barrier()
+        if relay:
+            relay.start()
+
+    def _find_sum(self, target: int) -> Tensor:
+        index, late = self._keys[target]
+        self._arenas[late].commit(index)
+        return self._all_sums[late][index]
 
     def _limit_deferred(self, threads: int) -> None:
         """Waits while too much is deferred, but never forever: the peer may be waiting for us.
@@ -148,6 +165,7 @@ class SharedReducer:
             limit = DEFERRED_BYTES + self._stalls * self._gradient_bytes
             if self._native.wait_for_capacity(limit, seconds, threads):
                 return
+            self._channel.root.control.check()
             self._stalls += 1
             if self._stalls == 3:
                 warnings.warn(
@@ -159,7 +177,7 @@ class SharedReducer:
 
     def _describe_target(self, index: int, late: bool) -> tuple[int, int, _native.Dtype]:
         spec = self._specs[index]
-        total = (self._late_sums if late else self.sums)[index]
+        total = self._all_sums[late][index]
         arriving = spec.precise_dtype if late else spec.dtype
         return total.data_ptr(), spec.size, NATIVE_DTYPES[arriving]
 

@@ -8,16 +8,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shoal import _native
 from shoal._utils.tensors import bitwise_equal, replace_data, view_key
 from shoal.comm.control.channel import Channel
-from shoal.sharding.layout.buckets import Layout, Role
+from shoal.sharding.layout.buckets import Bucket, Layout, Role
 from shoal.sharding.params.edits import check_shapes, undone_edit_error
 from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.shared.arena import Arena, trained_first
 from shoal.sharding.shared.copy_on_write import CopyOnWriteView
+from shoal.sharding.shared.replicas import Replicas
 
 
 class SharedWeights:
@@ -27,7 +28,11 @@ class SharedWeights:
         layout: Layout,
         parameters: Sequence[nn.Parameter],
         source: InitialWeights,
+        replicas: Replicas | None,
     ) -> None:
+        """`channel` is the shard group's."""
+        self._group, self._replicas = channel, replicas
+        channel = replicas.local if replicas else channel
         self._channel, self._layout, self._parameters = channel, layout, parameters
         self._indices = range(len(parameters))
         self._arena = Arena(channel, layout.buckets, lambda bucket: bucket.dtype)
@@ -46,6 +51,18 @@ class SharedWeights:
             if span:
                 part = slice(span.start, span.stop)
                 self.masters[index][part] = self.weights[index][part]
+
+    def follow_first(self, indices: Sequence[int]) -> None:
+        """Copies parameters from the first replica, if there are others. A barrier must follow."""
+        for index in indices if self._channel.rank == 0 else ():
+            if self._replicas and len(self.masters[index]):
+                self._replicas.follow_first(self.masters[index])
+                self.weights[index].copy_(self.masters[index])
+
+    def parts(self, bucket: Bucket, part: range) -> list[Tensor]:
+        """Some elements of a bucket's weights, and of its master weights if it may have any."""
+        arenas = [self._arena, self._master_arena] if bucket.has_masters else [self._arena]
+        return [arena.part(bucket, part) for arena in arenas]
 
     def note_update(self, indices: Sequence[int]) -> None:
         """Bumps version counters, which our writes bypass, so autograd rejects stale graphs."""
@@ -66,14 +83,15 @@ class SharedWeights:
         try:
             self._bind_master_weights()
             yield
-            with self._channel.collective(call):
-                with self._channel.sync_errors():
+            with self._group.collective(call):
+                with self._group.sync_errors():
                     check_shapes(self._parameters, self._layout.specs)
                     for index in self._moved():
                         # Makes the pages private, as the user may hold the old `.data` as a backup.
                         self._views[index].copy_(self._views[index].clone())
-                if self._channel.rank == 0:
-                    self._keep_edits()
+                edited = self._keep_edits() if self._group.rank == 0 else []
+                if self._replicas:
+                    self.follow_first(self._group.broadcast(edited))
                 self._channel.barrier()
         finally:
             self._restore()
@@ -81,9 +99,10 @@ class SharedWeights:
 
     def _load_initial_weights(self, source: InitialWeights) -> None:
         """Frees the old values unit by unit, so that the model never exists twice."""
+        channel = self._channel
         for parameter in self._parameters:
             parameter.grad = None
-        if self._channel.rank != 0:
+        if self._group.rank != 0:
             self._bind(self._indices)
             _native.release_freed_memory()
         for unit in self._layout.units:
@@ -94,10 +113,11 @@ class SharedWeights:
             for slot in (slot for bucket in with_masters for slot in bucket.slots):
                 self.create_master(slot.index, None)
             for index in (slot.index for slot in unit.slots):
-                loader = 0 if source.is_from_rank_zero(index) else index % self._channel.size
-                if loader == self._channel.rank:
+                is_sent = source.is_from_rank_zero(index)
+                if not (self._group.rank if is_sent else (index - channel.rank) % channel.size):
                     self.masters[index].copy_(source.read(index, range(len(self.masters[index]))))
                     self.weights[index].copy_(self.masters[index])
+                self.follow_first([index] * is_sent)
                 self._bind([index])
             _native.release_freed_memory()
         self._channel.barrier()
@@ -142,7 +162,8 @@ class SharedWeights:
         shape = self._layout.specs[index].shape
         return bitwise_equal(self._parameters[index], self.weights[index].view(shape))
 
-    def _keep_edits(self) -> None:
-        for index in self._touched():
+    def _keep_edits(self) -> list[int]:
+        for index in (touched := self._touched()):
             self.masters[index].copy_(self._parameters[index].detach().flatten())
             self.weights[index].copy_(self.masters[index])
+        return touched

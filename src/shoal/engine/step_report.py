@@ -1,0 +1,123 @@
+"""What the ranks tell one another in a step, and the checks that they agree.
+
+They all-reduce digests and exact sums, whose size depends neither on the model nor on the ranks.
+Only if a digest differs, or a rank has a problem, do they also gather each rank's whole report.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from shoal._utils.formatting import describe_by_rank
+from shoal.checkpoint.engine_state import EngineState
+from shoal.comm.control import totals
+from shoal.engine.loss_weights import ShareCheck, Weight, counted, find_divisor, plain_form
+from shoal.errors import MismatchError, ShoalError, pack_error
+from shoal.optim.optimizers import repr_digest
+from shoal.parallel.parallel_model import ParallelModel
+
+_SAME_LOSS_STEPS = 3
+
+
+class Report(NamedTuple):
+    problem: ShoalError | None  # Something that this rank has done wrong.
+    mismatch: MismatchError | None  # A difference from its peers, which their problems may explain.
+    losses: list[tuple[Weight, float]]
+    uses_own_loader: bool
+    squares: int  # The `fixed_sum` of the squares of the gradient's elements that it counts.
+    has_news: bool  # Whether the ranks must exchange more after the update.
+
+
+class StepTotals(NamedTuple):
+    divisor: float  # Of a mean.
+    loss: float  # The weighted sum.
+    norm: float  # Of the gradient before its division.
+    has_news: bool
+
+
+class ReportExchange:
+    def __init__(self, state: EngineState, parallel: ParallelModel | None) -> None:
+        self._state, self._parallel = state, parallel
+        self._shares, self._same_loss_steps = ShareCheck(), 0
+
+    def exchange(self, report: Report) -> StepTotals:
+        """If any rank reports an error, or they disagree, all raise."""
+        state, replica = self._state, self._state.mesh.replica
+        weights = [weight for weight, _ in report.losses]
+        weighted = [(weight.value, loss) for weight, loss in report.losses if weight.value]
+        settings, form = state.optimizers.settings(), plain_form(weights)
+        is_plain = form is not None and not (report.problem or report.mismatch)
+        is_first = replica.rank == 0
+        # A replica's ranks cancel out, if their losses are identical.
+        balance = hash(tuple(weighted)) % 2**32 * (replica.size - 1 if is_first else -1)
+        terms: dict[str, Sequence[float]] = {
+            "weights": [weight.value for weight in counted(weights)] * is_first,
+            "losses": [weight * loss for weight, loss in weighted] * is_first,
+            "counts": [len(weighted) * 2**32 + report.has_news],
+            "balance": [balance],
+        }
+        facts = {
+            "report": (is_plain, form, settings, state.position.last_batch),
+            "losses": weighted,
+        }
+        sums = {name: totals.fixed_sum(each) for name, each in terms.items()}
+        agreed, total = totals.all_reduce(state.channel, facts, sums | {"squares": report.squares})
+        if is_plain and "report" in agreed and not total["balance"]:
+            divisor = find_divisor(weights[:1], total["weights"])
+        else:
+            divisor = self._check_in_full(report, settings)
+        are_same = "losses" in agreed and state.mesh.data.size > 1 and report.uses_own_loader
+        self._warn_of_same_losses(are_same and any(loss for _, loss in weighted))
+        has_losses, news = divmod(int(total["counts"]), 2**32)
+        loss = total["losses"] if has_losses else math.nan
+        return StepTotals(divisor, loss, math.sqrt(total["squares"]), bool(news))
+
+    def _check_in_full(self, report: Report, settings: dict[str, str]) -> float:
+        state, channel = self._state, self._state.channel
+        errors = [error and pack_error(error) for error in (report.problem, report.mismatch)]
+        ours = [*errors, repr_digest(settings), *state.position.last_batch, report.losses]
+        problems, mismatches, digests, batches, samples, terms = zip(
+            *channel.all_gather(ours), strict=True
+        )
+        channel.raise_any(problems, report.problem)
+        if self._parallel:
+            self._parallel.check_replicas(
+                [[(weight[0], loss) for weight, loss in theirs if weight[0]] for theirs in terms]
+            )
+        if len(set(digests)) > 1:
+            channel.require_same(
+                settings, "hyperparameters", "Change them, and step schedulers, on every rank."
+            )
+        _require_same_batch(batches, samples)
+        channel.raise_any(mismatches, report.mismatch)
+        by_replica: list[Any] = state.mesh.per_replica(terms)
+        weights = [[Weight(*weight) for weight, _ in theirs] for theirs in by_replica]
+        try:
+            self._shares.check(weights)
+            return find_divisor([each for theirs in weights for each in theirs])
+        except ShoalError as error:
+            channel.raise_on_all(error)
+
+    def _warn_of_same_losses(self, are_same: bool) -> None:
+        """Replicas whose losses are identical step after step are training on the same samples."""
+        self._same_loss_steps = self._same_loss_steps + 1 if are_same else 0
+        if self._same_loss_steps == _SAME_LOSS_STEPS and self._state.channel.rank == 0:
+            warnings.warn(
+                f"All ranks have had the same losses for {_SAME_LOSS_STEPS} steps, so they are "
+                "training on the same samples. Use engine.batches(), or give your DataLoader a "
+                "DistributedSampler.",
+                stacklevel=7,
+            )
+
+
+def _require_same_batch(batches: Sequence[str], samples: Sequence[str]) -> None:
+    for what, by_rank in (
+        ("are at different batches", batches),
+        ("have different samples, with the digests", samples),
+    ):
+        if len(set(by_rank) - {""}) > 1:
+            raise MismatchError(
+                f"The ranks {what}:\n{describe_by_rank(by_rank)}\nEvery rank must call batches() "
+                "alike, with the whole dataset. If it is random, seed it alike on all."
+            )
