@@ -38,7 +38,7 @@ def test_samples_share_one_prefill_and_the_weights_are_gathered_once():
     def work(rank):
         model, engine = families.start("gpt2", placement="partitioned")
         shapes, timings = [], {}
-        collectives = engine._model.placement._coordinator.collectives
+        collectives = engine._model.placement._levels.shard_group
         model.transformer.wte.register_forward_hook(
             lambda _, given, __: shapes.append(given[0].shape)
         )

@@ -95,10 +95,11 @@ class Coordinator:
         self._control.before_shutdown, self._control.on_collective = self.leave, self.drain
         collective_watch().add_listener(self._before_own_call)
         atexit.register(self.leave)  # It runs before the process groups are destroyed.
-        exit_hooks.watch(self)
 
     def add_engine(self, request_bytes: int, in_lockstep: bool, may_replay: bool) -> int:
-        """Returns its id."""
+        """Returns its id. Call it once the engine has made its process groups."""
+        exit_hooks.forget(self)
+        exit_hooks.watch(self)  # The newest leaves first, and this needs those groups to do so.
         self._negotiation.width += request_bytes
         self._in_lockstep |= in_lockstep
         self._replay.is_allowed &= may_replay
