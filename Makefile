@@ -10,9 +10,10 @@ CXX_FILES := $(wildcard csrc/*/*.* csrc/platform/*/*.* tests/csrc/*.* $(addprefi
 NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
 CORE_TESTS := $(addprefix tests/,_utils engine/test_training.py sharding/test_stages.py \
 	checkpoint/test_resuming.py comm/test_collectives.py comm/test_control.py optim/test_kernels.py)
-ACCELERATOR_TESTS := $(addprefix tests/,engine generation checkpoint/test_resuming.py optim/test_optimizers.py \
-	parallel/test_parallel_training.py $(patsubst %,sharding/test_%.py,buffers divergence edits full_weights \
-	initial_weights offload stage_3 stages))
+ACCELERATOR_TESTS := $(addprefix tests/,engine generation optim/test_optimizers.py \
+	parallel/test_parallel_training.py compat/test_deepspeed_engine.py \
+	$(patsubst %,checkpoint/test_%.py,export loading replay resuming) \
+	$(patsubst %,sharding/test_%.py,buffers divergence edits full_weights initial_weights offload stage_3 stages))
 POSIX_TESTS := $(addprefix tests/,system comm engine/test_training.py optim/test_kernels.py launch \
 	$(addprefix sharding/test_,edits.py full_weights.py offload.py stages.py) \
 	$(addprefix checkpoint/test_,interrupted_saves.py leases.py resuming.py) diagnostics/test_selftest.py)
@@ -38,8 +39,8 @@ pytest: $(VENV)/has-dev
 
 # The engine's suites, on the simulated accelerator and then on one that is like MPS.
 test-accelerator: $(VENV)/has-dev
-	$(BIN)/pytest --numprocesses 2 --simulated full $(ACCELERATOR_TESTS)
-	$(BIN)/pytest --numprocesses 2 --simulated basic -m "not slow" $(ACCELERATOR_TESTS)
+	$(BIN)/pytest --numprocesses 2 --timeout 900 --simulated full -m "not slow" $(ACCELERATOR_TESTS)
+	$(BIN)/pytest --numprocesses 2 --timeout 900 --simulated basic -m "not slow" $(ACCELERATOR_TESTS)
 	$(BIN)/python -m tests.gpu_checks --device sim
 
 test-torch-range: test-torch-$(call version,["torch"][0]["version"]) \

@@ -122,6 +122,7 @@ def test_deepspeeds_weights_are_exported(case, tmp_path):
         assert value.dtype == held[name].dtype or case.startswith("stage0")
 
 
+@pytest.mark.cpu_only
 def test_dcps_weights_are_exported(tmp_path):
     weights = ranks.run(partial(train_with_torch, tmp_path / "run", "columns"), 3)[0]
     assert "torch.distributed.checkpoint" in checkpoint("show", tmp_path / "run")[1]
@@ -130,6 +131,7 @@ def test_dcps_weights_are_exported(tmp_path):
     torch.testing.assert_close(exported, weights[2], atol=0, rtol=0)
 
 
+@pytest.mark.cpu_only
 def test_torch_resumes_from_an_export_for_dcp(saved, tmp_path):
     assert checkpoint("export", saved[0], tmp_path, "--format", "dcp")[0] == 0
 

@@ -46,7 +46,7 @@ _SOURCE, _TESTS = (f"{Path(file).parent}/" for file in (shoal.__file__, extensio
 _SENT = "<dynamic-code>"  # The file of a function that a test has sent to a rank.
 # Shoal's functions that only pass on the calls of others.
 _PASSING_ON = {"forward", "__torch_dispatch__", "__torch_function__", "_call_replacing"}
-_PASSING_ON |= {"_check_inputs", "_base_forward"}
+_PASSING_ON |= {"_check_inputs", "_base_forward", "run", "column"}
 _native, _is_lenient = None, False
 _logs = []
 

@@ -1,6 +1,7 @@
 // Registers the device with torch as its PrivateUse1 backend. Python loads it with ctypes.
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/ops/histc.h>
 #include <torch/library.h>
 
 #include "operators.h"
@@ -135,10 +136,17 @@ bool can_assign_data(const Tensor& to, const Tensor& from) {
          to.key_set().has(c10::DispatchKey::Python) == from.key_set().has(c10::DispatchKey::Python);
 }
 
+// CUDA's kernel takes integers, which Transformers relies on.
+Tensor histc(const Tensor& values, int64_t bins, const c10::Scalar& low, const c10::Scalar& high) {
+  Tensor wide = values.is_floating_point() ? values : values.to(c10::kFloat);
+  Tensor counts = wide.new_empty({bins});
+  return at::histc_outf(wide, bins, low, high, counts).to(values.scalar_type());
+}
+
 void register_operators() {
   auto& aten = implementations("aten", c10::DispatchKey::PrivateUse1);
   aten.impl("empty.memory_format", empty).impl("empty_strided", empty_strided);
-  aten.impl("_copy_from", copy).impl("record_stream", record_stream);
+  aten.impl("_copy_from", copy).impl("record_stream", record_stream).impl("histc", histc);
   for (auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})
     implementations("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
   for (const char* name : {"convolution", "convolution_backward"})

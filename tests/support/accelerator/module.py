@@ -22,6 +22,9 @@ class DeviceModule(ModuleType):
     def device(self, device):
         return torch.accelerator.device_index(self._index(device))
 
+    def stream(self, stream):
+        return stream
+
     def device_count(self):
         return self._count
 
