@@ -324,6 +324,17 @@ def test_process_groups():
     assert groups.run(use, 2) == [(2, True)] * 2
 
 
+def test_a_message_knows_its_batch():
+    def use(rank):
+        seen, group = [], dist.group.WORLD
+        group.send = lambda *_: seen.append(internals.enclosing_message_batch())
+        dist.batch_isend_irecv(batch := [dist.P2POp(dist.isend, torch.ones(1), 1 - rank)])
+        dist.isend(torch.ones(1), 1 - rank)
+        assert seen[0] is batch and seen[1] is None
+
+    groups.run(use, 2)
+
+
 def test_transforms_are_noticed():
     seen = [internals.is_transforming()]
     torch.vmap(lambda x: (seen.append(internals.is_transforming()), x)[1])(torch.ones(2))

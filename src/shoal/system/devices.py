@@ -160,7 +160,12 @@ def has_streams(device: torch.device) -> bool:
         return False
     known = job.state(_HasStreams)
     if device not in known:
-        known[device] = torch.Stream(device) != torch.Stream(device)
+        try:
+            known[device] = torch.Stream(device) != torch.Stream(device)
+        except RuntimeError:  # Other backends need not be able to make one.
+            if device.type in ("cuda", "xpu"):
+                raise
+            known[device] = False
     return known[device]
 
 

@@ -65,9 +65,9 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 
 def is_on_single_stream(tensor: Tensor) -> bool:
     """Whether it is a plain tensor of an accelerator that runs all its work in order."""
-    return type(tensor) in _PLAIN_TYPES and not (
-        tensor.is_cpu or devices.has_streams(tensor.device)
-    )
+    is_plain = type(tensor) in _PLAIN_TYPES and not tensor.is_cpu
+    device = tensor.device
+    return is_plain and not devices.has_streams(device) and device.type == devices.accelerator()
 
 
 def to_plain_cpu(tensor: Tensor, keep_values: bool) -> Tensor:
