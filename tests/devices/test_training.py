@@ -1,5 +1,6 @@
 """Training on the simulated accelerator. `make test-accelerator` runs the other suites on it."""
 
+import time
 from functools import partial
 
 import pytest
@@ -102,5 +103,17 @@ def test_a_checkpoint_restores_the_generator_of_the_device_and_loads_on_the_cpu(
         engine = shoal.Engine(toys.Net(), config=shoal.Config(device="cpu"))
         engine.load(tmp_path, weights_only=True)
         toys.assert_same_tensors(engine.state_dict(), saved)
+
+    ranks.run(train, 2)
+
+
+def test_rank_zero_reads_the_weights_while_the_others_destroy_the_process_group(simulated):
+    def train(rank):
+        model, engine = toys.start()
+        expected = engine.state_dict()
+        if rank == 0:
+            time.sleep(0.3)
+            toys.assert_same_tensors({k: v.cpu() for k, v in model.state_dict().items()}, expected)
+        torch.distributed.destroy_process_group()
 
     ranks.run(train, 2)

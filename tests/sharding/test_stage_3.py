@@ -131,6 +131,32 @@ def test_weights_that_are_used_in_unusual_places(training):
     toys.assert_identical(result, training.but(placement="shared").with_shoal(2))
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_embeddings_and_the_head_are_released_like_any_block(tied):
+    def train(rank):
+        toys.shrink_thresholds()
+        model, engine = toys.start(lambda: Net(tied=tied))
+        cache, seen = engine._model.placement._cache, {}
+        weights = {"embedding": model.embedding.weight, "head": model.head.weight}
+
+        def look(place):
+            units = {cache._units[unit].name for unit in cache._gathered}
+            unsharded = [name for name, each in weights.items() if type(each) is nn.Parameter]
+            seen[place] = unsharded, units & {"embedding", "head"}
+
+        for name in ("embedding", "blocks.0.up", "head"):
+            model.get_submodule(name).register_forward_hook(lambda *_, name=name: look(name))
+        model.blocks[1].up.weight.register_hook(lambda _: look("backward"))
+        toys.take_step(model, engine)
+        assert not model.head.weight._source._copies
+        return seen
+
+    seen = ranks.run(train, 2)[0]
+    assert seen["blocks.0.up"] == seen["backward"] == ([], set())
+    for name in ("embedding", "head"):
+        assert seen[name][0] == (["embedding", "head"] if tied else [name])
+
+
 def test_backward_still_refuses_an_activation_that_was_edited():
     def edit(blocks, hidden, tokens):
         return blocks[0](hidden).exp().add_(1)

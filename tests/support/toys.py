@@ -14,6 +14,7 @@ import shoal
 from shoal.checkpoint.format import stored
 from shoal.optim import stores
 from shoal.sharding.grads import embedding_rows
+from shoal.sharding.layout import blocks
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.partitioned import ordered_reducer, requests, schedule
 from shoal.sharding.shared import reducer as shared_sums
@@ -29,7 +30,7 @@ def shrink_thresholds():
     shared_sums.FIRST_WAIT_SECONDS = 0.05
     embedding_rows.LARGE_TABLE = 1
     ordered_reducer.DEFERRED_BYTES = 8192
-    schedule.PREFETCHED = schedule.KEPT = 0
+    schedule.PREFETCHED = schedule.KEPT = blocks.LEAST_OUTER_BYTES = 0
     requests.BATCH_BYTES = 40_000  # Some buckets travel alone, and some together.
     stores.WINDOW = stores.PAGE
     saved_tensors.SMALLEST_OFFLOADED = 1

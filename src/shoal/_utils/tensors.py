@@ -1,6 +1,6 @@
 """Low-level tensor helpers: replacing data, comparing and hashing bits, and sentinel values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -46,19 +46,28 @@ def checksum(blocks: Tensor) -> Tensor:
 
 
 def digest(tensor: Tensor) -> str:
-    """Hashes any tensor. A large one is reduced on its device first, so that little is copied."""
+    """Hashes any tensor."""
+    return hash_parts(tensor.shape, digest_parts(tensor))
+
+
+def digest_parts(tensor: Tensor) -> list[Tensor]:
+    """What `digest` hashes. A large tensor is reduced on its device, so that little is copied."""
     if tensor.layout != torch.strided:
         entries = tensor.detach().to_sparse_coo().coalesce()
-        return digest(entries.indices()) + digest(entries.values())
+        return digest_parts(entries.indices()) + digest_parts(entries.values())
     values = tensor.detach().resolve_conj().resolve_neg().contiguous()
     data = values.as_strided((values.numel(),), (1,)).view(torch.uint8)
-    state = xxhash.xxh3_64(str(tensor.shape).encode())
-    if len(data) > _FOLDED_FROM and not data.storage_offset() % 8:
-        folded = len(data) // _FOLD * _FOLD
-        rows = data[:folded].view(torch.int64).view(-1, _FOLD // 8)
-        state.update(torch.cat([rows.sum(0), rows.sum(1)]).cpu().numpy().tobytes())
-        data = data[folded:]
-    state.update(data.cpu().numpy().tobytes())
+    if len(data) <= _FOLDED_FROM or data.storage_offset() % 8:
+        return [data]
+    folded = len(data) // _FOLD * _FOLD
+    rows = data[:folded].view(torch.int64).view(-1, _FOLD // 8)
+    return [torch.cat([rows.sum(0), rows.sum(1)]), data[folded:]]
+
+
+def hash_parts(shape: torch.Size, parts: Iterable[Tensor]) -> str:
+    state = xxhash.xxh3_64(str(shape).encode())
+    for part in parts:
+        state.update(part.cpu().numpy().tobytes())
     return state.hexdigest()
 
 

@@ -1,15 +1,18 @@
 """One backward call: checks the loss, runs autograd, and records the loss and its weight."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
+from shoal.comm.control.values import as_number
 from shoal.engine.loss_terms import has_samples
 from shoal.engine.loss_weights import Weight, infer_weight
 from shoal.errors import ShoalError
 from shoal.sharding.grads.capture import GradientCapture, capture_backward
 from shoal.sharding.grads.order import MicroBatch, current_micro_batch
+from shoal.system.transfers import Download
 
 
 class Losses:
@@ -35,6 +38,24 @@ class Losses:
             self._inferred = micro_batch, weight
         return weight
 
+    def start_reading(self) -> Callable[[], list[tuple[Weight, float]]]:
+        """The result gives `terms` as numbers, and raises if a weight turns out to be invalid."""
+        started = [
+            (weight, Download(loss), None if weight.unread is None else Download(weight.unread))
+            for weight, loss in self.terms
+        ]
+
+        def finish() -> list[tuple[Weight, float]]:
+            terms = [
+                (weight.times(count.get().item()) if count else weight, loss.get().item())
+                for weight, loss, count in reversed(started)
+            ]
+            for weight, _ in terms:
+                check_weight(weight.value)
+            return [(weight, loss) for weight, loss in terms[::-1] if weight.value or weight.sizes]
+
+        return finish
+
     def add(self, weight: Weight, loss: Tensor) -> None:
         if not (self.has_samples or current_micro_batch()):
             self.has_samples = has_samples(loss.grad_fn)
@@ -42,9 +63,26 @@ class Losses:
         self.gradients.has_loss = True
 
 
-def check_loss(loss: object, weight: float | None) -> None:
-    if weight is not None and not 0 <= weight < math.inf:
+def given_weight(weight: float | Tensor) -> Weight:
+    if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_cpu:
+        return Weight(1.0, unread=weight.detach().reshape(()).clone())
+    return Weight(check_weight(as_number("weight must be one number", weight)))
+
+
+def check_weight(weight: float) -> float:
+    if not 0 <= weight < math.inf:
         raise ShoalError(f"weight must be finite and not negative, but it is {weight}.")
+    return weight
+
+
+def as_sum(inferred: Weight) -> Weight:
+    """1, or 0 if the loss is a mean over nothing."""
+    return Weight(
+        float(inferred.value > 0), unread=None if inferred.unread is None else inferred.unread > 0
+    )
+
+
+def check_loss(loss: object) -> None:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise ShoalError(f"loss must be a tensor of one element, not {found}. Take its mean.")
@@ -54,7 +92,13 @@ def run_backward(
     loss: Tensor, receivers: Sequence[Losses], weight: Weight, scale: float, retain_graph: bool
 ) -> None:
     captures = [each.gradients for each in receivers]
-    with capture_backward(loss, captures, weight.value, scale) as factor:
+    unread = weight.unread
+    if unread is not None and not all(capture.can_take(unread) for capture in captures):
+        weight, unread = weight.read(), None
+        check_weight(weight.value)
+    if unread is not None:
+        unread = unread.to(torch.promote_types(unread.dtype, torch.float32))
+    with capture_backward(loss, captures, weight.value, unread, scale) as factor:
         if factor is not None:
             (loss if factor == 1 else loss.float() * factor).backward(retain_graph=retain_graph)
     for receiver in receivers if weight.value or weight.sizes else ():

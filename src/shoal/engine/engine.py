@@ -27,8 +27,7 @@ from shoal.data.batches import Batches, RestartableIterator, read_epoch, to_devi
 from shoal.data.loader import RankLoader
 from shoal.data.position import DataPosition
 from shoal.data.seeds import derive_seed, seeded
-from shoal.engine.backward_pass import check_loss, run_backward
-from shoal.engine.loss_weights import Weight
+from shoal.engine.backward_pass import as_sum, check_loss, given_weight, run_backward
 from shoal.engine.model_setup import restore_model, set_up_model
 from shoal.engine.step import FinalGradient, Stepper, StepStats
 from shoal.engine.unmanaged_optimizers import tracking_unmanaged
@@ -618,17 +617,17 @@ def backward(
         raise ShoalError("shoal.backward() needs the engines to train, as in [engine, other].")
     for engine in targets:
         engine._check_usable("backward()", needs_optimizer=True)
-    given = None if weight is None else values.as_number("weight must be one number", weight)
-    check_loss(loss, given)
+    given = None if weight is None else given_weight(weight)
+    check_loss(loss)
     receivers = [engine._stepper.losses for engine in targets]
     takes_mean = targets[0]._config.reduce == "mean"
     if given is not None:
-        loss_weight = Weight(given)
+        loss_weight = given
     elif len({engine._config.reduce for engine in targets}) > 1:
         raise ShoalError("Some of these engines take a mean and some a sum, so pass a weight.")
     else:
         inferred = receivers[0].infer_weight(loss)
-        loss_weight = inferred if takes_mean else Weight(float(inferred.value > 0))
+        loss_weight = inferred if takes_mean else as_sum(inferred)
     scales = (engine._loss_scale.value for engine in targets if engine._loss_scale.is_dynamic)
     is_partial = takes_mean and (targets[0].world_size > 1 or current_micro_batch() is not None)
     tracking = tracking_unmanaged(None if targets[0].step_count else loss)

@@ -49,6 +49,7 @@ class Term:
     divisors: tuple[float, ...] = ()  # Those applied after the reduction. `size` includes them.
     is_accumulated: bool = False  # Whether Python's `sum` or `torch.stack` added it to the loss.
     share: float | None = None  # For a sum over labels divided by more: the fraction of one mean.
+    unread: Tensor | None = None  # A count on an accelerator, which `size` leaves out.
 
     @property
     def name(self) -> str:
@@ -57,6 +58,8 @@ class Term:
 
 def find_terms(loss: Tensor, samples: int | None = None) -> list[Term]:
     terms = _terms_under(loss.grad_fn, samples) if loss.grad_fn else []
+    if len(terms) > 1:
+        terms = [_with_count_read(term) for term in terms]
     from_samples = [len(terms) < 2 or has_samples(term.node) for term in terms]
     return [
         term if is_from_samples or not any(from_samples) else Term(term.node, Reduction.PENALTY)
@@ -75,6 +78,11 @@ def are_per_sample_means(means: list[Term], samples: int) -> bool:
     return not may_be_time_steps and all(
         _has_row_as_target(node, samples) or _is_in_loop_over_rows(node, samples) for node in nodes
     )
+
+
+def _with_count_read(term: Term) -> Term:
+    count = 1 if term.unread is None else term.unread.item()
+    return replace(term, size=term.size * count, unread=None)
 
 
 def _terms_under(root: Any, samples: int | None) -> list[Term]:
@@ -145,7 +153,8 @@ def _read_term(node: Any, samples: int | None) -> Term:
     if name == "Mean":
         return _read_mean(node, samples)
     if reduction == _MEAN and name.startswith("NllLoss"):  # It leaves out ignored labels.
-        return Term(node, Reduction.MEAN, saved(node, "total_weight").item())
+        term = Term(node, Reduction.MEAN, unread=saved(node, "total_weight").detach())
+        return _with_count_read(term) if term.unread is not None and term.unread.is_cpu else term
     if reduction == _MEAN:
         shape = saved(node, "self").shape
         return Term(node, Reduction.MEAN, math.prod(shape[:-1] if name in _BY_ROW else shape))

@@ -40,6 +40,23 @@ class Weight(NamedTuple):
     # If the loss may add up per-sample means: one sample's count, or 0 if their sum is not divided.
     per_sample: float | None = None
     share: float | None = None  # As a term's, if the loss is like one with `num_items_in_batch`.
+    # A count on an accelerator, by which the numbers above are yet to be multiplied. Reading it
+    # between forward and backward would leave the device idle.
+    unread: Tensor | None = None
+
+    def read(self) -> "Weight":
+        return self if self.unread is None else self.times(self.unread.item())
+
+    def times(self, count: float) -> "Weight":
+        """With `unread` read as `count`."""
+        if self.kind != GIVEN and not math.isfinite(count):  # Nor is the loss.
+            count = 1.0
+        return self._replace(
+            value=self.value * count,
+            sizes=[size * count for size in self.sizes],
+            per_sample=self.per_sample and self.per_sample * count,
+            unread=None,
+        )
 
 
 def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight | None) -> Weight:
@@ -52,13 +69,14 @@ def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight 
     if not all(map(math.isfinite, sizes)):  # Nor is the loss, so the step will be skipped.
         sizes = [1.0]
     share = terms[0].share if len(terms) == 1 else None
-    weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes, share=share)
+    unread = terms[0].unread if terms else None
+    weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes, share=share, unread=unread)
     if not micro_batch:
         return weight
     opaque = [term.node for term in terms if term.reduction is Reduction.OPAQUE]
     counts = [count for node in opaque for count in count_saved(node, micro_batch.contents)]
     weight = weight._replace(saved_counts=counts)
-    if previous and all(sizes):
+    if previous and (previous := previous.read()).value and all((weight := weight.read()).sizes):
         return weight._replace(value=previous.value, call=previous.call + 1)
     means = [term for term in terms if term.reduction is Reduction.MEAN]
     if are_per_sample_means(means, micro_batch.samples):

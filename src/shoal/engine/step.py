@@ -2,9 +2,10 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from shoal._utils.phases import phase
 from shoal.checkpoint.engine_state import EngineState
@@ -17,6 +18,9 @@ from shoal.errors import RankFailure, ShoalError
 from shoal.optim.wrapper import Shard
 from shoal.parallel.parallel_model import ParallelModel
 from shoal.sharding.params.partial_update import interrupt_deferred
+from shoal.system.transfers import Download
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,30 +124,39 @@ class Stepper:
             warnings.warn("A step was skipped, as its gradient is not finite.", stacklevel=4)
 
     def _reduce(self) -> FinalGradient:
-        model, problem = self._state.model, None
-        try:
-            model.check_intact()
-            model.gradients.check_valid()
-            self._state.optimizers.check_unchanged()
-        except ShoalError as error:
-            problem = error
-        terms = self.losses.terms
+        """All that it reads from an accelerator arrives in one wait, at the end."""
+        model, problems = self._state.model, list[ShoalError]()
+
+        def noting_problem(check: Callable[[], T]) -> T | None:
+            try:
+                return check()
+            except ShoalError as error:
+                problems.append(error)
+                return None
+
+        finish_check = noting_problem(model.start_check)
+        noting_problem(model.gradients.check_valid)
+        noting_problem(self._state.optimizers.check_unchanged)
+        read_losses, read_news = self.losses.start_reading(), model.start_reading_buffers()
         uses_own_loader = self.losses.has_samples and not self._state.position.last_batch[0]
         model.gradients.clear()
-        has_news = bool(
-            model.buffers.find_changes() or (model.compiled and model.compiled.has_news)
-        )
         shards = model.placement.finish_reduction()
         mismatch = self._parallel.sync_gradients(shards) if self._parallel else None
         blocks = model.placement.square_blocks(shards)
         blocks = blocks if blocks.is_cpu or self._is_ordered else blocks.sum(0, keepdim=True)
-        squares = fixed_sum_of_array(blocks.cpu().double().numpy())
-        losses = [(weight, loss.item()) for weight, loss in terms]
-        report = Report(problem, mismatch, losses, uses_own_loader, squares, has_news)
+        squares = fixed_sum_of_array(Download(blocks).get().double().numpy())
+        host_problems = len(problems)
+        if finish_check:
+            noting_problem(finish_check)
+        # An edit comes first, as it may be the cause of the others.
+        problems[:] = [*problems[host_problems:], *problems[:host_problems]]
+        losses = noting_problem(read_losses) or []
+        problem = next(iter(problems), None)
+        report = Report(problem, mismatch, losses, uses_own_loader, squares, read_news())
         refusal = None
         with model.changing_weights() if model.placement.shares_weights else nullcontext():
             try:
-                divisor, loss, norm, self._has_news = self._reports.exchange(report)
+                divisor, loss, norm, has_no_weight, self._has_news = self._reports.exchange(report)
             except ShoalError as error:
                 if isinstance(error, RankFailure):
                     raise
@@ -151,5 +164,7 @@ class Stepper:
         if refusal:
             model.placement.discard()
             raise refusal
+        if has_no_weight:  # Backward has run only because its weights were not yet known.
+            shards = {}
         divisor = divisor if self._takes_mean else 1.0
         return FinalGradient(shards, divisor, norm / divisor, loss / divisor)

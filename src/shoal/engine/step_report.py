@@ -33,6 +33,7 @@ class StepTotals(NamedTuple):
     divisor: float  # Of a mean.
     loss: float  # The weighted sum.
     norm: float  # Of the gradient before its division.
+    has_no_weight: bool
     has_news: bool
 
 
@@ -71,7 +72,7 @@ class ReportExchange:
         self._warn_of_same_losses(are_same and any(loss for _, loss in weighted))
         has_losses, news = divmod(int(total["counts"]), 2**32)
         loss = total["losses"] if has_losses else math.nan
-        return StepTotals(divisor, loss, math.sqrt(total["squares"]), bool(news))
+        return StepTotals(divisor, loss, math.sqrt(total["squares"]), not has_losses, bool(news))
 
     def _check_in_full(self, report: Report, settings: dict[str, str]) -> float:
         state, channel = self._state, self._state.channel

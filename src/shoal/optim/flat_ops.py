@@ -13,9 +13,13 @@ def is_native(tensor: Tensor) -> bool:
     return tensor.is_cpu and "cpu" in NATIVE_DEVICES
 
 
-def accumulate(total: Tensor, values: Tensor, scale: float, fresh: bool) -> None:
+def accumulate(total: Tensor, values: Tensor, scale: float | Tensor, fresh: bool) -> None:
     """Adds `scale` times `values` to `total`, or to zeros if `fresh`, in the total's dtype."""
-    if is_native(total):
+    if isinstance(scale, Tensor):
+        # With a dimension, it decides the product's dtype. Zero times NaN must add nothing.
+        values, scale = values.where(scale != 0, 0), scale.to(total.dtype).view([1] * total.ndim)
+        torch.mul(values, scale, out=total) if fresh else total.addcmul_(values, scale)
+    elif is_native(total):
         addresses, threads = (total.data_ptr(), values.data_ptr()), torch.get_num_threads()
         dtype = NATIVE_DTYPES[values.dtype]
         _native.accumulate(dtype, *addresses, scale, fresh, total.numel(), threads)

@@ -10,7 +10,7 @@ from shoal._utils.formatting import describe_names
 from shoal._utils.tensors import is_dense
 from shoal.errors import ConfigError
 from shoal.optim.wrapper import NATIVE_DTYPES, Group, Needs, OptimizerWrapper
-from shoal.sharding.layout.blocks import ROOT_UNIT, find_blocks
+from shoal.sharding.layout.blocks import ROOT_UNIT, find_blocks, find_outer_units
 from shoal.sharding.layout.buckets import OUTSIDE_PREFIX, ParameterSpec, Role
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.precision import choose_dtypes, untrainable_error
@@ -43,10 +43,14 @@ def scan_model(
     _check_up_to_date(names, holders)
     dtypes = choose_dtypes(model, precision)
     blocks = set(find_blocks(model))
+    outer = find_outer_units(model, blocks)
 
     specs = []
     for parameter, aliases in names.items():
         units = {_unit_of(name, blocks) for name in aliases}
+        unit, ends = min(units) if len(units) == 1 else ROOT_UNIT, None
+        if units == {ROOT_UNIT} and parameter in outer:
+            unit, ends = outer[parameter]
         shape, dtype = tuple(parameter.shape), dtypes.get(parameter, parameter.dtype)
         role, needs, state_arrays = Role.NO_OPTIMIZER, Needs.ELEMENTS, 0
         if parameter in holders and dtype in NATIVE_DTYPES:
@@ -60,7 +64,8 @@ def scan_model(
         specs.append(
             ParameterSpec(
                 names=tuple(aliases),
-                unit=units.pop() if len(units) == 1 else ROOT_UNIT,
+                unit=unit,
+                ends=ends,
                 shape=shape,
                 slicing=Slicing.whole(shape),
                 dtype=dtype,

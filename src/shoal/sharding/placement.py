@@ -35,15 +35,16 @@ class Gradient:
     dense: Tensor | None
     rows: Tensor | None = None  # Ascending, without repeats.
     row_values: Tensor | None = None
+    factor: Tensor | None = None  # A part of its weight that only an accelerator knows yet.
 
     def add_to(self, total: Tensor, weight: float, overwrite: bool) -> None:
         """Adds `weight` times this gradient to `total`, which has the parameter's shape."""
-        replaced = None
+        replaced, scale = None, weight if self.factor is None else weight * self.factor
         if self.rows is not None and self.row_values is not None:
             replaced = total.index_select(0, self.rows)
-            flat_ops.accumulate(replaced, self.row_values.contiguous(), weight, overwrite)
+            flat_ops.accumulate(replaced, self.row_values.contiguous(), scale, overwrite)
         if self.dense is not None:
-            flat_ops.accumulate(total, self.dense, weight, overwrite)
+            flat_ops.accumulate(total, self.dense, scale, overwrite)
         elif overwrite:
             total.zero_()
         if self.rows is not None and replaced is not None:
@@ -135,8 +136,11 @@ class Placement(ABC):
         """Publishes the new weights, and drops the gradients. All ranks call it."""
 
     @abstractmethod
-    def check_intact(self) -> None:
-        """Raises if the user has edited a parameter on this rank, and undoes that if it can."""
+    def start_check(self) -> Callable[[], None]:
+        """Raises if the user has edited a parameter on this rank, and undoes that if it can.
+
+        What would wait for a device is left to the function that it returns.
+        """
 
     @abstractmethod
     def read_all(self) -> list[Tensor]:

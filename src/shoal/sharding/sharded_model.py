@@ -4,7 +4,8 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,8 @@ from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Placement
 from shoal.sharding.shared.placement import SharedPlacement
+
+T = TypeVar("T")
 
 
 class _Managed(set[int]):
@@ -91,14 +94,21 @@ class ShardedModel:
         self._hooks += [self.compiled] if self.compiled else []
 
     def check_intact(self) -> None:
+        self.start_check()()
+
+    def start_check(self) -> Callable[[], None]:
+        """`check_intact`, except for what would wait for a device. It returns the rest."""
         if not self._has_same_parameters():
             raise ShoalError(
                 "Parameters were added to the model, removed or replaced after the Engine was "
                 "made. Finish the model first, or close the engine and make a new one."
             )
         self.check_shapes()
+        return partial(self._run_check, self._run_check(self.placement.start_check))
+
+    def _run_check(self, check: Callable[[], T]) -> T:
         try:
-            self.placement.check_intact()
+            return check()
         except ShoalError:
             self.gradients.attach()
             raise
@@ -150,10 +160,17 @@ class ShardedModel:
         self.placement.reducer.end()
         self.placement.discard()
 
+    def start_reading_buffers(self) -> Callable[[], bool]:
+        """The result tells whether this rank has anything for `sync_buffers` or `replan`."""
+        with outside_modes():
+            self._norms.end_step()
+            find_changes = self.buffers.start_comparing()
+        return lambda: bool(find_changes() or (self.compiled and self.compiled.has_news))
+
     def sync_buffers(self, may_have_changed: bool) -> None:
         """All ranks call it alike."""
         with outside_modes():
-            self._norms.sync()
+            self._norms.sync(may_have_changed)
             if may_have_changed:
                 self.buffers.sync()
 

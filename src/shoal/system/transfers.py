@@ -38,26 +38,26 @@ class Copy:
 
     def __init__(self, target: Tensor, source: Tensor) -> None:
         on_device = source if target.is_cpu else target
-        self._stream = _side_stream(on_device.device, target.is_cpu)
-        if self._stream is None:
+        self.stream = _side_stream(on_device.device, target.is_cpu)
+        if self.stream is None:
             target.copy_(source)
             return
         current = torch.accelerator.current_stream(on_device.device)
-        self._stream.wait_stream(current)
-        with devices.on_stream(self._stream):
+        self.stream.wait_stream(current)
+        with devices.on_stream(self.stream):
             target.copy_(source, non_blocking=True)
-        self._event, self._held = self._stream.record_event(), (current, on_device)
+        self._event, self._held = self.stream.record_event(), (current, on_device)
 
     @contextmanager
     def followed(self) -> Iterator[None]:
         """A collective that starts inside follows the copy, and computation waits for neither."""
-        with devices.on_stream(self._stream):
+        with devices.on_stream(self.stream):
             yield
 
     def wait(self) -> None:
         """Makes the current stream wait for the copy, and not the host."""
-        if self._stream and self._event:
-            torch.accelerator.current_stream(self._stream.device).wait_event(self._event)
+        if self.stream and self._event:
+            torch.accelerator.current_stream(self.stream.device).wait_event(self._event)
             self._release()
 
     def is_completed(self) -> bool:
@@ -92,6 +92,21 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+class Download:
+    """Starts to read a small tensor. They arrive in order, so get the latest first to wait once."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values, self._copy = values, None
+        if not values.is_cpu:
+            self._values = devices.host_buffer(values.shape, values.dtype, values.device)
+            self._copy = Copy(self._values, values)
+
+    def get(self) -> Tensor:
+        if self._copy:
+            self._copy.finish()
+        return self._values
+
+
 MAX_HELD = 2  # The downloads whose sources still take the device's memory.
 MAX_STAGED = 1 << 30  # Bytes of pinned memory. With more, the host waits for the oldest download.
 
@@ -114,8 +129,8 @@ class Downloads:
 
     def finish(self) -> None:
         """The host waits once at most, as they arrive in order."""
-        if self._queue:
-            self._queue[-1][0].finish()
+        if self._queue and (stream := self._queue[-1][0].stream) and not stream.query():
+            stream.synchronize()  # For any `Download` that has begun since, too.
         while self._queue:
             self._use_oldest()
 

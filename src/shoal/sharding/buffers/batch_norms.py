@@ -19,6 +19,7 @@ from shoal.comm.mesh import Mesh
 from shoal.job import job
 from shoal.sharding.grads.order import current_micro_batch
 from shoal.system import devices, transfers
+from shoal.system.transfers import Download
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
@@ -47,6 +48,7 @@ class BatchNormSync:
     def refresh(self) -> None:
         """Takes the current statistics as the starting point."""
         self._records: list[tuple[float, Tensor, Tensor]] = []  # Micro-step, before, after.
+        self._download: Download | None = None  # Of `_start` and all records, if it is current.
         self._forward = _Forward.NONE
         if self.modules:
             self._start = self._read()
@@ -60,18 +62,30 @@ class BatchNormSync:
             self._start = after.where(is_idle, self._start)
             self._records.append((micro_step, self._start, after))
             self._write(self._start)
+            self._download = None
 
-    def sync(self) -> None:
-        """Applies all ranks' updates in micro-step order. All ranks call it."""
+    def end_step(self) -> None:
+        """Starts to read this rank's updates, for `sync`."""
         if not self.modules:
             return
         if self._forward is _Forward.OUTSIDE_TRAINING and not self._records:
             self.refresh()
         self.end_micro_step(math.inf)  # For passes that no backward call followed.
-        start, width = self._start.cpu(), len(self._start)
+        pairs = (statistics for _, *pair in self._records for statistics in pair)
+        self._download = Download(torch.stack([self._start, *pairs]))
+
+    def sync(self, may_have_run: bool) -> None:
+        """Applies all ranks' updates in micro-step order. All ranks call it, after `end_step`."""
+        if not self.modules:
+            return
+        if may_have_run or not self._download:
+            self.end_step()
+        assert self._download
+        start, *pairs = self._download.get()
+        width, steps = len(start), (micro_step for micro_step, _, _ in self._records)
         ours = [
-            torch.cat([start.new_tensor([micro_step]), self._as_update(before.cpu(), after.cpu())])
-            for micro_step, before, after in self._records
+            torch.cat([start.new_tensor([micro_step]), self._as_update(before, after)])
+            for micro_step, before, after in zip(steps, pairs[::2], pairs[1::2], strict=True)
             if self._reports and not torch.equal(before, after)
         ]
         first = [start.new_zeros(1), start] if self._channel.rank == 0 else []
@@ -145,7 +159,7 @@ class BatchNormSync:
 
     def _by_statistic(self, by_norm: Tensor) -> Tensor:
         widths = [2 * len(module.running_mean) for module in self.modules]
-        repeats = torch.tensor(widths, device=by_norm.device)
+        repeats = transfers.upload(torch.tensor(widths, device="cpu"), by_norm.device)
         return by_norm.repeat_interleave(repeats, dim=0, output_size=sum(widths))
 
 

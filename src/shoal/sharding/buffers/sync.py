@@ -4,7 +4,7 @@ As under DDP, ranks take rank 0's after each step. Edits are found by value, sin
 torch's own kernels bypass the version counter.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from shoal._utils import tensors
 from shoal._utils.torch_internals import non_persistent_buffers, own_buffers
 from shoal.comm.control.channel import Channel
 from shoal.sharding.buffers.batch_norms import STATISTICS
+from shoal.system.transfers import Download
 
 _MAX_COPIED = 1 << 20  # Bytes. A larger buffer is copied only once it has changed.
 
@@ -62,17 +63,27 @@ class BufferSync:
         """Records the current values, which must be equal on all ranks."""
         self._snapshots = {name: self._snapshot(name, ref.tensor) for name, ref in self._buffers()}
 
-    def find_changes(self) -> dict[str, str]:
-        """The digests of the buffers that this rank has changed, by name."""
-        return {
-            name: digest
+    def start_comparing(self) -> Callable[[], dict[str, str]]:
+        """The result gives the digests of the buffers that this rank has changed, by name."""
+        started = {
+            name: (ref.tensor.shape, list(map(Download, tensors.digest_parts(ref.tensor))))
             for name, ref in self._buffers()
-            if not self._is_cache(name, ref) and (digest := self._digest_if_changed(name, ref))
+            if not self._is_cache(name, ref)
         }
+
+        def find_changes() -> dict[str, str]:
+            digests = (
+                (name, tensors.hash_parts(shape, map(Download.get, parts)))
+                for name, (shape, parts) in started.items()
+            )
+            known = {name: snapshot.digest for name, snapshot in self._snapshots.items()}
+            return {name: digest for name, digest in digests if known.get(name) != digest}
+
+        return find_changes
 
     def sync(self) -> None:
         """Broadcasts each buffer from the lowest rank that changed it. All ranks call it."""
-        by_rank = self._channel.all_gather(self.find_changes())
+        by_rank = self._channel.all_gather(self.start_comparing()())
         sources: dict[str, int] = {}
         for rank, theirs in reversed(list(enumerate(by_rank))):
             sources |= dict.fromkeys(theirs, rank)
@@ -124,10 +135,6 @@ class BufferSync:
         is_copied = name in self._updated or tensor.numel() * tensor.itemsize <= _MAX_COPIED
         copy = tensor.detach().clone() if is_copied else None
         return _Snapshot(tensor, tensors.digest(tensor), copy)
-
-    def _digest_if_changed(self, name: str, ref: _BufferRef) -> str:
-        digest, old = tensors.digest(ref.tensor), self._snapshots.get(name)
-        return "" if old and old.digest == digest else digest
 
     def _is_cache(self, name: str, ref: _BufferRef) -> bool:
         """Whether it is a rank's own cache, such as a rotary table for its longest sequence."""

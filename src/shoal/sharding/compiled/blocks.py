@@ -25,7 +25,7 @@ from shoal.sharding.compiled.planner import Activations, Planner
 from shoal.sharding.context import EngineContext
 from shoal.sharding.layout.blocks import ROOT_UNIT, find_blocks
 from shoal.sharding.partitioned.placement import PartitionedPlacement
-from shoal.sharding.partitioned.schedule import Schedule, block_bytes
+from shoal.sharding.partitioned.schedule import Schedule, block_bytes, outer_bytes
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Placement
 from shoal.system import devices
@@ -46,7 +46,8 @@ def make_planner(model: nn.Module, plan: StagePlan, context: EngineContext) -> P
     is_sharded = plan.shards_weights and not context.is_shared
     blocks = block_bytes(plan.layout) if is_sharded else {}
     root = sum(u.gathered_bytes for u in plan.layout.units if is_sharded and u.name == ROOT_UNIT)
-    planner = Planner(root, blocks, offloads=plan.offload.activations and not context.is_shared)
+    outer = outer_bytes(plan.layout) if is_sharded else {}
+    planner = Planner(root, blocks, plan.offload.activations and not context.is_shared, outer)
     if context.config.memory_budget is not None:
         planner.check(context.config.memory_budget, [])
     return planner

@@ -17,9 +17,12 @@ class Activations(NamedTuple):
 
 
 class Planner:
-    def __init__(self, root: int, blocks: Mapping[str, int], offloads: bool) -> None:
+    def __init__(
+        self, root: int, blocks: Mapping[str, int], offloads: bool, outer: Mapping[str, int] = {}
+    ) -> None:
         """It takes the bytes of the units' gathered weights, or none if they are not sharded."""
-        self._blocks, self._offloads = blocks, offloads
+        self._blocks, self._offloads, self._outer = blocks, offloads, outer
+        root += max(outer.values(), default=0)
         self._largest = max(blocks.values(), default=0)
         self._least_gathered = root + min((1 + LEAST_AHEAD) * self._largest, sum(blocks.values()))
 
@@ -44,8 +47,10 @@ class Planner:
         count = next((n for n in range(len(saved)) if self._peak(sizes, n) <= room), len(saved))
         room, evicted = max(room - self._peak(sizes, count), 0), frozenset(list(saved)[:count])
         least_ahead, total = LEAST_AHEAD * self._largest, sum(self._blocks.values())
-        if total <= room + self._largest + least_ahead:
-            return Schedule(max(len(self._blocks), LEAST_AHEAD), frozenset(self._blocks), evicted)
+        if (spare := room + self._largest + least_ahead - total) >= 0:
+            has_room = sum(sorted(self._outer.values())[:-1]) <= spare
+            kept = frozenset([*self._blocks, *(self._outer if has_room else ())])
+            return Schedule(max(len(self._blocks), LEAST_AHEAD), kept, evicted)
         # Prefetching only hides a gather, and keeping a block saves one, so that gets more room.
         kept = last_that_fit(self._blocks, room * 3 // 4)
         room -= sum(self._blocks[name] for name in kept)

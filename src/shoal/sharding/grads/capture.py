@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -76,6 +76,7 @@ class GradientCapture:
         self.on_clear: Callable[[], None] = lambda: None
         self.final: Any = None  # The step's reduced gradient, once the reduction has finished.
         self._weight: float | None = None  # Set during a backward call for this engine.
+        self._factor: Tensor | None = None  # As a `Gradient`'s.
         self._arrivals, self._loss_scale = 0, 1.0
         self._interrupted = self._warned = False
         self._arrived: set[int] = set()  # The parameters that have a gradient in this micro-step.
@@ -131,6 +132,11 @@ class GradientCapture:
         """Whether the user's code has called zero_grad() on the model or its optimizer."""
         return bool(self._exposed) and all(self._parameters[i].grad is None for i in self._exposed)
 
+    def can_take(self, factor: Tensor) -> bool:
+        """Whether a backward call may leave a part of its weight on the device, unread."""
+        is_on_device = bool(self._parameters) and self._parameters[0].device == factor.device
+        return is_on_device and not factor.is_cpu and not self._sharing.before_backward
+
     def hide_placeholders(self) -> None:
         while self._exposed:
             self._parameters[self._exposed.pop()].grad = None
@@ -165,7 +171,9 @@ class GradientCapture:
         for hook in self._hooks:
             hook.remove()
 
-    def _begin(self, weight: float, loss_scale: float) -> dict[Node, embedding_rows.Catcher]:
+    def _begin(
+        self, weight: float, factor: Tensor | None, loss_scale: float
+    ) -> dict[Node, embedding_rows.Catcher]:
         if self.final:
             raise ShoalError(
                 "The gradient has been read or clipped, so no more can be added to it. Take the "
@@ -173,6 +181,7 @@ class GradientCapture:
             )
         self._check_placeholders()
         self._weight, self._arrivals, self._loss_scale = weight, 0, loss_scale
+        self._factor = factor
         return {
             self._accumulators[index]: partial(self._on_lookup, index)
             for index in self._tables
@@ -259,13 +268,15 @@ class GradientCapture:
     def _receive(self, index: int, gradient: Gradient) -> None:
         spec, dense = self._specs[index], gradient.dense
         if dense is not None and (dense.shape, dense.dtype) != (spec.shape, spec.dtype):
-            self._placement.check_intact()
+            self._placement.start_check()()
             raise ShoalError(
                 f"The gradient of {spec.name!r} is {dense.dtype}, and must be {spec.dtype} as "
                 "the parameter is. Leave its grad_dtype alone: sums are in fp32 anyway."
             )
         self._arrivals += 1
         weight = self._gradient_weight
+        if self._factor is not None:
+            gradient = replace(gradient, factor=self._factor)
         if index not in self._arrived or not self._placement.needs_late_sums:
             self._arrived.add(index)
             self._placement.reducer.add(index, gradient, weight, late=False)
@@ -295,9 +306,15 @@ class GradientCapture:
 
 @contextmanager
 def capture_backward(
-    loss: Tensor, receivers: Sequence[GradientCapture], weight: float, loss_scale: float
+    loss: Tensor,
+    receivers: Sequence[GradientCapture],
+    weight: float,
+    factor: Tensor | None,
+    loss_scale: float,
 ) -> Iterator[float | None]:
     """The context of one backward call, whose gradients go to `receivers`.
+
+    Their weight is `weight` times `factor`, if that is given: see `can_take`.
 
     Any other engine that the graph reaches drops its gradients. Yields the factor to multiply the
     loss by, or None if autograd need not run because the call only keeps pace with other ranks.
@@ -316,7 +333,7 @@ def capture_backward(
         on_loss, on_gradients = (weight, 1.0) if callbacks else (1.0, weight)
         sinks: dict[Node, weight_products.Sink] = {}
         for receiver in receivers if on_gradients else ():
-            catchers |= receiver._begin(on_gradients, loss_scale)
+            catchers |= receiver._begin(on_gradients, factor, loss_scale)
             sinks |= receiver._find_sinks()
         with ExitStack() as passes:
             for receiver in receivers:

@@ -2,7 +2,8 @@
 
 Note [Layout terms]
 -------------------
-- A *unit* is the parameters of one repeated block, or (the root unit) those outside all blocks.
+- A *unit* is the parameters of one repeated block, of a large embedding or head (an *outer* unit),
+  or all the others (the *root* unit).
 - A *bucket* is one flat buffer, with a unit's parameters of one dtype and role.
 - A *slot* is one parameter's place in its bucket.
 - A *shard* is the range of a bucket that one rank owns.
@@ -26,6 +27,7 @@ from torch import Tensor
 
 from shoal._native import NORM_BLOCK
 from shoal.optim.wrapper import Needs, master_dtype
+from shoal.sharding.layout.blocks import ROOT_UNIT, Ends
 from shoal.sharding.layout.slices import Slicing
 
 OUTSIDE_PREFIX = "optimizer_tensors."  # Of the names of optimized tensors outside the model.
@@ -56,13 +58,17 @@ class ParameterSpec:
     needs: Needs
     state_arrays: int  # How many tensors of its size the optimizer keeps.
     axes: tuple[str, ...] = ()  # The mesh axes along which it is sliced.
-    is_first_copy: bool = (
-        True  # Of a tensor group's ranks with this slice, whether we are the first.
-    )
+    is_first_copy: bool = True  # Whether no earlier rank of our tensor group has this slice.
+    ends: Ends | None = None  # If its unit is an outer one.
 
     @property
     def full_shape(self) -> tuple[int, ...]:
         return self.slicing.full_shape
+
+    @property
+    def block(self) -> str:
+        """Its unit, if that is a block, or else the root's name."""
+        return ROOT_UNIT if self.ends else self.unit
 
     @property
     def is_sliced(self) -> bool:
@@ -171,6 +177,14 @@ class Unit:
     @cached_property
     def slots(self) -> list[ParamSlot]:
         return [slot for bucket in self.buckets for slot in bucket.slots]
+
+    @property
+    def ends(self) -> Ends:
+        return self.slots[0].spec.ends or Ends(0)
+
+    @property
+    def is_block(self) -> bool:
+        return self.name != ROOT_UNIT and not self.ends
 
     @cached_property
     def gathered_bytes(self) -> int:

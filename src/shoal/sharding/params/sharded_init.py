@@ -78,7 +78,7 @@ class ShardedInit(ValueSource):
     def unshard(self, parameter: nn.Parameter) -> Tensor:
         spec = self.spec_of(parameter)
         for other, full in list(self._full.items()):
-            if self.spec_of(other).unit != spec.unit and not has_other_references(full):
+            if self.spec_of(other).block != spec.block and not has_other_references(full):
                 self._keep_shard(other)
         if parameter not in self._full:
             if parameter in self._finished:

@@ -17,6 +17,7 @@ from shoal._utils.torch_internals import has_other_references
 from shoal.sharding.layout.buckets import Bucket, ParamSlot
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.partitioned import buffer_pool
+from shoal.system.transfers import Download
 
 _RECENT = 8  # How many of the latest copies each new copy checks and frees.
 
@@ -48,6 +49,7 @@ class EditDetector:
     def __init__(self) -> None:
         self.edited: set[int] = set()  # Parameter indices.
         self._on_device: list[tuple[Sequence[int], Tensor]] = []  # Reading them needs a GPU sync.
+        self._reading: list[tuple[Sequence[Sequence[int]], Download]] = []
 
     def check(self, weights: Checksummed) -> None:
         old, weights.checksums = weights.checksums, slot_checksums(weights.buffer, weights.ends)
@@ -56,12 +58,19 @@ class EditDetector:
         elif not torch.equal(old, weights.checksums):
             self._note(weights.indices, (weights.checksums - old).tolist())
 
-    def sync_device(self) -> None:
+    def start_reading(self) -> None:
         if self._on_device:
-            changes = iter(torch.cat([each for _, each in self._on_device]).tolist())
-            for indices, _ in self._on_device:
-                self._note(indices, [next(changes) for _ in indices])
+            indices, changes = zip(*self._on_device, strict=True)
+            self._reading.append((indices, Download(torch.cat(changes))))
             self._on_device.clear()
+
+    def sync_device(self) -> None:
+        self.start_reading()
+        while self._reading:
+            groups, download = self._reading.pop()
+            changes = iter(download.get().tolist())
+            for indices in groups:
+                self._note(indices, [next(changes) for _ in indices])
 
     def take(self) -> list[int]:
         """Returns the edited parameters that were found since the last call."""

@@ -60,7 +60,7 @@ class GraphUnit:
         found = [
             (name.split("."), parameter)
             for name, parameter in module.named_parameters(remove_duplicate=False)
-            if weights.spec_of(parameter).unit == unit
+            if weights.spec_of(parameter).block == unit
         ]
         self.weights, self.parameters = weights, list(dict.fromkeys(p for _, p in found))
         positions = {parameter: at for at, parameter in enumerate(self.parameters)}
@@ -80,7 +80,7 @@ class GraphUnit:
         """Returns whether the parameters were resharded, and so have been replaced."""
         after = [each.detach() for each in tree_leaves(inputs) if type(each) is Tensor]
         ticket = _enter_unit(self._anchor.detach(), after, begins_pass)
-        if not self.parameters or not isinstance(self.parameters[0], Resharded):
+        if not any(isinstance(parameter, Resharded) for parameter in self.parameters):
             return False
         arguments = ticket, self._anchor, self._signature
         if not torch.is_grad_enabled():

@@ -1,6 +1,6 @@
 """The partitioned placement, which connects the parts of this folder. See `__init__.py`."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -125,10 +125,10 @@ class PartitionedPlacement(Placement):
             self.reducer.reset()
         self._prepare_heap()
 
-    def check_intact(self) -> None:
+    def start_check(self) -> Callable[[], None]:
         if self._hooks:
             self._hooks.unwind()
-        self._weights.check_intact()
+        return self._weights.start_check()
 
     def read_all(self) -> list[Tensor]:
         copies: dict[int, Tensor] = {}

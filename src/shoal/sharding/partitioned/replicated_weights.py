@@ -1,6 +1,6 @@
 """The model's parameters in stages 0 to 2, where they are views of each rank's full buckets."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,7 @@ from shoal.errors import ShoalError
 from shoal.sharding.layout.buckets import Bucket, Layout
 from shoal.sharding.params.edits import EDIT_ADVICE, undone_edit_error
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
+from shoal.system.transfers import Download
 
 
 class ReplicatedWeights:
@@ -41,15 +42,18 @@ class ReplicatedWeights:
             b.id: checksum(self._stored[b.id].weights) for b in self._layout.buckets_of(indices)
         }
 
-    def check_intact(self) -> None:
-        specs, parameters = self._layout.specs, self._parameters
+    def start_check(self) -> Callable[[], None]:
+        parameters = self._parameters
         moved = [i for i, view in self._views.items() if view_key(parameters[i]) != view_key(view)]
         edited = [i for i in moved if not bitwise_equal(parameters[i], self._views[i])]
         self._bind(moved)
-        changes = [
-            checksum(self._stored[each].weights) != old for each, old in self._checksums.items()
-        ]
-        if changes and torch.stack(changes).any():
+        changes = [checksum(self._stored[b].weights) != old for b, old in self._checksums.items()]
+        download = Download(torch.stack(changes)) if changes else None
+        return lambda: self._report_edits(edited, download.get().tolist() if download else [])
+
+    def _report_edits(self, edited: list[int], changes: list[bool]) -> None:
+        specs, parameters = self._layout.specs, self._parameters
+        if any(changes):
             first = next(b for b, changed in zip(self._checksums, changes, strict=True) if changed)
             suspects = [slot.index for slot in self._layout.buckets[first].slots]
             known = [i for i in suspects if version(parameters[i]) != self._versions[i]]

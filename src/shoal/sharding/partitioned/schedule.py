@@ -8,7 +8,6 @@ deadlock if their negotiation rounds came at different places.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Layout
 from shoal.sharding.partitioned.stage_plan import StagePlan
 
@@ -20,19 +19,25 @@ LEAST_AHEAD = 2  # Blocks: one that is being gathered, and one that is being req
 @dataclass(frozen=True)
 class Schedule:
     ahead: int = LEAST_AHEAD  # How many blocks are prefetched.
-    kept: frozenset[str] = frozenset()  # The blocks that stay gathered until the step.
+    kept: frozenset[str] = frozenset()  # The units that stay gathered until the step.
     evicted: frozenset[str] = frozenset()  # Those whose activations are recomputed or offloaded.
 
 
 def block_bytes(layout: Layout) -> dict[str, int]:
     """The size of each block's gathered weights, in the model's order."""
-    return {unit.name: unit.gathered_bytes for unit in layout.units if unit.name != ROOT_UNIT}
+    return {unit.name: unit.gathered_bytes for unit in layout.units if unit.is_block}
+
+
+def outer_bytes(layout: Layout) -> dict[str, int]:
+    """The same for embeddings and heads."""
+    return {unit.name: unit.gathered_bytes for unit in layout.units if unit.ends}
 
 
 def default_schedule(plan: StagePlan) -> Schedule:
     if plan.in_lockstep or not (sizes := block_bytes(plan.layout)):
         return Schedule()
-    return Schedule(blocks_ahead(sizes, PREFETCHED), last_that_fit(sizes, KEPT))
+    kept = last_that_fit(outer_bytes(plan.layout) | sizes, KEPT)
+    return Schedule(blocks_ahead(sizes, PREFETCHED), kept)
 
 
 def blocks_ahead(sizes: Mapping[str, int], room: int) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import in_backward, outside_modes, saved_hooks_are_enabled
 from shoal.errors import RankFailure, ShoalError
+from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.params.edits import resized_error, undone_edit_error
@@ -46,6 +47,8 @@ class ShardedWeights(ValueSource):
         self._edits = EditDetector()
         self._copies = GatheredCopies(self._edits)
         self._all_unsharded = self._in_graph_pass = False
+        self._depth = 0  # How many modules above the blocks are running forward.
+        self._outer: list[int] = []  # The outer units that are unsharded.
         self.remove_hooks: Callable[[], None] = lambda: None
         self._retire = weakref.finalize(self, self._coordinator.retired.add, cache.engine_id)
         self._retire.atexit = False
@@ -59,8 +62,13 @@ class ShardedWeights(ValueSource):
         unit_id = self._cache.unit_ids.get(unit)
         if torch.is_grad_enabled():
             self._check_modes(unit_id)
+        self._depth += unit == ROOT_UNIT
+        if unit != ROOT_UNIT:
+            self._switch_outer([])
         if unit_id is not None:
             self._unshard_unit(unit_id, detect_edits=True)
+        if unit == ROOT_UNIT and self._depth == 1 and not in_backward():
+            self._switch_outer(self._cache.before)
 
     def leave(self, unit: str, completed: bool) -> None:
         if self._all_unsharded:
@@ -68,7 +76,15 @@ class ShardedWeights(ValueSource):
         if (unit_id := self._cache.unit_ids.get(unit)) is not None:
             with outside_modes():
                 self._reshard_unit(unit_id)
-        self._coordinator.end_pass(self._timeout, completed and not in_backward())
+        is_forward = completed and not in_backward()
+        self._depth = max(self._depth - (unit == ROOT_UNIT), 0)  # `enter` may have raised.
+        try:
+            if not self._depth:
+                self._switch_outer([])
+            elif is_forward and [unit_id] == self._cache.blocks[-1:]:
+                self._switch_outer(self._cache.after)
+        finally:
+            self._coordinator.end_pass(self._timeout, is_forward)
 
     def gather_for_backward(self, index: int, generation: int) -> Tensor:
         if generation != self.generations[index]:
@@ -93,14 +109,16 @@ class ShardedWeights(ValueSource):
         return sum(self.generations[self._indices[id(parameter)]] for parameter in parameters)
 
     def copy_for_graph(self, parameters: Sequence[nn.Parameter], generation: int) -> list[Tensor]:
-        """The values of some parameters of one unit, which `generation_of` must still give."""
+        """The values of some parameters, which `generation_of` must still give."""
         slots = [self._layout.slots[self._indices[id(parameter)]] for parameter in parameters]
         if generation != self.generation_of(parameters):
             raise saved_tensors.modified_error(f"a parameter beside {slots[0].spec.name!r}")
         if not self._retire.alive:
             return [parameter.detach().clone() for parameter in parameters]
-        unit = self._cache.unit_ids[slots[0].spec.unit]
-        buffers = self._cache.get(unit, in_backward()).buffers
+        buffers: dict[int, Tensor] = {}
+        for slot in slots:
+            if slot.bucket_id not in buffers:
+                buffers |= self._gather_unit_of(slot.index, in_backward()).buffers
         return [slot.shaped(buffers[slot.bucket_id]).clone() for slot in slots]
 
     # Called by resharded parameters
@@ -143,9 +161,10 @@ class ShardedWeights(ValueSource):
         parts = checksums.split([len(bucket.slots) for bucket in buckets])
         self._checksums.update(zip((bucket.id for bucket in buckets), parts, strict=True))
 
-    def check_intact(self) -> None:
+    def start_check(self) -> Callable[[], None]:
         self._copies.check_all()
-        self._report_edits()
+        self._edits.start_reading()
+        return self._report_edits
 
     @contextmanager
     def gathered(self, writable: bool) -> Iterator[None]:
@@ -191,10 +210,23 @@ class ShardedWeights(ValueSource):
         self._coordinator.begin_pass(RankState.FORWARD)
         if is_outermost and (self._copies or self._edits.edited):
             self._copies.free_unused()
-            self._report_edits()
+            if self._edits.edited:  # Those on a device are read in the step, which waits anyway.
+                self._report_edits()
 
     def _gather_unit_of(self, index: int, backward: bool) -> GatheredUnit:
         return self._cache.get(self._cache.unit_ids[self._specs[index].unit], backward)
+
+    def _switch_outer(self, units: list[int]) -> None:
+        """Embeddings are unsharded until the first block begins, and heads once the last has ended.
+
+        They get no hooks, as a fused loss uses a head's weight without calling it.
+        """
+        while self._outer:
+            with outside_modes():
+                self._reshard_unit(self._outer.pop())
+        for unit in units:
+            self._outer.append(unit)
+            self._unshard_unit(unit, detect_edits=True, as_embedding=units is self._cache.before)
 
     def _unshard_all(self, detect_edits: bool) -> None:
         with self._coordinator.run_pass(RankState.FORWARD, self._timeout):
@@ -202,12 +234,12 @@ class ShardedWeights(ValueSource):
                 self._unshard_unit(unit, detect_edits)
         self._all_unsharded = True
 
-    def _unshard_unit(self, unit: int, detect_edits: bool) -> None:
+    def _unshard_unit(self, unit: int, detect_edits: bool, as_embedding: bool = False) -> None:
         """Points the unit's parameters into its gathered buffers. Calls may nest."""
         self._cache.users[unit] += 1
         if unit in self._unsharded:
             return
-        gathered = self._cache.get(unit, in_backward())
+        gathered = self._cache.get(unit, in_backward(), as_embedding)
         checksummed: list[Checksummed] = []
         self._unsharded[unit] = gathered, checksummed
         with outside_modes():

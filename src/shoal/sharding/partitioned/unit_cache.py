@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal._utils.torch_internals import has_other_references, outside_modes
 from shoal.comm.control.channel import Channel
-from shoal.sharding.layout.blocks import ROOT_UNIT
+from shoal.sharding.layout.blocks import ROOT_UNIT, Ends
 from shoal.sharding.layout.buckets import Unit
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
@@ -45,8 +45,13 @@ class UnitCache:
         self._latest: tuple[int, bool] | None = None  # The arguments of the last `get`.
         self.users: Counter[int] = Counter()  # By unit. One that has users is never evicted.
         self.unit_ids = {unit.name: unit_id for unit_id, unit in enumerate(layout.units)}
-        self._blocks = [unit for name, unit in self.unit_ids.items() if name != ROOT_UNIT]
-        self._positions = {unit: position for position, unit in enumerate(self._blocks)}
+        self.before, self.after = (
+            [unit_id for unit_id, unit in enumerate(layout.units) if end in unit.ends]
+            for end in (Ends.BEFORE, Ends.AFTER)
+        )
+        self.blocks = [unit_id for unit_id, unit in enumerate(layout.units) if unit.is_block]
+        self._order = [*self.before, *self.blocks, *self.after]  # A tied head is in it twice.
+        self._last_positions = {unit: position for position, unit in enumerate(self._order)}
         self.coordinator.weight_servers[engine_id] = self
         self.follow(default_schedule(plan))
 
@@ -69,12 +74,13 @@ class UnitCache:
     def clear(self) -> None:
         self._keep_only(set())
 
-    def get(self, unit: int, backward: bool) -> GatheredUnit:
-        """Waits for the unit's weights. Inside a pass, it also prefetches the next blocks."""
+    def get(self, unit: int, backward: bool, as_embedding: bool = False) -> GatheredUnit:
+        """Waits for the unit's weights. Inside a pass, it also prefetches the next ones."""
         if self._latest == (unit, backward):
             return self._gathered[unit]
         coordinator, name = self.coordinator, self._units[unit].name
-        ahead = self._blocks_to_prefetch(unit, backward) if coordinator.in_pass else []
+        here = self.before.index(unit) if as_embedding else self._last_positions.get(unit)
+        ahead = self._units_to_prefetch(here, backward) if coordinator.in_pass else []
         self._keep_only(self._kept | {unit, *ahead, self.unit_ids.get(ROOT_UNIT, unit)})
         must_negotiate = coordinator.is_requesting_units or self._missing(
             [unit, *ahead[:LEAST_AHEAD]]
@@ -94,12 +100,14 @@ class UnitCache:
         self._latest = unit, backward
         return self._gathered[unit]
 
-    def _blocks_to_prefetch(self, unit: int, backward: bool) -> list[int]:
+    def _units_to_prefetch(self, here: int | None, backward: bool) -> list[int]:
         """The next ones in the model's order. A rank's own history would differ between ranks."""
-        here = self._positions.get(unit, len(self._blocks) if backward else -1)
-        if backward:
-            return self._blocks[max(here - self._ahead, 0) : here][::-1]
-        return self._blocks[here + 1 : here + 1 + self._ahead]
+        if not backward:
+            first = 0 if here is None else here + 1
+            return self._order[first : first + self._ahead]
+        # Backward needs no embedding's weights, and has left the head when it needs the root's.
+        end = len(self.before) + len(self.blocks) if here is None else here
+        return self._order[max(end - self._ahead, len(self.before)) : end][::-1]
 
     def _new(self, unit: int, allocate: Callable[..., Tensor]) -> GatheredUnit:
         buckets = self._units[unit].buckets

@@ -1,6 +1,6 @@
 """The shared placement, which connects the shared weights and the shared gradient sums."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -89,8 +89,9 @@ class SharedPlacement(Placement):
         self.reducer.reset()
         self._prepare_heap()
 
-    def check_intact(self) -> None:
+    def start_check(self) -> Callable[[], None]:
         self._weights.check_intact()
+        return lambda: None
 
     def read_all(self) -> list[Tensor]:
         masters = zip(self._weights.masters, self.layout.specs, strict=True)

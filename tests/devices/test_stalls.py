@@ -1,0 +1,106 @@
+"""A steady step waits for the accelerator once, and its loss weights are right all the same."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import shoal
+from shoal import Offload
+from tests.support import accelerator, ranks, toys
+from tests.support.device_cases import EVERYTHING
+
+
+class Tagger(nn.Module):
+    """Token 0 has no label, and token 1 has none and makes the activations NaN."""
+
+    def __init__(self, has_norm=False):
+        super().__init__()
+        self.embedding = nn.Embedding(toys.VOCABULARY, toys.WIDTH)
+        self.norm = nn.BatchNorm1d(toys.WIDTH) if has_norm else nn.Identity()
+        self.blocks = nn.Sequential(*(toys.Block() for _ in range(4)))
+        self.head = nn.Linear(toys.WIDTH, toys.VOCABULARY)
+        self.register_buffer("shift", torch.rand(toys.WIDTH))
+
+    def forward(self, tokens):
+        hidden = self.embedding(tokens := tokens.flatten()) / (tokens != 1)[:, None] + self.shift
+        logits = self.head(self.blocks(self.norm(hidden))).float()
+        return nn.functional.cross_entropy(logits, tokens.masked_fill(tokens < 2, -100))
+
+
+def tagged(count):
+    tokens = toys.sentences(count).clamp(min=2)
+    return tokens * (toys.sentences(count, seed=2) % 3 > 0)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (2, {"precision": "bf16", "clip_norm": 1.0}),
+        (1, {}),
+        (2, {"stage": 0}),
+        (2, {"stage": 1, "precision": "fp16"}),
+        (2, {"stage": 2, "reduce": "sum"}),
+        (2, {"reproducible": True}),
+        (4, {"replicas": 2, "reduce_dtype": "bf16"}),
+        (2, {"offload": Offload(activations=True)}),
+        (2, {"offload": Offload(optimizer="host"), "stage": 2}),
+        (2, {"offload": EVERYTHING}),
+    ],
+    ids=str,
+)
+def test_a_steady_step_waits_once(simulated, size, settings):
+    def train(rank):
+        toys.shrink_thresholds()
+        model, engine = toys.start(lambda: Tagger(has_norm=True), toys.adamw, **settings)
+        batches, by_step = engine.batches(tagged(36 * size), 6 * size, 2), []
+        for step in range(6):
+            with accelerator.synchronizations() as waits:
+                for tokens in next(batches):
+                    engine.backward(model(tokens), (tokens > 1).sum() if step % 2 else None)
+                assert math.isfinite(engine.step().loss)
+            by_step.append(list(waits))
+        return by_step
+
+    for by_step in ranks.run(train, size):
+        assert all(len(waits) == 1 for waits in by_step[2:]), by_step[-2:]
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_weights_that_stay_on_the_device_give_the_whole_batchs_gradient(simulated, is_given):
+    data = tagged(30)
+    data[2:4] = data[10:20] = 1  # A micro-batch with no label, and a whole batch.
+
+    def train(rank):
+        model, engine = toys.start(Tagger)
+        losses = []
+        for micro_batches in engine.batches(data, 10, 2, shuffle=False):
+            for tokens in micro_batches:
+                engine.backward(model(tokens), (tokens > 1).sum() if is_given else None)
+            losses.append(engine.step().loss)
+        return engine.state_dict(), losses
+
+    torch.manual_seed(0)
+    model, losses = Tagger(), []
+    optimizer = toys.sgd(model)
+    for batch in (data[:10], data[20:]):
+        losses.append((loss := model(batch[batch != 1])).item())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    expected = model.state_dict(), [losses[0], math.nan, losses[1]]
+    torch.testing.assert_close(ranks.run(train, 2)[0], expected, atol=1e-5, rtol=0, equal_nan=True)
+
+
+def test_a_negative_weight_on_the_device_is_refused_by_the_step(simulated):
+    def train(rank):
+        model, engine = toys.start(Tagger)
+        before, tokens = engine.state_dict(), tagged(2).to(engine.device)
+        engine.backward(model(tokens), torch.tensor(1 - 2 * rank, device=engine.device))
+        with pytest.raises(shoal.ShoalError, match="not negative, but it is -1"):
+            engine.step()
+        toys.assert_same_tensors(engine.state_dict(), before)
+
+    ranks.run(train, 2)
