@@ -129,6 +129,7 @@ def test_initialize_takes_the_scripts_own_objects_and_leaves_its_config_alone(tm
         before, model = copy.deepcopy(config), nn.Linear(1, 1)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", "Torch has no collective library")
             engine, optimizer, loader, scheduler = deepspeed.initialize(
                 model=model,
                 optimizer=lambda parameters: torch.optim.SGD(parameters, lr=1),
@@ -267,6 +268,7 @@ def test_master_weights_gradients_and_state_can_be_read_in_full(stage, placement
     ranks.run(work, 3)
 
 
+@pytest.mark.float64
 def test_init_builds_on_rank_0_alone_and_gathered_parameters_can_be_edited(tmp_path, placement):
     torch.manual_seed(0)
     (llama := small_models.llama()).save_pretrained(tmp_path)

@@ -13,7 +13,9 @@ from tests.support import accelerator, ranks, saves, toys
 from tests.support.device_cases import CASES, EVERYTHING, Deep
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("hybrid" in name)) for name in CASES]
+)
 def test_case(simulated, name):
     CASES[name]()
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from shoal import Offload
 from shoal.generation.rollout import Timings
 from shoal.system import devices, transfers
-from tests.support import accelerator, cases, groups, ranks, toys
+from tests.support import accelerator, cases, families, groups, ranks, toys
 
 EVERYTHING = Offload(optimizer="host", weights=True, activations=True)
 CASES = {}
@@ -41,7 +41,48 @@ CASES |= {
     "tensor parallel": training(
         tensor_parallel=2, tp_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
     ),
+    "hybrid, stage 1": training(size=4, replicas=2, stage=1),
+    "hybrid, optimizer on the host": training(
+        size=4, replicas=2, offload=Offload(optimizer="host")
+    ),
+    "hybrid, reproducible": training(size=4, replicas=2, reproducible=True),
 }
+
+
+@case
+def hybrid_gradients_that_are_dropped_while_they_are_reduced():
+    def train(rank):
+        toys.shrink_thresholds()
+        model, engine = toys.start(replicas=2, stage=2)
+        batch = toys.sentences(2).to(engine.device)
+        for step in range(2):
+            if step:
+                engine.backward(model(batch) * 7)
+                engine.zero_grad()
+            engine.backward(model(batch))
+            engine.step()
+        return engine.state_dict()
+
+    torch.manual_seed(0)
+    optimizer = toys.sgd(model := toys.Net())
+    for _ in range(2):
+        model(toys.sentences(2)).backward()
+        optimizer.step(), optimizer.zero_grad()
+    torch.testing.assert_close(ranks.run(train, 4)[0], model.state_dict())
+
+
+@case
+def hybrid_with_gradients_in_bf16():
+    run = toys.Training(data=toys.sentences(8)).but(replicas=2, reduce_dtype="bf16")
+    toys.assert_close(run.with_shoal(4), run.with_torch(), tolerance=1e-3)
+
+
+@case
+def hybrid_with_experts():
+    def train(rank):
+        return families.take_steps(*families.start("mixtral", replicas=2, expert_parallel=2))
+
+    families.assert_close(ranks.run(train, 4)[0], families.train_with_torch("mixtral"))
 
 
 @case
