@@ -144,6 +144,7 @@ def test_a_parallel_model_gives_full_weights_or_raises(tmp_path, family, size, d
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.cpu_only  # On an accelerator the step returns first. tests/devices has that case.
 def test_a_model_that_a_dead_rank_left_partially_updated_is_refused(size):
     def train(rank):
         model, engine = toys.start(stage=2)
