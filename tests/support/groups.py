@@ -78,7 +78,7 @@ def in_group(function, layout, limits="default", timeout=60):
         for name, value in LIMITS[limits].items():
             setattr(transport.LIMITS, name, value)
         if limits != "default":
-            wire.WINDOW, collectives.SLICED = 1024, 128
+            wire.WINDOW, collectives.SLICED, collectives.TREE_HOSTS = 1024, 128, 2
         limit = timedelta(seconds=timeout)
         store = dist.FileStore(os.path.join(folder, "store"), len(hosts))
         dist.init_process_group(

@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import xxhash
 from torch import Tensor
 
 from shoal.comm.control.channel import Channel
@@ -23,6 +25,10 @@ class FlatCollectives:
         self._group = channel.control.new_group(channel.timeout, members)
         self.rank, self.size = self._group.rank(), self._group.size()
         self._has_obstacle = False
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self._group
 
     def connect(self, device: torch.device, has_library: bool) -> None:
         """Sends the device's tensors to its own library, such as NCCL, or through the host."""
@@ -97,7 +103,7 @@ def can_use_library(device: torch.device, channel: Channel) -> bool:
     if device.type == "cpu":
         return False
     libraries = channel.all_gather(devices.collective_library(device.type))
-    identities = channel.all_gather(devices.identity(device))
+    identities = channel.all_gather(xxhash.xxh3_64_hexdigest(devices.identity(device).encode()))
     if not all(libraries):
         obstacle = f"Torch has no collective library for {device.type}"
         advice = "use one rank, or a build of torch that has one"

@@ -12,16 +12,17 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import torch.distributed as dist
 
 from shoal import _native
 from shoal._utils.formatting import describe_ranks
 from shoal.errors import RankFailure
-from shoal.system import local_sockets
+from shoal.system import local_sockets, platform
 
 _MAX_POLL_SECONDS = 0.05
+_FAILED = 1 << 40  # What a failure adds to a counter of ranks.
 
 
 @dataclass
@@ -81,17 +82,20 @@ def find_host(store: dist.Store, rank: int, size: int, timeout: float, call: str
         local_sockets.listen(size) as listener,
         _Discovery(store, rank, size, timeout, call) as discovery,
     ):
-        contacts = discovery.gather("contact", [listener.address, token, global_rank])
+        discovery.post_contact(platform.boot_id(), listener.address, token)
+        global_ranks = discovery.gather("global rank", global_rank)
         leader = min([rank, *discovery.local_peers])
         if leader != rank:
             with suppress(ConnectionError):  # The next gather reports the cause.
-                discovery.local_peers[leader].send(contacts[leader][1].encode())
+                discovery.local_peers[leader].send(discovery.tokens[leader].encode())
         leaders = discovery.gather("leader", leader)
         links = listener.accept(token) if leader == rank else [discovery.local_peers.pop(leader)]
     for link in links:
         link.settimeout(timeout)
-    hosts = [[r for r in range(size) if leaders[r] == first] for first in sorted(set(leaders))]
-    return Host(rank, hosts, [global_rank for _, _, global_rank in contacts], links)
+    hosts: dict[int, list[int]] = {first: [] for first in sorted(leaders)}
+    for peer, first in enumerate(leaders):
+        hosts[first].append(peer)
+    return Host(rank, list(hosts.values()), global_ranks, links)
 
 
 def unique_store(store: dist.Store, purpose: str, rank: int, size: int) -> dist.Store:
@@ -101,12 +105,16 @@ def unique_store(store: dist.Store, purpose: str, rank: int, size: int) -> dist.
 
 
 class _Discovery:
-    """An all-gather over the store. Ranks append lines to one key, so a poll is one request."""
+    """An all-gather over the store. Ranks append lines to a key, and poll only their count.
+
+    They read the contacts only of ranks that run on the same kernel, as no others can be reached.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, call: str) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._timeout, self._call = timeout, call
-        self._global_ranks: dict[int, int] = {}
+        self._contacts = ""  # The key of this kernel's.
+        self.tokens: dict[int, str] = {}  # Of its ranks.
         self.local_peers: dict[int, socket.socket] = {}
 
     def __enter__(self) -> Self:
@@ -122,46 +130,58 @@ class _Discovery:
                 [0],
             ) from None
 
-    def gather(self, topic: str, value: object) -> list[Any]:
+    def post_contact(self, kernel: str, address: str, token: str) -> None:
+        self._contacts = f"contacts on {kernel}"
+        self.post(self._contacts, json.dumps([address, token]))
+
+    def post(self, topic: str, value: object) -> None:
+        self._store.append(topic, f"{self._rank} {value}\n")  # type: ignore[attr-defined]
+        self._store.add(f"count of {topic}", 1)
+
+    def gather(self, topic: str, value: int) -> list[int]:
         """Every rank's value. It connects to a peer as soon as it sees that peer's contact."""
-        self._post(topic, value)
-        values: dict[int, Any] = {}
-        start, pause = time.monotonic(), 0.001
+        self.post(topic, value)
+        start, pause, seen = time.monotonic(), 0.001, 0
         while True:
             # Checked before the store is read, since a rank that has finished also disconnects.
             dead = local_sockets.disconnected(self.local_peers)
-            for line in self._store.get("rendezvous").splitlines():
-                their_topic, peer, theirs = json.loads(line)
-                if their_topic == "failure":
-                    raise RankFailure(*theirs)
-                if their_topic == topic and peer not in values:
-                    values[peer] = theirs
-                    if topic == "contact":
-                        self._connect(peer, theirs)
-            missing = [peer for peer in range(self._size) if peer not in values]
-            if not missing:
-                return [values[peer] for peer in range(self._size)]
+            if (count := self._store.add(f"count of {topic}", 0)) >= _FAILED:
+                raise RankFailure(*json.loads(self._store.get("failure")))
+            if count > seen:
+                self._connect()
+            if (seen := count) >= self._size:
+                values = self._read(topic)
+                return [int(values[peer]) for peer in range(self._size)]
             if dead:
                 self._fail(dead, f"died in {self._call}.")
-            if time.monotonic() - start > self._timeout:
+            if time.monotonic() - start > self._timeout and (
+                missing := sorted(set(range(self._size)) - self._read(topic).keys())
+            ):
                 self._fail(missing, f"did not arrive at {self._call} within {self._timeout:g} s.")
             time.sleep(pause)  # The store's own wait ignores Ctrl-C.
             pause = min(pause * 1.5, _MAX_POLL_SECONDS)
 
-    def _post(self, topic: str, value: object) -> None:
-        line = json.dumps([topic, self._rank, value]) + "\n"
-        self._store.append("rendezvous", line)  # type: ignore[attr-defined]
+    def _read(self, topic: str) -> dict[int, str]:
+        lines = (line.partition(" ") for line in self._store.get(topic).decode().splitlines())
+        return {int(peer): value for peer, _, value in lines}
 
-    def _connect(self, peer: int, contact: Any) -> None:
-        address, _, self._global_ranks[peer] = contact
-        if peer != self._rank and (link := local_sockets.connect(address)):
-            self.local_peers[peer] = link
+    def _connect(self) -> None:
+        if self._store.add(f"count of {self._contacts}", 0) == len(self.tokens):
+            return
+        for peer, contact in self._read(self._contacts).items():
+            if peer not in self.tokens:
+                address, self.tokens[peer] = json.loads(contact)
+                if peer != self._rank and (link := local_sockets.connect(address)):
+                    self.local_peers[peer] = link
 
     def _fail(self, peers: list[int], what: str) -> NoReturn:
-        ranks = [self._global_ranks.get(peer, peer) for peer in peers]
+        known = self._read("global rank")
+        ranks = [int(known.get(peer, peer)) for peer in peers]
         # A rank of a subgroup that never arrived has not told us its global rank.
-        is_unknown = any(peer not in self._global_ranks for peer in peers)
+        is_unknown = any(peer not in known for peer in peers)
         in_subgroup = dist.is_initialized() and self._size != dist.get_world_size()
         who = describe_ranks(ranks).capitalize() + " of the group" * (is_unknown and in_subgroup)
-        self._post("failure", [f"{who} {what}", ranks])
+        self._store.set("failure", json.dumps([f"{who} {what}", ranks]))
+        for topic in ("global rank", "leader"):
+            self._store.add(f"count of {topic}", _FAILED)
         raise RankFailure(f"{who} {what}", ranks)

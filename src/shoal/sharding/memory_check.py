@@ -29,11 +29,12 @@ def check_memory(
     for parameter in parameters:
         own[parameter.device] += parameter.nbytes
     ours = on_device | on_host if device.type == "cpu" else on_host
-    by_rank = channel.all_gather([ours, own[torch.device("cpu")]])
+    by_rank = channel.all_gather([own[torch.device("cpu")], *ours.values()])
     neighbours = [by_rank[rank] for rank in channel.control.host.ranks]
-    needs = {purpose: sum(theirs.get(purpose, 0) for theirs, _ in neighbours) for purpose in ours}
+    freed, *totals = map(sum, zip(*neighbours, strict=True))
+    needs = dict(zip(ours, totals, strict=True))
     with channel.sync_errors():
-        require_memory(needs, _ADVICE.format("hosts"), sum(freed for _, freed in neighbours))
+        require_memory(needs, _ADVICE.format("hosts"), freed)
         if device.type != "cpu" and (free := devices.free_memory(device)) is not None:
             available = free + own[device]
             if sum(on_device.values()) > available:

@@ -67,6 +67,8 @@ def _is_broken_and_alone(control: ControlGroup) -> bool:
 def _form_group(
     store: dist.Store, rank: int, size: int, timeout: float, is_subgroup: bool = False
 ) -> ControlGroup:
+    if size > 1 and not is_subgroup and "MASTER_ADDR" in os.environ:
+        routes.exchange(store, os.environ["MASTER_ADDR"], rank, size, timeout)
     host = find_host(store, rank, size, timeout, "Engine()")
     master = os.environ.get("SHOAL_MASTER_ADDR", os.environ.get("MASTER_ADDR"))
     if len(host.hosts) > 1 and master and (interface := interface_towards(master)):
@@ -120,8 +122,6 @@ def _start_process_group(timeout: float) -> ControlGroup:
                 "with `shoal run`, `torchrun` or `srun`, or unset WORLD_SIZE to train on one rank."
             ) from None
     store = unique_store(store, "control", rank, size)
-    if size > 1:
-        routes.exchange(store, os.environ["MASTER_ADDR"], rank, size, timeout)
     control = _form_group(store, rank, size, timeout)
     if isinstance(control, ShmControlGroup):  # One host, so only loopback is needed.
         os.environ.update(loopback_variables())

@@ -4,6 +4,7 @@ It labels each all-gather with the engine call in progress, and propagates error
 """
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from shoal.comm.control.group import ControlGroup, Words
 from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error, unpack_error
 from shoal.system.limits import check_segment_size
 
+_BATCH_BYTES = 1 << 20
 _OUR_FILES = (os.path.dirname(errors.__file__) + os.sep, contextlib.__file__)
 
 
@@ -116,10 +118,16 @@ class Channel:
         return self.all_gather(value if self.rank == source else None)[source]
 
     def broadcast_tensors(self, tensors: Sequence[Tensor], source: int = 0) -> list[Tensor]:
-        """CPU copies of `source`'s tensors. They are sent one at a time, as they may be large."""
-        count = self.broadcast(len(tensors), source)
-        ours = tensors if self.rank == source else [None] * count
-        return [self.broadcast(tensor, source) for tensor in ours]
+        """CPU copies of `source`'s tensors. They are sent in batches, as they may be large."""
+        received: list[Tensor] = []
+        has_more = True
+        while has_more:
+            left = tensors[len(received) :] if self.rank == source else []
+            sizes = itertools.accumulate(each.numel() * each.itemsize for each in left)
+            count = max(sum(size <= _BATCH_BYTES for size in sizes), 1)
+            batch, has_more = self.broadcast([list(left[:count]), count < len(left)], source)
+            received += batch
+        return received
 
     def new_segment(self, size: int) -> _native.Segment:
         """`size` bytes of zeros that every rank maps. They take no memory until committed."""

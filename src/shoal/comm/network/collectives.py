@@ -18,6 +18,7 @@ from shoal.comm.network.wire import Wire, as_buffer, empty
 from shoal.comm.transport import HostTransport
 
 SLICED = 64 << 10  # From this many bytes, each host reduces a part of an all-reduce.
+TREE_HOSTS = 8  # From so many, small integer all-reduces do not go from each host to every other.
 
 _ALIGN = 64  # Parts are multiples of this many bytes, so that no element is divided.
 _FINGERPRINT = struct.Struct("QQ")
@@ -50,11 +51,12 @@ class Collectives:
         call.protect_inputs()
         if not self.serves_engine:
             self._require_agreement(call)
+        if call.kind is Kind.ALL_REDUCE:
+            self._all_reduce(call, call.send_buffer(0), call.recv_buffer(0))
+            return
         sends = [call.send_buffer(peer) for peer in range(self._size)]
         receives = [call.recv_buffer(peer) for peer in range(self._size)]
-        if call.kind is Kind.ALL_REDUCE:
-            self._all_reduce(call, sends[0], receives[0])
-        elif call.kind in (Kind.REDUCE, Kind.REDUCE_SCATTER):
+        if call.kind in (Kind.REDUCE, Kind.REDUCE_SCATTER):
             self._reduce_scatter(call, sends, receives[0])
         elif call.kind is Kind.ALL_GATHER:
             self._all_gather(sends[0], receives)
@@ -114,6 +116,10 @@ class Collectives:
 
     def _all_reduce(self, call: Call, source: Buffer, target: Buffer) -> None:
         count = len(self._hosts)
+        is_exact = call.element is Element.INT64 and call.op in (Op.SUM, Op.MAX)
+        if is_exact and count >= TREE_HOSTS and 0 < source.size < SLICED:
+            self._all_reduce_in_tree(call, source, target)
+            return
         for offset in range(0, source.size, wire.WINDOW):
             ours, result = source.slice(offset, wire.WINDOW), target.slice(offset, wire.WINDOW)
             # Between two hosts, parts save no traffic unless the sums are wider than the results.
@@ -125,6 +131,26 @@ class Collectives:
                 self._reduce(call, ours, _ranges(parts), parts[self._here])
                 self._exchange([parts[self._here]] * count, parts)
             self._local_broadcast(result)
+
+    def _all_reduce_in_tree(self, call: Call, source: Buffer, target: Buffer) -> None:
+        """A binomial tree. Integers have the same sum in any order."""
+        memory = empty(2 * source.size)
+        total, theirs = _split(as_buffer(memory), [source.size] * 2)
+        outputs = [total] if self._is_leader else []
+        self._native.run(
+            self._native.phase(Kind.REDUCE, [source], outputs, 0, 0, call.element, call.op, 1.0)
+        )
+        distance = 1
+        while self._is_leader and distance < len(self._hosts):
+            if self._here & distance:
+                self._wire.exchange({self._hosts[self._here - distance][0]: total}, {})
+                break
+            if self._here + distance < len(self._hosts):
+                self._wire.exchange({}, {self._hosts[self._here + distance][0]: theirs})
+                _native.reduce(call.element, call.op, self._size, [total, theirs], total)
+            distance *= 2
+        self._broadcast(total, self._hosts[0][0])
+        total.copy_to(target)
 
     def _reduce_scatter(self, call: Call, parts: list[Buffer], target: Buffer) -> None:
         receivers = sum(1 for part in parts if part.size)

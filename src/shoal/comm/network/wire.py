@@ -1,9 +1,10 @@
 """The *wire*: Gloo's sends and receives. Its sums are unused, as their order depends on size."""
 
+import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +21,7 @@ WINDOW = 4 << 20  # The most bytes in one transfer, which bounds the staging mem
 COLLECTIVE_TAG, ENVELOPE_TAG, _UNUSED_TAG, FIRST_PAYLOAD_TAG = range(1 << 30, (1 << 30) + 4)
 # Gloo's timeout closes every connection and names no rank, so the watchdog enforces deadlines.
 _FOREVER = timedelta(days=3650)
+_SHORT_ADDRESSES = "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER"
 
 
 class LinkError(Exception):
@@ -48,10 +50,23 @@ class Transfer:
 def connect_gloo(store: dist.Store, rank: int, size: int, timeout: float, is_local: bool) -> Any:
     """If the ranks are all on this host, Gloo listens on loopback only."""
     limit = timedelta(seconds=timeout)
-    options = loopback_gloo_options(limit) if is_local else limit
-    gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
+    with nullcontext() if is_local else _short_addresses():
+        options = loopback_gloo_options(limit) if is_local else limit
+        gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
     gloo.barrier().wait()  # A rank that ended at once would break a peer that is still connecting.
     return gloo
+
+
+@contextmanager
+def _short_addresses() -> Iterator[None]:
+    """Without this, each rank publishes a number for every peer, and reads every peer's list."""
+    is_ours = _SHORT_ADDRESSES not in os.environ
+    os.environ.setdefault(_SHORT_ADDRESSES, "1")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[_SHORT_ADDRESSES]
 
 
 class Wire:

@@ -37,6 +37,7 @@ from shoal._utils.torch_internals import in_backward, outside_modes
 from shoal.comm import exit_hooks
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.group import ControlGroup
+from shoal.comm.flat_collectives import find_collectives
 from shoal.comm.network.wire import spawn
 from shoal.comm.watch import collective_watch
 from shoal.errors import Cause, RankFailure, ShoalError
@@ -71,7 +72,9 @@ class _Posted(NamedTuple):
 class Coordinator:
     def __init__(self, channel: Channel) -> None:
         self._control, self._timeout = channel.control, channel.timeout
-        self._negotiation = Negotiation(self._control.new_group(channel.timeout))
+        self._negotiation = Negotiation(
+            find_collectives(channel, self._control.host.global_ranks).group
+        )
         self._replay, self._dispatcher = Replay(), Dispatcher(channel.rank, channel.size)
         self._in_lockstep = False  # If so, rounds must not depend on sizes. See `schedule.py`.
         self._engine_ids = itertools.count()  # The keys of the next three.

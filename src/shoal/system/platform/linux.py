@@ -205,10 +205,14 @@ def signal_group(group: int, number: int) -> None:
         os.killpg(group, number)
 
 
+def boot_id() -> str:
+    """It is equal for the processes of one running kernel."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
 def pid_space() -> str:
     """It is equal for the processes that mean the same by `own_pid`: one boot and namespace."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
 
 
 def own_pid() -> str:

@@ -203,6 +203,10 @@ def signal_group(group: int, number: int) -> None:
         os.killpg(group, number)
 
 
+def boot_id() -> str:
+    return ""  # The time of the boot may differ between processes, as the clock is set.
+
+
 def pid_space() -> str:
     return _sysctl("kern.bootsessionuuid") or str(psutil.boot_time())
 
