@@ -57,12 +57,21 @@ CONTESTANTS |= {
     "shoal-compiled": ("Shoal, compiled", "shoal-compiled", {}),
     "trl": ("TRL with packing, on tuned DDP", "trl", TUNED),
 }
+# Those for several hosts. The last is what the others' weights are compared with.
+CONTESTANTS |= {
+    "hybrid": ("Shoal, a replica on each host", "hybrid", {}),
+    "hybrid-bf16": ("the same, with gradients in bf16", "hybrid-bf16", {}),
+    "hsdp": ("FSDP2's HSDP", "hsdp", {}),
+    "hsdp-tuned": ("FSDP2's HSDP, tuned", "hsdp-tuned", TUNED),
+    "together": ("Shoal, all ranks on one host", "shoal", {}),
+}
 ON_GPUS = {
     "model": "24x2048",
     "lengths": [1024, 4096],
     "only": ["stage3", "stage2", "ddp", "fsdp2"],
 }
 APART = {"only": ["stage3", "floor", "fsdp2"]}
+HYBRID = {"only": ["hybrid", "hybrid-bf16", "hsdp", "hsdp-tuned", "together"]}
 SAMPLE_SECONDS = 0.02
 
 
@@ -73,6 +82,7 @@ class Figures:
     seconds: dict = field(default_factory=lambda: defaultdict(list))
     peaks: dict = field(default_factory=lambda: defaultdict(list))
     losses: dict = field(default_factory=dict)
+    digest: str = ""  # Of Shoal's last weights.
     limits: dict = field(default_factory=lambda: defaultdict(list))  # Times, by matrix library.
 
     def time(self, length):
@@ -100,6 +110,7 @@ def start_ranks(key, options, port, pipe, log):
         task |= {"steps": options.steps, "batch": options.ranks, "cpus": share.cpus}
         backend = "nccl" if options.gpu else "shoal" if key == "fsdp2-shoal" else "gloo"
         task |= {"backend": backend, "gpu": options.gpu, "work": options.work}
+        task["hosts"] = max(len(options.namespaces), 1)
         task["libraries"] = options.libraries if key == "shoal" else []
         job = dict.fromkeys(["RANK", "LOCAL_RANK"], rank)
         job |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], len(shares))
@@ -111,8 +122,9 @@ def start_ranks(key, options, port, pipe, log):
         job["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         variables = {**os.environ, **environment, **{k: str(v) for k, v in job.items()}}
         command = [sys.executable, script, json.dumps(task)]
-        if options.apart:
-            command = ["ip", "netns", "exec", options.hosts[rank], *command]
+        if options.namespaces:
+            host = 0 if key == "together" else rank * task["hosts"] // len(shares)
+            command = ["ip", "netns", "exec", options.namespaces[host], *command]
             variables |= {"MASTER_ADDR": namespaces.FIRST, "GLOO_SOCKET_IFNAME": "eth0"}
             variables["HF_HUB_OFFLINE"] = "1"  # A namespace has no route out.
             del variables["TORCHELASTIC_USE_AGENT_STORE"]
@@ -136,6 +148,7 @@ def follow(processes, news, figures, on_gpu):
             if "seconds" in item:
                 figures.seconds[item["length"]].append(item["seconds"])
                 figures.losses[item["length"]] = item["loss"]
+                figures.digest = item["digest"]
                 for library, seconds in item["limits"].items():
                     figures.limits[library].append(seconds)
         if watching and not on_gpu:
@@ -196,6 +209,10 @@ def report(results, options):
                 f"{figures.losses[length]:.4f}",
             ]
             print(f"| {' | '.join(cells)} |")
+    if "together" in results:
+        digest = results["together"].digest
+        same = [CONTESTANTS[key][0] for key, each in results.items() if each.digest == digest]
+        print(f"\nThese ended with the same bits: {'; '.join(same)}.")
 
 
 def plot(results, options):
@@ -228,9 +245,8 @@ def main():
     parser.add_argument("--lengths", type=int, nargs="+")
     parser.add_argument("--work", choices=WORKS, default="dense")
     parser.add_argument("--gpu", action="store_true", help="a rank on each GPU, over NCCL")
-    parser.add_argument(
-        "--apart", action="store_true", help="a network namespace for each rank, and a cached model"
-    )
+    parser.add_argument("--hosts", type=int, help="so many network namespaces, and a cached model")
+    parser.add_argument("--delay", type=float, default=0, help="between them, in ms each way")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per round and length")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS)
@@ -240,9 +256,11 @@ def main():
     if options.gpu and not torch.cuda.is_available():
         parser.error("there is no GPU here")
     usual = ON_GPUS | {"ranks": torch.cuda.device_count()} if options.gpu else ON_CPUS
-    for name, value in (usual | (APART if options.apart else {})).items():
+    if options.hosts:
+        usual = usual | (HYBRID if options.hosts < (options.ranks or usual["ranks"]) else APART)
+    for name, value in usual.items():
         setattr(options, name, getattr(options, name) or value)
-    options.hosts = options.apart and namespaces.make(options.ranks)
+    options.namespaces = namespaces.make(options.hosts, options.delay) if options.hosts else []
     options.lengths.sort()  # A heap that has grown for a long sequence would hide a short one's.
 
     results = {key: Figures() for key in options.only}

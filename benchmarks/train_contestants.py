@@ -18,6 +18,7 @@ from works import LORA_RANK, WORKS
 import shoal
 import shoal.comm
 from shoal import _native
+from shoal._utils.tensors import digest
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 TASK = json.loads(sys.argv[1])
@@ -134,6 +135,9 @@ def make_shoal(name, compiles=False, **settings):
         engine.step()
         return loss.item()
 
+    step.digest = lambda: digest(
+        torch.cat([each.flatten() for each in engine.state_dict().values()])
+    )
     return step
 
 
@@ -181,15 +185,18 @@ def make_limit(name, library):
     return step
 
 
-def make_fsdp2(name):
+def make_fsdp2(name, replicas=1, **options):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model, mesh = load(name), init_device_mesh(DEVICE.type, (WORLD,))
+    axes = {"replicate": replicas} if replicas > 1 else {}
+    axes["shard"] = WORLD // replicas
+    mesh = init_device_mesh(DEVICE.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    model = load(name)
     for module in model.modules():
         if type(module).__name__ in model._no_split_modules:
-            fully_shard(module, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+            fully_shard(module, mesh=mesh, **options)
+    fully_shard(model, mesh=mesh, **options)
     return plain_steps(model, trained(model))
 
 
@@ -226,12 +233,16 @@ MAKERS = {
     "ddp-compiled": partial(make_plain, wrap=lambda model: torch.compile(with_ddp(model))),
     "trl": make_trl,
     "fsdp2": make_fsdp2,
+    "hybrid": partial(make_shoal, replicas=TASK["hosts"]),
+    "hybrid-bf16": partial(make_shoal, replicas=TASK["hosts"], reduce_dtype="bf16"),
+    "hsdp": partial(make_fsdp2, replicas=TASK["hosts"]),
+    "hsdp-tuned": partial(make_fsdp2, replicas=TASK["hosts"], reshard_after_forward=False),
     "zero2": lambda name: make_zero(name, 2),
     "zero3": lambda name: make_zero(name, 3),
 }
 
 
-def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, libraries):
+def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, libraries, hosts):
     def tell(**news):
         if gpu:  # The peak since the last news, on all GPUs.
             dist.all_reduce(peak := torch.tensor(torch.cuda.max_memory_allocated(), device=DEVICE))
@@ -280,7 +291,10 @@ def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, lib
         dist.all_reduce(means := torch.tensor(results, dtype=torch.float64, device=DEVICE) / WORLD)
         losses, seconds, *by_library = means.T.tolist()
         limits = dict(zip(libraries, by_library, strict=True))
-        tell(watch=None, length=length, seconds=seconds, loss=losses[-1], limits=limits)
+        tell(watch=None)
+        weights = step.digest() if hosts > 1 and hasattr(step, "digest") else ""
+        results = {"seconds": seconds, "loss": losses[-1], "limits": limits, "digest": weights}
+        tell(watch=None, length=length, **results)
     del step  # If DDP outlived the group, it would hold the GIL as it waits for Gloo's threads.
     dist.destroy_process_group()
 

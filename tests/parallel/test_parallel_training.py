@@ -68,6 +68,28 @@ def test_pairs_of_axes_on_four_ranks(pair, placement):
     compare(SPARSE if pair[2] > 1 else DENSE, 4, **degrees(*pair))
 
 
+def test_expert_parallelism_shards_the_state_of_the_other_parameters(placement):
+    def work(rank):
+        model, engine = families.start("mixtral", expert_parallel=2)
+        families.take_steps(model, engine, until=1)
+        (wrapper,) = engine._optimizers.wrappers
+        states = (wrapper.state_of(parameter) for parameter in model.parameters())
+        return sum(len(each["momentum_buffer"].span) for each in states if each)
+
+    held, whole = ranks.run(work, 2), sum(map(torch.numel, families.build("mixtral").parameters()))
+    assert sum(held) == whole and max(held) < 0.7 * whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [{"stage": 0}, {"stage": 1, "reproducible": False}, {"replicas": 2, "reproducible": False}],
+    ids=str,
+)
+def test_expert_parallelism_in_other_stages_and_with_replicas(placement, settings):
+    compare(["qwen2_moe"], 4, expert_parallel=2, **settings)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", PAIRS[:3], ids=str)
 def test_bit_identical_across_stages_recomputation_and_hosts(pair):
