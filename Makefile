@@ -148,6 +148,8 @@ benchmark: $(VENV)/has-benchmark
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/train.py --plot docs/training.png
 	$(BIN)/python benchmarks/arithmetic.py
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/train.py --ranks 4 --hosts 2 --delay 1 --lengths 128
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/checkpoint.py --rounds 7
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/trainer.py
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/parallel.py

@@ -20,6 +20,7 @@ nav:
       - how-to/multi-node.md
       - how-to/accelerators.md
       - how-to/zero.md
+      - how-to/hybrid-sharding.md
       - how-to/out-of-memory.md
       - how-to/model-parallel.md
       - how-to/compile.md

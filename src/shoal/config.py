@@ -32,7 +32,7 @@ class Offload:
         weights: Keeps the weight shards of stage 3 in host memory, and copies each block in as it
             is gathered. Trained weights are offloaded only if the optimizer is.
         activations: Moves the tensors that forward saves to host memory, block by block, except
-            for the last block's and those under 64 KiB. Backward waits for each copy back. With
+            for the last block's and those under 64 KiB. Backward prefetches them. With
             `Config.compile`, it moves only as many blocks' as the memory budget requires.
     """
 

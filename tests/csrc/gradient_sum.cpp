@@ -1,13 +1,13 @@
-// The ordered gradient sum and the control group's all-gather, with threads for ranks. Each sum
-// must have the bits of adding the micro-steps one by one.
-#include "shm/gradient_sum.h"
-
+// The ordered gradient sum, its ring of hosts and the control group's all-gather, with threads for
+// ranks. Each sum must have the bits of adding the micro-steps one by one.
+#include <barrier>
 #include <cmath>
 #include <list>
 #include <random>
 #include <thread>
 
 #include "expect.h"
+#include "shm/sum_ring.h"
 
 namespace shoal {
 namespace {
@@ -28,22 +28,50 @@ Floats gradient(int step, int micro_step, std::size_t count) {
   return values;
 }
 
-void run_rank(ControlGroup& group, Segment& state, std::vector<Floats>& sums,
-              const std::vector<Target>& targets, unsigned seed) {
+struct Host {
+  int index, count;
+  Host* next = nullptr;
+  std::vector<Floats> sums{std::begin(kCounts), std::end(kCounts)};
+  std::vector<Target> targets{};
+  std::optional<Segment> control{}, state{};
+  std::optional<SumRing> ring{};
+};
+
+// Does what the network would, for one step.
+void relay(Host& host) {
+  while (!host.ring->has_sent_all()) {
+    const auto runs = host.ring->take(3, 1000, 0.01);
+    for (const auto& run : runs) {
+      const Floats& values = host.sums[run[5]];
+      std::copy(values.begin() + run[6], values.begin() + run[7],
+                host.next->sums[run[5]].begin() + run[6]);
+    }
+    host.next->ring->give(runs);
+  }
+}
+
+void run_rank(ControlGroup& group, Host& host, std::barrier<>& all_hosts, unsigned seed) {
+  auto& [index, hosts, next, sums, targets, control, state, ring] = host;
+  const int rank = index * group.size() + group.rank(), ranks = hosts * group.size();
+  const bool relays = hosts > 1 && group.rank() == 0;
   const auto barrier = [&] {
     const auto messages = group.all_gather("barrier", std::to_string(group.rank()), kTimeout, {});
     for (int peer = 0; peer < group.size(); ++peer) {
       expect(messages[peer].payload == std::to_string(peer), "all-gather", seed);
     }
   };
-  GradientSum sum(group, state, targets, kChunk, /*ordered=*/true);
-  std::minstd_rand own(seed * 10 + group.rank() + 1);
+  GradientSum sum(group, *state, targets, kChunk, /*ordered=*/true);
+  if (index > 0) sum.keep_strict_order();
+  if (relays) ring.emplace(sum, index, hosts);
+  std::minstd_rand own(seed * 10 + rank + 1);
   for (int step = 0; step < kSteps; ++step) {
-    barrier();
-    const int micro_steps = 1 + (seed + step) % (3 * group.size());
+    if (relays) ring->reset();
+    all_hosts.arrive_and_wait();
+    std::jthread sender = relays ? std::jthread(relay, std::ref(host)) : std::jthread();
+    const int micro_steps = 1 + (seed + step) % (3 * ranks);
     std::list<Floats> kept;
-    for (int micro_step = group.rank(); micro_step < micro_steps; micro_step += group.size()) {
-      sum.advance(micro_step);
+    for (int micro_step = rank; micro_step < micro_steps; micro_step += ranks) {
+      sum.advance(micro_step / ranks * group.size() + group.rank());
       for (std::size_t target = 0; target < targets.size(); ++target) {
         if (own() % 16 == 0) std::this_thread::sleep_for(std::chrono::microseconds(500));
         const Floats& values = kept.emplace_back(gradient(step, micro_step, kCounts[target]));
@@ -58,7 +86,9 @@ void run_rank(ControlGroup& group, Segment& state, std::vector<Floats>& sums,
     }
     sum.finish();
     sum.flush(kTimeout, 1);
-    barrier();
+    if (relays) sender.join();
+    all_hosts.arrive_and_wait();
+    expect(!relays || ring->has_received_all(), "all tokens", seed);
     expect(sum.filled().size() == targets.size(), "filled", seed);
     for (const Floats& actual : sums) {
       Floats expected(actual.size());
@@ -73,17 +103,25 @@ void run_rank(ControlGroup& group, Segment& state, std::vector<Floats>& sums,
   }
 }
 
-void run_group(unsigned seed, int size) {
-  std::vector<Floats> sums(std::begin(kCounts), std::end(kCounts));
-  std::vector<Target> targets;
-  for (Floats& sum : sums) targets.push_back({sum.data(), sum.size(), Dtype::kFloat32});
-  Segment control(Segment::create(ControlGroup::segment_size(size)));
-  Segment state(Segment::create(GradientSum::segment_size(targets, kChunk, size)));
+void run_job(unsigned seed, int count, int size) {
+  std::list<Host> hosts;
   std::list<ControlGroup> groups;
+  std::barrier all_hosts(count * size);
+  for (int index = 0; index < count; ++index) {
+    Host* const before = index ? &hosts.back() : nullptr;
+    Host& host = hosts.emplace_back(index, count);
+    host.next = &hosts.front();
+    if (before) before->next = &host;
+    for (Floats& sum : host.sums) host.targets.push_back({sum.data(), sum.size(), Dtype::kFloat32});
+    host.control.emplace(Segment::create(ControlGroup::segment_size(size)));
+    host.state.emplace(Segment::create(GradientSum::segment_size(host.targets, kChunk, size)));
+  }
   std::vector<std::jthread> ranks;
-  for (int rank = 0; rank < size; ++rank) {
-    ControlGroup* const group = &groups.emplace_back(control, rank, size, [] {});
-    ranks.emplace_back([&, group] { run_rank(*group, state, sums, targets, seed); });
+  for (Host& host : hosts) {
+    for (int rank = 0; rank < size; ++rank) {
+      ControlGroup* const group = &groups.emplace_back(*host.control, rank, size, [] {});
+      ranks.emplace_back([&, group] { run_rank(*group, host, all_hosts, seed); });
+    }
   }
 }
 
@@ -91,5 +129,6 @@ void run_group(unsigned seed, int size) {
 }  // namespace shoal
 
 int main() {
-  for (unsigned seed = 0; seed < 20; ++seed) shoal::run_group(seed, 1 + seed % 5);
+  for (unsigned seed = 0; seed < 20; ++seed) shoal::run_job(seed, 1, 1 + seed % 5);
+  for (unsigned seed = 0; seed < 9; ++seed) shoal::run_job(seed, 2 + seed / 3, 1 + seed % 3);
 }

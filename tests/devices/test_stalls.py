@@ -1,6 +1,7 @@
 """A steady step waits for the accelerator once, and its loss weights are right all the same."""
 
 import math
+import time
 
 import pytest
 import torch
@@ -104,3 +105,21 @@ def test_a_negative_weight_on_the_device_is_refused_by_the_step(simulated):
         toys.assert_same_tensors(engine.state_dict(), before)
 
     ranks.run(train, 2)
+
+
+@pytest.mark.slow
+def test_a_late_rank_is_named_while_the_host_waits_for_the_device(simulated):
+    def train(rank):
+        toys.shrink_thresholds()
+        model, engine = toys.start(Tagger, timeout=2)
+        tokens = tagged(4)[rank::2].to(engine.device)
+        for step in range(6):
+            loss = model(tokens)
+            time.sleep(7 * (step == 5 and rank == 1))
+            engine.backward(loss)
+            torch.accelerator.synchronize()
+            engine.step()
+
+    with ranks.Job(train, 2) as job:
+        error = job.result(0).error
+    assert isinstance(error, shoal.RankFailure) and list(error.ranks) == [1], error

@@ -101,3 +101,14 @@ def test_the_rl_example_learns():
     result = shoal("run", "-n", 2, example, "--tensor-parallel", 2)
     rewards = [float(line.split()[3].rstrip(",")) for line in result.stdout.splitlines()]
     assert rewards[0] < 0.3 and rewards[-1] > 0.7, result.stderr
+
+
+@pytest.mark.slow
+def test_shoal_train_has_the_same_bits_with_replicas(model, tmp_path):
+    command = ["train", "--model", model, "--data", model / "fox.txt", "--seq-len", 32]
+    command += ["--steps", 3, "--batch-size", 2, "--threads", 1, "--output"]
+    assert shoal(*command, tmp_path / "one", "-n", 1).returncode == 0
+    result = shoal(*command, tmp_path / "two", "--replicas", 2)
+    assert result.returncode == 0 and "on 2 ranks" in result.stdout, result.stderr
+    saved = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("one", "two")]
+    assert saved[0] == saved[1]

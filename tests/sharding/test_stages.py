@@ -16,7 +16,7 @@ import shoal
 from shoal.comm.control import exchange
 from shoal.comm.flat_collectives import FlatCollectives
 from shoal.optim import flat_ops
-from shoal.sharding.partitioned import coordinator, requests, schedule
+from shoal.sharding.partitioned import coordinator, requests, schedule, watchdog
 from shoal.sharding.partitioned.negotiation import Negotiation
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
 from tests.support import ranks, small_models, toys
@@ -167,7 +167,7 @@ def test_the_users_collectives_may_follow_passes_that_ran_different_blocks(stage
 
 def test_a_rank_in_the_users_collective_is_named_with_a_remedy():
     def train(rank):
-        coordinator.WARN_AFTER = 0.2
+        watchdog.WARN_AFTER = 0.2
         model, _engine = toys.start(timeout=1)
         if rank == 1:
             dist.group.WORLD.set_timeout(timedelta(seconds=60))  # Or it may give up first.

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
+from shoal.comm.backend.work import BaseWork
 from shoal.comm.control.channel import Channel
 from shoal.system import devices
 
@@ -25,6 +26,7 @@ class FlatCollectives:
         self._group = channel.control.new_group(channel.timeout, members)
         self.rank, self.size = self._group.rank(), self._group.size()
         self._has_obstacle = False
+        self._latest: Any = None  # The work of the latest call to the device's library.
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -40,9 +42,13 @@ class FlatCollectives:
             endpoint.library_device = device.type
             self._aborted = self._group.watch(self._control.check)
 
+    def is_stuck(self) -> bool:
+        """Whether the device has yet to finish a collective. Any thread may ask."""
+        return bool((latest := self._latest) and not latest.is_completed())
+
     def to_host(self, result: Tensor) -> Tensor:
         """A collective's result, on the CPU. Raises if a failure has cut the collective short."""
-        values = result.cpu()
+        values, self._latest = result.cpu(), None
         if self._aborted.is_set():
             raise self._control.failure()
         return values
@@ -51,15 +57,15 @@ class FlatCollectives:
         """Fills `whole` with every rank's `part`, which by default is already in `whole`."""
         part = whole[bounds[self.rank] : bounds[self.rank + 1]] if part is None else part
         if isinstance(bounds, range):
-            return self._group.all_gather_single(whole, part)
-        return self._group.allgather([_parts(whole, bounds)], [part])
+            return self._note(self._group.all_gather_single(whole, part))
+        return self._note(self._group.allgather([_parts(whole, bounds)], [part]))
 
     def reduce_scatter(self, whole: Tensor, bounds: Sequence[int]) -> Any:
         """Leaves in each rank's part the sum of that part over all ranks."""
         part = whole[bounds[self.rank] : bounds[self.rank + 1]]
         if isinstance(bounds, range):
-            return self._group.reduce_scatter_single(part, whole)
-        return self._group.reduce_scatter([part], [_parts(whole, bounds)])
+            return self._note(self._group.reduce_scatter_single(part, whole))
+        return self._note(self._group.reduce_scatter([part], [_parts(whole, bounds)]))
 
     def scatter_parts(
         self,
@@ -79,14 +85,19 @@ class FlatCollectives:
         parts = {r: sends[r] if r == self.rank else next(rows) for r in senders}
         receives = [parts.get(rank, empty) for rank in range(self.size)]
         sends[self.rank] = receives[self.rank] = empty
-        return self._group.alltoall(receives, sends), parts
+        return self._note(self._group.alltoall(receives, sends)), parts
 
     def broadcast(self, whole: Tensor) -> Any:
         """From rank 0."""
         return self._group.broadcast([whole], 0)
 
     def all_reduce(self, whole: Tensor) -> Any:
-        return self._group.allreduce([whole])
+        return self._note(self._group.allreduce([whole]))
+
+    def _note(self, work: Any) -> Any:
+        if not isinstance(work, BaseWork):  # Shoal's own backend has its own deadlines.
+            self._latest = work
+        return work
 
 
 def find_collectives(channel: Channel, members: Sequence[int]) -> FlatCollectives:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from shoal.kernels import ops, reference
 from shoal.kernels.autograd import differentiate, needs_formula
+from shoal.system.transfers import upload
 
 # The fewest with which its products run at full speed. A chunk has less than twice as many.
 CHUNK_ROWS = {"cpu": 256, "cuda": 2048}
@@ -30,7 +31,10 @@ class Head(NamedTuple):
 def linear_cross_entropy(
     hidden: Tensor, head: Head, targets: Tensor, ignore_index: int, divisor: Any = None
 ) -> Tensor:
-    """The mean loss over the rows of `hidden` with a label, or their sum divided by `divisor`."""
+    """The mean loss over the rows of `hidden` with a label, or their sum divided by `divisor`.
+
+    The targets may be on the CPU, and it then does not wait for an accelerator.
+    """
     is_labelled = targets != ignore_index
     rows = is_labelled.nonzero()[:, 0]
     labels, classes = targets[rows], len(head.weight)
@@ -40,6 +44,7 @@ def linear_cross_entropy(
     wanted = [
         torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, *head[:2])
     ]
+    is_labelled, rows, labels = (upload(x, hidden.device) for x in (is_labelled, rows, labels))
     log_probs = _LogProbabilities.apply(hidden[rows], *head, labels, expected.item(), wanted)
     log_probs = log_probs.new_zeros(len(targets)).index_copy(0, rows, log_probs)
     return labelled_loss(log_probs, is_labelled, divisor)

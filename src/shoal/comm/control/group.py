@@ -28,6 +28,7 @@ from shoal.errors import MismatchError, RankFailure, RankFault, describe_error
 Words = NDArray[np.int64]
 
 _TIMEOUT_SETTING = "Config(timeout=...)"
+_GRACE = 60.0  # Seconds by which a library such as NCCL, which names no rank, times out later.
 _SITE = "\t"  # In a label, it separates the call's name from its place in the user's code.
 
 
@@ -98,7 +99,10 @@ class ControlGroup(ABC):
         It stages a GPU's tensors through the host, until it is told to use the GPU's library.
         """
         members = members or self.host.global_ranks
-        is_subgroup, limit = len(members) < dist.get_world_size(), timedelta(seconds=timeout)
+        is_subgroup, limit = (
+            len(members) < dist.get_world_size(),
+            timedelta(seconds=timeout + _GRACE),
+        )
         group = dist.new_group(
             members if is_subgroup else None,
             limit,
@@ -107,7 +111,7 @@ class ControlGroup(ABC):
         )
         assert isinstance(group, process_group.Group)
         group.before_shutdown = lambda: self.before_shutdown()
-        group.endpoint.library_device = None
+        group.endpoint.library_device, group.endpoint.builder.timeout = None, timeout
         group.endpoint.native.make_lazy()
         group.endpoint.serve_engine()
         self.process_groups.append(group)

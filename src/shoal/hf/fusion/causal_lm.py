@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shoal._utils.torch_internals import COMPILED_CALL
+from shoal._utils.torch_internals import COMPILED_CALL, version
 from shoal.hf.fusion import padding
 from shoal.hf.fusion.blocks import FusedBlock
 from shoal.hf.fusion.forward import (
@@ -25,6 +25,7 @@ from shoal.hf.fusion.logits import HeadInputs, LazyLogits, hide_lazy_logits
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
 from shoal.hf.models import IGNORED_LABEL, PER_TOKEN_OUTPUTS, is_pretrained
 from shoal.kernels.cross_entropy import linear_cross_entropy
+from shoal.system.transfers import Download
 
 # Any other input, such as an image or a cache, may bring tokens that the mask does not describe.
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"}
@@ -53,6 +54,7 @@ class FusedCausalLm(RewrittenForward):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._names = list(inspect.signature(module.forward).parameters)
+        self._targets: tuple[object, Download] | None = None  # Of the call that is running.
 
     @classmethod
     def for_module(cls, module: Any) -> Self | None:
@@ -71,7 +73,13 @@ class FusedCausalLm(RewrittenForward):
             return None
         if kept := self._find_kept_tokens(given):
             kwargs[padding.ARGUMENT] = kept
-        return hide_lazy_logits(super().run(*args, **kwargs))
+        # If the loss read them, it would wait for the whole forward pass, and leave a GPU idle.
+        if (targets := _find_targets(given)) is not None and not targets.is_cpu:
+            self._targets = _identify_targets(given), Download(targets.contiguous())
+        try:
+            return hide_lazy_logits(super().run(*args, **kwargs))
+        finally:
+            self._targets = None
 
     def project(self, layer: Any, hidden: Any, labels: Any, options: dict[str, Any]) -> Any:
         if (head := self._find_head()) is None or layer is not head.module or labels is None:
@@ -97,11 +105,10 @@ class FusedCausalLm(RewrittenForward):
         else:
             hidden, divisor = logits.inputs.hidden.flatten(0, -2), given.get("num_items_in_batch")
             divisor = divisor.to(hidden.device) if isinstance(divisor, Tensor) else divisor
-            targets, ignored = (
-                targets.flatten().to(hidden.device),
-                given.get("ignore_index", IGNORED_LABEL),
-            )
-            return linear_cross_entropy(hidden, head, targets, ignored, divisor)
+            if self._targets and self._targets[0] == _identify_targets(given):
+                targets = self._targets[1].get()
+            ignored = given.get("ignore_index", IGNORED_LABEL)
+            return linear_cross_entropy(hidden, head, targets.flatten().cpu(), ignored, divisor)
         return function(*args, **kwargs)
 
     def _find_head(self) -> FusedLinear | None:
@@ -161,6 +168,13 @@ class FusedCausalLm(RewrittenForward):
 def _is_plain_loss(function: Any) -> bool:
     is_causal = getattr(function, "__name__", "") == "ForCausalLMLoss"
     return is_causal and is_defined_in(function, "transformers.loss.")
+
+
+def _identify_targets(given: dict[str, Any]) -> object:
+    """It differs if the model has replaced or edited its labels."""
+    tensors = [each for name in ("labels", "shift_labels") if (each := given.get(name)) is not None]
+    versions = [(id(each), each.is_inference() or version(each)) for each in tensors]
+    return versions, given.get("ignore_index", IGNORED_LABEL)
 
 
 def _find_targets(given: dict[str, Any]) -> Tensor | None:

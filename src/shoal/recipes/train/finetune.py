@@ -56,7 +56,10 @@ def finetune(
     def sized(all_ranks: int) -> Recipe:
         return resolver.apply_batch(recipe, all_ranks) if resolver else recipe
 
-    for_split = -(-recipe.fewest_ranks // rendezvous.hosts) if recipe.fewest_ranks > 1 else None
+    fewest = recipe.fewest_ranks * (
+        1 if rendezvous.hosts % recipe.replicas == 0 else recipe.replicas
+    )
+    for_split = -(-fewest // rendezvous.hosts) if fewest > 1 else None
     ranks = ranks or ranks_for_gpus(rendezvous) or for_split
     ranks = ranks or _choose_ranks(sized, threads, rendezvous.hosts)
     if rendezvous.hosts == 1:  # Other hosts may have other counts.

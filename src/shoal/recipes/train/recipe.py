@@ -34,6 +34,7 @@ class Recipe:
     profile: bool
     seed: int
     timeout: float
+    replicas: int
     tensor_parallel: int
     sequence_parallel: int
     expert_parallel: int

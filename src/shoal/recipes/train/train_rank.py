@@ -135,6 +135,7 @@ def make_config(recipe: Recipe) -> Config:
         on_gpu = translation.has_gpu()
         config = translation.engine_config(Settings(recipe.config), on_gpu, recipe.timeout)
     degrees = {f"{axis}_parallel": getattr(recipe, f"{axis}_parallel") for axis in _AXES}
+    degrees["replicas"] = recipe.replicas
     return replace(
         config, **degrees, precision=recipe.precision, clip_norm=recipe.clip_norm, seed=recipe.seed
     )

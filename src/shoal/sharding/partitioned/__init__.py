@@ -12,7 +12,7 @@ Forward, for each block k:
 2. The buffers come from `unit_cache.py`, which also prefetches: it starts the all-gather of block
    k + 1, and requests that of k + 2. `schedule.py` says if it goes further, and what it keeps.
 3. Requests go to `coordinator.py`. All ranks run the union of all requests in one order, so their
-   collectives match even if they run different blocks.
+   collectives match even if they run different blocks. `replay.py` spares them most exchanges.
 4. The block runs. `params/saved_tensors.py` makes autograd save a reference to each weight, and not
    the gathered buffer. When the block returns, `sharded_weights.py` reshards its unit.
 
@@ -25,7 +25,8 @@ Backward, for each block in reverse:
    must be deterministic, `ordered_reducer.py` uses an all-to-all and adds in micro-step order.
 
 The optimizer step, which `engine/step.py` runs:
-8. `drain_and_all_gather` runs the outstanding collectives, and `finish_reduction` takes the norm.
+8. The coordinator drains the outstanding collectives. Under hybrid sharding or expert parallelism,
+   `finish_reduction` then reduces the sums across those groups (`levels.py`).
 9. The optimizer updates this rank's shard of the master weights, and from it that of the weights.
 10. `end_step` drops the gathered buffers, so the next forward pass all-gathers the new weights.
     It also all-reduces their checksums, by which `gathered_copies.py` finds edits.

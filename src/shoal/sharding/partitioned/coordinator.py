@@ -23,7 +23,6 @@ import itertools
 import os
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -38,7 +37,6 @@ from shoal.comm import exit_hooks
 from shoal.comm.control.channel import Channel
 from shoal.comm.control.group import ControlGroup
 from shoal.comm.flat_collectives import find_collectives
-from shoal.comm.network.wire import spawn
 from shoal.comm.watch import collective_watch
 from shoal.errors import Cause, RankFailure, ShoalError
 from shoal.job import job
@@ -54,13 +52,9 @@ from shoal.sharding.partitioned.requests import (
     batch,
 )
 from shoal.sharding.partitioned.servers import GradientServer, PendingWork
+from shoal.sharding.partitioned.watchdog import ADVICE, Watchdog
 
-WARN_AFTER = 60.0  # Seconds of waiting in a pass.
-
-_ADVICE = (
-    "A rank joins the engine's collectives only inside the model's passes and the engine's calls. "
-    "If ranks have done different work, call engine.barrier() before a collective of your own."
-)
+_ANSWER_SECONDS = 20.0  # The ranks' watchdogs may notice a stall this far apart.
 
 
 class _Posted(NamedTuple):
@@ -91,10 +85,11 @@ class Coordinator:
         self._has_unposted_bucket = False  # Whether one has become ready since the last request.
         self.is_requesting_units = False  # Whether the posted request has any.
         self._pid, self._thread = os.getpid(), threading.get_ident()
-        self._has_left, self._is_guarded = threading.Event(), False
+        self._is_guarded = False
         self._call = ""  # The engine call in which this rank is serving the others.
-        self._waiting_since: float | None = None  # In a round of a pass.
-        spawn("rounds", self._warn_if_slow)
+        self._watchdog = Watchdog(
+            channel.rank, channel.timeout, self._is_stuck, self._name_late_ranks
+        )
         self._control.before_shutdown, self._control.on_collective = self.leave, self.drain
         collective_watch().add_listener(self._before_own_call)
         atexit.register(self.leave)  # It runs before the process groups are destroyed.
@@ -117,7 +112,7 @@ class Coordinator:
         """Wraps all communication. An error in it aborts the group, as ranks no longer match."""
         self._control.check()
         if timeout != self._timeout:
-            self._timeout = timeout
+            self._timeout = self._watchdog.timeout = timeout
             for group in self._control.process_groups:
                 group.endpoint.builder.timeout = timeout
         was_guarded, self._is_guarded = self._is_guarded, True
@@ -127,13 +122,13 @@ class Coordinator:
         except RankFailure as failure:
             self._control.adopt_failure(failure)
             if not self._call and any(each.cause is Cause.LATE for each in failure.faults):
-                activity = f"{activity}. {_ADVICE[:-1]}"
+                activity = f"{activity}. {ADVICE[:-1]}"
             raise self._control.failure(activity) from None
         except BaseException as error:
             self._control.abort(error)
             raise
         finally:
-            self._is_guarded, self._waiting_since = was_guarded, None
+            self._is_guarded, self._watchdog.waiting_since = was_guarded, None
 
     def begin_pass(self, kind: RankState, sends: bool = True) -> None:
         if not self.in_pass:
@@ -202,6 +197,7 @@ class Coordinator:
             self._post(request.wanted, idle_state)
             return self.collect()
         if is_replayed:
+            self._watchdog.replayed_at = time.monotonic()
             self._replay.advance(request)
             self._dispatcher.serve_replayed(request, self._serving, is_ours=True)
             return Round([request], [])
@@ -218,7 +214,7 @@ class Coordinator:
         return exchanged
 
     def wait(self, work: PendingWork) -> None:
-        self._waiting_since = time.monotonic()
+        self._watchdog.waiting_since = time.monotonic()
         work.wait()
 
     def drain(self, call: str, site: str, timeout: float) -> bool:
@@ -247,8 +243,8 @@ class Coordinator:
         atexit.unregister(self.leave)
         exit_hooks.forget(self)
         job.state(_Coordinators).pop(self._control, None)
-        has_left = self._has_left.is_set()
-        self._has_left.set()
+        has_left = self._watchdog.stopped.is_set()
+        self._watchdog.stopped.set()
         if not has_left:
             collective_watch().listeners.remove(self._before_own_call)
         is_needed = self.weight_servers and self._control.size > 1
@@ -288,7 +284,7 @@ class Coordinator:
             if self._replay.is_active:
                 self._catch_up()
                 request = self._make_request(wanted, idle_state, reducers)
-            self._serving = reducers
+            self._serving, self._watchdog.replayed_at = reducers, None
             self._negotiation.post(request, self._make_progress(request, reducers))
         self._posted = _Posted(request, idle_state, is_replayed)
         self.is_requesting_units = bool(wanted)
@@ -310,7 +306,7 @@ class Coordinator:
 
     def _finish_round(self) -> bool:
         """False if a rank's departure has made all ranks refuse the round's gradients."""
-        self._waiting_since = None if self._call else time.monotonic()
+        self._watchdog.waiting_since = None if self._call else time.monotonic()
         is_accepted = self._dispatcher.finish_round()
         self._replay.is_active &= is_accepted
         return is_accepted
@@ -348,18 +344,16 @@ class Coordinator:
             own_call_after=self._replay.own_call_after,
         )
 
-    def _warn_if_slow(self) -> None:
-        """It has a thread, since a wait with a time limit would cost each round two wake-ups."""
-        warned_of = None
-        while not self._has_left.wait(WARN_AFTER / 8):
-            since = self._waiting_since
-            if since and since != warned_of and time.monotonic() - since > WARN_AFTER:
-                warned_of = since
-                warnings.warn(
-                    f"Rank {self._control.rank} has waited {WARN_AFTER:g} s for the other ranks. "
-                    + _ADVICE,
-                    stacklevel=1,
-                )
+    def _is_stuck(self) -> bool:
+        return any(each.is_stuck() for each in list(self._control.flat_collectives.values()))
+
+    def _name_late_ranks(self) -> None:
+        """The ranks whose devices are stuck all start a round, which the late ones do not join."""
+        try:
+            self._negotiation.wait_for_all(min(self._timeout, _ANSWER_SECONDS))
+            raise RankFailure(f"A device's collective has not finished in {self._timeout:g} s.")
+        except RankFailure as failure:
+            self._control.adopt_failure(failure)  # The device's library is then aborted.
 
 
 class _Coordinators(dict[ControlGroup, Coordinator]):

@@ -1,6 +1,8 @@
 """The exchange of requests. Ranks that agree send only a digest."""
 
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -69,8 +71,13 @@ class Negotiation:
         posted = list(map(requests.decode, values))
         return Round([request for request, _ in posted], [progress for _, progress in posted])
 
-    def _start_maximum(self, words: Tensor) -> Any:
-        return self._group.allreduce([words], dist.ReduceOp.MAX)
+    def wait_for_all(self, seconds: float) -> None:
+        """Starts a round that no rank can serve. It raises `RankFailure` for those that do not."""
+        limit = timedelta(seconds=seconds)
+        exchange.Comparison(partial(self._start_maximum, limit=limit), b"").wait()
+
+    def _start_maximum(self, words: Tensor, limit: timedelta | None = None) -> Any:
+        return self._group.allreduce([words], dist.ReduceOp.MAX, limit)
 
     def _start_gather(self, width: int) -> exchange.AllGather:
         return exchange.AllGather(self._group.allgather, self._group.size(), self._message, width)
