@@ -32,13 +32,15 @@ def test_versions_and_views():
 def test_a_callback_runs_before_the_calls_to_a_backend():
     def run(rank):
         gloo, seen = dist.new_group(backend="gloo"), []
-        registration = internals.before_c10d_operators(lambda: seen.append(total.item()))
+        registration = internals.before_c10d_operators(
+            lambda sends: seen.append((sends, total.item()))
+        )
         dist.all_reduce(total := torch.ones(1), group=gloo)
-        dist.barrier(gloo)
+        dist.send(total, 0, gloo) if rank else dist.recv(total, 1, gloo)
         assert functional.all_reduce(total, "sum", gloo) == 4 and registration
         return seen
 
-    assert groups.run(run, 2) == [[1, 2, 2]] * 2
+    assert groups.run(run, 2) == [[(False, 1), (True, 2), (False, 2)]] * 2
 
 
 def test_storages():

@@ -2,13 +2,16 @@
 
 import math
 import time
+import warnings
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import shoal
 from shoal import Offload
+from shoal.compat import hf
 from tests.support import accelerator, ranks, toys
 from tests.support.device_cases import EVERYTHING
 
@@ -123,3 +126,47 @@ def test_a_late_rank_is_named_while_the_host_waits_for_the_device(simulated):
     with ranks.Job(train, 2) as job:
         error = job.result(0).error
     assert isinstance(error, shoal.RankFailure) and list(error.ranks) == [1], error
+
+
+def test_a_parameter_that_only_a_loss_without_labels_reached_is_not_stepped(simulated):
+    def train(rank):
+        model, engine = toys.start(
+            lambda: nn.ModuleDict({"a": Tagger(), "b": Tagger()}), toys.adamw
+        )
+        before, tokens = engine.state_dict(), tagged(4)[rank::2].to(engine.device)
+        engine.backward(model["a"](tokens * rank))
+        engine.backward(model["b"](tokens * 0))
+        engine.step()
+        after = engine.state_dict()
+        return {name[0] for name in before if not torch.equal(before[name], after[name])}
+
+    assert ranks.run(train, 2) == [{"a"}] * 2
+
+
+def test_the_trainer_weighs_a_mean_by_its_labels_on_the_device_too(simulated, tmp_path):
+    class Trainer(hf.Trainer):
+        def _prepare_inputs(self, inputs):  # Transformers does not know this device.
+            return {name: value.to(self.model.device) for name, value in inputs.items()}
+
+    def make():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        drops = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+        config = transformers.BertConfig(vocab_size=53, num_hidden_layers=1, **sizes, **drops)
+        return transformers.BertForTokenClassification(config)
+
+    tokens = toys.sentences(2)
+    labels = (tokens % 2).masked_fill(torch.arange(7) >= torch.tensor([[1], [7]]), -100)
+
+    def train(rank):
+        warnings.simplefilter("ignore")
+        options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+        options |= {"max_steps": 1, "logging_steps": 1, "save_strategy": "no"}
+        arguments = hf.TrainingArguments(tmp_path, dataloader_pin_memory=False, **options)
+        rows = [{"input_ids": a, "labels": b} for a, b in zip(tokens, labels, strict=True)]
+        (trainer := Trainer(make(), arguments, train_dataset=rows)).train()
+        return trainer.model.device.type, trainer.state.log_history[0]["loss"]
+
+    simulated["lenient"] = True
+    expected = make()(tokens, labels=labels).loss.item()
+    assert ranks.run(train, 1) == [("sim", pytest.approx(expected, abs=2e-4))]

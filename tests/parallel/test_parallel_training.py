@@ -80,6 +80,25 @@ def test_expert_parallelism_shards_the_state_of_the_other_parameters(placement):
     assert sum(held) == whole and max(held) < 0.7 * whole
 
 
+def test_expert_parallelism_keeps_parameters_whole_for_an_optimizer_that_needs_it(
+    placement, tmp_path
+):
+    def work(rank, **settings):
+        def start():
+            make = lambda model: torch.optim.RMSprop(model.parameters(), lr=1e-3, eps=1e-3)  # noqa: E731
+            return families.start("mixtral", make, **settings)
+
+        model, engine = start()
+        families.take_steps(model, engine, until=1)
+        engine.save(folder := tmp_path / str(engine.world_size))
+        model, engine = start()
+        engine.load(folder)
+        return families.take_steps(model, engine, until=2)
+
+    actual = ranks.run(functools.partial(work, expert_parallel=2), 2)[0]
+    torch.testing.assert_close(actual, ranks.run(work, 1)[0], rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",

@@ -281,3 +281,97 @@ def test_a_replica_departs_under_tensor_parallelism():
     result, rounds = ranks.run(partial(train, placement="partitioned"), 4)[0]
     toys.assert_identical(result, ranks.run(train, 2)[0][0])
     assert rounds[4] < rounds[1] / 4
+
+
+class Communicating(Chain):
+    """It all-reduces at the start of its forward or backward pass, when that is due."""
+
+    where, is_due = "", False
+
+    def forward(self, tokens, route=None):
+        if self.is_due and self.where == "forward":
+            dist.all_reduce(torch.ones(1))
+        loss = super().forward(tokens, route)
+        if self.is_due and self.where == "backward":
+            loss.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
+        return loss
+
+
+def run_both_ways(train):
+    """`train(rank, model, engine)` gives the same weights with a replay as in shared memory."""
+
+    def run(rank, **settings):
+        toys.shrink_thresholds()
+        dist.init_process_group("gloo", timeout=timedelta(seconds=20))
+        model, engine = toys.start(Communicating, timeout=20, **settings)
+        train(rank, model, engine)
+        return engine.state_dict()
+
+    expected = ranks.run(run, 2)[0]
+    for stage, reproducible in [(3, True), (3, False), (2, True)]:
+        settings = {"placement": "partitioned", "stage": stage, "reproducible": reproducible}
+        actual = ranks.run(partial(run, **settings), 2)[0]
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0 if reproducible else 1e-5)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("where", ["backward", "forward"])
+@pytest.mark.parametrize("always", [False, True])
+def test_a_collective_inside_a_pass_may_follow_a_departure(where, always):
+    def train(rank, model, engine):
+        for step in range(8):
+            for number in range(2):
+                model.where, model.is_due = where, always or (step, number) == (6, 1)
+                route = [0, 1, 3, 0, 1] if (step, number, rank) == (6, 0, 1) else None
+                engine.backward(model(toys.sentences(2, seed=rank + 2 * step), route))
+            engine.step()
+
+    run_both_ways(train)
+
+
+def test_a_collective_may_follow_late_gradients_that_differ():
+    def train(rank, model, engine):
+        for step, batch in enumerate(engine.batches(toys.sentences(32), 4, 2)):
+            for tokens in batch:
+                engine.backward(model(tokens), weight=1)
+                engine.backward(model(tokens, [0] if (rank, step) == (0, 6) else None), weight=1)
+            if step == 6:
+                dist.all_reduce(torch.ones(1))
+            engine.step()
+
+    run_both_ways(train)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["message", "all-reduce"])
+def test_a_rank_may_wait_for_a_call_that_it_started_earlier(kind):
+    def start(rank):
+        if kind == "all-reduce":
+            return dist.all_reduce(torch.ones(1), async_op=True)
+        return dist.isend(torch.ones(1), 0) if rank else dist.irecv(torch.ones(1), 1)
+
+    def train(rank, model, engine):
+        for step in range(8):
+            work = start(rank) if (step, rank) == (6, 0) else None
+            loss = model(toys.sentences(2, seed=rank))
+            if step == 6:
+                (work or start(rank)).wait()
+            engine.backward(loss)
+            engine.step()
+
+    run_both_ways(train)
+
+
+def test_a_script_may_end_in_the_step_in_which_a_rank_departs():
+    def train(rank):
+        toys.shrink_thresholds()
+        model, engine = toys.start(Chain, placement="partitioned", stage=2, reproducible=False)
+        for step in range(7):
+            route = [0, 1, 3] if (step, rank) == (6, 1) else None
+            engine.backward(model(toys.sentences(2, seed=rank), route))
+            if step < 6:
+                engine.backward(model(toys.sentences(2, seed=rank)))
+                engine.step()
+        engine.close()
+
+    ranks.run(train, 2)

@@ -247,18 +247,23 @@ def enclosing_message_batch() -> list[Any] | None:
     return None
 
 
-def before_c10d_operators(callback: Callable[[], None]) -> object:
-    """Runs it before each call to a backend of C++, such as NCCL, while the result lives."""
+def before_c10d_operators(callback: Callable[[bool], None]) -> object:
+    """Runs it before each call to a backend of C++, such as NCCL, while the result lives.
+
+    Its argument says whether the call is a send or a receive.
+    """
     library = torch.library.Library("c10d", "IMPL")
     below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
-    def kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        callback()
+    def kernel(operator: Any, is_message: bool, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        callback(is_message)
         return operator.redispatch(keys & below, *args, **kwargs)
 
     for namespace, _, name in (each.partition("::") for each in _C._dispatch_get_all_op_names()):
         if namespace == "c10d":
-            run = partial(kernel, getattr(torch.ops.c10d, name).default)
+            run = partial(
+                kernel, getattr(torch.ops.c10d, name).default, name[:4] in ("send", "recv")
+            )
             library.impl(name, run, "BackendSelect", with_keyset=True)
     return library
 

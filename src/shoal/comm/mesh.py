@@ -24,6 +24,7 @@ from shoal._utils.phases import phase
 from shoal.comm.backend import process_group
 from shoal.comm.control import bootstrap, exchange
 from shoal.comm.control.channel import Channel
+from shoal.comm.watch import collective_watch
 from shoal.config import Config
 from shoal.errors import ConfigError, RankFailure
 from shoal.job import job
@@ -48,6 +49,8 @@ class Axis:
     @contextmanager
     def guard(self) -> Iterator[None]:
         """Wraps collectives. If a peer left because another rank failed, it names that rank."""
+        watch = collective_watch()
+        watch.in_layer = True
         try:
             with phase("communication"):
                 yield
@@ -55,6 +58,8 @@ class Axis:
             self.control.check()
             self.control.abort(failure)
             raise
+        finally:
+            watch.in_layer = False
 
     def all_gather(self, value: Any, width: int = exchange.WIDTH) -> list[Any]:
         """Every rank's small value. It takes a second collective if one exceeds `width` bytes."""

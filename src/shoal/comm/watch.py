@@ -14,7 +14,8 @@ from shoal.job import job
 
 class CollectiveWatch:
     def __init__(self) -> None:
-        self.listeners: list[Callable[[], None]] = []
+        self.listeners: list[Callable[[bool], None]] = []  # Each is told if the call is a message.
+        self.in_layer = False  # Whether the call is that of a model-parallel layer of ours.
         self._endpoints: weakref.WeakSet[Any] = weakref.WeakSet()
         self._registration: object = None
 
@@ -23,7 +24,7 @@ class CollectiveWatch:
         self._endpoints.add(endpoint)
         endpoint.fast_path.enabled &= not self._registration
 
-    def add_listener(self, listener: Callable[[], None]) -> None:
+    def add_listener(self, listener: Callable[[bool], None]) -> None:
         """From the first on, each call takes a few microseconds longer."""
         self.listeners.append(listener)
         if not self._registration:
@@ -31,9 +32,9 @@ class CollectiveWatch:
             for endpoint in self._endpoints:
                 endpoint.fast_path.enabled = False
 
-    def notify(self) -> None:
+    def notify(self, is_message: bool = False) -> None:
         for listener in self.listeners:
-            listener()
+            listener(is_message)
 
 
 def collective_watch() -> CollectiveWatch:

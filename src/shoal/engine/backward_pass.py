@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,13 @@ from shoal.sharding.grads.order import MicroBatch, current_micro_batch
 from shoal.system.transfers import Download
 
 
+class ReadLosses(NamedTuple):
+    terms: list[tuple[Weight, float]]  # Each backward call's weight and loss.
+    weighted: int = 0  # A bit for each parameter that a call with some weight has reached.
+    # Whether others were reached too, by calls that ran before their weight was known to be 0.
+    has_unweighted: bool = False
+
+
 class Losses:
     """The losses that one engine has received on this rank since its last step."""
 
@@ -24,7 +32,7 @@ class Losses:
         self.clear()
 
     def clear(self) -> None:
-        self.terms: list[tuple[Weight, Tensor]] = []  # Each call's weight and loss.
+        self._calls: list[tuple[Weight, Tensor, int]] = []  # With the parameters that each reached.
         self.has_samples = False  # Whether any of them depends on samples from the user's loader.
         self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest under `batches`.
 
@@ -38,28 +46,29 @@ class Losses:
             self._inferred = micro_batch, weight
         return weight
 
-    def start_reading(self) -> Callable[[], list[tuple[Weight, float]]]:
-        """The result gives `terms` as numbers, and raises if a weight turns out to be invalid."""
+    def start_reading(self) -> Callable[[], ReadLosses]:
+        """The result raises if a weight turns out to be invalid."""
         started = [
-            (weight, Download(loss), None if weight.unread is None else Download(weight.unread))
-            for weight, loss in self.terms
+            (each, Download(loss), None if each.unread is None else Download(each.unread), reached)
+            for each, loss, reached in self._calls
         ]
 
-        def finish() -> list[tuple[Weight, float]]:
-            terms = [
-                (weight.times(count.get().item()) if count else weight, loss.get().item())
-                for weight, loss, count in reversed(started)
-            ]
-            for weight, _ in terms:
-                check_weight(weight.value)
-            return [(weight, loss) for weight, loss in terms[::-1] if weight.value or weight.sizes]
+        def finish() -> ReadLosses:
+            terms, masks = [], [0, 0]
+            for given, loss, count, reached in started:
+                weight = given.times(count.get().item()) if count else given
+                masks[bool(check_weight(weight.value))] |= reached
+                if weight.value or weight.sizes:
+                    terms.append((weight, loss.get().item()))
+            return ReadLosses(terms, masks[True], bool(masks[False] & ~masks[True]))
 
         return finish
 
     def add(self, weight: Weight, loss: Tensor) -> None:
         if not (self.has_samples or current_micro_batch()):
             self.has_samples = has_samples(loss.grad_fn)
-        self.terms.append((weight, loss.detach().clone()))  # Reading it would wait for a GPU.
+        # Reading the loss would wait for a GPU.
+        self._calls.append((weight, loss.detach().clone(), self.gradients.reached))
         self.gradients.has_loss = True
 
 

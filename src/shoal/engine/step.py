@@ -12,7 +12,7 @@ from shoal.checkpoint.engine_state import EngineState
 from shoal.comm.control.totals import fixed_sum_of_array
 from shoal.config import Config
 from shoal.data.position import record_step
-from shoal.engine.backward_pass import Losses
+from shoal.engine.backward_pass import Losses, ReadLosses
 from shoal.engine.step_report import Report, ReportExchange
 from shoal.errors import RankFailure, ShoalError
 from shoal.optim.wrapper import Shard
@@ -150,13 +150,21 @@ class Stepper:
             noting_problem(finish_check)
         # An edit comes first, as it may be the cause of the others.
         problems[:] = [*problems[host_problems:], *problems[:host_problems]]
-        losses = noting_problem(read_losses) or []
+        losses = noting_problem(read_losses) or ReadLosses([])
         problem = next(iter(problems), None)
-        report = Report(problem, mismatch, losses, uses_own_loader, squares, read_news())
+        report = Report(
+            problem,
+            mismatch,
+            losses.terms,
+            losses.has_unweighted,
+            uses_own_loader,
+            squares,
+            read_news(),
+        )
         refusal = None
         with model.changing_weights() if model.placement.shares_weights else nullcontext():
             try:
-                divisor, loss, norm, has_no_weight, self._has_news = self._reports.exchange(report)
+                divisor, loss, norm, has_unweighted, self._has_news = self._reports.exchange(report)
             except ShoalError as error:
                 if isinstance(error, RankFailure):
                     raise
@@ -164,7 +172,10 @@ class Stepper:
         if refusal:
             model.placement.discard()
             raise refusal
-        if has_no_weight:  # Backward has run only because its weights were not yet known.
-            shards = {}
+        if has_unweighted:  # Such parameters have no gradient, which is not one of zeros.
+            masks = [
+                int(each, 16) for each in set(self._state.channel.all_gather(hex(losses.weighted)))
+            ]
+            shards = {i: shard for i, shard in shards.items() if any(m >> i & 1 for m in masks)}
         divisor = divisor if self._takes_mean else 1.0
         return FinalGradient(shards, divisor, norm / divisor, loss / divisor)

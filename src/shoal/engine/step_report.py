@@ -24,6 +24,7 @@ class Report(NamedTuple):
     problem: ShoalError | None  # Something that this rank has done wrong.
     mismatch: MismatchError | None  # A difference from its peers, which their problems may explain.
     losses: list[tuple[Weight, float]]
+    has_unweighted: bool  # As in `ReadLosses`.
     uses_own_loader: bool
     squares: int  # The `fixed_sum` of the squares of the gradient's elements that it counts.
     has_news: bool  # Whether the ranks must exchange more after the update.
@@ -33,7 +34,7 @@ class StepTotals(NamedTuple):
     divisor: float  # Of a mean.
     loss: float  # The weighted sum.
     norm: float  # Of the gradient before its division.
-    has_no_weight: bool
+    has_unweighted: bool
     has_news: bool
 
 
@@ -55,7 +56,7 @@ class ReportExchange:
         terms: dict[str, Sequence[float]] = {
             "weights": [weight.value for weight in counted(weights)] * is_first,
             "losses": [weight * loss for weight, loss in weighted] * is_first,
-            "counts": [len(weighted) * 2**32 + report.has_news],
+            "flags": [bool(weighted) << 34 | report.has_unweighted << 17 | report.has_news],
             "balance": [balance],
         }
         facts = {
@@ -70,9 +71,13 @@ class ReportExchange:
             divisor = self._check_in_full(report, settings)
         are_same = "losses" in agreed and state.mesh.data.size > 1 and report.uses_own_loader
         self._warn_of_same_losses(are_same and any(loss for _, loss in weighted))
-        has_losses, news = divmod(int(total["counts"]), 2**32)
+        has_losses, has_unweighted, news = (
+            int(total["flags"]) >> at & 2**17 - 1 for at in (34, 17, 0)
+        )
         loss = total["losses"] if has_losses else math.nan
-        return StepTotals(divisor, loss, math.sqrt(total["squares"]), not has_losses, bool(news))
+        return StepTotals(
+            divisor, loss, math.sqrt(total["squares"]), bool(has_unweighted), bool(news)
+        )
 
     def _check_in_full(self, report: Report, settings: dict[str, str]) -> float:
         state, channel = self._state, self._state.channel

@@ -27,7 +27,7 @@ from shoal.comm.backend.work import FINISHED, FutureCompleter, LocalWork, Work
 from shoal.comm.hosts import find_host, unique_store
 from shoal.comm.network.transport import MultiHostTransport
 from shoal.comm.network.wire import connect_gloo
-from shoal.comm.transport import HostTransport, Transport
+from shoal.comm.transport import MESSAGES, HostTransport, Transport
 from shoal.comm.watch import collective_watch
 from shoal.errors import ShoalError
 from shoal.system import devices
@@ -100,7 +100,7 @@ class Endpoint:
 
         A call that works in place passes one list as both `inputs` and `outputs`.
         """
-        self._watch.notify()
+        self._watch.notify(kind in MESSAGES)
         rest = options, input_splits, output_splits, peer, tag
         try:
             call, on_finish = self.builder.build(kind, inputs, outputs, *rest), None

@@ -141,7 +141,7 @@ def _infer_weight(loss: Tensor, inputs: Any, labels: Any) -> Weight:
         if labels is None and isinstance(given, Tensor):
             labels = given.ne(-100).sum()
         return Weight(float(samples if labels is None else labels))
-    weight = infer_weight(loss, MicroBatch(0, samples, inputs), None)._replace(is_count=True)
+    weight = infer_weight(loss, MicroBatch(0, samples, inputs), None).read()._replace(is_count=True)
     # Some losses divide by 1 where there is no label.
     return Weight(0.0) if weight.value == 1 and labels == 0 else weight
 

@@ -77,6 +77,7 @@ class GradientCapture:
         self.final: Any = None  # The step's reduced gradient, once the reduction has finished.
         self._weight: float | None = None  # Set during a backward call for this engine.
         self._factor: Tensor | None = None  # As a `Gradient`'s.
+        self.reached = 0  # A bit for each parameter that the last backward call gave a gradient.
         self._arrivals, self._loss_scale = 0, 1.0
         self._interrupted = self._warned = False
         self._arrived: set[int] = set()  # The parameters that have a gradient in this micro-step.
@@ -258,6 +259,7 @@ class GradientCapture:
         self._arrivals += 1
         if is_added := self._placement.reducer.add_in_place(index, add, self._gradient_weight):
             self._arrived.add(index)
+            self.reached |= 1 << index
         return is_added
 
     @property
@@ -274,6 +276,7 @@ class GradientCapture:
                 "the parameter is. Leave its grad_dtype alone: sums are in fp32 anyway."
             )
         self._arrivals += 1
+        self.reached |= 1 << index
         weight = self._gradient_weight
         if self._factor is not None:
             gradient = replace(gradient, factor=self._factor)
@@ -326,7 +329,7 @@ def capture_backward(
             if receiver._sharing.check_loss:
                 receiver._sharing.check_loss(loss)
             receiver._order.catch_up()
-            receiver._called_in = receiver._order.number
+            receiver._called_in, receiver.reached = receiver._order.number, 0
         callbacks = list(filter(None, (each._sharing.before_backward for each in receivers)))
         for callback in callbacks:
             callback()

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shoal._native import NORM_BLOCK
+from shoal.optim.wrapper import Needs
 from shoal.sharding.layout.buckets import Bucket, Layout, divide_blocks
 
 AxisName = Literal["partition", "replicate", "expert"]
@@ -72,6 +73,15 @@ class Ownership:
                 bounds = [bound - ours[0] for bound in ours]
             add("replicate", bounds, member)
         if self.expert_ranks > 1 and "expert" not in bucket.slots[0].spec.axes:
-            blocks = len(splits[-1].part) // NORM_BLOCK
-            add("expert", divide_blocks(blocks, self.expert_ranks), self.expert_rank)
+            add("expert", self._divide(bucket, splits[-1].part), self.expert_rank)
         return splits
+
+    def _divide(self, bucket: Bucket, shard: range) -> Sequence[int]:
+        """Among the expert group. It cuts no parameter that an optimizer needs whole."""
+        even = divide_blocks(len(shard) // NORM_BLOCK, self.expert_ranks)
+        needs = {slot.spec.needs for slot in bucket.slots}
+        if needs == {Needs.ELEMENTS}:
+            return even
+        slots = () if Needs.EVERYTHING in needs else bucket.slots
+        edges = [len(shard), *(s.offset - shard.start for s in slots if s.offset in shard)]
+        return [0, *(min(edges, key=lambda e: abs(e - at)) for at in even[1:])]

@@ -209,7 +209,7 @@ class Coordinator:
             self.weight_servers.pop(engine_id)
             self.retired.remove(engine_id)
             self._replay.forget()
-        if not self._replay.is_active:
+        if not (self._replay.is_active or self._replay.may_be_ahead):
             self._serving = {}
         return exchanged
 
@@ -247,7 +247,7 @@ class Coordinator:
         self._watchdog.stopped.set()
         if not has_left:
             collective_watch().listeners.remove(self._before_own_call)
-        is_needed = self.weight_servers and self._control.size > 1
+        is_needed = (self.weight_servers or self._replay.may_be_ahead) and self._control.size > 1
         if is_needed and not has_left and os.getpid() == self._pid:
             exit_hooks.leave_all_but(
                 [self._control, *(group.endpoint for group in self._control.process_groups)]
@@ -255,11 +255,14 @@ class Coordinator:
             with suppress(ShoalError):
                 self.drain("its exit", "", self._timeout)
 
-    def _before_own_call(self) -> None:
-        if self._passes or self._is_guarded or threading.get_ident() != self._thread:
+    def _before_own_call(self, is_message: bool) -> None:
+        is_ours = threading.get_ident() == self._thread or (self._passes and in_backward())
+        # Our layers' collectives are among ranks that take the same path, and so depart together.
+        if self._is_guarded or not is_ours or (self._passes and collective_watch().in_layer):
             return
-        self._replay.note_own_call()
-        if self._replay.has_skipped and os.getpid() == self._pid:
+        if not (job.control and job.control.in_collective.locked()):
+            self._replay.note_own_call(is_message, self._posted is not None)
+        if self._replay.may_be_ahead and os.getpid() == self._pid:
             with self.guard("a collective of the script's own", self._timeout):
                 self._serve_others(RankState.BEFORE_OWN_CALL)
 
@@ -278,7 +281,8 @@ class Coordinator:
         self, wanted: tuple[tuple[int, int], ...] = (), idle_state: RankState | None = None
     ) -> None:
         """The rank is in `idle_state`, if it has no ready bucket."""
-        reducers = dict(self.reducers)
+        # A rank that has departed may still need an engine that this one has closed since.
+        reducers = (self._serving if self._replay.may_be_ahead else {}) | self.reducers
         request = self._make_request(wanted, idle_state, reducers)
         if not (is_replayed := request == self._expected()):
             if self._replay.is_active:
@@ -288,7 +292,8 @@ class Coordinator:
             self._negotiation.post(request, self._make_progress(request, reducers))
         self._posted = _Posted(request, idle_state, is_replayed)
         self.is_requesting_units = bool(wanted)
-        self._pass_sends, self._has_unposted_bucket = True, False
+        if idle_state is not RankState.BEFORE_OWN_CALL:
+            self._pass_sends, self._has_unposted_bucket = True, False
 
     def _expected(self) -> Request | None:
         request, reducers = self._replay.expected, self._serving
@@ -324,6 +329,8 @@ class Coordinator:
         queue = self._dispatcher.ready_buckets = deque(
             entry for entry in queue if entry[0].engine_id in reducers
         )
+        if idle_state is RankState.BEFORE_OWN_CALL:  # Its buckets can wait.
+            return Request(idle_state, False, tuple(reducers), (), ())
         state = (not queue and idle_state) or (self._passes[0] if self._passes else RankState.OTHER)
         has_grad = state is RankState.FORWARD and self._has_grad
         ready = tuple(self._batches()[0][0]) if queue else ()
@@ -341,7 +348,9 @@ class Coordinator:
             call=self._call,
             passes=self._finished_passes + (request.state in AFTER.values()),
             has_departed=self._replay.has_departed,
-            own_call_after=self._replay.own_call_after,
+            own_calls=self._replay.own_calls,
+            sends_messages=self._replay.sends_messages,
+            before_own_calls=sorted(self._replay.before_own_calls),
         )
 
     def _is_stuck(self) -> bool:

@@ -32,6 +32,22 @@ class Round:
         pairs = zip(self.requests, self.progress, strict=False)
         working = (each.passes for r, each in pairs if r.state != RankState.IN_COLLECTIVE)
         self._least_passes = min(working, default=self.passes_due)
+        # Ranks before their own calls leave together, once no other is still on its way there.
+        self.holds_own_calls = False
+        if RankState.BEFORE_OWN_CALL in self._states:
+            ranks = [(r.state, p.passes) for r, p in zip(self.requests, self.progress, strict=True)]
+            most = max(passes for state, passes in ranks if state == RankState.BEFORE_OWN_CALL)
+            self.holds_own_calls = any(
+                state < RankState.BEFORE_OWN_CALL and passes <= most for state, passes in ranks
+            )
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether the ranks leave this round together, with none behind the others."""
+        if RankState.BEFORE_OWN_CALL in self._states:
+            return not self.holds_own_calls
+        has_one_count = len({each.passes for each in self.progress}) == 1
+        return has_one_count and len(self._states) == 1 and self._states <= _PASS_BEFORE.keys()
 
     def is_serving(self, rank: int) -> bool:
         """Whether the rank has nothing to request, and must stay for the sake of the others."""
@@ -39,6 +55,8 @@ class Round:
         state = RankState(self.requests[at].state)
         if state is RankState.IN_COLLECTIVE:
             return len(self._states) > 1
+        if state is RankState.BEFORE_OWN_CALL:
+            return self.holds_own_calls
         if state < RankState.AFTER_FORWARD or not self.progress:
             return False
         is_ahead = self._least_passes < min(self.progress[at].passes, self.passes_due)

@@ -11,22 +11,25 @@ collectives at once. Only these rounds are still exchanged:
 
 - The first, which shows that this is such a section and not, say, an evaluation.
 - The last, in which the ranks arrive at the engine's call.
-- One that a collective of the user's has ever followed, as a rank that waits there serves nobody.
+- Those that have ever led up to an *own call*, a call of the script's to `torch.distributed`, as a
+  rank that waits there serves nobody. They are the rounds since the last pass ended.
+- The ends of passes, if a rank may wait for an own call that it started earlier. That is so if the
+  script sends messages, or the ranks have made different numbers of own calls.
 - One whose gradients the reducer cannot send before it knows that every rank has them.
 
 A rank whose request differs *departs*. The others do not know, so it first joins the pattern's
 collectives up to the next exchanged round, with no gradients. There it says so, and all negotiate
 for the rest of the section. So a departure costs one step's traffic at most. A rank also departs
-before a collective of the user's that the pattern does not expect (`comm/watch.py`).
+before an own call that the pattern does not expect (`comm/watch.py`).
 
 The departed rank may by then be several passes behind. The others wait for it at the ends of their
-own, so that ranks with equally many passes again leave the last one in the same round.
+passes and before own calls, until all leave such a round together.
 """
 
 from dataclasses import dataclass, field
 
 from shoal.sharding.partitioned.negotiation import Round
-from shoal.sharding.partitioned.requests import RankState, Request
+from shoal.sharding.partitioned.requests import AFTER, RankState, Request
 
 REPEATS = 2  # How often a section must run alike before it is replayed.
 # A pattern that fails within so many replays needs twice the repeats next time, up to the limit.
@@ -44,7 +47,7 @@ class _Pattern:
 
 class Replay:
     def __init__(self) -> None:
-        self.is_allowed = True
+        self.is_allowed, self.sends_messages = True, False
         # By the engine call before the section, and its first request.
         self._patterns: dict[tuple[str, Request], _Pattern] = {}
         self._begin_section("")
@@ -56,9 +59,19 @@ class Replay:
         self._distinct: dict[Request, Request] = {}  # So that a long loop takes little memory.
         self._is_regular = True  # Whether all ranks have posted the same in every round.
         self.is_active = self._was_active = False
-        # These three are about this rank alone, since the last exchange.
-        self.has_skipped = self.has_departed = False
-        self.own_call_after: int | None = None
+        self._exchanges_pass_ends = self._is_realigning = False
+        self._last_pass_end = 0
+        self._clear_own_record()
+
+    def _clear_own_record(self) -> None:
+        """It is about this rank alone, since the last exchange."""
+        self._has_skipped = self.has_departed = False
+        self.own_calls, self.before_own_calls = 0, set[int]()
+
+    @property
+    def may_be_ahead(self) -> bool:
+        """Whether another rank may need this one, although this one has left its pass."""
+        return self._has_skipped or self._is_realigning
 
     @property
     def expected(self) -> Request | None:
@@ -66,27 +79,36 @@ class Replay:
         pattern = self._pattern
         if not (self.is_active and pattern) or self._position in pattern.exchanged:
             return None
-        return pattern.requests[self._position] if self._position < len(pattern.requests) else None
+        if self._position >= len(pattern.requests):
+            return None
+        request = pattern.requests[self._position]
+        return None if self._exchanges_pass_ends and request.state in AFTER.values() else request
 
     def advance(self, request: Request) -> None:
         """Counts a round that was replayed."""
         self._record(request)
-        self.has_skipped = True
+        self._has_skipped = True
 
-    def note_own_call(self) -> None:
-        """A collective of the user's is about to start, outside any pass."""
-        if self._pattern and self._position - 1 not in self._pattern.exchanged:
-            self.own_call_after = self._position - 1
+    def note_own_call(self, is_message: bool, has_posted: bool) -> None:
+        self.own_calls += 1
+        self.sends_messages |= is_message
+        if pattern := self._pattern:
+            rounds = range(self._last_pass_end, self._position + has_posted)
+            self.before_own_calls.update(each for each in rounds if each not in pattern.exchanged)
 
     def note_exchange(self, exchanged: Round) -> None:
         first, progress = exchanged.requests[0], exchanged.progress
         is_regular = all(request == first for request in exchanged.requests)
-        if any(each.has_departed for each in progress):
+        if has_departed := any(each.has_departed for each in progress):
             is_regular, self._passes_due = False, max(each.passes for each in progress) + 1
         exchanged.passes_due = self._passes_due
-        self.has_departed, self.has_skipped, self.own_call_after = False, False, None
+        self._is_realigning |= has_departed or exchanged.holds_own_calls
+        self._is_realigning &= not exchanged.is_aligned
+        self._exchanges_pass_ends |= len({each.own_calls for each in progress}) > 1
+        self._exchanges_pass_ends |= any(each.sends_messages for each in progress)
+        self._clear_own_record()
         if pattern := self._pattern:
-            pattern.exchanged |= {each.own_call_after or 0 for each in progress}
+            pattern.exchanged.update(*(each.before_own_calls for each in progress))
         if all(request.state == RankState.IN_COLLECTIVE for request in exchanged.requests):
             self._end_section(is_regular, progress[0].call)
             return
@@ -104,6 +126,8 @@ class Replay:
         self._pattern, self.is_active = None, False
 
     def _record(self, request: Request) -> None:
+        if request.state in AFTER.values():
+            self._last_pass_end = self._position
         self._position += 1
         self._is_regular &= self._position <= _MOST_ROUNDS
         if self._pattern and self._is_regular:

@@ -54,7 +54,10 @@ class Progress(NamedTuple):
     call: str  # The engine call that it is in.
     passes: int  # How many it has finished since the last such call.
     has_departed: bool  # From the replay.
-    own_call_after: int | None  # A round that a collective of the user's has followed.
+    # These are about the script's own calls to `torch.distributed`.
+    own_calls: int  # How many it has started since the last exchange.
+    sends_messages: bool  # Whether any has ever been a send or a receive.
+    before_own_calls: list[int]  # The rounds that have led up to one, if that is news.
 
 
 def encode(request: Request, progress: Progress) -> list[Any]:

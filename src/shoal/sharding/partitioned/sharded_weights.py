@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import in_backward, outside_modes, saved_hooks_are_enabled
 from shoal.errors import RankFailure, ShoalError
-from shoal.sharding.layout.blocks import ROOT_UNIT
+from shoal.sharding.layout.blocks import ROOT_UNIT, Ends
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.params.edits import resized_error, undone_edit_error
@@ -64,11 +64,11 @@ class ShardedWeights(ValueSource):
             self._check_modes(unit_id)
         self._depth += unit == ROOT_UNIT
         if unit != ROOT_UNIT:
-            self._switch_outer([])
+            self._switch_outer(None)
         if unit_id is not None:
             self._unshard_unit(unit_id, detect_edits=True)
         if unit == ROOT_UNIT and self._depth == 1 and not in_backward():
-            self._switch_outer(self._cache.before)
+            self._switch_outer(Ends.BEFORE)
 
     def leave(self, unit: str, completed: bool) -> None:
         if self._all_unsharded:
@@ -80,9 +80,9 @@ class ShardedWeights(ValueSource):
         self._depth = max(self._depth - (unit == ROOT_UNIT), 0)  # `enter` may have raised.
         try:
             if not self._depth:
-                self._switch_outer([])
+                self._switch_outer(None)
             elif is_forward and [unit_id] == self._cache.blocks[-1:]:
-                self._switch_outer(self._cache.after)
+                self._switch_outer(Ends.AFTER)
         finally:
             self._coordinator.end_pass(self._timeout, is_forward)
 
@@ -216,7 +216,7 @@ class ShardedWeights(ValueSource):
     def _gather_unit_of(self, index: int, backward: bool) -> GatheredUnit:
         return self._cache.get(self._cache.unit_ids[self._specs[index].unit], backward)
 
-    def _switch_outer(self, units: list[int]) -> None:
+    def _switch_outer(self, end: Ends | None) -> None:
         """Embeddings are unsharded until the first block begins, and heads once the last has ended.
 
         They get no hooks, as a fused loss uses a head's weight without calling it.
@@ -224,9 +224,9 @@ class ShardedWeights(ValueSource):
         while self._outer:
             with outside_modes():
                 self._reshard_unit(self._outer.pop())
-        for unit in units:
+        for unit in {Ends.BEFORE: self._cache.before, Ends.AFTER: self._cache.after, None: []}[end]:
             self._outer.append(unit)
-            self._unshard_unit(unit, detect_edits=True, as_embedding=units is self._cache.before)
+            self._unshard_unit(unit, detect_edits=True, end=end)
 
     def _unshard_all(self, detect_edits: bool) -> None:
         with self._coordinator.run_pass(RankState.FORWARD, self._timeout):
@@ -234,12 +234,12 @@ class ShardedWeights(ValueSource):
                 self._unshard_unit(unit, detect_edits)
         self._all_unsharded = True
 
-    def _unshard_unit(self, unit: int, detect_edits: bool, as_embedding: bool = False) -> None:
+    def _unshard_unit(self, unit: int, detect_edits: bool, end: Ends | None = None) -> None:
         """Points the unit's parameters into its gathered buffers. Calls may nest."""
         self._cache.users[unit] += 1
         if unit in self._unsharded:
             return
-        gathered = self._cache.get(unit, in_backward(), as_embedding)
+        gathered = self._cache.get(unit, in_backward(), end)
         checksummed: list[Checksummed] = []
         self._unsharded[unit] = gathered, checksummed
         with outside_modes():

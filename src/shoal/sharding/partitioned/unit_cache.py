@@ -74,14 +74,20 @@ class UnitCache:
     def clear(self) -> None:
         self._keep_only(set())
 
-    def get(self, unit: int, backward: bool, as_embedding: bool = False) -> GatheredUnit:
-        """Waits for the unit's weights. Inside a pass, it also prefetches the next ones."""
+    def get(self, unit: int, backward: bool, end: Ends | None = None) -> GatheredUnit:
+        """Waits for the unit's weights. Inside a pass, it also prefetches the next ones.
+
+        An outer unit is at its place in the order only if `end` says which, or as backward's head.
+        """
         if self._latest == (unit, backward):
             return self._gathered[unit]
         coordinator, name = self.coordinator, self._units[unit].name
-        here = self.before.index(unit) if as_embedding else self._last_positions.get(unit)
+        here = self.before.index(unit) if end is Ends.BEFORE else self._last_positions.get(unit)
         ahead = self._units_to_prefetch(here, backward) if coordinator.in_pass else []
-        self._keep_only(self._kept | {unit, *ahead, self.unit_ids.get(ROOT_UNIT, unit)})
+        if self._units[unit].ends and not (end or (backward and unit in self.after)):
+            ahead, self._latest = [], None
+        else:
+            self._keep_only(self._kept | {unit, *ahead, self.unit_ids.get(ROOT_UNIT, unit)})
         must_negotiate = coordinator.is_requesting_units or self._missing(
             [unit, *ahead[:LEAST_AHEAD]]
         )
