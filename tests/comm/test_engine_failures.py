@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import time
-from functools import partial
+from functools import partial, partialmethod
 
 import pytest
 import torch
@@ -60,16 +60,17 @@ def test_a_rank_killed_before_any_control_all_gather(tmp_path):
     note, segments = tmp_path / "death", set(os.listdir("/dev/shm"))
 
     def live(rank, victim, fatal_call):
-        all_gather, calls = ControlGroup.all_gather, []
+        calls = []
 
-        def counting(*arguments):
+        def counting(*arguments, call):
             calls.append(None)
             if rank == victim and len(calls) == fatal_call:
                 time.sleep(0.05 * (fatal_call == 1))  # Rank 0 first sends the segment.
                 die(note)
-            return all_gather(*arguments)
+            return call(*arguments)
 
-        ControlGroup.all_gather = counting
+        for name in ("all_gather", "sum"):
+            setattr(ControlGroup, name, partialmethod(counting, call=getattr(ControlGroup, name)))
         return survive(use_an_engine) if fatal_call else use_an_engine() or len(calls)
 
     count = ranks.run(partial(live, victim=None, fatal_call=0), 3)[0]

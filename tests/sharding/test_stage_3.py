@@ -105,6 +105,10 @@ def normalised():
     return model
 
 
+def embedding_outside(model, batch):
+    return [(model(batch) + model.embedding(batch).sin().mean(), 1.0)]
+
+
 def on_the_host(model, batch):
     with torch.autograd.graph.save_on_cpu():
         return [(model(batch), 1.0)]
@@ -122,8 +126,19 @@ def on_the_host(model, batch):
         Training(recurrent),
         Training(attending),
         Training(normalised),
+        Training(losses=embedding_outside),
     ],
-    ids=["other blocks", "reentrant", "inner", "decay", "own hooks", "lstm", "encoder", "norm"],
+    ids=[
+        "other blocks",
+        "reentrant",
+        "inner",
+        "decay",
+        "own hooks",
+        "lstm",
+        "encoder",
+        "norm",
+        "embedding",
+    ],
 )
 def test_weights_that_are_used_in_unusual_places(training):
     result = training.with_shoal(3)
@@ -147,6 +162,7 @@ def test_embeddings_and_the_head_are_released_like_any_block(tied):
         for name in ("embedding", "blocks.0.up", "head"):
             model.get_submodule(name).register_forward_hook(lambda *_, name=name: look(name))
         model.blocks[1].up.weight.register_hook(lambda _: look("backward"))
+        model.blocks[2].register_forward_pre_hook(lambda *_: weights["head"].data_ptr() and None)
         toys.take_step(model, engine)
         assert not model.head.weight._source._copies
         return seen

@@ -9,7 +9,7 @@ from shoal._utils.autograd_graph import walk
 from shoal._utils.torch_internals import SAVE_TO_STATE_DICT, custom_function
 from shoal.errors import ShoalError
 from shoal.parallel.model_patch import ModelPatch
-from shoal.sharding.partitioned.gathered_copies import LinkToParameter
+from shoal.sharding.params.resharded import LinkToParameter
 
 
 class SliceGuard:

@@ -195,7 +195,8 @@ class Group(dist.ProcessGroup):
         limit = self.timeout + timedelta(seconds=1)
         options = limit if os.getenv("GLOO_SOCKET_IFNAME") else loopback_gloo_options(limit)
         try:
-            gloo = dist.ProcessGroupGloo(self._store, self.rank(), self.size(), options)
+            # A store's wait holds its connection, which another group's thread may need first.
+            gloo = dist.ProcessGroupGloo(self._store.clone(), self.rank(), self.size(), options)
             while True:
                 job, arrived = self._jobs.get()
                 job(gloo)

@@ -17,6 +17,7 @@ from torch.autograd.graph import Node
 from shoal._utils.autograd_graph import walk
 from shoal._utils.torch_internals import (
     EMBEDDING_NODE,
+    custom_function,
     saved,
     saved_packed,
     uncoalesced_indices,
@@ -24,6 +25,7 @@ from shoal._utils.torch_internals import (
 )
 from shoal.optim.wrapper import master_dtype
 from shoal.sharding.params import saved_tensors
+from shoal.sharding.params.resharded import LinkToParameter
 from shoal.sharding.placement import Gradient
 
 LARGE_TABLE = 1 << 20  # Elements. For a smaller table, the search of the graph costs more.
@@ -67,16 +69,22 @@ def combine(gradient: Tensor | None, lookups: list[Lookup]) -> Gradient:
 def catching_lookups(loss: Tensor, catchers: Mapping[Node, Catcher]) -> Iterator[None]:
     """Sends the lookups' gradients to `catchers`, which are keyed by the tables' accumulators."""
     handles = [
-        node.register_prehook(partial(_divert, node, catchers[node.next_functions[0][0]]))
+        node.register_prehook(partial(_divert, node, catchers[_table_of(node)]))
         for node in (walk(loss.grad_fn) if catchers else ())
         if type(node).__name__ == EMBEDDING_NODE
-        if node.next_functions[0][0] in catchers and _can_divert(node)
+        if _table_of(node) in catchers and _can_divert(node)
     ]
     try:
         yield
     finally:
         for handle in handles:
             handle.remove()
+
+
+def _table_of(node: Any) -> Any:
+    """Its accumulator, also behind a gathered copy, so that the bits are alike in every stage."""
+    table = node.next_functions[0][0]
+    return table.next_functions[0][0] if custom_function(table) is LinkToParameter else table
 
 
 def _can_divert(node: Any) -> bool:

@@ -65,6 +65,10 @@ class ValueSource(ABC):
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         """Handles `parameter.data = values`."""
 
+    def unshard_in_place(self, parameter: nn.Parameter) -> bool:
+        """Gives the parameter itself its values for a while, if that is possible here."""
+        return False
+
     def operation(self) -> AbstractContextManager[object]:
         """The context of each operation that needs values."""
         return nullcontext()
@@ -105,6 +109,8 @@ class Resharded(nn.Parameter):
                 _refuse_compiled(args[0])
             return _call_replacing(_gradient_edge, function, args, kwargs)
         if name == "data_ptr":
+            if cls._source.unshard_in_place(args[0]):
+                return args[0].data_ptr()
             raise ShoalError(
                 f"Parameter {args[0]._source.spec_of(args[0]).name!r} is sharded, so it has no "
                 "address here. Use it in its block's forward, or inside `with engine.gathered():`."
@@ -179,3 +185,22 @@ def _gradient_edge(parameter: Resharded) -> Any:
 
 def _meta_like(parameter: Resharded) -> Tensor:
     return torch.empty(parameter.shape, device="meta")
+
+
+def link_to_parameter(parameter: Tensor, copy: Tensor) -> Tensor:
+    """Returns the copy, connected so that its gradient goes to the parameter."""
+    if not (parameter.requires_grad and torch.is_grad_enabled()):
+        return copy
+    linked: Tensor = LinkToParameter.apply(parameter, [copy])  # type: ignore[no-untyped-call]
+    return linked
+
+
+class LinkToParameter(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, parameter: Tensor, copy: list[Tensor]) -> Tensor:
+        context.set_materialize_grads(False)  # An embedding's gradient may go around it, as rows.
+        return copy[0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None

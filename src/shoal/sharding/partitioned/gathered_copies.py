@@ -7,7 +7,6 @@ it is resharded. An edit to it or to an unsharded weight never reaches the shard
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -125,21 +124,3 @@ class GatheredCopies:
         """From now on, the existing copies are ordinary tensors and not the weights."""
         while self._current:
             saved_tensors.unregister_weight(self._current.popitem()[1])
-
-
-def link_to_parameter(parameter: Tensor, copy: Tensor) -> Tensor:
-    """Returns the copy, connected so that its gradient goes to the parameter."""
-    if not (parameter.requires_grad and torch.is_grad_enabled()):
-        return copy
-    linked: Tensor = LinkToParameter.apply(parameter, [copy])  # type: ignore[no-untyped-call]
-    return linked
-
-
-class LinkToParameter(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, parameter: Tensor, copy: list[Tensor]) -> Tensor:
-        return copy[0]
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None

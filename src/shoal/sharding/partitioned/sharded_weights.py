@@ -19,12 +19,11 @@ from shoal.sharding.layout.blocks import ROOT_UNIT, Ends
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.params.edits import resized_error, undone_edit_error
-from shoal.sharding.params.resharded import ValueSource, placeholder
+from shoal.sharding.params.resharded import ValueSource, link_to_parameter, placeholder
 from shoal.sharding.partitioned.gathered_copies import (
     Checksummed,
     EditDetector,
     GatheredCopies,
-    link_to_parameter,
     slot_ends,
 )
 from shoal.sharding.partitioned.requests import RankState
@@ -125,6 +124,8 @@ class ShardedWeights(ValueSource):
 
     def unshard(self, parameter: nn.Parameter) -> Tensor:
         index = self._indices[id(parameter)]
+        if self.unshard_in_place(parameter):
+            return parameter
         with outside_modes():
             self._copies.free_unused(only_recent=True)
             if index in self._edits.edited:
@@ -133,6 +134,15 @@ class ShardedWeights(ValueSource):
             full = self._gather_unit_of(index, in_backward()).buffers[slot.bucket_id]
             copy = self._copies.get(slot, full, self)
         return link_to_parameter(parameter, copy)
+
+    def unshard_in_place(self, parameter: nn.Parameter) -> bool:
+        """An embedding or a head that forward uses out of order stays until the next block."""
+        spec = self.spec_of(parameter)
+        if not (spec.ends and self._depth) or in_backward():
+            return False
+        self._outer.append(unit := self._cache.unit_ids[spec.unit])
+        self._unshard_unit(unit, detect_edits=True)
+        return True
 
     def operation(self) -> AbstractContextManager[object]:
         return saved_tensors.install_hooks()
