@@ -28,6 +28,7 @@ def rename_like_s3fs(old, new):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("again", [False, True])
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_the_last_complete_checkpoint(tmp_path, again):
     """A copy of the folder stands for each kill. With `again`, a step is saved a second time."""
     folder = tmp_path / "run"

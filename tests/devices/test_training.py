@@ -16,6 +16,7 @@ from tests.support.device_cases import CASES, EVERYTHING, Deep
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * ("hybrid" in name)) for name in CASES]
 )
+@pytest.mark.sweep
 def test_case(simulated, name):
     CASES[name]()
 

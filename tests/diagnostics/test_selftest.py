@@ -21,6 +21,7 @@ def statuses(folder):
     }
 
 
+@pytest.mark.slow
 def test_it_passes_here(tmp_path):
     result = shoal("selftest", "-n", 3, cwd=tmp_path)
     assert result.returncode == 0 and "SUCCESS\n\n10 of 10 checks passed. Ranks: 3" in result.stdout

@@ -163,6 +163,7 @@ def test_rendezvous_errors_name_their_cause(monkeypatch):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("fault", ["killed", "unplugged", "raises in backward"])
+@pytest.mark.slow
 def test_a_lost_host_is_an_error_on_every_other_rank(fault):
     def train(rank):
         model, engine = toys.start(timeout=4)

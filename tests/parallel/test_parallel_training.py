@@ -80,6 +80,7 @@ def test_expert_parallelism_shards_the_state_of_the_other_parameters(placement):
     assert sum(held) == whole and max(held) < 0.7 * whole
 
 
+@pytest.mark.sweep
 def test_expert_parallelism_keeps_parameters_whole_for_an_optimizer_that_needs_it(
     placement, tmp_path
 ):

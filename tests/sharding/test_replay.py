@@ -133,6 +133,7 @@ def train_with(work_of, steps, rank, **settings):
     return result, by_step
 
 
+@pytest.mark.slow
 def test_a_rank_departs_after_a_hundred_equal_steps():
     ways = list(DEPARTURES.values())
 
@@ -183,6 +184,7 @@ def test_random_departures_change_nothing(seed):
 
 @pytest.mark.parametrize("backend", ["shoal", "gloo"])
 @pytest.mark.parametrize("reproducible", [True, False])
+@pytest.mark.sweep
 def test_the_users_first_collective_may_follow_a_departure(backend, reproducible):
     """After which of four passes it comes, and in which of two forward passes rank 1 departs."""
     surprises = {4: (0, 0), 9: (1, 0), 14: (3, 0), 19: (2, 1), 24: (3, 1), 29: (2, 0)}
