@@ -80,8 +80,8 @@ class Config:
             leaves out padding and logits that the loss does not need. `"torch"` leaves the model's
             code as it is. The default is `SHOAL_KERNELS` from the environment, or else `"auto"`.
         reproducible: Deterministic training: gradients are summed in a fixed order, so results
-            are bit-identical on any number of ranks. `"auto"` is on for the CPU, unless
-            `reduce_dtype` is `"bf16"`, and off for GPUs.
+            are bit-identical on any number of ranks. `"auto"` is on for the CPU, unless gradients
+            travel in bf16, and off for GPUs.
         clip_norm: Gradient clipping: the largest L2 norm of the gradient of all parameters in the
             optimizers. `None` turns clipping off.
         reduce: `"mean"` divides the weighted sum of the gradients by the sum of the loss weights.

@@ -197,6 +197,41 @@ def test_stages_and_offload_under_old_and_new_names(section, on_gpu, stage, offl
 
 
 @pytest.mark.parametrize(
+    ("section", "ranks", "replicas"),
+    [
+        ({"stage": 3, "mics_shard_size": 2}, 8, 4),
+        ({"stage": 3, "mics_shard_size": 1}, 2, 2),
+        ({"stage": 3, "mics_shard_size": -1, "zero_hpz_partition_size": 4}, 8, 2),
+        ({"stage": 3, "mics_shard_size": 2, "zero_hpz_partition_size": 4}, 8, 4),
+        ({"stage": 3, "zero_hpz_partition_size": 1}, 8, 1),
+        ({"stage": 3, "zero_hpz_partition_size": 8}, 2, 1),
+        ({"stage": 2, "zero_hpz_partition_size": 3}, 8, 1),
+    ],
+)
+def test_partition_sizes_give_the_replicas(section, ranks, replicas):
+    settings = checked({"zero_optimization": section})
+    assert translation.engine_config(settings, True, 1, ranks).replicas == replicas
+
+
+def test_a_partition_size_must_divide_the_ranks():
+    settings = checked({"zero_optimization": {"stage": 3, "mics_shard_size": 4}})
+    with pytest.raises(
+        ConfigError, match="mics_shard_size is 4, which does not divide the 6 ranks"
+    ):
+        translation.engine_config(settings, True, 1, 6)
+
+
+@pytest.mark.parametrize(
+    ("written", "dtype", "status"),
+    [("BF16", "bf16", "APPLIED"), ("fp32", "fp32", "APPLIED"), ("fp16", "fp32", "IGNORED")],
+)
+def test_gradients_travel_in_bf16_or_fp32(written, dtype, status):
+    settings = checked({"communication_data_type": written})
+    assert translation.engine_config(settings, True, 1).reduce_dtype == dtype
+    assert settings.entries["communication_data_type"].status.name == status
+
+
+@pytest.mark.parametrize(
     ("section", "on_gpu", "offload"),
     [
         ({"deepcompile": True, "offload_activation": True}, True, Offload(activations=True)),

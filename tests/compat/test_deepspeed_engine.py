@@ -91,6 +91,18 @@ def test_gradients_are_averaged_or_summed_and_a_loss_is_divided_once(placement):
     ranks.run(work, 2)
 
 
+def test_a_partition_size_makes_replicas_and_gradients_travel_in_bf16(placement):
+    def work(rank):
+        zero = {"stage": 3, "mics_shard_size": 1}
+        engine = start(
+            one_weight(), **PLAIN_SGD, zero_optimization=zero, communication_data_type="bf16"
+        )
+        engine.backward(engine(of(1 + 2**-12))), engine.step()
+        assert (engine._driver.engine._mesh.replicate.size, weight_of(engine)) == (2, -1)
+
+    ranks.run(work, 2)
+
+
 @pytest.mark.parametrize("who", ["engine", "optimizer", "module", "basic_optimizer"])
 def test_zero_grad_drops_gradients_in_the_stages_where_deepspeeds_does(who, placement):
     def work(rank):

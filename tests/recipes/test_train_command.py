@@ -213,12 +213,14 @@ def test_a_deepspeed_config_decides_what_it_gives_and_options_fill_the_rest(mode
         "optimizer": {"type": "Lamb", "params": {"lr": "auto"}},
         "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 2}},
         "steps_per_print": 1,
+        "zero_optimization": {"stage": 3, "mics_shard_size": 1},
     }
     (path := tmp_path / "ds.json").write_text(json.dumps(config))
     start = ["--model", model, "--config", path, "--seq-len", 32, "--output", tmp_path / "out"]
     assert "bf16.enabled is true, and --precision" in refusal(*start, "--precision", "fp32")
     assert "Leave out --schedule" in refusal(*start, "--schedule", "linear")
     assert "must be a multiple of" in refusal(*start, "--batch-size", 6, "-n", 2)
+    assert "makes 4 replicas of 4 ranks" in refusal(*start, "--replicas", 2, "-n", 4)
     result = shoal("train", *start, "--steps", 4, "--lr", 0.25, "-n", 2)
     assert result.returncode == 0 and result.stderr.count("steps_per_print") == 1
     assert [line["lr"] for line in metrics(tmp_path / "out")] == [0, 0, 0.25, 0.25]

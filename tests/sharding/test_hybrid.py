@@ -121,6 +121,11 @@ def test_gradients_in_bf16_are_rounded_and_no_more(settings):
     assert max((actual.weights[k] - v).abs().max() for k, v in expected.weights.items()) > 1e-6
 
 
+def test_ranks_that_send_no_gradients_keep_their_bits_with_bf16():
+    actual = Training(config={"placement": "shared", "reduce_dtype": "bf16"}).with_shoal(3)
+    toys.assert_identical(actual, Training().with_shoal(1))
+
+
 def test_edits_checkpoints_and_dropped_gradients_reach_every_replica(placement, tmp_path):
     def train(rank, **settings):
         model, engine = saves.start(seed=rank, precision="bf16", **settings)

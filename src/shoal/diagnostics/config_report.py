@@ -34,9 +34,9 @@ def explain(
     try:
         settings.check(on_gpu)
         ranks = ranks or _fewest_ranks(settings) * settings.replica_size
-        check_degrees(translation.engine_config(settings, on_gpu, 1), ranks)
+        config = translation.engine_config(settings, on_gpu, translation.default_timeout(), ranks)
+        check_degrees(config, ranks)
         sizes = _describe_batch(settings, ranks)
-        config = translation.engine_config(settings, on_gpu, translation.default_timeout())
         wrappers = _try_optimizer(settings, _toy_model()).wrappers
         check_offloadable(config.offload or Offload(), wrappers)
     except ConfigError:
@@ -134,15 +134,14 @@ def _describe_memory(
             plan_layout(specs, ranks, padding=ranks),
             torch.device("meta"),
         )  # Any GPU.
-        plans = (
-            StagePlan(Ownership(layout, rank, ranks), config.stage, False, device, offload)
-            for rank in (0, ranks - 1)
-        )
+        owners = (Ownership(layout, rank, ranks, config.replicas) for rank in (0, ranks - 1))
+        plans = (StagePlan(each, config.stage, False, device, offload) for each in owners)
         needs = max((plan.memory_needs() for plan in plans), key=lambda n: sum(n[0].values()))
         by_memory = dict(zip(("GPU", "host"), needs, strict=True))
     else:
         total = memory_needs(specs) | ({"optimizer state": 0} if offload.optimizer else {})
-        by_memory = {"host": {purpose: size // ranks for purpose, size in total.items()}}
+        sharing = ranks // config.replicas
+        by_memory = {"host": {purpose: size // sharing for purpose, size in total.items()}}
     if config.tensor_parallel > 1:
         yield "These figures are for the model unsplit. Tensor parallelism changes them."
     count = sum(spec.size for spec in specs)

@@ -57,7 +57,8 @@ def make_context(
             stacklevel=3,
         )
     is_shared = device.type == "cpu" and is_local and config.placement != "partitioned"
-    is_exact = device.type == "cpu" and config.reduce_dtype == "fp32"
+    sends_nothing = is_shared and config.replicas == 1
+    is_exact = device.type == "cpu" and (config.reduce_dtype == "fp32" or sends_nothing)
     ordered = is_exact if config.reproducible == "auto" else config.reproducible
     return EngineContext(config, channel, wrappers, device, is_shared, ordered, offload, mesh)
 

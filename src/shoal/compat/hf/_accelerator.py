@@ -307,7 +307,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise ConfigError("A model can have only one optimizer here. Give that several groups.")
         on_gpu, settings = self.device.type != "cpu", self.settings
         if settings:
-            config = translation.engine_config(settings, on_gpu, self._timeout)
+            ranks = super().num_processes
+            config = translation.engine_config(settings, on_gpu, self._timeout, ranks)
             scaling = translation.scale_config(settings)
             if settings["gradient_allreduce_op"] == "sum" or settings["torch_autocast.enabled"]:
                 raise ConfigError(

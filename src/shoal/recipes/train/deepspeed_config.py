@@ -17,7 +17,7 @@ _PEAK, _WARMUP = "scheduler.params.warmup_max_lr", "scheduler.params.warmup_num_
 
 @dataclass(frozen=True)
 class ConfigResolver:
-    """Reconciles the config with the options, in three steps as more becomes known."""
+    """Reconciles the config with the options, in steps as more becomes known."""
 
     settings: Settings
     given: Collection[str]  # The options that the user typed.
@@ -80,6 +80,16 @@ class ConfigResolver:
         else:
             total, micro = (sizes[key] or value for key, (value, _) in values.items())
         return replace(recipe, batch_size=total, micro_batch_size=micro)
+
+    def apply_replicas(self, recipe: Recipe, ranks: int) -> Recipe:
+        sharded = ranks // (recipe.tensor_parallel * recipe.expert_parallel)
+        replicas = translation.count_replicas(self.settings, sharded)
+        if "--replicas" in self.given and replicas not in (1, recipe.replicas):
+            raise ConfigError(
+                f"{self.settings.origin} makes {replicas} replicas of {sharded} ranks, and "
+                f"--replicas is {recipe.replicas}. Leave that option out."
+            )
+        return replace(recipe, replicas=max(replicas, recipe.replicas))
 
     def apply_length(self, recipe: Recipe, steps: int) -> Recipe:
         settings = self.settings

@@ -67,6 +67,7 @@ def finetune(
     recipe = sized(ranks * rendezvous.hosts)
     steps = recipe.count_steps(len(training))
     if resolver:
+        recipe = resolver.apply_replicas(recipe, ranks * rendezvous.hosts)
         recipe = resolver.apply_length(recipe, steps)
         train_rank.make_scheduler(train_rank.make_optimizer(meta_model, recipe), recipe, steps)
         resolver.settings.warn_of_unused_keys()

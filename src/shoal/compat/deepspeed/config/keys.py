@@ -17,6 +17,8 @@ ZERO = "zero_optimization"
 TENSOR, SEQUENCE = "tensor_parallel.autotp_size", "sequence_parallel_size"
 COMPILE = "compile.deepcompile"
 STAGE = f"{ZERO}.stage"
+MICS, HPZ = f"{ZERO}.mics_shard_size", f"{ZERO}.zero_hpz_partition_size"
+REDUCE_DTYPE = "communication_data_type"
 OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS = f"{ZERO}.offload_optimizer", f"{ZERO}.offload_param"
 
 
@@ -92,6 +94,9 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     f"{OFFLOAD_WEIGHTS}.device": Applied(
         _DEVICE, "none", "any but none keeps weights and optimizer in host memory"
     ),
+    MICS: Applied(integer(-1), 0, "ranks that divide each copy of the weights"),
+    HPZ: Applied(integer(0), 1, "ranks that divide each copy of the weights"),
+    REDUCE_DTYPE: Applied(parsers.dtype, "fp32", "the dtype in which gradients travel"),
     TENSOR: Applied(integer(0), 1, "ranks that share each layer"),
     SEQUENCE: Applied(integer(0), 1, "ranks that share each sequence"),
     "hybrid_engine.enabled": Applied(boolean, False, "generate() gathers the weights only once"),
@@ -126,7 +131,7 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
         _TRANSFERS,
         """allgather_bucket_size sub_group_size prefetch_bucket_size param_persistence_threshold
         model_persistence_threshold max_live_parameters max_reuse_distance
-        module_granularity_threshold zero_hpz_partition_size""",
+        module_granularity_threshold""",
         ZERO,
         integer(0),
     ),
@@ -139,7 +144,6 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
         ZERO,
         boolean,
     ),
-    **_ignored(_TRANSFERS, "mics_shard_size", ZERO),
     **_ignored(_TRANSFERS, "disable_allgather sparse_gradients graph_harvesting autotuning"),
     **_ignored(_TRANSFERS, "immediate_grad_update", "bf16"),
     **_ignored(
@@ -166,7 +170,7 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     **_ignored("weights go no further than host memory", "nvme_path max_in_cpu", OFFLOAD_WEIGHTS),
     **_ignored(
         _FP32_SUMS,
-        """prescale_gradients gradient_predivide_factor communication_data_type fp32_allreduce
+        """prescale_gradients gradient_predivide_factor fp32_allreduce
         seq_parallel_communication_data_type data_types.grad_accum_dtype
         torch_autocast.lower_precision_safe_modules""",
     ),

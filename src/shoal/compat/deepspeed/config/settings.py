@@ -146,6 +146,14 @@ class Settings:
         if self["fp16.loss_scale"]:
             used = {f"fp16.{name}" for name in ("enabled", "auto_cast", "loss_scale")}
             self.ignore(set(self.keys_in("fp16")) - used, "the loss scale is fixed")
+        if self[keys.REDUCE_DTYPE] == "fp16":
+            self.ignore(
+                [keys.REDUCE_DTYPE], "gradients travel in fp32 or bf16, which do not overflow"
+            )
+        if self[STAGE] != 3 and not self.is_auto(STAGE):
+            self.ignore([keys.MICS, keys.HPZ], "weights are sharded only in stage 3")
+        if self[keys.MICS] > 0:
+            self.ignore([keys.HPZ], "mics_shard_size takes its place")
         self._check_offload(on_gpu)
 
     def warn_of_unused_keys(self) -> None:

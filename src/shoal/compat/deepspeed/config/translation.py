@@ -28,7 +28,7 @@ def default_timeout() -> float:
     return 60.0 * int(minutes)
 
 
-def engine_config(settings: Settings, on_gpu: bool, timeout: float) -> Config:
+def engine_config(settings: Settings, on_gpu: bool, timeout: float, ranks: int = 1) -> Config:
     target = _OFFLOAD_TARGETS.get(settings[f"{OFFLOAD_OPTIMIZER}.device"])
     activations, states, weights = (
         on_gpu and settings[keys.COMPILE] and settings[f"compile.offload_{name}"]
@@ -45,12 +45,27 @@ def engine_config(settings: Settings, on_gpu: bool, timeout: float) -> Config:
         precision=settings.precision,
         clip_norm=settings["gradient_clipping"] or None,
         timeout=timeout,
+        replicas=count_replicas(settings, ranks // (settings[keys.TENSOR] or 1)),
+        reduce_dtype="bf16" if settings[keys.REDUCE_DTYPE] == "bf16" else "fp32",
         tensor_parallel=settings[keys.TENSOR] or 1,
         sequence_parallel=settings[keys.SEQUENCE] or 1,
         offload=offload if target or activations else None,
         compile=settings[keys.COMPILE],
     )
     return config if on_gpu else replace(config, device="cpu")
+
+
+def count_replicas(settings: Settings, ranks: int) -> int:
+    """The copies of the weights among `ranks` that have the same slice of the model."""
+    key = keys.MICS if settings[keys.MICS] > 0 else keys.HPZ
+    size: int = settings[key]
+    if settings[STAGE] != 3 or size >= ranks or (key == keys.HPZ and size <= 1):
+        return 1
+    if ranks % size:
+        raise settings.error(
+            key, f"is {size}, which does not divide the {ranks} ranks. Choose one that does."
+        )
+    return ranks // size
 
 
 def scale_config(settings: Settings) -> LossScaleConfig:

@@ -54,7 +54,8 @@ class DeepSpeedEngine(nn.Module):
     ) -> None:
         super().__init__()
         on_gpu = translation.has_gpu()
-        config = translation.engine_config(settings, on_gpu, comm.timeout_seconds())
+        timeout, ranks = comm.timeout_seconds(), dist.get_world_size()
+        config = translation.engine_config(settings, on_gpu, timeout, ranks)
         self._driver = driver = Driver(module, optimizer, config)
         self._autocast = translation.autocast_dtype(settings, on_gpu)
         scaling = translation.scale_config(settings)
