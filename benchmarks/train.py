@@ -61,6 +61,7 @@ CONTESTANTS |= {
 CONTESTANTS |= {
     "hybrid": ("Shoal, a replica on each host", "hybrid", {}),
     "hybrid-bf16": ("the same, with gradients in bf16", "hybrid-bf16", {}),
+    "hybrid-torch": ("the same, with torch's kernels", "hybrid", {"SHOAL_KERNELS": "torch"}),
     "hsdp": ("FSDP2's HSDP", "hsdp", {}),
     "hsdp-tuned": ("FSDP2's HSDP, tuned", "hsdp-tuned", TUNED),
     "together": ("Shoal, all ranks on one host", "shoal", {}),
@@ -71,7 +72,7 @@ ON_GPUS = {
     "only": ["stage3", "stage2", "ddp", "fsdp2"],
 }
 APART = {"only": ["stage3", "floor", "fsdp2"]}
-HYBRID = {"only": ["hybrid", "hybrid-bf16", "hsdp", "hsdp-tuned", "together"]}
+HYBRID = {"only": ["hybrid", "hybrid-bf16", "hybrid-torch", "hsdp", "hsdp-tuned", "together"]}
 SAMPLE_SECONDS = 0.02
 
 
