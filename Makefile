@@ -11,8 +11,8 @@ NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
 CORE_TESTS := $(addprefix tests/,_utils engine/test_training.py sharding/test_stages.py \
 	checkpoint/test_resuming.py comm/test_collectives.py comm/test_control.py optim/test_kernels.py)
 ACCELERATOR_TESTS := $(addprefix tests/,engine generation optim/test_optimizers.py \
-	parallel/test_parallel_training.py compat/test_deepspeed_engine.py \
-	$(patsubst %,checkpoint/test_%.py,export loading replay resuming) \
+	parallel/test_parallel_training.py parallel/test_parallel_variants.py compat/test_deepspeed_engine.py \
+	$(patsubst %,checkpoint/test_%.py,export foreign loading replay resuming split_checkpoints) \
 	$(patsubst %,sharding/test_%.py,buffers divergence edits full_weights initial_weights offload stage_3 stages))
 POSIX_TESTS := $(addprefix tests/,system comm engine/test_training.py optim/test_kernels.py launch \
 	$(addprefix sharding/test_,edits.py full_weights.py offload.py stages.py) \
