@@ -20,7 +20,7 @@ POSIX_TESTS := $(addprefix tests/,system comm engine/test_training.py optim/test
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
-.PHONY: check test test-all docs pytest test-accelerator test-torch-range stress test-arm torch-suite deepspeed-suite doctor-suite lint \
+.PHONY: check test test-all docs pytest test-accelerator test-torch-range test-native stress test-arm torch-suite deepspeed-suite doctor-suite lint \
 	test-posix cross-macos format generate check-generated dist check-packages demo benchmark clean
 
 check: lint
@@ -29,7 +29,7 @@ check: lint
 test: lint
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
-test-all: lint check-generated docs pytest
+test-all: lint check-generated docs test-native pytest
 
 docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build
@@ -55,6 +55,9 @@ define native_tests
 	$(BIN)/cmake --build build/$(1)
 	$(BIN)/ctest --test-dir build/$(1) --output-on-failure --timeout 900
 endef
+
+test-native: $(VENV)/torch-$(TORCH)
+	$(call native_tests,$@,-DCMAKE_BUILD_TYPE=Release)
 
 # The native tests under each sanitizer.
 stress: stress-thread stress-address

@@ -27,9 +27,8 @@ class Run {
       }
       std::vector<double> squares(kCount / kNormBlock + 1);
       square_blocks(dtype, sum.data(), squares.data(), kCount, 2);
-      const double norm = sum_in_order(squares.data(), squares.size());
       add(sum.data(), sum.size());
-      add(&norm, sizeof norm);
+      add(squares.data(), squares.size() * sizeof(double));
     }
   }
 
@@ -131,7 +130,7 @@ int main() {
     const char* name;
     void (Run::*kernels)();
     std::uint64_t digest;
-  } cases[] = {{"sums", &Run::sums, 0xDD36D424B360A4C2},
+  } cases[] = {{"sums", &Run::sums, 0xF7E897423E4DC7B0},
                {"adam", &Run::adam_updates, 0xC6FF421F1CED798D},
                {"sgd", &Run::sgd_updates, 0xD8EFACB4F889C71D},
                {"reductions", &Run::reductions, 0x1137B2AA7F0A8368}};
