@@ -40,7 +40,9 @@ def linear_cross_entropy(
     labels, classes = targets[rows], len(head.weight)
     if len(invalid := labels[(labels < 0) | (labels >= classes)]):
         raise IndexError(f"Target {int(invalid[0])} is out of bounds.")  # In torch's words.
-    expected = -1 / torch.tensor(float((len(rows) if divisor is None else divisor) or 1))
+    # An accelerator rescales the gradients anyway, and to read its divisor would stall it.
+    is_known = divisor is not None and getattr(divisor, "is_cpu", True)
+    expected = -1 / torch.tensor(float((divisor if is_known else len(rows)) or 1))
     wanted = [
         torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, *head[:2])
     ]

@@ -37,6 +37,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 import shoal
 from tests.support.accelerator import extension, library
@@ -47,6 +48,7 @@ _SENT = "<dynamic-code>"  # The file of a function that a test has sent to a ran
 # Shoal's functions that only pass on the calls of others.
 _PASSING_ON = {"forward", "__torch_dispatch__", "__torch_function__", "_call_replacing"}
 _PASSING_ON |= {"_check_inputs", "_base_forward", "run", "column"}
+_CPU = torch.DispatchKey.CPU
 _native, _is_lenient = None, False
 _logs = []
 
@@ -68,6 +70,27 @@ def install(devices=4, basic=False, seed=0, memory=1 << 32, lenient=False):
         torch.testing.assert_close = partial(torch.testing.assert_close, check_device=False)
     if not basic:
         dist.Backend.register_backend(library.NAME, library.Group, devices=[NAME])
+
+
+def add_fused_kernels():
+    """So that models take the path that they take on a GPU. The CPU's kernels stand in."""
+    from shoal.kernels import autograd, cross_entropy, ops
+
+    def run(operator, *args):
+        logs, _logs[:] = list(_logs), []  # A real kernel would not wait.
+        inputs = tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
+        results = operator(*inputs)
+        if operator._schema.is_mutable:
+            args[0].copy_(inputs[0])
+        results = tree_map_only(torch.Tensor, lambda each: each.to(args[0].device), results)
+        _logs[:] = logs
+        return results
+
+    for name in torch.ops.shoal:
+        if (operator := getattr(torch.ops.shoal, name).default).has_kernel_for_dispatch_key(_CPU):
+            ops._LIBRARY.impl(name, partial(run, operator), "PrivateUse1")
+    ops.DEVICES = autograd.DEVICES = (*ops.DEVICES, NAME)
+    cross_entropy.CHUNK_ROWS[NAME] = 8
 
 
 def pickle_on_the_cpu():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shoal.hf.fusion import probes
 from shoal.hf.fusion.forward import COMPILED, UNSUPPORTED, autocast, has_hooks, is_defined_in
-from shoal.hf.fusion.masks import KeyRanges, holds, ranges_of, unmasked_ranges
+from shoal.hf.fusion.masks import KeyRanges, has_blind_rows, ranges_of, unmasked_ranges
 from shoal.hf.fusion.projections import ProjectingForward, ProjectionRewriter
 from shoal.kernels import layers, ops, reference
 from shoal.kernels.autograd import supports
@@ -138,7 +138,7 @@ class FusedAttention(ProjectingForward):
             return self.decline("its mask has gaps, or adds a bias")
         if mask.dtype == torch.bool and known.is_eager:
             return self.decline("its attention function would add a boolean mask to the scores")
-        if mask.dtype != torch.bool and not holds(~ranges.is_empty.any()):
+        if has_blind_rows(mask):
             return self.decline("its additive mask makes padding attend to all tokens")
         return ranges
 

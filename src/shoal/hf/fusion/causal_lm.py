@@ -54,7 +54,7 @@ class FusedCausalLm(RewrittenForward):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._names = list(inspect.signature(module.forward).parameters)
-        self._targets: tuple[object, Download] | None = None  # Of the call that is running.
+        self._targets: tuple[object, Tensor] | None = None  # Of the running call, on the CPU.
 
     @classmethod
     def for_module(cls, module: Any) -> Self | None:
@@ -71,12 +71,10 @@ class FusedCausalLm(RewrittenForward):
         given = dict(zip(self._names, args, strict=False)) | kwargs
         if given.get("labels") is None or not self._find_head():
             return None
-        if kept := self._find_kept_tokens(given):
-            kwargs[padding.ARGUMENT] = kept
-        # If the loss read them, it would wait for the whole forward pass, and leave a GPU idle.
-        if (targets := _find_targets(given)) is not None and not targets.is_cpu:
-            self._targets = _identify_targets(given), Download(targets.contiguous())
         try:
+            targets = _find_targets(given)
+            if targets is not None and (kept := self._read_inputs(given, targets)):
+                kwargs[padding.ARGUMENT] = kept
             return hide_lazy_logits(super().run(*args, **kwargs))
         finally:
             self._targets = None
@@ -106,7 +104,7 @@ class FusedCausalLm(RewrittenForward):
             hidden, divisor = logits.inputs.hidden.flatten(0, -2), given.get("num_items_in_batch")
             divisor = divisor.to(hidden.device) if isinstance(divisor, Tensor) else divisor
             if self._targets and self._targets[0] == _identify_targets(given):
-                targets = self._targets[1].get()
+                targets = self._targets[1]
             ignored = given.get("ignore_index", IGNORED_LABEL)
             return linear_cross_entropy(hidden, head, targets.flatten().cpu(), ignored, divisor)
         return function(*args, **kwargs)
@@ -119,18 +117,22 @@ class FusedCausalLm(RewrittenForward):
             return self.decline("it has a loss function of its own")  # type: ignore[no-any-return]
         return head
 
-    def _find_kept_tokens(self, given: dict[str, Any]) -> padding.KeptTokens | None:
-        mask, targets = given.get("attention_mask"), _find_targets(given)
-        if not isinstance(mask, Tensor) or targets is None or mask.shape != targets.shape:
+    def _read_inputs(self, given: dict[str, Any], targets: Tensor) -> padding.KeptTokens | None:
+        """In one wait. If the loss read the labels, it would wait for the whole forward pass."""
+        mask = given.get("attention_mask")
+        if not (isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape == targets.shape):
+            mask = None
+        has_token = None if mask is None else Download(mask != 0)
+        self._targets = _identify_targets(given), Download(targets.contiguous()).get()
+        if mask is None or has_token is None:
             return None
-        is_kept = (mask != 0) | (
-            targets.to(mask.device) != given.get("ignore_index", IGNORED_LABEL)
-        )
-        if mask.ndim != 2 or is_kept.all() or not is_kept.any():
+        is_labelled = self._targets[1] != given.get("ignore_index", IGNORED_LABEL)
+        is_kept = has_token.get() | is_labelled
+        if is_kept.all() or not is_kept.any():
             return None
-        if cause := self._find_reader_of_padding(given, bool((is_kept != (mask != 0)).any())):
+        if cause := self._find_reader_of_padding(given, not is_kept.equal(has_token.get())):
             return self.decline(f"its padding was computed, as {cause}")  # type: ignore[no-any-return]
-        return padding.KeptTokens(is_kept)
+        return padding.KeptTokens(is_kept, mask.device)
 
     def _find_reader_of_padding(self, given: dict[str, Any], keeps_some: bool) -> str | None:
         """What could tell that padding had been left out, other than its logits."""

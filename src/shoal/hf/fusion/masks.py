@@ -30,9 +30,10 @@ class KeyRanges(NamedTuple):
         positions = torch.arange(keys, dtype=torch.int32, device=self.ranges.device)
         return ((self.ranges[..., :1] <= positions) & (positions < self.ranges[..., 1:]))[:, None]
 
-    @property
-    def is_empty(self) -> Tensor:
-        return self.ranges[..., 0] == self.ranges[..., 1]
+
+class _Found(NamedTuple):
+    ranges: KeyRanges | None
+    has_blind_rows: bool = False  # Whether it is additive, and hides all keys from some query.
 
 
 class _Known(WeakIdKeyDictionary):
@@ -60,15 +61,20 @@ def ranges_of(mask: Any, queries: int, keys: int) -> KeyRanges | None:
     elif mask not in known or not _is_unchanged(mask, known[mask][0]):
         with without_dispatch_modes():  # Selective checkpointing expects the same operators twice.
             known[mask] = mask.clone() if mask.is_inference() else version(mask), _find_ranges(mask)
-    ranges: KeyRanges | None = known[mask][1]
+    ranges: KeyRanges | None = known[mask][1].ranges
     return ranges
+
+
+def has_blind_rows(mask: Tensor) -> bool:
+    """Call it after `ranges_of`. Such a query gives all keys the same weight."""
+    return bool(job.state(_Known)[mask][1].has_blind_rows)
 
 
 def _is_unchanged(mask: Tensor, state: Any) -> bool:
     return torch.equal(mask, state) if isinstance(state, Tensor) else state == version(mask)
 
 
-def holds(condition: Tensor) -> bool:
+def _holds(condition: Tensor) -> bool:
     if (checks := job.state(_Deferred).checks) is None:
         return bool(condition)
     checks.append(condition)
@@ -86,15 +92,17 @@ def deferring_checks() -> Iterator[list[Tensor]]:
         deferred.checks = None
 
 
-def _find_ranges(mask: Tensor) -> KeyRanges | None:
-    visible = mask
-    if mask.is_floating_point():
-        visible = mask == 0
-        if not holds((visible | (mask <= torch.finfo(mask.dtype).min)).all()):
-            return None
+def _find_ranges(mask: Tensor) -> _Found:
+    is_additive = mask.is_floating_point()
+    visible = mask == 0 if is_additive else mask
     if visible.dtype != torch.bool or not visible.numel():
-        return None
+        return _Found(None)
     rows = visible[:, 0].view(torch.uint8)
     (sees_any, begin), last = rows.max(-1), rows.flip(-1).argmax(-1)
     found = KeyRanges.between(begin, (rows.shape[-1] - last) * sees_any)
-    return found if holds((found.visible(rows.shape[-1]) == visible).all()) else None
+    matches = found.visible(rows.shape[-1]) == visible
+    if is_additive:
+        matches = matches & (visible | (mask <= torch.finfo(mask.dtype).min))
+    if not _holds(matches.all()):
+        return _Found(None)
+    return _Found(found, is_additive and not _holds(sees_any.bool().all()))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shoal._utils.torch_internals import without_dispatch_modes
 from shoal.hf.fusion.masks import KeyRanges, ranges_of
+from shoal.system.transfers import upload
 
 # The keyword that Transformers passes on from a model to its blocks.
 ARGUMENT = "shoal_kept_tokens"
@@ -85,8 +86,10 @@ class _UnpackingCache:
 class KeptTokens:
     """The tokens of one forward pass that are not padding, or that predict a label."""
 
-    def __init__(self, is_kept: Tensor) -> None:
-        self.is_kept, self.places = is_kept, is_kept.flatten().nonzero()[:, 0]
+    def __init__(self, is_kept: Tensor, device: torch.device) -> None:
+        """`is_kept` is on the CPU."""
+        self.is_kept = upload(is_kept, device)
+        self.places = upload(is_kept.flatten().nonzero()[:, 0], device)
         self._packings: list[tuple[Tensor, Packing]] = []  # One for each mask of the pass.
 
     def packing_for(self, hidden: Tensor, mask: Any) -> Packing:
