@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from shoal import Offload
 from tests.support import accelerator, ranks, small_models, toys
 
 
@@ -53,3 +54,28 @@ def test_the_host_waits_only_to_read_masks_and_labels(simulated, name, is_padded
     assert places <= Counter(causal_lm=1, masks=masks**2, padding=masks) and not unfused
     expected = ranks.run(lambda rank: train(rank, device="cpu", kernels="torch"), 1)[0][0]
     torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma", "lora", "mixtral"])
+def test_checkpointing_offload_logits_and_generation(simulated, name):
+    def run(rank, **settings):
+        accelerator.add_fused_kernels()
+        toys.shrink_thresholds()
+        model, engine = toys.start(lambda: build(name), **settings)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        for batch in engine.batches(samples(16, True), 4, 2):
+            for inputs in batch:
+                engine.backward(model(**inputs, use_cache=False).loss)
+            engine.step()
+        (inputs,) = engine.eval_batches(samples(2, True) * engine.world_size, 2)
+        logits = model(**inputs, use_cache=False).logits[inputs["attention_mask"] == 1]
+        model.eval()
+        options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0, "samples": 2}
+        tokens = engine.generate(inputs["input_ids"], inputs["attention_mask"].flip(1), **options)
+        return engine.state_dict(), logits.detach(), tokens
+
+    offload = Offload(optimizer="host", weights=True, activations=True)
+    actual = ranks.run(lambda rank: run(rank, offload=offload), 2)[0]
+    expected = ranks.run(lambda rank: run(rank, device="cpu", kernels="torch"), 1)[0]
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
