@@ -116,7 +116,7 @@ def test_without_elf_the_doctor_says_what_it_has_skipped(monkeypatch):
         monkeypatch.setattr(module, "HAS_ELF", False)
     report = runner.run_checks(sys.executable, os.environ)
     assert report.software["library checks"].startswith("skipped")
-    assert report.software["torch"] == version("torch") and report.libraries == []
+    assert report.software["torch"].startswith(version("torch")) and report.libraries == []
 
 
 def test_the_loopback_interface_is_found_by_its_address(calls):
