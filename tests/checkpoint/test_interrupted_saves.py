@@ -65,6 +65,22 @@ def leave_the_commit_to(committer, rank):
     commit.StagingDirectory.write = after_the_others
 
 
+def commit_on_both_ranks(rank):
+    """Both begin to commit, and rank 1 goes on only once rank 0's manifest is in place."""
+    write, real = commit.StagingDirectory.write, commit.StagingDirectory._commit
+
+    def until_all_have_written(staging, *given):
+        write(staging, *given)
+        wait_until(lambda: rank_manifests_in(staging) == staging._ranks)
+
+    def in_turn(staging, names):
+        (staging.path / f"{rank}.began").touch()
+        wait_until(staging.is_committed if rank else (staging.path / "1.began").exists)
+        real(staging, names)
+
+    commit.StagingDirectory.write, commit.StagingDirectory._commit = until_all_have_written, in_turn
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -271,11 +287,13 @@ def test_a_rank_that_cannot_even_write_its_reason_is_named_at_once(tmp_path):
         assert "on rank 1, it could not write" in str(error)
 
 
-def test_a_save_whose_name_is_not_synced_says_so_and_replaces_none(tmp_path):
+@pytest.mark.parametrize("arrange", [partial(leave_the_commit_to, 0), commit_on_both_ranks])
+def test_a_save_whose_name_is_not_synced_says_so_and_replaces_none(tmp_path, arrange):
     saves.write(tmp_path, steps=1)
 
     def work(rank):
         _, engine = saves.start()
+        arrange(rank)
         sync = commit.sync_folder
         commit.sync_folder = lambda path: (raise_io_error if any(path.glob("*.json")) else sync)(
             path

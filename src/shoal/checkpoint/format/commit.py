@@ -97,7 +97,7 @@ class StagingDirectory:
     def __init__(self, path: Path, rank: int, ranks: int, keep: int | None) -> None:
         self.path, self._rank, self._ranks, self._keep = path, rank, ranks, keep
         self.final = _checkpoint_of(path)
-        self.is_unsynced = False  # This rank has committed, and a crash might undo that.
+        self.is_unsynced = False  # This rank has begun to commit, and has not synced the result.
         self._file = self.final / manifest.file_of(rank)
         self._may_have_rank_manifest = self._was_committed = False
 
@@ -172,12 +172,12 @@ class StagingDirectory:
         _clear(self.path)
 
     def _commit(self, rank_manifests: Sequence[str]) -> None:
+        self.is_unsynced = True  # From the start, as another rank's manifest may be there first.
         with open(self._own_file("manifest"), "wb", buffering=0) as file:
             texts = [(self.path / name).read_bytes() for name in rank_manifests]
             write_fully(file.fileno(), manifest.merge(texts))
             platform.sync(file.fileno())
         sync_folder(self.final)
-        self.is_unsynced = True
         self._own_file("manifest").rename(self.final / manifest.NAME)
         sync_folder(self.final)
         self.is_unsynced = False
