@@ -102,6 +102,14 @@ def proportional_memory(pid):
     return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss:"))
 
 
+def download(model):
+    """Puts a model from the Hub in the cache, as a namespace has no route out."""
+    if "/" in model and not Path(model).is_dir():
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+
+
 def start_ranks(key, options, port, pipe, log):
     _, kind, environment = CONTESTANTS[key]
     shares = divide_cores(find_cores(), 1 if kind.startswith("plain") else options.ranks)
@@ -127,7 +135,7 @@ def start_ranks(key, options, port, pipe, log):
             host = 0 if key == "together" else rank * task["hosts"] // len(shares)
             command = ["ip", "netns", "exec", options.namespaces[host], *command]
             variables |= {"MASTER_ADDR": namespaces.FIRST, "GLOO_SOCKET_IFNAME": "eth0"}
-            variables["HF_HUB_OFFLINE"] = "1"  # A namespace has no route out.
+            variables["HF_HUB_OFFLINE"] = "1"
             del variables["TORCHELASTIC_USE_AGENT_STORE"]
         processes.append(
             subprocess.Popen(command, env=variables, pass_fds=[pipe], stdout=log, stderr=log)
@@ -246,7 +254,7 @@ def main():
     parser.add_argument("--lengths", type=int, nargs="+")
     parser.add_argument("--work", choices=WORKS, default="dense")
     parser.add_argument("--gpu", action="store_true", help="a rank on each GPU, over NCCL")
-    parser.add_argument("--hosts", type=int, help="so many network namespaces, and a cached model")
+    parser.add_argument("--hosts", type=int, help="so many network namespaces")
     parser.add_argument("--delay", type=float, default=0, help="between them, in ms each way")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per round and length")
@@ -261,6 +269,8 @@ def main():
         usual = usual | (HYBRID if options.hosts < (options.ranks or usual["ranks"]) else APART)
     for name, value in usual.items():
         setattr(options, name, getattr(options, name) or value)
+    if options.hosts:
+        download(options.model)
     options.namespaces = namespaces.make(options.hosts, options.delay) if options.hosts else []
     options.lengths.sort()  # A heap that has grown for a long sequence would hide a short one's.
 
