@@ -133,6 +133,8 @@ def _choose_automatically(automatic, is_lenient):
         }
         if is_lenient and config.placement == "shared":  # It would choose the CPU.
             chosen["placement"] = "partitioned"
+        if config.reduce_dtype == "bf16":  # It cannot be reproducible.
+            chosen.pop("reproducible", None)
         return choose(replace(config, **chosen), *rest)
 
     engine.make_context = choosing
