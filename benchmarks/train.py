@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 from torch.distributed import TCPStore
-from works import AVX2, WORKS
+from works import AVX2, WORKS, shape_of
 
 from shoal.system.cores import divide_cores, find_cores
 
@@ -104,7 +104,7 @@ def proportional_memory(pid):
 
 def download(model):
     """Puts a model from the Hub in the cache, as a namespace has no route out."""
-    if "/" in model and not Path(model).is_dir():
+    if not (shape_of(model) or Path(model).is_dir()):
         from huggingface_hub import snapshot_download
 
         snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])

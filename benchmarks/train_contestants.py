@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import tempfile
 import time
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 from matrix_libraries import LIBRARIES
 from torch import nn
-from works import LORA_RANK, WORKS
+from works import LORA_RANK, WORKS, shape_of
 
 import shoal
 import shoal.comm
@@ -49,12 +48,6 @@ class Decoder(nn.Module):
             hidden = block(hidden, mask, is_causal=True)
         logits = self.head(nn.functional.normalize(hidden, dim=-1)).flatten(0, 1)
         return {"loss": nn.functional.cross_entropy(logits, input_ids[:, 1:].flatten())}
-
-
-def shape_of(name):
-    """The blocks and width of a model such as "24x2048", or None for one of Hugging Face's."""
-    match = re.fullmatch(r"(\d+)x(\d+)", name)
-    return match and tuple(map(int, match.groups()))
 
 
 def build(name, with_weights=True):

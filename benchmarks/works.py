@@ -1,5 +1,6 @@
 """The kinds of training step that the benchmarks time, and the arithmetic that each needs."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -73,3 +74,9 @@ WORKS = {
     "avx2": Work("One sequence, AVX2 only", is_avx2=True),
     "bf16-avx2": Work("bf16 weights, AVX2 only", "bfloat16", is_avx2=True),
 }
+
+
+def shape_of(name):
+    """The blocks and width of a model such as "24x2048", or None for one of Hugging Face's."""
+    match = re.fullmatch(r"(\d+)x(\d+)", name)
+    return match and tuple(map(int, match.groups()))
