@@ -20,7 +20,7 @@ POSIX_TESTS := $(addprefix tests/,system comm engine/test_training.py optim/test
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
-.PHONY: check test test-all docs pytest test-accelerator test-torch-range test-native stress test-arm torch-suite deepspeed-suite doctor-suite lint \
+.PHONY: check test test-all docs pytest test-accelerator test-torch-range test-native stress test-arm torch-suite deepspeed-suite optimizer-suite doctor-suite lint \
 	test-posix cross-macos format generate check-generated dist check-packages demo benchmark clean
 
 check: lint
@@ -94,6 +94,11 @@ torch-suite: $(VENV)/has-dev
 # One script under the real DeepSpeed and under Shoal.
 deepspeed-suite: $(VENV)/has-benchmark
 	$(BIN)/python -m tests.suites.deepspeed_suite
+
+# Other packages' optimizers. They stay out of $(VENV), where Transformers would import them.
+optimizer-suite: $(VENV)/has-dev
+	$(PIP) --no-deps --upgrade --target build/optimizers bitsandbytes schedulefree timm torchao
+	PYTHONPATH=build/optimizers $(BIN)/pytest --numprocesses 2 tests/suites/optimizer_suite.py
 
 doctor-suite: $(VENV)/has-dev
 	$(PYTHON) -m venv build/cuda

@@ -46,6 +46,7 @@ class Cluster:
         os.environ.update(loopback_variables())
         endpoint.find_host = bootstrap.find_host = self._find_host
         endpoint.connect_gloo = self._connect_gloo
+        bootstrap.connect_rpc = self._connect_rpc
         endpoint.HostTransport = lambda host, timeout: HostTransport(_alone(host), timeout)
         endpoint.MultiHostTransport = _NoTransport
         endpoint.Endpoint.launch = lambda *arguments: self._launch(*arguments[:5])
@@ -75,6 +76,10 @@ class Cluster:
         gloo = wire.connect_gloo(own := dist.HashStore(), 0, 1, timeout, is_local)
         self.counts["store"] += len(own.get("0/0")) * (size + len(self._host.hosts))
         return gloo
+
+    def _connect_rpc(self, control, timeout):
+        """Its ring is idle, but a rank reads every peer's address for it too."""
+        self._connect_gloo(None, control.rank, control.size, timeout, is_local=False)
 
     def _launch(self, group, kind, inputs, outputs, options):
         size = len(group.host.global_ranks)

@@ -228,7 +228,9 @@ class _CudaMemory:
             raise ConfigError('There is no CUDA device here. Use device="cpu".')
         library = cuda_symmetric_memory()
         local = library.empty(shape, dtype=dtype, device=device)
-        self._handle = library.rendezvous(local, group)
+        self._handle = library.rendezvous(
+            local, group.name_with_store() if isinstance(group, Group) else group
+        )
         self.tensors = [
             local if rank == group.rank() else self._handle.get_buffer(rank, shape, dtype)
             for rank in range(group.size())

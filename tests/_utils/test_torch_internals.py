@@ -12,11 +12,15 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from shoal._utils import torch_internals as internals
-from tests.support import ROOT, groups
+from tests.support import ROOT, groups, ranks
 
 SOURCE = ROOT / "src/shoal"
 
@@ -121,10 +125,63 @@ def test_names_that_are_looked_up_as_text():
 
 def test_an_optimizers_hooks():
     optimizer = torch.optim.SGD([torch.zeros(1)])
-    kinds = "step_pre", "step_post", "state_dict_pre", "load_state_dict_pre"
-    for kind, table in zip(kinds, internals.STEP_HOOKS + internals.STATE_DICT_HOOKS, strict=True):
+    kinds = "state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"
+    for kind, table in zip(kinds, internals.STATE_DICT_HOOKS, strict=True):
         getattr(optimizer, f"register_{kind}_hook")(print)
         assert list(getattr(optimizer, table).values()) == [print]
+    optimizer.register_step_pre_hook(min)
+    optimizer.register_step_post_hook(max)
+    with register_optimizer_step_pre_hook(any), register_optimizer_step_post_hook(all):
+        before, after = (
+            [hook for table in tables for hook in table.values()]
+            for tables in internals.step_hooks(optimizer)
+        )
+    assert (before[-2:], after[0], after[-1]) == ([any, min], max, all)
+
+
+def test_what_scalers_schedulers_and_ddp_look_for():
+    layer = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(layer.parameters(), fused=True)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert getattr(optimizer, internals.UNSCALES_ITSELF)
+    assert getattr(optimizer.step, internals.TRACKED_STEP)
+    gradient, found = torch.tensor([2, torch.inf]), torch.zeros(1)
+    internals.UNSCALE_GRADIENTS([gradient], found, torch.tensor(0.5))
+    assert gradient[0] == found == 1
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
+    assert getattr(layer, internals.DDP_IGNORED) == ["bias"]
+
+
+def test_inside_state_dicts():
+    class Watching(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.detach:
+                seen.append(internals.is_saving_state_dict())
+            return super().__torch_function__(function, types, args, kwargs)
+
+    layer, seen = nn.Linear(1, 1, bias=False), []
+    layer.weight.__class__ = Watching
+    layer.weight.detach()
+    state = layer.state_dict()
+    layer = nn.Linear(1, 1, bias=False)
+    layer.register_load_state_dict_pre_hook(lambda *call: seen.append(call[3][internals.ASSIGNS]))
+    layer.load_state_dict(state, assign=True)
+    assert seen == [False, True, True]
+
+
+def test_intercepted_calls():
+    def intercept(rank):
+        backward, clip, seen = torch.autograd.backward, nn.utils.clip_grad_norm_, []
+        internals.intercept_backward(lambda run, roots, gradients, _: run((3 * gradients[0],)))
+        internals.intercept_clipping(clip, lambda original, *args: seen.append(original(*args)))
+        backward((weight := nn.Parameter(torch.ones(()))) * 2)
+        clip([weight], 100)
+        dist.init_process_group("gloo", timeout=timedelta(seconds=70))
+        timeout = internals.group_timeout(dist.group.WORLD, torch.device("cpu"))
+        return seen[0].item(), torch.autograd.grad(weight * 2, weight)[0].item(), timeout
+
+    assert ranks.run(intercept, 1) == [(6, 2, 70)]
 
 
 def test_a_parameters_hooks_outlast_a_swap():
@@ -320,7 +377,10 @@ def test_process_groups():
         assert internals.wait_if_async(total) is total
         create, is_extended = internals.backend_plugin("shoal")
         assert create.__module__.endswith("process_group") and is_extended
-        library = internals.cuda_symmetric_memory()
+        library, group = internals.cuda_symmetric_memory(), dist.new_group()
+        for _ in range(2):
+            name = internals.register_group("other", group)
+        assert functional.all_reduce(torch.ones(1), "sum", name).item() == 2
         return total.item(), callable(library.empty) and callable(library.rendezvous)
 
     assert groups.run(use, 2) == [(2, True)] * 2

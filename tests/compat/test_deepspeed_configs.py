@@ -375,7 +375,7 @@ def test_the_command_explains_each_key_and_the_memory(tmp_path):
     code, output = in_process("config", path, "-n", 2, "--model", tmp_path, "--device", "cpu")
     assert code == 0 and "16 = 2 in a micro-batch × 4 accumulated × 2 ranks" in output
     assert re.search(r'params.lr +"auto" +filled in later', output)
-    assert re.search(r"steps_per_print +5 +no effect", output)
+    assert re.search(r"steps_per_print +5 +applied", output)
     assert f"{(2 + 4 + 4 + 8) * count / 2 / 1e3:.1f} kB" in output
     assert "GPU  " in in_process("config", path, "--model", tmp_path, "--device", "cuda")[1]
     code, output = in_process("config", path, "-n", 3)

@@ -208,7 +208,8 @@ def test_the_timeout_is_the_arguments_or_else_the_variables():
 
 
 @pytest.mark.parametrize(
-    "code", ["deepspeed.moe", "import {}.pipe", "from {}.ops.adam import Other", "from {} import x"]
+    "code",
+    ["deepspeed.moe.layer", "import {}.pipe", "from {}.ops.adam import Other", "from {} import x"],
 )
 def test_a_name_that_is_not_offered_points_to_the_guide(code):
     with pytest.raises((AttributeError, ImportError), match=r"not offer deepspeed\..*deepspeed.md"):

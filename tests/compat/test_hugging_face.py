@@ -194,33 +194,17 @@ def test_the_tasks_of_srun_are_ranks_on_a_host_with_a_gpu(tmp_path, kind):
 
 
 @pytest.mark.sweep
-def test_an_edit_of_a_gradient_before_the_step_is_refused(tmp_path, placement):
-    edits = [
-        lambda weight: weight.grad[:3].zero_(),
-        lambda weight: weight.grad.data.mul_(0),
-        lambda weight: setattr(weight, "grad", None),
-        lambda weight: setattr(weight, "grad", torch.zeros_like(weight)),
-    ]
-
+def test_a_callback_edits_the_gradient_before_the_step(tmp_path, placement):
     class Editing(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, model, **_):
-            if model.lm_head.weight.grad is not None:
-                self.edit(model.lm_head.weight)
+            model.lm_head.weight.grad[20:] = 0
+            model.model.norm.weight.grad = None
+            if state.global_step == 1:
+                model.zero_grad()  # That skips the update.
 
-    def work(rank):
-        options = {"max_steps": 1, "warmup_steps": 0, "save_strategy": "no"}
-        trainer = make_trainer(hf, tmp_path, trainer={"callbacks": [hook := Editing()]}, **options)
-        before = {name: value.clone() for name, value in trainer.model.state_dict().items()}
-        for hook.edit in edits:
-            with pytest.raises(shoal.ShoalError, match=r"`\.grad`.*register_hook"):
-                trainer.train()
-            trainer.model.zero_grad()
-        hook.edit = lambda _: trainer.model.zero_grad()  # That skips the update, as in torch.
-        trainer.train()
-        trainer.release_model()
-        toys.assert_same_tensors(trainer.model.state_dict(), before)
-
-    run(work, 2)
+    options = {"trainer": {"callbacks": [Editing]}, "max_steps": 3, "warmup_steps": 0}
+    expected = train(transformers, tmp_path / "stock", 1, **options)
+    assert_alike(train(hf, tmp_path / "ours", 2, **options), expected)
 
 
 @pytest.mark.slow
@@ -286,9 +270,7 @@ def test_the_accelerator_refuses_what_it_would_get_wrong():
         for section in ("optimizer", "scheduler"):
             with pytest.raises(shoal.ConfigError, match=f"{section} would have no effect"):
                 start(hf, 1, shoal_config={section: AUTO[section]})
-        accelerator, model, optimizer, *_ = start(hf, 1)
-        with pytest.raises(shoal.ShoalError, match="save_state"):
-            optimizer.state_dict()
+        accelerator, model, *_ = start(hf, 1)
         other = accelerator.prepare(nn.Linear(40, 1))
         with pytest.raises(shoal.ShoalError, match="A Linear got gradients"):
             accelerator.backward(other(model(torch.ones(40))).sum())

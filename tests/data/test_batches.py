@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import shoal
 from tests.support import ranks, toys
@@ -188,3 +188,27 @@ def test_ranks_with_different_data():
     for error in ranks.errors(train, 2):
         assert isinstance(error, shoal.MismatchError)
         assert "of 5 samples" in str(error) and "of 4 samples" in str(error)
+
+
+def test_a_sampler_draws_alike_on_any_ranks_and_after_a_resume_and_epochs_show(tmp_path):
+    def read(rank, until=None):
+        torch.manual_seed(rank)
+        _, engine = toys.start()
+        engine.load(tmp_path)
+        sampler, seen = WeightedRandomSampler([0, 1, 0, 5, 5, 5], 10), []
+        for batch in engine.batches(range(6), 4, 1, epochs=2, sampler=sampler):
+            ours = torch.zeros(6)
+            for index in batch:
+                ours[index] += 1
+            seen.append((batch.epoch, batch.ends_epoch, engine.all_reduce(ours, "sum").tolist()))
+            if engine.step().step == until:
+                engine.save(tmp_path)
+                break
+        return seen
+
+    (expected,) = ranks.run(read, 1)
+    assert [each[:2] for each in expected] == [(e, n == 2) for e in range(2) for n in range(3)]
+    assert [sum(counts) for *_, counts in expected] == [4, 4, 2] * 2
+    assert not any(counts[0] or counts[2] for *_, counts in expected)
+    assert [each[2] for each in expected[:3]] != [each[2] for each in expected[3:]]
+    assert ranks.run(lambda rank: read(rank, 2), 2)[1] + ranks.run(read, 3)[2] == expected

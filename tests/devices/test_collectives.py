@@ -13,7 +13,7 @@ from torch import nn
 
 import shoal
 from shoal.compat import deepspeed
-from shoal.optim.optimizers import Optimizers
+from shoal.sharding.optimizer_shards import OptimizerShards
 from shoal.system import devices
 from tests.support import groups, ranks, toys
 from tests.support.accelerator import library
@@ -67,7 +67,7 @@ def test_weights_that_a_dead_rank_never_sent_are_refused(simulated):
         model, engine = toys.start(stage=2)
         toys.take_step(model, engine)
         if rank == 1:
-            Optimizers.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            OptimizerShards.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         with suppress(shoal.RankFailure):  # The step need not notice.
             toys.take_step(model, engine)
         torch.accelerator.synchronize()

@@ -45,12 +45,6 @@ def aliased(model):
     return {}
 
 
-def hooked(model):
-    optimizer = toys.sgd(model)
-    optimizer.register_step_post_hook(lambda *_: None)
-    return {"optimizer": optimizer}
-
-
 def scheduled(model, kind, given=True):
     optimizer = toys.sgd(model)
     return {"optimizer": optimizer if given else toys.sgd(model), "scheduler": kind(optimizer)}
@@ -60,7 +54,6 @@ REFUSED = {
     "LBFGS cannot be sharded": lambda m: {"optimizer": optim.LBFGS(m.parameters())},
     "SparseAdam cannot": lambda m: {"optimizer": optim.SparseAdam(m.parameters())},
     "differentiable": lambda m: {"optimizer": optim.SGD(m.parameters(), differentiable=True)},
-    "step hooks": hooked,
     "not a parameter of the model": lambda m: {"optimizer": toys.sgd(Net())},
     "in the optimizers twice": lambda m: {"optimizer": [toys.sgd(m), toys.sgd(m)]},
     "not a Config": lambda m: {"optimizer": shoal.Config()},
@@ -69,7 +62,6 @@ REFUSED = {
     "was not given": partial(scheduled, kind=optim.lr_scheduler.LinearLR, given=False),
     "torch.float8_e5m2": lambda m: {"optimizer": toys.sgd(m.to(torch.float8_e5m2))},
     "over the same memory": aliased,
-    "max_norm": lambda m: setattr(m.embedding, "max_norm", 1.0) or {},
     "has no shape yet": lambda m: setattr(m, "lazy", nn.LazyLinear(3)) or {},
     "init must be": lambda m: {"init": m.state_dict()},
 }
@@ -110,11 +102,9 @@ RAISES_AT_THE_STEP = {
     "'blocks.0.up.bias' changed outside": edit,
     "changed outside the engine": lambda m, _: setattr(m.head.weight, "data", m.head.weight + 1),
     "added to the model, removed or replaced": lambda m, _: setattr(m, "head", nn.Linear(2, 2)),
-    "optimizer's parameters changed": lambda _, o: o.add_param_group({"params": torch.ones(1)}),
-    "cleared in the middle of a step": lambda _, optimizer: optimizer.zero_grad(),
-    "set by hand": lambda m, _: setattr(m.head.weight, "grad", torch.ones_like(m.head.weight)),
-    "post-accumulate hook": lambda m, _: m.head.weight.register_post_accumulate_grad_hook(print),
-    "step hooks": lambda _, optimizer: optimizer.register_step_pre_hook(print),
+    "has no place for it": lambda _, o: o.add_param_group({"params": torch.ones(1)}),
+    "in different calls": lambda _, optimizer: optimizer.zero_grad(),
+    "have different edits": lambda m, _: setattr(m.head.weight, "grad", m.head.weight.detach() * 0),
 }
 
 
@@ -129,7 +119,8 @@ def test_one_ranks_mistake_stops_the_step_on_all(words):
         engine.barrier()
         if rank == 1:
             RAISES_AT_THE_STEP[words](model, optimizer)
-        with pytest.raises(shoal.ShoalError, match=("" if rank else "On rank 1: .*") + words):
+        is_relayed = rank == 0 and "different" not in words
+        with pytest.raises(shoal.ShoalError, match="On rank 1: .*" * is_relayed + words):
             engine.step()
         assert torch.equal(weight.float(), before) and engine.step_count == 0
         engine.barrier()
@@ -138,11 +129,6 @@ def test_one_ranks_mistake_stops_the_step_on_all(words):
 
 
 RAISES_AT_ONCE = {
-    r"Call engine.backward\(loss\)": lambda m, o, e: m(toys.sentences(1)).backward(),
-    r"Call engine.step\(\)": lambda m, o, e: o.step(),
-    "has no state dict": lambda m, o, e: o.state_dict(),
-    r"Clip with Config": lambda m, o, e: nn.utils.clip_grad_norm_(m.parameters(), 1.0),
-    "has no values": lambda m, o, e: m.head.weight.grad.norm(),
     r"not of shape \(53, 48\)": lambda m, o, e: e.backward(m.head.weight * 2),
     "not negative": lambda m, o, e: e.backward(m(toys.sentences(1)), -1),
     "must be finite": lambda m, o, e: e.backward(m(toys.sentences(1)), float("nan")),

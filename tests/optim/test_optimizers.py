@@ -71,13 +71,18 @@ def test_an_unknown_optimizer_sees_all_parameters():
     assert ranks.run(start, 2) == [["Normalised may keep statistics"], []]
 
 
-def test_the_registry_has_every_exported_optimizer_and_no_subclass():
+def test_the_registry_has_every_exported_optimizer_and_subclasses_with_its_step():
     exported = [getattr(shoal.optim, name) for name in shoal.optim.__all__]
     assert {kind for kind in exported if issubclass(kind, optim.Optimizer)} < {*registry.OPTIMIZERS}
-    for name, is_elementwise in [("AdamW", True), ("Custom", False)]:
-        traits = registry.traits_of(type(name, (optim.AdamW,), {})([torch.ones(1)]))
-        assert (traits.needs, traits.fused) == (Needs.EVERYTHING, None)
-        assert traits.is_elementwise == is_elementwise
+    for members, needs in [
+        ({}, Needs.ELEMENTS),
+        ({"step": lambda self: None}, Needs.EVERYTHING),
+        ({"_init_group": lambda self: None}, Needs.EVERYTHING),
+        ({"step": lambda self: None, "shoal_sharding": "per_element"}, Needs.WHOLE_SLICES),
+        ({"step": lambda self: None, "shoal_sharding": "per_parameter"}, Needs.WHOLE_PARAMETERS),
+    ]:
+        traits = registry.traits_of(type("AdamW", (optim.AdamW,), members)([torch.ones(1)]))
+        assert (traits.needs, bool(traits.fused)) == (needs, not members)
 
 
 @pytest.mark.sweep
@@ -243,20 +248,3 @@ def test_bf16_leaves_buffers_alone_and_takes_fp32_inputs():
         assert model[1].weight.dtype == model[1].running_mean.dtype == torch.float32
 
     ranks.run(train, 2)
-
-
-def test_a_reset_of_the_state_is_refused_and_not_ignored():
-    def reset(rank):
-        model = toys.Net()
-        engine = shoal.Engine(model, optimizer := toys.adamw(model))
-        toys.take_step(model, engine)
-        state = optimizer.state
-        for use in (state.clear, state.values, lambda: state[model.head.weight]):
-            with pytest.raises(shoal.ShoalError, match="cannot be read or edited"):
-                use()
-        optimizer.state = {}
-        with pytest.raises(shoal.ShoalError, match="To reset it"):
-            toys.take_step(model, engine)
-        assert toys.take_step(model, engine).step == 2
-
-    ranks.run(reset, 2)

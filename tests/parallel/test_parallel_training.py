@@ -274,8 +274,6 @@ def test_an_unsupported_model_or_plan_raises_and_changes_nothing():
             with pytest.raises(ConfigError, match=message):
                 shoal.Engine(model, config=shoal.Config(**settings))
             toys.assert_same_tensors(model.state_dict(), before)
-        with pytest.raises(ConfigError, match="Lamb may need whole matrices"):
-            families.start("llama", lambda m: shoal.optim.Lamb(m.parameters()), **degrees(2))
 
     ranks.run(work, 2)
 

@@ -124,9 +124,7 @@ def test_uses_that_would_be_silently_wrong_raise(tmp_path):
         model, engine = families.start("llama", tensor_parallel=2)
         with pytest.raises(ShoalError, match="own clock"):
             engine.generate(BATCH["input_ids"], max_time=0.1)
-        with pytest.raises(ShoalError, match="only slices"):
-            model.save_pretrained(tmp_path)
-        model.save_pretrained(tmp_path, state_dict=engine.state_dict())
+        model.save_pretrained(tmp_path)  # Rank 0 reads the other slices alone.
 
         model, engine = families.start("llama", sequence_parallel=2)
         model.config.num_hidden_layers = 1

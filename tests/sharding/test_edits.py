@@ -127,17 +127,9 @@ def test_merging_lora(where, placement):
         if where == "closed":
             engine.close()
         inside = where in ("gathered", "writable")
-        if (placement, where) == ("partitioned", "open"):
-            with pytest.raises(shoal.ShoalError, match="is sharded, so it has no address"):
-                model.merge_and_unload()
-            return
         with engine.gathered(where == "writable") if inside else torch.no_grad():
             merged = model.merge_and_unload()
         torch.distributed.barrier()
-        if (placement, where) == ("partitioned", "gathered"):
-            with pytest.raises(shoal.ShoalError, match="has been undone"):
-                merged(input_ids=batch)
-        else:
-            torch.testing.assert_close(merged(input_ids=batch).logits, expected)
+        torch.testing.assert_close(merged(input_ids=batch).logits, expected)
 
     ranks.run(merge, 2)

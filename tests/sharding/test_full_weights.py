@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 import shoal
-from shoal.optim.optimizers import Optimizers
+from shoal.sharding.optimizer_shards import OptimizerShards
 from tests.support import families, ranks, small_models, toys
 
 pytestmark = pytest.mark.usefixtures("placement")
@@ -110,9 +110,10 @@ def test_a_parallel_model_gives_full_weights_or_raises(tmp_path, family, size, d
     def work(rank):
         plain, batch = families.build(family), toys.sentences(2)
         model, engine = families.start(families.build(family), **families.degrees(*degrees))
-        for save in (model.state_dict, lambda: torch.save(list(model.parameters()), io.BytesIO())):
-            with pytest.raises(shoal.ShoalError, match="only slices"):
-                save()
+        if rank == 0:
+            toys.assert_same_tensors(model.state_dict(), plain.state_dict())
+        with pytest.raises(shoal.ShoalError, match="only slices"):
+            torch.save(list(model.parameters()), io.BytesIO())
         if degrees[0] > 1:
             with pytest.raises(shoal.ShoalError, match="only this rank's heads"):
                 model(batch, output_attentions=True)
@@ -150,7 +151,7 @@ def test_a_model_that_a_dead_rank_left_partially_updated_is_refused(size):
         model, engine = toys.start(stage=2)
         toys.take_step(model, engine)
         if rank == 1:
-            Optimizers.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            OptimizerShards.update = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(shoal.RankFailure):
             toys.take_step(model, engine)
         for use in (model.state_dict, engine.close, lambda: model(toys.sentences(1))):
@@ -171,15 +172,15 @@ def test_ctrl_c_lets_an_update_complete_and_an_optimizer_that_fails_midway_is_re
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         model, engine = toys.start()
         toys.take_step(model, engine)
-        expected, update = engine.state_dict(), Optimizers.update
-        Optimizers.update = lambda *rest: (signal.raise_signal(signal.SIGINT), update(*rest))
+        expected, update = engine.state_dict(), OptimizerShards.update
+        OptimizerShards.update = lambda *rest: (signal.raise_signal(signal.SIGINT), update(*rest))
         model, engine = toys.start()
         with pytest.raises(KeyboardInterrupt):
             toys.take_step(model, engine)
         engine.close()
         toys.assert_same_tensors(model.state_dict(), expected)
 
-        Optimizers.update = update
+        OptimizerShards.update = update
         model, engine = toys.start(optimizer=lambda model: Halfway(model.parameters()))
         with pytest.raises(MemoryError):
             toys.take_step(model, engine)

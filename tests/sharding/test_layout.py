@@ -41,7 +41,7 @@ def test_shards_cover_each_trained_element_once(seed):
         by_rank = (layout.updatable_spans(methodcaller("shard", rank)) for rank in range(ranks))
         spans = [theirs[index] for theirs in by_rank if index in theirs]
         covered = [element for span in spans for element in span]
-        assert covered == (list(range(spec.size)) if index % 3 < 2 else [])
+        assert covered == list(range(spec.size))  # Any may be added to an optimizer later.
         assert all(span.start % NORM_BLOCK == 0 for span in spans)
         assert spec.needs is Needs.ELEMENTS or len(spans) <= 1
     for bucket in layout.buckets:

@@ -208,14 +208,14 @@ def test_a_forward_pass_that_raises_leaves_no_unit_unsharded(error):
 
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("where", ["in forward", "between steps", "through a kept view"])
-def test_an_edit_through_data_is_never_silently_lost(where, stage):
+def test_one_ranks_edit_through_data_is_never_silently_lost(where, stage):
     def train(rank):
         model, engine = toys.start(stage=stage)
         layer = model.blocks[1].up
         kept = model.state_dict()["blocks.1.up.weight"]
         if where == "in forward":
             layer.register_forward_pre_hook(
-                lambda _, inputs: (layer.weight.data.mul_(2), inputs)[1]
+                lambda _, inputs: (layer.weight.data.mul_(1 + rank), inputs)[1]
             )
         elif rank == 1:
             (layer.weight.data if where == "between steps" else kept).mul_(2)
@@ -354,7 +354,7 @@ def test_an_edit_in_forward_that_begins_later_is_found_at_once():
         model, engine = toys.start()
         layer = model.blocks[1].up
         toys.take_step(model, engine)
-        layer.register_forward_pre_hook(lambda _, inputs: (layer.bias.data.zero_(), inputs)[1])
+        layer.register_forward_pre_hook(lambda _, inputs: (layer.bias.data.fill_(rank), inputs)[1])
         with pytest.raises(shoal.ShoalError, match=r"'blocks\.1\.up\.bias' changed outside"):
             toys.take_step(model, engine)
 

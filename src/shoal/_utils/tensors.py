@@ -32,17 +32,22 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(tensor.dim_order()).is_contiguous()
 
 
+def in_memory_order(values: Tensor, like: Tensor) -> Tensor:
+    """Flattens `values` in the order in which the dense tensor `like` has its elements."""
+    return (values if like.is_contiguous() else values.permute(like.dim_order())).reshape(-1)
+
+
+def shaped_like(flat: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `in_memory_order`, as a view."""
+    return flat.as_strided(like.shape, like.stride(), flat.storage_offset())
+
+
 def bitwise_equal(first: Tensor, second: Tensor) -> bool:
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
     return not first.numel() or torch.equal(
         *(tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in (first, second))
     )
-
-
-def checksum(blocks: Tensor) -> Tensor:
-    """Sums a flat tensor as 64-bit words. The result stays on the device, so no GPU sync occurs."""
-    return (blocks.view(torch.int64) if len(blocks) else blocks.long()).sum()
 
 
 def digest(tensor: Tensor) -> str:

@@ -59,6 +59,7 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 without_torch_functions = _C.DisableTorchFunction
 is_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
+UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_  # What a GradScaler runs.
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"  # Assigning to `.data` calls it.
 # It is false between the CPU and a PrivateUse1 device.
 can_assign_data: Callable[[Tensor, Tensor], bool] = torch._has_compatible_shallow_copy_type
@@ -66,9 +67,15 @@ can_assign_data: Callable[[Tensor, Tensor], bool] = torch._has_compatible_shallo
 # Modules and optimizers
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
-STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
-STATE_DICT_HOOKS = "_optimizer_state_dict_pre_hooks", "_optimizer_load_state_dict_pre_hooks"
+STATE_DICT_HOOKS = (
+    *("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"),
+    *("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"),
+)
+UNSCALES_ITSELF = "_step_supports_amp_scaling"  # If so, a GradScaler leaves that to `step`.
+TRACKED_STEP = "_wrapped_by_lr_sched"  # Schedulers want it on `step`, and wrap one that lacks it.
 SAVE_TO_STATE_DICT = "_save_to_state_dict"  # The method by which a module adds its own tensors.
+ASSIGNS = "assign_to_params_buffers"  # The key of `assign=True` in a load hook's metadata.
+DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 STEPPED_FLAG = "_opt_called"  # Schedulers warn unless `optimizer.step` has set it.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # Of wrappers.
 COMPILED_CALL = "_compiled_call_impl"  # If a module has it, calling the module calls that.
@@ -106,6 +113,44 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """What calling a module does if it has no `COMPILED_CALL`."""
     return module._call_impl(*args, **kwargs)
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[dict[int, Any]], ...]:
+    """The tables of the hooks before its step, and of those after, in the order that they run."""
+    shared = sys.modules[torch.optim.Optimizer.__module__]
+    return (
+        [shared._global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks],
+        [optimizer._optimizer_step_post_hooks, shared._global_optimizer_post_hooks],
+    )
+
+
+def intercept_backward(intercept: Callable[..., Any]) -> None:
+    """Runs `intercept(run, roots, gradients, inputs)` for each call of autograd's `backward`.
+
+    `run(gradients)` makes the call. Unlike a wrapper of the public function, it is also seen by
+    code that has imported that function already.
+    """
+    autograd: Any = torch.autograd
+    run_engine = autograd._engine_run_backward
+
+    def run_backward(roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):
+            return run_engine(roots, gradients, *args, **kwargs)
+        _retain_graph, _create_graph, inputs = args
+        return intercept(
+            lambda given: run_engine(roots, given, *args, **kwargs), roots, gradients, inputs
+        )
+
+    autograd._engine_run_backward = run_backward
+
+
+def intercept_clipping(function: Any, intercept: Callable[..., Any]) -> None:
+    """Makes `clip_grad_norm_` or its like call `intercept(original, *args, **kwargs)`.
+
+    Scripts import these by name, so this replaces the function that their `no_grad` wraps.
+    """
+    (cell,) = function.__closure__
+    cell.cell_contents = partial(intercept, cell.cell_contents)
 
 
 def own_children(module: nn.Module) -> dict[str, Any]:
@@ -247,6 +292,13 @@ def enclosing_message_batch() -> list[Any] | None:
     return None
 
 
+def is_saving_state_dict() -> bool:
+    """Whether the caller, a `__torch_function__`, is reading a parameter for `state_dict()`."""
+    frame: Any = sys._getframe(2)
+    names = (each.f_code.co_name for each in (frame, frame.f_back) if each)  # One may decorate it.
+    return SAVE_TO_STATE_DICT in names
+
+
 def before_c10d_operators(callback: Callable[[bool], None]) -> object:
     """Runs it before each call to a backend of C++, such as NCCL, while the result lives.
 
@@ -272,11 +324,29 @@ def set_backend_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 
 
+def group_timeout(group: Any, device: torch.device) -> float:
+    """In seconds, for a group of Gloo, NCCL or their like."""
+    kinds = [each.type for each in group._device_types]
+    options = getattr(
+        group._get_backend(torch.device(device.type if device.type in kinds else kinds[0])),
+        "options",
+        None,
+    )
+    return float(getattr(options, "_timeout", dist.default_pg_timeout).total_seconds())
+
+
 def loopback_gloo_options(timeout: timedelta) -> Any:
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     options._timeout, options._threads = timeout, 2
     return options
+
+
+def register_group(name: str, group: dist.ProcessGroup) -> str:
+    """Lets torch's C++ find the group by this name, for as long as it lives."""
+    c10d._unregister_process_group(name)
+    c10d._register_process_group(name, group)
+    return name
 
 
 def cuda_symmetric_memory() -> Any:

@@ -14,8 +14,8 @@ from shoal.data.position import DataPosition
 from shoal.hf.models import plain_name
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers
-from shoal.optim.wrapper import OptimizerWrapper
 from shoal.sharding.context import EngineContext
+from shoal.sharding.optimizer_shards import OptimizerShards
 from shoal.sharding.sharded_model import ShardedModel
 from shoal.system.platform import cpu_model
 
@@ -43,16 +43,17 @@ class EngineState:
     channel: Channel
     model: ShardedModel
     optimizers: Optimizers
+    shards: OptimizerShards
     initial: InitialSettings
     position: DataPosition
     loss_scale: LossScale
     conditions: dict[str, str]  # What bit-identical results depend on, such as the seed and CPU.
     mesh: Mesh
 
-    @cached_property
+    @property
     def indices(self) -> dict[int, int]:
         """Maps each parameter's `id` to its index."""
-        return {id(parameter): index for index, parameter in enumerate(self.model.parameters)}
+        return self.shards.indices
 
     @cached_property
     def names(self) -> list[list[str]]:
@@ -97,11 +98,6 @@ def without_code(state: Any) -> Any:
     if type(state) is dict:
         return {key: without_code(value) for key, value in state.items() if not _is_code(value)}
     return list(map(without_code, state)) if type(state) is list else state
-
-
-def shared_state(wrapper: OptimizerWrapper) -> dict[Any, Any]:
-    """The optimizer state that belongs to no single parameter."""
-    return {k: v for k, v in dict.items(wrapper.optimizer.state) if not isinstance(k, torch.Tensor)}
 
 
 def _is_code(value: object) -> bool:

@@ -21,6 +21,13 @@ def run(
     module: Annotated[
         bool, typer.Option("-m", "--module", help="Run SCRIPT as a module, like python -m.")
     ] = False,
+    adopt: Annotated[
+        bool,
+        typer.Option(
+            "--adopt",
+            help="Run a script for DDP, FSDP2, DeepSpeed or the Trainer on Shoal, as it is.",
+        ),
+    ] = False,
     strict_mkl: Annotated[
         bool,
         typer.Option(
@@ -40,6 +47,6 @@ def run(
     rendezvous = Rendezvous(hosts, address, restarts, min_hosts)
     if not (ranks := ranks or ranks_for_gpus(rendezvous)):
         raise ConfigError("This host has no GPU, so give the number of ranks, as in -n 2.")
-    options: dict[str, Any] = {"is_module": module, "threads": threads}
+    options: dict[str, Any] = {"is_module": module, "threads": threads, "adopts": adopt}
     options |= {"strict_mkl": strict_mkl, "pass_local_rank": pass_local_rank}
     finish(launch(script, arguments or [], ranks, rendezvous, **options))

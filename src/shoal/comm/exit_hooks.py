@@ -16,8 +16,15 @@ class Participant(Protocol):
     def leave(self) -> None: ...
 
 
+class Server(Protocol):
+    def finish(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class _Watched(list[Participant]):
-    pid = 0  # Of the process that has installed the hooks.
+    def __init__(self) -> None:
+        self.pid = 0  # Of the process that has installed the hooks.
+        self.servers: list[Server] = []
 
 
 def watch(participant: Participant) -> None:
@@ -26,8 +33,14 @@ def watch(participant: Participant) -> None:
     if watched.pid != os.getpid():
         watched.pid = os.getpid()
         watched.clear()
+        watched.servers.clear()
         _install_hooks()
     watched.append(participant)
+
+
+def serve_until_exit(server: Server) -> None:
+    """After all participants have left, it gets to `finish`. After an error, it is closed."""
+    job.state(_Watched).servers.append(server)
 
 
 def forget(participant: Participant) -> None:
@@ -48,25 +61,38 @@ def _participants() -> list[Participant]:
     return watched[::-1] if watched.pid == os.getpid() else []
 
 
+def _servers() -> list[Server]:
+    watched = job.state(_Watched)
+    return watched.servers if watched.pid == os.getpid() else []
+
+
+def abort_all(error: BaseException) -> None:
+    """For an error that ends the process."""
+    for participant in _participants():
+        participant.abort(error)
+    for server in _servers():
+        server.close()
+
+
 def _install_hooks() -> None:
     previous_hook = sys.excepthook
 
     def abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # At a prompt, an uncaught exception does not end the process.
         if not hasattr(sys, "ps1"):
-            for participant in _participants():
-                participant.abort(error)
+            abort_all(error)
         previous_hook(kind, error, trace)
 
     def leave() -> None:
         error = sys.exception()  # Multiprocessing calls no excepthook.
         if isinstance(error, Exception):
-            for participant in _participants():
-                participant.abort(error)
+            abort_all(error)
         if error is None and threading.current_thread() is threading.main_thread():
             # Multiprocessing waits for threads only after this, and they may still need a group.
             threading._shutdown()  # type: ignore[attr-defined]
         leave_all_but([])
+        for server in _servers():
+            server.finish()
 
     sys.excepthook = abort
     # Unlike atexit, this also runs in a process that multiprocessing started.

@@ -85,7 +85,10 @@ class FlatCollectives:
         parts = {r: sends[r] if r == self.rank else next(rows) for r in senders}
         receives = [parts.get(rank, empty) for rank in range(self.size)]
         sends[self.rank] = receives[self.rank] = empty
-        return self._note(self._group.alltoall(receives, sends)), parts
+        return self.all_to_all(receives, sends), parts
+
+    def all_to_all(self, receives: list[Tensor], sends: list[Tensor]) -> Any:
+        return self._note(self._group.alltoall(receives, sends))
 
     def broadcast(self, whole: Tensor) -> Any:
         """From rank 0."""

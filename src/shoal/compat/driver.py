@@ -3,20 +3,20 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from shoal.checkpoint.load.loader import Loaded
 from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.config import Config
 from shoal.engine import Engine, backward
+from shoal.engine.gradients import FinalGradient
 from shoal.engine.step import StepStats
 from shoal.errors import CheckpointError, ConfigError, ShoalError, describe_error
 from shoal.job import job
@@ -34,17 +34,24 @@ class _Drivers(weakref.WeakValueDictionary[int, "Driver"]):
 class Driver:
     """Owns an engine that sums its gradients, so that the adapter chooses each loss's weight."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None, config: Config) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any, config: Config) -> None:
         for earlier in drivers_of(model.parameters()):
             earlier.close()
         self.model, self.optimizer = model, optimizer
         self.engine = Engine(model, optimizer, replace(config, reduce="sum"))
-        self._state = self.engine._state
+        self._state, self._loop = self.engine._state, self.engine._loop
+        self._gradients = self._loop.stepper.gradients
         self.loss_scale = self._state.loss_scale
-        self.has_gradients = False  # Whether there was a backward call since the last step.
+        self.weigh_plain_losses(1 / self._state.mesh.data.size)
         self.keeps_gradients = False  # Whether zero_grad() keeps them, as DeepSpeed's may.
         self.last_step: StepStats | None = None
+        self.on_close: Callable[[], None] = lambda: None
         job.state(_Drivers)[id(self)] = self
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether there was a backward call since the last step."""
+        return self._loop.has_gradients
 
     @property
     def shards_weights(self) -> bool:
@@ -62,6 +69,10 @@ class Driver:
     def holds(self, parameter: Tensor) -> bool:
         return id(parameter) in self._state.indices
 
+    def weigh_plain_losses(self, weight: float) -> None:
+        """Sets the weight of the script's own calls of `loss.backward()`."""
+        self._loop.loss_weight = weight
+
     def set_scheduler(self, scheduler: Any) -> None:
         """The engine advances it from now on."""
         if scheduler is not None and not callable(getattr(scheduler, "step", None)):
@@ -72,37 +83,38 @@ class Driver:
 
     def zero_grad(self) -> None:
         if not self.has_gradients:
-            return
-        if self.keeps_gradients and not self._state.model.gradients.final:
-            self._state.model.gradients.hide_placeholders()
+            self._gradients.hide()
+        elif self.keeps_gradients and not self._gradients.final:
+            self._gradients.hide()
             warnings.warn(
                 "zero_grad() keeps the gradients in the middle of an accumulation, as it does in "
                 "DeepSpeed's stages 2 and 3.",
                 stacklevel=3,
             )
-            return
-        self.engine.zero_grad()
-        self.has_gradients = False
+        else:
+            self.engine.zero_grad()
+            self._loop.has_gradients = False
 
-    def norm(self) -> float:
-        """Finishes the reduction, so no backward call may follow before the step."""
-        self.sync_zero_grad()
-        return self.engine._finish_reduction().norm
+    def divide_gradient(self, divisor: float) -> None:
+        """Finishes the reduction. All ranks call it."""
+        self._finish_reduction()
+        self._gradients.divide(divisor)
 
-    def step(self, clip_norm: float | None, schedule: dict[str, Any] | None) -> StepStats:
+    def step(self, clip_norm: float | None, schedule: dict[str, Any], clears: bool) -> StepStats:
         """`schedule` has the keyword arguments for the scheduler's `step`."""
         self.sync_zero_grad()
-        self.has_gradients = False
-        self.last_step = self.engine._step(clip_norm, schedule or {})
+        self._loop.has_gradients = False
+        self.last_step = self.engine._step(clip_norm, schedule, clears)
         return self.last_step
 
     def sync_zero_grad(self) -> None:
         """Applies a zero_grad() that the script called on the unwrapped model or optimizer."""
-        if self._state.model.gradients.were_cleared:
+        if self.has_gradients and self._gradients.is_cleared():
             self.zero_grad()
 
     def close(self) -> None:
         job.state(_Drivers).pop(id(self), None)
+        self.on_close()
         self.engine.close()
 
     def lease(self, folder: Folder, call: str) -> None:
@@ -134,7 +146,7 @@ class Driver:
             optimizers.schedulers = schedulers
             for each, view in views:
                 each.optimizer = view
-        self.has_gradients &= not loaded
+        self._loop.has_gradients &= not loaded
         return loaded
 
     def weights(self, with_frozen: bool) -> dict[str, Any]:
@@ -161,6 +173,12 @@ class Driver:
                 state[name] = casts.setdefault(id(parameter), values.to(parameter.dtype))
         return state
 
+    @contextmanager
+    def on_all_ranks(self, name: str) -> Iterator[None]:
+        """If the block raises on any rank, all raise."""
+        with self.engine._collective(name), self._state.channel.sync_errors():
+            yield
+
     def run_on_rank_0(self, name: str, work: Callable[[], object]) -> None:
         """Runs `work` on rank 0 while the others serve their shards. All raise if it fails."""
         failure = None
@@ -169,7 +187,7 @@ class Driver:
                 work()
         except Exception as error:
             failure = error
-        with self.engine._collective(name), self._state.channel.sync_errors():
+        with self.on_all_ranks(name):
             if failure:
                 raise CheckpointError(f"{name} failed: {describe_error(failure)}") from failure
 
@@ -177,7 +195,7 @@ class Driver:
         return self._state.model.placement.read_shard(self._state.indices[id(parameter)]).clone()
 
     def gradient_shard(self, parameter: Tensor) -> Tensor | None:
-        shard = self.engine._finish_reduction().shards.get(self._state.indices[id(parameter)])
+        shard = self._finish_reduction().shards.get(self._state.indices[id(parameter)])
         span = self._shard_range(parameter)
         return shard.gradient[span.start - shard.start :][: len(span)].clone() if shard else None
 
@@ -204,7 +222,7 @@ class Driver:
         full = torch.cat([each[2] for each in sorted(ours, key=itemgetter(1))]) if ours else None
         if full is None or full.numel() != parameter.numel():
             return full
-        full, parallel = full.view(parameter.shape), self.engine._parallel
+        full, parallel = spec.shaped(full), self.engine._parallel
         full = parallel.gather_full(self._state.indices[id(parameter)], full) if parallel else full
         return full.to(self.engine.device)
 
@@ -214,14 +232,19 @@ class Driver:
         spec = self._state.model.specs[index]
 
         def fill(_: int, span: range, out: Tensor) -> None:
-            out.copy_(spec.slicing.take(value.detach()).flatten()[span.start : span.stop])
+            out.copy_(spec.flatten(spec.slicing.take(value.detach()))[span.start : span.stop])
 
-        with self.engine._collective("safe_set_full_fp32_param()"):
+        with self.engine._committed("safe_set_full_fp32_param()"):
             with self._state.channel.sync_errors():
                 if value.shape != spec.full_shape:
                     raise ShoalError(f"The value must have the shape {spec.full_shape}.")
             self._state.model.placement.overwrite([index], [], fill)
             self._state.channel.barrier()
+
+    def commit_edits(self, call: str) -> None:
+        """For a model that never steps, such as a moving average. All ranks call it."""
+        with self.engine._committed(call):
+            self._state.model.edits.note_step()
 
     def editing(self) -> AbstractContextManager[None]:
         """Like `gathered(writable=True)`, but it may be nested."""
@@ -231,6 +254,10 @@ class Driver:
         """Must come between uneven work and a collective that is not the engine's."""
         if self.shards_weights or (self.engine._parallel and self.engine._parallel.expert_server):
             self.engine.barrier()
+
+    def _finish_reduction(self) -> FinalGradient:
+        self.sync_zero_grad()
+        return self._loop.stepper.finish_reduction("to read the gradient")
 
     def _shard_range(self, parameter: Tensor) -> range:
         return self._state.model.placement.owned_spans[self._state.indices[id(parameter)]]
@@ -251,5 +278,3 @@ def run_backward(loss: Tensor, drivers: Sequence[Driver], weight: float, retain:
     for driver in drivers:
         driver.sync_zero_grad()
     backward(loss, [driver.engine for driver in drivers], weight, retain_graph=retain)
-    for driver in drivers:
-        driver.has_gradients = True

@@ -25,8 +25,20 @@ T = TypeVar("T")
 class MicroBatches:
     """This rank's micro-batches of one step. There may be none, and they can be iterated again."""
 
-    def __init__(self, batch: LocalBatch, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, batch: LocalBatch, seed: int, device: torch.device, epoch: int, is_last: bool | None
+    ) -> None:
         self._batch, self._seed, self._device = batch, seed, device
+        self.epoch, self._is_last = epoch, is_last
+
+    @property
+    def ends_epoch(self) -> bool:
+        if self._is_last is None:
+            raise ConfigError(
+                "A stream shows its end only when it is read further. Loop over its epochs, with "
+                "one call of batches() for each."
+            )
+        return self._is_last
 
     def __len__(self) -> int:
         return len(self._batch.micro_batches)
@@ -108,10 +120,10 @@ class Batches(RestartableIterator[MicroBatches]):
 
 
 def read_epoch(
-    loader: RankLoader, seed: int, start: int = 0, split: str | None = None
+    loader: RankLoader, seed: int, epoch: int = 0, start: int = 0, split: str | None = None
 ) -> Iterator[LocalBatch]:
     if loader.is_map_style:
-        return loader.read_map_style(seed, start)
+        return loader.read_map_style(seed, epoch, start)
     return read_stream(loader, seed, start, split)
 
 
@@ -134,7 +146,9 @@ class _Plan:
             start = position.begin_call(call, loader, self.epochs, has_loaded)
             for batch in self._read_epochs(*start) if start else ():
                 seed = derive_seed(self.seed, "step", position.state.batches)
-                yield MicroBatches(batch, seed, self.device)
+                state = position.state
+                is_last = loader.count_batches(state.sample) < 1 if loader.is_map_style else None
+                yield MicroBatches(batch, seed, self.device, state.epochs - 1, is_last)
                 if has_loaded := position.is_restored:  # The loop's body loaded a checkpoint.
                     break
             else:
@@ -148,11 +162,12 @@ class _Plan:
         fingerprint = position.fingerprint(loader)
         while self.epochs is None or done < self.epochs:
             epoch, split = position.state.epochs + (start == 0), position.state.split
-            for batch in read_epoch(loader, derive_seed(self.seed, "epoch", epoch), start, split):
+            seed = derive_seed(self.seed, "epoch", epoch)
+            for batch in read_epoch(loader, seed, epoch - 1, start, split):
                 position.last_batch = (
                     f"{batch.global_size} from sample {start} in epoch {epoch} of {loader.source}, "
                     f"in micro-batches of {loader.micro_batch_size}",
-                    fingerprint or (f"{batch.digest:016x}" if batch.digest else ""),
+                    fingerprint + (f"{batch.digest:016x}" if batch.digest else ""),
                 )
                 start += batch.global_size
                 state = replace(position.state, batches=position.state.batches + 1, epochs=epoch)

@@ -1,13 +1,13 @@
 """Fetches and collates this rank's micro-batches, and reads an epoch of a map-style dataset."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from shoal.data.digests import digest_sample
 from shoal.data.seeds import derive_seed, seeded
@@ -25,7 +25,7 @@ class LocalBatch:
     global_size: int  # In samples.
     micro_batches: list[MicroBatch]
     split: str = ""  # How the stream is split, such as "2 ranks".
-    digest: int = 0  # Of a few samples, if all ranks read the same stream.
+    digest: int = 0  # Of a sampler's indices, or of a few samples of a stream that all ranks read.
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class RankLoader:
     replica_size: int  # The ranks in a replica, which get the same samples.
     in_lockstep: bool  # Whether all ranks take part in every batch.
     all_gather: Callable[[Any], list[Any]] | None
+    sampler: Any = None
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, DataLoader):
@@ -55,6 +56,8 @@ class RankLoader:
                 f"A {type(self.dataset).__name__} is not a dataset. Give a sequence of samples, "
                 "or an iterable of them."
             )
+        if self.sampler is not None:
+            _check_sampler(self.sampler, self.is_map_style)
 
     @property
     def is_map_style(self) -> bool:
@@ -75,11 +78,18 @@ class RankLoader:
         if isinstance(self.dataset, Subset):  # An unseeded random_split differs between ranks.
             digest = derive_seed(*map(int, self.dataset.indices[:1000]))
             what = f"the subset {digest:016x} of {what}"
+        if self.sampler is not None:
+            return f"{what}, with {len(self.sampler)} drawn by a {type(self.sampler).__name__}"
         return what + ", shuffled" * bool(self.shuffle)
+
+    @property
+    def epoch_size(self) -> int:
+        """In samples."""
+        return len(self.dataset if self.sampler is None else self.sampler)
 
     def count_batches(self, start: int) -> int:
         """The number of batches in an epoch, from sample `start` on."""
-        full, rest = divmod(len(self.dataset) - start, self.batch_size)
+        full, rest = divmod(self.epoch_size - start, self.batch_size)
         return full + (rest > 0 and not self.drop_last)
 
     def fingerprint(self) -> str:
@@ -106,11 +116,14 @@ class RankLoader:
     def for_workers(self) -> "RankLoader":
         return replace(self, all_gather=None)
 
-    def read_map_style(self, seed: int, start: int) -> Iterator[LocalBatch]:
+    def read_map_style(self, seed: int, epoch: int, start: int) -> Iterator[LocalBatch]:
         """Reads one epoch, in the order that `seed` gives, from sample `start` on."""
-        order = torch.arange(len(self.dataset), device="cpu")
-        if self.shuffle:
-            torch.randperm(len(order), generator=torch.Generator().manual_seed(seed), out=order)
+        if self.sampler is not None:
+            order = self._draw(seed, epoch)
+        else:
+            order = torch.arange(len(self.dataset), device="cpu")
+            if self.shuffle:
+                torch.randperm(len(order), generator=torch.Generator().manual_seed(seed), out=order)
         offsets = range(start, len(order), self.batch_size)[: self.count_batches(start)]
         read = partial(self.for_workers()._read_batch, order, seed)
         return iterate_in_workers(offsets, self.num_workers, read)
@@ -124,18 +137,19 @@ class RankLoader:
         self, batch: Sequence[T], fetch: Callable[[Sequence[T]], Any], seed: int, offset: int
     ) -> LocalBatch:
         """Takes this rank's micro-batches from the global batch at `offset` in the epoch."""
-        micro_batches = []
-        for number in range(self.rank, -(-len(batch) // self.micro_batch_size), self.num_replicas):
-            first = number * self.micro_batch_size
-            with seeded(derive_seed(seed, "load", offset + first)):
-                part = batch[first : first + self.micro_batch_size]
+        micro_batches, edges = [], self._cut(len(batch), is_last=len(batch) < self.batch_size)
+        for number in range(self.rank, len(edges) - 1, self.num_replicas):
+            with seeded(derive_seed(seed, "load", offset + edges[number])):
+                part = batch[edges[number] : edges[number + 1]]
                 micro_batches.append(MicroBatch(number, len(part), self.collate_fn(fetch(part))))
         return LocalBatch(len(batch), micro_batches)
 
-    def collate_own(self, samples: list[Any], seed: int, offset: int) -> LocalBatch:
+    def collate_own(
+        self, samples: list[Any], seed: int, offset: int, is_last: bool = False
+    ) -> LocalBatch:
         """Makes micro-batches of samples that all belong to this rank."""
         micro_batches = []
-        parts = batched(iter(samples), self.micro_batch_size)
+        parts = (samples[a:b] for a, b in itertools.pairwise(self._cut(len(samples), is_last)))
         for number, part in zip(itertools.count(self.rank, self.num_replicas), parts, strict=False):
             with seeded(derive_seed(seed, "load", offset, number)):
                 micro_batches.append(MicroBatch(number, len(part), self.collate_fn(part)))
@@ -143,7 +157,31 @@ class RankLoader:
 
     def _read_batch(self, order: torch.Tensor, seed: int, offset: int) -> LocalBatch:
         indices = order[offset : offset + self.batch_size].tolist()
-        return self.collate_local(indices, self.fetch, seed, offset)
+        batch = self.collate_local(indices, self.fetch, seed, offset)
+        return batch if self.sampler is None else replace(batch, digest=derive_seed(indices))
+
+    def _cut(self, samples: int, is_last: bool) -> list[int]:
+        """The micro-batches' edges. A short batch is cut evenly, so no lone sample is left over."""
+        edges = [*range(0, samples, self.micro_batch_size), samples]
+        if not (is_last and self.in_lockstep and samples):
+            return edges
+        size, extras = divmod(samples, len(edges) - 1)
+        return [number * size + min(number, extras) for number in range(len(edges))]
+
+    def _draw(self, seed: int, epoch: int) -> torch.Tensor:
+        """It draws alike on every rank, and again after a resume."""
+        sampler = self.sampler
+        if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+            generator.manual_seed(seed)
+        with seeded(seed):
+            getattr(sampler, "set_epoch", int)(epoch)
+            indices = list(sampler)
+        if len(indices) != len(sampler) or not all(hasattr(i, "__index__") for i in indices[:1]):
+            raise ConfigError(
+                f"The {type(sampler).__name__} must yield single indices, as many as its length. "
+                "The engine makes the batches itself."
+            )
+        return torch.tensor(list(map(int, indices)), dtype=torch.int64, device="cpu")
 
     def _digest_samples(self, size: int) -> str:
         indices, digests = range(0, size, -(-size // _FINGERPRINT_SAMPLES)), set()
@@ -151,6 +189,15 @@ class RankLoader:
             with seeded(0):
                 digests.add(digest_sample(self.fetch(list(indices))))
         return f"{digests.pop():016x}" if len(digests) == 1 else ""
+
+
+def _check_sampler(sampler: Any, is_map_style: bool) -> None:
+    if not is_map_style:
+        raise ConfigError("A sampler needs a dataset that can be indexed, and this is a stream.")
+    if isinstance(sampler, DistributedSampler):
+        raise ConfigError("The engine divides the samples among the ranks. Leave out the sampler.")
+    if not (isinstance(sampler, Iterable) and isinstance(sampler, Sized)):
+        raise ConfigError("sampler must have a length, and yield the indices of an epoch.")
 
 
 def iterate_in_workers(items: Any, workers: int, transform: Callable[[Any], T]) -> Iterator[T]:

@@ -146,7 +146,8 @@ def _batch_split(
                 next_check *= 2
             if count < (loader.batch_size if loader.drop_last else 1):
                 return
-            yield replace(loader.collate_own(ours, seed, offset), global_size=count)
+            local = loader.collate_own(ours, seed, offset, is_last=count < loader.batch_size)
+            yield replace(local, global_size=count)
             offset += count
 
     return generate()

@@ -27,12 +27,13 @@ class Losses:
     """The losses that one engine has received on this rank since its last step."""
 
     def __init__(self, gradients: GradientCapture) -> None:
-        self.gradients, gradients.on_clear = gradients, self.clear
+        self.gradients = gradients
         self._divisors: set[float] = set()
         self.clear()
 
     def clear(self) -> None:
         self._calls: list[tuple[Weight, Tensor, int]] = []  # With the parameters that each reached.
+        self.plain_calls = 0  # How many of them came from `loss.backward()`.
         self.has_samples = False  # Whether any of them depends on samples from the user's loader.
         self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest under `batches`.
 
@@ -64,7 +65,8 @@ class Losses:
 
         return finish
 
-    def add(self, weight: Weight, loss: Tensor) -> None:
+    def add(self, weight: Weight, loss: Tensor, is_plain: bool = False) -> None:
+        self.plain_calls += is_plain
         if not (self.has_samples or current_micro_batch()):
             self.has_samples = has_samples(loss.grad_fn)
         # Reading the loss would wait for a GPU.

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, overload
 
@@ -28,19 +29,24 @@ from shoal.data.loader import RankLoader
 from shoal.data.position import DataPosition
 from shoal.data.seeds import derive_seed, seeded
 from shoal.engine.backward_pass import as_sum, check_loss, given_weight, run_backward
+from shoal.engine.calls import Calls
+from shoal.engine.loss_weights import Weight
 from shoal.engine.model_setup import restore_model, set_up_model
-from shoal.engine.step import FinalGradient, Stepper, StepStats
+from shoal.engine.ordinary_loop import OrdinaryLoop
+from shoal.engine.step import Stepper, StepRequest, StepStats
 from shoal.engine.unmanaged_optimizers import tracking_unmanaged
 from shoal.errors import ConfigError, ShoalError
 from shoal.generation import rollout
 from shoal.hf.fusion.fusion import Fusion
 from shoal.hf.fusion.logits import before_weights_change
 from shoal.optim.loss_scale import LossScale
-from shoal.optim.optimizers import Optimizers
+from shoal.optim.optimizers import Optimizers, has_post_hooks, run_step_hooks
+from shoal.parallel.parallel_model import ParallelModel
 from shoal.profile.recorder import record
 from shoal.profile.results import Profile
 from shoal.sharding.context import describe_settings, make_context, require_same_device
-from shoal.sharding.grads.order import current_micro_batch, enter_collective
+from shoal.sharding.grads.order import current_micro_batch
+from shoal.sharding.optimizer_shards import OptimizerShards
 from shoal.sharding.params.initial_weights import Init
 
 Collate = Callable[[list[Any]], Any]
@@ -101,9 +107,7 @@ class Engine:
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")
             self._fusion, self._parallel, sharded = set_up_model(model, context, init)
-            self._model, updated = sharded, sharded.placement.updated_spans
-            spans = {sharded.parameters[index]: span for index, span in updated.items()}
-            self._optimizers.shard(spans, sharded.store)
+            self._model, shards = sharded, OptimizerShards(self._optimizers, sharded, channel)
         channel.register_engine()
         trained = {spec.dtype for spec in sharded.specs if spec.role.is_updatable}
         computed = {spec.dtype for spec in sharded.specs}
@@ -114,16 +118,23 @@ class Engine:
             channel,
             sharded,
             self._optimizers,
+            shards,
             InitialSettings(self._optimizers),
             self._position,
             self._loss_scale,
             conditions,
             self._mesh,
         )
-        self._state, self._stepper = state, Stepper(state, config, self._parallel, context.ordered)
+        self._state, self._saver, self._loader = state, Saver(state), Loader(state)
+        self._calls = calls = Calls(state, self._parallel, self._loader)
+        self._stepper = Stepper(state, config, self._parallel, calls, context.ordered)
+        self._loop = OrdinaryLoop(state, self._stepper, calls, config.clip_norm)
+        calls.backward_for_nothing = partial(_backward_for_nothing, self._loop)
+        self._collective, self._committed = calls.collective, self._stepper.edits.committed
         self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
-        self._saver, self._loader = Saver(state), Loader(state)
-        self._release = weakref.finalize(self, _release, state, self._loader, self._fusion)
+        self._release = weakref.finalize(
+            self, _release, self._loop, self._loader, self._fusion, self._parallel
+        )
         self._release.atexit = False
         if self.rank == 0 and self.world_size > 1:
             self._optimizers.warn_if_unsharded()
@@ -172,6 +183,7 @@ class Engine:
         *,
         epochs: int | None = 1,
         shuffle: bool = True,
+        sampler: Iterable[int] | None = None,
         collate_fn: Collate | None = None,
         drop_last: bool = False,
         num_workers: int = 0,
@@ -192,13 +204,16 @@ class Engine:
             micro_batch_size: The samples of one forward and backward pass.
             epochs: The number of epochs. `None` never ends.
             shuffle: Whether to shuffle each epoch, seeded by `Config.seed`.
+            sampler: Gives each epoch's indices, in place of `shuffle`, as `WeightedRandomSampler`
+                does. It must have a length. Its random numbers are seeded by `Config.seed`.
             collate_fn: Makes a micro-batch from a list of samples. The default is torch's.
             drop_last: Whether to drop an epoch's last batch if it is short.
             num_workers: The number of loader processes on each rank.
 
         Returns:
             An iterator with one item per step. An item has a length, and can be looped over more
-                than once. Its micro-batches are on `device`.
+                than once. Its micro-batches are on `device`. Its `epoch` counts from 0, and
+                `ends_epoch` says whether it is the last of that, unless the dataset is a stream.
         """
         require_integer("batch_size", batch_size, least=1)
         if epochs is not None:
@@ -206,6 +221,7 @@ class Engine:
         loader = self._make_loader(
             dataset, batch_size, micro_batch_size, shuffle, drop_last, collate_fn, num_workers
         )
+        loader = replace(loader, sampler=sampler)
         return Batches(loader, epochs, self._config.seed, self._position, self._device)
 
     def eval_batches(
@@ -269,16 +285,15 @@ class Engine:
 
     def zero_grad(self) -> None:
         """Drops the gradients accumulated since the last step, on all ranks. Collective."""
-        self._check_usable("zero_grad()")
-        with self._collective("zero_grad()"):
-            self._model.drop_gradients()
+        self._calls.check_usable("zero_grad()")
+        self._stepper.zero_grad()
 
     def barrier(self) -> None:
         """Waits until every rank has called it. Collective.
 
         Put it, or `step`, between uneven work and `torch.distributed` collectives of your own.
         """
-        self._check_open()
+        self._calls.check_open()
         with self._collective("barrier()"):
             self._channel.barrier()
 
@@ -299,7 +314,7 @@ class Engine:
         Returns:
             The result, as a new value.
         """
-        self._check_open()
+        self._calls.check_open()
         require_choice("op", op, values.REDUCTIONS)
         if not isinstance(value, Tensor):
             values.as_number("all_reduce() takes a number or a tensor", value)
@@ -311,8 +326,8 @@ class Engine:
 
         Under mixed precision it holds the fp32 master weights, where they exist.
         """
-        self._check_usable("state_dict()")
-        with self._collective("state_dict()"):
+        self._calls.check_usable("state_dict()")
+        with self._committed("state_dict()"):
             gather = self._parallel.gather_full if self._parallel else lambda _, full: full
             return self._model.state_dict(gather)
 
@@ -324,10 +339,11 @@ class Engine:
             writable: Keeps rank 0's edits to weights and buffers. 16-bit weights then appear as
                 their fp32 master weights.
         """
-        self._check_usable("gathered()")
+        self._calls.check_usable("gathered()")
         if writable:
             before_weights_change(self._model.parameters, only_trained=False)
-        self._serve_experts()
+        with self._committed(f"gathered(writable={bool(writable)})"):
+            pass
         is_replayed = writable and self._position.record_edit()
         with suppress(_DiscardEdits), self._model.gathered(bool(writable)), ExitStack() as stack:
             if self._parallel and self._channel.shard_channel:
@@ -365,12 +381,11 @@ class Engine:
         Returns:
             What the model's `generate` returns, or `input_ids` if it has no rows.
         """
-        self._check_usable("generate()")
+        self._calls.check_usable("generate()")
         clock = rollout.Timings(timings, self._device)
         with clock.of("total"), ExitStack() as stack:
             with clock.of("gather"):
-                with self._collective("generate()"), self._channel.sync_errors():
-                    self._model.check_intact()
+                with self._committed("generate()"), self._channel.sync_errors():
                     rollout.check_request(
                         self._model.module, input_ids, samples, options, self._mesh.replica.size
                     )
@@ -378,7 +393,7 @@ class Engine:
             with seeded(self._rollout_seeds.next(self.step_count)):
                 model, prompts = self._model.module, input_ids.to(self._device)
                 output = rollout.generate(model, prompts, attention_mask, samples, clock, options)
-            self._serve_experts()
+            self._calls.serve_experts()
         return output
 
     def save(
@@ -410,7 +425,8 @@ class Engine:
         """
         # Between finished epochs, a resumed script asks again for checkpoints that it has saved.
         if not (
-            self._position.record_save() and self._all_gather("save()", has_checkpoints(dir))[0]
+            self._position.record_save()
+            and self._calls.all_gather("save()", has_checkpoints(dir))[0]
         ):
             self._save(dir, extra, bool(wait), keep, with_frozen=True)
 
@@ -461,7 +477,7 @@ class Engine:
             A context manager that yields a `Profile`. Once the block has ended, that is filled in,
                 and the same on all ranks.
         """
-        self._check_usable("profile()")
+        self._calls.check_usable("profile()")
         return record(
             self._model,
             self._fusion,
@@ -486,9 +502,10 @@ class Engine:
         if not self._release.alive:
             return
         if not (self._model.partial_update or self._loader.is_partially_updated):
-            self._check_usable("close()")
+            self._calls.check_usable("close()")
             if self._channel.shard_channel:
                 self.barrier()
+        self._calls.is_closed = True
         self._release()
         if not self._model.partial_update:
             self._model.placement.unshard_permanently()
@@ -499,31 +516,30 @@ class Engine:
         if self._model.partial_update:
             self._model.partial_update.raise_error()
 
-    def _finish_reduction(self) -> FinalGradient:
-        """Finishes the reduction before the step, for an adapter that reads the gradient."""
-        self._check_usable("step()", needs_optimizer=True)
-        if self._model.gradients.final:
-            return self._stepper.finish_reduction()
-        with self._collective("the gradient reduction", ends_step=True):
-            return self._stepper.finish_reduction()
-
-    def _step(self, clip_norm: float | None, schedule: dict[str, Any]) -> StepStats:
-        self._check_usable("step()", needs_optimizer=True)
-        before_weights_change(self._model.parameters, only_trained=True)
-        with phase("update"), self._collective("step()", ends_step=True):
-            stats = self._stepper.update(clip_norm)
+    def _step(
+        self, clip_norm: float | None, schedule: dict[str, Any], clears: bool = True
+    ) -> StepStats:
+        self._calls.check_usable("step()", needs_optimizer=True)
+        self._loop.is_driven = True
+        run_step_hooks(self._optimizers.wrappers, after=False)
+        keeps = not clears or has_post_hooks(self._optimizers.wrappers)
+        stats = self._stepper.step(StepRequest(self._optimizers.wrappers, clip_norm, True, keeps))
+        assert stats  # All optimizers step, so this is the first step on its gradient.
+        run_step_hooks(self._optimizers.wrappers, after=True)
+        if clears and self._stepper.gradients.final:
+            self._stepper.gradients.hide()
         self._stepper.after_update(stats, schedule)
         return stats
 
     def _save(self, dir: Any, extra: Any, wait: bool, keep: int | None, with_frozen: bool) -> None:
-        self._check_usable("save()")
-        with self._collective("save()"):
+        self._calls.check_usable("save()")
+        with self._committed("save()"):
             self._saver.save(dir, self.step_count, extra, wait, keep, with_frozen)
 
     def _load(self, dir: Any, request: LoadOptions, may_save_there: bool = False) -> Loaded | None:
-        self._check_usable("load()", loads=True)
+        self._calls.check_usable("load()", loads=True)
         before_weights_change(self._model.parameters, only_trained=False)
-        with self._collective("load()"):
+        with self._committed("load()"):
             self._position.record_load()
             self._saver.wait_for_saves(dir)
             if may_save_there:
@@ -534,17 +550,6 @@ class Engine:
             self._stepper.count = self.step_count if request.weights_only else loaded.step
             self._loader.warn_of_changes()
         return loaded
-
-    def _collective(self, name: str, ends_step: bool = False) -> AbstractContextManager[None]:
-        self._serve_experts()
-        enter_collective()
-        if ends_step:
-            self._model.end_accumulation()
-        return self._channel.collective(name)
-
-    def _serve_experts(self) -> None:
-        if self._parallel and (server := self._parallel.expert_server):
-            server.serve(partial(self.backward, weight=0))
 
     def _make_loader(
         self,
@@ -570,28 +575,10 @@ class Engine:
             num_replicas=self._mesh.data.size,
             replica_size=self._mesh.replica.size,
             in_lockstep=batch_size is not None,
-            all_gather=partial(self._all_gather, "batches()" if batch_size else "eval_batches()"),
+            all_gather=partial(
+                self._calls.all_gather, "batches()" if batch_size else "eval_batches()"
+            ),
         )
-
-    def _all_gather(self, call: str, value: Any) -> list[Any]:
-        with self._collective(call):
-            return self._channel.all_gather(value)
-
-    def _check_open(self) -> None:
-        if not self._release.alive:
-            raise ShoalError("This engine is closed. Make a new one.")
-
-    def _check_usable(self, call: str, needs_optimizer: bool = False, loads: bool = False) -> None:
-        self._check_open()
-        if self._model.partial_update:
-            self._channel.control.check()
-            self._model.partial_update.raise_error()
-        if self._loader.is_partially_updated and not loads:
-            raise ShoalError(f"{call} cannot run, as a load failed halfway. Load again first.")
-        if self._model.is_gathered:
-            raise ShoalError(f"{call} cannot run inside gathered(). Leave that block first.")
-        if needs_optimizer and not self._optimizers.wrappers:
-            raise ShoalError(f"{call} needs an optimizer, and this engine was made without one.")
 
 
 def backward(
@@ -616,9 +603,12 @@ def backward(
     if not targets or not all(isinstance(engine, Engine) for engine in targets):
         raise ShoalError("shoal.backward() needs the engines to train, as in [engine, other].")
     for engine in targets:
-        engine._check_usable("backward()", needs_optimizer=True)
+        engine._calls.check_usable("backward()", needs_optimizer=True)
     given = None if weight is None else given_weight(weight)
     check_loss(loss)
+    for engine in targets:
+        engine._loop.is_driven = engine._loop.has_gradients = True
+        engine._stepper.before_backward()
     receivers = [engine._stepper.losses for engine in targets]
     takes_mean = targets[0]._config.reduce == "mean"
     if given is not None:
@@ -638,11 +628,25 @@ def backward(
         for engine in targets:  # Autograd's own shape error does not name the parameter.
             engine._model.check_shapes()
         raise
+    for engine in targets:
+        engine._stepper.after_backward()
 
 
-def _release(state: EngineState, loader: Loader, fusion: Fusion) -> None:
+def _backward_for_nothing(loop: OrdinaryLoop, loss: Tensor) -> None:
+    loop.stepper.before_dummy_backward()
+    run_backward(loss, [loop.stepper.losses], Weight(0.0), loop.state.loss_scale.value, False)
+
+
+def _release(
+    loop: OrdinaryLoop, loader: Loader, fusion: Fusion, parallel: ParallelModel | None
+) -> None:
+    state, was_closed, loop.calls.is_closed = loop.state, loop.calls.is_closed, True
     fusion.revert()
     if loader.is_partially_updated:
         state.model.mark_partially_updated("a load failed halfway")
-    state.optimizers.release()
-    state.model.close()
+    if parallel:
+        parallel.guard.read_full = None
+    loop.stepper.close()
+    loop.close(was_dropped=not was_closed)
+    state.optimizers.wrappers, state.optimizers.schedulers = [], []
+    state.model.close(when_unused=state.shards.holders.clear)

@@ -7,7 +7,9 @@ from functools import partial
 from torch import nn
 
 from shoal.hf.fusion.fusion import Fusion, check_kernels
+from shoal.kernels import self_check
 from shoal.kernels.ops import DTYPES
+from shoal.optim import flat_ops
 from shoal.parallel.parallel_model import MODEL_ATTRIBUTE, ParallelModel
 from shoal.sharding import sharded_model
 from shoal.sharding.context import EngineContext
@@ -23,6 +25,7 @@ def set_up_model(
 ) -> tuple[Fusion, ParallelModel | None, ShardedModel]:
     specs, fusion = check_model(model, context), Fusion(model)
     obstacle = _agree_on_obstacle(model, context, specs)
+    _choose_step_kernels(context)
     with ExitStack() as undo:
         undo.callback(fusion.revert)
         with context.channel.sync_errors():
@@ -51,6 +54,23 @@ def _agree_on_obstacle(
     return fault
 
 
+def _choose_step_kernels(context: EngineContext) -> None:
+    device = context.device
+    if device.type != "cuda" or context.config.kernels == "torch" or not context.wrappers:
+        return
+    faults = context.channel.all_gather(
+        self_check.check_step(device) if self_check.is_recent_nvidia(device) else ""
+    )
+    if all(fault is None for fault in faults):
+        flat_ops.use_gpu_kernels()
+    elif (fault := next(filter(None, faults), None)) and context.channel.rank == 0:
+        warnings.warn(
+            f"The step runs in torch's slower kernels, as {fault}. Config(kernels='torch') skips "
+            "this check.",
+            stacklevel=1,
+        )
+
+
 def _slice_and_shard(
     model: nn.Module, context: EngineContext, specs: list[ParameterSpec], init: Init
 ) -> tuple[ParallelModel | None, ShardedModel]:
@@ -62,7 +82,10 @@ def _slice_and_shard(
         return None, shard(specs, weights, LossSharing())
     parallel = ParallelModel(model, parameters, specs, context)
     slices = parallel.slice_weights(init)
-    return parallel, shard(parallel.specs, lambda _: slices, parallel.loss_sharing)
+    sharded = shard(parallel.specs, lambda _: slices, parallel.loss_sharing)
+    indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+    parallel.guard.read_full = lambda identity: sharded.read_weight(indices[identity])
+    return parallel, sharded
 
 
 def restore_model(model: nn.Module) -> None:

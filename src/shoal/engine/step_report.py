@@ -28,6 +28,8 @@ class Report(NamedTuple):
     uses_own_loader: bool
     squares: int  # The `fixed_sum` of the squares of the gradient's elements that it counts.
     has_news: bool  # Whether the ranks must exchange more after the update.
+    plain_calls: int  # How many of the losses came from `loss.backward()`.
+    settings: dict[str, str] | None  # Such as hyperparameters. None if the rank pauses the step.
 
 
 class StepTotals(NamedTuple):
@@ -36,6 +38,8 @@ class StepTotals(NamedTuple):
     norm: float  # Of the gradient before its division.
     has_unweighted: bool
     has_news: bool
+    is_weighted: bool  # Whether the divisor is the sum of the losses' weights.
+    pauses: bool
 
 
 class ReportExchange:
@@ -48,7 +52,8 @@ class ReportExchange:
         state, replica = self._state, self._state.mesh.replica
         weights = [weight for weight, _ in report.losses]
         weighted = [(weight.value, loss) for weight, loss in report.losses if weight.value]
-        settings, form = state.optimizers.settings(), plain_form(weights)
+        settings, form = report.settings, plain_form(weights)
+        is_weighted = len(weights) > report.plain_calls
         is_plain = form is not None and not (report.problem or report.mismatch)
         is_first = replica.rank == 0
         # A replica's ranks cancel out, if their losses are identical.
@@ -57,6 +62,7 @@ class ReportExchange:
             "weights": [weight.value for weight in counted(weights)] * is_first,
             "losses": [weight * loss for weight, loss in weighted] * is_first,
             "flags": [bool(weighted) << 34 | report.has_unweighted << 17 | report.has_news],
+            "kinds": [is_weighted << 34 | bool(report.plain_calls) << 17 | (settings is None)],
             "balance": [balance],
         }
         facts = {
@@ -65,18 +71,34 @@ class ReportExchange:
         }
         sums = {name: totals.fixed_sum(each) for name, each in terms.items()}
         agreed, total = totals.all_reduce(state.channel, facts, sums | {"squares": report.squares})
+        any_weighted, any_plain, pauses = _counters(total["kinds"])
+        if any_weighted and any_plain:
+            state.channel.raise_on_all(
+                ShoalError(
+                    "The step has gradients from engine.backward(), which averages its calls, and "
+                    "from loss.backward(), which adds them up. Use one of the two."
+                )
+            )
         if is_plain and "report" in agreed and not total["balance"]:
             divisor = find_divisor(weights[:1], total["weights"])
         else:
-            divisor = self._check_in_full(report, settings)
+            divisor = self._check_in_full(report, {} if pauses else settings or {})
         are_same = "losses" in agreed and state.mesh.data.size > 1 and report.uses_own_loader
         self._warn_of_same_losses(are_same and any(loss for _, loss in weighted))
-        has_losses, has_unweighted, news = (
-            int(total["flags"]) >> at & 2**17 - 1 for at in (34, 17, 0)
-        )
-        loss = total["losses"] if has_losses else math.nan
+        has_losses, has_unweighted, has_news = _counters(total["flags"])
         return StepTotals(
-            divisor, loss, math.sqrt(total["squares"]), bool(has_unweighted), bool(news)
+            state.mesh.data.size if any_plain else divisor,
+            total["losses"] if has_losses else math.nan,
+            math.sqrt(total["squares"]),
+            has_unweighted,
+            has_news,
+            any_weighted,
+            pauses,
+        )
+
+    def require_same_settings(self, settings: dict[str, str]) -> None:
+        self._state.channel.require_same(
+            settings, "hyperparameters", "Change them, and step schedulers, on every rank."
         )
 
     def _check_in_full(self, report: Report, settings: dict[str, str]) -> float:
@@ -92,9 +114,7 @@ class ReportExchange:
                 [[(weight[0], loss) for weight, loss in theirs if weight[0]] for theirs in terms]
             )
         if len(set(digests)) > 1:
-            channel.require_same(
-                settings, "hyperparameters", "Change them, and step schedulers, on every rank."
-            )
+            self.require_same_settings(settings)
         _require_same_batch(batches, samples)
         channel.raise_any(mismatches, report.mismatch)
         by_replica: list[Any] = state.mesh.per_replica(terms)
@@ -115,6 +135,11 @@ class ReportExchange:
                 "DistributedSampler.",
                 stacklevel=7,
             )
+
+
+def _counters(total: float) -> list[bool]:
+    """Whether each of three flags, which were added up in one number, is set on any rank."""
+    return [bool(int(total) >> at & 2**17 - 1) for at in (34, 17, 0)]
 
 
 def _require_same_batch(batches: Sequence[str], samples: Sequence[str]) -> None:

@@ -14,9 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shoal._utils.autograd_graph import walk
 from shoal._utils.tensors import digest
 from shoal._utils.torch_internals import version
+from shoal.engine.optimizer_state import GatheredState
 from shoal.errors import ShoalError
 from shoal.job import job
-from shoal.optim.optimizers import is_managed
 from shoal.sharding.sharded_model import is_in_engine
 
 
@@ -45,12 +45,12 @@ def tracking_unmanaged(loss: Tensor | None) -> Iterator[None]:
 
 
 def _check_step(optimizer: Optimizer, *_: object) -> None:
-    if is_managed(optimizer):
+    if isinstance(optimizer.state, GatheredState):  # An engine manages it.
         return
     unmanaged = job.state(_Unmanaged).tensors
     params = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     tracked = [(tensor.grad, signs) for tensor in params if (signs := unmanaged.get(tensor))]
-    for tensor in params:
+    for tensor in (each for each in params if not is_in_engine(each)):
         unmanaged[tensor] = None
     if tracked and all(grad is not None and digest(grad.sgn()) == signs for grad, signs in tracked):
         raise ShoalError(

@@ -103,8 +103,13 @@ class _LogProbabilities(torch.autograd.Function):
             return differentiate(_formula, inputs, ctx.needs_input_grad, grad)
         factor = grad[:1].sum() / ctx.expected
         is_one = factor.is_cpu and factor == 1  # To read it from a GPU would mean waiting.
-        scaled = [x if x is None or is_one else x * factor for x in grads]
-        return *(x if x is None else x.to(hidden.dtype) for x in scaled), *[None] * 5
+
+        def scaled(x: Tensor) -> Tensor:
+            if is_one:
+                return x.to(hidden.dtype)
+            return torch.mul(x, factor, out=torch.empty_like(x, dtype=hidden.dtype))
+
+        return *(x if x is None else scaled(x) for x in grads), *[None] * 5
 
 
 def _formula(

@@ -68,7 +68,9 @@ def _operator(mutates: tuple[str, ...] = ()) -> Callable[[F], F]:
             SAC_IGNORED_OPS.add(op)
 
         def call(*args: Any) -> Any:
-            return op(*args) if _needs_dispatcher(args) else run("CPU", *args)
+            if _needs_dispatcher(args):
+                return op(*args)
+            return run("CPU" if args[0].is_cpu else "CUDA", *args)
 
         return cast(F, call)
 
@@ -79,8 +81,9 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
     """Just after a matrix product has emptied the caches, it costs a tenth of a millisecond."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_dispatch_observed():
         return True
-    return not all(
-        type(each) in PLAIN and each.is_cpu and has_plain_values(each)
+    device = args[0].device
+    return device.type not in ("cpu", "cuda") or not all(
+        type(each) in PLAIN and each.device == device and has_plain_values(each)
         for each in args
         if isinstance(each, Tensor)
     )

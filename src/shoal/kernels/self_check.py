@@ -6,22 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal._native import NORM_BLOCK
 from shoal.kernels import ops, reference
+
+_Comparisons = Iterator[tuple[str, Any, Any]]
 
 
 def check(device: torch.device, dtype: torch.dtype, head_size: int = 64) -> str | None:
     """Why the kernels cannot be used for `dtype` on `device`, or None if they can."""
     if device.type not in ops.DEVICES:
         return f"there are no kernels for {device.type}"
-    if device.type == "cuda" and (
-        torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)
-    ):
+    if device.type == "cuda" and not is_recent_nvidia(device):
         return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
     # TF32, if it is allowed, keeps as many digits as fp16.
     tolerance = 8 * max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps)
+    return _compare(_comparisons(device, dtype, head_size), tolerance, dtype)
+
+
+def check_step(device: torch.device) -> str | None:
+    """The same for the kernels of the optimizer's step."""
+    return _compare(_step_comparisons(device), 1e-5, torch.float32)
+
+
+def is_recent_nvidia(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _compare(comparisons: _Comparisons, tolerance: float, dtype: torch.dtype) -> str | None:
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            for name, results, formulas in _comparisons(device, dtype, head_size):
+            for name, results, formulas in comparisons:
                 for result, formula in zip(ops.as_tuple(results), formulas, strict=True):
                     error = (result.cpu() - formula).abs().max() / formula.abs().max()
                     if not error <= tolerance:
@@ -34,9 +49,22 @@ def check(device: torch.device, dtype: torch.dtype, head_size: int = 64) -> str 
     return None
 
 
-def _comparisons(
-    device: torch.device, dtype: torch.dtype, head_size: int
-) -> Iterator[tuple[str, Any, Any]]:
+def _step_comparisons(device: torch.device) -> _Comparisons:
+    from shoal.optim import gpu_kernels
+
+    first = torch.linspace(1, 2, NORM_BLOCK, dtype=torch.float32, device="cpu")
+    master, gradient, mean, square = (first.to(device, copy=True) for _ in range(4))
+    gpu_kernels.accumulate(gradient, master, 0.5, None, False)
+    yield "accumulate", gradient, [1.5 * first]
+    squares = master.new_empty(1, dtype=torch.float64)
+    gpu_kernels.square_blocks([(master, squares)])
+    yield "square_blocks", squares, [first.square().sum()]
+    settings = {"lr": 0.5, "beta1": 0.0, "beta2": 0.0, "eps": 0.0, "weight_decay": 0.0, "step": 1}
+    gpu_kernels.adam([(master, master, gradient, mean, square)], 1.0, decoupled=True, **settings)
+    yield "adam", master, [first - 0.5]
+
+
+def _comparisons(device: torch.device, dtype: torch.dtype, head_size: int) -> _Comparisons:
     """Each operator's name, its results, and the same from `reference.py` in fp64 on the CPU."""
     generator = torch.Generator().manual_seed(0)
 

@@ -36,6 +36,7 @@ def launch(
     threads: int | None = None,
     strict_mkl: bool = False,
     pass_local_rank: bool = False,
+    adopts: bool = False,
 ) -> Outcome:
     if threads is None and (requested := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         threads = int(requested)
@@ -53,6 +54,7 @@ def launch(
         launcher_pid=os.getpid(),
         first_local_rank=ranks * ((rendezvous.task and rendezvous.task.local_rank) or 0),
         pass_local_rank=pass_local_rank,
+        adopts=adopts,
     )
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed.elastic"):  # Each has a level of its own.

@@ -36,6 +36,7 @@ class LaunchPlan:
     launcher_pid: int
     first_local_rank: int  # It is above 0 if a scheduler starts several launchers on a host.
     pass_local_rank: bool
+    adopts: bool
 
     def write(self, folder: Path) -> None:
         (folder / "plan.json").write_text(json.dumps(asdict(self)))
@@ -124,6 +125,10 @@ def _set_up_process(plan: LaunchPlan) -> None:
 
 def _run_as_main(plan: LaunchPlan) -> None:
     """Runs the program as `python` does. `runpy` removes `__main__` before exit handlers run."""
+    if plan.adopts:
+        from shoal.compat import adopt  # It imports torch.
+
+        adopt.install()
     if plan.is_module:
         if not plan.program.startswith("shoal."):
             sys.path.insert(0, os.getcwd())

@@ -4,8 +4,8 @@
 #
 # To add an optimizer:
 # 1. Write it as a plain torch optimizer in `algorithms.py`, and export it here.
-# 2. Add its row to `registry.py`. Without a fused kernel it needs `WHOLE_PARAMETERS`, even if it is
-#    elementwise, or `EVERYTHING` if it uses statistics across parameters.
+# 2. Add its row to `registry.py`. Without a fused kernel it needs `WHOLE_SLICES` if it is
+#    elementwise, and otherwise `WHOLE_PARAMETERS`.
 # 3. For a fused kernel, add the loop to `csrc/kernels/`, its binding to `csrc/python/module.cpp`,
 #    and a `FusedWrapper` to `fused.py`. Its row then names that, and needs only `ELEMENTS`.
 # 4. Add it to `tests/optim/`, to `docs/reference/api.md` and, if DeepSpeed configs may name it, to

@@ -86,8 +86,7 @@ class Lion(_PerParameterOptimizer):
 class Lamb(_PerParameterOptimizer):
     """LAMB: Adam with each parameter's update scaled by a trust ratio.
 
-    The ratio is the parameter's norm over its update's norm. It needs whole parameters, so tensor
-    and expert parallelism refuse this optimizer.
+    The ratio is the parameter's norm over its update's norm.
 
     Args:
         params: Parameters or parameter groups.
@@ -119,7 +118,7 @@ class Lamb(_PerParameterOptimizer):
         super().__init__(params, defaults | {"max_coeff": max_coeff, "min_coeff": min_coeff})
 
     def get_lamb_coeffs(self) -> list[float]:
-        """Returns the latest trust ratios of the parameters that this rank updates."""
+        """Returns the latest trust ratios of the parameters."""
         return [float(state["ratio"]) for state in self.state.values() if "ratio" in state]
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
@@ -135,8 +134,6 @@ class Lamb(_PerParameterOptimizer):
 
 class MuonWithAdam(_PerParameterOptimizer):
     """Muon for the hidden matrices, and Adam for the other parameters.
-
-    Muon needs whole matrices, so tensor and expert parallelism refuse this optimizer.
 
     Args:
         params: `model.named_parameters()`, of which Adam takes vectors and those with `embed` or

@@ -1,6 +1,7 @@
 """Fused Adam, AdamW and SGD on flat shards.
 
-On the CPU, one native pass scales, clips, updates and rounds. On a GPU, torch's fused kernels run.
+One pass scales, clips, updates and rounds: on the CPU, and for Adam on an NVIDIA GPU. Elsewhere,
+torch's fused kernels run.
 """
 
 from abc import abstractmethod
@@ -15,24 +16,38 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from shoal import _native
-from shoal._utils.torch_internals import foreach_copy_, foreach_mul_
+from shoal._utils.tensors import in_memory_order
+from shoal._utils.torch_internals import foreach_copy_
 from shoal.optim import flat_ops
 from shoal.optim.stores import Store
 from shoal.optim.wrapper import (
     NATIVE_DTYPES,
     Group,
     OptimizerWrapper,
+    Part,
     Shard,
     State,
     StateArray,
     master_dtype,
 )
 
+_ARRAY_NAMES = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
+# Shards of one group, step count and dtype, each with those two and its state arrays.
+_Batch = list[tuple[Group, int, Shard, list[Tensor]]]
+
 
 @dataclass
 class _State:
     steps: int = 0
     arrays: dict[str, Any] = field(default_factory=dict)  # The store's, under torch's names.
+
+
+@dataclass(frozen=True)
+class _WholeArray:
+    flat: Tensor
+
+    def read_into(self, span: range, out: Tensor) -> None:
+        out.copy_(self.flat[span.start : span.stop])
 
 
 class FusedWrapper(OptimizerWrapper):
@@ -48,28 +63,31 @@ class FusedWrapper(OptimizerWrapper):
     def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
         """`arrays` holds the lists of master weights, of gradients, and of each state array."""
 
+    def applies_scale(self, device: torch.device) -> bool:
+        return flat_ops.runs_natively(device)
+
     def state_arrays(self, group: Group) -> int:
         return len(self.array_names(group))
 
-    def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
-        self._store, self._spans = store, spans
+    def shard_state(self, parts: Mapping[nn.Parameter, Part], store: Store) -> None:
         self._states: dict[nn.Parameter, _State] = {}
-        for group, parameter in self.parameters():
-            earlier, span = self.optimizer.state.pop(parameter, None), spans.get(parameter)
-            if earlier and span:
-                dtype, part = master_dtype(parameter.dtype), slice(span.start, span.stop)
-                arrays = {
-                    name: store.copy_in(earlier[name].to_dense().flatten()[part].to(dtype))
-                    for name in self.array_names(group)
-                    if earlier.get(name) is not None
-                }
-                self._states[parameter] = _State(int(earlier.get("step", bool(arrays))), arrays)
+        super().shard_state(parts, store)
+
+    def take_state(self, parameter: nn.Parameter, whole: State) -> None:
+        if (part := self._parts.get(parameter)) and (whole or parameter in self._states):
+            arrays = {
+                name: _WholeArray(in_memory_order(value.detach().to_dense(), part.like))
+                for name, value in whole.items()
+                if name in _ARRAY_NAMES and value is not None and not value.is_meta
+            }
+            steps = {"step": whole["step"]} if arrays and "step" in whole else {}
+            self.replace_state({parameter: arrays | steps})
 
     def state_of(self, parameter: nn.Parameter) -> State:
         state = self._states.get(parameter)
         if not state or not state.steps:
             return {}
-        span = self._spans[parameter]
+        span = self._parts[parameter].span
         arrays = {name: StateArray(self._store, each, span) for name, each in state.arrays.items()}
         return {"step": state.steps, **arrays}
 
@@ -80,7 +98,7 @@ class FusedWrapper(OptimizerWrapper):
             state = self._states.setdefault(parameter, _State())
             names = [name for name, value in saved.items() if hasattr(value, "read_into")]
             state.steps = int(saved.get("step", bool(names)))
-            size, dtype = len(self._spans[parameter]), master_dtype(parameter.dtype)
+            size, dtype = len(self._parts[parameter].span), master_dtype(parameter.dtype)
             wanted.append((state, names, torch.empty(size, dtype=dtype, device="meta")))
         self._allocate_missing(wanted)
         arrays = [(p, name) for p in states for name in self._states[p].arrays]
@@ -89,7 +107,7 @@ class FusedWrapper(OptimizerWrapper):
         ):
             parameter, name = arrays[number]
             if source := states[parameter].get(name):
-                source.read_into(self._spans[parameter][part], array)
+                source.read_into(self._parts[parameter].span[part], array)
             else:
                 array.zero_()
 
@@ -106,7 +124,7 @@ class FusedWrapper(OptimizerWrapper):
         for group, _, state in work:
             states.append([state.arrays[name] for name in self.array_names(group)])
             state.steps += bool(states[-1])
-        batches: dict[object, list[tuple[Group, int, Shard, list[Tensor]]]] = defaultdict(list)
+        batches: dict[object, _Batch] = defaultdict(list)
         for number, part, arrays in self._store.windows(states):
             group, shard, state = work[number]
             if not flat_ops.is_native(shard.master):
@@ -126,16 +144,14 @@ class FusedWrapper(OptimizerWrapper):
             )
             self._run_native(update, master.numel(), group, state.steps)
         for batch in batches.values():
-            self._update_in_torch(batch, scale)
+            self._update_together(batch, scale)
 
     @torch.no_grad()
-    def _update_in_torch(
-        self, batch: list[tuple[Group, int, Shard, list[Tensor]]], scale: float
-    ) -> None:
+    def _update_together(self, batch: _Batch, scale: float) -> None:
+        assert scale == 1
         group, steps, first, _ = batch[0]
         rows = [(shard.master, shard.gradient, *arrays) for _, _, shard, arrays in batch]
         columns = [list(column) for column in zip(*rows, strict=True)]
-        foreach_mul_(columns[1], -scale if group.get("maximize") else scale)
         self._run_in_torch(columns, group, steps)
         if first.weight is not first.master:
             foreach_copy_([shard.weight for _, _, shard, _ in batch], columns[0])
@@ -160,19 +176,38 @@ class AdamWrapper(FusedWrapper):
     def array_names(self, group: Group) -> list[str]:
         return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else [])]
 
+    def in_torch_form(self, state: State) -> State:
+        return state and state | {"step": torch.tensor(float(state["step"]), device="cpu")}
+
+    def applies_scale(self, device: torch.device) -> bool:
+        return super().applies_scale(device) or bool(flat_ops.find_gpu_kernels(device))
+
     def _run_native(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
-        decoupled, steps = bool(group["decoupled_weight_decay"]), _correction_step(group, steps)
-        settings = _native.AdamSettings(**self._numbers(group), decoupled=decoupled, step=steps)
+        settings = _native.AdamSettings(**self._settings(group, steps))
         _native.adam(update, settings, count, torch.get_num_threads())
+
+    def _update_together(self, batch: _Batch, scale: float) -> None:
+        group, steps, first, _ = batch[0]
+        if kernels := flat_ops.find_gpu_kernels(first.master.device):
+            rows = [(s.master, s.weight, s.gradient, *arrays) for _, _, s, arrays in batch]
+            scale = -scale if group.get("maximize") else scale
+            kernels.adam(rows, scale, **self._settings(group, steps))
+        else:
+            super()._update_together(batch, scale)
 
     def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
         masters, gradients, exp_avgs, exp_avg_sqs, max_exp_avg_sqs = [*arrays, []][:5]
         counts = masters[0].new_full(
             (len(masters),), _correction_step(group, steps) - 1, dtype=torch.float32
         )
-        settings: dict[str, Any] = self._numbers(group) | {"fused": True, "maximize": False}
-        settings |= {name: bool(group.get(name)) for name in ("amsgrad", "decoupled_weight_decay")}
+        settings: dict[str, Any] = self._numbers(group) | {"fused": True}
+        for name in ("amsgrad", "decoupled_weight_decay", "maximize"):
+            settings[name] = bool(group.get(name))
         adam(masters, gradients, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, list(counts), **settings)
+
+    def _settings(self, group: Group, steps: int) -> dict[str, Any]:
+        decoupled, step = bool(group["decoupled_weight_decay"]), _correction_step(group, steps)
+        return self._numbers(group) | {"decoupled": decoupled, "step": step}
 
     def _numbers(self, group: Group) -> dict[str, float]:
         beta1, beta2 = map(float, group["betas"])
@@ -183,6 +218,9 @@ class SgdWrapper(FusedWrapper):
     def array_names(self, group: Group) -> list[str]:
         return ["momentum_buffer"] if group["momentum"] else []
 
+    def in_torch_form(self, state: State) -> State:
+        return {name: value for name, value in state.items() if name != "step"}
+
     def _run_native(self, update: _native.Update, count: int, group: Group, steps: int) -> None:
         numbers = _floats(group, "lr", "momentum", "dampening", "weight_decay")
         nesterov = bool(group["nesterov"])
@@ -192,7 +230,7 @@ class SgdWrapper(FusedWrapper):
     def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
         masters, gradients, momenta = [*arrays, []][:3]
         settings: dict[str, Any] = _floats(group, "lr", "momentum", "dampening", "weight_decay")
-        settings |= {"nesterov": bool(group["nesterov"]), "fused": True, "maximize": False}
+        settings |= {name: bool(group[name]) for name in ("nesterov", "maximize")} | {"fused": True}
         if steps == 1:  # Torch does not dampen the first gradient.
             settings["dampening"] = 0.0
         sgd(masters, gradients, list(momenta), **settings)

@@ -1,82 +1,99 @@
 """Runs an optimizer with no fused kernel: its own `step`, on the whole parameters of this rank."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
 
-from shoal.optim.stores import Store
-from shoal.optim.wrapper import Group, OptimizerWrapper, Shard, State, Traits
+from shoal._utils.patching import emptied, patched
+from shoal._utils.tensors import shaped_like
+from shoal._utils.torch_internals import step_hooks, tree_leaves, tree_map_only
+from shoal.optim import registry, subclasses
+from shoal.optim.wrapper import Group, OptimizerWrapper, Shard, State, Traits, master_dtype
 
 
 class GenericWrapper(OptimizerWrapper):
     def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
         super().__init__(optimizer, traits)
-        self._masters: dict[nn.Parameter, nn.Parameter] = {}
+        self._step = registry.own_step(optimizer) or MethodType(type(optimizer).step, optimizer)
+        self._stand_ins: dict[nn.Parameter, nn.Parameter] = {}
 
     def state_arrays(self, group: Group) -> int:
         return 1 if group.get("use_muon") else self.traits.state_arrays
 
-    def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
-        for _, parameter in self.parameters():
-            state = self.optimizer.state.get(parameter, {})
-            made_on_meta = any(isinstance(v, Tensor) and v.is_meta for v in state.values())
-            if made_on_meta or (parameter.numel() and parameter not in spans):
-                self.optimizer.state.pop(parameter, None)
-                continue
-            for name, value in state.items():
-                if isinstance(value, Tensor) and name != "step":  # Torch counts steps on the host.
-                    state[name] = value.to(parameter.device)
+    def take_state(self, parameter: nn.Parameter, whole: State) -> None:
+        self.local_state.pop(parameter, None)
+        part = self._parts.get(parameter)
+        if part and whole and not any(getattr(v, "is_meta", False) for v in tree_leaves(whole)):
+            place = partial(_place, part.like.dtype, part.device)
+            self.local_state[parameter] = {
+                # Torch counts steps on the host.
+                name: value if name == "step" else tree_map_only(Tensor, place, value)
+                for name, value in whole.items()
+            }
 
     def state_of(self, parameter: nn.Parameter) -> State:
-        state: State = self.optimizer.state.get(self._masters.get(parameter, parameter), {})
-        return state
+        return subclasses.pack(self.local_state.get(parameter, {}))
+
+    def in_torch_form(self, state: State) -> State:
+        return subclasses.unpack(state)
 
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
         for parameter, state in states.items():
-            self.optimizer.state.pop(key := self._masters.get(parameter, parameter), None)
+            self.local_state.pop(parameter, None)
             if state:
-                self.optimizer.state[key] = state
+                self.local_state[parameter] = subclasses.unpack(state)
 
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
-        ours = {
-            parameter: shards[parameter]
-            for _, parameter in self.parameters()
-            if parameter in shards
-        }
-        if not ours:
-            return
-        stepped = {
-            parameter: self._master_of(parameter, shard) for parameter, shard in ours.items()
-        }
-        groups = self.optimizer.param_groups
-        originals, views = [group["params"] for group in groups], [p.data for p in ours]
+        """A rank with no parameter of its own steps too, as groups may count the steps."""
+        assert scale == 1
+        ours = {p: shards[p] for _, p in self.parameters() if p in shards}
+        stepped = {parameter: self._to_step(parameter, shard) for parameter, shard in ours.items()}
+        groups, parameters = self.optimizer.param_groups, [p for _, p in self.parameters()]
+        originals, views = [group["params"] for group in groups], [p.data for p in stepped.values()]
+        shown = [parameter.grad for parameter in parameters]
+        state = defaultdict(dict, {stepped.get(k, k): v for k, v in self.local_state.items()})
         try:
+            for parameter in parameters:
+                parameter.grad = None
             for parameter, shard in ours.items():
-                stepped[parameter].data = shard.master.view(parameter.shape)
-                stepped[parameter].grad = shard.gradient.mul_(scale).view(parameter.shape)
+                like = self._parts[parameter].like
+                stepped[parameter].data = shaped_like(shard.master, like)
+                stepped[parameter].grad = shaped_like(shard.gradient, like)
             for group in groups:
-                group["params"] = [self._masters.get(p, p) for p in group["params"]]
-            self.optimizer.step()
+                group["params"] = [stepped.get(p, p) for p in group["params"]]
+            hooks = [table for tables in step_hooks(self.optimizer) for table in tables]
+            with patched(self.optimizer, state=state), emptied(hooks):
+                self._step()
             for parameter, shard in ours.items():
                 # Some optimizers assign to `.data`. A copy onto the same memory costs nothing.
-                shard.master.view(parameter.shape).copy_(stepped[parameter].detach())
+                like = self._parts[parameter].like
+                shaped_like(shard.master, like).copy_(stepped[parameter].detach())
                 shard.weight.copy_(shard.master)
         finally:
             for group, original in zip(groups, originals, strict=True):
                 group["params"] = original
-            for parameter, view in zip(ours, views, strict=True):
-                stepped[parameter].grad, parameter.data = None, view
+            for each, view in zip(stepped.values(), views, strict=True):
+                each.grad, each.data = None, view
+            for parameter, grad in zip(parameters, shown, strict=True):
+                parameter.grad = grad
+            keys = {each: parameter for parameter, each in stepped.items()}
+            self.local_state = defaultdict(dict, {keys.get(k, k): v for k, v in state.items()})
 
-    def _master_of(self, parameter: nn.Parameter, shard: Shard) -> nn.Parameter:
-        """The parameter that the optimizer steps: for a 16-bit one, its fp32 master weight."""
-        if shard.master is shard.weight:
+    def _to_step(self, parameter: nn.Parameter, shard: Shard) -> nn.Parameter:
+        """The parameter itself, or a stand-in if that has 16 bits or is only a slice."""
+        like, master = self._parts[parameter].like, shard.master
+        if (master.dtype, like.shape) == (parameter.dtype, parameter.shape):
             return parameter
-        if parameter not in self._masters:
-            master = self._masters[parameter] = nn.Parameter(shard.master.view(parameter.shape))
-            vars(master).update(vars(parameter))
-            self.optimizer.state[master] = {
-                name: value.float() if getattr(value, "dtype", None) == parameter.dtype else value
-                for name, value in self.optimizer.state.pop(parameter, {}).items()
-            }
-        return self._masters[parameter]
+        if parameter not in self._stand_ins:
+            self._stand_ins[parameter] = nn.Parameter(master.new_zeros(()).expand(like.shape))
+            vars(self._stand_ins[parameter]).update(vars(parameter))
+        return self._stand_ins[parameter]
+
+
+def _place(dtype: torch.dtype, device: torch.device, value: Tensor) -> Tensor:
+    """State that has a 16-bit parameter's dtype gets that of its master weights."""
+    return value.to(device, master_dtype(dtype) if value.dtype == dtype else value.dtype)

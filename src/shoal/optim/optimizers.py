@@ -1,30 +1,24 @@
-"""An engine's optimizers and schedulers: wraps and steps them, and refuses their direct use."""
+"""An engine's optimizers and schedulers: wraps, shards and steps them."""
 
 import hashlib
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
-from shoal._utils.torch_internals import STATE_DICT_HOOKS, STEP_HOOKS, STEPPED_FLAG
-from shoal.errors import ConfigError, ShoalError
+from shoal._utils.torch_internals import STEPPED_FLAG, step_hooks
+from shoal.errors import ConfigError
 from shoal.optim import registry
 from shoal.optim.generic import GenericWrapper
-from shoal.optim.stores import Store
-from shoal.optim.wrapper import Group, Needs, OptimizerWrapper, Shard
+from shoal.optim.wrapper import Group, Needs, OptimizerWrapper
 
 
 class Optimizers:
     def __init__(self, optimizers: Any, schedulers: Any) -> None:
-        self.wrappers = [_wrap(optimizer) for optimizer in _as_list(optimizers)]
+        self.wrappers = [wrap(optimizer) for optimizer in _as_list(optimizers)]
         self.schedulers = _as_list(schedulers)
-        self._known_ids = self._parameter_ids()
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._updating = False
         self.schedule_steps = 0  # How often the schedulers have been advanced.
         for scheduler in self.schedulers:
             self._check_scheduler(scheduler)
@@ -33,36 +27,8 @@ class Optimizers:
     def groups(self) -> list[Group]:
         return [group for wrapper in self.wrappers for group in wrapper.optimizer.param_groups]
 
-    def shard(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
-        """Keeps only the state of `spans` on this rank. From now on only `update` may step."""
-        for wrapper in self.wrappers:
-            wrapper.shard_state(spans, store)
-            if wrapper.traits.fused:
-                wrapper.optimizer.state = _ShardedState()
-            self._hooks += [
-                wrapper.optimizer.register_step_pre_hook(self._refuse_step),
-                wrapper.optimizer.register_state_dict_pre_hook(_refuse_state),
-                wrapper.optimizer.register_load_state_dict_pre_hook(_refuse_state),
-            ]
-
-    def release(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for wrapper in self.wrappers:
-            wrapper.optimizer.state = defaultdict(dict)
-        self.wrappers, self.schedulers = [], []
-
-    def check_unchanged(self) -> None:
-        if self._parameter_ids() != self._known_ids:
-            raise ShoalError(
-                "The optimizer's parameters changed after the Engine was made. Give it every "
-                "parameter at the start, and freeze those that you train later."
-            )
-        for wrapper in self.wrappers:
-            if wrapper.traits.fused and type(wrapper.optimizer.state) is not _ShardedState:
-                wrapper.optimizer.state = _ShardedState()
-                _refuse_state()
-            _refuse_step_hooks(wrapper.optimizer, ours={hook.id for hook in self._hooks})
+    def parameter_ids(self) -> list[int]:
+        return [id(parameter) for group in self.groups for parameter in group["params"]]
 
     def describe(self) -> dict[str, str]:
         """What the ranks must agree on at the start. Each keeps a shard of its own state."""
@@ -72,7 +38,7 @@ class Optimizers:
             for _, parameter in wrapper.parameters()
             if (state := wrapper.optimizer.state.get(parameter)) and state.get("step", 1)
             for value in state.values()
-            if isinstance(value, Tensor) and not value.is_meta
+            if type(value) is Tensor and not value.is_meta
         ]
         names = [type(wrapper.optimizer).__name__ for wrapper in self.wrappers]
         return {
@@ -99,26 +65,16 @@ class Optimizers:
             if wrapper.needs is Needs.EVERYTHING:
                 warnings.warn(
                     f"{type(wrapper.optimizer).__name__} may keep statistics across parameters, so "
-                    "rank 0 runs its whole step while the others wait. Torch's own are sharded.",
+                    "rank 0 runs its whole step while the others wait. If it updates each by "
+                    f"itself, set its {registry.ATTRIBUTE} to 'per_parameter'.",
                     stacklevel=3,
                 )
 
-    def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
-        self._updating = True
-        try:
-            for wrapper in self.wrappers:
-                wrapper.update(shards, scale)
-        finally:
-            self._updating = False
-
     def advance_schedules(self, arguments: dict[str, Any]) -> None:
-        for wrapper in self.wrappers:
+        for wrapper in self.wrappers:  # A load replays schedules before any step.
             setattr(wrapper.optimizer, STEPPED_FLAG, True)
         for scheduler in self.schedulers:
             scheduler.step(**arguments)
-
-    def _parameter_ids(self) -> list[int]:
-        return [id(parameter) for wrapper in self.wrappers for _, parameter in wrapper.parameters()]
 
     def _check_scheduler(self, scheduler: Any) -> None:
         name = type(scheduler).__name__
@@ -135,13 +91,16 @@ class Optimizers:
                 f"The {name} schedules an optimizer that the Engine was not given. Pass both."
             )
 
-    def _refuse_step(self, *_: object) -> None:
-        if not self._updating:
-            raise ShoalError("This optimizer belongs to an Engine. Call engine.step() instead.")
+
+def run_step_hooks(wrappers: Sequence[OptimizerWrapper], after: bool) -> None:
+    """As torch does around a `step()` that has no arguments."""
+    for optimizer in (wrapper.optimizer for wrapper in wrappers):
+        for hook in [hook for table in step_hooks(optimizer)[after] for hook in table.values()]:
+            hook(optimizer, (optimizer,), {})
 
 
-def is_managed(optimizer: optim.Optimizer) -> bool:
-    return _refuse_state in getattr(optimizer, STATE_DICT_HOOKS[0]).values()
+def has_post_hooks(wrappers: Sequence[OptimizerWrapper]) -> bool:
+    return any(table for wrapper in wrappers for table in step_hooks(wrapper.optimizer)[True])
 
 
 def repr_digest(value: object) -> str:
@@ -152,7 +111,7 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _wrap(optimizer: object) -> OptimizerWrapper:
+def wrap(optimizer: object) -> OptimizerWrapper:
     name = type(optimizer).__name__
     if not isinstance(optimizer, optim.Optimizer):
         raise ConfigError(
@@ -164,34 +123,8 @@ def _wrap(optimizer: object) -> OptimizerWrapper:
             raise ConfigError(f"{name} cannot be sharded: {reason}.")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ConfigError(f"A sharded step has no gradient. Make the {name} not differentiable.")
-    _refuse_step_hooks(optimizer, ours=set())
     traits = registry.traits_of(optimizer)
     return (traits.fused or GenericWrapper)(optimizer, traits)
-
-
-def _refuse_step_hooks(optimizer: optim.Optimizer, ours: set[int]) -> None:
-    if {key for name in STEP_HOOKS for key in getattr(optimizer, name)} - ours:
-        raise ConfigError(
-            f"The {type(optimizer).__name__} has step hooks, which would see only a part of the "
-            "step. Remove them, and do their work before or after engine.step()."
-        )
-
-
-def _refuse_state(*_: object) -> NoReturn:
-    raise ShoalError(
-        "This optimizer's state is sharded over the ranks of an Engine, so it has no state dict, "
-        "and cannot be read or edited. Use engine.save() and engine.load(), or load a state dict "
-        "before the Engine is made. To reset it, close() the engine and make a new one."
-    )
-
-
-class _ShardedState(defaultdict[Tensor, Any]):
-    """Raises on use. With an empty `optimizer.state`, a reset of the moments would do nothing."""
-
-    __getitem__ = __setitem__ = clear = pop = values = items = _refuse_state
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        _refuse_state()
 
 
 def _describe_setting(value: object) -> str:

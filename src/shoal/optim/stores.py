@@ -31,10 +31,6 @@ class Store(ABC):
         """Returns an array of zeros with the size and dtype of each of these flat tensors."""
 
     @abstractmethod
-    def copy_in(self, values: Tensor) -> Any:
-        """Returns a new array that holds a copy of `values`."""
-
-    @abstractmethod
     def windows(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
         """Yields (state index, element range, tensors) for all arrays. Writes to them persist."""
 
@@ -59,9 +55,6 @@ class MemoryStore(Store):
             arrays.append(torch.frombuffer(zeros, dtype=like.dtype, count=len(like), offset=offset))
             offset += size
         return arrays
-
-    def copy_in(self, values: Tensor) -> Tensor:
-        return values.to(self._device, copy=True)
 
     def windows(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
         for number, arrays in enumerate(states):
@@ -109,12 +102,6 @@ class DiskStore(Store):
             self._used += _round_up(like.nbytes, PAGE)
         self._reserve(self._used, ShoalError)
         return extents
-
-    def copy_in(self, values: Tensor) -> _Extent:
-        (extent,) = self.allocate([values])
-        for _, part, (array,) in self.windows([[extent]]):
-            array.copy_(values[part])
-        return extent
 
     def windows(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
         yield from ((number, slice(None), []) for number, each in enumerate(states) if not each)

@@ -4,7 +4,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal import _native
+from shoal._utils.patching import patched
 from shoal._utils.torch_internals import STATE_DICT_HOOKS
 from shoal.optim.stores import Store
 
@@ -31,17 +32,30 @@ class Needs(enum.Enum):
     """What an optimizer's step must see at once, which decides how its parameters are sharded."""
 
     ELEMENTS = "each element alone"  # Only for a fused optimizer.
+    WHOLE_SLICES = "whole parameters or slices"  # It is elementwise, but runs its own `step`.
     WHOLE_PARAMETERS = "whole parameters"
     EVERYTHING = "all parameters together"
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Only such an optimizer is correct on a slice of tensor or expert parallelism."""
+        return self in (Needs.ELEMENTS, Needs.WHOLE_SLICES)
 
 
 class Traits(NamedTuple):
     """What Shoal knows of an optimizer class: a row of the table in `registry.py`."""
 
     needs: Needs
-    is_elementwise: bool = False  # Only such an optimizer is correct on a slice of a tensor.
     state_arrays: int = 0  # The fewest parameter-sized state arrays that it keeps, if not fused.
     fused: "type[OptimizerWrapper] | None" = None  # The wrapper that runs it with a fused kernel.
+
+
+class Part(NamedTuple):
+    """What this rank's optimizer gets of one parameter."""
+
+    span: range  # Of its elements, in the order of their memory.
+    like: Tensor  # On `meta`, with the parameter's shape, strides and dtype.
+    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,7 @@ class Shard:
     start: int
     weight: Tensor
     master: Tensor  # The weight itself, unless that is in half precision.
-    gradient: Tensor  # The step's sum, in the master's dtype. The update may overwrite it.
+    gradient: Tensor  # The step's sum, in the master's dtype.
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,8 @@ class OptimizerWrapper(ABC):
     def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
         assert traits.fused or traits.needs is not Needs.ELEMENTS
         self.optimizer, self.traits, self.needs = optimizer, traits, traits.needs
+        # What the optimizer's own code keeps on this rank. The script sees a view of all ranks'.
+        self.local_state: defaultdict[Any, Any] = optimizer.state
 
     @property
     def kind(self) -> str:
@@ -82,13 +98,30 @@ class OptimizerWrapper(ABC):
     def state_arrays(self, group: Group) -> int:
         """How many arrays of a parameter's size its state is known to need."""
 
+    def shard_state(self, parts: Mapping[nn.Parameter, Part], store: Store) -> None:
+        """Drops the existing state, except for `parts`. The caller keeps those up to date."""
+        self._parts, self._store = parts, store
+        whole, self.local_state = self.local_state, defaultdict(dict)
+        for key in list(whole):
+            if isinstance(key, Tensor):
+                self.take_state(key, whole.pop(key))  # type: ignore[arg-type]
+            else:
+                self.local_state[key] = whole[key]
+
     @abstractmethod
-    def shard_state(self, spans: Mapping[nn.Parameter, range], store: Store) -> None:
-        """Drops the optimizer's existing state, except for the elements in `spans`."""
+    def take_state(self, parameter: nn.Parameter, whole: State) -> None:
+        """Replaces a parameter's state by this rank's part of `whole`, which may be empty."""
 
     @abstractmethod
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
-        """Takes one step on the shards of its own parameters, with gradients times `scale`."""
+        """Takes one step on the shards of its own parameters, with gradients times `scale`.
+
+        The scale must be 1 unless it `applies_scale`.
+        """
+
+    def applies_scale(self, device: torch.device) -> bool:
+        """Whether its kernels scale the gradient as they read it."""
+        return False
 
     @abstractmethod
     def state_of(self, parameter: nn.Parameter) -> State:
@@ -96,20 +129,35 @@ class OptimizerWrapper(ABC):
 
     @abstractmethod
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
-        """Loads the state of parameters that this rank has a shard of."""
+        """Loads a checkpoint's state of parameters that this rank has a shard of."""
+
+    def in_torch_form(self, state: State) -> State:
+        """A result of `state_of` with whole arrays, as the optimizer's own code would keep it."""
+        return state
+
+    def shared_state(self) -> State:
+        """The state that belongs to no single parameter."""
+        return {key: value for key, value in self.local_state.items() if not torch.is_tensor(key)}
+
+    def replace_shared_state(self, state: State) -> None:
+        for key in self.shared_state():
+            del self.local_state[key]
+        self.local_state.update(state)
 
     def extra_state(self) -> State:
         """What a subclass's `state_dict` adds to torch's."""
-        if type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict:
+        kind = type(self.optimizer)
+        if kind.state_dict is torch.optim.Optimizer.state_dict:
             return {}
         with self._without_state():
-            entries = self.optimizer.state_dict()
+            entries = kind.state_dict(self.optimizer)
         return {key: entries[key] for key in entries if key not in ("state", "param_groups")}
 
     def load_extra_state(self, entries: State) -> None:
         if entries:
+            kind = type(self.optimizer)
             with self._without_state():
-                self.optimizer.load_state_dict(self.optimizer.state_dict() | entries)
+                kind.load_state_dict(self.optimizer, kind.state_dict(self.optimizer) | entries)
 
     def parameters(self) -> Iterator[tuple[Group, nn.Parameter]]:
         """Each parameter, with its group."""
@@ -117,20 +165,10 @@ class OptimizerWrapper(ABC):
             for parameter in group["params"]:
                 yield group, parameter
 
-    @contextmanager
-    def _without_state(self) -> Iterator[None]:
-        """Hides the sharded state and the hooks that guard it, and then restores the groups too."""
-        attributes = vars(self.optimizer)
-        ours = {
-            name: attributes[name]
-            for name in ("state", "param_groups", *STATE_DICT_HOOKS)
-            if name in attributes
-        }
-        attributes.update({name: defaultdict(dict) for name in ours if name != "param_groups"})
-        try:
-            yield
-        finally:
-            attributes.update(ours)
+    def _without_state(self) -> AbstractContextManager[None]:
+        """Hides the sharded state and the script's hooks, and then restores the groups too."""
+        empty = {name: defaultdict(dict) for name in ("state", *STATE_DICT_HOOKS)}  # type: ignore[var-annotated]
+        return patched(self.optimizer, param_groups=self.optimizer.param_groups, **empty)
 
 
 def master_dtype(dtype: torch.dtype) -> torch.dtype:

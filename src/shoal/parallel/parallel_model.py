@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shoal._utils.tensors import bitwise_equal, replace_data
-from shoal.errors import ConfigError, MismatchError, ShoalError
+from shoal.errors import MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
-from shoal.optim.wrapper import Shard
+from shoal.optim.wrapper import Needs, Shard
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.input_check import require_same_inputs
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
@@ -29,7 +29,7 @@ from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
 from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.layout.slices import Slicing
-from shoal.sharding.params.edits import check_shapes, undone_edit_error
+from shoal.sharding.params.edits import check_shapes, sliced_edit_error
 from shoal.sharding.params.initial_weights import Init, InitialWeights, broadcast_buffers
 
 MODEL_ATTRIBUTE = "_shoal_parallel"  # The attribute of a model that holds its `ParallelModel`.
@@ -56,14 +56,9 @@ class ParallelModel:
             if mesh.sequence.size > 1:
                 parallelise_sequences(self._patch, mesh.sequence, mesh.tensor.size)
             self.expert_server = parallelise_experts(self._patch, mesh, context.device)
-            for wrapper in wrappers if channel.shard_channel else ():
-                if not wrapper.traits.is_elementwise:
-                    raise ConfigError(
-                        f"{wrapper.kind} may need whole matrices, which tensor and expert "
-                        "parallelism slice. Use an elementwise optimizer, such as Adam or SGD."
-                    )
         pretrained = find_pretrained(model)
-        check_loss = SliceGuard(self._patch).check_loss
+        self.guard = SliceGuard(self._patch)
+        check_loss = self.guard.check_loss
         self._was_restructured = False
         if mesh.replica.size > 1:
             self._patch.wrap(pretrained[1].base_model if pretrained else model, self._check_inputs)
@@ -89,7 +84,8 @@ class ParallelModel:
                     local = spec.slicing.take(values).clone(memory_format=torch.contiguous_format)
             elif not spec.is_sliced:
                 continue
-            for state in (wrapper.optimizer.state.get(parameter, {}) for wrapper in self._wrappers):
+            elementwise = (each.optimizer for each in self._wrappers if each.needs.is_elementwise)
+            for state in (optimizer.state.get(parameter, {}) for optimizer in elementwise):
                 for name, value in state.items():
                     if spec.is_sliced and getattr(value, "shape", None) == spec.full_shape:
                         state[name] = spec.slicing.take(value).clone()
@@ -201,7 +197,7 @@ class ParallelModel:
             if not bitwise_equal(self.specs[i].slicing.take(self._parameters[i].data), local)
         ]
         if edited:
-            raise undone_edit_error(edited)
+            raise sliced_edit_error(edited)
 
     def _keep_edits(self, slices: Mapping[int, Tensor]) -> None:
         """Sends rank 0's edits to each shard group's first rank, whose edits the group keeps."""
@@ -218,7 +214,12 @@ class ParallelModel:
             slicing = slicing.narrow(dim, ranges[getattr(self.mesh, name).rank])
         axes = tuple(sorted(slice_spec.by_axis))
         first = "tensor" in axes or self.mesh.tensor.rank == 0
-        return replace(spec, shape=slicing.shape, slicing=slicing, axes=axes, is_first_copy=first)
+        spec = replace(spec, shape=slicing.shape, slicing=slicing, axes=axes, is_first_copy=first)
+        spec = replace(spec, memory_format=torch.contiguous_format) if axes else spec
+        needs_others = spec.needs is Needs.EVERYTHING or (axes and not spec.needs.is_elementwise)
+        if needs_others and self._channel.shard_channel:  # See `sharding/redistribution.py`.
+            return replace(spec, needs=Needs.WHOLE_SLICES if spec.is_permuted else Needs.ELEMENTS)
+        return spec
 
     def _check_inputs(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._was_restructured:

@@ -1,12 +1,13 @@
 """Raises on uses of a model that would mistake one rank's slices for the full weights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal._utils.autograd_graph import walk
-from shoal._utils.torch_internals import SAVE_TO_STATE_DICT, custom_function
+from shoal._utils.torch_internals import SAVE_TO_STATE_DICT, custom_function, own_parameters
 from shoal.errors import ShoalError
 from shoal.parallel.model_patch import ModelPatch
 from shoal.sharding.params.resharded import LinkToParameter
@@ -15,13 +16,15 @@ from shoal.sharding.params.resharded import LinkToParameter
 class SliceGuard:
     def __init__(self, patch: ModelPatch) -> None:
         """All slices must be in `patch` already."""
+        # Once the engine is made, it returns a parameter's full values, by the parameter's id.
+        self.read_full: Callable[[int], Tensor] | None = None
         sliced = [parameter for parameter, spec in patch.slice_specs.items() if spec.by_axis]
         self._names = {id(parameter): patch.name_of(parameter) for parameter in sliced}
         for parameter in sliced:
             patch.set(parameter, "_shoal_slice", _Unpicklable())
         for module in patch.model.modules():
             if not self._names.keys().isdisjoint(map(id, module.parameters(recurse=False))):
-                patch.wrap(module, _guard_state_dict, SAVE_TO_STATE_DICT)
+                patch.wrap(module, partial(self._save_full, module), SAVE_TO_STATE_DICT)
 
     def check_loss(self, loss: Tensor) -> None:
         """In the model's own graph, a collective always lies between a slice and the loss."""
@@ -32,6 +35,15 @@ class SliceGuard:
                     "but this rank has only a slice of it. Use the optimizer's weight_decay, or "
                     "add the penalty's gradient with parameter.register_hook()."
                 )
+
+    def _save_full(
+        self, module: nn.Module, save: Callable[..., None], state: Any, prefix: str, keep_vars: bool
+    ) -> None:
+        save(state, prefix, keep_vars)
+        for name, parameter in own_parameters(module).items() if not keep_vars else ():
+            if id(parameter) in self._names:
+                full = self.read_full(id(parameter)) if self.read_full else _refuse()
+                state[prefix + name] = full.to(parameter.device, parameter.dtype)
 
 
 def _is_local(node: Any) -> bool:
@@ -46,15 +58,8 @@ class _Unpicklable:
         _refuse()
 
 
-def _guard_state_dict(save: Callable[..., None], state: Any, prefix: str, keep_vars: bool) -> None:
-    if not keep_vars:
-        _refuse()
-    save(state, prefix, keep_vars)
-
-
 def _refuse() -> NoReturn:
     raise ShoalError(
-        "This rank has only slices of the weights. Save or read them inside "
-        "`with engine.gathered():`, or get them in full with engine.state_dict(). All ranks make "
-        "either call."
+        "This rank has only slices of the weights. While the engine is open, save "
+        "model.state_dict(), or the model itself inside `with engine.gathered():` on all ranks."
     )

@@ -61,6 +61,11 @@ def scan_model(
             if parameter.requires_grad:
                 raise untrainable_error(aliases[0], dtype)
             role = Role.UNTRAINABLE
+        elif wrappers and dtype in NATIVE_DTYPES:  # `add_param_group` may add it later.
+            role = Role.FROZEN
+        memory_format = _memory_format(parameter, aliases[0])
+        if memory_format != torch.contiguous_format and not parameter.is_contiguous():
+            needs = Needs.WHOLE_SLICES if needs is Needs.ELEMENTS else needs
         specs.append(
             ParameterSpec(
                 names=tuple(aliases),
@@ -72,9 +77,20 @@ def scan_model(
                 role=role,
                 needs=needs,
                 state_arrays=state_arrays,
+                memory_format=memory_format,
             )
         )
     return specs
+
+
+def _memory_format(parameter: nn.Parameter, name: str) -> torch.memory_format:
+    """The model's channels-last weights stay so. All else becomes contiguous."""
+    form = {4: torch.channels_last, 5: torch.channels_last_3d}.get(parameter.ndim)
+    if form and not name.startswith(OUTSIDE_PREFIX):
+        like = torch.empty(parameter.shape, device="meta", memory_format=form)
+        if parameter.stride() == like.stride():
+            return form
+    return torch.contiguous_format
 
 
 def _unit_of(name: str, blocks: set[str]) -> str:
@@ -139,11 +155,6 @@ def _check_overlaps(names: dict[nn.Parameter, list[str]]) -> None:
 
 
 def _check_modules(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            raise ConfigError("The Engine replaces DistributedDataParallel. Pass the bare model.")
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            raise ConfigError(
-                f"{name or 'The model'!r} has max_norm, which rewrites weights during forward "
-                "while other ranks read them. Normalise its output instead."
-            )
+    # `--adopt` replaces the class, and nothing else has this method.
+    if any(hasattr(type(module), "register_comm_hook") for module in model.modules()):
+        raise ConfigError("The Engine replaces DistributedDataParallel. Pass the bare model.")

@@ -1,8 +1,9 @@
 """The interface between the engine and a *placement*, which stores a layout's buckets.
 
 A step makes any number of calls to `reducer`, and ends them with `reducer.end`. In the collective
-call that follows come `finish_reduction` and `end_step`. `discard` may take the place of the last
-or of both. A parameter is known by its index in the layout.
+calls that follow come `finish_reduction`, and `end_step` for each update. `discard` may take the
+place of either. The sums stay as they are until the next gradient arrives. A parameter is known by
+its index in the layout.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +31,7 @@ Fill = Callable[[int, range, Tensor], None]
 
 @dataclass(frozen=True)
 class Gradient:
-    """Contiguous `dense` values, or zeros if None, with `rows` replaced by `row_values`."""
+    """`dense` has the parameter's strides, or is None for zeros. `row_values` replace `rows`."""
 
     dense: Tensor | None
     rows: Tensor | None = None  # Ascending, without repeats.
@@ -39,12 +40,12 @@ class Gradient:
 
     def add_to(self, total: Tensor, weight: float, overwrite: bool) -> None:
         """Adds `weight` times this gradient to `total`, which has the parameter's shape."""
-        replaced, scale = None, weight if self.factor is None else weight * self.factor
+        replaced, rest = None, (weight, overwrite, self.factor)
         if self.rows is not None and self.row_values is not None:
             replaced = total.index_select(0, self.rows)
-            flat_ops.accumulate(replaced, self.row_values.contiguous(), scale, overwrite)
+            flat_ops.accumulate(replaced, self.row_values.contiguous(), *rest)
         if self.dense is not None:
-            flat_ops.accumulate(total, self.dense, scale, overwrite)
+            flat_ops.accumulate(total, self.dense, *rest)
         elif overwrite:
             total.zero_()
         if self.rows is not None and replaced is not None:
@@ -73,6 +74,7 @@ class Placement(ABC):
     owned_spans: dict[int, range]  # Those in its shards, even if frozen. No other rank owns them.
     stored_spans: dict[int, range]  # The elements that it stores, and so reads in `overwrite`.
     shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
+    shards_weights = False  # Whether a forward pass needs the other ranks.
     needs_late_sums = True  # Whether a sum takes only one gradient from each micro-step.
 
     def __init__(
@@ -85,10 +87,10 @@ class Placement(ABC):
     ) -> None:
         """`channel` is the shard group's."""
         self._channel, self._mesh, self.layout = channel, mesh, layout
-        self.owned_spans = owned_spans
+        self.owned_spans, self.device = owned_spans, device
         self._square_views: dict[int, tuple[Tensor, Tensor]] = {}  # Of the sums and their squares.
-        self._squares: Tensor | None = None
-        self._stepped: list[int] = []  # The parameters that got a gradient on any rank.
+        self._squares = torch.zeros(0, dtype=torch.float64, device="cpu")
+        self.reduced: list[int] = []  # The parameters that got a gradient on any rank.
         self._shards: dict[int, Shard] = {}
         trains = any(spec.role.is_updatable for spec in layout.specs)
         self._trains_on_cpu = trains and device.type == "cpu"
@@ -107,40 +109,56 @@ class Placement(ABC):
         """Drops the step's gradients. All ranks call it."""
 
     @abstractmethod
-    def finish_reduction(self) -> dict[int, Shard]:
+    def finish_reduction(self, kept: int) -> dict[int, Shard]:
         """Returns our shards of the parameters that got a gradient on any rank. All ranks call it.
 
-        By then the ranks have found that they are all in the same call.
+        By then the ranks have found that they are all in the same call. The parameters with a bit
+        in `kept` count as having one, of zeros.
         """
 
     def square_blocks(self, shards: Mapping[int, Shard]) -> Tensor:
         """The sum of squares of each norm block of the gradient that this rank owns."""
-        firsts, count = self._first_blocks
-        if self._squares is None:
-            if not shards:
-                return torch.zeros(0, dtype=torch.float64, device="cpu")
-            device = next(iter(shards.values())).gradient.device
-            self._squares = torch.empty(count, dtype=devices.widest_float(device), device=device)
-        self._squares.zero_()
-        for index in firsts.keys() & shards.keys():
-            if index not in self._square_views:
-                shard, span, first = shards[index], self.owned_spans[index], firsts[index]
-                values = shard.gradient[span.start - shard.start :][: len(span)]
-                squares = self._squares[first : first + count_norm_blocks(len(span))]
-                self._square_views[index] = values, squares
-            flat_ops.square_blocks(*self._square_views[index])
+        counted = [
+            index
+            for index in shards
+            if self.owned_spans[index] and self.layout.specs[index].is_first_copy
+        ]
+        if counted != list(self._square_views):
+            self._plan_squares({index: shards[index] for index in counted})
+        flat_ops.square_blocks(list(self._square_views.values()))
         return self._squares
 
-    @abstractmethod
-    def end_step(self) -> None:
-        """Publishes the new weights, and drops the gradients. All ranks call it."""
+    def squares_by_parameter(self) -> dict[int, Tensor]:
+        """The latest result of `square_blocks`, divided by index."""
+        return {index: squares for index, (_, squares) in self._square_views.items()}
+
+    def owned_gradient(self, index: int, shard: Shard) -> Tensor:
+        span = self.owned_spans[index]
+        return shard.gradient[span.start - shard.start :][: len(span)]
+
+    def whole_gradient(self, index: int) -> Tensor | None:
+        """A view of all of a reduced sum, if this rank can see that."""
+        return None
 
     @abstractmethod
-    def start_check(self) -> Callable[[], None]:
-        """Raises if the user has edited a parameter on this rank, and undoes that if it can.
+    def end_step(self, updated: list[int]) -> None:
+        """Publishes these parameters' new weights, and begins a step. All ranks call it."""
 
-        What would wait for a device is left to the function that it returns.
+    @abstractmethod
+    def find_edits(self) -> Callable[[], dict[int, bool]]:
+        """Starts to look for the parameters that the script has edited on this rank.
+
+        What would wait for a device is left to the function that it returns. That tells for each
+        whether its values have surely changed. It raises for an edit that cannot be kept.
         """
+
+    @abstractmethod
+    def edited_values(self, index: int) -> Tensor:
+        """They are valid until `end_edits`, even if `overwrite` is called."""
+
+    @abstractmethod
+    def end_edits(self) -> None:
+        """Shows the stored weights again. Raises if it has neither the old nor overwritten ones."""
 
     @abstractmethod
     def read_all(self) -> list[Tensor]:
@@ -149,6 +167,10 @@ class Placement(ABC):
     @abstractmethod
     def read_shard(self, index: int) -> Tensor:
         """A view of this rank's shard of a parameter, or of its master weights if it has any."""
+
+    def whole_weight(self, index: int) -> Tensor | None:
+        """Like `read_shard` for all elements, if this rank can see them."""
+        return None
 
     @abstractmethod
     def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
@@ -167,6 +189,9 @@ class Placement(ABC):
     @abstractmethod
     def memory_held(self) -> dict[str, int]:
         """This rank's bytes by purpose. Shared memory is divided equally among the ranks."""
+
+    def read_alone_with(self, read: Callable[[int], Tensor] | None) -> None:  # noqa: B027
+        """Sets how a state dict gets a resharded parameter, while the other ranks are elsewhere."""
 
     def has_torn_weights(self) -> bool:
         """After a failure, whether the last step's weights will never arrive on the device."""
@@ -197,17 +222,18 @@ class Placement(ABC):
     def _without_experts(self) -> int:
         return sum(1 << i for i, spec in enumerate(self.layout.specs) if "expert" not in spec.axes)
 
-    @cached_property
-    def _first_blocks(self) -> tuple[dict[int, int], int]:
-        """Where each parameter that this rank counts begins in `_squares`, and their length."""
-        firsts, count = {}, 0
-        for index, span in self.owned_spans.items():
-            if span and (spec := self.layout.specs[index]).is_first_copy and spec.role.is_updatable:
-                firsts[index], count = count, count + count_norm_blocks(len(span))
-        return firsts, count
+    def _plan_squares(self, shards: Mapping[int, Shard]) -> None:
+        counts = [count_norm_blocks(len(self.owned_spans[index])) for index in shards]
+        device = next((shard.gradient.device for shard in shards.values()), torch.device("cpu"))
+        self._squares = torch.empty(sum(counts), dtype=devices.widest_float(device), device=device)
+        parts = self._squares.split(counts) if counts else ()
+        self._square_views = {
+            index: (self.owned_gradient(index, shard), part)
+            for (index, shard), part in zip(shards.items(), parts, strict=True)
+        }
 
-    def _stepped_shards(self) -> dict[int, Shard]:
-        ours = [index for index in self._stepped if index in self.updated_spans]
+    def _reduced_shards(self) -> dict[int, Shard]:
+        ours = [index for index in self.reduced if index in self.updated_spans]
         self._shards |= {i: self._make_shard(i) for i in ours if i not in self._shards}
         return {index: self._shards[index] for index in ours}
 

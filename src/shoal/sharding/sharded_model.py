@@ -4,8 +4,9 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +19,10 @@ from shoal.job import job
 from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
 from shoal.sharding.buffers.batch_norms import BatchNormSync
 from shoal.sharding.buffers.sync import BufferSync
+from shoal.sharding.buffers.sync_batch_norm import CpuForward, find_sync_norms
 from shoal.sharding.compiled.blocks import CompiledBlocks, make_planner
 from shoal.sharding.context import EngineContext, check_dtypes, check_model_offload
 from shoal.sharding.grads.capture import GradientCapture, LossSharing
-from shoal.sharding.grads.order import enter_collective
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role, plan_layout
 from shoal.sharding.layout.ownership import Ownership
@@ -29,15 +30,18 @@ from shoal.sharding.memory_check import check_memory
 from shoal.sharding.model_scan import name_parameters, scan_model
 from shoal.sharding.params.edits import resized_error
 from shoal.sharding.params.initial_weights import InitialWeights, broadcast_buffers
+from shoal.sharding.params.max_norm import MaxNormSync
 from shoal.sharding.params.partial_update import PartialUpdate
 from shoal.sharding.params.precision import cast_layer_inputs
 from shoal.sharding.params.resharded import Resharded
-from shoal.sharding.params.weight_averages import UpcastOnCopy, upcast_averages_of
+from shoal.sharding.params.weight_averages import UpcastOnCopy
 from shoal.sharding.partitioned.placement import PartitionedPlacement
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Placement
+from shoal.sharding.remote_shards import RemoteShards
 from shoal.sharding.shared.placement import SharedPlacement
+from shoal.sharding.weight_edits import WeightEdits
 
 T = TypeVar("T")
 
@@ -62,9 +66,10 @@ class ShardedModel:
         self.module, self.parameters, self.specs = model, parameters, specs
         self._device, self.is_gathered = context.device, False
         self.partial_update: PartialUpdate | None = None
+        self.on_drop: Callable[[Iterable[int]], None] = lambda kept: None
         downcast = [
-            parameter
-            for parameter, spec in zip(parameters, specs, strict=True)
+            index
+            for index, (parameter, spec) in enumerate(zip(parameters, specs, strict=True))
             if spec.dtype.itemsize == 2 < parameter.dtype.itemsize
         ]
         plan = self._plan_stage(context)
@@ -76,35 +81,62 @@ class ShardedModel:
         broadcast_buffers(model, self._device, channel)
         self._norms = norms = BatchNormSync(model, world, context.mesh)
         self.buffers = BufferSync(model, norms.modules, world, self._device)
+        if any(True for _ in find_sync_norms(model)) and not sharing.before_backward:
+            sharing = replace(sharing, before_backward=lambda: None)  # Its gradients cross ranks.
         self.gradients = GradientCapture(
             parameters, self.placement, channel, sharing, norms.end_micro_step
         )
-        self._hooks: list[RemovableHandle | UpcastOnCopy | CompiledBlocks] = [
+        self._hooks: list[RemovableHandle | UpcastOnCopy | CompiledBlocks | CpuForward] = [
             block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
         ]
-        self._hooks += norms.hooks
+        self.edits = WeightEdits(model, parameters, self.placement, world, downcast)
+        self.max_norm = MaxNormSync(model, self._device)
+        self._hooks += [*norms.hooks, *self.edits.hooks, *self.max_norm.hooks]
+        self._hooks += map(CpuForward, find_sync_norms(model)) if self._device.type == "cpu" else ()
+        self.remote = RemoteShards(world, specs, self.placement.owned_spans, self._device)
+        self.remote.readers["weights"] = partial(
+            _weight_piece, self.remote, self.placement.read_shard
+        )
+        self.placement.read_alone_with(self.read_weight)
         if context.config.precision != "auto":
             self._hooks += cast_layer_inputs(model)
         job.state(_Managed).update(map(id, self.parameters))
         pairs = zip(parameters, specs, strict=True)
         self._with_masters = [p for p, spec in pairs if spec.precise_dtype != spec.dtype]
-        upcast_averages_of(model, self._with_masters)
-        self._hooks += map(UpcastOnCopy, downcast if self._with_masters else ())
+        self._hooks += [UpcastOnCopy(parameters[i]) for i in downcast if self._with_masters]
         self.compiled = planner and CompiledBlocks(model, self.placement, planner, context)
         self._hooks += [self.compiled] if self.compiled else []
 
-    def check_intact(self) -> None:
-        self.start_check()()
-
-    def start_check(self) -> Callable[[], None]:
-        """`check_intact`, except for what would wait for a device. It returns the rest."""
+    def start_finding_edits(self) -> Callable[[], dict[int, bool]]:
+        """Raises for changes that cannot be kept. What would wait for a device is in the result."""
         if not self._has_same_parameters():
             raise ShoalError(
                 "Parameters were added to the model, removed or replaced after the Engine was "
                 "made. Finish the model first, or close the engine and make a new one."
             )
         self.check_shapes()
-        return partial(self._run_check, self._run_check(self.placement.start_check))
+        return partial(self._run_check, self._run_check(self.edits.start_finding))
+
+    def commit_edits(self, found: dict[int, bool] | None = None) -> None:
+        """Stores the edits that all ranks have made alike, or raises. All ranks call it."""
+        if found is None:
+            with self._world.sync_errors():
+                found = self.start_finding_edits()()
+            if not any(self._world.all_gather(bool(found))):
+                return
+        self._run_check(partial(self.edits.commit, found))
+
+    def read_weight(self, index: int) -> Tensor:
+        """The full parameter, or its master weights. It needs no other rank, and may be a view."""
+        spec, visible = self.specs[index], self.placement.whole_weight(index)
+        if visible is not None and not spec.is_sliced:
+            return spec.shaped(visible)
+        pieces = self.remote.read_whole("weights", index)
+        return (
+            cast(Tensor, pieces["values"])
+            if pieces
+            else torch.empty(spec.full_shape, dtype=spec.dtype)
+        )
 
     def _run_check(self, check: Callable[[], T]) -> T:
         try:
@@ -154,9 +186,10 @@ class ShardedModel:
         self.gradients.end_micro_step()
         self.placement.reducer.end()
 
-    def drop_gradients(self) -> None:
-        """All ranks call it."""
+    def drop_gradients(self, kept: Iterable[int] = ()) -> None:
+        """All ranks call it. The caller has copied the gradients of the `kept` parameters."""
         self.gradients.clear()
+        self.on_drop(kept)
         self.placement.reducer.end()
         self.placement.discard()
 
@@ -174,6 +207,11 @@ class ShardedModel:
             if may_have_changed:
                 self.buffers.sync()
 
+    def leave_buffers(self) -> None:
+        """From now on, each rank keeps its own."""
+        self._norms.stop()
+        self.buffers.stop()
+
     def buffers_to_save(self) -> dict[int, Tensor]:
         """In mid-batch, the buffers' earlier values by id, because a resume repeats the batch."""
         is_midway = self.gradients.has_loss
@@ -187,7 +225,6 @@ class ShardedModel:
     def state_dict(self, join: Callable[[int, Tensor], Tensor]) -> dict[str, Any]:
         """`join` builds a parameter's full tensor from this shard group's slice."""
         with self._world.sync_errors():
-            self.check_intact()
             state = self.module.state_dict(keep_vars=True)
         tensors = enumerate(self.placement.read_all())
         copies = {id(self.parameters[index]): join(index, values) for index, values in tensors}
@@ -199,36 +236,38 @@ class ShardedModel:
 
     @contextmanager
     def gathered(self, writable: bool) -> Iterator[None]:
-        name = f"gathered(writable={writable})"
-        enter_collective()
-        with self._world.collective(name), self._world.sync_errors():
-            self.check_intact()
-        self.is_gathered = True
+        """The caller has just committed the edits, in a collective call."""
+        name, self.is_gathered = f"gathered(writable={writable})", True
+        self.edits.is_paused = writable or bool(self._world.shard_channel)
         # While parameters hold their master weights, layers must still accept 16-bit inputs.
         hooks = list(cast_layer_inputs(self.module)) if writable and self._with_masters else []
         try:
             with self.placement.gathered(writable, f"the end of {name}"):
                 yield
         finally:
-            self.is_gathered = False
+            self.is_gathered = self.edits.is_paused = False
             self.gradients.attach()
             for hook in hooks:
                 hook.remove()
         with self._world.collective(f"the end of {name}"):
-            with self._world.sync_errors():
-                # If parameters were replaced, as by merging LoRA, the engine no longer checks them.
-                if self._has_same_parameters():
-                    self.check_intact()
-            if writable and all(self._world.all_gather(self._has_same_parameters())):
+            # If parameters were replaced, as by merging LoRA, the engine no longer checks them.
+            is_intact = all(self._world.all_gather(self._has_same_parameters()))
+            if is_intact:
+                self.commit_edits()
+            if is_intact and writable:
                 broadcast_buffers(self.module, self._device, self._world)
                 self._norms.refresh()
 
-    def close(self) -> None:
+    def close(self, when_unused: Callable[[], None]) -> None:
+        """`when_unused` runs, on any thread, once no other rank can read this one's shards."""
         for hook in self._hooks:
             hook.remove()
         self.gradients.close()
+        shards = list(map(self.placement.read_shard, range(len(self.specs))))
+        self.remote.readers["weights"] = partial(_weight_piece, self.remote, shards.__getitem__)
+        self.remote.close(self.store.close, when_unused)
+        self.placement.read_alone_with(None)
         self.placement.close()
-        self.store.close()
         job.state(_Managed).difference_update(map(id, self.parameters))
 
     def _plan_stage(self, context: EngineContext) -> StagePlan:
@@ -313,8 +352,14 @@ def unshard_abandoned(model: nn.Module) -> None:
         if isinstance(parameter, Resharded) and not is_in_engine(parameter):
             if isinstance(parameter._source, PartialUpdate):
                 parameter._source.raise_error()
-            assert isinstance(parameter._source, ShardedWeights)
-            parameter._source.unshard_permanently()
+            if isinstance(parameter._source, ShardedWeights):
+                parameter._source.unshard_permanently()
+            else:  # A weight average.
+                parameter._source.unshard(parameter)
+
+
+def _weight_piece(remote: RemoteShards, read_shard: Callable[[int], Tensor], index: int) -> Any:
+    return remote.piece(index, {"values": read_shard(index)})
 
 
 def _open_store(plan: StagePlan) -> Store:
@@ -340,6 +385,7 @@ def _describe(model: nn.Module, specs: Sequence[ParameterSpec]) -> dict[str, str
     facts = {
         f"parameter {' = '.join(map(repr, spec.names))}": (
             f"{spec.dtype} of shape {spec.shape}, {spec.role.value}"
+            + ", channels last" * (spec.memory_format != torch.contiguous_format)
         )
         for spec in specs
     }

@@ -170,3 +170,26 @@ class HostCopy:
 
     def evict(self) -> None:
         self._fetched = None
+
+
+class SideReader:
+    """Copies to the host from any thread, without waiting for what was queued after `mark`.
+
+    That may be a collective which waits for the very rank that wants the values.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, devices.new_stream(device)
+        self._event: torch.Event | None = None
+
+    def mark(self) -> None:
+        if self._stream:
+            self._event = torch.accelerator.current_stream(self._device).record_event()
+
+    def read(self, values: Tensor, copy: bool = False) -> Tensor:
+        if values.is_cpu:
+            return values.clone() if copy else values
+        if self._stream and self._event:
+            self._stream.wait_event(self._event)
+        with devices.on_stream(self._stream):
+            return values.cpu()

@@ -1,4 +1,4 @@
-"""Maps between a checkpoint's full tensors and the slices of tensor or expert parallelism."""
+"""Maps between a checkpoint's full tensors and a rank's slices or channels-last weights."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.format.stored import WINDOW, StoredTensor, allocate, count_before
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.layout.slices import Box, Slicing
 
 Chunks = Callable[[], Iterable[Tensor]]
@@ -37,6 +38,24 @@ def local_slice(stored: StoredTensor, slicing: Slicing) -> StoredTensor:
     if stored.shape != slicing.full_shape or slicing.shape == slicing.full_shape:
         return stored
     return StoredTensor.in_one_piece(stored.dtype, slicing.shape, _Rows(stored, slicing))
+
+
+def in_memory_order(stored: StoredTensor, spec: ParameterSpec) -> StoredTensor:
+    """For a channels-last parameter. A tensor of another shape is returned unchanged."""
+    if stored.shape != spec.shape:
+        return stored
+    return StoredTensor.in_one_piece(stored.dtype, stored.shape, _Permuted(stored, spec))
+
+
+class _Permuted:
+    def __init__(self, stored: StoredTensor, spec: ParameterSpec) -> None:
+        self._stored, self._spec = stored, spec
+
+    def verify(self, span: range) -> None:
+        self._stored.verify()
+
+    def read(self, start: int, out: Tensor) -> None:
+        out.copy_(self._spec.flatten(self._stored.read())[start : start + len(out)])
 
 
 class _Rows:

@@ -16,10 +16,10 @@ from shoal._utils.formatting import describe_names
 from shoal._utils.logs import log
 from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import outside_modes
-from shoal.checkpoint.engine_state import SEED, EngineState, shared_state, without_code
+from shoal.checkpoint.engine_state import SEED, EngineState, without_code
 from shoal.checkpoint.format.contents import Checkpoint
 from shoal.checkpoint.format.generators import unpack_generators
-from shoal.checkpoint.format.slices import local_slice
+from shoal.checkpoint.format.slices import in_memory_order, local_slice
 from shoal.checkpoint.format.stored import StoredTensor, allocate, as_count, windows
 from shoal.checkpoint.format.values import State, find_stored, map_stored, read_all
 from shoal.checkpoint.load.hyperparameters import apply_script_changes, are_same
@@ -31,7 +31,8 @@ from shoal.data import seeds
 from shoal.data.position import CallKey, PositionState
 from shoal.errors import CheckpointError, describe_error
 from shoal.optim.fused import FusedWrapper
-from shoal.optim.wrapper import master_dtype
+from shoal.optim.wrapper import OptimizerWrapper, master_dtype
+from shoal.sharding.layout.buckets import ParameterSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +76,6 @@ class Loader:
             root = as_folder(folder)
             if step is not None:
                 require_integer("step", step, least=0)
-            engine.model.check_intact()
-            engine.optimizers.check_unchanged()
             # Rank 0 chooses, so that all load the same checkpoint even if another job adds one.
             if channel.rank == 0 and (path := find_checkpoint(root, step)):
                 relative = str(path.relative_to(root))
@@ -141,16 +140,19 @@ class _LoadPlan:
         with checkpoint.files.parsing(""):
             checkpoint.check_files(engine.channel.rank, engine.channel.size)
             self._optimizers = None if weights_only else OptimizerMatch(self.match, engine, options)
-        spans = engine.model.placement.updated_spans
         states = self._optimizers.states if self._optimizers else []
         self._schedulers = self._optimizers.schedulers if self._optimizers else []
-        as_local = [partial(local_slice, slicing=spec.slicing) for spec in engine.model.specs]
-        self._weights = {i: as_local[i](weight) for i, weight in self.match.weights.items()}
-        self._states = [
-            (wrapper, index, map_stored(state, as_local[index]))
-            for wrapper, index, state in states
-            if index in spans
-        ]
+        as_stored = [partial(_as_stored, spec) for spec in engine.model.specs]
+        self._weights = {i: as_stored[i](weight) for i, weight in self.match.weights.items()}
+        self._states: list[tuple[OptimizerWrapper, int, State]] = []
+        for wrapper, index, state in (each for each in states if engine.shards.has_state(each[1])):
+            if isinstance(wrapper, FusedWrapper):
+                state = map_stored(state, as_stored[index])
+            elif index not in engine.shards.owners:
+                state = map_stored(
+                    state, partial(local_slice, slicing=engine.model.specs[index].slicing)
+                )
+            self._states.append((wrapper, index, state))
 
     def describe(self) -> dict[str, str]:
         checkpoint = self._checkpoint
@@ -227,9 +229,7 @@ class _LoadPlan:
             return
         for wrapper, shared, entries in self._shared:
             wrapper.load_extra_state(entries)
-            for key in shared_state(wrapper):
-                del wrapper.optimizer.state[key]
-            wrapper.optimizer.state.update(shared)
+            wrapper.replace_shared_state(shared)
             states = {index: state for owner, index, state in self._states if owner is wrapper}
             if isinstance(wrapper, FusedWrapper):
                 wrapper.replace_state({parameters[index]: states[index] for index in states})
@@ -298,6 +298,11 @@ class _LoadPlan:
         with seeds.seeded(0):  # A dry run, so that a bad state fails before anything changes.
             seeds.write_generators(chosen)
         return chosen
+
+
+def _as_stored(spec: ParameterSpec, stored: StoredTensor) -> StoredTensor:
+    """With the elements of this rank's parameter, in the order of its memory."""
+    return in_memory_order(stored, spec) if spec.is_permuted else local_slice(stored, spec.slicing)
 
 
 def _read_position(saved: State) -> PositionState:

@@ -68,6 +68,8 @@ class ModelMatch:
     def require_complete(self) -> None:
         sides = {"It lacks": self.missing, "The engine lacks": self.unexpected}
         if found := [f"{side} {describe_names(n, most=5)}." for side, n in sides.items() if n]:
+            if any(name.startswith("optimizer state of") for name in self.unexpected):
+                found.append("If the saved run had called add_param_group, do so before the load.")
             raise CheckpointError(
                 f"{self.checkpoint.files.folder} does not fit this engine. {' '.join(found)} Pass "
                 "rename= if names have changed, strict=False to leave these alone, or "

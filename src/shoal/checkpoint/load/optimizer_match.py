@@ -151,7 +151,7 @@ class OptimizerMatch:
     def _fits(
         self, wrapper: OptimizerWrapper, group: Group, index: int, entry: _SavedParameter
     ) -> bool:
-        if entry.optimizer.kind not in (None, wrapper.kind):
+        if entry.optimizer.kind not in (None, wrapper.kind, type(wrapper.optimizer).__name__):
             return False
         settings, shape = entry.group.settings, self._engine.model.specs[index].full_shape
         if entry.optimizer.kind is None and len(settings) > 1:  # Another tool's: infer its kind.

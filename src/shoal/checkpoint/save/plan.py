@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.engine_state import EngineState, settings_in, shared_state, without_code
+from shoal.checkpoint.engine_state import EngineState, settings_in, without_code
 from shoal.checkpoint.format.generators import pack_generators
 from shoal.checkpoint.format.manifest import Json
 from shoal.checkpoint.format.slices import Chunks, as_boxes
@@ -62,6 +62,10 @@ class SavePlan:
                 index = engine.indices[id(parameter)]
                 shard, spec = engine.model.placement.owned_spans[index], engine.model.specs[index]
                 name, arrays, plain = engine.names[index][0], {}, {}
+                if index in engine.shards.owners:
+                    if whole := wrapper.state_of(parameter):
+                        states[name] = self._encode(whole, f"optimizer/{name}")
+                    continue
                 for field, value in wrapper.state_of(parameter).items() if shard else ():
                     if isinstance(value, StateArray):
                         arrays[field] = refer_to(key := f"optimizer/{name}/{field}")
@@ -123,7 +127,7 @@ class SavePlan:
             settings = self._encode(settings_in(group), f"{kind}/group {number}")
             initial = self._encode(self._engine.initial.of(group), f"{kind}/initial {number}")
             groups.append({"parameters": names, "settings": settings, "initial": initial})
-        shared = self._encode(shared_state(wrapper), f"{kind}/state")
+        shared = self._encode(wrapper.shared_state(), f"{kind}/state")
         own = self._encode(wrapper.extra_state(), f"{kind}/state_dict")
         return {"kind": wrapper.kind, "groups": groups, "shared": shared, "own": own}
 
@@ -155,6 +159,8 @@ class SavePlan:
         self, key: str, dtype: torch.dtype, spec: ParameterSpec, run: range, chunks: Chunks
     ) -> None:
         """`run` counts within this rank's parameter, which may be a slice of the full tensor."""
+        if spec.is_permuted:
+            chunks = partial(_in_row_major_order, spec, chunks)
         if spec.is_sliced and spec.is_first_copy:
             for box, own, selected in as_boxes(spec.slicing, run, chunks):
                 item = WriteItem(key, dtype, spec.full_shape, own, selected, box)
@@ -166,3 +172,7 @@ class SavePlan:
 def _as_chunks(values: Tensor) -> Chunks:
     flat = values.flatten()
     return lambda: [flat]
+
+
+def _in_row_major_order(spec: ParameterSpec, chunks: Chunks) -> list[Tensor]:
+    return [spec.shaped(torch.cat([chunk.clone() for chunk in chunks()])).flatten()]

@@ -121,8 +121,6 @@ class Saver:
                 raise CheckpointError(f"{root} is itself a checkpoint. Save in {root.parent}.")
             if keep is not None:
                 require_integer("keep", keep, least=1)
-            self._engine.model.check_intact()
-            self._engine.optimizers.check_unchanged()
             self._ownership.refuse_other_engine(root)
             plan = SavePlan(self._engine, step, extra, with_frozen)
             with translate_os_errors(root):

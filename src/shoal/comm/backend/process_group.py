@@ -19,7 +19,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal._native import Kind
-from shoal._utils.torch_internals import c10d, enclosing_message_batch, register_backend
+from shoal._utils.torch_internals import (
+    c10d,
+    enclosing_message_batch,
+    register_backend,
+    register_group,
+)
 from shoal.comm.backend.endpoint import Endpoint
 from shoal.comm.backend.library import abort_on_failure, create_backend
 from shoal.comm.backend.work import CoalescedWork
@@ -287,6 +292,10 @@ class Group(dist.ProcessGroup):
 
     def get_group_store(self) -> dist.Store:
         return self._store
+
+    def name_with_store(self) -> str:
+        """Of a group of the same ranks whose store C++ can read. A Python group's is null there."""
+        return register_group(f"{self.group_name}/plain", self._plain)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.endpoint.builder.timeout = timeout.total_seconds()

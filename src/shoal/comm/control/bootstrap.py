@@ -15,9 +15,12 @@ from shoal import _native
 from shoal._utils.formatting import describe_by_rank
 from shoal.comm import exit_hooks, routes, stores
 from shoal.comm.backend import process_group
+from shoal.comm.control.deadlocks import DeadlockDetector
 from shoal.comm.control.group import ControlGroup
+from shoal.comm.control.rpc import Rpc
 from shoal.comm.control.transports import NetworkControlGroup, ShmControlGroup
 from shoal.comm.hosts import find_host, unique_store
+from shoal.comm.network.wire import connect_gloo
 from shoal.errors import ConfigError
 from shoal.job import job
 from shoal.system.interfaces import interface_towards, loopback_variables
@@ -50,6 +53,19 @@ def form_subgroup(control: ControlGroup, members: list[int], timeout: float) -> 
         control.subgroups[tuple(members)] = subgroup
         exit_hooks.watch(subgroup)
     return control.subgroups[tuple(members)]
+
+
+def connect_rpc(control: ControlGroup, timeout: float) -> Rpc | None:
+    """The job's, unless it has one rank. All ranks call it."""
+    if control.size > 1 and not control.rpc:
+        rank, size, is_local = control.rank, control.size, len(control.host.hosts) == 1
+        store = unique_store(_world().get_group_store(), "rpc", rank, size)
+        gloo = connect_gloo(store, rank, size, timeout, is_local)
+        control.rpc = Rpc(gloo, lambda: control.finished_calls)
+        exit_hooks.serve_until_exit(control.rpc)
+        control.on_failure.append(weakref.WeakMethod(control.rpc.stop))
+        DeadlockDetector(control, control.rpc)
+    return control.rpc
 
 
 def check_peers(module: torch.nn.Module, inputs: object) -> None:

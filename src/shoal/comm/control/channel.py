@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
 
+import torch
 import xxhash
 from torch import Tensor
 
@@ -23,7 +24,10 @@ from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error, unp
 from shoal.system.limits import check_segment_size
 
 _BATCH_BYTES = 1 << 20
-_OUR_FILES = (os.path.dirname(errors.__file__) + os.sep, contextlib.__file__)
+_LIBRARIES = (
+    *(os.path.dirname(path) + os.sep for path in (errors.__file__, torch.__file__)),
+    contextlib.__file__,
+)
 
 
 class Channel:
@@ -54,24 +58,23 @@ class Channel:
             self._engine_suffix = f" of engine {self.control.engine_count}"
 
     @contextmanager
-    def collective(self, name: str) -> Iterator[None]:
-        """Wraps a call that all ranks make. If only this rank raises, it aborts the group."""
+    def collective(self, name: str, purpose: str = "") -> Iterator[None]:
+        """Wraps a call that all ranks make. If only this rank raises, it aborts the group.
+
+        Errors show the `purpose`, in which the ranks may differ.
+        """
         if not self.control.in_collective.acquire(blocking=False):
             raise ShoalError(
                 f"{name} was called while this rank was in another call to an engine. Make the "
                 "calls that all ranks share from one thread, and not from hooks."
             )
         try:
-            self._call, self._site = name + self._engine_suffix, _find_user_code()
+            self._call = name + self._engine_suffix
+            self._site = _find_user_code() + f" ({purpose})" * bool(purpose)
+            self.control.call = self.current_call
             for channel in self._subchannels:
                 channel._call, channel._site = self._call, self._site
-            for channel in filter(None, (self.shard_channel, self)):
-                # Ranks in different calls must find out before any collective.
-                if arrive := channel.control.on_collective:
-                    if not arrive(self._call, self._site, self.timeout):
-                        channel.barrier()
-                elif self.shard_channel:
-                    channel.barrier()
+            self.arrive()
             yield
         except _native.Broken:
             raise self.failure(self.current_call) from None
@@ -84,7 +87,20 @@ class Channel:
             raise
         finally:
             self._raised_by_all = None
+            for callback in list(self.control.after_call.values()):
+                callback()
+            self.control.finished_calls += 1
+            self.control.call = ""
             self.control.in_collective.release()
+
+    def arrive(self) -> None:
+        """Ranks that are in different calls must find out before any collective."""
+        for channel in filter(None, (self.shard_channel, self)):
+            if arrive := channel.control.on_collective:
+                if not arrive(self._call, self._site, self.timeout):
+                    channel.barrier()
+            elif self.shard_channel:
+                channel.barrier()
 
     def subchannel(self, subgroup: ControlGroup) -> "Channel":
         """A channel of some of the ranks, for use inside this one's calls."""
@@ -166,13 +182,15 @@ class Channel:
         self._raised_by_all = error
         raise error
 
-    def require_same(self, facts: dict[str, str], subject: str, advice: str) -> None:
+    def require_same(
+        self, facts: dict[str, str], subject: str, advice: str, absent: str = "absent"
+    ) -> None:
         """Raises `MismatchError`, with the first entry that differs, unless all ranks agree."""
         if len(set(self.all_gather(xxhash.xxh3_128_hexdigest(exchange.encode(facts))))) == 1:
             return
         by_rank = self.all_gather(facts)
         for key in (key for theirs in by_rank for key in theirs):
-            values = [theirs.get(key, "absent") for theirs in by_rank]
+            values = [theirs.get(key, absent) for theirs in by_rank]
             if len(set(values)) > 1:
                 detail = f"{key} is\n{describe_by_rank(values)}"
                 break
@@ -183,6 +201,6 @@ class Channel:
 
 def _find_user_code() -> str:
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OUR_FILES):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

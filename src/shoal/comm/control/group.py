@@ -20,6 +20,7 @@ from shoal import _native
 from shoal._utils.formatting import describe_by_rank, describe_ranks
 from shoal._utils.phases import phase
 from shoal.comm.backend import process_group
+from shoal.comm.control.rpc import Rpc
 from shoal.comm.diagnosis import describe_faults
 from shoal.comm.hosts import Host
 from shoal.comm.watch import collective_watch
@@ -40,6 +41,10 @@ class ControlGroup(ABC):
         self.world: Callable[[], object] = lambda: None  # A weak reference to the default group.
         self.engine_count = 0
         self.in_collective = threading.Lock()
+        # The engines' collective call in progress, if any, and how many this rank has finished.
+        self.call, self.finished_calls = "", 0
+        self.after_call: dict[object, Callable[[], None]] = {}  # They run as each such call ends.
+        self.rpc: Rpc | None = None  # `bootstrap.connect_rpc` creates it.
         # Runs at the start of each of the engines' collective calls, with its name, its place and
         # its timeout. It returns whether all ranks are in that call.
         self.on_collective: Callable[[str, str, float], bool] | None = None
@@ -143,6 +148,8 @@ class ControlGroup(ABC):
                     group.endpoint.abort(error)
             for subgroup in self.subgroups.values():
                 subgroup.abort(error)
+            if self.rpc:
+                self.rpc.stop()
 
     def adopt_failure(self, failure: RankFailure) -> RankFailure:
         """Breaks this group because one of its process groups failed, which the peers also see."""

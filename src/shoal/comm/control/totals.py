@@ -69,8 +69,13 @@ def _round(digits: NDArray[np.int64]) -> float:
     low, carries = (
         int.from_bytes(half.astype("<u4").tobytes(), "little") for half in (digits, digits >> 32)
     )
+    return as_float(low + (carries << 32))
+
+
+def as_float(total: int) -> float:
+    """Rounds a sum of results of `fixed_sum`."""
     half = _POSITIVE // 2
-    counters, finite = divmod((low + (carries << 32) + half) % _MODULUS, _POSITIVE)
+    counters, finite = divmod((total + half) % _MODULUS, _POSITIVE)
     negatives, positives = divmod(counters, _NEGATIVE // _POSITIVE)
     if counters:
         return math.nan if positives and negatives else math.inf if positives else -math.inf

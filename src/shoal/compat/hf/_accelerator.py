@@ -17,20 +17,22 @@ from accelerate.utils import convert_to_fp32, get_mixed_precision_context_manage
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import Tensor, nn
 
+from shoal._utils.patching import patched
 from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.comm.control import bootstrap
+from shoal.compat.deepspeed._logs import StepLogs
 from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
-from shoal.compat.driver import drivers_of, run_backward, scale_losses
+from shoal.compat.driver import Driver, drivers_of, run_backward, scale_losses
 from shoal.compat.hf._optimizer import (
     EngineOptimizer,
     OptimizerDriver,
     build_optimizer,
     build_scheduler,
 )
-from shoal.config import Config
+from shoal.config import Config, Offload
 from shoal.errors import CheckpointError, ConfigError, ShoalError
 from shoal.hf.fusion.autocast import AutocastForward
 from shoal.optim.loss_scale import LossScaleConfig
@@ -59,8 +61,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     gradient_accumulation_steps: int
     scaler: Any
+    _scales_losses, _batch_size = False, 1
     _rank_divisor = 1  # The replica size while a loader is being prepared.
-    # The Trainer sets these two.
+    # The Trainer sets these three.
+    trainer: Callable[[], Any] | None = None  # A weak reference to it.
     loss_weight: Callable[[Tensor], float] | None = None  # Returns a loss's weight.
     unpadded: Any = None  # The loader in use, if its last batch may be short on some ranks.
 
@@ -88,7 +92,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._source = None if is_native else config
         self._config = (config or Config(timeout=timeout)) if is_native else None
         self._timeout, self._is_preparing = timeout, False
-        self._scales_losses, self.scaler = self.scaler is not None, None
+        self._frozen: list[Driver] = []  # Those of a Trainer's reference, reward or teacher models.
+        self._scales_losses, self.scaler = self._scales_losses or self.scaler is not None, None
         self.read_settings()
         if (self.settings or self._config).precision != "auto":  # type: ignore[union-attr]
             self.native_amp = False
@@ -142,12 +147,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             vars(model)["forward"] = AutocastForward(model.forward, context, convert_to_fp32)
         with patched(self, native_amp=False):  # That mode adds compilation, and leaves out DDP.
             prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        if evaluation_mode and self._is_auxiliary(model):
+            self._frozen.append(Driver(model, None, self._frozen_config()))
         self._start_engines()
         return prepared
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         if not isinstance(optimizer, EngineOptimizer):
-            optimizer = EngineOptimizer(optimizer)
+            optimizer = EngineOptimizer(optimizer, self._frozen)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         self._start_engines()
@@ -174,7 +181,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             )
         weight = 1 / (self.gradient_accumulation_steps * self.num_processes // self.replica_size)
         weight = self.loss_weight(loss) if self.loss_weight else weight
-        run_backward(loss, self.drivers, weight, retain_graph)
+        with self._optimizers[0].timing("backward"):
+            run_backward(loss, self.drivers, weight, retain_graph)
         has_loss_scale = any(driver.loss_scale.value != 1 for driver in self.drivers)
         is_scaled = self.loss_weight or weight != 1 or has_loss_scale
         for model in self._unsharded_models() if is_scaled else ():
@@ -188,29 +196,21 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor:
-        """Returns the norm. The clipping itself is a part of the step."""
-        given = set(map(id, parameters))
-        optimizers = [o for o in self._optimizers if o.driver and _covers(given, o)]
-        if norm_type != 2 or not optimizers:
-            raise ShoalError("Shoal clips by the L2 norm of all that a prepared optimizer trains.")
         if not self.sync_gradients:
             return torch.tensor(math.nan)
-        norms = [optimizer.driver.norm() for optimizer in optimizers]
-        total = math.hypot(*norms)
-        for optimizer, norm in zip(optimizers, norms, strict=True):
-            if math.isfinite(max_norm) and self._config_sets_clipping():
-                if max_norm != optimizer.clip_norm and self.is_main_process:
-                    warnings.warn(
-                        f"The config's clipping, {optimizer.clip_norm or 'none'}, overrides that "
-                        f"of clip_grad_norm_(), {max_norm}. Take it out of one of them.",
-                        stacklevel=2,
-                    )
-            elif math.isfinite(max_norm):
-                optimizer.next_clip_norm = max_norm * ((norm + 1e-6) / (total + 1e-6))
-        return torch.tensor(total, device=self.device)
+        for optimizer in self._optimizers if self._config_sets_clipping() else ():
+            if math.isfinite(max_norm) and max_norm != optimizer.clip_norm and self.is_main_process:
+                warnings.warn(
+                    f"The config's clipping, {optimizer.clip_norm or 'none'}, overrides that "
+                    f"of clip_grad_norm_(), {max_norm}. Take it out of one of them.",
+                    stacklevel=2,
+                )
+            max_norm = math.inf
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
-    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        raise ShoalError("Shoal clips only by norm. Use clip_grad_norm_().")
+    def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
+        if self.sync_gradients:
+            nn.utils.clip_grad_value_(parameters, clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """The engine does so as each gradient arrives."""
@@ -249,7 +249,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().wait_for_everyone()
 
     def synchronize(self) -> None:
-        for driver in self.drivers:
+        for driver in self.drivers or self._frozen:
             driver.synchronize()
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
@@ -288,7 +288,31 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             yield drivers
 
     def _unsharded_models(self) -> list[nn.Module]:
-        return [model for model in self._models if not drivers_of(model.parameters())]
+        return [m for m in self._models if set(drivers_of(m.parameters())) <= set(self._frozen)]
+
+    def _is_auxiliary(self, model: nn.Module) -> bool:
+        """Whether a Trainer has it beside its own model, and Transformers has not placed it."""
+        if not (trainer := self.trainer and self.trainer()) or drivers_of(model.parameters()):
+            return False
+        if getattr(model, "is_quantized", False) or len(getattr(model, "hf_device_map", ())) > 1:
+            return False
+        trained = set(map(id, trainer.model.parameters()))
+        return trained.isdisjoint(map(id, model.parameters())) and self.num_processes > 1
+
+    def _frozen_config(self) -> Config:
+        """It has the trained model's precision, so that equal weights give equal results."""
+        config = self._engine_config()
+        offload = Offload(weights=True) if config.offload and config.offload.weights else None
+        unsplit = {"tensor_parallel": 1, "sequence_parallel": 1, "expert_parallel": 1}
+        return replace(config, offload=offload, tp_plan=None, **unsplit)  # type: ignore[arg-type]
+
+    def _engine_config(self) -> Config:
+        on_gpu, config = self.device.type != "cpu", self._config
+        if self.settings:
+            ranks = super().num_processes
+            config = translation.engine_config(self.settings, on_gpu, self._timeout, ranks)
+        assert config
+        return config if on_gpu else replace(config, device="cpu")
 
     def _start_engines(self) -> None:
         if self._is_preparing:
@@ -300,15 +324,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 model = models[0] if len(models) == 1 else nn.ModuleList(models)
                 self._start_engine(optimizer, model)
         for model in self._unsharded_models() if self.device_placement else ():
-            model.to(self.device)
+            if not drivers_of(model.parameters()):
+                model.to(self.device)
 
     def _start_engine(self, optimizer: EngineOptimizer, model: nn.Module) -> None:
         if set(drivers_of(model.parameters())) & set(self.drivers):
             raise ConfigError("A model can have only one optimizer here. Give that several groups.")
-        on_gpu, settings = self.device.type != "cpu", self.settings
-        if settings:
-            ranks = super().num_processes
-            config = translation.engine_config(settings, on_gpu, self._timeout, ranks)
+        config, scaling = self._engine_config(), LossScaleConfig()
+        if settings := self.settings:
             scaling = translation.scale_config(settings)
             if settings["gradient_allreduce_op"] == "sum" or settings["torch_autocast.enabled"]:
                 raise ConfigError(
@@ -324,19 +347,24 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     )
             if self.is_main_process and not self.drivers:
                 settings.warn_of_unused_keys()
-        else:
-            assert self._config
-            config, scaling = self._config, LossScaleConfig()
-        config = config if on_gpu else replace(config, device="cpu")
         optimizer.driver = OptimizerDriver(model, optimizer.optimizer, config)
         scale_losses(optimizer.driver.engine, scaling, self._scales_losses)
         is_auto = settings and settings.is_auto("gradient_clipping")
+        if settings:
+            optimizer.logs = StepLogs(settings, optimizer.driver)
+            optimizer.batch_size = settings[TOTAL] or self._count_batch()
         optimizer.clip_norm = None if is_auto else config.clip_norm
+
+    def _count_batch(self) -> int:
+        if not (trainer := self.trainer and self.trainer()):
+            return self._batch_size
+        return int(trainer.get_total_train_batch_size(trainer.args))
 
     def _check_batch(self, settings: Settings, size: int) -> None:
         micro = size // self.num_processes if self.split_batches else size
         steps = self.gradient_accumulation_steps
         total = micro * steps * self.num_processes // self.replica_size
+        self._batch_size = total
         values = {MICRO: (micro, "the loader's"), TOTAL: (total, "the batch over all ranks")}
         settings.fill(values, binding=[] if settings["elasticity.enabled"] else values)
 
@@ -384,25 +412,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             vars(scheduler).setdefault("_step_count", 0)  # Accelerate counts there.
             self._schedulers.append(made[id(each)])
         return [made.get(id(each), each) for each in args]
-
-
-@contextmanager
-def patched(owner: object, **values: Any) -> Iterator[None]:
-    """Sets these attributes of the instance for the block."""
-    attributes = vars(owner)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)
-
-
-def _covers(given: set[int], optimizer: Any) -> bool:
-    trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    return given.issuperset(map(id, trained))
 
 
 def _engine_folder(folder: str, number: int) -> Path:

@@ -15,8 +15,8 @@ import transformers
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
+from shoal._utils.patching import patched
 from shoal.comm.control.values import exact_sum
-from shoal.compat.hf._accelerator import patched
 from shoal.compat.hf._base import MixinBase
 from shoal.compat.hf._last_batch import Evaluation, stop_padding, without_repeats
 from shoal.engine.loss_terms import Reduction, find_terms
@@ -115,7 +115,7 @@ class LossMixin(MixinBase):
                 "trainer.loss_is_scaled_for_ga = False before train()."
             ) from error
         for driver in drivers:
-            driver.divisor = divisor
+            driver.divide_gradient(divisor)
         return exact_sum(weight.value * loss for weight, loss in terms if weight.value) / divisor
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from typing import Any
 
 import transformers
@@ -10,6 +11,7 @@ from shoal.compat.deepspeed.config import factories
 from shoal.compat.deepspeed.config.batch import BATCH_KEYS, resolve_batch
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.hf._accelerator import Accelerator
+from shoal.compat.hf._arguments import defer_deepspeed
 from shoal.compat.hf._checkpoints import CheckpointMixin
 from shoal.compat.hf._losses import LossMixin
 from shoal.errors import ConfigError
@@ -45,6 +47,7 @@ class TrainerMixin(CheckpointMixin, LossMixin):
         self.accelerator.__class__ = Accelerator
         config = self.args.deepspeed if self._shoal_config is None else self._shoal_config
         self.accelerator.attach(config, self.args.ddp_timeout)
+        self.accelerator.trainer = weakref.ref(self)
         if settings := self.accelerator.settings:
             _fill_from_arguments(settings, self.args)
 
@@ -124,6 +127,9 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):  # type: ignore[misc]
     pass
+
+
+defer_deepspeed(TrainerMixin)
 
 
 def _fill_from_arguments(settings: Settings, args: Any) -> None:

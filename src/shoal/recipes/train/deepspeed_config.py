@@ -6,7 +6,14 @@ from typing import Any
 
 from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
-from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, SEQUENCE, TENSOR, TOTAL
+from shoal.compat.deepspeed.config.keys import (
+    ACCUMULATION,
+    LOG_SECTIONS,
+    MICRO,
+    SEQUENCE,
+    TENSOR,
+    TOTAL,
+)
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.errors import ConfigError
 from shoal.recipes.train.recipe import Recipe
@@ -118,4 +125,9 @@ def _refuse_unused(settings: Settings, given: Collection[str]) -> None:
     settings.ignore(
         ["managed_gradient_accumulation", "fp16.auto_cast", "hybrid_engine.enabled"],
         "there is no script",
+    )
+    logs = [key for section in LOG_SECTIONS for key in settings.keys_in(section)]
+    settings.ignore(
+        ["steps_per_print", "wall_clock_breakdown", *logs],
+        "`shoal train` has its own log, and --tensorboard and --profile",
     )

@@ -53,6 +53,11 @@ class BatchNormSync:
         if self.modules:
             self._start = self._read()
 
+    def stop(self) -> None:
+        self.modules = []
+        for hook in self.hooks:
+            hook.remove()
+
     def end_micro_step(self, micro_step: float) -> None:
         if self.modules:
             after, count = self._read(), len(self.modules)

@@ -63,6 +63,10 @@ class BufferSync:
         """Records the current values, which must be equal on all ranks."""
         self._snapshots = {name: self._snapshot(name, ref.tensor) for name, ref in self._buffers()}
 
+    def stop(self) -> None:
+        self._modules = {}
+        self.refresh()
+
     def start_comparing(self) -> Callable[[], dict[str, str]]:
         """The result gives the digests of the buffers that this rank has changed, by name."""
         started = {

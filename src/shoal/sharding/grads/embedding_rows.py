@@ -42,7 +42,7 @@ class Lookup:
 Catcher = Callable[[Lookup], None]
 
 
-def combine(gradient: Tensor | None, lookups: list[Lookup]) -> Gradient:
+def combine(gradient: Tensor | None, lookups: list[Lookup], form: torch.memory_format) -> Gradient:
     """The sum of what autograd delivered, dense or sparse, and of what was caught."""
     if gradient is not None and gradient.layout != torch.strided:
         if gradient.is_sparse and gradient.sparse_dim() == 1:
@@ -52,7 +52,7 @@ def combine(gradient: Tensor | None, lookups: list[Lookup]) -> Gradient:
             gradient = gradient.to_dense()
     if gradient is not None and (gradient.requires_grad or gradient.is_neg()):
         gradient = gradient.detach().resolve_neg()
-    dense = None if gradient is None else gradient.contiguous()
+    dense = None if gradient is None else gradient.contiguous(memory_format=form)
     if not lookups:
         return Gradient(dense)
     rows, places = torch.cat([lookup.rows.long() for lookup in lookups]).unique(return_inverse=True)

@@ -26,6 +26,7 @@ import torch
 from torch import Tensor
 
 from shoal._native import NORM_BLOCK
+from shoal._utils.tensors import in_memory_order, shaped_like
 from shoal.optim.wrapper import Needs, master_dtype
 from shoal.sharding.layout.blocks import ROOT_UNIT, Ends
 from shoal.sharding.layout.slices import Slicing
@@ -35,8 +36,8 @@ OUTSIDE_PREFIX = "optimizer_tensors."  # Of the names of optimized tensors outsi
 
 class Role(enum.Enum):
     TRAINED = "trained"
-    FROZEN = "frozen"  # It is in an optimizer. It gets training memory only once it is unfrozen.
-    NO_OPTIMIZER = "in no optimizer"
+    FROZEN = "frozen"  # Or in no optimizer yet. It gets training memory with its first gradient.
+    NO_OPTIMIZER = "in no optimizer"  # And it never can be.
     UNTRAINABLE = "not trainable"  # It is in an optimizer, but its dtype cannot be trained.
 
     @cached_property
@@ -60,6 +61,9 @@ class ParameterSpec:
     axes: tuple[str, ...] = ()  # The mesh axes along which it is sliced.
     is_first_copy: bool = True  # Whether no earlier rank of our tensor group has this slice.
     ends: Ends | None = None  # If its unit is an outer one.
+    # If that permutes its elements, spans count them in the order of memory. It then lies whole on
+    # one rank, which converts it for checkpoints.
+    memory_format: torch.memory_format = torch.contiguous_format
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -92,8 +96,24 @@ class ParameterSpec:
         return math.prod(self.shape)
 
     @cached_property
+    def like(self) -> Tensor:
+        """A tensor on `meta` with its shape, strides and dtype."""
+        form = self.memory_format
+        return torch.empty(self.shape, dtype=self.dtype, device="meta", memory_format=form)
+
+    @cached_property
     def strides(self) -> tuple[int, ...]:
-        return torch.empty(self.shape, device="meta").stride()
+        return self.like.stride()
+
+    @cached_property
+    def is_permuted(self) -> bool:
+        return not self.like.is_contiguous()
+
+    def flatten(self, values: Tensor) -> Tensor:
+        return in_memory_order(values, self.like)
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        return shaped_like(flat, self.like)
 
     @cached_property
     def padded_size(self) -> int:
@@ -253,7 +273,8 @@ def _choose_owners(specs: Sequence[ParameterSpec], ranks: int) -> dict[int, int]
     for kind in {(spec.role, spec.axes) for spec in specs}:
         loads = [0] * ranks
         for index, spec in sorted(enumerate(specs), key=lambda entry: -entry[1].size):
-            if spec.needs is Needs.WHOLE_PARAMETERS and (spec.role, spec.axes) == kind:
+            is_whole = spec.needs in (Needs.WHOLE_SLICES, Needs.WHOLE_PARAMETERS)
+            if is_whole and (spec.role, spec.axes) == kind:
                 owners[index] = loads.index(min(loads))
                 loads[owners[index]] += spec.size
     return owners

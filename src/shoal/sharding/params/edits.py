@@ -9,15 +9,31 @@ from shoal.errors import ShoalError
 from shoal.sharding.layout.buckets import ParameterSpec
 
 EDIT_ADVICE = (
-    "Edit weights inside `with engine.gathered(writable=True):`, and cast them with "
-    "Config(precision=...)."
+    "Make the same edit on every rank, or make it inside `with engine.gathered(writable=True):`, "
+    "which keeps rank 0's."
 )
 
 
 def undone_edit_error(names: Iterable[str]) -> ShoalError:
     return ShoalError(
-        f"{describe_names(names)} changed outside the engine, and the change has been undone. "
-        + EDIT_ADVICE
+        f"{describe_names(names)} changed outside the engine, but not alike on all ranks, and the "
+        f"change has been undone. {EDIT_ADVICE}"
+    )
+
+
+def lost_edit_error(names: Iterable[str]) -> ShoalError:
+    return ShoalError(
+        f"{describe_names(names)} changed outside the engine, and the change has been undone. It "
+        "cannot keep a cast, a move to another device, an edit of values that were read before the "
+        "last step, or one through `.data` in a GPU's forward pass. Edit the parameter itself "
+        "under no_grad, and cast it with Config(precision=...)."
+    )
+
+
+def sliced_edit_error(names: Iterable[str]) -> ShoalError:
+    return ShoalError(
+        f"{describe_names(names)} changed outside the engine, and the change has been undone, as "
+        "this rank has only a slice. Edit it inside `with engine.gathered(writable=True):`."
     )
 
 

@@ -82,6 +82,11 @@ class InitialWeights:
 
     def read(self, index: int, span: range) -> Tensor:
         """A span of a parameter. No more is read from a file, unless it is converted or sliced."""
+        if index < len(self._specs) and (spec := self._specs[index]).is_permuted and span:
+            return spec.flatten(self._read(index, span).view(spec.shape))
+        return self._read(index, span)
+
+    def _read(self, index: int, span: range) -> Tensor:
         parameter = self._parameters[index]
         if parameter in self._shards:
             return self._shards.pop(parameter)

@@ -18,6 +18,7 @@ from shoal._utils.tensors import replace_data
 from shoal._utils.torch_internals import (
     SHALLOW_COPY_CHECK,
     is_dynamo_at_work,
+    is_saving_state_dict,
     tree_leaves,
     tree_map_only,
     without_subclasses,
@@ -65,9 +66,15 @@ class ValueSource(ABC):
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         """Handles `parameter.data = values`."""
 
-    def unshard_in_place(self, parameter: nn.Parameter) -> bool:
-        """Gives the parameter itself its values for a while, if that is possible here."""
-        return False
+    def unshard_alone(self, parameter: nn.Parameter) -> Tensor:
+        """Its values with no gradient, for a copy or a save that other ranks may not be making."""
+        return self.unshard(parameter).detach()
+
+    def address_of(self, parameter: nn.Parameter) -> int:
+        raise ShoalError(
+            f"Parameter {self.spec_of(parameter).name!r} is sharded, so it has no address here. "
+            "Use it in its block's forward, or inside `with engine.gathered():`."
+        )
 
     def operation(self) -> AbstractContextManager[object]:
         """The context of each operation that needs values."""
@@ -109,12 +116,9 @@ class Resharded(nn.Parameter):
                 _refuse_compiled(args[0])
             return _call_replacing(_gradient_edge, function, args, kwargs)
         if name == "data_ptr":
-            if cls._source.unshard_in_place(args[0]):
-                return args[0].data_ptr()
-            raise ShoalError(
-                f"Parameter {args[0]._source.spec_of(args[0]).name!r} is sharded, so it has no "
-                "address here. Use it in its block's forward, or inside `with engine.gathered():`."
-            )
+            return cls._source.address_of(args[0])
+        if name == "detach" and is_saving_state_dict():
+            return cls._source.unshard_alone(args[0])
         if name in _STRIDE_FUNCTIONS:
             return _call_replacing(_meta_like, function, args, kwargs)
         return _call_unsharded(cls._source, function, args, kwargs)
@@ -135,7 +139,7 @@ class Resharded(nn.Parameter):
         return self._as_ordinary().__reduce_ex__(protocol)
 
     def _as_ordinary(self) -> nn.Parameter:
-        clone = nn.Parameter(self.detach(), self.requires_grad)
+        clone = nn.Parameter(self._source.unshard_alone(self), self.requires_grad)
         clone.__class__ = self._ordinary
         vars(clone).update(vars(self))
         return clone
@@ -184,7 +188,7 @@ def _gradient_edge(parameter: Resharded) -> Any:
 
 
 def _meta_like(parameter: Resharded) -> Tensor:
-    return torch.empty(parameter.shape, device="meta")
+    return parameter._source.spec_of(parameter).like
 
 
 def link_to_parameter(parameter: Tensor, copy: Tensor) -> Tensor:

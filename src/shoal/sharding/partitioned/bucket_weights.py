@@ -96,10 +96,10 @@ class BucketWeights:
 
     def partial_checksums(self) -> Tensor:
         """`slot_checksums` of `weights`. Over a partition group, they add up to the bucket's."""
-        return transfers.upload(slot_checksums(self.weights, self._stored_ends), self._plan.device)
+        return transfers.upload(slot_checksums(self.weights, self.stored_ends), self._plan.device)
 
     @cached_property
-    def _stored_ends(self) -> Tensor:
+    def stored_ends(self) -> Tensor:
         return slot_ends(self.bucket, self._stored, self.weights.device)
 
     def read_full(self) -> Tensor:

@@ -42,7 +42,6 @@ from shoal._utils.torch_internals import (
 )
 from shoal.errors import ShoalError
 from shoal.job import job
-from shoal.sharding.params.edits import EDIT_ADVICE
 from shoal.sharding.params.resharded import GraphAnchor, Resharded
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 
@@ -125,7 +124,10 @@ def _find_edit(context: Any) -> None:
     for node in aliases:
         if version(node.meta["example_value"]):
             name = context.get_local("name").as_python_constant()
-            raise ShoalError(f"Forward edits a block's {name!r}, which is a copy. {EDIT_ADVICE}")
+            raise ShoalError(
+                f"Forward edits a block's {name!r}, which in a compiled graph is a copy. Edit it "
+                "between passes."
+            )
         for user in node.users:
             value = user.meta.get("example_value")
             if (

@@ -23,7 +23,7 @@ class Levels:
     def all_gather(self, buffer: Tensor, splits: Sequence[Split]) -> Any:
         """Fills the buffer from the last split's parts, which are in place."""
         work: Any = PendingWork(())
-        for split in reversed(splits):
+        for split in reversed(_among_several(splits)):
             work.wait()
             whole = within(buffer, splits[0].whole, split.whole)
             work = self.by_axis[split.axis].all_gather(whole, split.bounds)
@@ -34,19 +34,23 @@ class Levels:
     ) -> Any:
         """Leaves the sum in the last split's part. The values travel in `dtype`, if it is given."""
         work: Any = PendingWork(())
-        for split in splits:
+        for split in _among_several(splits):
             work.wait()
             work = self._reduce_scatter(within(buffer, splits[0].whole, split.whole), split, dtype)
         return work
 
     def _reduce_scatter(self, whole: Tensor, split: Split, dtype: torch.dtype | None) -> Any:
         group = self.by_axis[split.axis]
-        if dtype is None or group.size == 1:
+        if dtype is None:
             return group.reduce_scatter(whole, split.bounds)
         sent = buffer_pool.take(len(whole), dtype, whole.device).copy_(whole)
         total, received = (within(each, split.whole, split.part) for each in (whole, sent))
         work = group.reduce_scatter(sent, split.bounds)
         return PendingWork([work], lambda: total.copy_(received))
+
+
+def _among_several(splits: Sequence[Split]) -> list[Split]:
+    return [split for split in splits if len(split.bounds) > 2]
 
 
 def within(buffer: Tensor, held: range, part: range) -> Tensor:

@@ -60,7 +60,10 @@ class PartitionedPlacement(Placement):
             may_replay=mesh.expert.size == 1,
         )
         self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
-        self.stored_spans = layout.spans(plan.stored_range)
+        self.stored_spans, self.shards_weights = (
+            layout.spans(plan.stored_range),
+            plan.shards_weights,
+        )
 
         self._stored: list[BucketWeights] = []  # By bucket id.
         self._sharded: ShardedWeights | None = None
@@ -101,34 +104,44 @@ class PartitionedPlacement(Placement):
         with self._guard():
             self.reducer.reset()
 
-    def finish_reduction(self) -> dict[int, Shard]:
-        self._stepped = self._add_other_experts(self.reducer.summed)
+    def finish_reduction(self, kept: int) -> dict[int, Shard]:
+        self.reduced = self._add_other_experts(self.reducer.summed | kept)
         with self._guard():
-            self.reducer.finish(self._stepped)
-            for bucket in self.layout.buckets_of(self._stepped):
+            self.reducer.finish(self.reduced)
+            for bucket in self.layout.buckets_of(self.reduced):
                 self._stored[bucket.id].for_update()  # If unfrozen, it needs masters on every rank.
-            return self._stepped_shards()
+            return self._reduced_shards()
 
     def updating(self) -> AbstractContextManager[None]:
         return self._sharded.updating() if self._sharded else nullcontext()
 
-    def end_step(self) -> None:
+    def end_step(self, updated: list[int]) -> None:
         with self._guard():
-            buckets = self.layout.buckets_of(self._stepped)
+            buckets = self.layout.buckets_of(updated)
             for work in [self._stored[bucket.id].publish() for bucket in buckets]:
                 work.wait()
-            self._weights.note_update(self._stepped)
-            if self._stepped and self._sharded:
+            self._weights.note_update(updated)
+            if updated and self._sharded:
                 sums = torch.cat([self._stored[b.id].partial_checksums() for b in buckets])
                 self._levels.by_axis["partition"].all_reduce(sums).wait()
                 self._sharded.set_checksums(buckets, sums)
             self.reducer.reset()
         self._prepare_heap()
 
-    def start_check(self) -> Callable[[], None]:
+    def find_edits(self) -> Callable[[], dict[int, bool]]:
         if self._hooks:
             self._hooks.unwind()
-        return self._weights.start_check()
+        return self._weights.find_edits()
+
+    def edited_values(self, index: int) -> Tensor:
+        return self._weights.edited_values(index)
+
+    def end_edits(self) -> None:
+        self._weights.end_edits()
+
+    def read_alone_with(self, read: Callable[[int], Tensor] | None) -> None:
+        if self._sharded:
+            self._sharded.read_remote = read
 
     def read_all(self) -> list[Tensor]:
         copies: dict[int, Tensor] = {}

@@ -1,28 +1,33 @@
 """The model's parameters in stage 3. They are resharded, except while their unit runs forward.
 
-An operation on a resharded parameter gets a gathered copy of it (`gathered_copies.py`). An edit to
-that copy or to an unsharded weight cannot be kept, so the next forward pass or step reports it.
+An operation on a resharded parameter gets a gathered copy of it (`gathered_copies.py`).
 """
 
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from shoal._utils.tensors import bitwise_equal
-from shoal._utils.torch_internals import in_backward, outside_modes, saved_hooks_are_enabled
+from shoal._utils.torch_internals import (
+    in_backward,
+    outside_modes,
+    saved_hooks_are_enabled,
+    version,
+)
 from shoal.errors import RankFailure, ShoalError
 from shoal.sharding.layout.blocks import ROOT_UNIT, Ends
 from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.params import saved_tensors
-from shoal.sharding.params.edits import resized_error, undone_edit_error
+from shoal.sharding.params.edits import lost_edit_error, resized_error
 from shoal.sharding.params.resharded import ValueSource, link_to_parameter, placeholder
 from shoal.sharding.partitioned.gathered_copies import (
     Checksummed,
-    EditDetector,
+    Edits,
     GatheredCopies,
     slot_ends,
 )
@@ -43,8 +48,11 @@ class ShardedWeights(ValueSource):
         self._unsharded: dict[int, tuple[GatheredUnit, list[Checksummed]]] = {}  # By unit.
         self._checksums: dict[int, Tensor] = {}  # By bucket id, of the weights as last updated.
         self._ends = [slot_ends(b, range(b.size), plan.device) for b in plan.layout.buckets]
-        self._edits = EditDetector()
+        self._edits = Edits()
+        self._versions: dict[int, int] = {}  # On a device, those of the unsharded parameters.
+        self.read_remote: Callable[[int], Tensor] | None = None
         self._copies = GatheredCopies(self._edits)
+        self._addressed: list[Tensor] = []  # Copies that must stay until the weights change.
         self._all_unsharded = self._in_graph_pass = False
         self._depth = 0  # How many modules above the blocks are running forward.
         self._outer: list[int] = []  # The outer units that are unsharded.
@@ -113,29 +121,37 @@ class ShardedWeights(ValueSource):
         if generation != self.generation_of(parameters):
             raise saved_tensors.modified_error(f"a parameter beside {slots[0].spec.name!r}")
         if not self._retire.alive:
-            return [parameter.detach().clone() for parameter in parameters]
+            return [p.detach().clone(memory_format=torch.contiguous_format) for p in parameters]
         buffers: dict[int, Tensor] = {}
         for slot in slots:
             if slot.bucket_id not in buffers:
                 buffers |= self._gather_unit_of(slot.index, in_backward()).buffers
-        return [slot.shaped(buffers[slot.bucket_id]).clone() for slot in slots]
+        return [
+            slot.shaped(buffers[slot.bucket_id]).clone(memory_format=torch.contiguous_format)
+            for slot in slots
+        ]
 
     # Called by resharded parameters
 
     def unshard(self, parameter: nn.Parameter) -> Tensor:
-        index = self._indices[id(parameter)]
-        if self.unshard_in_place(parameter):
+        if self._unshard_in_place(parameter):
             return parameter
-        with outside_modes():
-            self._copies.free_unused(only_recent=True)
-            if index in self._edits.edited:
-                self._report_edits()
-            slot = self._layout.slots[index]
-            full = self._gather_unit_of(index, in_backward()).buffers[slot.bucket_id]
-            copy = self._copies.get(slot, full, self)
-        return link_to_parameter(parameter, copy)
+        return link_to_parameter(parameter, self._copy_of(self._indices[id(parameter)], None))
 
-    def unshard_in_place(self, parameter: nn.Parameter) -> bool:
+    def unshard_alone(self, parameter: nn.Parameter) -> Tensor:
+        read = None if self._coordinator.in_pass else self.read_remote
+        return self._copy_of(self._indices[id(parameter)], read)
+
+    def address_of(self, parameter: nn.Parameter) -> int:
+        """Between passes, scripts compare addresses to find tied weights."""
+        if self._unshard_in_place(parameter):
+            return parameter.data_ptr()
+        if self._coordinator.in_pass:  # To keep the copies that kernels ask for would undo stage 3.
+            return super().address_of(parameter)
+        self._addressed.append(self.unshard_alone(parameter))
+        return self._addressed[-1].data_ptr()
+
+    def _unshard_in_place(self, parameter: nn.Parameter) -> bool:
         """An embedding or a head that forward uses out of order stays until the next block."""
         spec = self.spec_of(parameter)
         if not (spec.ends and self._depth) or in_backward():
@@ -150,8 +166,13 @@ class ShardedWeights(ValueSource):
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         if values.shape != parameter.shape:
             raise resized_error([self.spec_of(parameter).name])
-        if not bitwise_equal(values.detach(), parameter.detach()):
-            self._edits.edited.add(self._indices[id(parameter)])
+        index, values = self._indices[id(parameter)], values.detach()
+        old = self._copy_of(index, None)
+        if (values.dtype, values.device) != (old.dtype, old.device):
+            self._edits.lost.add(index)
+        elif not values.is_set_to(old):
+            with outside_modes():
+                self._copies.replace(self._layout.slots[index], values, self._device, self)
 
     # Called by the placement
 
@@ -164,6 +185,8 @@ class ShardedWeights(ValueSource):
         for index in indices:
             self.generations[index] += 1
             self._checksums.pop(self._layout.slots[index].bucket_id, None)
+        for index in [i for i, edit in self._edits.by_index.items() if edit.is_undone]:
+            del self._edits.by_index[index]
         self._drop_gathered()
 
     def set_checksums(self, buckets: Sequence[Bucket], checksums: Tensor) -> None:
@@ -171,10 +194,23 @@ class ShardedWeights(ValueSource):
         parts = checksums.split([len(bucket.slots) for bucket in buckets])
         self._checksums.update(zip((bucket.id for bucket in buckets), parts, strict=True))
 
-    def start_check(self) -> Callable[[], None]:
+    def find_edits(self) -> Callable[[], dict[int, bool]]:
         self._copies.check_all()
         self._edits.start_reading()
-        return self._report_edits
+
+        def finish() -> dict[int, bool]:
+            self._edits.sync_device()
+            self._report_lost_edits()
+            return {index: True for index, e in self._edits.by_index.items() if not e.is_undone}
+
+        return finish
+
+    def edited_values(self, index: int) -> Tensor:
+        return self._edits.by_index[index].values
+
+    def end_edits(self) -> None:
+        self._edits.clear()
+        self._drop_gathered()
 
     @contextmanager
     def gathered(self, writable: bool) -> Iterator[None]:
@@ -211,6 +247,7 @@ class ShardedWeights(ValueSource):
             self._unsharded.clear()
             self._cache.users.clear()
             self._drop_gathered()
+            self._edits.clear()
             self._copies = GatheredCopies(self._edits)
             self._retire()
             self.remove_hooks()
@@ -218,13 +255,39 @@ class ShardedWeights(ValueSource):
     def _begin_forward(self) -> None:
         is_outermost = not self._coordinator.in_pass
         self._coordinator.begin_pass(RankState.FORWARD)
-        if is_outermost and (self._copies or self._edits.edited):
-            self._copies.free_unused()
-            if self._edits.edited:  # Those on a device are read in the step, which waits anyway.
-                self._report_edits()
+        if is_outermost and self._copies:
+            self._copies.check_all()
+
+    def _copy_of(self, index: int, read: Callable[[int], Tensor] | None) -> Tensor:
+        """It comes from `read` if that is given, and otherwise from an all-gather."""
+        with outside_modes():
+            self._copies.free_unused(only_recent=True)
+            in_pass = self._coordinator.in_pass
+            if (copy := self._copies.get(index, in_pass)) is not None:
+                return copy
+            if edit := self._edits.by_index.get(index):
+                source = edit.values
+            elif read:
+                source = self._specs[index].slicing.take(read(index))
+            else:
+                slot = self._layout.slots[index]
+                source = slot.shaped(
+                    self._gather_unit_of(index, in_backward()).buffers[slot.bucket_id]
+                )
+            self._copies.add(self._layout.slots[index], source, self._device, self)
+            return cast(Tensor, self._copies.get(index, in_pass))
 
     def _gather_unit_of(self, index: int, backward: bool) -> GatheredUnit:
-        return self._cache.get(self._cache.unit_ids[self._specs[index].unit], backward)
+        return self._gather(self._cache.unit_ids[self._specs[index].unit], backward)
+
+    def _gather(self, unit: int, backward: bool, end: Ends | None = None) -> GatheredUnit:
+        gathered, edits = self._cache.get(unit, backward, end), self._edits.by_index
+        for slot in gathered.unit.slots if edits else ():
+            if (edit := edits.get(slot.index)) and gathered.edits.get(slot.index) is not edit:
+                with outside_modes():
+                    slot.shaped(gathered.buffers[slot.bucket_id]).copy_(edit.values)
+                gathered.edits[slot.index] = edit
+        return gathered
 
     def _switch_outer(self, end: Ends | None) -> None:
         """Embeddings are unsharded until the first block begins, and heads once the last has ended.
@@ -239,6 +302,7 @@ class ShardedWeights(ValueSource):
             self._unshard_unit(unit, detect_edits=True, end=end)
 
     def _unshard_all(self, detect_edits: bool) -> None:
+        self._copies.check_all()
         with self._coordinator.run_pass(RankState.FORWARD, self._timeout):
             for unit in range(len(self._layout.units)):
                 self._unshard_unit(unit, detect_edits)
@@ -249,7 +313,7 @@ class ShardedWeights(ValueSource):
         self._cache.users[unit] += 1
         if unit in self._unsharded:
             return
-        gathered = self._cache.get(unit, in_backward(), end)
+        gathered = self._gather(unit, in_backward(), end)
         checksummed: list[Checksummed] = []
         self._unsharded[unit] = gathered, checksummed
         with outside_modes():
@@ -258,25 +322,35 @@ class ShardedWeights(ValueSource):
                 parameter.__class__ = self._classes[index]._ordinary
                 parameter.data = weight
                 saved_tensors.register_weight(weight, self, index)
+                if not weight.is_cpu:
+                    self._versions[index] = version(parameter)
             # Only a checksum finds an edit through `.data`.
             for bucket in self._layout.units[unit].buckets if detect_edits else ():
                 indices, known = [s.index for s in bucket.slots], self._checksums.get(bucket.id)
                 buffer, ends = gathered.buffers[bucket.id], self._ends[bucket.id]
-                checksummed.append(Checksummed(indices, buffer, ends, known))
-                self._checksums[bucket.id] = checksummed[-1].checksums
+                checksummed.append(
+                    Checksummed(indices, buffer, ends, None if gathered.edits else known)
+                )
+                if not gathered.edits:
+                    self._checksums[bucket.id] = checksummed[-1].checksums
 
     def _reshard_unit(self, unit: int, edits_expected: bool = False) -> None:
         self._cache.users[unit] = max(self._cache.users[unit] - 1, 0)  # `enter` may have raised.
         if self._cache.users[unit] or unit not in self._unsharded:
             return
         gathered, checksummed = self._unsharded.pop(unit)
-        for each in checksummed:
-            self._edits.check(each)
+        parameters, versions = self._parameters, self._versions
+        was_written = bool(versions) and any(
+            version(parameters[index]) != versions[index] for index in gathered.weights
+        )
+        edited = {index for each in checksummed for index in self._edits.check(each, was_written)}
         for index, weight in gathered.weights.items():
-            parameter = self._parameters[index]
+            parameter = parameters[index]
             moved = not parameter.is_set_to(weight) or parameter.dtype != weight.dtype
-            if moved and not edits_expected and not bitwise_equal(parameter, weight):
-                self._edits.edited.add(index)
+            if index in edited or (
+                moved and not edits_expected and not bitwise_equal(parameter, weight)
+            ):
+                self._keep_edit(index, weight)
             saved_tensors.unregister_weight(weight)
             self._reshard(index, self._placeholders[index])
 
@@ -295,11 +369,25 @@ class ShardedWeights(ValueSource):
                     stacklevel=1,
                 )
 
-    def _report_edits(self) -> None:
-        if edited := self._edits.take():
-            self._drop_gathered()
-            raise undone_edit_error(self._specs[index].name for index in edited)
+    def _keep_edit(self, index: int, weight: Tensor) -> None:
+        """For a parameter that was edited while it was unsharded."""
+        values = self._parameters[index].data
+        if (values.shape, values.dtype, values.device) == (
+            weight.shape,
+            weight.dtype,
+            weight.device,
+        ):
+            self._copies.forget(index)
+            self._edits.add(index, values, None, None)
+        else:
+            self._edits.lost.add(index)
+
+    def _report_lost_edits(self) -> None:
+        if lost := sorted(self._edits.lost):
+            self.end_edits()
+            raise lost_edit_error(self._specs[index].name for index in lost)
 
     def _drop_gathered(self) -> None:
+        self._addressed.clear()
         self._copies.invalidate()
         self._cache.clear()

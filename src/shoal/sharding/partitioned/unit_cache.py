@@ -24,6 +24,7 @@ class GatheredUnit:
     unit: Unit
     buffers: dict[int, Tensor]  # By bucket id.
     work: PendingWork = field(default_factory=lambda: PendingWork(()))
+    edits: dict[int, object] = field(default_factory=dict)  # Those laid over it, by index.
 
     @cached_property
     def weights(self) -> dict[int, Tensor]:
@@ -66,7 +67,7 @@ class UnitCache:
         is_kept = unit in self._kept and unit not in self._gathered
         gathered = self._reuse(unit) if is_kept else self._new(unit, buffer_pool.take)
         works = [self._stored[b].all_gather(buffer) for b, buffer in gathered.buffers.items()]
-        gathered.work = PendingWork(works)
+        gathered.work, gathered.edits = PendingWork(works), {}
         if wanted or is_kept:
             self._gathered.setdefault(unit, gathered)
         return gathered.work

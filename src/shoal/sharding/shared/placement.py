@@ -52,50 +52,61 @@ class SharedPlacement(Placement):
         self._local.barrier()
         self.reducer.reset()
 
-    def finish_reduction(self) -> dict[int, Shard]:
-        summed = ours = self.reducer.finish(self.stored_spans)
+    def finish_reduction(self, kept: int) -> dict[int, Shard]:
+        ours = self.reducer.finish(self.stored_spans)
+        summed = ours | kept
         if self._replicas and not self._ordered:
             for theirs in set(self._channel.all_gather(hex(ours))):
                 summed |= int(theirs, 16)
-        self._stepped = self._add_other_experts(summed)
-        for index in self._stepped:
+        self.reduced = self._add_other_experts(summed)
+        for index in self.reduced:
             self._weights.create_master(index, self.stored_spans[index])
             if not ours >> index & 1:
                 self.reducer.clear(index, self.stored_spans[index])
         if self._replicas and not self._ordered:
-            buckets = self.layout.buckets_of(self._stepped)
+            buckets = self.layout.buckets_of(self.reduced)
             sums = [self.reducer.part(bucket, self._ownership.shard(bucket)) for bucket in buckets]
             self._replicas.all_reduce(sums, self._reduce_dtype)
-        for bucket, split in self._splits_among_experts():
+        for bucket, split in self._splits_among_experts(self.reduced):
             assert self._experts
             self._experts.reduce_scatter(
                 self.reducer.part(bucket, split.whole), split.bounds
             ).wait()
-        return self._stepped_shards()
+        return self._reduced_shards()
 
-    def end_step(self) -> None:
-        for bucket, split in self._splits_among_experts():
+    def whole_gradient(self, index: int) -> Tensor | None:
+        return None if self._experts else self.reducer.sums[index]
+
+    def end_step(self, updated: list[int]) -> None:
+        for bucket, split in self._splits_among_experts(updated):
             assert self._experts
             for values in self._weights.parts(bucket, split.whole):
                 self._experts.all_gather(values, split.bounds).wait()
         specs = self.layout.specs
         # Their matrix products may round differently on hosts with other CPUs.
-        if self._replicas and (
-            whole := [i for i in self._stepped if specs[i].needs != Needs.ELEMENTS]
-        ):
+        if self._replicas and (whole := [i for i in updated if specs[i].needs != Needs.ELEMENTS]):
             self._local.barrier()
             self._weights.follow_first(whole)
-        self._weights.note_update(self._stepped)
+        self._weights.note_update(updated)
         self.reducer.reset()
         self._prepare_heap()
 
-    def start_check(self) -> Callable[[], None]:
-        self._weights.check_intact()
-        return lambda: None
+    def find_edits(self) -> Callable[[], dict[int, bool]]:
+        edited = dict.fromkeys(self._weights.find_edits(), True)
+        return lambda: edited
+
+    def edited_values(self, index: int) -> Tensor:
+        return self._weights.edited_values(index)
+
+    def end_edits(self) -> None:
+        self._weights.end_edits()
 
     def read_all(self) -> list[Tensor]:
         masters = zip(self._weights.masters, self.layout.specs, strict=True)
-        return [master.view(spec.shape).clone() for master, spec in masters]
+        return [spec.shaped(master).clone() for master, spec in masters]
+
+    def whole_weight(self, index: int) -> Tensor | None:
+        return self._weights.masters[index]
 
     def read_shard(self, index: int) -> Tensor:
         span = self.owned_spans[index]
@@ -124,9 +135,9 @@ class SharedPlacement(Placement):
             self._replicas.close()
         del self.reducer, self._weights, self._replicas
 
-    def _splits_among_experts(self) -> list[tuple[Bucket, Split]]:
-        """Of this step's buckets that other shard groups have too."""
-        buckets = self.layout.buckets_of(self._stepped) if self._experts else []
+    def _splits_among_experts(self, indices: list[int]) -> list[tuple[Bucket, Split]]:
+        """Of these parameters' buckets that other shard groups have too."""
+        buckets = self.layout.buckets_of(indices) if self._experts else []
         pairs = ((bucket, self._ownership.splits(bucket)[-1]) for bucket in buckets)
         return [(bucket, split) for bucket, split in pairs if split.axis == "expert"]
 

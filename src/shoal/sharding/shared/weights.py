@@ -14,7 +14,7 @@ from shoal import _native
 from shoal._utils.tensors import bitwise_equal, replace_data, view_key
 from shoal.comm.control.channel import Channel
 from shoal.sharding.layout.buckets import Bucket, Layout, Role
-from shoal.sharding.params.edits import check_shapes, undone_edit_error
+from shoal.sharding.params.edits import check_shapes
 from shoal.sharding.params.initial_weights import InitialWeights
 from shoal.sharding.shared.arena import Arena, trained_first
 from shoal.sharding.shared.copy_on_write import CopyOnWriteView
@@ -68,14 +68,20 @@ class SharedWeights:
         """Bumps version counters, which our writes bypass, so autograd rejects stale graphs."""
         torch.autograd.graph.increment_version([self._parameters[index] for index in indices])
 
-    def check_intact(self) -> None:
+    def find_edits(self) -> list[int]:
         touched = self._touched()
         edited = [index for index in touched if not self._has_shared_values(index)]
-        if touched:
+        if touched and not edited:
             self._restore()
-        if edited:
-            self.note_update(edited)
-            raise undone_edit_error(self._layout.specs[index].name for index in edited)
+        return edited
+
+    def edited_values(self, index: int) -> Tensor:
+        self._detach_backups([index])
+        return self._parameters[index].detach()
+
+    def end_edits(self) -> None:
+        self.note_update(self._touched())
+        self._restore()
 
     @contextmanager
     def editing(self, call: str) -> Iterator[None]:
@@ -86,9 +92,7 @@ class SharedWeights:
             with self._group.collective(call):
                 with self._group.sync_errors():
                     check_shapes(self._parameters, self._layout.specs)
-                    for index in self._moved():
-                        # Makes the pages private, as the user may hold the old `.data` as a backup.
-                        self._views[index].copy_(self._views[index].clone())
+                    self._detach_backups(self._indices)
                 edited = self._keep_edits() if self._group.rank == 0 else []
                 if self._replicas:
                     self.follow_first(self._group.broadcast(edited))
@@ -126,7 +130,7 @@ class SharedWeights:
         self._view = CopyOnWriteView(self._arena.segment)
         self._master_view: CopyOnWriteView | None = None
         self._views = [
-            self._arena.array(index, self._view.segment).view(spec.shape)
+            spec.shaped(self._arena.array(index, self._view.segment))
             for index, spec in enumerate(self._layout.specs)
         ]
 
@@ -135,7 +139,7 @@ class SharedWeights:
             self._master_view = CopyOnWriteView(self._master_arena.segment)
             for index in with_masters:
                 master = self._master_arena.array(index, self._master_view.segment)
-                self._views[index] = master.view(self._layout.specs[index].shape)
+                self._views[index] = self._layout.specs[index].shaped(master)
             self._bind(with_masters)
 
     def _bind(self, indices: Sequence[int]) -> None:
@@ -149,21 +153,29 @@ class SharedWeights:
         else:
             self._view.drop_writes()
 
-    def _moved(self) -> list[int]:
+    def _moved(self, indices: Sequence[int] | None = None) -> list[int]:
+        parameters, views = self._parameters, self._views
         return [
-            i for i in self._indices if view_key(self._parameters[i]) != view_key(self._views[i])
+            i for i in indices or self._indices if view_key(parameters[i]) != view_key(views[i])
         ]
+
+    def _detach_backups(self, indices: Sequence[int]) -> None:
+        """Makes the pages of a replaced `.data` private, as the script may hold it as a backup."""
+        for index in self._moved(indices):
+            self._views[index].copy_(self._views[index].clone())
 
     def _touched(self) -> list[int]:
         views = filter(None, (self._view, self._master_view))
         return sorted({*self._moved(), *(i for view in views for i in view.written(self._views))})
 
     def _has_shared_values(self, index: int) -> bool:
-        shape = self._layout.specs[index].shape
-        return bitwise_equal(self._parameters[index], self.weights[index].view(shape))
+        shared = self._layout.specs[index].shaped(self.weights[index])
+        return bitwise_equal(self._parameters[index], shared)
 
     def _keep_edits(self) -> list[int]:
         for index in (touched := self._touched()):
-            self.masters[index].copy_(self._parameters[index].detach().flatten())
+            self._layout.specs[index].shaped(self.masters[index]).copy_(
+                self._parameters[index].data
+            )
             self.weights[index].copy_(self.masters[index])
         return touched

@@ -67,9 +67,18 @@ def _unsupported(feature: str, names: str, section: str = "") -> dict[str, Unsup
     }
 
 
+def _file_monitor(section: str) -> dict[str, Applied]:
+    return {
+        f"{section}.enabled": Applied(boolean, False, "logs each step"),
+        f"{section}.output_path": Applied(parsers.text, "", "the folder of the logs"),
+        f"{section}.job_name": Applied(parsers.text, "DeepSpeedJobName", "the folder within that"),
+    }
+
+
+LOG_SECTIONS = "tensorboard", "csv_monitor", "wandb", "flops_profiler"
 _TRANSFERS = "Shoal sizes and schedules its own transfers"
 _FP32_SUMS = "gradients are always summed in fp32"
-_LOGS = "Shoal writes no such log, and the script can log what step() did"
+_LOGS = "Shoal writes no such log"
 _ANY_LAYOUT = "any checkpoint loads on any ranks"
 _OWN_IO = "Shoal manages its own buffers and I/O"
 _DEVICE = choice("none", "cpu", "nvme")
@@ -104,6 +113,20 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     "compile.offload_activation": Applied(boolean, False, "offloads activations that do not fit"),
     "compile.offload_opt_states": Applied(boolean, False, "keeps the optimizer in host memory"),
     "compile.offload_parameters": Applied(boolean, False, "keeps the weights there too"),
+    "steps_per_print": Applied(parsers.interval, None, "steps between lines of progress"),
+    "wall_clock_breakdown": Applied(boolean, False, "prints the times of each step"),
+    **_file_monitor("tensorboard"),
+    **_file_monitor("csv_monitor"),
+    "wandb.enabled": Applied(boolean, False, "logs each step to Weights & Biases"),
+    "wandb.project": Applied(parsers.text, "deepspeed", "its project"),
+    "wandb.group": Applied(parsers.text, "", "its group"),
+    "wandb.team": Applied(parsers.text, "", "its entity"),
+    "flops_profiler.enabled": Applied(boolean, False, "profiles one step"),
+    "flops_profiler.profile_step": Applied(integer(0), 1, "the steps before that one"),
+    "flops_profiler.module_depth": Applied(integer(-1), -1, "how deep it shows modules"),
+    "flops_profiler.top_modules": Applied(integer(0), 1, "how many it ranks at each depth"),
+    "flops_profiler.detailed": Applied(boolean, True, "whether it lists every module"),
+    "flops_profiler.output_file": Applied(parsers.text, "", "where it writes, if not the terminal"),
     "bf16.enabled": Applied(boolean, False, "casts the weights to bf16, with fp32 masters"),
     "fp16.enabled": Applied(boolean, False, "casts the weights to fp16, with fp32 masters"),
     "fp16.auto_cast": Applied(boolean, False, "casts the inputs too"),
@@ -189,9 +212,10 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     ),
     **_ignored(
         _LOGS,
-        """steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level tensorboard
-        wandb csv_monitor comet monitor_config comms_logger comms_config flops_profiler timers""",
+        """memory_breakdown dump_state log_level comet monitor_config comms_logger comms_config
+        timers""",
     ),
+    **_ignored("recomputation is measured", "flops_profiler.recompute_fwd_factor"),
     **_ignored(_LOGS, "log_trace_cache_warnings enable_sanity_checks", ZERO),
     **_ignored("the model decides what it recomputes", "activation_checkpointing"),
     **_ignored(

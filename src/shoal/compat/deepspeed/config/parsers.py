@@ -66,6 +66,16 @@ def string(value: Any) -> str:
     return str(value).strip()
 
 
+def text(value: Any) -> str:
+    """Unlike a `string`, it may be empty."""
+    return string(value) if str(value).strip() else ""
+
+
+def interval(value: Any) -> Any:
+    """A number of steps. Infinity, which Accelerate writes, and 0 both mean never."""
+    return math.inf if str(value).lower() in ("inf", "infinity") else integer(0)(value)
+
+
 def section(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("a section, in braces")

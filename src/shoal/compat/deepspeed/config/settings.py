@@ -138,7 +138,7 @@ class Settings:
         modes = [m for m in ("fp16", "bf16", "torch_autocast") if self[f"{m}.enabled"]]
         if modes[:2] == ["fp16", "bf16"]:
             raise self.error("fp16.enabled", "and bf16.enabled are both true. Choose one.")
-        for name in ("fp16", "torch_autocast", "elasticity"):
+        for name in ("fp16", "torch_autocast", "elasticity", *keys.LOG_SECTIONS):
             switch = f"{name}.enabled"
             scales = name == "fp16" and "torch_autocast" in modes
             if not (self[switch] or self.is_auto(switch) or scales):

@@ -16,6 +16,7 @@ from shoal._utils.torch_internals import COMPILED_CALL, tree_map_only
 from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder
 from shoal.compat.deepspeed import comm
+from shoal.compat.deepspeed._logs import StepLogs
 from shoal.compat.deepspeed._unsupported import unsupported_message
 from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import Batch
@@ -76,6 +77,9 @@ class DeepSpeedEngine(nn.Module):
             self.data_parallel_group = driver.engine.mesh.get_group("data")
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         job.state(_Engines).by_driver[id(driver)] = self
+        self._logs = StepLogs(settings, driver)
+        self.monitor = self._logs.monitor
+        self._weigh_plain_losses()
 
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_modules", {}).get("module")
@@ -110,12 +114,12 @@ class DeepSpeedEngine(nn.Module):
     ) -> Tensor:
         """Returns the loss, divided by the accumulation steps if `scale_wrt_gas`."""
         divisor = self._batch.accumulation if scale_wrt_gas else 1
-        ranks = self.dp_world_size if self._settings["gradient_allreduce_op"] == "mean" else 1
         in_graph = job.state(_Engines).in_graph
         drivers = dict.fromkeys(engine._driver for engine in (self, *in_graph.values()))
         if not retain_graph:
             in_graph.clear()
-        run_backward(loss, list(drivers), 1 / (divisor * ranks), retain_graph)
+        with self._logs.timing("backward"):
+            run_backward(loss, list(drivers), 1 / (divisor * self._averaged_ranks), retain_graph)
         self._backward_calls += 1
         is_last = self.is_gradient_accumulation_boundary()
         self._driver.keeps_gradients = self.zero_optimization_stage() >= 2 and not is_last
@@ -125,12 +129,15 @@ class DeepSpeedEngine(nn.Module):
         """Call it after every backward call. It updates only at the end of an accumulation."""
         self._was_applied = False
         if self.is_gradient_accumulation_boundary():
-            stats = self._driver.step(self._clip_norm, lr_kwargs)
+            with self._logs.timing("step"):
+                stats = self._driver.step(self._clip_norm, lr_kwargs or {}, clears=True)
             self._was_applied = not stats.skipped
             self.skipped_steps += stats.skipped
             self.global_steps += 1
             samples = self._batch.micro * self.dp_world_size * self._backward_calls
-            self.global_samples += self._batch.total if self._is_managed else samples
+            samples = self._batch.total if self._is_managed else samples
+            self.global_samples += samples
+            self._logs.after_step(stats, samples, self.global_samples)
             self._backward_calls = 0
             if self._driver.loss_scale.is_exhausted:
                 raise ShoalError(
@@ -208,6 +215,7 @@ class DeepSpeedEngine(nn.Module):
         if rest:
             raise ConfigError(f"train_batch_size must be a multiple of {per_pass}.")
         self._batch = Batch(train_batch_size, self._batch.micro, steps)
+        self._weigh_plain_losses()
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         require_integer("micro_batch_size", micro_batch_size, least=1)
@@ -317,6 +325,9 @@ class DeepSpeedEngine(nn.Module):
     def steps_per_print(self) -> Any:
         return self._settings["steps_per_print"]
 
+    def wall_clock_breakdown(self) -> bool:
+        return bool(self._settings["wall_clock_breakdown"])
+
     def get_lr(self) -> list[float]:
         return list(map(float, self._group_values("lr")))
 
@@ -348,6 +359,14 @@ class DeepSpeedEngine(nn.Module):
     @property
     def _is_managed(self) -> bool:
         return bool(self._settings["managed_gradient_accumulation"])
+
+    @property
+    def _averaged_ranks(self) -> int:
+        return self.dp_world_size if self._settings["gradient_allreduce_op"] == "mean" else 1
+
+    def _weigh_plain_losses(self) -> None:
+        """DeepSpeed divides the gradients of `loss.backward()` by the accumulation steps too."""
+        self._driver.weigh_plain_losses(1 / (self._batch.accumulation * self._averaged_ranks))
 
     def _group_values(self, *names: str) -> list[Any]:
         groups = self.optimizer.param_groups if self.optimizer else []

@@ -1,0 +1,197 @@
+"""Shoal's `DistributedDataParallel` and `fully_shard`, against torch's."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint import state_dict as state_dicts
+from torch.distributed.device_mesh import init_device_mesh
+
+import shoal
+from shoal.compat import torch as ours
+from tests.support import loops, ranks, toys
+from tests.support.toys import Net
+
+
+def on_two_ranks(function, backend="gloo", limit=90):
+    def joined(rank):
+        dist.init_process_group(backend)
+        return function(rank)
+
+    return ranks.run(joined, 2, limit)
+
+
+def under_ddp(model, optimizer):
+    return ours.DistributedDataParallel(model), None
+
+
+def test_every_loop_means_what_it_does_under_ddp(placement):
+    on_two_ranks(lambda rank: loops.assert_like_ddp(under_ddp), limit=120)
+
+
+def test_buffers_unused_parameters_and_two_wrappers_with_two_optimizers():
+    class Critic(nn.Sequential):
+        def forward(self, rows):
+            return self[1](self[0](rows)) if rows[0, 0] > 0 else self[2](self[1](rows))
+
+    def train(wrap, rank):
+        torch.manual_seed(rank)
+        maker, critic = nn.Linear(4, 4), Critic(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+        wrapped = [wrap(each, find_unused_parameters=True) for each in (maker, critic)]
+        optimizers = [toys.sgd(each) for each in wrapped]
+        for _ in range(4):
+            for optimizer, sign in zip(optimizers, (1, -1), strict=True):
+                optimizer.zero_grad()
+                (sign * wrapped[1](wrapped[0](torch.randn(5, 4))).tanh().mean()).backward()
+                optimizer.step()
+        return loops.through_a_file([each.state_dict() for each in wrapped]) if rank == 0 else 0
+
+    def compare(rank):
+        expected = train(nn.parallel.DistributedDataParallel, rank)
+        torch.testing.assert_close(train(ours.DistributedDataParallel, rank), expected)
+
+    on_two_ranks(compare)
+
+
+def test_a_whole_model_is_saved_after_the_process_group_has_ended(tmp_path, placement):
+    def train(rank):
+        torch.manual_seed(0)
+        wrapped = ours.DistributedDataParallel(nn.Linear(40, 40))
+        optimizer = toys.adamw(wrapped)
+        wrapped(torch.ones(40)).sum().backward()
+        optimizer.step()
+        expected = loops.through_a_file([wrapped.module.state_dict(), optimizer.state_dict()])
+        dist.destroy_process_group()
+        if rank == 0:
+            torch.save([wrapped.module, optimizer.state_dict()], tmp_path / "all.pt")
+            module, state = torch.load(tmp_path / "all.pt", weights_only=False)
+            torch.testing.assert_close(module.state_dict(), expected[0], atol=0, rtol=0)
+            torch.testing.assert_close(state["state"], expected[1]["state"], atol=0, rtol=0)
+        ranks.wait_until((tmp_path / "all.pt").exists)
+
+    on_two_ranks(train, "shoal")
+
+
+def test_an_unknown_optimizer_is_right_and_says_how_to_shard_it():
+    class Normalized(torch.optim.SGD):
+        def step(self):
+            gradients = [each.grad for each in self.param_groups[0]["params"]]
+            norm = nn.utils.get_total_norm(gradients)
+            for each in gradients:
+                each.div_(norm)
+            super().step()
+
+    def train(rank):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            make = lambda model: Normalized(model.parameters(), 0.1)  # noqa: E731
+            loops.assert_like_ddp(under_ddp, ["plain"], make)
+        return ["shoal_sharding" in str(each.message) for each in caught]
+
+    assert on_two_ranks(train) == [[True], []]
+
+
+def test_what_cannot_be_reproduced_is_refused_by_name():
+    def refuse(rank):
+        wrapped, sharded = ours.DistributedDataParallel(Net()), ours.fully_shard(Net())
+        group = dist.new_group([rank], use_local_synchronization=True)
+        for words, call in [
+            ("communication hook", lambda: wrapped.register_comm_hook(None, print)),
+            ("join", wrapped.join),
+            ("second wrapper", lambda: ours.DistributedDataParallel(wrapped)),
+            ("second wrapper", lambda: ours.DistributedDataParallel(wrapped.module)),
+            ("second wrapper", lambda: ours.DistributedDataParallel(sharded)),
+            ("second wrapper", lambda: ours.fully_shard(wrapped)),
+            ("second wrapper", lambda: ours.fully_shard(sharded)),
+            ("only some ranks", lambda: ours.DistributedDataParallel(Net(), process_group=group)),
+            ("mixed_precision", lambda: ours.DistributedDataParallel(Net(), mixed_precision=1)),
+            ("shard_placement_fn", lambda: ours.fully_shard(Net(), shard_placement_fn=print)),
+            ("set_all_reduce_hook", lambda: sharded.set_all_reduce_hook(print)),
+        ]:
+            with pytest.raises(shoal.ConfigError, match=words):
+                call()
+
+    on_two_ranks(refuse)
+
+
+def start_fsdp(library, **options):
+    """As FSDP's tutorial does: on `meta`, and initialized once it is sharded."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    torch.manual_seed(0)
+    first = Net(tied=False).state_dict()
+    with torch.device("meta"):
+        model = Net(tied=False)
+    for module in (*model.blocks, model):
+        library.fully_shard(module, mesh=mesh, **options)
+    model.to_empty(device="cpu")
+    full = state_dicts.StateDictOptions(full_state_dict=True)
+    state_dicts.set_model_state_dict(model, first, options=full)
+    return model, toys.adamw(model)
+
+
+def train_fsdp(model, optimizer, steps):
+    norms = []
+    for step in steps:
+        for part in range(2):
+            model.set_requires_gradient_sync(part == 1)
+            model(toys.sentences(2, seed=100 * step + 10 * part + dist.get_rank())).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1).full_tensor().item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return norms, {name: each.full_tensor() for name, each in model.state_dict().items()}
+
+
+def test_fully_shard_trains_as_fsdp_does_and_each_resumes_the_others_checkpoint(
+    tmp_path, placement
+):
+    def save_and_go_on(library):
+        model, optimizer = start_fsdp(library)
+        train_fsdp(model, optimizer, range(2))
+        weights, state = state_dicts.get_state_dict(model, optimizer)
+        dcp.save({"model": weights, "optimizer": state}, checkpoint_id=tmp_path / library.__name__)
+        return train_fsdp(model, optimizer, range(2, 4))
+
+    def resume(library, source):
+        model, optimizer = start_fsdp(library)
+        weights, state = state_dicts.get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": state}, checkpoint_id=tmp_path / source.__name__)
+        state_dicts.set_state_dict(
+            model, optimizer, model_state_dict=weights, optim_state_dict=state
+        )
+        return train_fsdp(model, optimizer, range(2, 4))
+
+    def compare(rank):
+        assert_close = partial(torch.testing.assert_close, atol=2e-5, rtol=1e-4)
+        expected = save_and_go_on(fsdp)
+        assert_close(save_and_go_on(ours), expected)
+        assert_close(resume(ours, fsdp), expected)
+        assert_close(resume(fsdp, ours), expected)
+
+    on_two_ranks(compare)
+
+
+def test_a_mixed_precision_policy_keeps_fp32_weights():
+    def compare(rank):
+        policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        actual, expected = (
+            train_fsdp(*start_fsdp(library, mp_policy=policy), range(2)) for library in (ours, fsdp)
+        )
+        torch.testing.assert_close(actual, expected, atol=3e-3, rtol=1e-2)
+
+    on_two_ranks(compare)
+
+
+def test_a_load_into_the_state_dict_alone_is_not_lost_silently():
+    def train(rank):
+        model, optimizer = start_fsdp(ours)
+        train_fsdp(model, optimizer, range(1))
+        with torch.no_grad():
+            model.state_dict()["head.weight"].to_local().zero_()
+        with pytest.raises(shoal.ShoalError, match="load_state_dict"):
+            train_fsdp(model, optimizer, range(1))
+
+    on_two_ranks(train)
