@@ -17,8 +17,9 @@ from shoal.kernels import ops
 from tests.kernels import cases
 
 
-def start():
-    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up)
+def start(watches_memory=True):
+    context = multiprocessing.get_context("spawn")
+    process = ProcessPoolExecutor(1, context, _set_up, [watches_memory])
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         process.submit(int)  # Starts it.
     return process
@@ -28,14 +29,15 @@ def run_case(name, dtype, layout):
     cases.run(name, "cpu", dtype, layout)
 
 
-def _set_up():
+def _set_up(watches_memory):
     from triton.runtime import interpreter
 
     ops.BACKENDS["CPU"] = ops.BACKENDS["CUDA"]
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, for infinities in masked lanes.
     _follow_the_gpu(interpreter)
-    _watch_memory(interpreter)
+    if watches_memory:
+        _watch_memory(interpreter)
     _patch_the_language_once(interpreter)
     torch.library.impl("aten::addmm.dtype_out", "CPU", _addmm_with_wider_result)
 
