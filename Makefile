@@ -20,13 +20,17 @@ POSIX_TESTS := $(addprefix tests/,system comm engine/test_training.py optim/test
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
-.PHONY: check test test-all docs pytest test-accelerator test-torch-range test-native stress test-arm torch-suite deepspeed-suite optimizer-suite doctor-suite lint \
+.PHONY: bytecode check test test-all docs pytest test-accelerator test-torch-range test-native stress test-arm torch-suite deepspeed-suite optimizer-suite doctor-suite lint \
 	test-posix cross-macos format generate check-generated dist check-packages demo benchmark clean
 
-check: lint
+# Tests start hundreds of processes. Where Python may not cache bytecode, each would compile Shoal.
+bytecode: $(VENV)/has-dev
+	$(BIN)/python -m compileall -q src tests
+
+check: lint bytecode
 	$(BIN)/pytest --numprocesses 2 -m "not slow" $(CORE_TESTS)
 
-test: lint
+test: lint bytecode
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
 test-all: lint check-generated docs test-native pytest
@@ -34,7 +38,7 @@ test-all: lint check-generated docs test-native pytest
 docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build
 
-pytest: $(VENV)/has-dev
+pytest: bytecode
 	$(BIN)/pytest --numprocesses 2 $(PYTEST_ARGS)
 
 # The engine's suites, on the simulated accelerator and then on one that is like MPS.
@@ -154,6 +158,8 @@ demo: $(VENV)/has-train
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python benchmarks/collectives.py --plot docs/all-reduce.png
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/train.py --plot docs/training.png
+	$(BIN)/python benchmarks/train.py --only shoal ordinary stage3 ordinary3 --lengths 128 --rounds 1
+	$(BIN)/shoal run -n 2 benchmarks/ordinary_loop.py
 	$(BIN)/python benchmarks/arithmetic.py
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/train.py --ranks 4 --hosts 2 --delay 1 --lengths 128

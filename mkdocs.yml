@@ -7,6 +7,7 @@ nav:
   - tutorial.md
   - How to:
       - how-to/data-parallel.md
+      - how-to/ordinary-loop.md
       - how-to/gradient-accumulation.md
       - how-to/data.md
       - how-to/mixed-precision.md
@@ -31,6 +32,7 @@ nav:
       - how-to/check-a-cluster.md
       - how-to/macos.md
   - Coming from:
+      - adopt.md
       - translation.md
       - deepspeed.md
       - hugging-face.md

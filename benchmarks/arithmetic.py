@@ -65,7 +65,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed steps per round")
     options = parser.parse_args()
-    settings = vars(options) | {"lengths": [options.length], "gpu": False, "namespaces": []}
+    settings = vars(options) | {"lengths": [options.length], "namespaces": []}
     pairs = [
         (work, key)
         for work in options.works

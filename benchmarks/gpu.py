@@ -1,6 +1,7 @@
 """Times training and decoding of a Llama on this host's GPUs, beside PyTorch's own ways and Liger.
 
-The weights are random, so nothing is downloaded. docs/benchmarks.md has the method and the figures.
+The weights are random, so nothing is downloaded. Install liger-kernel, or leave it out with --only.
+docs/benchmarks.md has the method and the figures.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from train import in_rounds
 from transformers import LlamaConfig, LlamaForCausalLM
 from works import WORKS
 
-import shoal.engine
+import shoal
 
 # The shape of Llama 3.2 1B.
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
@@ -111,7 +112,6 @@ def make_decoder(with_shoal=False, **options):
 TRAINERS = {
     "shoal": ("Shoal", make_shoal),
     "ordinary": ("Shoal, the ordinary loop", make_ordinary),
-    "stage3": ("Shoal, stage 3", partial(make_shoal, stage=3)),
     "unfused": ("Shoal, with torch's kernels", partial(make_shoal, kernels="torch")),
     "ddp": ("DDP under autocast", make_ddp),
     "fsdp2": ("FSDP2", make_fsdp2),
@@ -171,11 +171,14 @@ def run_rank(work, rank, ranks, folder, pipe):
     result = work()
     if rank == 0:
         pipe.send(result)
+    dist.destroy_process_group()
 
 
 def on_each_gpu(work, ranks):
-    """Rank 0's result. This process never starts CUDA, so it can fork them with its imports."""
-    context = multiprocessing.get_context("fork")
+    """Rank 0's result. Ranks are forked from a server that has the imports, and no CUDA context."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["shoal.engine", LlamaForCausalLM.__module__])
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
         job = [

@@ -18,7 +18,6 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
-import torch
 from torch.distributed import TCPStore
 from works import AVX2, WORKS, shape_of
 
@@ -57,6 +56,10 @@ CONTESTANTS |= {
     "shoal-compiled": ("Shoal, compiled", "shoal-compiled", {}),
     "trl": ("TRL with packing, on tuned DDP", "trl", TUNED),
 }
+CONTESTANTS |= {
+    "ordinary": ("Shoal, the ordinary loop", "ordinary", {}),
+    "ordinary3": ("Shoal, the ordinary loop in partitioned stage 3", "ordinary3", {}),
+}
 # Those for several hosts. The last is what the others' weights are compared with.
 CONTESTANTS |= {
     "hybrid": ("Shoal, a replica on each host", "hybrid", {}),
@@ -65,11 +68,6 @@ CONTESTANTS |= {
     "hsdp": ("FSDP2's HSDP", "hsdp", {}),
     "hsdp-tuned": ("FSDP2's HSDP, tuned", "hsdp-tuned", TUNED),
     "together": ("Shoal, all ranks on one host", "shoal", {}),
-}
-ON_GPUS = {
-    "model": "24x2048",
-    "lengths": [1024, 4096],
-    "only": ["stage3", "stage2", "ddp", "fsdp2"],
 }
 APART = {"only": ["stage3", "floor", "fsdp2"]}
 HYBRID = {"only": ["hybrid", "hybrid-bf16", "hybrid-torch", "hsdp", "hsdp-tuned", "together"]}
@@ -117,8 +115,8 @@ def start_ranks(key, options, port, pipe, log):
     for rank, share in enumerate(shares):
         task = {"kind": kind, "model": options.model, "lengths": options.lengths, "pipe": pipe}
         task |= {"steps": options.steps, "batch": options.ranks, "cpus": share.cpus}
-        backend = "nccl" if options.gpu else "shoal" if key == "fsdp2-shoal" else "gloo"
-        task |= {"backend": backend, "gpu": options.gpu, "work": options.work}
+        backend = "shoal" if key == "fsdp2-shoal" else "gloo"
+        task |= {"backend": backend, "work": options.work}
         task["hosts"] = max(len(options.namespaces), 1)
         task["libraries"] = options.libraries if key == "shoal" else []
         job = dict.fromkeys(["RANK", "LOCAL_RANK"], rank)
@@ -143,7 +141,7 @@ def start_ranks(key, options, port, pipe, log):
     return processes
 
 
-def follow(processes, news, figures, on_gpu):
+def follow(processes, news, figures):
     """Reads rank 0's news, and samples memory whenever it asks."""
     watching, peaks = None, defaultdict(int)
     while not any(process.poll() for process in processes):
@@ -151,8 +149,6 @@ def follow(processes, news, figures, on_gpu):
             if not (line := news.readline()):
                 break
             item = json.loads(line)
-            if watching and on_gpu:
-                peaks[watching] = max(peaks[watching], item["peak"])
             watching = item["watch"]
             if "seconds" in item:
                 figures.seconds[item["length"]].append(item["seconds"])
@@ -160,7 +156,7 @@ def follow(processes, news, figures, on_gpu):
                 figures.digest = item["digest"]
                 for library, seconds in item["limits"].items():
                     figures.limits[library].append(seconds)
-        if watching and not on_gpu:
+        if watching:
             total = sum(proportional_memory(process.pid) for process in processes)
             peaks[watching] = max(peaks[watching], total)
     for phase, peak in peaks.items():
@@ -178,7 +174,7 @@ def run_once(key, options, figures):
         processes = start_ranks(key, options, store.port, writing, log)
         os.close(writing)
         try:
-            follow(processes, news, figures, options.gpu)
+            follow(processes, news, figures)
             if any(p.poll() for p in processes) or any(p.wait() for p in processes):
                 log.seek(0)
                 sys.exit(f"{key} failed:\n{log.read()[-4000:]}")
@@ -253,7 +249,6 @@ def main():
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--lengths", type=int, nargs="+")
     parser.add_argument("--work", choices=WORKS, default="dense")
-    parser.add_argument("--gpu", action="store_true", help="a rank on each GPU, over NCCL")
     parser.add_argument("--hosts", type=int, help="so many network namespaces")
     parser.add_argument("--delay", type=float, default=0, help="between them, in ms each way")
     parser.add_argument("--rounds", type=int, default=3)
@@ -262,9 +257,7 @@ def main():
     parser.add_argument("--plot", help="a PNG file for the shortest length")
     parser.set_defaults(libraries=[])
     options = parser.parse_args()
-    if options.gpu and not torch.cuda.is_available():
-        parser.error("there is no GPU here")
-    usual = ON_GPUS | {"ranks": torch.cuda.device_count()} if options.gpu else ON_CPUS
+    usual = ON_CPUS
     if options.hosts:
         usual = usual | (HYBRID if options.hosts < (options.ranks or usual["ranks"]) else APART)
     for name, value in usual.items():

@@ -21,7 +21,6 @@ from shoal._utils.tensors import digest
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 TASK = json.loads(sys.argv[1])
-DEVICE = torch.device("cuda", RANK) if TASK["gpu"] else torch.device("cpu")
 WORK = WORKS[TASK["work"]]
 RATE = 1e-5
 
@@ -73,10 +72,6 @@ def trained(model):
     return [each for each in model.parameters() if each.requires_grad]
 
 
-def load(name):
-    return build(name).to(DEVICE)
-
-
 def tokenize(name, text):
     if shape_of(name):
         return list(text.encode())
@@ -105,12 +100,12 @@ def plain_steps(model, parameters, loss_of=loss_of):
 
 
 def make_plain(name, wrap=lambda model: model):
-    model = load(name)
+    model = build(name)
     return plain_steps(wrap(model), trained(model))
 
 
 def make_floor(name):
-    model, shares = load(name), [[] for _ in range(WORLD)]
+    model, shares = build(name), [[] for _ in range(WORLD)]
     for parameter in sorted(trained(model), key=torch.numel, reverse=True):
         min(shares, key=lambda share: sum(map(torch.numel, share))).append(parameter)
     return plain_steps(model, shares[RANK])
@@ -119,7 +114,7 @@ def make_floor(name):
 def make_shoal(name, compiles=False, **settings):
     model = build(name, with_weights=RANK == 0)
     optimizer = torch.optim.AdamW(trained(model), lr=RATE)
-    engine = shoal.Engine(model, optimizer, shoal.Config(device=DEVICE, **settings))
+    engine = shoal.Engine(model, optimizer, shoal.Config(device="cpu", **settings))
     model = torch.compile(model) if compiles else model
 
     def step(batch):
@@ -128,10 +123,27 @@ def make_shoal(name, compiles=False, **settings):
         engine.step()
         return loss.item()
 
-    step.digest = lambda: digest(
-        torch.cat([each.flatten() for each in engine.state_dict().values()])
-    )
+    step.digest = partial(digest_of, engine)
     return step
+
+
+def make_ordinary(name, **settings):
+    model = build(name, with_weights=RANK == 0)
+    optimizer = torch.optim.AdamW(trained(model), lr=RATE)
+    engine = shoal.Engine(model, optimizer, shoal.Config(device="cpu", **settings))
+
+    def step(batch):
+        (loss := loss_of(model, batch)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    step.engine = engine
+    return step
+
+
+def digest_of(engine):
+    return digest(torch.cat([each.flatten() for each in engine.state_dict().values()]))
 
 
 def with_ddp(model):
@@ -144,7 +156,7 @@ def make_trl(name):
     import trl
     from transformers import AutoTokenizer
 
-    model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
+    model, tokenizer = build(name), AutoTokenizer.from_pretrained(name)
     settings = {"packing": True, "gradient_checkpointing": False, "bf16": False, "use_cpu": True}
     config = trl.SFTConfig(tempfile.mkdtemp(), report_to=[], **settings)
     data = datasets.Dataset.from_dict({"input_ids": [[1, 2]]})
@@ -184,8 +196,8 @@ def make_fsdp2(name, replicas=1, **options):
 
     axes = {"replicate": replicas} if replicas > 1 else {}
     axes["shard"] = WORLD // replicas
-    mesh = init_device_mesh(DEVICE.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    model = load(name)
+    mesh = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
+    model = build(name)
     for module in model.modules():
         if type(module).__name__ in model._no_split_modules:
             fully_shard(module, mesh=mesh, **options)
@@ -197,7 +209,7 @@ def make_zero(name, stage):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
-    model = load(name)
+    model = build(name)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0,
@@ -220,6 +232,8 @@ MAKERS = {
     "floor": make_floor,
     "shoal": make_shoal,
     **{f"stage{n}": partial(make_shoal, placement="partitioned", stage=n) for n in range(4)},
+    "ordinary": make_ordinary,
+    "ordinary3": partial(make_ordinary, placement="partitioned"),
     "shoal-compiled": partial(make_shoal, compiles=True),
     "plain-compiled": partial(make_plain, wrap=torch.compile),
     "ddp": partial(make_plain, wrap=with_ddp),
@@ -235,12 +249,8 @@ MAKERS = {
 }
 
 
-def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, libraries, hosts):
+def main(kind, backend, model, lengths, steps, batch, cpus, pipe, work, libraries, hosts):
     def tell(**news):
-        if gpu:  # The peak since the last news, on all GPUs.
-            dist.all_reduce(peak := torch.tensor(torch.cuda.max_memory_allocated(), device=DEVICE))
-            torch.cuda.reset_peak_memory_stats()
-            news["peak"] = peak.item()
         dist.barrier()
         if RANK == 0:
             os.write(pipe, json.dumps(news).encode() + b"\n")
@@ -248,12 +258,9 @@ def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, lib
     os.sched_setaffinity(0, cpus)
     if WORK.is_avx2:
         _native.use_instruction_set("avx2")
-    if gpu:
-        torch.cuda.set_device(DEVICE)
-        torch.set_float32_matmul_precision("high")
     dist.init_process_group(backend)
     text = "".join(topics.values())[: 8 * batch * sum(lengths) * (steps + 3)]
-    stream = torch.tensor(tokenize(model, text), device=DEVICE)
+    stream = torch.tensor(tokenize(model, text))
     tell(watch="loading")
     step = MAKERS[kind](model)
 
@@ -271,8 +278,6 @@ def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, lib
         for each in batches[2:-1]:
             started = time.perf_counter()
             loss = step(each)
-            if gpu:
-                torch.cuda.synchronize()
             results.append([loss, time.perf_counter() - started])
             for limit in limits:  # Between the steps, since a shared host's speed drifts.
                 started = time.perf_counter()
@@ -281,7 +286,7 @@ def main(kind, backend, model, lengths, steps, batch, cpus, pipe, gpu, work, lib
                 dist.barrier()
         tell(watch=length)
         step(batches[-1])
-        dist.all_reduce(means := torch.tensor(results, dtype=torch.float64, device=DEVICE) / WORLD)
+        dist.all_reduce(means := torch.tensor(results, dtype=torch.float64) / WORLD)
         losses, seconds, *by_library = means.T.tolist()
         limits = dict(zip(libraries, by_library, strict=True))
         tell(watch=None)

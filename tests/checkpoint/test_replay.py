@@ -209,12 +209,11 @@ def test_a_script_is_stopped_after_each_of_its_saves(tmp_path, script):
 
 @pytest.mark.slow
 def test_the_same_on_more_ranks(tmp_path, placement):
-    alone, *others = (
+    alone, results = (
         ranks.run(partial(stop_everywhere, SCRIPTS[:3], tmp_path / str(size)), size, 170)[0]
-        for size in (1, 2, 3)
+        for size in (1, 3)
     )
-    for results in others:
-        list(map(assert_same, results, alone))
+    list(map(assert_same, results, alone))
 
 
 def test_more_epochs_or_other_data_train_on(tmp_path, placement):

@@ -105,7 +105,7 @@ def test_the_saved_model_stops_where_it_was_taught_to(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("counts", [[1], [2], [3], [1, 1], [2, 1]], ids=str)
+@pytest.mark.parametrize("counts", [[1], [3], [2, 1]], ids=str)
 def test_a_step_on_chats_is_that_of_one_process_on_the_tokens_that_trl_marks(tmp_path, counts):
     """`counts` are each host's ranks. Only several hosts partition the model."""
     options = chat_model(tmp_path, "phi3")

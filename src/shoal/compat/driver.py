@@ -40,7 +40,7 @@ class Driver:
         self.model, self.optimizer = model, optimizer
         self.engine = Engine(model, optimizer, replace(config, reduce="sum"))
         self._state, self._loop = self.engine._state, self.engine._loop
-        self._gradients = self._loop.stepper.gradients
+        self._gradients = self._loop.reduction.gradients
         self.loss_scale = self._state.loss_scale
         self.weigh_plain_losses(1 / self._state.mesh.data.size)
         self.keeps_gradients = False  # Whether zero_grad() keeps them, as DeepSpeed's may.
@@ -257,7 +257,7 @@ class Driver:
 
     def _finish_reduction(self) -> FinalGradient:
         self.sync_zero_grad()
-        return self._loop.stepper.finish_reduction("to read the gradient")
+        return self._loop.reduction.finish("to read the gradient")
 
     def _shard_range(self, parameter: Tensor) -> range:
         return self._state.model.placement.owned_spans[self._state.indices[id(parameter)]]

@@ -4,9 +4,13 @@
 1. Backward, once per micro-batch: `backward_pass.py` weights the loss and runs autograd, whose
    gradients go to `shoal.sharding`. `loss_weights.py` infers the weight, with `loss_terms.py` and
    `label_counts.py`. `unmanaged_optimizers.py` keeps other optimizers from using the gradients.
-2. Reduction: `Stepper.finish_reduction` in `step.py` checks that the ranks agree, completes the
-   gradient sums, and computes their norm.
-3. Update: `Stepper.update` clips and runs the optimizers. `after_update` steps the schedulers.
+2. Reduction: `reduction.py` completes the gradient sums, computes their norm, and checks
+   that the ranks agree (`step_report.py`).
+3. Update: `step.py` keeps the edits of the script (`script_edits.py`), clips, and runs optimizers.
+
+`ordinary_loop.py` makes torch's own calls run these phases. The script then sees the gradient
+through `gradients.py` and `sharded_grad.py`, the optimizer's state through `optimizer_state.py`,
+and its averages of the weights through `averages.py`.
 
 It may import any folder but `cli`, `recipes`, `diagnostics`, `launch` and `compat`.
 """

@@ -33,6 +33,7 @@ from shoal.engine.calls import Calls
 from shoal.engine.loss_weights import Weight
 from shoal.engine.model_setup import restore_model, set_up_model
 from shoal.engine.ordinary_loop import OrdinaryLoop
+from shoal.engine.reduction import Reduction
 from shoal.engine.step import Stepper, StepRequest, StepStats
 from shoal.engine.unmanaged_optimizers import tracking_unmanaged
 from shoal.errors import ConfigError, ShoalError
@@ -127,10 +128,11 @@ class Engine:
         )
         self._state, self._saver, self._loader = state, Saver(state), Loader(state)
         self._calls = calls = Calls(state, self._parallel, self._loader)
-        self._stepper = Stepper(state, config, self._parallel, calls, context.ordered)
+        self._reduction = Reduction(state, config, self._parallel, calls, context.ordered)
+        self._stepper = Stepper(state, self._reduction, calls)
         self._loop = OrdinaryLoop(state, self._stepper, calls, config.clip_norm)
         calls.backward_for_nothing = partial(_backward_for_nothing, self._loop)
-        self._collective, self._committed = calls.collective, self._stepper.edits.committed
+        self._collective, self._committed = calls.collective, self._reduction.edits.committed
         self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
         self._release = weakref.finalize(
             self, _release, self._loop, self._loader, self._fusion, self._parallel
@@ -286,7 +288,7 @@ class Engine:
     def zero_grad(self) -> None:
         """Drops the gradients accumulated since the last step, on all ranks. Collective."""
         self._calls.check_usable("zero_grad()")
-        self._stepper.zero_grad()
+        self._reduction.zero_grad()
 
     def barrier(self) -> None:
         """Waits until every rank has called it. Collective.
@@ -526,8 +528,8 @@ class Engine:
         stats = self._stepper.step(StepRequest(self._optimizers.wrappers, clip_norm, True, keeps))
         assert stats  # All optimizers step, so this is the first step on its gradient.
         run_step_hooks(self._optimizers.wrappers, after=True)
-        if clears and self._stepper.gradients.final:
-            self._stepper.gradients.hide()
+        if clears and self._reduction.gradients.final:
+            self._reduction.gradients.hide()
         self._stepper.after_update(stats, schedule)
         return stats
 
@@ -608,8 +610,8 @@ def backward(
     check_loss(loss)
     for engine in targets:
         engine._loop.is_driven = engine._loop.has_gradients = True
-        engine._stepper.before_backward()
-    receivers = [engine._stepper.losses for engine in targets]
+        engine._reduction.before_backward()
+    receivers = [engine._reduction.losses for engine in targets]
     takes_mean = targets[0]._config.reduce == "mean"
     if given is not None:
         loss_weight = given
@@ -629,12 +631,12 @@ def backward(
             engine._model.check_shapes()
         raise
     for engine in targets:
-        engine._stepper.after_backward()
+        engine._reduction.after_backward()
 
 
 def _backward_for_nothing(loop: OrdinaryLoop, loss: Tensor) -> None:
-    loop.stepper.before_dummy_backward()
-    run_backward(loss, [loop.stepper.losses], Weight(0.0), loop.state.loss_scale.value, False)
+    loop.reduction.before_dummy_backward()
+    run_backward(loss, [loop.reduction.losses], Weight(0.0), loop.state.loss_scale.value, False)
 
 
 def _release(

@@ -44,6 +44,7 @@ class OrdinaryLoop:
         self, state: EngineState, stepper: Stepper, calls: Calls, clip_norm: float | None
     ) -> None:
         self.state, self.stepper, self.calls, self._clip_norm = state, stepper, calls, clip_norm
+        self.reduction = stepper.reduction
         self._replaced: dict[OptimizerWrapper, dict[str, Any]] = {}
         self.is_driven = False  # Whether the script calls the engine's own `backward` or `step`.
         self._has_stepped = False
@@ -61,7 +62,7 @@ class OrdinaryLoop:
     def take_over(self, wrapper: OptimizerWrapper) -> None:
         """Gives the optimizer the engine's methods, and a view of the state that it has sharded."""
         optimizer = wrapper.optimizer
-        view = self.stepper.edits.states[wrapper] = GatheredState(wrapper, self.state)
+        view = self.reduction.edits.states[wrapper] = GatheredState(wrapper, self.state)
         attributes = vars(optimizer)
         self._replaced[wrapper] = {
             name: attributes[name] for name in _METHODS if name in attributes
@@ -167,7 +168,7 @@ def _backward(run: Callable[[Any], Any], roots: Any, gradients: Any, inputs: Any
         weight = next((loop.loss_weight for loop in group if loop.loss_weight), 1.0)
         for loop in group:
             loop.calls.check_usable("backward()")
-            loop.stepper.before_backward()
+            loop.reduction.before_backward()
         joined.extend((loop, weight) for loop in group)
         captures = [loop.state.model.gradients for loop in group]
         return stack.enter_context(capture_backward(root, captures, weight, None, scale, join))
@@ -183,8 +184,8 @@ def _backward(run: Callable[[Any], Any], roots: Any, gradients: Any, inputs: Any
         result = run(gradients if factor == 1 else tuple(each * factor for each in gradients))
     value = loss if loss is not None and loss.numel() == 1 else torch.tensor(math.nan, device="cpu")
     for loop, weight in joined:
-        loop.stepper.losses.add(Weight(weight), value, is_plain=not loop.loss_weight)
-        loop.stepper.after_backward()
+        loop.reduction.losses.add(Weight(weight), value, is_plain=not loop.loss_weight)
+        loop.reduction.after_backward()
         loop.has_gradients = True
     for loop in loops:
         if any(loop is each for each, _ in joined):
@@ -209,7 +210,7 @@ def _finish(parameters: Iterable[Tensor], purpose: str) -> list[OrdinaryLoop]:
     identities = set(map(id, parameters))
     found = [each for each in job.state(_Loops) if not identities.isdisjoint(each.state.indices)]
     for loop in found:
-        loop.stepper.finish_reduction(purpose)
+        loop.reduction.finish(purpose)
     return found
 
 

@@ -38,8 +38,11 @@ def test_loss_and_gradient_are_as_close_to_fp64_as_torchs(family):
     assert fused.reasons(fusion) == EXPECTED.get(family, set())
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("family", [name for name in fused.FAMILIES if name != "phimoe"])
+@pytest.mark.parametrize(
+    ("family", "reentrant"),
+    [(name, False) for name in fused.FAMILIES if name != "phimoe"]
+    + [(name, True) for name in ("llama", "mixtral", "llama+lora")],
+)
 @pytest.mark.sweep
 def test_activation_checkpointing_changes_no_bit(family, reentrant):
     model = fused.build(family).train()

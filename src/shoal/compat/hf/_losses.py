@@ -27,7 +27,6 @@ from shoal.sharding.grads.order import MicroBatch
 
 class LossMixin(MixinBase):
     compute_loss_func: Any
-    loss_is_scaled_for_ga: bool | None
     training_step: Callable[..., Tensor]
     prediction_step: Callable[..., Any]
     gather_function: Callable[[Any], Any]
@@ -80,7 +79,7 @@ class LossMixin(MixinBase):
             counted = without_repeats(accelerator.unpadded, inputs)
         inputs = inputs if counted is None else counted
         weight = Weight(0.0) if counted is None else None
-        if weight is None and self.loss_is_scaled_for_ga is False:
+        if weight is None and self._is_scaled is False:
             weight = Weight(_count_samples(inputs))
 
         def loss_weight(loss: Tensor) -> float:
@@ -125,9 +124,13 @@ class LossMixin(MixinBase):
         with patched(self.accelerator, unpadded=loader if unpadded else None):
             yield
 
+    @property
+    def _is_scaled(self) -> bool | None:
+        return getattr(self, "loss_is_scaled_for_ga", None)  # Trainer has it from 5.19.
+
     def _scales_itself(self) -> bool:
         """Whether a subclass scales the loss for the global batch itself."""
-        return bool(self.loss_is_scaled_for_ga) or self._overrides("get_batch_samples")
+        return bool(self._is_scaled) or self._overrides("get_batch_samples")
 
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), n) is not getattr(transformers.Trainer, n) for n in names)

@@ -75,12 +75,12 @@ class ScriptDriver(Driver):
 
     def sync_after_backward(self, is_due: Callable[[], bool], then: Callable[[], None]) -> None:
         """Makes the gradient readable by any one rank. Neither function may refer to the driver."""
-        stepper = self._loop.stepper
+        reduction = self._loop.reduction
 
         def after_backward() -> None:
-            stepper.refusal = "" if (syncs := is_due()) else _UNSYNCED
+            reduction.refusal = "" if (syncs := is_due()) else _UNSYNCED
             if syncs:
-                stepper.finish_reduction("the end of a backward pass")
+                reduction.finish("the end of a backward pass")
                 then()
 
         self._loop.after_backward = after_backward
