@@ -342,11 +342,11 @@ def loopback_gloo_options(timeout: timedelta) -> Any:
     return options
 
 
-def register_group(name: Any, group: dist.ProcessGroup) -> Any:
+def register_group(name: Any, group: dist.ProcessGroup) -> str:
     """Lets torch's C++ find the group by this name, for as long as it lives."""
     c10d._unregister_process_group(name)
     c10d._register_process_group(name, group)
-    return name
+    return str(name)
 
 
 def cuda_symmetric_memory() -> Any:
