@@ -94,3 +94,33 @@ def test_the_stock_trainer_and_accelerator(tmp_path):
     (are_ours, weights), said = adopting(train)[0]
     assert are_ours and "the Trainer" in said
     trainers.assert_alike({name: weights[name] for name in expected}, expected)
+
+
+def test_an_accelerators_script_saves_from_rank_0_and_sets_gradients_itself(tmp_path):
+    def train(rank):
+        import accelerate
+
+        accelerator = accelerate.Accelerator()
+        model, optimizer = accelerator.prepare(net := toys.Net(), toys.sgd(net))
+        before = model.head.weight.detach().clone()
+        model.head.weight.grad = torch.ones_like(before)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.testing.assert_close(model.head.weight, before - 0.1 * (1 + 0.01 * before))
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path)
+        accelerator.wait_for_everyone()
+        results = []
+        for _ in range(2):
+            accelerator.backward(model(toys.sentences(2, seed=rank)), inputs=[model.head.weight])
+            optimizer.step()
+            optimizer.zero_grad()
+            results.append(loops.through_a_file(model.state_dict()))
+            accelerator.load_state(tmp_path)
+        toys.assert_same_tensors(*results)
+
+        (other := accelerator.prepare(toys.Net()))(toys.sentences(2)).backward()
+        with pytest.raises(shoal.ShoalError, match="no averaged gradients"):
+            toys.sgd(other).step()
+
+    adopting(train)

@@ -1,7 +1,9 @@
 """Shoal's `DistributedDataParallel` and `fully_shard`, against torch's."""
 
+import gc
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,6 +58,62 @@ def test_buffers_unused_parameters_and_two_wrappers_with_two_optimizers():
         torch.testing.assert_close(train(ours.DistributedDataParallel, rank), expected)
 
     on_two_ranks(compare)
+
+
+def test_what_the_script_took_before_the_first_pass_stays_live_and_wrappers_may_come_and_go():
+    def train(wrap, rank):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        optimizer, early = toys.adamw(model), model.state_dict()
+        holder, seen = SimpleNamespace(state=optimizer.state), []
+        torch.manual_seed(rank)
+        for epoch in range(2):
+            wrapped = wrap(model)
+            for _ in range(2):
+                wrapped(torch.randn(5, 4)).tanh().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                model[1].running_mean += rank  # Rank 0's counts in the next pass.
+            seen.append([len(holder.state), loops.through_a_file(early)] if not epoch else 0)
+            del wrapped
+            gc.collect()
+        return seen, loops.through_a_file([model.state_dict(), optimizer.state_dict()["state"]])
+
+    def compare(rank):
+        actual, expected = (
+            train(each.DistributedDataParallel, rank) for each in (ours, nn.parallel)
+        )
+        torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+    on_two_ranks(compare)
+
+
+def test_what_would_silently_differ_from_ddp_raises():
+    def train(rank):
+        wrapped, batch = ours.DistributedDataParallel(model := Net()), toys.sentences(2, seed=rank)
+        optimizer = toys.adamw(model)
+        wrapped(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        model(batch).backward()
+        with pytest.raises(shoal.ShoalError, match=r"no call of the wrapper.*autograd.grad"):
+            model.head.weight.grad.square()
+        optimizer.state_dict()["state"][0]["exp_avg"].zero_()
+        with pytest.raises(shoal.ShoalError, match="load_state_dict"):
+            optimizer.step()
+
+    on_two_ranks(train)
+
+
+@pytest.mark.slow
+def test_a_first_pass_on_one_rank_alone_raises():
+    def look(rank):
+        wrapped = ours.DistributedDataParallel(Net())
+        if rank == 0:
+            wrapped(toys.sentences(2))
+        dist.barrier()
+
+    assert "which all ranks must make" in str(ranks.errors(look, 2, limit=40)[0])
 
 
 def test_a_whole_model_is_saved_after_the_process_group_has_ended(tmp_path, placement):
@@ -185,13 +243,26 @@ def test_a_mixed_precision_policy_keeps_fp32_weights():
     on_two_ranks(compare)
 
 
-def test_a_load_into_the_state_dict_alone_is_not_lost_silently():
-    def train(rank):
-        model, optimizer = start_fsdp(ours)
+def test_habits_that_take_parameters_for_dtensors(tmp_path):
+    def train(library):
+        model, optimizer = start_fsdp(library)
+        average, weight = [each.detach().clone() for each in model.parameters()], "head.weight"
         train_fsdp(model, optimizer, range(1))
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path / library.__name__)
+        train_fsdp(model, optimizer, range(1, 2))
         with torch.no_grad():
-            model.state_dict()["head.weight"].to_local().zero_()
-        with pytest.raises(shoal.ShoalError, match="load_state_dict"):
-            train_fsdp(model, optimizer, range(1))
+            for kept, parameter in zip(average, model.parameters(), strict=True):
+                kept.lerp_(parameter, 0.5)
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path / library.__name__)
+        loaded = model.state_dict()[weight].full_tensor()
+        model(toys.sentences(2, seed=dist.get_rank())).backward()
+        gradients = [each.grad for each in model.parameters()]
+        dist.all_reduce(squares := sum(each.to_local().square().sum() for each in gradients))
+        norm = nn.utils.get_total_norm(gradients).full_tensor()
+        whole = model.get_parameter(weight).full_tensor().detach()
+        return [each.full_tensor() for each in average], loaded, squares, norm, whole
 
-    on_two_ranks(train)
+    def compare(rank):
+        torch.testing.assert_close(train(ours), train(fsdp), atol=2e-5, rtol=1e-4)
+
+    on_two_ranks(compare)

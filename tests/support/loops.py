@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from tests.support import toys
 
@@ -118,6 +119,26 @@ def editing(run):
         third.norm.bias.grad.zero_()
         norm = nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
     return norm.item()
+
+
+@loop
+def swapping_a_gradients_data(run):
+    weight = run.model.blocks[0].up.weight
+    for _ in run.steps():
+        old = weight.grad.data
+        weight.grad.data /= 2
+        weight.grad.data = weight.grad.data.sign() / 100
+        norms = [old.norm().item(), weight.grad.norm().item()]
+    return norms
+
+
+@loop
+def a_state_dict_through_torchs_checkpoints(run):
+    list(run.steps(2))
+    weights, state = copy.deepcopy(get_state_dict(run.model, run.optimizer))
+    list(run.steps(1))
+    set_state_dict(run.model, run.optimizer, model_state_dict=weights, optim_state_dict=state)
+    return list(run.steps(1))
 
 
 @loop

@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from shoal._utils.torch_internals import can_assign_data, swap_keeping_hooks
+from shoal._utils.torch_internals import can_assign_data, swap_keeping_hooks, version
 
 _FOLD, _FOLDED_FROM = 4096, 1 << 20  # Bytes.
 
@@ -103,3 +103,24 @@ def training_mode(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+class WriteWatcher:
+    """Notices writes to tensors, also once they are gone, and holds none of their memory."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[Tensor, int]] = []
+
+    def add(self, values: Iterable[object]) -> None:
+        for tensor in (each for each in values if isinstance(each, Tensor)):
+            with torch.no_grad():
+                local = getattr(tensor, "to_local", lambda each=tensor: each)()
+            if type(local) is Tensor and not local.is_inference():
+                alias = local.detach()  # It shares the version counter.
+                alias.data = alias.new_empty(0)
+                self._watched.append((alias, version(alias)))
+
+    def clear(self) -> bool:
+        """Returns whether any was written to."""
+        watched, self._watched = self._watched, []
+        return any(version(alias) != before for alias, before in watched)

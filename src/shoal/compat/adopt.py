@@ -122,6 +122,7 @@ def _patch_accelerate(module: Any) -> None:
     def ours() -> type:
         from shoal.compat.hf import Accelerator
 
+        Accelerator.is_adopted = True
         return Accelerator
 
     _redirect(module.Accelerator, ours, "the Accelerator", goes_last=True)

@@ -54,6 +54,10 @@ class Driver:
         return self._loop.has_gradients
 
     @property
+    def has_assigned_gradients(self) -> bool:
+        return any(isinstance(each, Tensor) for each in self._gradients.changes().values())
+
+    @property
     def shards_weights(self) -> bool:
         return any(isinstance(parameter, Resharded) for parameter in self._state.model.parameters)
 

@@ -47,6 +47,7 @@ class Gradients:
         self._model, self._parameters, self._finish = model, model.parameters, finish
         self.final: FinalGradient | None = None
         self._handles: dict[int, ShardedGrad] = {}
+        self.methods: dict[str, Callable[[Tensor], Tensor]] = {}  # Those that an adapter adds.
         self._shown = 0  # A bit for each parameter whose `.grad` the engine has set.
         self._operations: dict[int, tuple[Operation, ...]] = {}
         self._wholes: dict[int, tuple[Tensor, str]] = {}  # Each with its digest before any edit.

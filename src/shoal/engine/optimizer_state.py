@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from shoal._utils.patching import patched
-from shoal._utils.tensors import digest
-from shoal._utils.torch_internals import tree_map_only
+from shoal._utils.tensors import WriteWatcher, digest
+from shoal._utils.torch_internals import tree_leaves, tree_map_only
 from shoal.checkpoint.engine_state import EngineState
 from shoal.errors import ShoalError
 from shoal.optim import subclasses
@@ -32,6 +32,7 @@ class GatheredState(MutableMapping[Any, Any]):
         self._wrapper, self._engine, self._shards = wrapper, engine, engine.shards
         self._copies: dict[Any, Any] = {}
         self._digests: dict[Any, str] = {}  # Of the copies, before any edit.
+        self._handed_out = WriteWatcher()  # The tensors of state dicts.
         self._is_complete = False  # Whether whatever has no copy has no state.
 
     def __getitem__(self, key: Any) -> Any:
@@ -86,6 +87,8 @@ class GatheredState(MutableMapping[Any, Any]):
         self._notice_replacement()
         with patched(optimizer, state=self.read_all(convert)):
             entries = type(optimizer).state_dict(optimizer)
+        live = set(map(id, tree_leaves(list(self._copies.values()))))
+        self._handed_out.add([e for e in tree_leaves(entries.get("state")) if id(e) not in live])
         masters = {
             number: convert(parameter, model.read_weight(index).clone())
             for number, (_, parameter) in enumerate(self._wrapper.parameters())
@@ -94,11 +97,12 @@ class GatheredState(MutableMapping[Any, Any]):
         masters = {number: values for number, values in masters.items() if values is not None}
         return entries | {MASTERS: masters} if masters else entries
 
-    def load_state_dict(self, entries: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Torch would round the state to a 16-bit parameter's dtype, and move it all to a GPU."""
         optimizer, specs = self._wrapper.optimizer, self._engine.model.specs
         groups, parameters = optimizer.param_groups, [p for _, p in self._wrapper.parameters()]
         self._shards.refresh()
+        self._handed_out.clear()
         ours = {p: specs[self._shards.indices[id(p)]] for p in parameters}
         stand_ins = {
             p: torch.empty((), dtype=spec.precise_dtype, device="cpu").expand(spec.full_shape)
@@ -106,7 +110,7 @@ class GatheredState(MutableMapping[Any, Any]):
         }
         copies = [group | {"params": [stand_ins[p] for p in group["params"]]} for group in groups]
         with patched(optimizer, param_groups=copies, state=defaultdict(dict)):
-            type(optimizer).load_state_dict(optimizer, entries, *args, **kwargs)
+            type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
             state, loaded = optimizer.state, optimizer.param_groups
         for parameter, spec in ours.items() if self._wrapper.traits.fused else ():
             for name, value in state.get(stand_ins[parameter], {}).items():
@@ -122,11 +126,19 @@ class GatheredState(MutableMapping[Any, Any]):
         keys = {stand_in: parameter for parameter, stand_in in stand_ins.items()}
         self.clear()
         self._copies, optimizer.state = {keys.get(k, k): v for k, v in state.items()}, self  # type: ignore[assignment]
-        for number, values in entries.get(MASTERS, {}).items():
+        for number, values in state_dict.get(MASTERS, {}).items():
             if values.shape == ours[parameters[number]].full_shape:
                 self._engine.model.edits.note_exact(
                     self._shards.indices[id(parameters[number])], values
                 )
+
+    def check_not_loaded_in_place(self) -> None:
+        """In torch, a state dict's tensors are the state itself."""
+        if self._handed_out.clear():
+            raise ShoalError(
+                "The script has written to the tensors of optimizer.state_dict(), as dcp.load() "
+                "does, and they are copies. Pass that dict to optimizer.load_state_dict() as well."
+            )
 
     def describe_edits(self) -> dict[str, str]:
         """In a form that is equal on ranks that have done the same. It is empty if it has none."""

@@ -133,6 +133,7 @@ class _Loops(list[OrdinaryLoop]):
         intercept_backward(_backward)
         intercept_clipping(nn.utils.clip_grad_norm_, _clip_norm)
         intercept_clipping(nn.utils.clip_grad_value_, _clip_value)
+        intercept_clipping(nn.utils.get_total_norm, _total_norm)
         unscale = torch.amp.GradScaler.unscale_
 
         @functools.wraps(unscale)
@@ -216,6 +217,13 @@ def _finish(parameters: Iterable[Tensor], purpose: str) -> list[OrdinaryLoop]:
 
 def _as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
+def _total_norm(original: Callable[..., Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Tensor:
+    total = original(tensors := _as_list(tensors), *args, **kwargs)
+    owners = [each.owner for each in tensors if isinstance(each, ShardedGrad)]
+    loops = (each for each in job.state(_Loops) if each.reduction.gradients in owners)
+    return next((loop.wrap_norm(total) for loop in loops), total)
 
 
 def _clip_value(original: Callable[..., None], parameters: Any, *args: Any, **kwargs: Any) -> None:

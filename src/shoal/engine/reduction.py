@@ -42,10 +42,11 @@ class Reduction:
         self._model, self._is_ordered = state.model, is_ordered
         self.takes_mean = config.reduce == "mean"
         self.losses, self.reports = Losses(state.model.gradients), ReportExchange(state, parallel)
-        self.gradients = Gradients(state.model, lambda: self.finish("to read `.grad`"))
+        self.gradients = Gradients(state.model, self._finish_for_reader)
         self.edits = ScriptEdits(state, calls)
         self.has_news = True
         self.refusal = ""  # Why the gradient cannot be reduced now, if it cannot.
+        self.read_refusal = ""  # The same, but only for a script that would look at it.
         self.stepped: list[OptimizerWrapper] = []  # Those that have used the final gradient.
         self.was_skipped = False  # Whether the first of their steps was skipped.
         self._is_weighted = False  # Whether the final gradient was divided by its losses' weights.
@@ -71,7 +72,10 @@ class Reduction:
                 "it. Take the step first, or call zero_grad()."
             )
         with self._calls.collective("zero_grad()", "or the lack of it", ends_step=True):
-            self.require_alike(gradients.describe(changes) if gradients.has_values(changes) else {})
+            kept = {"the gradient": "kept"} | gradients.describe(changes)
+            self.require_alike(
+                kept if gradients.has_values(changes) else {"the gradient": "zeroed"}
+            )
             self._carry_over(changes)
 
     def after_backward(self) -> None:
@@ -212,6 +216,11 @@ class Reduction:
         """The norm of the sums. All ranks call it."""
         squares = {"squares": self.sum_squares(shards)}
         return math.sqrt(totals.all_reduce(self._state.channel, {}, squares).sums["squares"])
+
+    def _finish_for_reader(self) -> FinalGradient:
+        if self.read_refusal:
+            raise ShoalError(self.read_refusal)
+        return self.finish("to read `.grad`")
 
     def _finish(self, purpose: str) -> FinalGradient:
         self._calls.check_usable("step()", needs_optimizer=True)

@@ -32,6 +32,8 @@ class ScriptEdits:
         """Starts to look for edits of the weights. Raises for changes that cannot be kept."""
         finish = self._model.start_finding_edits()
         self._state.shards.refresh()
+        for state in self.states.values():
+            state.check_not_loaded_in_place()
         return finish
 
     def describe(self) -> dict[str, str]:

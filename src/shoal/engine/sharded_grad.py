@@ -5,6 +5,7 @@ Any other operation gets the whole gradient, which the rank then keeps until the
 """
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from numbers import Real
@@ -58,6 +59,8 @@ Operation = Scale | Clamp | Zero
 
 
 class Owner(Protocol):
+    methods: dict[str, Callable[[Tensor], Tensor]]
+
     def read(self, index: int, keeps: bool = True) -> Tensor: ...
     def apply(self, index: int, operation: Operation) -> None: ...
     def norm(self, indices: Sequence[int]) -> float: ...
@@ -66,19 +69,27 @@ class Owner(Protocol):
 class ShardedGrad(Tensor):
     owner: Owner | None
     place: int  # Its parameter's index.
+    _like: Tensor
     _precise: torch.dtype
+    _aliases: weakref.WeakSet["_Alias"]
 
     def __new__(cls, like: Tensor, device: torch.device, owner: Owner, index: int) -> "ShardedGrad":
         self = make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
-        self.owner, self.place, self._precise = owner, index, master_dtype(like.dtype)
+        self.owner, self.place, self._like = owner, index, like
+        self._precise, self._aliases = master_dtype(like.dtype), weakref.WeakSet()
         return self
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         """Gradients are summed in fp32, though torch needs to see the parameter's dtype."""
         return self._precise
+
+    def __getattr__(self, name: str) -> Any:
+        if (owner := vars(self).get("owner")) and name in owner.methods:
+            return lambda: owner.methods[name](self.values_here())
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def require_owner(self) -> Owner:
         if self.owner is None:
@@ -98,7 +109,7 @@ class ShardedGrad(Tensor):
         if name in ("__get__", "__set__") and first is not None:
             field = getattr(function.__self__, "__name__", "__cuda_array_interface__")
             if field == "data":
-                return first if name == "__get__" else first._assign(args[1])
+                return first._alias() if name == "__get__" else first._assign(args[1])
             name = "size" if field not in _VALUE_ATTRIBUTES else name
         if name in _METADATA or name.removeprefix("_") in _METADATA:
             with without_subclasses():
@@ -131,9 +142,16 @@ class ShardedGrad(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.values_here().__reduce_ex__(protocol)
 
+    def _alias(self) -> "ShardedGrad":
+        self._aliases.add(alias := _Alias(self))
+        return ShardedGrad(self._like, self.device, alias, self.place)
+
     def _assign(self, values: Tensor) -> None:
-        if values is not self:
-            self.values_here().copy_(values)
+        if values is self or (isinstance(values, ShardedGrad) and values.owner in self._aliases):
+            return
+        while self._aliases:
+            self._aliases.pop().values = self.values_here().clone()
+        self.values_here().copy_(values)
 
     def _shortcut(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, if it needs no whole gradient to be kept."""
@@ -152,6 +170,30 @@ class ShardedGrad(Tensor):
         if order in (2, "fro") and all(each is None or each is False for each in options.values()):
             return torch.full((), owner.norm([self.place]), dtype=self.dtype, device=self.device)
         return function(owner.read(self.place, keeps=False), *args, **kwargs)
+
+
+class _Alias:
+    """The owner of a gradient's `.data`, which keeps its values if the gradient is given others."""
+
+    def __init__(self, gradient: ShardedGrad) -> None:
+        self._gradient, self.methods = gradient, gradient.require_owner().methods
+        self.values: Tensor | None = None
+
+    def read(self, index: int, keeps: bool = True) -> Tensor:
+        if self.values is None:
+            return self._gradient.require_owner().read(index, keeps)
+        return self.values
+
+    def apply(self, index: int, operation: Operation) -> None:
+        if self.values is None:
+            self._gradient.require_owner().apply(index, operation)
+        else:
+            operation.apply(self.values)
+
+    def norm(self, indices: Sequence[int]) -> float:
+        if self.values is None:
+            return self._gradient.require_owner().norm(indices)
+        return math.sqrt(len(indices)) * float(self.values.norm())
 
 
 def _as_operation(name: str, args: Any, kwargs: dict[str, Any]) -> Operation | None:

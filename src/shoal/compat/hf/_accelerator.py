@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +17,8 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import convert_to_fp32, get_mixed_precision_context_manager, recursively_apply
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal._utils.patching import patched
 from shoal.checkpoint.load.model_match import LoadOptions
@@ -33,10 +36,32 @@ from shoal.compat.hf._optimizer import (
     build_scheduler,
 )
 from shoal.config import Config, Offload
+from shoal.engine.ordinary_loop import is_taken_over
 from shoal.errors import CheckpointError, ConfigError, ShoalError
 from shoal.hf.fusion.autocast import AutocastForward
+from shoal.job import job
 from shoal.optim.loss_scale import LossScaleConfig
 from shoal.system.schedulers import find_task
+
+
+class _Accelerators(weakref.WeakSet["Accelerator"]):
+    """Accelerate would have given their models to DDP. Here only an engine averages gradients."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        register_optimizer_step_pre_hook(self._check)
+
+    def _check(self, optimizer: Optimizer, *_: object) -> None:
+        if is_taken_over(optimizer):
+            return
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for model in (model for each in self for model in each._models):
+            if any(id(each) in held and each.requires_grad for each in model.parameters()):
+                raise ShoalError(
+                    f"A {type(model).__name__} has been through prepare(), and this "
+                    f"{type(optimizer).__name__} of it has not, so it has no averaged gradients. "
+                    "Prepare the model with one optimizer for all that is trained."
+                )
 
 
 def has_gpu() -> bool:
@@ -61,6 +86,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     gradient_accumulation_steps: int
     scaler: Any
+    is_adopted = False  # Whether the script has asked for Accelerate's own class.
     _scales_losses, _batch_size = False, 1
     _rank_divisor = 1  # The replica size while a loader is being prepared.
     # The Trainer sets these three.
@@ -88,6 +114,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def attach(self, config: Any, timeout: float) -> None:
         """Completes an instance that Accelerate has set up."""
         self._check_state()
+        if self.num_processes > 1:
+            job.state(_Accelerators).add(self)
         is_native = isinstance(config, Config | None)
         self._source = None if is_native else config
         self._config = (config or Config(timeout=timeout)) if is_native else None
@@ -174,7 +202,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             )
         return super().prepare_scheduler(scheduler)
 
-    def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
+    def backward(self, loss: Tensor, retain_graph: bool = False, **options: Any) -> None:
         if not self.drivers or len(self.drivers) < len(self._optimizers):
             raise ShoalError(
                 "backward() needs each optimizer and its model to go through prepare()."
@@ -182,7 +210,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         weight = 1 / (self.gradient_accumulation_steps * self.num_processes // self.replica_size)
         weight = self.loss_weight(loss) if self.loss_weight else weight
         with self._optimizers[0].timing("backward"):
-            run_backward(loss, self.drivers, weight, retain_graph)
+            if options:  # The engine averages torch's own call over the replicas.
+                scaled = loss * (weight * self.num_processes / self.replica_size)
+                scaled.backward(retain_graph=retain_graph or None, **options)
+            else:
+                run_backward(loss, self.drivers, weight, retain_graph)
         has_loss_scale = any(driver.loss_scale.value != 1 for driver in self.drivers)
         is_scaled = self.loss_weight or weight != 1 or has_loss_scale
         for model in self._unsharded_models() if is_scaled else ():
@@ -261,6 +293,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return state
 
     def save_state(self, *args: Any, **options: Any) -> Any:
+        if self.is_adopted and not self.settings:  # Its script may save from rank 0 alone.
+            with patched(self, synchronize=lambda: None):
+                return super().save_state(*args, **options)
+
         def save(_: Any, __: Any, folder: str) -> None:
             for number, driver in enumerate(drivers):
                 driver.save(_engine_folder(folder, number), None)
@@ -268,7 +304,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         with self._without_engines() as drivers, self.register_save_state_pre_hook(save):
             return super().save_state(*args, **options)
 
-    def load_state(self, *args: Any, **options: Any) -> Any:
+    def load_state(self, input_dir: str | None = None, *args: Any, **options: Any) -> Any:
+        is_stock = self.is_adopted and not self.settings
+        if Path(input_dir, "optimizer.bin").exists() if input_dir else is_stock:
+            return super().load_state(input_dir, *args, **options)
+
         def load(_: Any, folder: str) -> None:
             for number, driver in enumerate(drivers):
                 deepspeed = Path(folder, "pytorch_model" + f"_{number}" * bool(number))
@@ -277,7 +317,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     raise CheckpointError(f"{folder} has no state that Shoal or DeepSpeed saved.")
 
         with self._without_engines() as drivers, self.register_load_state_pre_hook(load):
-            return super().load_state(*args, **options)
+            return super().load_state(input_dir, *args, **options)
 
     @contextmanager
     def _without_engines(self) -> Iterator[list[OptimizerDriver]]:

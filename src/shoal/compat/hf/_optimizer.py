@@ -41,7 +41,7 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         if closure:
             with torch.enable_grad():
                 closure()
-        if self.driver and self.driver.has_gradients:
+        if self.driver and (self.driver.has_gradients or self.driver.has_assigned_gradients):
             with self.timing("step"):  # Under DeepSpeed, the step clears the gradients.
                 stats = self.driver.step(self.clip_norm, {}, clears=bool(self.logs))
             self._is_overflow = stats.skipped

@@ -1,5 +1,6 @@
 """`DistributedDataParallel`, whose model gets an engine at its first pass with gradients."""
 
+import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -30,6 +31,10 @@ _BROADCAST_BYTES = 64 << 20
 
 class _Wrappers(weakref.WeakValueDictionary[int, "DistributedDataParallel"]):
     """By `id`, oldest first."""
+
+
+class _Started(dict[ScriptDriver, list[weakref.ref["DistributedDataParallel"]]]):
+    """With their wrappers. A driver outlives those, as the script may still use its optimizers."""
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -73,15 +78,19 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._syncs_buffers = has_buffers if forward_sync_buffers is None else forward_sync_buffers
         self._config = config
         self._driver: ScriptDriver | None = None
-        self._was_synced = True  # Whether the latest forward pass was outside `no_sync`.
-        complete(config, self.device)
+        self.broadcast_buffers, self.parameters_to_ignore = has_buffers, set()
+        # Whether the forward pass since the last backward one, if any, was outside `no_sync`.
+        self._was_synced: bool | None = None
+        timeout = complete(config, self.device).timeout
+        # From here on, a rank that starts the engine alone is found.
+        bootstrap.connect_rpc(bootstrap.join(timeout), timeout)
         if init_sync:
             _require_same_shapes(module)
             _broadcast([*module.parameters(), *(module.buffers() if has_buffers else ())])
         job.state(_Wrappers)[id(self)] = self
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or self.require_forward_param_sync:
             self._before_forward()
         if self.device_ids:
             inputs, kwargs = to_device((inputs, kwargs), self.device)
@@ -133,27 +142,37 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_forward(self) -> None:
-        self._was_synced = self.require_backward_grad_sync
-        if not self._driver:
+        if trains := torch.is_grad_enabled():
+            self._was_synced = self.require_backward_grad_sync
+        if trains and not self._driver:
             _start(self)
+        if self._syncs_buffers and self.require_forward_param_sync:
+            _broadcast(self.module.buffers())
+        self.require_forward_param_sync = trains and self.require_backward_grad_sync
 
 
 def release(wrapper: object) -> None:
     """Leaves an ordinary model, and rank 0's optimizers with their state. All ranks call it."""
     if isinstance(wrapper, DistributedDataParallel) and (driver := wrapper._driver):
         driver.close_with_state()
+        del job.state(_Started)[driver]
         for each in job.state(_Wrappers).values():
             each._driver = None if each._driver is driver else each._driver
 
 
 def _start(first: DistributedDataParallel) -> None:
+    gc.collect()  # So that all ranks find the same wrappers gone.
+    for driver, references in list((started := job.state(_Started)).items()):
+        if not _alive(references):
+            del started[driver]
+            driver.close_with_state(on_all_ranks=True)
     waiting = [w for w in job.state(_Wrappers).values() if w is not first and not w._driver]
     modules, optimizers = find_optimizers([each.module for each in (first, *waiting)])
     wrappers = [each for each in (first, *waiting) if each.module in modules]
     config = complete(first._config, first.device, **_default_settings(first.device))
     driver = ScriptDriver(modules, find_shardable(optimizers, modules), config)
-    references = list(map(weakref.ref, wrappers))
-    driver.sync_after_backward(partial(_is_synced, references), partial(_sync_buffers, references))
+    started[driver] = list(map(weakref.ref, wrappers))
+    driver.sync_after_backward(partial(_find_pass, started[driver]))
     for wrapper in wrappers:
         wrapper._driver = driver
 
@@ -173,13 +192,12 @@ def _alive(references: list[weakref.ref[DistributedDataParallel]]) -> list[Distr
     return [wrapper for each in references if (wrapper := each())]
 
 
-def _is_synced(references: list[weakref.ref[DistributedDataParallel]]) -> bool:
-    return all(each._was_synced for each in _alive(references))
-
-
-def _sync_buffers(references: list[weakref.ref[DistributedDataParallel]]) -> None:
-    """DDP does so before the next forward pass, which rank 0 could then not make alone."""
-    _broadcast(b for w in _alive(references) if w._syncs_buffers for b in w.module.buffers())
+def _find_pass(references: list[weakref.ref[DistributedDataParallel]]) -> bool | None:
+    called = [each for each in _alive(references) if each._was_synced is not None]
+    syncs = all(each._was_synced for each in called) if called else None
+    for each in called:
+        each._was_synced = None
+    return syncs
 
 
 def _broadcast(tensors: Iterable[Tensor]) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shoal._utils.torch_internals import group_timeout
+from shoal._utils.torch_internals import group_timeout, has_other_references, storage_address
 from shoal.comm.backend.process_group import Group
 from shoal.compat.driver import Driver
 from shoal.config import Config
@@ -29,6 +29,7 @@ from shoal.job import job
 from shoal.optim import registry
 from shoal.optim.optimizers import wrap
 from shoal.optim.wrapper import Needs
+from shoal.sharding.params.resharded import Resharded
 from shoal.sharding.sharded_model import is_in_engine
 
 
@@ -43,6 +44,8 @@ class ScriptDriver(Driver):
         others = [p for p in model.parameters() if p.requires_grad and id(p) not in held]
         self._others = torch.optim.SGD([{"params": others}])
         buffers = {name: each.clone() for name, each in model.named_buffers()}
+        holders = [(each, _find_holders(each)) for each in optimizers]
+        views = _find_views([*model.named_parameters(), *model.named_buffers()])
         given = [(each, each.grad) for each in model.parameters() if each.grad is not None]
         super().__init__(model, [*optimizers, self._others], config)
         for parameter, gradient in given:  # As torch's wrappers do, backward adds to it.
@@ -50,6 +53,12 @@ class ScriptDriver(Driver):
         self._state.model.leave_buffers()
         for name, values in buffers.items():
             model.get_buffer(name).data = values.to(self.engine.device)
+        for optimizer, places in holders:
+            for attributes, name in places:
+                attributes[name] = optimizer.state
+        tensors = dict([*model.named_parameters(), *model.named_buffers()])
+        for view, name, offset in views:
+            _follow(view, tensors[name], offset)
         self.optimizers, self._loop.is_driven = optimizers, False
         job.state(_Unsharded)
 
@@ -62,26 +71,32 @@ class ScriptDriver(Driver):
         self._loop.take_over(wrapper)
         self.optimizers.append(optimizer)
 
-    def close_with_state(self) -> None:
+    def close_with_state(self, on_all_ranks: bool = False) -> None:
         """Leaves rank 0's optimizers their whole state, unless an exception is under way."""
-        has_state = self.engine.rank == 0 and not sys.exception()
+        has_state = (on_all_ranks or self.engine.rank == 0) and not sys.exception()
         states = [each.state for each in self.optimizers if has_state]
         wholes = [state.read_all() for state in states if isinstance(state, GatheredState)]
         self.close()
         for optimizer, whole in zip(self.optimizers, wholes, strict=False):
             optimizer.state.update(whole)
+            optimizer.load_state_dict(optimizer.state_dict())  # It moves that to the device.
 
     # For DDP
 
-    def sync_after_backward(self, is_due: Callable[[], bool], then: Callable[[], None]) -> None:
-        """Makes the gradient readable by any one rank. Neither function may refer to the driver."""
+    def sync_after_backward(self, find_pass: Callable[[], bool | None]) -> None:
+        """Makes the gradient readable by any one rank.
+
+        `find_pass` says whether the latest forward pass was outside `no_sync`. It returns None if
+        there has been none through the wrapper since its last call.
+        """
         reduction = self._loop.reduction
 
         def after_backward() -> None:
-            reduction.refusal = "" if (syncs := is_due()) else _UNSYNCED
+            syncs = find_pass()
+            reduction.refusal = _UNSYNCED if syncs is False else ""
+            reduction.read_refusal = _UNWRAPPED if syncs is None else ""
             if syncs:
                 reduction.finish("the end of a backward pass")
-                then()
 
         self._loop.after_backward = after_backward
 
@@ -90,6 +105,9 @@ class ScriptDriver(Driver):
     def show_as(self, norm: Callable[[Tensor], Tensor], state: Callable[[Any, Any], Any]) -> None:
         """Sets what the script gets for a gradient's norm, and for a parameter's state."""
         self._loop.wrap_norm, self._loop.convert_state = norm, state
+
+    def give_gradients(self, methods: dict[str, Callable[[Tensor], Tensor]]) -> None:
+        self._gradients.methods = methods
 
     def take_state(self, parameter: nn.Parameter, whole: dict[str, Any]) -> None:
         self._state.shards.take_state(self._state.indices[id(parameter)], whole)
@@ -112,6 +130,45 @@ _UNSYNCED = (
     "The last backward pass was under no_sync(), where DDP gives each rank its own gradient. Shoal "
     "keeps only their sum. Read it, or step, after a pass outside no_sync()."
 )
+_UNWRAPPED = (
+    "The last backward pass followed no call of the wrapper, so DDP would give each rank its own "
+    "gradient. Shoal keeps only their sum. For a rank's own, use torch.autograd.grad()."
+)
+
+
+def _find_holders(optimizer: Optimizer) -> list[tuple[dict[str, Any], str]]:
+    """The attributes that share its `state`, as in a wrapper such as Lookahead."""
+    state = optimizer.state
+    found = (e if type(e) is dict else getattr(e, "__dict__", {}) for e in gc.get_referrers(state))
+    return [(each, name) for each in found for name, value in each.items() if value is state]
+
+
+def _find_views(tensors: list[tuple[str, Tensor]]) -> list[tuple[Tensor, str, int]]:
+    """The script's other tensors over their memory, as in a state dict, with name and offset."""
+    owners = {
+        storage_address(each): (name, each.storage_offset())
+        for name, each in tensors
+        if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided
+        if each.numel() and not each.is_meta and _is_dense(each) and has_other_references(each)
+    }
+    own, views = {id(each) for _, each in tensors}, []
+    for each in gc.get_objects() if owners else ():
+        is_view = type(each) is Tensor and id(each) not in own and each.layout == torch.strided
+        if is_view and not each.requires_grad and (owner := owners.get(storage_address(each))):
+            views.append((each, owner[0], each.storage_offset() - owner[1]))
+    return views
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """The engine keeps such strides."""
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _follow(view: Tensor, owner: Tensor, offset: int) -> None:
+    """The engine has moved the owner's values. A sharded or cast one's are nowhere to be seen."""
+    if isinstance(owner, Resharded) or (view.dtype, view.device) != (owner.dtype, owner.device):
+        return
+    view.data = owner.data.as_strided(view.shape, view.stride(), owner.storage_offset() + offset)
 
 
 class _Unsharded(weakref.WeakSet[Optimizer]):
@@ -159,6 +216,10 @@ def find_optimizers(modules: Sequence[nn.Module]) -> tuple[list[nn.Module], list
 
 def find_shardable(optimizers: list[Optimizer], modules: Sequence[nn.Module]) -> list[Optimizer]:
     """The others run as they do under DDP."""
+    if any(isinstance(each, torch.optim.SparseAdam) for each in optimizers):
+        raise ConfigError(
+            f"Shoal cannot run SparseAdam: {registry.REFUSED[torch.optim.SparseAdam]}."
+        )
     wrapped = {id(parameter) for module in modules for parameter in module.parameters()}
     uses = Counter(map(id, parameters_of(optimizers)))
     return [

@@ -1,7 +1,11 @@
 """Converts between an engine's tensors and the `DTensor`s that a script for FSDP expects."""
 
+import gc
+import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -18,6 +23,7 @@ from shoal._utils.torch_internals import (
     own_buffers,
     own_parameters,
     post_accumulate_hooks,
+    storage_address,
     tree_map_only,
     version,
 )
@@ -35,23 +41,37 @@ class _Distributed(WeakIdKeyDictionary):
 class _Connection:
     def __init__(self, driver: ScriptDriver, mesh: DeviceMesh) -> None:
         self.driver, self.mesh = weakref.ref(driver), mesh
-        self.handed_out: list[tuple[Tensor, int]] = []  # Local shards, with their versions.
+        # By parameter, its tensor in the latest state dict, with the version of the local shard.
+        self.handed_out: dict[nn.Parameter, tuple[Any, int]] = {}
 
 
 class _Connections(weakref.WeakKeyDictionary[Any, _Connection]):
     """By module, and by driver."""
 
 
+class _WholeBesideDTensors(ExitStack):
+    """The script may have kept `DTensor`s, as for an average, which now meet whole parameters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.enter_context(implicit_replication())
+
+
 def distribute(whole: Tensor, mesh: DeviceMesh) -> Any:
     """This rank's rows, as FSDP divides them. It needs no other rank."""
     if not whole.ndim:
         return DTensor.from_local(whole.clone(), mesh, [Replicate()] * mesh.ndim)
-    ranks, rank = mesh.size(-1), mesh.get_local_rank(mesh.ndim - 1)
-    rows = -(-len(whole) // ranks)
-    local = whole[rank * rows :][:rows].clone(memory_format=torch.contiguous_format)
+    local = _own_rows(mesh, whole).clone(memory_format=torch.contiguous_format)
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
     strides = torch.empty(whole.shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=strides)
+
+
+def _own_rows(mesh: DeviceMesh, whole: Tensor) -> Tensor:
+    if not whole.ndim:
+        return whole
+    rows = -(-len(whole) // mesh.size(-1))
+    return whole[mesh.get_local_rank(mesh.ndim - 1) * rows :][:rows]
 
 
 def distribute_parameters(mesh: DeviceMesh, modules: list[nn.Module]) -> None:
@@ -73,12 +93,12 @@ def gather_parameters(modules: Sequence[nn.Module], optimizers: Sequence[Optimiz
 
     Returns the optimizers' state, which it takes from them.
     """
-    replaced: dict[Tensor, nn.Parameter] = {}
+    replaced, aliases = dict[Tensor, nn.Parameter](), _find_aliases()
     for module in (each for root in modules for each in root.modules()):
         for name, old in own_parameters(module).items():
             if isinstance(old, DTensor):
                 if old not in replaced:
-                    replaced[old] = _gather(old)
+                    replaced[old] = _gather(old, aliases)
                 setattr(module, name, replaced[old])
     states = {}
     for optimizer in optimizers:
@@ -99,6 +119,14 @@ def connect(driver: ScriptDriver, mesh: DeviceMesh, states: States) -> None:
     for module in (each for each in driver.model.modules() if own_parameters(each)):
         connections[module] = connection
         module.register_state_dict_post_hook(_after_state_dict)
+    for root in driver.model if type(driver.model) is nn.ModuleList else [driver.model]:
+        connections[root] = connection
+        root.register_state_dict_pre_hook(_before_state_dict)
+    methods: Any = {"full_tensor": lambda whole: whole, "to_local": partial(_own_rows, mesh)}
+    driver.give_gradients(methods)
+    for parameter in driver.model.parameters():
+        vars(parameter).update({name: partial(each, parameter) for name, each in methods.items()})
+    job.state(_WholeBesideDTensors)
     for optimizer in driver.optimizers:
         accept_in_state_dicts(optimizer)
     replicated = partial(DTensor.from_local, device_mesh=mesh, placements=[Replicate()] * mesh.ndim)
@@ -115,18 +143,38 @@ def accept_in_state_dicts(optimizer: Optimizer) -> None:
     optimizer.register_load_state_dict_pre_hook(lambda _, entries: _whole(entries))
 
 
-def check_no_load_in_place(driver: ScriptDriver) -> None:
-    """Under FSDP, a state dict's tensors are the parameters. Here they are copies."""
+def apply_loads_in_place(driver: ScriptDriver) -> None:
+    """Under FSDP, a state dict's tensors are the parameters, so `dcp.load` writes to those."""
     connection = job.state(_Connections)[driver]
-    shards, connection.handed_out = connection.handed_out, []
-    if any(version(shard) != before for shard, before in shards):
-        raise ShoalError(
-            "The script has written to the tensors of model.state_dict(), as dcp.load() does, and "
-            "they are copies. Pass that dict to model.load_state_dict() afterwards."
-        )
+    entries, connection.handed_out = connection.handed_out, {}
+    changed = [_local_version(values) != before for values, before in entries.values()]
+    if any(changed):  # A rank has not written to a shard that is empty.
+        flags = torch.tensor(changed, dtype=torch.uint8, device=connection.mesh.device_type)
+        dist.all_reduce(flags, dist.ReduceOp.MAX)
+        for parameter, (values, _) in itertools.compress(entries.items(), flags.tolist()):
+            driver.set_weight(parameter, values.full_tensor())
 
 
-def _gather(old: Any) -> nn.Parameter:
+@torch.no_grad()
+def _local_version(values: DTensor) -> int:
+    return version(values) + version(values.to_local())
+
+
+def _before_state_dict(module: nn.Module, *_: object) -> None:
+    if driver := job.state(_Connections)[module].driver():
+        apply_loads_in_place(driver)
+
+
+def _find_aliases() -> dict[int, list[Any]]:
+    """By the storage of their shards, the `DTensor`s that the script holds, as in a state dict."""
+    aliases = defaultdict(list)
+    with torch.no_grad():
+        for each in (each for each in gc.get_objects() if type(each) is DTensor):
+            aliases[storage_address(each.to_local())].append(each)
+    return aliases
+
+
+def _gather(old: Any, aliases: dict[int, list[Any]]) -> nn.Parameter:
     if old.is_meta:
         raise ShoalError("The model is still on `meta`. Initialize or load it before you call it.")
     whole = old.detach().full_tensor()
@@ -135,8 +183,11 @@ def _gather(old: Any) -> nn.Parameter:
     for hook in (post_accumulate_hooks(old) or {}).values():
         new.register_post_accumulate_grad_hook(hook)
     with torch.no_grad():
-        old.to_local().data = whole.new_empty(0)
-    old.__class__, old.successor = _Replaced, new
+        held = aliases.get(storage_address(old.to_local()), []) if old.to_local().numel() else []
+        held = [each for each in held if each is not old and each.shape == old.shape]
+        for each in (old, *held):
+            each.to_local().data = whole.new_empty(0)
+            each.__class__, each.successor = _Replaced, new
     return new
 
 
@@ -182,9 +233,8 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: 
             state[prefix + name] = distribute(
                 driver.most_precise(parameter, values), connection.mesh
             )
-            with torch.no_grad():
-                shard = state[prefix + name].to_local()
-            connection.handed_out.append((shard, version(shard)))
+            entry = state[prefix + name]
+            connection.handed_out[parameter] = entry, _local_version(entry)
 
 
 def _before_load(

@@ -176,7 +176,7 @@ def _before_forward(module: nn.Module) -> None:
         if (driver := _state(root).driver) and not any(p.requires_grad for p in root.parameters()):
             driver.commit_edits("a forward pass")
     if state.driver:
-        _dtensors.check_no_load_in_place(state.driver)
+        _dtensors.apply_loads_in_place(state.driver)
 
 
 def _start(roots: list[nn.Module]) -> None:
