@@ -123,7 +123,8 @@ def test_one_ranks_mistake_stops_the_step_on_all(words):
         with pytest.raises(shoal.ShoalError, match="On rank 1: .*" * is_relayed + words):
             engine.step()
         assert torch.equal(weight.float(), before) and engine.step_count == 0
-        engine.barrier()
+        if words != "in different calls":  # That ends the job.
+            engine.barrier()
 
     ranks.run(train, 2)
 

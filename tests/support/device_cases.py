@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import shoal
 from shoal import Offload
 from shoal.generation.rollout import Timings
 from shoal.system import devices, transfers
@@ -47,6 +48,37 @@ CASES |= {
     ),
     "hybrid, reproducible": training(size=4, replicas=2, reproducible=True),
 }
+
+
+@case
+def whole_matrices_under_tensor_parallelism():
+    plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+    toys.Training(
+        optimizer=lambda model: shoal.optim.Lamb(model.parameters(), eps=1e-4),
+        config={"tensor_parallel": 2, "tp_plan": plan},
+    ).assert_matches_torch(2)
+
+
+@case
+def the_optimizers_state_is_read_by_one_rank():
+    def train(rank):
+        torch.manual_seed(0)
+        engine = shoal.Engine(model := toys.Net(), optimizer := toys.sgd(model))
+        engine.backward(model(toys.sentences(2).to(engine.device)))
+        engine.step()
+        state = optimizer.state_dict()["state"] if rank == 0 else None
+        engine.barrier()
+        reader, values = transfers.SideReader(engine.device), torch.zeros(9, device=engine.device)
+        values.copy_(torch.ones(9).pin_memory(), non_blocking=True)
+        reader.mark()
+        assert reader.read(values).tolist() == [1] * 9
+        return state
+
+    torch.manual_seed(0)
+    optimizer = toys.sgd(model := toys.Net())
+    model(toys.sentences(2)).backward()
+    optimizer.step()
+    torch.testing.assert_close(ranks.run(train, 2)[0], optimizer.state_dict()["state"])
 
 
 @case

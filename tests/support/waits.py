@@ -17,7 +17,7 @@ WITHOUT_ARGUMENTS = {"wait", "finish"}  # Threads and stores take a limit or key
 # These wait only for the host: its processes, its sockets and its own collectives.
 ON_THE_HOST = (
     *("comm/backend/work.py", "comm/control/", "comm/network/", "symmetric.py", "sharding/shared/"),
-    "sharding/partitioned/negotiation.py",
+    *("comm/exit_hooks.py", "sharding/partitioned/negotiation.py"),
     *("compat/", "diagnostics/", "launch/", "system/platform/", "system/tunnel.py"),
 )
 HOST_STATEMENTS = {"self.barrier(timeout).wait()"}
