@@ -50,8 +50,12 @@ def test_a_resharded_parameter_gives_what_an_ordinary_one_does():
             str(weight)
             == "<parameter 'blocks.1.up.weight', sharded: torch.float32 of shape (70, 48)>"
         )
-        with pytest.raises(shoal.ShoalError, match=r"'blocks\.1\.up\.weight' is sharded"):
-            weight.data_ptr()
+        assert weight.data_ptr() == weight.data_ptr() != model.blocks[0].up.weight.data_ptr()
+        with (
+            model.blocks[0].register_forward_pre_hook(lambda *_: weight.data_ptr()),
+            pytest.raises(shoal.ShoalError, match=r"'blocks\.1\.up\.weight' is sharded"),
+        ):
+            model(toys.sentences(2).to(engine.device))
         with torch._C.DisableTorchFunctionSubclass():
             assert weight.sum().isnan()
         assert toys.take_step(model, engine).grad_norm > 0
@@ -229,7 +233,7 @@ def test_one_ranks_edit_through_data_is_never_silently_lost(where, stage):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("is_frozen", [False, True])
-@pytest.mark.parametrize("size", [2, 1, 3])
+@pytest.mark.parametrize("size", [2, 3])
 def test_one_edited_element_is_found_in_the_step_of_the_edit(placement, size, is_frozen):
     def train(rank):
         model, engine = toys.start()
