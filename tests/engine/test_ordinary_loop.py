@@ -274,3 +274,21 @@ def test_the_last_batch_is_cut_evenly():
         return model.sizes
 
     assert ranks.run(train, 2) == [[4, 3], [4, 2]]
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_rank_reads_the_last_gradient_after_the_others_have_dropped_their_engines(stage):
+    def train(rank):
+        toys.shrink_thresholds()
+        optimizer = toys.sgd(model := Net())
+        engine = shoal.Engine(model, optimizer, shoal.Config(stage=stage))
+        model(toys.sentences(2, seed=rank).to(engine.device)).backward()
+        optimizer.step()
+        gradient = model.blocks[0].up.weight.grad
+        if rank:
+            seen = [gradient.cpu().clone(), gradient.norm().item()]
+            del engine
+        dist.barrier()
+        return seen if rank else [gradient.cpu().clone(), gradient.norm().item()]
+
+    torch.testing.assert_close(*ranks.run(train, 2), rtol=0, atol=0)

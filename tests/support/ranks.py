@@ -84,7 +84,14 @@ class Job:
 def outcomes(function, size, limit=60, threads=1):
     deadline = time.monotonic() + limit * (2 if SIMULATED.get("lenient") else 1)
     with Job(function, size, threads) as job:
-        return [job.result(rank, max(deadline - time.monotonic(), 1)) for rank in range(size)]
+        results = []
+        try:
+            for rank in range(size):
+                results.append(job.result(rank, max(deadline - time.monotonic(), 1)))
+        except AssertionError as error:  # It may be waiting for a rank that has raised.
+            error.add_note("".join(each.trace for each in results if isinstance(each, Raised)))
+            raise
+        return results
 
 
 def run(function, size, limit=60, threads=1):

@@ -16,7 +16,7 @@ from shoal.checkpoint.load.loader import Loaded
 from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.config import Config
 from shoal.engine import Engine, backward
-from shoal.engine.gradients import FinalGradient
+from shoal.engine.final_gradient import FinalGradient
 from shoal.engine.step import StepStats
 from shoal.errors import CheckpointError, ConfigError, ShoalError, describe_error
 from shoal.job import job

@@ -8,8 +8,7 @@ See the note in `sharding/remote_shards.py`.
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch import Tensor
 from shoal._utils.tensors import digest
 from shoal._utils.torch_internals import foreach_mul_, outside_modes, without_subclasses
 from shoal.comm.control.totals import as_float, fixed_sum_of_array
+from shoal.engine.final_gradient import FinalGradient, ServedGradient
 from shoal.engine.sharded_grad import Operation, Scale, ShardedGrad, Zero
 from shoal.errors import ShoalError
 from shoal.optim import flat_ops
@@ -29,33 +29,28 @@ Change = Tensor | tuple[Operation, ...] | None
 _ZEROED = (Zero(),)
 
 
-@dataclass(frozen=True)
-class FinalGradient:
-    """A fully reduced gradient. A backward call can add to it only by carrying it over."""
-
-    shards: dict[int, Shard]  # By parameter index. They hold the sum, which is not yet divided.
-    indices: list[int]  # The parameters that have a gradient, here or on other ranks.
-    divisor: float
-    norm: float
-    loss: float
-    block_scale: float  # From the norm blocks, as they were measured, to the divided gradient.
-
-
 class Gradients:
     def __init__(self, model: ShardedModel, finish: Callable[[], FinalGradient]) -> None:
         """`finish` finishes the reduction, for a script that wants to see the result."""
         self._model, self._parameters, self._finish = model, model.parameters, finish
-        self.final: FinalGradient | None = None
+        self._served = ServedGradient(model)
         self._handles: dict[int, ShardedGrad] = {}
         self.methods: dict[str, Callable[[Tensor], Tensor]] = {}  # Those that an adapter adds.
         self._shown = 0  # A bit for each parameter whose `.grad` the engine has set.
         self._operations: dict[int, tuple[Operation, ...]] = {}
         self._wholes: dict[int, tuple[Tensor, str]] = {}  # Each with its digest before any edit.
         self._squares: dict[int, int] | None = None  # Each parameter's, as a `fixed_sum`.
-        model.remote.readers["gradient"] = self._gradient_piece
-        model.remote.readers["squares"] = self._own_squares
+        model.remote.readers.update(gradient=self._served.piece, squares=self._served.squares)
 
     # Called by the step
+
+    @property
+    def final(self) -> FinalGradient | None:
+        return self._served.final
+
+    @final.setter
+    def final(self, final: FinalGradient | None) -> None:
+        self._served.final = final
 
     @property
     def reduced(self) -> FinalGradient:
@@ -207,6 +202,9 @@ class Gradients:
         )
 
     def close(self) -> None:
+        """The sums stay readable until the other ranks have closed too."""
+        self._served.detach()
+        self._served = ServedGradient(self._model)
         self.forget()
         for handle in self._handles.values():
             handle.owner = None
@@ -297,33 +295,6 @@ class Gradients:
         spec, span = self._model.specs[index], self._model.placement.updated_spans[index]
         flat = spec.flatten(whole.detach().to_dense())[span.start : span.stop]
         return flat.to(self._model.optimizer_device, spec.precise_dtype, copy=True)
-
-    # Called by any rank, on another thread
-
-    def _gradient_piece(self, index: int) -> Any:
-        final, placement, side = (
-            self._require_final(),
-            self._model.placement,
-            self._model.remote.side,
-        )
-        shard = final.shards.get(index)
-        copy = side.read(placement.owned_gradient(index, shard), copy=True) if shard else None
-        self._require_final(final)
-        return self._model.remote.piece(index, {} if copy is None else {"values": copy})
-
-    def _own_squares(self) -> list[tuple[int, str]]:
-        self._require_final()
-        blocks, side = self._model.placement.squares_by_parameter(), self._model.remote.side
-        totals = {i: fixed_sum_of_array(side.read(b).double().numpy()) for i, b in blocks.items()}
-        return [(index, hex(total)) for index, total in totals.items()]
-
-    def _require_final(self, earlier: FinalGradient | None = None) -> FinalGradient:
-        if not (final := self.final) or (earlier or final).shards is not final.shards:
-            raise ShoalError(
-                "The last step's gradient is gone, as another rank has begun its next backward "
-                "pass or closed its engine. Read `.grad` before the step, or on every rank."
-            )
-        return final
 
 
 def _members(mask: int) -> list[int]:

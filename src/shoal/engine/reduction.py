@@ -16,7 +16,8 @@ from shoal.comm.control import totals
 from shoal.config import Config
 from shoal.engine.backward_pass import Losses, ReadLosses
 from shoal.engine.calls import Calls
-from shoal.engine.gradients import Change, FinalGradient, Gradients
+from shoal.engine.final_gradient import FinalGradient
+from shoal.engine.gradients import Change, Gradients
 from shoal.engine.script_edits import ScriptEdits
 from shoal.engine.step_report import Report, ReportExchange
 from shoal.errors import RankFailure, ShoalError

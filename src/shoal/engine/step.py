@@ -104,8 +104,8 @@ class Stepper:
 
     def close(self) -> None:
         self._edits.close()
-        self.reduction.forget()
         self._gradients.close()
+        self.reduction.forget()
 
     def _resume(self, request: StepRequest) -> tuple[StepRequest, float]:
         """Applies what all ranks have done during the pause. Returns the gradient's factor too."""
