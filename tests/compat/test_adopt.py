@@ -2,11 +2,14 @@
 
 import logging
 import re
+import socket
 from logging.handlers import BufferingHandler
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from torch import nn
 
 import shoal
 from shoal.compat import adopt
@@ -14,13 +17,13 @@ from shoal.sharding.sharded_model import is_in_engine
 from tests.support import commands, loops, toys, trainers
 
 SCRIPT = """
-import sys
+import os, sys
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-def main(path):
-    dist.init_process_group("gloo")
+def main(path, **place):
+    dist.init_process_group("gloo", **place)
     torch.manual_seed(dist.get_rank())
     model = DDP(torch.nn.Sequential(torch.nn.Linear(50, 60), torch.nn.Linear(60, 1)))
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4)
@@ -34,17 +37,36 @@ def main(path):
 
 main(sys.argv[1])
 """
+SPAWNING = SCRIPT.replace(
+    "main(sys.argv[1])",
+    """
+def start(rank, port, path):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    main(path, rank=rank, world_size=2)
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(start, (sys.argv[2], sys.argv[1]), 2)
+""",
+)
 
 
 @pytest.mark.slow
 def test_a_ddp_script_gives_its_own_result_and_what_was_taken_over_is_said_once(tmp_path):
-    (script := tmp_path / "train.py").write_text(SCRIPT)
-    stock = commands.shoal("run", "-n", 2, script, tmp_path / "stock.pt")
-    ours = commands.shoal("run", "-n", 2, "--adopt", script, tmp_path / "ours.pt")
-    assert stock.returncode == ours.returncode == 0, ours.stderr
-    said = re.findall(r"--adopt has taken over (.*)\.", ours.stderr)
-    assert said == ["the Gloo backend", "DistributedDataParallel"]
-    torch.testing.assert_close(*(torch.load(tmp_path / name) for name in ("ours.pt", "stock.pt")))
+    def run(name, text, *options):
+        (script := tmp_path / f"{name}.py").write_text(text)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        result = commands.shoal("run", *options, script, tmp_path / name, port)
+        assert result.returncode == 0, result.stderr
+        return re.findall(r"--adopt (.*)\.", result.stderr), torch.load(tmp_path / name)
+
+    _, expected = run("stock", SCRIPT, "-n", 2)
+    for said, result in (
+        run("launched", SCRIPT, "-n", 2, "--adopt"),
+        run("spawning", SPAWNING, "-n", 1, "--adopt"),
+    ):
+        assert said == ["has taken over the Gloo backend", "has taken over DistributedDataParallel"]
+        torch.testing.assert_close(result, expected)
 
 
 def adopting(function):
@@ -87,6 +109,7 @@ def test_the_stock_trainer_and_accelerator(tmp_path):
         trainer = trainers.make_trainer(transformers, tmp_path, max_steps=3)
         trainer.train()
         model, _optimizer = accelerate.Accelerator().prepare(net := toys.Net(), toys.sgd(net))
+        model(toys.sentences(2))
         are_ours = all(map(is_in_engine, [*trainer.model.parameters(), *model.parameters()]))
         return are_ours, loops.through_a_file(trainer.model.state_dict())
 
@@ -96,31 +119,51 @@ def test_the_stock_trainer_and_accelerator(tmp_path):
     trainers.assert_alike({name: weights[name] for name in expected}, expected)
 
 
-def test_an_accelerators_script_saves_from_rank_0_and_sets_gradients_itself(tmp_path):
+def test_an_accelerators_script_gives_its_own_result(tmp_path):
     def train(rank):
         import accelerate
 
-        accelerator = accelerate.Accelerator()
-        model, optimizer = accelerator.prepare(net := toys.Net(), toys.sgd(net))
-        before = model.head.weight.detach().clone()
-        model.head.weight.grad = torch.ones_like(before)
-        optimizer.step()
-        optimizer.zero_grad()
-        torch.testing.assert_close(model.head.weight, before - 0.1 * (1 + 0.01 * before))
-        if accelerator.is_main_process:
-            accelerator.save_state(tmp_path)
-        accelerator.wait_for_everyone()
-        results = []
-        for _ in range(2):
-            accelerator.backward(model(toys.sentences(2, seed=rank)), inputs=[model.head.weight])
-            optimizer.step()
-            optimizer.zero_grad()
-            results.append(loops.through_a_file(model.state_dict()))
-            accelerator.load_state(tmp_path)
-        toys.assert_same_tensors(*results)
+        torch.manual_seed(0)
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        model, *optimizers = accelerator.prepare(net, toys.sgd(net[0]), toys.sgd(net[1]))
+        unprepared = toys.sgd(net[2])
+        torch.manual_seed(rank)
+        for step in range(6):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(torch.randn(4, 8)).square().mean())
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.1)
+                for each in optimizers + [unprepared] * accelerator.sync_gradients:
+                    each.step()
+                    each.zero_grad()
+            if step == 1 and accelerator.is_main_process:
+                accelerator.save_state(tmp_path)
+            accelerator.wait_for_everyone()
+            if step == 3:
+                accelerator.load_state(tmp_path)
+        return is_in_engine(net[0].weight), loops.through_a_file(model.module.state_dict())
 
+    for ours, stock in zip(adopting(train), trainers.run(train, 2), strict=True):
+        assert ours[0][0] and not stock[0]
+        torch.testing.assert_close(ours[0][1], stock[1])
+
+
+def test_an_accelerator_with_a_deepspeed_plugin_follows_its_config():
+    def train(rank):
+        import accelerate
+
+        config = {
+            "train_batch_size": 4,
+            "zero_optimization": {"stage": 2},
+            "gradient_clipping": 0.1,
+        }
+        plugin = SimpleNamespace(deepspeed_config=config)
+        accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
+        model, optimizer = accelerator.prepare(net := toys.Net(), toys.sgd(net))
         (other := accelerator.prepare(toys.Net()))(toys.sentences(2)).backward()
         with pytest.raises(shoal.ShoalError, match="no averaged gradients"):
             toys.sgd(other).step()
+        return is_in_engine(model.head.weight), optimizer.clip_norm
 
-    adopting(train)
+    assert adopting(train)[0][0] == (True, 0.1)

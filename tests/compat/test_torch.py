@@ -266,3 +266,24 @@ def test_habits_that_take_parameters_for_dtensors(tmp_path):
         torch.testing.assert_close(train(ours), train(fsdp), atol=2e-5, rtol=1e-4)
 
     on_two_ranks(compare)
+
+
+@pytest.mark.parametrize("settings", [{"stage": 3}, {"precision": "bf16"}], ids=str)
+def test_an_early_state_dict_follows_weights_that_are_sharded_or_cast(settings, placement):
+    def train(rank):
+        toys.shrink_thresholds()
+        optimizer, early = toys.sgd(model := Net()), model.state_dict()
+        column = model.blocks[0].up.weight.detach()[1:, 2]
+        wrapped = ours.DistributedDataParallel(model, config=shoal.Config(**settings))
+        for _ in range(2):
+            wrapped(toys.sentences(2, seed=rank)).backward()
+            optimizer.step()
+            early["blocks.1.up.weight"].mul_(0.5)
+            expected = loops.through_a_file(model.state_dict())
+            toys.assert_same_tensors({k: v.clone() for k, v in early.items()}, expected)
+            assert torch.equal(column, expected["blocks.0.up.weight"][1:, 2])
+        if rank == 0:
+            toys.assert_same_tensors(loops.through_a_file(early), expected)
+        dist.barrier()
+
+    on_two_ranks(train)

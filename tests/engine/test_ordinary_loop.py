@@ -292,3 +292,37 @@ def test_a_rank_reads_the_last_gradient_after_the_others_have_dropped_their_engi
         return seen if rank else [gradient.cpu().clone(), gradient.norm().item()]
 
     torch.testing.assert_close(*ranks.run(train, 2), rtol=0, atol=0)
+
+
+def test_a_16_bit_parameter_takes_what_the_script_makes_of_its_gradient():
+    def train(rank, assigns):
+        torch.manual_seed(0)
+        optimizer = toys.sgd(model := Net())
+        engine = shoal.Engine(model, optimizer, shoal.Config(precision="bf16"))
+        for step in range(2):
+            model(toys.sentences(2, seed=10 * step + rank).to(engine.device)).backward()
+            for each in model.parameters():
+                each.grad = each.grad * 0.5 if assigns else each.grad.mul_(0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+        return engine.state_dict()
+
+    ranks.run(lambda rank: toys.assert_same_tensors(train(rank, True), train(rank, False)), 2)
+
+
+@pytest.mark.float64
+def test_a_cast_and_back_is_named_and_training_goes_on():
+    def train(rank):
+        optimizer = toys.sgd(model := Net())
+        engine = shoal.Engine(model, optimizer)
+        batch = toys.sentences(2, seed=rank).to(engine.device)
+        model.blocks[1].double().float()
+        model(batch).backward()
+        with pytest.raises(shoal.ShoalError, match=r"blocks\.1.*cannot keep a cast"):
+            optimizer.step()
+        optimizer.zero_grad()
+        model(batch).backward()
+        optimizer.step()
+        return engine.state_dict()
+
+    toys.assert_same_tensors(*ranks.run(train, 2))

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from multiprocessing import spawn
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -27,6 +28,10 @@ from shoal.errors import ConfigError
 from shoal.job import job
 
 _GLOO = "the Gloo backend"
+_PLUGINS = (
+    *("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin"),
+    "parallelism_config",
+)
 
 
 class _Adopted(set[str]):
@@ -34,12 +39,18 @@ class _Adopted(set[str]):
 
 
 def install() -> None:
+    _patch_all(os.getpid())
+    atexit.register(_report_if_unused, os.getpid())
+
+
+def _patch_all(launched: int) -> None:
+    """`launched` is the process that the launcher has started. This may be its descendant."""
     _patch_ddp()
-    _patch_backend()
+    _patch_backend(launched)
+    _patch_spawning(launched)
     for name in _PATCHES.keys() & sys.modules.keys():
         _PATCHES[name](sys.modules[name])
     sys.meta_path[:0] = [_DeepSpeedFinder(), _PatchingFinder()]
-    atexit.register(_report_if_unused, os.getpid())
 
 
 def _report(what: str) -> None:
@@ -54,7 +65,7 @@ def _report_if_unused(pid: int) -> None:
     if is_first and not hasattr(sys, "last_value") and job.state(_Adopted) <= {_GLOO}:
         log.warning(
             "shoal: --adopt found no DDP, fully_shard, DeepSpeed, Trainer or Accelerator to take "
-            "over. It does not reach into processes that the script starts itself."
+            "over in this process."
         )
 
 
@@ -74,12 +85,37 @@ def _patch_ddp() -> None:
         vars(module)["DistributedDataParallel"] = ours
 
 
-def _patch_backend() -> None:
+def _patch_spawning(launched: int) -> None:
+    """A spawned process unpickles its preparation data before it imports the script."""
+
+    class Adoption:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _patch_all, (launched,)
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        if not dist.is_initialized():  # The new process may be a rank, and speaks for itself.
+            job.state(_Adopted).add("a spawned process")
+        return stock(name) | {"shoal": Adoption()}
+
+    stock, spawn.get_preparation_data = spawn.get_preparation_data, get_preparation_data
+
+
+def _leave_launcher(rank: int, size: int) -> None:
+    """For a rank that the script has started itself, and whose job has a store of its own."""
+    for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
+        del os.environ[name]
+    if min(rank, size) >= 0:
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+
+
+def _patch_backend(launched: int) -> None:
     def on_shoal(create: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(create)
         def creating(*args: Any, **kwargs: Any) -> Any:
             call = inspect.signature(create).bind(*args, **kwargs)
             backend, timeout = map(call.arguments.get, ("backend", "timeout"))
+            if os.getpid() != launched and not dist.is_initialized():
+                _leave_launcher(*(call.arguments.get(name, -1) for name in ("rank", "world_size")))
             is_default = not (backend or dist.is_initialized() or torch.accelerator.is_available())
             if (is_default or "gloo" in str(backend).lower()) and not kwargs.get("pg_options"):
                 _report(_GLOO)
@@ -119,17 +155,19 @@ def _patch_fsdp(fsdp: Any) -> None:
 
 
 def _patch_accelerate(module: Any) -> None:
-    def ours() -> type:
-        from shoal.compat.hf import Accelerator
+    def ours(options: dict[str, Any]) -> type:
+        from shoal.compat.hf._accelerator import Accelerator
+        from shoal.compat.hf._ddp_accelerator import DdpAccelerator
 
-        Accelerator.is_adopted = True
-        return Accelerator
+        plugins = (f"ACCELERATE_USE_{name}" for name in ("DEEPSPEED", "FSDP", "MEGATRON_LM"))
+        has_plugin = any(os.environ.get(name, "").lower() == "true" for name in plugins)
+        return Accelerator if has_plugin or any(map(options.get, _PLUGINS)) else DdpAccelerator
 
     _redirect(module.Accelerator, ours, "the Accelerator", goes_last=True)
 
 
 def _patch_trainer(module: Any) -> None:
-    def ours() -> type:
+    def ours(_: object) -> type:
         from shoal.compat.hf import TrainerMixin
 
         job.state(_Adopted).add("the Accelerator")  # The Trainer's own is not worth a line.
@@ -161,10 +199,11 @@ def _patch_lightning(module: Any) -> None:
     module.DDPStrategy.teardown = teardown
 
 
-def _redirect(stock: Any, find_ours: Callable[[], type], what: str, goes_last: bool) -> None:
+def _redirect(stock: Any, find_ours: Callable[[Any], type], what: str, goes_last: bool) -> None:
     """Makes an instance of `stock`, or of a subclass, one of Shoal's class too.
 
-    If that `goes_last`, a subclass overrides its methods. Otherwise it overrides the subclass's.
+    `find_ours` gets the constructor's keyword arguments. If that class `goes_last`, a subclass
+    overrides its methods. Otherwise it overrides the subclass's.
     """
 
     @functools.cache
@@ -174,8 +213,8 @@ def _redirect(stock: Any, find_ours: Callable[[], type], what: str, goes_last: b
         bases = (kind, ours) if goes_last else (ours, kind)
         return type(kind.__name__, bases, {"__module__": kind.__module__})
 
-    def new(kind: Any, *_: Any, **__: Any) -> Any:
-        ours: Any = find_ours()
+    def new(kind: Any, *_: Any, **options: Any) -> Any:
+        ours: Any = find_ours(options)
         _report(what)
         return object.__new__(kind if issubclass(kind, ours) else combine(kind, ours))
 

@@ -39,6 +39,7 @@ class Gradients:
         self._shown = 0  # A bit for each parameter whose `.grad` the engine has set.
         self._operations: dict[int, tuple[Operation, ...]] = {}
         self._wholes: dict[int, tuple[Tensor, str]] = {}  # Each with its digest before any edit.
+        self._untyped: set[int] = set()  # The 16-bit parameters that now take a `.grad` in fp32.
         self._squares: dict[int, int] | None = None  # Each parameter's, as a `fixed_sum`.
         model.remote.readers.update(gradient=self._served.piece, squares=self._served.squares)
 
@@ -87,6 +88,9 @@ class Gradients:
         with without_subclasses():
             for parameter in self._parameters:
                 parameter.grad = None
+            while self._untyped:
+                parameter = self._parameters[self._untyped.pop()]
+                parameter.grad_dtype = parameter.dtype
         self._shown = 0
         self._operations.clear()
         self._wholes.clear()
@@ -213,7 +217,7 @@ class Gradients:
 
     def read(self, index: int, keeps: bool = True) -> Tensor:
         """The whole gradient. If the rank `keeps` it, edits count."""
-        if keeps and (spec := self._model.specs[index]).is_sliced:
+        if (spec := self._model.specs[index]).is_sliced and keeps:
             raise ShoalError(
                 f"This rank has only a slice of {spec.name!r}, so its `.grad` can only be scaled, "
                 "clamped or zeroed, and give its norm. Use parameter.register_hook() for the slice."
@@ -223,6 +227,10 @@ class Gradients:
         values = self._fetch(index)
         if keeps:
             self._wholes[index] = values, digest(values)
+        if keeps and values.dtype != spec.dtype:  # The script may assign what it makes of them.
+            with without_subclasses():
+                self._parameters[index].grad_dtype = None
+            self._untyped.add(index)
         return values
 
     def apply(self, index: int, operation: Operation) -> None:

@@ -33,6 +33,7 @@ from shoal.engine.step import Stepper, StepRequest
 from shoal.engine.unmanaged_optimizers import tracking_unmanaged
 from shoal.errors import ShoalError
 from shoal.job import job
+from shoal.optim.optimizers import parameters_of
 from shoal.optim.wrapper import OptimizerWrapper
 from shoal.sharding.grads.capture import GradientCapture, capture_backward, is_capturing
 
@@ -139,9 +140,7 @@ class _Loops(list[OrdinaryLoop]):
         @functools.wraps(unscale)
         def unscale_(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
             if scaler.is_enabled():
-                _finish(
-                    (p for group in optimizer.param_groups for p in group["params"]), "to unscale"
-                )
+                _finish(parameters_of([optimizer]), "to unscale")
             unscale(scaler, optimizer)
 
         torch.amp.GradScaler.unscale_ = unscale_  # type: ignore[method-assign, assignment]

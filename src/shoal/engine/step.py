@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from shoal._utils.phases import phase
 from shoal._utils.torch_internals import STEPPED_FLAG
 from shoal.checkpoint.engine_state import EngineState
@@ -112,6 +114,8 @@ class Stepper:
         state, gradients, problems = self._state, self._gradients, Problems()
         edits = problems.noting(lambda: self._edits.start_finding()())
         changes = gradients.changes()
+        if assigned := [index for index, each in changes.items() if isinstance(each, Tensor)]:
+            problems.noting(lambda: self._model.gradients.check_attached(assigned))
         facts = gradients.describe(changes) | self._edits.describe()
         facts["the optimizer that steps"] = str(
             [state.optimizers.wrappers.index(wrapper) for wrapper in request.wrappers]

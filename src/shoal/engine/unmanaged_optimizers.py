@@ -17,6 +17,7 @@ from shoal._utils.torch_internals import version
 from shoal.engine.optimizer_state import GatheredState
 from shoal.errors import ShoalError
 from shoal.job import job
+from shoal.optim.optimizers import parameters_of
 from shoal.sharding.sharded_model import is_in_engine
 
 
@@ -48,7 +49,7 @@ def _check_step(optimizer: Optimizer, *_: object) -> None:
     if isinstance(optimizer.state, GatheredState):  # An engine manages it.
         return
     unmanaged = job.state(_Unmanaged).tensors
-    params = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    params = parameters_of([optimizer])
     tracked = [(tensor.grad, signs) for tensor in params if (signs := unmanaged.get(tensor))]
     for tensor in (each for each in params if not is_in_engine(each)):
         unmanaged[tensor] = None

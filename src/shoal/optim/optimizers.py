@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -134,3 +134,7 @@ def _describe_setting(value: object) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(_describe_setting, value))
     return str(value) if isinstance(value, Real | str) else ""
+
+
+def parameters_of(optimizers: Iterable[optim.Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]

@@ -10,11 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import accelerate
 import torch
 import torch.distributed as dist
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import convert_to_fp32, get_mixed_precision_context_manager, recursively_apply
+from accelerate.utils import recursively_apply
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -22,13 +21,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal._utils.patching import patched
 from shoal.checkpoint.load.model_match import LoadOptions
-from shoal.comm.control import bootstrap
 from shoal.compat.deepspeed._logs import StepLogs
 from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.driver import Driver, drivers_of, run_backward, scale_losses
+from shoal.compat.hf._ddp_accelerator import DdpAccelerator
 from shoal.compat.hf._optimizer import (
     EngineOptimizer,
     OptimizerDriver,
@@ -38,9 +37,9 @@ from shoal.compat.hf._optimizer import (
 from shoal.config import Config, Offload
 from shoal.engine.ordinary_loop import is_taken_over
 from shoal.errors import CheckpointError, ConfigError, ShoalError
-from shoal.hf.fusion.autocast import AutocastForward
 from shoal.job import job
 from shoal.optim.loss_scale import LossScaleConfig
+from shoal.optim.optimizers import parameters_of
 from shoal.system.schedulers import find_task
 
 
@@ -54,7 +53,7 @@ class _Accelerators(weakref.WeakSet["Accelerator"]):
     def _check(self, optimizer: Optimizer, *_: object) -> None:
         if is_taken_over(optimizer):
             return
-        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        held = set(map(id, parameters_of([optimizer])))
         for model in (model for each in self for model in each._models):
             if any(id(each) in held and each.requires_grad for each in model.parameters()):
                 raise ShoalError(
@@ -64,29 +63,11 @@ class _Accelerators(weakref.WeakSet["Accelerator"]):
                 )
 
 
-def has_gpu() -> bool:
-    """As in Accelerate, one whose driver does not work is not counted."""
-    return torch.accelerator.is_available()
-
-
-def join_job(on_cpu: bool, timeout: float) -> None:
-    """Makes the process group before Accelerate does, unless a launcher has prepared a GPU job.
-
-    Accelerate ignores Slurm, would serve a store with no secret, and on the CPU would use Gloo.
-    """
-    is_launched = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    is_prepared = not on_cpu and is_launched and {"WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
-    if ("WORLD_SIZE" in os.environ or find_task()) and not is_prepared:
-        control = bootstrap.join(timeout)
-        os.environ.setdefault("LOCAL_RANK", str(control.host.local_rank))
-
-
-class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+class Accelerator(DdpAccelerator):
     """`shoal_config` is a `shoal.Config`, or a DeepSpeed config as a dict or a path."""
 
     gradient_accumulation_steps: int
     scaler: Any
-    is_adopted = False  # Whether the script has asked for Accelerate's own class.
     _scales_losses, _batch_size = False, 1
     _rank_divisor = 1  # The replica size while a loader is being prepared.
     # The Trainer sets these three.
@@ -97,11 +78,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __init__(self, *args: Any, shoal_config: Any = None, **options: Any) -> None:
         if plugin := options.pop("deepspeed_plugin", None):
             shoal_config = shoal_config or plugin.deepspeed_config
-        on_cpu = args[4] if len(args) > 4 else options.get("cpu") or not has_gpu()
-        if on_cpu and len(args) <= 4:
-            options["cpu"] = True
-        join_job(on_cpu, getattr(shoal_config, "timeout", translation.default_timeout()))
-        super().__init__(*args, **options)
+        super().__init__(*args, _timeout=getattr(shoal_config, "timeout", None), **options)
         self.attach(shoal_config, translation.default_timeout())
         if settings := self.settings:
             steps = self.gradient_accumulation_steps
@@ -169,12 +146,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
-        if self.native_amp and not isinstance(model.forward, AutocastForward):
-            context = get_mixed_precision_context_manager(True, self.autocast_handler)
-            vars(model)["_original_forward"] = model.forward  # `unwrap_model` looks for it.
-            vars(model)["forward"] = AutocastForward(model.forward, context, convert_to_fp32)
-        with patched(self, native_amp=False):  # That mode adds compilation, and leaves out DDP.
-            prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        # That mode leaves out DDP.
+        prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
         if evaluation_mode and self._is_auxiliary(model):
             self._frozen.append(Driver(model, None, self._frozen_config()))
         self._start_engines()
@@ -293,10 +266,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return state
 
     def save_state(self, *args: Any, **options: Any) -> Any:
-        if self.is_adopted and not self.settings:  # Its script may save from rank 0 alone.
-            with patched(self, synchronize=lambda: None):
-                return super().save_state(*args, **options)
-
         def save(_: Any, __: Any, folder: str) -> None:
             for number, driver in enumerate(drivers):
                 driver.save(_engine_folder(folder, number), None)
@@ -305,8 +274,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             return super().save_state(*args, **options)
 
     def load_state(self, input_dir: str | None = None, *args: Any, **options: Any) -> Any:
-        is_stock = self.is_adopted and not self.settings
-        if Path(input_dir, "optimizer.bin").exists() if input_dir else is_stock:
+        if input_dir and Path(input_dir, "optimizer.bin").exists():  # Accelerate's own files.
             return super().load_state(input_dir, *args, **options)
 
         def load(_: Any, folder: str) -> None:
@@ -358,7 +326,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self._is_preparing:
             return
         for optimizer in (each for each in self._optimizers if not each.driver):
-            held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            held = set(map(id, parameters_of([optimizer])))
             models = [m for m in self._models if not held.isdisjoint(map(id, m.parameters()))]
             if models:
                 model = models[0] if len(models) == 1 else nn.ModuleList(models)

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from shoal.compat.hf._accelerator import has_gpu, join_job
+from shoal.compat.hf._ddp_accelerator import has_gpu, join_job
 
 _DEFERRED = "_deepspeed_is_deferred"
 

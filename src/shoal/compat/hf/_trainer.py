@@ -15,6 +15,7 @@ from shoal.compat.hf._arguments import defer_deepspeed
 from shoal.compat.hf._checkpoints import CheckpointMixin
 from shoal.compat.hf._losses import LossMixin
 from shoal.errors import ConfigError
+from shoal.optim.optimizers import parameters_of
 
 _PARAMETERS = "optimizer.params"
 
@@ -101,7 +102,7 @@ class TrainerMixin(CheckpointMixin, LossMixin):
 
     def _clip_to(self, limit: float) -> Any:
         """The optimizer may train more than the model."""
-        trained = [each for group in self.optimizer.param_groups for each in group["params"]]
+        trained = parameters_of([self.optimizer])
         return self.accelerator.clip_grad_norm_(trained, limit)
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:

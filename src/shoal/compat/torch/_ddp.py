@@ -83,9 +83,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._was_synced: bool | None = None
         timeout = complete(config, self.device).timeout
         # From here on, a rank that starts the engine alone is found.
-        bootstrap.connect_rpc(bootstrap.join(timeout), timeout)
+        bootstrap.connect_rpc(control := bootstrap.join(timeout), timeout)
         if init_sync:
-            _require_same_shapes(module)
+            _require_same_shapes(module, Channel(control, timeout))
             _broadcast([*module.parameters(), *(module.buffers() if has_buffers else ())])
         job.state(_Wrappers)[id(self)] = self
 
@@ -161,8 +161,9 @@ def release(wrapper: object) -> None:
 
 
 def _start(first: DistributedDataParallel) -> None:
-    gc.collect()  # So that all ranks find the same wrappers gone.
-    for driver, references in list((started := job.state(_Started)).items()):
+    if (started := job.state(_Started)) or len(job.state(_Wrappers)) > 1:
+        gc.collect()  # So that all ranks find the same wrappers gone.
+    for driver, references in list(started.items()):
         if not _alive(references):
             del started[driver]
             driver.close_with_state(on_all_ranks=True)
@@ -218,9 +219,7 @@ def _broadcast(tensors: Iterable[Tensor]) -> None:
             foreach_copy_(batch, [p.view(each.shape) for p, each in zip(parts, batch, strict=True)])
 
 
-def _require_same_shapes(module: nn.Module) -> None:
-    timeout = complete(None, next(module.parameters()).device).timeout
-    channel = Channel(bootstrap.join(timeout), timeout)
+def _require_same_shapes(module: nn.Module, channel: Channel) -> None:
     tensors = [*module.named_parameters(), *module.named_buffers()]
     facts = {repr(name): f"{each.dtype} of shape {tuple(each.shape)}" for name, each in tensors}
     with channel.collective("DistributedDataParallel()"):

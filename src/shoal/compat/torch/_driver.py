@@ -8,7 +8,7 @@ import sys
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,18 +18,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shoal._utils.torch_internals import group_timeout, has_other_references, storage_address
+from shoal._utils.torch_internals import group_timeout
 from shoal.comm.backend.process_group import Group
 from shoal.compat.driver import Driver
+from shoal.compat.torch._views import find_views, follow
 from shoal.config import Config
 from shoal.engine.optimizer_state import GatheredState
 from shoal.engine.ordinary_loop import is_taken_over
 from shoal.errors import ConfigError
 from shoal.job import job
 from shoal.optim import registry
-from shoal.optim.optimizers import wrap
+from shoal.optim.optimizers import parameters_of, wrap
 from shoal.optim.wrapper import Needs
-from shoal.sharding.params.resharded import Resharded
 from shoal.sharding.sharded_model import is_in_engine
 
 
@@ -45,7 +45,7 @@ class ScriptDriver(Driver):
         self._others = torch.optim.SGD([{"params": others}])
         buffers = {name: each.clone() for name, each in model.named_buffers()}
         holders = [(each, _find_holders(each)) for each in optimizers]
-        views = _find_views([*model.named_parameters(), *model.named_buffers()])
+        views = find_views(model)
         given = [(each, each.grad) for each in model.parameters() if each.grad is not None]
         super().__init__(model, [*optimizers, self._others], config)
         for parameter, gradient in given:  # As torch's wrappers do, backward adds to it.
@@ -56,9 +56,7 @@ class ScriptDriver(Driver):
         for optimizer, places in holders:
             for attributes, name in places:
                 attributes[name] = optimizer.state
-        tensors = dict([*model.named_parameters(), *model.named_buffers()])
-        for view, name, offset in views:
-            _follow(view, tensors[name], offset)
+        follow(views, model)
         self.optimizers, self._loop.is_driven = optimizers, False
         job.state(_Unsharded)
 
@@ -143,34 +141,6 @@ def _find_holders(optimizer: Optimizer) -> list[tuple[dict[str, Any], str]]:
     return [(each, name) for each in found for name, value in each.items() if value is state]
 
 
-def _find_views(tensors: list[tuple[str, Tensor]]) -> list[tuple[Tensor, str, int]]:
-    """The script's other tensors over their memory, as in a state dict, with name and offset."""
-    owners = {
-        storage_address(each): (name, each.storage_offset())
-        for name, each in tensors
-        if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided
-        if each.numel() and not each.is_meta and _is_dense(each) and has_other_references(each)
-    }
-    own, views = {id(each) for _, each in tensors}, []
-    for each in gc.get_objects() if owners else ():
-        is_view = type(each) is Tensor and id(each) not in own and each.layout == torch.strided
-        if is_view and not each.requires_grad and (owner := owners.get(storage_address(each))):
-            views.append((each, owner[0], each.storage_offset() - owner[1]))
-    return views
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """The engine keeps such strides."""
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-
-
-def _follow(view: Tensor, owner: Tensor, offset: int) -> None:
-    """The engine has moved the owner's values. A sharded or cast one's are nowhere to be seen."""
-    if isinstance(owner, Resharded) or (view.dtype, view.device) != (owner.dtype, owner.device):
-        return
-    view.data = owner.data.as_strided(view.shape, view.stride(), owner.storage_offset() + offset)
-
-
 class _Unsharded(weakref.WeakSet[Optimizer]):
     """The optimizers that step on whole gradients, and have been warned of."""
 
@@ -190,10 +160,6 @@ class _Unsharded(weakref.WeakSet[Optimizer]):
                 f"whose class it knows or that has {registry.ATTRIBUTE} = 'per_parameter'.",
                 stacklevel=3,
             )
-
-
-def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def find_optimizers(modules: Sequence[nn.Module]) -> tuple[list[nn.Module], list[Optimizer]]:

@@ -22,10 +22,11 @@ from torch.optim import Optimizer
 from shoal._utils.torch_internals import tree_map_only
 from shoal.comm.control import bootstrap
 from shoal.compat.torch import _dtensors
-from shoal.compat.torch._driver import ScriptDriver, complete, find_optimizers, parameters_of
+from shoal.compat.torch._driver import ScriptDriver, complete, find_optimizers
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
 from shoal.job import job
+from shoal.optim.optimizers import parameters_of
 from shoal.sharding.params.precision import DTYPES
 from shoal.system import devices
 

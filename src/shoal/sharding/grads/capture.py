@@ -1,7 +1,7 @@
 """Takes each gradient from autograd as soon as it is complete, and passes it to the reducer."""
 
 import warnings
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -118,6 +118,13 @@ class GradientCapture:
                 "A backward call failed midway, so the step's gradient is incomplete. After such "
                 "a failure, call engine.zero_grad() on all ranks."
             )
+
+    def check_attached(self, indices: Iterable[int]) -> None:
+        """For parameters whose `.grad` is not the engine's. Autograd may have put it there."""
+        nodes = {i: _find_accumulator(self._parameters[i]) for i in indices}
+        if lost := [self._specs[i].name for i, node in nodes.items() if node not in self.nodes]:
+            self.attach()
+            raise lost_edit_error(lost)
 
     @_plain_parameters()
     def find_hooked(self) -> dict[int, Any]:
