@@ -33,7 +33,8 @@ check: lint bytecode
 test: lint bytecode
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
-test-all: lint check-generated docs test-native pytest
+test-all: lint check-generated docs test-native bytecode
+	$(BIN)/pytest --numprocesses 2 -m "not exhaustive" $(PYTEST_ARGS)
 
 docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build

@@ -111,7 +111,7 @@ def make_floor(name):
     return plain_steps(model, shares[RANK])
 
 
-def make_shoal(name, compiles=False, **settings):
+def make_shoal(name, compiles=False, is_ordinary=False, **settings):
     model = build(name, with_weights=RANK == 0)
     optimizer = torch.optim.AdamW(trained(model), lr=RATE)
     engine = shoal.Engine(model, optimizer, shoal.Config(device="cpu", **settings))
@@ -119,26 +119,16 @@ def make_shoal(name, compiles=False, **settings):
 
     def step(batch):
         loss = loss_of(model, batch)
-        engine.backward(loss)
-        engine.step()
+        if is_ordinary:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        else:
+            engine.backward(loss)
+            engine.step()
         return loss.item()
 
     step.digest = partial(digest_of, engine)
-    return step
-
-
-def make_ordinary(name, **settings):
-    model = build(name, with_weights=RANK == 0)
-    optimizer = torch.optim.AdamW(trained(model), lr=RATE)
-    engine = shoal.Engine(model, optimizer, shoal.Config(device="cpu", **settings))
-
-    def step(batch):
-        (loss := loss_of(model, batch)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    step.engine = engine
     return step
 
 
@@ -232,8 +222,8 @@ MAKERS = {
     "floor": make_floor,
     "shoal": make_shoal,
     **{f"stage{n}": partial(make_shoal, placement="partitioned", stage=n) for n in range(4)},
-    "ordinary": make_ordinary,
-    "ordinary3": partial(make_ordinary, placement="partitioned"),
+    "ordinary": partial(make_shoal, is_ordinary=True),
+    "ordinary3": partial(make_shoal, is_ordinary=True, placement="partitioned"),
     "shoal-compiled": partial(make_shoal, compiles=True),
     "plain-compiled": partial(make_plain, wrap=torch.compile),
     "ddp": partial(make_plain, wrap=with_ddp),

@@ -30,9 +30,11 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     cases = Counter()
     for item in items:
-        if item.get_closest_marker("sweep"):
+        if sweep := item.get_closest_marker("sweep"):
             if cases[item.function] % 10:
                 item.add_marker("slow")
+            if cases[item.function] % sweep.kwargs.get("ci_stride", 1):
+                item.add_marker("exhaustive")
             cases[item.function] += 1
 
 

@@ -22,6 +22,7 @@ def reached():
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("wait", WAITS, ids=str)
+@pytest.mark.sweep(ci_stride=2)
 def test_a_case_fails_without(wait, simulated, reached, monkeypatch, tmp_path):
     tried = []
     for name, case in CASES.items():

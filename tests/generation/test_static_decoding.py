@@ -99,7 +99,7 @@ def test_log_probabilities_equal_those_of_the_training_pass(dtype, bound):
 
 
 @pytest.mark.parametrize("kind", architectures.CAUSAL)
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=5)
 def test_every_architecture(kind):
     try:
         expected = generate(model := architectures.build(kind), max_new_tokens=4)

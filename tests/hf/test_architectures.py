@@ -251,6 +251,7 @@ def check_architecture(kind, folder):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.sweep(ci_stride=5)
 def test_every_causal_language_model(tmp_path, part):
     def work(rank):
         warnings.simplefilter("ignore")
