@@ -1,9 +1,10 @@
-"""Times torch's own calls beside the engine's, in steps that alternate on one engine.
+"""Times torch's own calls beside the engine's, in runs of steps that alternate on one engine.
 
 Start it with `shoal run -n 2`. docs/benchmarks.md has the method and the figures.
 """
 
 import argparse
+import itertools
 import statistics
 import time
 
@@ -13,7 +14,7 @@ from train import ON_CPUS
 
 import shoal
 
-CLIP = 1.0
+CLIP, RUN = 1.0, 4
 
 
 def measure(placement, options):
@@ -24,8 +25,8 @@ def measure(placement, options):
     config = shoal.Config(device="cpu", placement=placement, clip_norm=CLIP)
     engine, seconds = shoal.Engine(model, optimizer, config), {True: [], False: []}
     torch.manual_seed(engine.rank)
-    for number in range(-4, 2 * options.pairs):
-        ids, is_ordinary = torch.randint(10_000, (1, options.length)), number % 4 in (1, 2)
+    for run, number in itertools.product(range(-2, options.runs), range(RUN)):
+        ids, is_ordinary = torch.randint(10_000, (1, options.length)), run % 4 in (1, 2)
         started = time.perf_counter()
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         if is_ordinary:
@@ -36,7 +37,8 @@ def measure(placement, options):
         else:
             engine.backward(loss)
             engine.step()
-        seconds[is_ordinary] += [time.perf_counter() - started] * (number >= 0)
+        if run >= 0 and number:  # A step also pays for the kind of the one before it.
+            seconds[is_ordinary].append(time.perf_counter() - started)
     ordinary, own = map(statistics.median, seconds.values())
     if engine.rank == 0:
         print(f"{placement}: {ordinary:.3f} s against {own:.3f} s, or {ordinary / own:.3f} times")
@@ -47,7 +49,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=ON_CPUS["model"])
     parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--pairs", type=int, default=30)
+    parser.add_argument("--runs", type=int, default=24)
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     for placement in ("shared", "partitioned"):

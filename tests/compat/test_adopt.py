@@ -2,7 +2,7 @@
 
 import logging
 import re
-import socket
+import sys
 from logging.handlers import BufferingHandler
 from types import SimpleNamespace
 
@@ -14,7 +14,7 @@ from torch import nn
 import shoal
 from shoal.compat import adopt
 from shoal.sharding.sharded_model import is_in_engine
-from tests.support import commands, loops, toys, trainers
+from tests.support import commands, loops, ranks, toys, trainers
 
 SCRIPT = """
 import os, sys
@@ -37,33 +37,42 @@ def main(path, **place):
 
 main(sys.argv[1])
 """
-SPAWNING = SCRIPT.replace(
+OWN_RANKS = SCRIPT.replace(
     "main(sys.argv[1])",
     """
-def start(rank, port, path):
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-    main(path, rank=rank, world_size=2)
+def start(rank, path):
+    main(path, rank=int(os.environ.get("LOCAL_RANK", rank)), world_size=2)
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(start, (sys.argv[2], sys.argv[1]), 2)
 """,
 )
+SPAWNING = f"{OWN_RANKS}    torch.multiprocessing.spawn(start, (sys.argv[1],), 2)"
+FORKING = f"""{OWN_RANKS}
+    child = torch.multiprocessing.get_context("fork").Process(target=start, args=(1, ""))
+    child.start()
+    start(0, sys.argv[1])
+    child.join()
+"""
 
 
 @pytest.mark.slow
 def test_a_ddp_script_gives_its_own_result_and_what_was_taken_over_is_said_once(tmp_path):
     def run(name, text, *options):
         (script := tmp_path / f"{name}.py").write_text(text)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-        result = commands.shoal("run", *options, script, tmp_path / name, port)
+        result = commands.shoal("run", *options, script, tmp_path / name)
         assert result.returncode == 0, result.stderr
         return re.findall(r"--adopt (.*)\.", result.stderr), torch.load(tmp_path / name)
 
-    _, expected = run("stock", SCRIPT, "-n", 2)
+    def run_stock(rank):
+        sys.argv[1:] = [tmp_path / "stock"]
+        exec(SCRIPT, {})
+
+    ranks.run(run_stock, 2)
+    expected = torch.load(tmp_path / "stock")
     for said, result in (
         run("launched", SCRIPT, "-n", 2, "--adopt"),
         run("spawning", SPAWNING, "-n", 1, "--adopt"),
+        run("forking", FORKING, "-n", 1, "--adopt"),
     ):
         assert said == ["has taken over the Gloo backend", "has taken over DistributedDataParallel"]
         torch.testing.assert_close(result, expected)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors import torch as safetensors
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as state_dicts
@@ -161,7 +162,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name():
             ("communication hook", lambda: wrapped.register_comm_hook(None, print)),
             ("join", wrapped.join),
             ("second wrapper", lambda: ours.DistributedDataParallel(wrapped)),
-            ("second wrapper", lambda: ours.DistributedDataParallel(wrapped.module)),
+            ("second wrapper", lambda: [ours.DistributedDataParallel(wrapped.module), wrapped()]),
             ("second wrapper", lambda: ours.DistributedDataParallel(sharded)),
             ("second wrapper", lambda: ours.fully_shard(wrapped)),
             ("second wrapper", lambda: ours.fully_shard(sharded)),
@@ -287,3 +288,59 @@ def test_an_early_state_dict_follows_weights_that_are_sharded_or_cast(settings, 
         dist.barrier()
 
     on_two_ranks(train)
+
+
+def test_parameters_in_one_storage_a_twin_and_a_mapped_file_follow_the_training(tmp_path):
+    def train(wrap, rank):
+        torch.manual_seed(0)
+        model, twin = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
+        safetensors.save_file(model.state_dict(), path := tmp_path / f"{wrap.__module__}{rank}")
+        model.load_state_dict(loaded := safetensors.load_file(path), assign=True)
+        model[1].weight.data, model[0].weight.data = torch.randn(8, 4).chunk(2)
+        twin.load_state_dict(early := model.state_dict(), assign=True)
+        optimizer, wrapped = toys.sgd(model), wrap(model)
+        for _ in range(2):
+            wrapped(torch.full((1, 4), rank + 1.0)).tanh().sum().backward()
+            optimizer.step()
+            wrapped = wrap(wrapped.module) if wrap is ours.DistributedDataParallel else wrapped
+        return loops.through_a_file([early, twin.state_dict(), loaded["0.bias"]])
+
+    def compare(rank):
+        kinds = ours.DistributedDataParallel, nn.parallel.DistributedDataParallel
+        torch.testing.assert_close(*(train(kind, rank) for kind in kinds))
+
+    on_two_ranks(compare)
+
+
+def test_views_that_could_not_follow_are_refused_and_stay_valid():
+    def refuse(rank):
+        array = (model := nn.Linear(4, 4)).weight.detach().numpy()
+        with pytest.raises(shoal.ConfigError, match="A NumPy array shares the memory of 'weight'"):
+            ours.DistributedDataParallel(model)(torch.ones(4))
+        assert (array == model.weight.detach().numpy()).all()
+        nn.utils.vector_to_parameters(
+            flat := torch.ones(20), (model := nn.Linear(4, 4)).parameters()
+        )
+        with pytest.raises(shoal.ConfigError, match=rf"A larger tensor, of shape \({len(flat)},\)"):
+            ours.DistributedDataParallel(model)(torch.ones(4))
+
+    on_two_ranks(refuse)
+
+
+def test_an_optimizer_that_is_not_sharded_steps_a_bf16_model_and_is_refused_under_a_precision():
+    def train(wrap, dtype=torch.bfloat16):
+        torch.manual_seed(0)
+        model, scale = nn.Linear(4, 4).to(dtype), nn.Parameter(torch.ones(()))
+        optimizer, wrapped = torch.optim.Adam([*model.parameters(), scale], 0.1), wrap(model)
+        (wrapped(torch.randn(2, 4).to(dtype)).float() * scale).square().sum().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    def compare(rank):
+        warnings.filterwarnings("ignore", "This Adam is not sharded")
+        kinds = ours.DistributedDataParallel, nn.parallel.DistributedDataParallel
+        torch.testing.assert_close(*map(train, kinds))
+        with pytest.raises(shoal.ConfigError, match="so it has no master weights"):
+            train(partial(kinds[0], config=shoal.Config(precision="bf16")), torch.float32)
+
+    on_two_ranks(compare)

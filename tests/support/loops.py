@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -103,6 +104,22 @@ def reading_on_rank_0_alone(run):
         run.optimizer.step()
         seen += [weight.grad.cpu().clone(), run.norms()] if dist.get_rank() == 0 else []
         run.model.zero_grad()
+    return seen
+
+
+@loop
+def reading_late_on_rank_0_after_the_next_forward_pass(run):
+    seen, loss = [], run.loss(0)
+    for step in range(2):
+        run.optimizer.zero_grad()
+        loss.backward()
+        run.optimizer.step()
+        loss = run.loss(step + 1)
+        if dist.get_rank() == 0:
+            time.sleep(0.1)
+            seen.append(run.model.blocks[1].up.weight.grad.cpu().clone())
+    run.optimizer.zero_grad()
+    loss.backward()
     return seen
 
 

@@ -13,7 +13,6 @@ import sys
 from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from multiprocessing import spawn
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -22,6 +21,7 @@ import torch.distributed as dist
 
 from shoal._utils.logs import log
 from shoal.comm.backend.process_group import NAME, Group
+from shoal.compat import own_ranks
 from shoal.compat.torch import DistributedDataParallel
 from shoal.compat.torch._ddp import release
 from shoal.errors import ConfigError
@@ -39,15 +39,15 @@ class _Adopted(set[str]):
 
 
 def install() -> None:
-    _patch_all(os.getpid())
+    own_ranks.leave_launcher()
+    _patch_all()
     atexit.register(_report_if_unused, os.getpid())
 
 
-def _patch_all(launched: int) -> None:
-    """`launched` is the process that the launcher has started. This may be its descendant."""
+def _patch_all() -> None:
     _patch_ddp()
-    _patch_backend(launched)
-    _patch_spawning(launched)
+    _patch_backend()
+    own_ranks.install_in_spawned(_patch_all)
     for name in _PATCHES.keys() & sys.modules.keys():
         _PATCHES[name](sys.modules[name])
     sys.meta_path[:0] = [_DeepSpeedFinder(), _PatchingFinder()]
@@ -56,16 +56,17 @@ def _patch_all(launched: int) -> None:
 def _report(what: str) -> None:
     if what not in (adopted := job.state(_Adopted)):
         adopted.add(what)
-        if os.environ.get("RANK", "0") == "0":
+        if not (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))):
             log.warning("shoal: --adopt has taken over %s.", what)
 
 
 def _report_if_unused(pid: int) -> None:
     is_first = os.getpid() == pid and os.environ.get("RANK", "0") == "0"
-    if is_first and not hasattr(sys, "last_value") and job.state(_Adopted) <= {_GLOO}:
+    is_unused = job.state(_Adopted) <= {_GLOO} and not own_ranks.has_own_ranks()
+    if is_first and is_unused and not hasattr(sys, "last_value"):
         log.warning(
             "shoal: --adopt found no DDP, fully_shard, DeepSpeed, Trainer or Accelerator to take "
-            "over in this process."
+            "over."
         )
 
 
@@ -85,43 +86,22 @@ def _patch_ddp() -> None:
         vars(module)["DistributedDataParallel"] = ours
 
 
-def _patch_spawning(launched: int) -> None:
-    """A spawned process unpickles its preparation data before it imports the script."""
-
-    class Adoption:
-        def __reduce__(self) -> tuple[Any, ...]:
-            return _patch_all, (launched,)
-
-    def get_preparation_data(name: str) -> dict[str, Any]:
-        if not dist.is_initialized():  # The new process may be a rank, and speaks for itself.
-            job.state(_Adopted).add("a spawned process")
-        return stock(name) | {"shoal": Adoption()}
-
-    stock, spawn.get_preparation_data = spawn.get_preparation_data, get_preparation_data
-
-
-def _leave_launcher(rank: int, size: int) -> None:
-    """For a rank that the script has started itself, and whose job has a store of its own."""
-    for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
-        del os.environ[name]
-    if min(rank, size) >= 0:
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-
-
-def _patch_backend(launched: int) -> None:
+def _patch_backend() -> None:
     def on_shoal(create: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(create)
         def creating(*args: Any, **kwargs: Any) -> Any:
             call = inspect.signature(create).bind(*args, **kwargs)
             backend, timeout = map(call.arguments.get, ("backend", "timeout"))
-            if os.getpid() != launched and not dist.is_initialized():
-                _leave_launcher(*(call.arguments.get(name, -1) for name in ("rank", "world_size")))
+            if not dist.is_initialized() and "store" in call.signature.parameters:
+                own_ranks.add_store(call.arguments)
             is_default = not (backend or dist.is_initialized() or torch.accelerator.is_available())
-            if (is_default or "gloo" in str(backend).lower()) and not kwargs.get("pg_options"):
-                _report(_GLOO)
-                # Given a copy of Gloo's default, the backend does not use its own.
-                call.arguments.update(backend=NAME, timeout=timeout or dist.default_pg_timeout * 1)
-            return create(*call.args, **call.kwargs)
+            if not (is_default or "gloo" in str(backend).lower()) or kwargs.get("pg_options"):
+                return create(**call.arguments)
+            # Given a copy of Gloo's default, the backend does not use its own.
+            call.arguments.update(backend=NAME, timeout=timeout or dist.default_pg_timeout * 1)
+            group = create(**call.arguments)
+            _report(_GLOO)
+            return group
 
         return creating
 

@@ -98,10 +98,6 @@ class _ShardedAverage(ValueSource):
         self.make_whole()
         return parameter
 
-    def unshard_in_place(self, parameter: nn.Parameter) -> bool:
-        self.make_whole()
-        return True
-
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         self.make_whole()
         parameter.data = values

@@ -39,7 +39,13 @@ class Gradients:
         self._shown = 0  # A bit for each parameter whose `.grad` the engine has set.
         self._operations: dict[int, tuple[Operation, ...]] = {}
         self._wholes: dict[int, tuple[Tensor, str]] = {}  # Each with its digest before any edit.
-        self._untyped: set[int] = set()  # The 16-bit parameters that now take a `.grad` in fp32.
+        # As in torch, unless the engine has cast the parameter, or fp16 would underflow.
+        self._dtypes = [
+            s.dtype if s.dtype == torch.bfloat16 else s.precise_dtype for s in model.specs
+        ]
+        for index in model.downcast:
+            self._dtypes[index] = model.specs[index].precise_dtype
+        self._untyped: set[int] = set()  # The 16-bit parameters whose fp32 `.grad` was ever read.
         self._squares: dict[int, int] | None = None  # Each parameter's, as a `fixed_sum`.
         model.remote.readers.update(gradient=self._served.piece, squares=self._served.squares)
 
@@ -64,8 +70,8 @@ class Gradients:
             for index in _members(mask & ~self._shown):
                 if (parameter := self._parameters[index]).grad is None:
                     if index not in self._handles:
-                        like = self._model.specs[index].like
-                        self._handles[index] = ShardedGrad(like, parameter.device, self, index)
+                        form = self._model.specs[index].like, self._dtypes[index], parameter.device
+                        self._handles[index] = ShardedGrad(*form, self, index)
                     parameter.grad = self._handles[index]
         self._shown |= mask
 
@@ -88,12 +94,15 @@ class Gradients:
         with without_subclasses():
             for parameter in self._parameters:
                 parameter.grad = None
-            while self._untyped:
-                parameter = self._parameters[self._untyped.pop()]
-                parameter.grad_dtype = parameter.dtype
         self._shown = 0
         self._operations.clear()
         self._wholes.clear()
+
+    def accept_fp32(self, accepts: bool) -> None:
+        """Lets the script assign what it makes of an fp32 `.grad`. Backward must still round."""
+        with without_subclasses():
+            for parameter in (self._parameters[index] for index in self._untyped):
+                parameter.grad_dtype = None if accepts else parameter.dtype
 
     def forget(self, kept: Iterable[int] = ()) -> None:
         """The sums are about to be overwritten. The `kept` parameters' `.grad` stays."""
@@ -210,6 +219,7 @@ class Gradients:
         self._served.detach()
         self._served = ServedGradient(self._model)
         self.forget()
+        self.accept_fp32(False)
         for handle in self._handles.values():
             handle.owner = None
 
@@ -227,7 +237,7 @@ class Gradients:
         values = self._fetch(index)
         if keeps:
             self._wholes[index] = values, digest(values)
-        if keeps and values.dtype != spec.dtype:  # The script may assign what it makes of them.
+        if keeps and values.dtype != spec.dtype:
             with without_subclasses():
                 self._parameters[index].grad_dtype = None
             self._untyped.add(index)
@@ -268,7 +278,8 @@ class Gradients:
 
     def _norm_of(self, index: int, factor: float | None, final: FinalGradient) -> float:
         if factor is None:
-            flat = self.read(index, keeps=False).cpu().reshape(-1)
+            spec = self._model.specs[index]
+            flat = self.read(index, keeps=False).to("cpu", spec.precise_dtype).reshape(-1)
             squares = flat.new_empty(count_norm_blocks(len(flat)), dtype=torch.float64)
             flat_ops.square_blocks([(flat.contiguous(), squares)])
             return math.sqrt(as_float(fixed_sum_of_array(squares.numpy())))
@@ -281,6 +292,11 @@ class Gradients:
         return math.sqrt(as_float(self._squares.get(index, 0))) * final.block_scale * abs(factor)
 
     def _fetch(self, index: int) -> Tensor:
+        precise = self._fetch_precise(index)
+        with outside_modes():
+            return precise.to(self._dtypes[index])
+
+    def _fetch_precise(self, index: int) -> Tensor:
         model, spec = self._model, self._model.specs[index]
         operations, device = self._operations.get(index, ()), model.placement.device
         final = None if operations[:1] == _ZEROED else self.final or self._finish()

@@ -251,7 +251,7 @@ def _clip_norm(
     )
     if math.isfinite(norm):
         scale_all(ours, min(1.0, float(max_norm) / (norm + 1e-6)))
-        total = torch.full((), norm, dtype=ours[0].dtype, device=ours[0].device)
+        total = ours[0].as_norm(norm)
     else:
         total = original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     return loops[0].wrap_norm(total) if loops else total

@@ -56,6 +56,10 @@ class Reduction:
         state.model.on_drop = self.forget
 
     def before_backward(self) -> None:
+        self.begin_sums()
+        self.gradients.accept_fp32(False)
+
+    def begin_sums(self) -> None:
         """Keeps what the script has left in `.grad`. If it has looked, that needs all ranks."""
         gradients = self.gradients
         changes = gradients.changes()
@@ -81,6 +85,7 @@ class Reduction:
 
     def after_backward(self) -> None:
         self.gradients.show(self._model.gradients.reached)
+        self.gradients.accept_fp32(True)
 
     def before_dummy_backward(self) -> None:
         """Under expert parallelism, a rank may have to serve others before its own next step."""
@@ -95,7 +100,7 @@ class Reduction:
     def finish(self, purpose: str) -> FinalGradient:
         """All ranks call it, or `step`. Until a backward call, it then returns the same result."""
         if self.gradients.is_cleared() or (self.stepped and not self.gradients.is_shown):
-            self.before_backward()
+            self.begin_sums()
         return self.gradients.final or self._finish(purpose)
 
     def check_may_reduce(self) -> None:
@@ -254,10 +259,10 @@ class Reduction:
     def _wait_for_readers(self) -> None:
         """Another rank may still be reading the last step's sums, which backward overwrites.
 
-        Where a forward pass needs that rank too, it has finished. If not, its read raises.
+        Under expert parallelism, ranks may need this one's backward pass to get here.
         """
         channel = self._state.channel
-        if not (self._model.placement.shards_weights or self._state.mesh.expert.size > 1):
+        if self._state.mesh.expert.size == 1:
             with channel.collective("a backward pass", "the first of its step"):
                 channel.barrier()
         self.forget()

@@ -70,21 +70,23 @@ class ShardedGrad(Tensor):
     owner: Owner | None
     place: int  # Its parameter's index.
     _like: Tensor
-    _precise: torch.dtype
+    _dtype: torch.dtype
     _aliases: weakref.WeakSet["_Alias"]
 
-    def __new__(cls, like: Tensor, device: torch.device, owner: Owner, index: int) -> "ShardedGrad":
+    def __new__(
+        cls, like: Tensor, dtype: torch.dtype, device: torch.device, owner: Owner, index: int
+    ) -> "ShardedGrad":
         self = make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
         self.owner, self.place, self._like = owner, index, like
-        self._precise, self._aliases = master_dtype(like.dtype), weakref.WeakSet()
+        self._dtype, self._aliases = dtype, weakref.WeakSet()
         return self
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        """Gradients are summed in fp32, though torch needs to see the parameter's dtype."""
-        return self._precise
+        """It may be fp32 for a 16-bit parameter, though torch needs to see the parameter's."""
+        return self._dtype
 
     def __getattr__(self, name: str) -> Any:
         if (owner := vars(self).get("owner")) and name in owner.methods:
@@ -98,6 +100,9 @@ class ShardedGrad(Tensor):
                 "keep a gradient, clone() it."
             )
         return self.owner
+
+    def as_norm(self, norm: float) -> Tensor:
+        return torch.full((), norm, dtype=master_dtype(self.dtype), device=self.device)
 
     def values_here(self) -> Tensor:
         return self.require_owner().read(self.place)
@@ -144,7 +149,7 @@ class ShardedGrad(Tensor):
 
     def _alias(self) -> "ShardedGrad":
         self._aliases.add(alias := _Alias(self))
-        return ShardedGrad(self._like, self.device, alias, self.place)
+        return ShardedGrad(self._like, self.dtype, self.device, alias, self.place)
 
     def _assign(self, values: Tensor) -> None:
         if values is self or (isinstance(values, ShardedGrad) and values.owner in self._aliases):
@@ -168,7 +173,7 @@ class ShardedGrad(Tensor):
         options = dict(zip(("p", "dim"), args, strict=False)) | kwargs
         order, owner = options.pop("p", options.pop("ord", 2)), self.require_owner()
         if order in (2, "fro") and all(each is None or each is False for each in options.values()):
-            return torch.full((), owner.norm([self.place]), dtype=self.dtype, device=self.device)
+            return self.as_norm(owner.norm([self.place]))
         return function(owner.read(self.place, keeps=False), *args, **kwargs)
 
 

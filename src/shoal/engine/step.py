@@ -76,7 +76,7 @@ class Stepper:
             or gradients.is_cleared()
             or (self.reduction.stepped and not gradients.is_shown)
         ):
-            self.reduction.before_backward()
+            self.reduction.begin_sums()
         before_weights_change(self._model.parameters, only_trained=True)
         if not gradients.final:
             must_pause = bool(

@@ -67,7 +67,7 @@ class ShardedModel:
         self._device, self.is_gathered = context.device, False
         self.partial_update: PartialUpdate | None = None
         self.on_drop: Callable[[Iterable[int]], None] = lambda kept: None
-        downcast = [
+        self.downcast = downcast = [
             index
             for index, (parameter, spec) in enumerate(zip(parameters, specs, strict=True))
             if spec.dtype.itemsize == 2 < parameter.dtype.itemsize

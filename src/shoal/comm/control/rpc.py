@@ -90,9 +90,12 @@ class Rpc:
         """Runs the handler on the next rank, and does not wait."""
         self._forward("notify", service, arguments)
 
+    def let_others_exit(self) -> None:
+        self.release(_RING)
+
     def finish(self) -> None:
         """Keeps answering until all ranks have called it, or one has failed."""
-        self.release(_RING)
+        self.let_others_exit()
         if not self._stopped.wait(_QUIET_SECONDS):
             log.warning(
                 "Rank %d has finished, and stays until all have, as they may yet read its shards.",

@@ -65,6 +65,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     ) -> None:
         nn.Module.__init__(self)
         _check_arguments(module, process_group, options)
+        _replace_earlier_wrappers(module)
         if not dist.is_initialized():
             bootstrap.join((config or Config()).timeout)
         self.module, self.device_ids, self.output_device = module, device_ids, output_device
@@ -144,6 +145,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _before_forward(self) -> None:
         if trains := torch.is_grad_enabled():
             self._was_synced = self.require_backward_grad_sync
+        if trains and id(self) not in job.state(_Wrappers):
+            _refuse("a second wrapper around the same parameters", "Use only the latest")
         if trains and not self._driver:
             _start(self)
         if self._syncs_buffers and self.require_forward_param_sync:
@@ -153,20 +156,25 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
 def release(wrapper: object) -> None:
     """Leaves an ordinary model, and rank 0's optimizers with their state. All ranks call it."""
-    if isinstance(wrapper, DistributedDataParallel) and (driver := wrapper._driver):
-        driver.close_with_state()
-        del job.state(_Started)[driver]
-        for each in job.state(_Wrappers).values():
-            each._driver = None if each._driver is driver else each._driver
+    if isinstance(wrapper, DistributedDataParallel) and wrapper._driver:
+        _close(wrapper._driver, on_all_ranks=False)
+
+
+def _close(driver: ScriptDriver, on_all_ranks: bool) -> None:
+    for wrapper in _alive(job.state(_Started).pop(driver)):
+        wrapper._driver = None
+    driver.close_with_state(on_all_ranks)
 
 
 def _start(first: DistributedDataParallel) -> None:
     if (started := job.state(_Started)) or len(job.state(_Wrappers)) > 1:
         gc.collect()  # So that all ranks find the same wrappers gone.
     for driver, references in list(started.items()):
-        if not _alive(references):
-            del started[driver]
-            driver.close_with_state(on_all_ranks=True)
+        if (ours := list(filter(driver.holds, first.parameters()))) or not _alive(references):
+            gradients = driver.copy_gradients(ours)
+            _close(driver, on_all_ranks=True)
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient.to(parameter)
     waiting = [w for w in job.state(_Wrappers).values() if w is not first and not w._driver]
     modules, optimizers = find_optimizers([each.module for each in (first, *waiting)])
     wrappers = [each for each in (first, *waiting) if each.module in modules]
@@ -227,18 +235,26 @@ def _require_same_shapes(module: nn.Module, channel: Channel) -> None:
 
 
 def _check_arguments(module: nn.Module, group: Any, options: dict[str, Any]) -> None:
-    def refuse(what: str, remedy: str) -> NoReturn:
-        raise ConfigError(f"Shoal's DistributedDataParallel cannot reproduce {what}. {remedy}.")
-
     for name in (name for name in options.keys() - _HINTS if options[name] is not None):
-        refuse(f"the argument {name}", "Leave it out")
+        _refuse(f"the argument {name}", "Leave it out")
     if group is not None and dist.get_world_size(group) != dist.get_world_size():
-        refuse("a process_group of only some ranks", "Train on all of them")
+        _refuse("a process_group of only some ranks", "Train on all of them")
     if getattr(module, DDP_IGNORED, None):
-        refuse("parameters that DDP is told to ignore", "Keep them in a module of their own")
+        _refuse("parameters that DDP is told to ignore", "Keep them in a module of their own")
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ConfigError("This model has no parameter to train. Call it without a wrapper.")
-    theirs = (p for each in job.state(_Wrappers).values() for p in each.module.parameters())
-    is_sharded = any(hasattr(type(each), "reshard") for each in module.modules())
-    if is_sharded or not set(map(id, theirs)).isdisjoint(map(id, module.parameters())):
-        refuse("a second wrapper around the same parameters", "Wrap them once")
+    kinds = map(type, module.modules())
+    if any(hasattr(k, "reshard") or issubclass(k, DistributedDataParallel) for k in kinds):
+        _refuse("a second wrapper around the same parameters", "Wrap them once")
+
+
+def _replace_earlier_wrappers(module: nn.Module) -> None:
+    """In `model = DDP(model.module)`, the earlier one is still alive. It may train no more."""
+    ours, wrappers = set(map(id, module.parameters())), job.state(_Wrappers)
+    for key, wrapper in list(wrappers.items()):
+        if not ours.isdisjoint(map(id, wrapper.parameters())):
+            del wrappers[key]
+
+
+def _refuse(what: str, remedy: str) -> NoReturn:
+    raise ConfigError(f"Shoal's DistributedDataParallel cannot reproduce {what}. {remedy}.")

@@ -69,7 +69,7 @@ class ScriptDriver(Driver):
         self._loop.take_over(wrapper)
         self.optimizers.append(optimizer)
 
-    def close_with_state(self, on_all_ranks: bool = False) -> None:
+    def close_with_state(self, on_all_ranks: bool) -> None:
         """Leaves rank 0's optimizers their whole state, unless an exception is under way."""
         has_state = (on_all_ranks or self.engine.rank == 0) and not sys.exception()
         states = [each.state for each in self.optimizers if has_state]
@@ -80,6 +80,14 @@ class ScriptDriver(Driver):
             optimizer.load_state_dict(optimizer.state_dict())  # It moves that to the device.
 
     # For DDP
+
+    def copy_gradients(self, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        """All ranks call it. A sum that is to be added to may come from under `no_sync`."""
+        reduction = self._loop.reduction
+        reduction.refusal = reduction.read_refusal = ""
+        if parameters and not reduction.gradients.final:
+            reduction.finish("to keep the gradient for a new wrapper")
+        return {each: each.grad.clone() for each in parameters if each.grad is not None}
 
     def sync_after_backward(self, find_pass: Callable[[], bool | None]) -> None:
         """Makes the gradient readable by any one rank.
@@ -126,7 +134,13 @@ class ScriptDriver(Driver):
 
 _UNSYNCED = (
     "The last backward pass was under no_sync(), where DDP gives each rank its own gradient. Shoal "
-    "keeps only their sum. Read it, or step, after a pass outside no_sync()."
+    "keeps only their sum. Read it, clip or step after a pass outside no_sync(), which with "
+    "Accelerate means `if accelerator.sync_gradients:`."
+)
+_SHARDED = (
+    "Shoal shards an optimizer that exists before the first forward pass, has only wrapped "
+    "parameters and shares none, and whose class it knows or that has "
+    f"{registry.ATTRIBUTE} = 'per_parameter'."
 )
 _UNWRAPPED = (
     "The last backward pass followed no call of the wrapper, so DDP would give each rank its own "
@@ -151,13 +165,19 @@ class _Unsharded(weakref.WeakSet[Optimizer]):
     def _warn(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer in self or not _is_candidate(optimizer):
             return
+        kind, ours = (
+            type(optimizer).__name__,
+            list(filter(is_in_engine, parameters_of([optimizer]))),
+        )
+        if any(each.grad is not None and each.grad.dtype != each.dtype for each in ours):
+            raise ConfigError(
+                f"This {kind} is not sharded, so it has no master weights. {_SHARDED}"
+            )
         self.add(optimizer)
-        if any(map(is_in_engine, parameters_of([optimizer]))) and dist.get_rank() == 0:
+        if ours and dist.get_rank() == 0:
             warnings.warn(
-                f"This {type(optimizer).__name__} is not sharded: every rank runs its whole step, "
-                "which is slower and takes more memory. Shoal shards an optimizer that exists "
-                "before the first forward pass, has only wrapped parameters and shares none, and "
-                f"whose class it knows or that has {registry.ATTRIBUTE} = 'per_parameter'.",
+                f"This {kind} is not sharded: every rank runs its whole step, which is slower and "
+                f"takes more memory. {_SHARDED}",
                 stacklevel=3,
             )
 

@@ -60,10 +60,7 @@ class PartitionedPlacement(Placement):
             may_replay=mesh.expert.size == 1,
         )
         self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
-        self.stored_spans, self.shards_weights = (
-            layout.spans(plan.stored_range),
-            plan.shards_weights,
-        )
+        self.stored_spans = layout.spans(plan.stored_range)
 
         self._stored: list[BucketWeights] = []  # By bucket id.
         self._sharded: ShardedWeights | None = None

@@ -220,7 +220,7 @@ class ShardedWeights(ValueSource):
         finally:
             self._all_unsharded = False
             for unit in range(len(self._layout.units)):
-                self._reshard_unit(unit, edits_expected=writable)
+                self._reshard_unit(unit, edits_expected=writable, may_wait=True)
             self._edits.sync_device()
             self._cache.clear()
             # A graph built in the block holds the parameters themselves, which now have no values.
@@ -334,16 +334,18 @@ class ShardedWeights(ValueSource):
                 if not gathered.edits:
                     self._checksums[bucket.id] = checksummed[-1].checksums
 
-    def _reshard_unit(self, unit: int, edits_expected: bool = False) -> None:
+    def _reshard_unit(
+        self, unit: int, edits_expected: bool = False, may_wait: bool = False
+    ) -> None:
         self._cache.users[unit] = max(self._cache.users[unit] - 1, 0)  # `enter` may have raised.
         if self._cache.users[unit] or unit not in self._unsharded:
             return
         gathered, checksummed = self._unsharded.pop(unit)
         parameters, versions = self._parameters, self._versions
-        was_written = bool(versions) and any(
-            version(parameters[index]) != versions[index] for index in gathered.weights
+        may_wait = may_wait or (
+            bool(versions) and any(version(parameters[i]) != versions[i] for i in gathered.weights)
         )
-        edited = {index for each in checksummed for index in self._edits.check(each, was_written)}
+        edited = {index for each in checksummed for index in self._edits.check(each, may_wait)}
         for index, weight in gathered.weights.items():
             parameter = parameters[index]
             moved = not parameter.is_set_to(weight) or parameter.dtype != weight.dtype
