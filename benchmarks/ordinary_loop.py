@@ -49,7 +49,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=ON_CPUS["model"])
     parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--runs", type=int, default=24)
+    parser.add_argument("--runs", type=int, default=40)
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     for placement in ("shared", "partitioned"):

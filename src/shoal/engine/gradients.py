@@ -33,6 +33,7 @@ class Gradients:
     def __init__(self, model: ShardedModel, finish: Callable[[], FinalGradient]) -> None:
         """`finish` finishes the reduction, for a script that wants to see the result."""
         self._model, self._parameters, self._finish = model, model.parameters, finish
+        self._final: FinalGradient | None = None
         self._served = ServedGradient(model)
         self._handles: dict[int, ShardedGrad] = {}
         self.methods: dict[str, Callable[[Tensor], Tensor]] = {}  # Those that an adapter adds.
@@ -53,11 +54,15 @@ class Gradients:
 
     @property
     def final(self) -> FinalGradient | None:
-        return self._served.final
+        return self._final
 
     @final.setter
     def final(self, final: FinalGradient | None) -> None:
-        self._served.final = final
+        """Slower ranks may read the last one until there is another."""
+        self._final, self._served.final = final, final or self._served.final
+
+    def stop_serving(self) -> None:
+        self._served.final = None
 
     @property
     def reduced(self) -> FinalGradient:

@@ -90,6 +90,7 @@ class Reduction:
     def before_dummy_backward(self) -> None:
         """Under expert parallelism, a rank may have to serve others before its own next step."""
         if self.gradients.final:
+            self.gradients.stop_serving()
             self.forget()
 
     def zero_grad(self) -> None:
@@ -259,10 +260,12 @@ class Reduction:
     def _wait_for_readers(self) -> None:
         """Another rank may still be reading the last step's sums, which backward overwrites.
 
-        Under expert parallelism, ranks may need this one's backward pass to get here.
+        Under expert parallelism it may need this rank's backward pass, so its read raises instead.
         """
         channel = self._state.channel
-        if self._state.mesh.expert.size == 1:
+        if self._state.mesh.expert.size > 1:
+            self.gradients.stop_serving()
+        elif not self._model.placement.waits_to_overwrite:
             with channel.collective("a backward pass", "the first of its step"):
                 channel.barrier()
         self.forget()

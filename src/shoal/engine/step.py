@@ -193,5 +193,6 @@ class Stepper:
         for wrapper in request.wrappers:
             setattr(wrapper.optimizer, STEPPED_FLAG, True)
         if not request.keeps_gradient:
+            gradients.stop_serving()
             self.reduction.forget()
         return stats if is_first else None

@@ -74,6 +74,8 @@ class Placement(ABC):
     owned_spans: dict[int, range]  # Those in its shards, even if frozen. No other rank owns them.
     stored_spans: dict[int, range]  # The elements that it stores, and so reads in `overwrite`.
     shares_weights = False  # Whether a rank's update changes the other ranks' models at once.
+    # Whether a rank's sums stay as they are until all ranks have begun their next backward call.
+    waits_to_overwrite = False
     needs_late_sums = True  # Whether a sum takes only one gradient from each micro-step.
 
     def __init__(

@@ -61,6 +61,7 @@ class PartitionedPlacement(Placement):
         )
         self.updated_spans, self.needs_late_sums = plan.updated_spans(), plan.ordered
         self.stored_spans = layout.spans(plan.stored_range)
+        self.waits_to_overwrite = plan.shards_weights and mesh.partition.size == channel.root.size
 
         self._stored: list[BucketWeights] = []  # By bucket id.
         self._sharded: ShardedWeights | None = None
