@@ -290,7 +290,7 @@ def test_an_early_state_dict_follows_weights_that_are_sharded_or_cast(settings, 
     on_two_ranks(train)
 
 
-def test_parameters_in_one_storage_a_twin_and_a_mapped_file_follow_the_training(tmp_path):
+def test_weights_in_one_storage_a_twin_and_a_mapped_file_follow_two_wrappers(tmp_path, placement):
     def train(wrap, rank):
         torch.manual_seed(0)
         model, twin = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
@@ -298,12 +298,13 @@ def test_parameters_in_one_storage_a_twin_and_a_mapped_file_follow_the_training(
         model.load_state_dict(loaded := safetensors.load_file(path), assign=True)
         model[1].weight.data, model[0].weight.data = torch.randn(8, 4).chunk(2)
         twin.load_state_dict(early := model.state_dict(), assign=True)
+        local = model[1].bias.detach()
         optimizer, wrapped = toys.sgd(model), wrap(model)
         for _ in range(2):
             wrapped(torch.full((1, 4), rank + 1.0)).tanh().sum().backward()
             optimizer.step()
             wrapped = wrap(wrapped.module) if wrap is ours.DistributedDataParallel else wrapped
-        return loops.through_a_file([early, twin.state_dict(), loaded["0.bias"]])
+        return loops.through_a_file([early, twin.state_dict(), loaded["0.bias"], local])
 
     def compare(rank):
         kinds = ours.DistributedDataParallel, nn.parallel.DistributedDataParallel

@@ -165,10 +165,8 @@ class _Unsharded(weakref.WeakSet[Optimizer]):
     def _warn(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer in self or not _is_candidate(optimizer):
             return
-        kind, ours = (
-            type(optimizer).__name__,
-            list(filter(is_in_engine, parameters_of([optimizer]))),
-        )
+        kind = type(optimizer).__name__
+        ours = [each for each in parameters_of([optimizer]) if is_in_engine(each)]
         if any(each.grad is not None and each.grad.dtype != each.dtype for each in ours):
             raise ConfigError(
                 f"This {kind} is not sharded, so it has no master weights. {_SHARDED}"

@@ -4,9 +4,10 @@ Under torch's wrappers they follow the training, and a moving average may be com
 """
 
 import gc
+import traceback
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -44,7 +45,7 @@ def find_views(model: nn.Module) -> list[View]:
         if (storage_address(each), each.dtype) in owners and not is_in_engine(each)
     ]
     bases, views = {id(view_base(each)) for each in (*found, *tensors.values())}, []
-    find_held = cache(lambda: set(map(id, found)).intersection(map(id, gc.get_referents(*objects))))
+    find_held = cache(partial(_find_held, found, objects))
     for each in found:
         ours = _extent(each)
         for name, theirs in owners[storage_address(each), each.dtype].items():
@@ -97,6 +98,13 @@ class _ShardedViews(ValueSource):
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         parameter.__class__ = self._classes[self._indices[id(parameter)]]._ordinary
         parameter.data = values
+
+
+def _find_held(tensors: list[Tensor], objects: list[Any]) -> set[int]:
+    """By `id`, those that Python's objects or running functions refer to."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is not globals())
+    variables = [value for frame in frames for value in frame.f_locals.values()]
+    return set(map(id, tensors)).intersection(map(id, [*variables, *gc.get_referents(*objects)]))
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
