@@ -65,7 +65,8 @@ def test_a_ddp_script_gives_its_own_result_and_what_was_taken_over_is_said_once(
 
     def run_stock(rank):
         sys.argv[1:] = [tmp_path / "stock"]
-        exec(SCRIPT, {})
+        # Freeing a Gloo group under torch's DDP sometimes deadlocks.
+        exec(SCRIPT.replace("dist.destroy_process_group()", ""), {})
 
     ranks.run(run_stock, 2)
     expected = torch.load(tmp_path / "stock")
