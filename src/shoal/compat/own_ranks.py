@@ -5,7 +5,6 @@ It is launched as a job of one rank, whose variables and store its processes mus
 
 import functools
 import os
-import socket
 from collections.abc import Callable
 from multiprocessing import spawn
 from multiprocessing.process import BaseProcess
@@ -17,7 +16,7 @@ from torch.multiprocessing.spawn import ProcessContext
 from shoal.comm import stores
 from shoal.comm.hosts import unique_store
 from shoal.job import job
-from shoal.system.interfaces import LOOPBACK
+from shoal.system.interfaces import LOOPBACK, listen
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _ONLY_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
@@ -30,7 +29,7 @@ class _Children:
 def leave_launcher() -> None:
     """If this is a job's only rank, any store will be the script's, at a port that is free."""
     if os.environ.get("WORLD_SIZE") == "1" and os.environ.pop(_AGENT_STORE, ""):
-        with socket.create_server((LOOPBACK, 0)) as listener:
+        with listen(LOOPBACK, 0) as listener:
             os.environ["MASTER_PORT"] = str(listener.getsockname()[1])
         os.register_at_fork(before=_note_child, after_in_child=_forget_rank)
         for kind in (BaseProcess, ProcessContext):
