@@ -13,7 +13,7 @@ from torch import nn
 import shoal
 from shoal.compat import hf
 from shoal.compat.hf import _accelerator, _arguments
-from tests.support import small_models, toys
+from tests.support import loops, small_models, toys
 from tests.support.trainers import BATCH, assert_alike, make_trainer, run, samples, train
 
 AUTO = {
@@ -276,3 +276,26 @@ def test_the_accelerator_refuses_what_it_would_get_wrong():
             accelerator.backward(other(model(torch.ones(40))).sum())
 
     run(work, 2)
+
+
+def test_an_accelerator_takes_gradients_set_by_hand_inputs_and_accelerates_own_files(tmp_path):
+    def train(rank):
+        accelerator = hf.Accelerator()
+        model, optimizer = accelerator.prepare(net := toys.Net(), toys.sgd(net))
+        before = model.head.weight.detach().clone()
+        model.head.weight.grad = torch.ones_like(before)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.testing.assert_close(model.head.weight, before - 0.1 * (1 + 0.01 * before))
+        accelerate.Accelerator.save_state(accelerator, tmp_path)
+        accelerator.wait_for_everyone()
+        results = []
+        for _ in range(2):
+            accelerator.backward(model(toys.sentences(2, seed=rank)), inputs=[model.head.weight])
+            optimizer.step()
+            optimizer.zero_grad()
+            results.append(loops.through_a_file(model.state_dict()))
+            accelerator.load_state(tmp_path)
+        toys.assert_same_tensors(*results)
+
+    run(train, 2)
