@@ -41,6 +41,10 @@ def describe_names(names: Iterable[str], most: int = 3) -> str:
     return ", ".join(listed[:most]) + rest
 
 
+def describe_count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def describe_bytes(count: float) -> str:
     if count < 1e6:
         return f"{count / 1e3:,.1f} kB"

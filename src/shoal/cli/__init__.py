@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's tables truncate long option names.
 )
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run.run)
-app.command(cls=train.SpreadingFiles, no_args_is_help=True)(train.train)
+app.command(cls=train.SpreadingLists, no_args_is_help=True)(train.train)
 app.command(no_args_is_help=True)(config.config)
 app.command(no_args_is_help=True)(generate.generate)
 app.command()(doctor.doctor)

@@ -10,7 +10,7 @@ from shoal.errors import ConfigError
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue.")],
-    model: Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")],
+    model: Annotated[str, typer.Option(help="A model or an adapter: a folder, or a Hub name.")],
     ranks: Annotated[int | None, ranks_option("one for each GPU, or 1")] = None,
     threads: Threads = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 128,
@@ -21,6 +21,7 @@ def generate(
         float, typer.Option(min=0, max=1, help="Nucleus sampling's probability mass.")
     ] = 1,
     chat: Annotated[bool, typer.Option("--chat", help="The prompt is a user's message.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system prompt. It implies --chat.")] = None,
     precision: Annotated[
         Literal["fp32", "bf16", "fp16"], typer.Option(help="The weights' dtype.")
     ] = "fp32",
@@ -34,5 +35,6 @@ def generate(
     require_extra("train", ["transformers"])
     from shoal.recipes.generate import Prompt, launch_generation
 
-    request = Prompt(model, prompt, chat, max_new_tokens, temperature, top_p, precision, seed)
+    sampling = max_new_tokens, temperature, top_p, precision, seed
+    request = Prompt(model, prompt, system, chat or system is not None, *sampling)
     finish(launch_generation(request, ranks, threads))

@@ -17,22 +17,34 @@ from shoal.cli.common import (
     ranks_option,
     require_extra,
 )
-from shoal.errors import ConfigError
-from shoal.recipes.datasets.text_files import python_documentation, read_documents
-from shoal.recipes.train.recipe import Recipe
+
+_LISTS = ("--data", "--eval-data", "--mix", "--columns", "--reward")
+_PACKAGES = ["transformers", "datasets", "matplotlib", "yaml"]
 
 
-class SpreadingFiles(TyperCommand):
+class SpreadingLists(TyperCommand):
     """Reads `--data a b`, which a shell makes of `--data *.txt`, as `--data a --data b`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = ("--data", "--eval-data")
         spread: list[str] = []
         for argument in args:
-            if len(spread) > 1 and spread[-2] in options and argument[:1] != "-":
+            if len(spread) > 1 and spread[-2] in _LISTS and argument[:1] != "-":
                 spread.append(spread[-2])
-            spread += argument.split("=", 1) if argument.split("=")[0] in options else [argument]
+            spread += argument.split("=", 1) if argument.split("=")[0] in _LISTS else [argument]
         return super().parse_args(ctx, spread)
+
+
+def _load_recipe(context: typer.Context, path: Path | None) -> Path | None:
+    """Its values become the defaults, so the command line overrides them."""
+    if path:
+        require_extra("train", ["yaml"])
+        from shoal.recipes.train.recipe_file import read_recipe
+
+        options = {p.opts[-1].removeprefix("--"): p for p in context.command.params}
+        del options["recipe"]
+        values = read_recipe(path, {name: option.multiple for name, option in options.items()})
+        context.default_map = {options[name].name: value for name, value in values.items()}
+    return path
 
 
 def _finite(value: float | None) -> float | None:
@@ -49,13 +61,81 @@ def _amount(help: str, default: str | bool = True) -> Any:
     return typer.Option(min=0, callback=_finite, help=help, show_default=default)
 
 
+def _flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
 def train(
     context: typer.Context,
     model: Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")],
     data: Annotated[
-        list[Path] | None,
-        typer.Option(help="Text, JSON Lines or JSON files.", show_default="Python's help topics"),
+        list[str] | None,
+        typer.Option(
+            help="Files, folders, patterns, or Hub datasets as NAME[:CONFIG]:SPLIT.",
+            show_default="Python's help topics",
+        ),
     ] = None,
+    recipe: Annotated[
+        Path | None,
+        typer.Option(help="A YAML file of options.", callback=_load_recipe, is_eager=True),
+    ] = None,
+    preview: Annotated[
+        bool, _flag("--preview", "Show samples, and the time and memory. Train nothing.")
+    ] = False,
+    objective: Annotated[
+        Literal["sft", "dpo", "grpo", "distill"] | None,
+        typer.Option(help="What to train by.", show_default="as the data and options imply"),
+    ] = None,
+    layout: Annotated[
+        str | None, typer.Option(help="The layout to take, if the columns fit several.")
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=COLUMN", help="Maps columns, as in instruction=question."),
+    ] = None,
+    text_field: Annotated[str | None, typer.Option(help="Short for --columns text=COLUMN.")] = None,
+    mix: Annotated[
+        list[float] | None, typer.Option(help="The share of samples from each of --data.")
+    ] = None,
+    skip_bad_rows: Annotated[
+        bool, _flag("--skip-bad-rows", "Count and leave out rows that would be refused.")
+    ] = False,
+    cache: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="SHOAL_CACHE",
+            help="The folder for tokenised data.",
+            show_default="~/.cache/shoal",
+        ),
+    ] = None,
+    from_scratch: Annotated[
+        bool, _flag("--from-scratch", "Pretrain: take only the config of --model.")
+    ] = False,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="Where the tokenizer is.", show_default="at --model")
+    ] = None,
+    beta: Annotated[
+        float | None, _amount("DPO and GRPO: the pull to the initial model.", "0.1, or 0 in GRPO")
+    ] = None,
+    reward: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE.py[:NAME]", help="GRPO: reward functions, which are summed."),
+    ] = None,
+    teacher: Annotated[
+        str | None,
+        typer.Option(help="Distill from this model.", show_default="itself, told the answer"),
+    ] = None,
+    divergence: Annotated[
+        Literal["reverse-kl", "forward-kl", "jsd"] | None,
+        typer.Option(help="What distillation minimises.", show_default="reverse-kl"),
+    ] = None,
+    group_size: Annotated[
+        int | None, _count("Completions of each prompt.", default="8 in GRPO, 1 in distillation")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, _count("The most tokens in a completion.", default="256")
+    ] = None,
+    temperature: Annotated[float | None, _amount("For sampling completions.", "1")] = None,
     output: Annotated[
         Path | None, typer.Option(help="The folder for the result.", show_default="runs/MODEL")
     ] = None,
@@ -75,15 +155,16 @@ def train(
     steps: Annotated[int | None, _count("Optimizer steps, in place of --epochs.")] = None,
     epochs: Annotated[int | None, _count("Passes over the data.", default="1")] = None,
     batch_size: Annotated[int, _count("Samples per step, over all ranks.")] = 8,
-    micro_batch_size: Annotated[int, _count("Samples per forward pass.")] = 1,
+    micro_batch_size: Annotated[
+        int | None, _count("Samples per forward pass.", default="1, or several that are short")
+    ] = None,
+    pack: Annotated[bool, typer.Option(help="Join a pass's samples, in place of padding.")] = True,
     seq_len: Annotated[
         int | None,
         _count("The most tokens in a sample.", least=2, default="256 of text, whole conversations"),
     ] = None,
-    truncate: Annotated[
-        bool, typer.Option("--truncate", help="Cut conversations that are too long.")
-    ] = False,
-    lr: Annotated[float | None, _amount("Peak learning rate.", "5e-5, or 3e-4 with LoRA")] = None,
+    truncate: Annotated[bool, _flag("--truncate", "Cut conversations that are too long.")] = False,
+    lr: Annotated[float | None, _amount("Peak learning rate.", "by the objective")] = None,
     schedule: Annotated[
         Literal["cosine", "linear", "constant"], typer.Option(help="The decay after warm-up.")
     ] = "cosine",
@@ -98,86 +179,49 @@ def train(
     ] = "fp32",
     lora_rank: Annotated[int | None, _count("Train LoRA adapters of this rank only.")] = None,
     activation_checkpointing: Annotated[
-        bool, typer.Option("--activation-checkpointing", help="Recompute to save memory.")
+        bool, _flag("--activation-checkpointing", "Recompute to save memory.")
     ] = False,
-    text_field: Annotated[str, typer.Option(help="The JSON field with the text.")] = "text",
     eval_samples: Annotated[
         int | None,
         _count("Samples set aside for evaluation.", least=0, default="1 in 20, at most 64"),
     ] = None,
     eval_data: Annotated[
-        list[Path] | None, typer.Option(help="Files to evaluate on, in place of --eval-samples.")
+        list[str] | None, typer.Option(help="Data to evaluate on, in place of --eval-samples.")
     ] = None,
     eval_every: Annotated[
         int | None, _count("Steps between evaluations.", default="a quarter of the run")
     ] = None,
+    keep_best: Annotated[
+        bool, _flag("--keep-best", "Save the evaluated step with the lowest held-out loss.")
+    ] = False,
     save_every: Annotated[
         int | None,
         _count("Steps between checkpoints. 0: only when stopped.", least=0, default="10 minutes"),
     ] = None,
-    tensorboard: Annotated[
-        bool, typer.Option("--tensorboard", help="Also log to OUTPUT/tensorboard.")
-    ] = False,
+    tensorboard: Annotated[bool, _flag("--tensorboard", "Also log to OUTPUT/tensorboard.")] = False,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Profile the third step, in OUTPUT/profile.")
+        bool, _flag("--profile", "Profile the third step, in OUTPUT/profile.")
     ] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds order and dropout.")] = 0,
     timeout: Annotated[float, _amount("Seconds that a rank waits for another.")] = 600,
 ) -> None:
-    """Fine-tune a causal language model on text or conversations."""
-    if steps and epochs:
-        raise ConfigError("Give --steps or --epochs, not both.")
-    if eval_data and eval_samples is not None:
-        raise ConfigError("Give --eval-data or --eval-samples, not both.")
-    if text_field != "text" and not (data or eval_data):
-        raise ConfigError("--text-field names a field of --data, and none was given.")
-    require_extra("train", ["transformers", *(["peft"] if lora_rank else [])])
+    """Train a causal language model: supervised, on preferences, by rewards or by distillation."""
+    require_extra("train", [*_PACKAGES, *(["peft"] if lora_rank else [])])
     require_extra("tensorboard", ["tensorboard"] if tensorboard else [])
-    recipe = Recipe(
-        model=model,
-        output=str(output or Path("runs") / Path(model).resolve().name),
-        steps=steps,
-        epochs=epochs or 1,
-        batch_size=batch_size,
-        micro_batch_size=micro_batch_size,
-        sequence_length=seq_len,
-        truncate=truncate,
-        learning_rate=(3e-4 if lora_rank else 5e-5) if lr is None else lr,
-        schedule=schedule,
-        warmup_steps=warmup_steps,
-        weight_decay=weight_decay,
-        clip_norm=clip_norm or None,
-        precision=precision,
-        lora_rank=lora_rank,
-        activation_checkpointing=activation_checkpointing,
-        eval_every=eval_every,
-        save_every=save_every,
-        tensorboard=tensorboard,
-        profile=profile,
-        seed=seed,
-        timeout=timeout,
-        replicas=replicas,
-        tensor_parallel=tensor_parallel,
-        sequence_parallel=sequence_parallel,
-        expert_parallel=expert_parallel,
-    )
-    documents, evaluation = (
-        [document for path in paths or [] for document in read_documents(path, text_field)]
-        for paths in (data, eval_data)
-    )
+    from shoal.recipes.train.options import Options
+
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = {name: each.name for name, each in sources.items() if each and each.name != "DEFAULT"}
+    options = Options(context.params, given)
+
     from shoal.compat.deepspeed.config.settings import Settings
     from shoal.launch.rendezvous import Rendezvous
+    from shoal.recipes.train import finetune
     from shoal.recipes.train.deepspeed_config import ConfigResolver
-    from shoal.recipes.train.finetune import finetune
 
-    documents = documents or python_documentation()
-    held_out = evaluation or eval_samples
-    rendezvous = Rendezvous(hosts, address, restarts, min_hosts)
-    resolver = ConfigResolver(Settings(config), _typed_options(context)) if config else None
-    finish(finetune(recipe, resolver, documents, held_out, ranks, threads, rendezvous, typer.echo))
-
-
-def _typed_options(context: typer.Context) -> set[str]:
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    typed = (name for name, source in sources.items() if source and source.name != "DEFAULT")
-    return {f"--{name.replace('_', '-')}" for name in typed}
+    job = finetune.Job(ranks, threads, Rendezvous(hosts, address, restarts, min_hosts))
+    resolver = ConfigResolver(Settings(config), options.typed) if config else None
+    if preview:
+        finetune.preview(options.recipe, resolver, options.request, job)
+    else:
+        finish(finetune.finetune(options.recipe, resolver, options.request, job, options.format()))

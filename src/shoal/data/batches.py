@@ -123,7 +123,7 @@ def read_epoch(
     loader: RankLoader, seed: int, epoch: int = 0, start: int = 0, split: str | None = None
 ) -> Iterator[LocalBatch]:
     if loader.is_map_style:
-        return loader.read_map_style(seed, epoch, start)
+        return loader.read_map_style(seed, epoch, start, split)
     return read_stream(loader, seed, start, split)
 
 

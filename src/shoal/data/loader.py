@@ -10,12 +10,14 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from shoal.data.digests import digest_sample
+from shoal.data.order import TABLE_LIMIT, Permutation, balance
 from shoal.data.seeds import derive_seed, seeded
 from shoal.errors import ConfigError
 from shoal.sharding.grads.order import MicroBatch
 
 T = TypeVar("T")
 _FINGERPRINT_SAMPLES = 8
+_COMPUTED = "a computed shuffle"  # Checkpoints hold this text.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class LocalBatch:
 
     global_size: int  # In samples.
     micro_batches: list[MicroBatch]
-    split: str = ""  # How the stream is split, such as "2 ranks".
+    split: str = ""  # How a stream is split, such as "2 ranks", or else how it is shuffled.
     digest: int = 0  # Of a sampler's indices, or of a few samples of a stream that all ranks read.
 
 
@@ -43,6 +45,7 @@ class RankLoader:
     in_lockstep: bool  # Whether all ranks take part in every batch.
     all_gather: Callable[[Any], list[Any]] | None
     sampler: Any = None
+    lengths: Any = None
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, DataLoader):
@@ -58,6 +61,14 @@ class RankLoader:
             )
         if self.sampler is not None:
             _check_sampler(self.sampler, self.is_map_style)
+        if self.lengths is not None and not (
+            self.is_map_style
+            and isinstance(self.lengths, Sized)
+            and len(self.lengths) == len(self.dataset)
+        ):
+            raise ConfigError(
+                "lengths must have a number for each sample, of a dataset that can be indexed."
+            )
 
     @property
     def is_map_style(self) -> bool:
@@ -116,15 +127,23 @@ class RankLoader:
     def for_workers(self) -> "RankLoader":
         return replace(self, all_gather=None)
 
-    def read_map_style(self, seed: int, epoch: int, start: int) -> Iterator[LocalBatch]:
-        """Reads one epoch, in the order that `seed` gives, from sample `start` on."""
+    def read_map_style(
+        self, seed: int, epoch: int, start: int, split: str | None
+    ) -> Iterator[LocalBatch]:
+        """Reads one epoch, in the order that `seed` gives, from sample `start` on.
+
+        An epoch that a checkpoint began with a table goes on with it, whatever its size.
+        """
+        size = len(self.dataset)
+        order: torch.Tensor | Permutation | None = None
         if self.sampler is not None:
             order = self._draw(seed, epoch)
-        else:
-            order = torch.arange(len(self.dataset), device="cpu")
-            if self.shuffle:
-                torch.randperm(len(order), generator=torch.Generator().manual_seed(seed), out=order)
-        offsets = range(start, len(order), self.batch_size)[: self.count_batches(start)]
+        elif self.shuffle and size > TABLE_LIMIT and (not start or split == _COMPUTED):
+            order = Permutation(size, seed)
+        elif self.shuffle:
+            generator = torch.Generator().manual_seed(seed)
+            order = torch.randperm(size, generator=generator, device="cpu")
+        offsets = range(start, self.epoch_size, self.batch_size)[: self.count_batches(start)]
         read = partial(self.for_workers()._read_batch, order, seed)
         return iterate_in_workers(offsets, self.num_workers, read)
 
@@ -155,9 +174,19 @@ class RankLoader:
                 micro_batches.append(MicroBatch(number, len(part), self.collate_fn(part)))
         return LocalBatch(len(samples), micro_batches)
 
-    def _read_batch(self, order: torch.Tensor, seed: int, offset: int) -> LocalBatch:
-        indices = order[offset : offset + self.batch_size].tolist()
+    def _read_batch(
+        self, order: torch.Tensor | Permutation | None, seed: int, offset: int
+    ) -> LocalBatch:
+        stop = min(offset + self.batch_size, self.epoch_size)
+        indices = list(range(offset, stop)) if order is None else order[offset:stop].tolist()
+        if self.lengths is not None and self.micro_batch_size > 1:
+            edges = self._cut(len(indices), is_last=len(indices) < self.batch_size)
+            sizes = [b - a for a, b in itertools.pairwise(edges)]
+            groups = balance([int(self.lengths[index]) for index in indices], sizes)
+            indices = [indices[place] for group in groups for place in group]
         batch = self.collate_local(indices, self.fetch, seed, offset)
+        if isinstance(order, Permutation):
+            return replace(batch, split=_COMPUTED)
         return batch if self.sampler is None else replace(batch, digest=derive_seed(indices))
 
     def _cut(self, samples: int, is_last: bool) -> list[int]:

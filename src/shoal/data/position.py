@@ -49,7 +49,7 @@ class PositionState:
     source: str = ""  # The latest call's dataset, or "" if that call has finished.
     epochs_of_call: int = 0  # Completed by the latest call.
     sample: int = 0  # The offset in the current epoch.
-    split: str | None = None  # How the current epoch's stream is split, such as "2 ranks".
+    split: str | None = None  # Of the current epoch, as `LocalBatch` has it.
     calls: int = 0  # From `first_call` on, not counting any that continues an unfinished one.
     first_call: CallKey | None = None
     saves: int = 0  # Calls of `save` since the latest call finished.

@@ -186,6 +186,7 @@ class Engine:
         epochs: int | None = 1,
         shuffle: bool = True,
         sampler: Iterable[int] | None = None,
+        lengths: Any = None,
         collate_fn: Collate | None = None,
         drop_last: bool = False,
         num_workers: int = 0,
@@ -208,6 +209,8 @@ class Engine:
             shuffle: Whether to shuffle each epoch, seeded by `Config.seed`.
             sampler: Gives each epoch's indices, in place of `shuffle`, as `WeightedRandomSampler`
                 does. It must have a length. Its random numbers are seeded by `Config.seed`.
+            lengths: Each sample's length, by its index. A step's samples are then dealt to its
+                micro-batches so that those have about equal totals, and ranks wait less.
             collate_fn: Makes a micro-batch from a list of samples. The default is torch's.
             drop_last: Whether to drop an epoch's last batch if it is short.
             num_workers: The number of loader processes on each rank.
@@ -223,7 +226,7 @@ class Engine:
         loader = self._make_loader(
             dataset, batch_size, micro_batch_size, shuffle, drop_last, collate_fn, num_workers
         )
-        loader = replace(loader, sampler=sampler)
+        loader = replace(loader, sampler=sampler, lengths=lengths)
         return Batches(loader, epochs, self._config.seed, self._position, self._device)
 
     def eval_batches(
@@ -360,6 +363,7 @@ class Engine:
         attention_mask: Tensor | None = None,
         *,
         samples: int = 1,
+        seed: int | None = None,
         timings: dict[str, float] | None = None,
         **options: Any,
     ) -> Any:
@@ -375,6 +379,8 @@ class Engine:
             samples: The number of consecutive output rows for each prompt. Tensors in `options`
                 with a row per prompt are repeated alike. A prompt's samples share one prefill if
                 the model uses Transformers' `DynamicCache`.
+            seed: Seeds this replica's sampling instead. With a seed for each micro-batch, the
+                tokens do not depend on the number of ranks.
             timings: A dict that receives the milliseconds of `"gather"`, `"prefill"` (the shared
                 one), `"decode"` and `"total"`.
             **options: Passed to the model's `generate`. Tensor and sequence parallelism refuse
@@ -388,11 +394,14 @@ class Engine:
         with clock.of("total"), ExitStack() as stack:
             with clock.of("gather"):
                 with self._committed("generate()"), self._channel.sync_errors():
+                    if seed is not None:
+                        require_integer("seed", seed, least=0)
                     rollout.check_request(
                         self._model.module, input_ids, samples, options, self._mesh.replica.size
                     )
                 stack.enter_context(self._model.placement.gathered(False, "generate()"))
-            with seeded(self._rollout_seeds.next(self.step_count)):
+            usual = self._rollout_seeds.next(self.step_count)
+            with seeded(usual if seed is None else derive_seed(int(seed))):
                 model, prompts = self._model.module, input_ids.to(self._device)
                 output = rollout.generate(model, prompts, attention_mask, samples, clock, options)
             self._calls.serve_experts()

@@ -1,8 +1,10 @@
 """Downloads and builds Hugging Face causal language models. Remote code is never run."""
 
 import copy
+import json
 import re
 import textwrap
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,17 +32,28 @@ _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 256, 1 << 16
 
 
-def load_tokenizer(name: str) -> Any:
-    """The commands call this first, so it also reports a model that does not exist."""
+def check_model(name: str, option: str) -> None:
+    """The commands call this first, to report a model that does not exist."""
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
-        raise ConfigError(f"--model {name} is not a folder. Give a model's folder or its Hub name.")
+        raise ConfigError(
+            f"{option} {name} is not a folder. Give a model's folder or its Hub name."
+        )
     try:
         AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The Hub, JSON and tokenizers each raise their own types.
         raise _unloadable(name, error) from None
+
+
+def load_tokenizer(name: str) -> Any:
+    advice = "Save the tokenizer beside the model."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot load the tokenizer of {name}: {_one_line(error)}\n{advice}"
+        ) from None
     if not tokenizer("a b", add_special_tokens=False)["input_ids"]:
-        raise ConfigError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+        raise ConfigError(f"{name} has no tokenizer files. {advice}")
     return tokenizer
 
 
@@ -84,6 +97,11 @@ def digest_weights(folder: Path) -> str:
                 file.seek(start)
                 digest.update(file.read(_DIGEST_BLOCK_BYTES))
     return digest.hexdigest()
+
+
+def digest_config(model: Any) -> str:
+    settings = json.loads(model.config.to_json_string()) | {"transformers_version": None}
+    return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
 
 
 def supports_sharded_load(folder: Path, meta_model: Any) -> bool:
@@ -143,6 +161,44 @@ def _untie_as_stored(model: Any, folder: Path) -> None:
             setattr(module, attribute, copy.deepcopy(getattr(module, attribute)))
 
 
+def has_file(name: str, file: str) -> bool:
+    """Of a folder, or of a name on the Hub."""
+    with suppress(OSError, ValueError):
+        return bool(cached_file(name, file))
+    return False
+
+
+def find_base_model(name: str) -> str | None:
+    """The model that `name` adapts, if it holds a PEFT adapter and no model of its own."""
+    if has_file(name, "config.json") or not has_file(name, "adapter_config.json"):
+        return None
+    path = cached_file(name, "adapter_config.json")
+    try:
+        base = json.loads(Path(path).read_bytes())["base_model_name_or_path"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        base = None
+    if not (base and isinstance(base, str)):
+        raise ConfigError(f'{path} must be JSON that names its "base_model_name_or_path".')
+    if not has_file(name, "adapter_model.safetensors"):
+        raise ConfigError(
+            f"{name} has no adapter_model.safetensors, and pickled weights are never loaded."
+        )
+    return base
+
+
+def merge_adapter(model: Any, name: str) -> Any:
+    from peft import PeftModel
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            return PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot merge the adapter {name} into {model.name_or_path}: {_one_line(error)}"
+        ) from None
+
+
 def add_lora(model: Any, rank: int, with_weights: bool) -> Any:
     from peft import LoraConfig, get_peft_model
 
@@ -157,6 +213,8 @@ def add_lora(model: Any, rank: int, with_weights: bool) -> Any:
     )
     with torch.device(model.device):
         model = get_peft_model(model, config)
+    if (base := Path(model.name_or_path)).is_dir():  # The adapter must open from any directory.
+        model.peft_config["default"].base_model_name_or_path = str(base.absolute())
     for layer in model.modules() if with_weights else ():
         if "default" in getattr(layer, "lora_A", {}) and layer.lora_A["default"].weight.is_meta:
             layer.lora_A.to_empty(device="cpu")

@@ -21,6 +21,8 @@ from shoal.launch.launcher import launch, ranks_for_gpus
 from shoal.launch.outcome import Outcome
 from shoal.launch.rendezvous import Rendezvous
 from shoal.recipes.datasets.chat_template import ChatTemplate
+from shoal.recipes.datasets.documents import Conversation
+from shoal.recipes.datasets.replies import render_prompt
 from shoal.sharding.params.precision import DTYPES
 
 
@@ -28,6 +30,7 @@ from shoal.sharding.params.precision import DTYPES
 class Prompt:
     model: str
     text: str
+    system: str | None
     is_chat: bool
     length: int
     temperature: float
@@ -35,10 +38,16 @@ class Prompt:
     precision: str
     seed: int
     weights: str | None = None  # The folder from which each rank can read its own slice.
+    adapter: str | None = None  # If there is one, `model` is the model that it adapts.
 
 
 def launch_generation(prompt: Prompt, ranks: int | None, threads: int | None) -> Outcome:
-    tokenizer = pretrained.load_tokenizer(prompt.model)
+    if base := pretrained.find_base_model(prompt.model):
+        prompt = replace(prompt, model=base, adapter=prompt.model)
+    pretrained.check_model(
+        prompt.model, "The adapter's base_model_name_or_path" if base else "--model"
+    )
+    tokenizer = _load_tokenizer(prompt)
     meta_model = pretrained.causal_model(prompt.model, DTYPES[prompt.precision], with_weights=False)
     count = _encode(prompt, tokenizer).shape[1]
     most = getattr(meta_model.config, "max_position_embeddings", None)
@@ -48,7 +57,7 @@ def launch_generation(prompt: Prompt, ranks: int | None, threads: int | None) ->
             "or lower --max-new-tokens."
         )
     weights = pretrained.fetch_weights(prompt.model)
-    if pretrained.supports_sharded_load(weights, meta_model):
+    if pretrained.supports_sharded_load(weights, meta_model) and not prompt.adapter:
         prompt = replace(prompt, weights=str(weights))
     rendezvous = Rendezvous(1, None)
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
@@ -57,13 +66,25 @@ def launch_generation(prompt: Prompt, ranks: int | None, threads: int | None) ->
         return launch(__name__, [str(path)], ranks, rendezvous, is_module=True, threads=threads)
 
 
+def _load_tokenizer(prompt: Prompt) -> Any:
+    """An adapter may have been trained with another chat template than its model has."""
+    has_own = prompt.adapter and pretrained.has_file(prompt.adapter, "tokenizer_config.json")
+    return pretrained.load_tokenizer(prompt.adapter if prompt.adapter and has_own else prompt.model)
+
+
 def _encode(prompt: Prompt, tokenizer: Any) -> torch.Tensor:
     text = decode_text(os.fsencode(prompt.text), "the prompt")
     if prompt.is_chat and not tokenizer.chat_template:
-        raise ConfigError(f"{prompt.model} has no chat template. Leave out --chat.")
+        raise ConfigError(f"{prompt.model} has no chat template. Leave out --chat and --system.")
     if prompt.is_chat:
         messages = [{"role": "user", "content": text}]
-        text = ChatTemplate(tokenizer).render(messages, prompt=True)
+        if prompt.system is not None:
+            system = decode_text(os.fsencode(prompt.system), "--system")
+            messages.insert(0, {"role": "system", "content": system})
+        try:
+            text = render_prompt(Conversation(messages), ChatTemplate(tokenizer, len(messages) > 1))
+        except ConfigError as error:
+            raise ConfigError(f"{prompt.model}: {error}") from None
     if not (tokens := tokenizer(text, add_special_tokens=not prompt.is_chat)["input_ids"]):
         raise ConfigError("The prompt is empty. Give some text to continue.")
     return torch.tensor([tokens])
@@ -72,9 +93,13 @@ def _encode(prompt: Prompt, tokenizer: Any) -> torch.Tensor:
 def _run_rank(prompt: Prompt) -> None:
     log_to_stderr()
     is_rank_0, ranks = os.environ["RANK"] == "0", int(os.environ["WORLD_SIZE"])
-    tokenizer = pretrained.load_tokenizer(prompt.model)
+    tokenizer = _load_tokenizer(prompt)
     with_weights = is_rank_0 and not prompt.weights
     model = pretrained.causal_model(prompt.model, DTYPES[prompt.precision], with_weights)
+    if prompt.adapter and with_weights:
+        model = pretrained.merge_adapter(model, prompt.adapter).requires_grad_()
+    if prompt.adapter and pretrained.has_file(prompt.adapter, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(prompt.adapter)
     config = Config(tensor_parallel=ranks, seed=prompt.seed)
     engine = Engine(model, None, config, init=prompt.weights)
     ends = model.generation_config.eos_token_id

@@ -15,7 +15,7 @@ from string import ascii_letters
 from typing import Any, NamedTuple
 
 from shoal.errors import ConfigError
-from shoal.recipes.datasets.documents import Document, Message
+from shoal.recipes.datasets.documents import Conversation, Message
 
 PLAIN = (
     "{% if tools %}tools:{{ '\\n' }}{{ tools | tojson }}{{ '\\n' }}{% endif %}"
@@ -63,16 +63,17 @@ def common_prefix(first: str, second: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, system: Sequence[Message] = ()) -> None:
-        """`system` opens the short conversations, for a template that insists on one."""
-        self._tokenizer, self._system = tokenizer, list(system)
+    def __init__(self, tokenizer: Any, with_system: bool = False) -> None:
+        """A system message may open the short conversations, as some templates insist on one."""
+        self._tokenizer = tokenizer
+        self._system: list[Message] = [{"role": "system", "content": "Rules"}] * with_system
         self.eos: str | None = tokenizer.eos_token
         added = (token for token in tokenizer.get_added_vocab() if token.strip())
         self._added = sorted(added, key=len, reverse=True)
         self._arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
 
     def render(
-        self, messages: Sequence[Message], chat: Document | None = None, prompt: bool = False
+        self, messages: Sequence[Message], chat: Conversation | None = None, prompt: bool = False
     ) -> str:
         """Includes `chat`'s tools, documents and options. `prompt` adds the generation prompt."""
         if chat and (taken := self._arguments & chat.template_options.keys()):
@@ -173,7 +174,7 @@ class ChatTemplate:
             return MARKER in self._apply(messages, None, prompt=False)
         return False
 
-    def _apply(self, messages: list[Message], chat: Document | None, prompt: bool) -> str:
+    def _apply(self, messages: list[Message], chat: Conversation | None, prompt: bool) -> str:
         options: dict[str, Any] = {}
         if chat:
             options = {"tools": chat.tools, "documents": chat.sources, **chat.template_options}

@@ -1,24 +1,26 @@
-"""Validates a record of training data, and normalises a conversation for chat templates."""
+"""Checks a conversation, and gives it the form that chat templates expect."""
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
-from shoal._utils.formatting import describe_names
 from shoal.errors import ConfigError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_PROMPT_FIELDS = {"instruction", "input", "prompt", "question", "conversations", "chosen"}
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
+_SHAREGPT_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model"], "assistant")
+_ANY_CASE = {"role", "content", "from", "value", "weight"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Document:
-    origin: str  # File and line, for errors.
-    content: str | list[Message]
+class Conversation:
+    messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     sources: list[dict[str, Any]] | None = None  # A record's "documents", which replies draw on.
@@ -28,61 +30,36 @@ def is_trained(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
-def to_document(record: Any, origin: str, text_field: str) -> Document:
-    try:
-        has_messages = isinstance(record, dict) and record.get("messages") is not None
-        if has_messages and (text_field == "text" or text_field not in record):
-            return _to_conversation(record, origin)
-        return Document(origin, _find_text(record, text_field))
-    except ConfigError as error:
-        raise ConfigError(f"{origin}: {error}") from None
+def count_shared(*sequences: Sequence[Any]) -> int:
+    """The length of their common prefix."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in takewhile(lambda each: each.count(each[0]) == len(each), columns))
 
 
-def _find_text(record: Any, text_field: str) -> str:
-    if isinstance(record, str):
-        return checked_text(record, "the record")
-    if not isinstance(record, dict):
-        raise ConfigError(
-            f'a record must be an object with "{text_field}" or "messages", or a string.'
-        )
-    if text_field not in record:
-        advice = 'Write a prompt and its answer as "messages", with the roles user and assistant.'
-        if not _PROMPT_FIELDS & {name.lower() for name in record}:
-            advice += " If one field holds the whole text, name it in --text-field."
-        raise ConfigError(
-            f'this record has neither "{text_field}" nor "messages". Its fields are '
-            f"{describe_names((name[:40] for name in record), 8) or 'none'}. {advice}"
-        )
-    return checked_text(record[text_field], f'"{text_field}"')
+def to_messages(value: Any, column: str) -> list[Message]:
+    if not isinstance(value, list) or not value:
+        raise ConfigError(f'"{column}" must be a list of one message or more, or the JSON of one.')
+    return [_checked_message(each, f"message {n}") for n, each in enumerate(value, start=1)]
 
 
-def _to_conversation(record: dict[str, Any], origin: str) -> Document:
-    if not isinstance(record["messages"], list) or not record["messages"]:
-        raise ConfigError('"messages" must be a list of one message or more.')
-    messages = [
-        _checked_message(message, f"message {number}")
-        for number, message in enumerate(record["messages"], start=1)
-    ]
-    if not any(map(is_trained, messages)):
-        raise ConfigError(
-            'no message has the role "assistant" and a weight of 1, so nothing is learnt. '
-            "Remove the record."
-        )
-    if record.get("system") and record["system"] != messages[0]["content"]:
-        system = {"role": "system", "content": record["system"]}
-        messages.insert(0, _checked_message(system, '"system"'))
-    if record.get("functions"):
+def to_conversation(messages: list[Message], context: Mapping[str, Any]) -> Conversation:
+    """`context` is the record's fields beside its messages."""
+    if context["system"] and context["system"] != messages[0]["content"]:
+        system = {"role": "system", "content": context["system"]}
+        messages = [_checked_message(system, '"system"'), *messages]
+    if context["functions"]:
         raise ConfigError('"functions" is an older form. Write them as "tools".')
-    tools = _parse_if_json(record.get("tools") or [])
+    tools = parse_if_json(context["tools"] or [])
+    tools = list(map(parse_if_json, tools)) if isinstance(tools, list) else tools
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ConfigError('"tools" must be a list of JSON schemas.')
-    options = _parse_if_json(record.get("chat_template_kwargs") or {})
+    options = parse_if_json(context["chat_template_kwargs"] or {})
     if not isinstance(options, dict):
         raise ConfigError('"chat_template_kwargs" must be an object.')
-    sources = _parse_if_json(record.get("documents") or [])
+    sources = parse_if_json(context["documents"] or [])
     if not isinstance(sources, list) or not all(map(_has_text, sources)):
         raise ConfigError('"documents" must be a list of objects, such as {"title": …, "text": …}.')
-    return Document(origin, messages, tools or None, options, sources or None)
+    return Conversation(messages, tools or None, options, sources or None)
 
 
 def _has_text(source: Any) -> bool:
@@ -90,15 +67,20 @@ def _has_text(source: Any) -> bool:
 
 
 def _checked_message(message: Any, what: str) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ConfigError(f'{what} needs a "role" and a "content".')
     # Tabular formats give every message every field, and templates test whether a field exists.
-    checked = {key: value for key, value in message.items() if value not in (None, [])}
-    checked["role"] = role = message["role"].strip().lower()
+    checked = {
+        key.lower() if key.lower() in _ANY_CASE else key: value
+        for key, value in (message.items() if isinstance(message, dict) else ())
+        if value not in (None, [])
+    }
+    if "role" not in checked and isinstance(checked.get("from"), str):
+        checked = _from_sharegpt(checked)
+    if not isinstance(spelled := checked.get("role"), str):
+        raise ConfigError(f'{what} needs a "role" and a "content".')
+    checked["role"] = role = spelled.strip().lower()
     if role not in _ROLES:
         raise ConfigError(
-            f"{what} has the unknown role {message['role'][:40]!r}. Give it one of "
-            f"{', '.join(_ROLES)}."
+            f"{what} has the unknown role {spelled[:40]!r}. Give it one of {', '.join(_ROLES)}."
         )
     if checked.get("weight", 1) not in (0, 1):
         raise ConfigError(f'the "weight" of {what} must be the number 0 or 1.')
@@ -107,7 +89,7 @@ def _checked_message(message: Any, what: str) -> Message:
             f'the "function_call" of {what} is an older form. Write it as "tool_calls".'
         )
     if "tool_calls" in checked:
-        calls = _parse_if_json(checked["tool_calls"])
+        calls = parse_if_json(checked["tool_calls"])
         if not isinstance(calls, list) or role != "assistant":
             raise ConfigError(
                 f'the "tool_calls" of {what} must be a list, in a message of the assistant.'
@@ -115,16 +97,26 @@ def _checked_message(message: Any, what: str) -> Message:
         checked["tool_calls"] = [_checked_call(call, what) for call in calls]
         checked.setdefault("content", "")
     content = checked.get("content")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+    if isinstance(content, list):
+        if not all(map(_is_text_part, content)):
+            raise ConfigError(f"{what} has a part without text, such as an image. Remove it.")
         content = "".join(part["text"] for part in content)
     return checked | {"content": checked_text(content, f'the "content" of {what}')}
+
+
+def _from_sharegpt(message: Message) -> Message:
+    speaker, value = message.pop("from").strip().lower(), message.pop("value", None)
+    if speaker != "function_call":
+        return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value}
+    calls = parse_if_json(value)
+    return message | {"role": "assistant", "tool_calls": calls if type(calls) is list else [calls]}
 
 
 def _checked_call(call: Any, what: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ConfigError(f'a tool call of {what} needs a "function" with a "name".')
-    arguments = _parse_if_json(function.get("arguments") or function.get("parameters") or {})
+    arguments = parse_if_json(function.get("arguments") or function.get("parameters") or {})
     if not isinstance(arguments, dict):
         raise ConfigError(
             f'the "arguments" of a tool call of {what} must be an object, or the JSON of one.'
@@ -133,7 +125,7 @@ def _checked_call(call: Any, what: str) -> dict[str, Any]:
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": named}
 
 
-def _parse_if_json(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
     """OpenAI's format, and tables, keep nested values as strings of JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value

@@ -3,68 +3,139 @@
 That is the prompt which the template makes of the earlier messages, then the reply, then its end.
 Replies share a text as long as each prompt continues the previous reply. Where the template
 rewrites earlier turns, as Qwen3's does, a reply gets a text of its own.
+
+A prompt for each reply takes quadratic time. So in a long conversation, a few replies at a time are
+rendered without the messages far before them, and the joined text is checked against the whole.
 """
 
 import re
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from shoal.errors import ConfigError, describe_error
 from shoal.recipes.datasets.chat_template import MARKER, ChatTemplate, common_prefix
-from shoal.recipes.datasets.documents import Document, Message, checked_text, is_trained
+from shoal.recipes.datasets.documents import Conversation, Message, checked_text, is_trained
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _THINK = re.compile("</?think>")
 _NO_REASONING = re.compile(r"(<think>\s*)?</think>\s*\Z")  # A prompt may rule it out.
+_NUMBERED = re.compile(rf"{MARKER}(\d+){MARKER}")
+_WINDOW = 8  # Replies.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Passage:
     """The text of one training sample."""
 
     text: str
-    replies: list[tuple[int, int]]  # Where each starts and stops in the text.
+    replies: dict[int, tuple[int, int]]  # By their messages: where each starts and stops.
     stops: set[str]  # The tokens that end them.
+    is_checked: bool = True
 
 
-def render_replies(chat: Document, template: ChatTemplate) -> list[Passage]:
-    assert not isinstance(chat.content, str)
+def render_replies(chat: Conversation, template: ChatTemplate) -> Iterator[Passage]:
+    if not (trained := [index for index, each in enumerate(chat.messages) if is_trained(each)]):
+        raise ConfigError(
+            'no message has the role "assistant" and a weight of 1, so nothing is learnt. '
+            "Remove the record."
+        )
+    with _refusals():
+        _check_context(chat.messages[: trained[-1] + 1], chat, template)
+        for passage in _render(chat, trained, template, _WINDOW):
+            checked_text(passage.text, "the record")
+            yield passage
+
+
+def render_prompt(chat: Conversation, template: ChatTemplate) -> str:
+    """The text after which the model generates the next reply."""
+    with _refusals():
+        _check_context([*chat.messages, {"role": "assistant"}], chat, template)
+        return checked_text(template.render(chat.messages, chat, prompt=True), "the record")
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
     try:
-        return _render(chat.content, chat, template)
-    except ConfigError as error:
-        raise ConfigError(f"{chat.origin}: {error}") from None
+        yield
+    except ConfigError:
+        raise
     except Exception as error:  # A template may raise anything.
         raise ConfigError(
-            f"{chat.origin}: the model's chat template refuses these messages "
-            f"({describe_error(error)}). Fix or remove them."
+            f"the model's chat template refuses these messages ({describe_error(error)}). Fix or "
+            "remove them."
         ) from None
 
 
-def _render(messages: list[Message], chat: Document, template: ChatTemplate) -> list[Passage]:
-    trained = [index for index, message in enumerate(messages) if is_trained(message)]
-    _check_context(messages[: trained[-1] + 1], chat, template)
-    passages: list[Passage] = []
-    for index in trained:
-        prompt, reply = _split_whole(messages[: index + 1], chat, template)
-        reply, stop = _end(reply, messages[index], template, is_last=index == len(messages) - 1)
-        replies, stops = [(len(prompt), len(prompt + reply))], {stop}
-        if passages and prompt.startswith(passages[-1].text):
-            earlier = passages.pop()
-            replies, stops = earlier.replies + replies, earlier.stops | stops
-        passages.append(Passage(prompt + reply, replies, stops))
-    for passage in passages:
-        checked_text(passage.text, "the record")
-    return passages
+def _render(
+    chat: Conversation, trained: list[int], template: ChatTemplate, window: int = 0
+) -> Iterator[Passage]:
+    """Without a window, each reply is rendered after its whole prompt."""
+    passage, waiting = None, deque(trained)
+    while waiting:
+        if passage and window and len(passage.replies) % window == 0:
+            indices = list(islice(waiting, window))
+            if _extend(passage, indices, chat, template):
+                for _ in indices:
+                    waiting.popleft()
+                continue
+        following = _render_reply(waiting.popleft(), chat, template)
+        ((start, _),) = following.replies.values()
+        if passage and following.text.startswith(passage.text, 0, start):
+            following.replies = passage.replies | following.replies
+            following.stops |= passage.stops
+        elif passage:
+            yield from _checked(passage, chat, template)
+        passage = following
+    if passage:
+        yield from _checked(passage, chat, template)
 
 
-def _check_context(messages: list[Message], chat: Document, template: ChatTemplate) -> None:
+def _render_reply(index: int, chat: Conversation, template: ChatTemplate) -> Passage:
+    messages = chat.messages
+    prompt, reply = _split_whole(messages[: index + 1], chat, template)
+    reply, stop = _end(reply, messages[index], template, is_last=index == len(messages) - 1)
+    return Passage(prompt + reply, {index: (len(prompt), len(prompt + reply))}, {stop})
+
+
+def _extend(
+    passage: Passage, indices: list[int], chat: Conversation, template: ChatTemplate
+) -> bool:
+    """Adds these replies as they follow the passage's last in a shortened conversation."""
+    messages, last = chat.messages, next(reversed(passage.replies))
+    first = next(index for index, each in enumerate(messages) if each["role"] == "assistant")
+    short = replace(chat, messages=[*messages[:first], *messages[last : indices[-1] + 2]])
+    try:
+        (part,) = _render(short, [index - last + first for index in (last, *indices)], template)
+    except Exception:  # With the whole conversation, the error has the right numbers.
+        return False
+    (_, known), *spans = part.replies.values()
+    shift = len(passage.text) - known
+    passage.replies |= {i: (a + shift, b + shift) for i, (a, b) in zip(indices, spans, strict=True)}
+    passage.text += part.text[known:]
+    passage.stops |= part.stops
+    passage.is_checked = False
+    return True
+
+
+def _checked(passage: Passage, chat: Conversation, template: ChatTemplate) -> Iterator[Passage]:
+    indices = list(passage.replies)
+    if passage.is_checked or _render_reply(indices[-1], chat, template).text == passage.text:
+        yield passage
+    else:
+        yield from _render(chat, indices, template)
+
+
+def _check_context(messages: list[Message], chat: Conversation, template: ChatTemplate) -> None:
     """Refuses a template that drops a message or tool, since a reply needs its whole context."""
     markers = {
         index: f"{MARKER}{index}{MARKER}"
         for index, message in enumerate(messages)
         if message["role"] != "assistant" and message["content"].strip()
     }
-    marked = [m | {"content": markers.get(i, m["content"])} for i, m in enumerate(messages)]
+    marked = [m | {"content": markers[i]} if i in markers else m for i, m in enumerate(messages)]
     marked = marked[:-1] or marked
     text = template.render(marked, chat, prompt=True)
     if chat.tools and text == template.render(marked, replace(chat, tools=None), prompt=True):
@@ -73,15 +144,14 @@ def _check_context(messages: list[Message], chat: Document, template: ChatTempla
             "instead, or take a model whose template has tools."
         )
     _check_sources(marked, chat, template)
-    for index, marker in markers.items():
-        if marker not in text:
-            raise ConfigError(
-                f"the model's chat template leaves out message {index + 1}, whose role is "
-                f"{messages[index]['role']}. Give it another role, or remove it."
-            )
+    if lost := markers.keys() - set(map(int, _NUMBERED.findall(text))):
+        raise ConfigError(
+            f"the model's chat template leaves out message {min(lost) + 1}, whose role is "
+            f"{messages[min(lost)]['role']}. Give it another role, or remove it."
+        )
 
 
-def _check_sources(messages: list[Message], chat: Document, template: ChatTemplate) -> None:
+def _check_sources(messages: list[Message], chat: Conversation, template: ChatTemplate) -> None:
     """Templates differ in the field that they take a document's text from."""
     if not chat.sources:
         return
@@ -102,7 +172,7 @@ def _check_sources(messages: list[Message], chat: Document, template: ChatTempla
 
 
 def _split_whole(
-    messages: list[Message], chat: Document, template: ChatTemplate
+    messages: list[Message], chat: Conversation, template: ChatTemplate
 ) -> tuple[str, str]:
     """Like `_split`, but makes sure that the template drops nothing of the last message."""
     *context, message = messages
@@ -124,7 +194,7 @@ def _split_whole(
     return prompt, reply
 
 
-def _split(messages: list[Message], chat: Document, template: ChatTemplate) -> tuple[str, str]:
+def _split(messages: list[Message], chat: Conversation, template: ChatTemplate) -> tuple[str, str]:
     """The prompt for the last message, and that message as the template writes it."""
     *context, message = messages
     text = template.render(messages, chat)

@@ -1,172 +1,227 @@
-"""Turns documents into samples of tokens, kept in files that all ranks map.
+"""Divides a corpus into samples of a length, and reads them from the mapped files.
 
-Texts are joined, with an end-of-text token after each, and cut into samples of equal length. A
-conversation is kept whole, and only the assistant's replies count towards the loss.
+A text that is too long is cut, and texts that fit together share a sample, as sequences of their
+own. Anything else is a sample by itself, and is kept whole.
+
+`spans.bin` has each sequence's start, stop and entry in the corpus. `samples.bin` has where each
+sample's spans stop, and its tokens.
 """
 
-import warnings
-from collections.abc import Iterator, Sequence
+import hashlib
+import json
+import mmap
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
+import xxhash
 
 from shoal.errors import ConfigError
-from shoal.recipes.datasets.chat_template import PLAIN, ChatTemplate
-from shoal.recipes.datasets.documents import Document
-from shoal.recipes.datasets.replies import Passage, render_replies
+from shoal.recipes.datasets.cache import Cache, read_manifest
+from shoal.recipes.datasets.corpus import ENTRY, Summary, new_file
+from shoal.recipes.datasets.encoder import Kind, Tokens, count_targets
 
-IGNORED = -100  # The label that transformers leaves out of the loss.
-_CHUNK_CHARACTERS = 1 << 16  # A tokenizer is slow on longer texts, and takes much memory.
-
-Sample = NDArray[np.int32]  # Two rows: tokens and labels.
+_BLOCK_ENTRIES = 1 << 14
 
 
-class TooLong(ConfigError):
-    """A conversation is over the token limit. The caller knows which limit, and adds a remedy."""
+class Sample(NamedTuple):
+    sequences: list[Tokens]
+    paired: list[Tokens]  # The rejected side of a preference, or the prompt that holds the answer.
+    record: Any = None  # A prompt's row, for reward functions.
+    origin: str = ""
+    number: int = 0  # In the data as it is trained on, so that repeats of a sample differ.
 
 
-class SampleMaker:
-    """Texts are cut at `length`. A conversation may have `limit` tokens, unless it `truncates`."""
+@dataclass(frozen=True)
+class Limits:
+    text_length: int
+    longest: int | None = None  # Of any other sequence.
+    truncates: bool = False
 
+
+@dataclass
+class Statistics:
+    tokens: int = 0
+    targets: int = 0
+    lengths: Counter[int] = field(default_factory=Counter)  # Of the sequences.
+    too_long: int = 0  # Rows.
+    longest_row: tuple[int, str] = (0, "")  # Its tokens and origin.
+    dropped_targets: int = 0
+
+
+class _Span(NamedTuple):
+    start: int
+    stop: int
+    entry: int
+    kind: int
+
+
+def cut_samples(corpus: Path, limits: Limits, cache: Cache) -> Path:
+    """Returns the cache's entry."""
+
+    def write(folder: Path) -> dict[str, Any]:
+        with (
+            (corpus / "tokens.bin").open("rb") as tokens,
+            new_file(folder, "spans") as spans,
+            new_file(folder, "samples") as samples,
+        ):
+            writer = _Writer(tokens, spans, samples, limits)
+            writer.write(corpus)
+        writer.digest.update(_digest_file(corpus / "records.bin"))
+        digest = writer.digest.hexdigest()
+        return {"corpus": corpus.name, "digest": digest, "statistics": vars(writer.statistics)}
+
+    return cache.fill(cache.locate("samples", [corpus.name, asdict(limits)]), write)
+
+
+def _digest_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).digest()
+
+
+def read_entries(corpus: Path) -> Iterator[tuple[str, _Span]]:
+    """Each sequence, with its origin."""
+    sources, start, index = _require_manifest(corpus)["sources"], 0, 0
+    with (corpus / "entries.bin").open("rb") as file:
+        while block := file.read(_BLOCK_ENTRIES * ENTRY.itemsize):
+            for stop, _, kind, source, row in np.frombuffer(block, ENTRY).tolist():
+                yield f"{sources[source]}:{row}", _Span(start, stop, index, kind)
+                start, index = stop, index + 1
+
+
+class _Writer:
     def __init__(
-        self, tokenizer: Any, length: int, limit: int | None = None, truncates: bool = False
+        self, tokens: BinaryIO, spans: BinaryIO, samples: BinaryIO, limits: Limits
     ) -> None:
-        self._tokenizer, self._length = tokenizer, length
-        self._limit, self._truncates = limit, truncates
-        self.stop_tokens: set[int] = set()  # Those that end a text or a reply in the samples.
+        self._tokens, self._spans, self._samples, self._limits = tokens, spans, samples, limits
+        self._texts: list[_Span] = []  # Of the sample that is being filled.
+        self._room, self._count, self._last_too_long = limits.text_length, 0, ""
+        self.statistics, self.digest = Statistics(), xxhash.xxh3_64()
 
-    def make(self, documents: Sequence[Document]) -> list[Sample]:
-        texts = [document.content for document in documents if isinstance(document.content, str)]
-        chats = [document for document in documents if not isinstance(document.content, str)]
-        samples = list(_cut_texts(texts, self._tokenizer, self._length))
-        if texts and self._tokenizer.eos_token_id is not None:
-            self.stop_tokens.add(self._tokenizer.eos_token_id)
-        if chats:
-            samples += self._fit(list(self._encode_chats(chats)))
-        if not samples:
-            length = self._limit if chats else self._length
-            raise ConfigError(f"The data has no token to predict in samples of {length} tokens.")
-        return samples
+    def write(self, corpus: Path) -> None:
+        group: list[_Span] = []
+        group_origin = ""
+        for origin, span in read_entries(corpus):
+            if group and span.kind in (Kind.TEXT, Kind.FIRST):
+                self._add_whole(group, group_origin)
+                group = []
+            if span.kind == Kind.TEXT:
+                self._add_text(span)
+            else:
+                group, group_origin = [*group, span], origin
+        if group:
+            self._add_whole(group, group_origin)
+        self._end_texts()
 
-    def _encode_chats(self, chats: list[Document]) -> Iterator[tuple[str, Sample]]:
-        tokenizer = self._tokenizer
-        if not tokenizer.is_fast:
-            raise ConfigError(
-                "This model's tokenizer cannot say where in a text its tokens are, which "
-                "conversations need. Give them as plain text instead."
-            )
-        if not tokenizer.chat_template:
-            warnings.warn("The model has no chat template, so it gets a plain one.", stacklevel=1)
-            tokenizer.chat_template = PLAIN
-        first = chats[0].content[0]
-        assert isinstance(first, dict)
-        template = ChatTemplate(tokenizer, [first] * (first["role"] == "system"))
-        for chat in chats:
-            for passage in render_replies(chat, template):
-                self.stop_tokens.update(map(tokenizer.convert_tokens_to_ids, passage.stops))
-                yield chat.origin, _encode_passage(passage, tokenizer)
+    def _add_text(self, text: _Span) -> None:
+        length = self._limits.text_length
+        for start in range(text.start, text.stop - 1, length):  # One token alone predicts nothing.
+            span = _Span(start, min(start + length, text.stop), text.entry, text.kind)
+            if span.stop - start > self._room:
+                self._end_texts()
+            self._texts.append(span)
+            self._room -= span.stop - start
 
-    def _fit(self, encoded: list[tuple[str, Sample]]) -> list[Sample]:
-        limit = self._limit
-        long = {origin for origin, sample in encoded if limit and sample.shape[1] > limit}
-        if long and not self._truncates:
-            origin, longest = max(encoded, key=lambda each: each[1].shape[1])
-            others = f" So are {len(long) - 1:,} more conversations." if len(long) > 1 else ""
-            raise TooLong(
-                f"{origin}: this conversation has {longest.shape[1]} tokens, which is over the "
-                f"limit of {limit}.{others}"
-            )
-        if long:
-            lost = sum(int((sample[1, limit:] != IGNORED).sum()) for _, sample in encoded)
-            warnings.warn(
-                f"--truncate cut {len(long):,} of the conversations at {limit} tokens, which drops "
-                f"{lost:,} tokens of their replies.",
-                stacklevel=1,
-            )
-        return [sample[:, :limit] for _, sample in encoded if (sample[1, 1:limit] != IGNORED).any()]
+    def _end_texts(self) -> None:
+        if self._texts:
+            self._add_sample(self._texts)
+        self._texts, self._room = [], self._limits.text_length
+
+    def _add_whole(self, spans: list[_Span], origin: str) -> None:
+        statistics, limit = self.statistics, self._limits.longest
+        longest = max(span.stop - span.start for span in spans)
+        if limit and longest > limit:
+            statistics.too_long += origin != self._last_too_long
+            self._last_too_long = origin
+            if longest > statistics.longest_row[0]:
+                statistics.longest_row = longest, origin
+            total = sum(count_targets(self._read(span)) for span in spans)
+            spans = [span._replace(stop=min(span.stop, span.start + limit)) for span in spans]
+            kept = [count_targets(self._read(span)) for span in spans]
+            statistics.dropped_targets += total - sum(kept) * all(kept)
+            if not all(kept):
+                return
+        self._add_sample(spans)
+
+    def _add_sample(self, spans: list[_Span]) -> None:
+        statistics, total = self.statistics, 0
+        for span in spans:
+            sequence = self._read(span)
+            self.digest.update(struct.pack("qB", len(sequence), span.kind) + sequence.tobytes())
+            self._spans.write(struct.pack("3q", *span[:3]))
+            statistics.targets += count_targets(sequence)
+            statistics.lengths[len(sequence)] += 1
+            total += len(sequence)
+        self._count += len(spans)
+        self._samples.write(entry := struct.pack("2q", self._count, total))
+        self.digest.update(entry)
+        statistics.tokens += total
+
+    def _read(self, span: _Span) -> Tokens:
+        self._tokens.seek(4 * span.start)
+        return np.frombuffer(self._tokens.read(4 * (span.stop - span.start)), np.int32)
 
 
-def save_samples(samples: Sequence[Sample], folder: Path) -> None:
-    folder.mkdir()
-    np.save(folder / "tokens.npy", np.concatenate([np.empty((2, 0), np.int32), *samples], axis=1))
-    np.save(folder / "edges.npy", np.cumsum([0, *(sample.shape[1] for sample in samples)]))
+def _require_manifest(folder: Path) -> dict[str, Any]:
+    if not (manifest := read_manifest(folder)):
+        raise ConfigError(f"{folder} was removed or changed. Run the same command again.")
+    return manifest
 
 
-class SavedSamples:
-    def __init__(self, folder: Path) -> None:
-        self._tokens = np.load(folder / "tokens.npy", mmap_mode="r")
-        self._edges = np.load(folder / "edges.npy", mmap_mode="r")
+class MappedArray:
+    """What is read is copied and unmapped again, so a process holds no part of the file."""
+
+    def __init__(self, path: Path, dtype: Any) -> None:
+        with path.open("rb") as file:
+            is_empty = not path.stat().st_size  # Such a file cannot be mapped.
+            self._map = None if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if self._map:
+            self._map.madvise(mmap.MADV_RANDOM)
+        self._values = np.frombuffer(self._map or b"", dtype)
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return len(self._values)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        values = self._values[index].copy()
+        if self._map:
+            self._map.madvise(mmap.MADV_DONTNEED)
+        return values
+
+
+class Samples:
+    def __init__(self, folder: Path) -> None:
+        manifest = _require_manifest(folder)
+        self.folder, self.corpus = folder, folder.parent / manifest["corpus"]
+        of_corpus = _require_manifest(self.corpus)
+        self.digest: str = manifest["digest"]
+        self.sources: list[str] = of_corpus["sources"]
+        self.summary = Summary(**of_corpus["summary"])
+        self.statistics = Statistics(**manifest["statistics"])
+        self.statistics.lengths = Counter({int(k): n for k, n in self.statistics.lengths.items()})
+        self.tokens = MappedArray(self.corpus / "tokens.bin", np.int32)
+        self._records = MappedArray(self.corpus / "records.bin", np.uint8)
+        self._entries = MappedArray(self.corpus / "entries.bin", ENTRY)
+        self._spans = MappedArray(folder / "spans.bin", (np.int64, 3))
+        self._samples = MappedArray(folder / "samples.bin", (np.int64, 2))
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def length(self, index: int) -> int:
+        return int(self._samples[index][1])
 
     def __getitem__(self, index: int) -> Sample:
-        return np.array(self._tokens[:, self._edges[index] : self._edges[index + 1]])
-
-
-def collate(samples: list[Sample]) -> dict[str, torch.Tensor]:
-    """Pads on the right, where a causal model never looks, so no attention mask is needed."""
-    shape = (len(samples), max(sample.shape[1] for sample in samples))
-    tokens, labels = torch.zeros(shape, dtype=torch.long), torch.full(shape, IGNORED)
-    for row, sample in enumerate(samples):
-        tokens[row, : sample.shape[1]], labels[row, : sample.shape[1]] = torch.from_numpy(sample)
-    return {"input_ids": tokens, "labels": labels}
-
-
-def count_targets(batch: dict[str, torch.Tensor]) -> int:
-    """The tokens that a batch's loss is the mean over. Nothing predicts a sample's first."""
-    return int((batch["labels"][:, 1:] != IGNORED).sum())
-
-
-def _cut_texts(texts: list[str], tokenizer: Any, length: int) -> Iterator[Sample]:
-    begin = [t for t in tokenizer("a")["input_ids"][:1] if t == tokenizer.bos_token_id]
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    pieces = [
-        (piece, number == 0, number == len(parts) - 1)
-        for parts in map(_split_text, texts)
-        for number, piece in enumerate(parts)
-    ]
-    arrays = [np.empty(0, np.int32)]
-    for start in range(0, len(pieces), 256):
-        group = pieces[start : start + 256]
-        encoded = tokenizer([p for p, _, _ in group], add_special_tokens=False, verbose=False)
-        for tokens, (_, first, last) in zip(encoded["input_ids"], group, strict=True):
-            arrays.append(np.array(begin * first + tokens + end * last, np.int32))
-    stream = np.concatenate(arrays)
-    for start in range(0, len(stream) - 1, length):
-        window = stream[start : start + length]
-        yield np.broadcast_to(window, (2, len(window)))
-
-
-def _split_text(text: str) -> list[str]:
-    """Cuts before a space where it can, since tokens begin there anyway."""
-    parts, start = [], 0
-    while len(text) - start > _CHUNK_CHARACTERS:
-        stop = text.rfind(" ", start + _CHUNK_CHARACTERS // 2, start + _CHUNK_CHARACTERS)
-        stop = start + _CHUNK_CHARACTERS if stop < 0 else stop
-        parts.append(text[start:stop])
-        start = stop
-    return [*parts, text[start:]]
-
-
-def _encode_passage(passage: Passage, tokenizer: Any) -> Sample:
-    text = passage.text
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    tokens = np.array(encoded["input_ids"], np.int32)
-    starts, ends = np.array(encoded["offset_mapping"]).T
-    learnt = np.any([(ends > start) & (starts < stop) for start, stop in passage.replies], axis=0)
-    sample = np.stack([tokens, np.where(learnt, tokens, IGNORED)]).astype(np.int32)
-    # In generation a prompt is tokenised alone, so no token spans both it and the reply.
-    for start, _ in reversed(passage.replies):
-        for index in np.flatnonzero((starts < start) & (start < ends))[:1]:
-            parts = [text[starts[index] : start], text[start : ends[index]]]
-            before, after = tokenizer(parts, add_special_tokens=False)["input_ids"]
-            if tokenizer.decode(before + after) == tokenizer.decode([tokens[index]]):
-                halves = np.array([before + after, [IGNORED] * len(before) + after], np.int32)
-                sample = np.hstack([sample[:, :index], halves, sample[:, index + 1 :]])
-            elif not parts[1].strip():  # The prompt's last token has swallowed white space.
-                sample[1, index] = IGNORED
-    return sample
+        spans = self._spans[self._samples[index - 1][0] if index else 0 : self._samples[index][0]]
+        first = spans[0, 2]
+        entry, sample = self._entries[first], Sample([], [])
+        for start, stop, number in spans:
+            is_paired = self._entries[number]["kind"] == Kind.PAIRED
+            (sample.paired if is_paired else sample.sequences).append(self.tokens[start:stop])
+        record = self._records[self._entries[first - 1]["record"] if first else 0 : entry["record"]]
+        origin = f"{self.sources[entry['source']]}:{entry['row']}"
+        return sample._replace(record=json.loads(record.tobytes() or b"null"), origin=origin)

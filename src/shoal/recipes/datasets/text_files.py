@@ -1,112 +1,219 @@
-"""Reads training data: plain text, and JSON or JSON Lines with a text field or chat messages."""
+"""Streams plain text, JSON and JSON Lines, which may be compressed.
 
+The JSON loader of `datasets` is not used. It reads an array whole, and gives each column one type,
+which changes values: "2024-01-01" becomes a time, and next to a number "007" becomes 7.
+"""
+
+import codecs
+import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-from shoal._utils.formatting import describe_bytes
-from shoal._utils.text import decode_text
-from shoal.errors import ConfigError
-from shoal.recipes.datasets.documents import Document, to_document
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 
-MAX_FILE_BYTES = 10**9
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow", ".xlsx"}
+from shoal.errors import ConfigError, describe_error
+
+MAX_RECORD_CHARACTERS = 10**9
+PIECE_CHARACTERS = 1 << 16  # A tokenizer is slow on longer texts, and takes much memory.
+_BLOCK_BYTES = 1 << 20
 _GAP = re.compile(r"[\s\ufeff]*")  # Joining files leaves byte order marks between records.
 
 
-def read_documents(path: Path, text_field: str = "text") -> list[Document]:
-    text = _read_text(path)
-    if path.suffix.lower() in _JSON_SUFFIXES or _looks_like_records(text, text_field):
-        documents = [
-            to_document(record, f"{path}:{line}", text_field)
-            for line, record in _parse_records(text, path)
-        ]
-    else:
-        documents = [Document(f"{path}:1", text.lstrip("\n").rstrip())]
-    documents = [d for d in documents if not isinstance(d.content, str) or d.content.strip()]
-    if not documents:
-        raise ConfigError(f"{path} has no text to train on.")
-    return documents
+class Row(NamedTuple):
+    number: int  # Its line in a file of text, or its row in a table.
+    record: Any
+    share: float  # Of its source, that has been read so far.
 
 
-def python_documentation() -> list[Document]:
-    """The help topics that CPython ships: real text that needs no download."""
-    from pydoc_data.topics import topics
-
-    # Several topics share one text, which would put held-out samples in the training data.
-    return [Document("pydoc_data.topics", text) for text in dict.fromkeys(topics.values())]
+class TextPiece(NamedTuple):
+    text: str
+    is_first: bool
+    is_last: bool
 
 
-def _read_text(path: Path) -> str:
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise ConfigError(f"{path} is a table. Export its text column as JSON Lines first.")
-    try:
-        too_large = path.stat().st_size > MAX_FILE_BYTES
-        with path.open("rb") as file:
-            raw = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
-    except IsADirectoryError:
-        raise ConfigError(f"{path} is a folder. Name its files, as in --data {path}/*") from None
-    except OSError as error:
-        raise ConfigError(f"Cannot read the data file {path}: {error.strerror}.") from None
-    if too_large or len(raw) > MAX_FILE_BYTES:
-        raise ConfigError(
-            f"{path} is over the limit of {describe_bytes(MAX_FILE_BYTES)} a file. Split it."
-        )
-    text = decode_text(raw, path).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ConfigError(
-            f"{path}:{line}: this is binary data, not text. Unpack the file, or save it as UTF-8."
-        )
-    return text
+class TextFile:
+    """Its text, a block at a time and with any line ending as a line feed."""
 
+    def __init__(self, path: Path) -> None:
+        self.path, self.share = path, 0.0
 
-def _looks_like_records(text: str, text_field: str) -> bool:
-    try:
-        first = json.JSONDecoder().raw_decode(text, _skip(text, 0))[0]
-    except (ValueError, RecursionError):
-        return False
-    first = first[0] if isinstance(first, list) and first else first
-    return isinstance(first, dict) and bool({text_field, "messages"} & first.keys())
+    @property
+    def encoding(self) -> str:
+        with self._open() as (_, file):
+            return json.detect_encoding(file.read(4))
 
+    def head(self) -> str:
+        return next(iter(self), "")
 
-def _parse_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each record with its line, whether they follow one another or fill one array."""
-    decoder = json.JSONDecoder()
-    position = _skip(text, 0)
-    in_array = text.startswith("[", position) and path.suffix.lower() not in (".jsonl", ".ndjson")
-    in_array |= bool(re.match(r"\[\s*\n", text[position : position + 80]))
-    position = _skip(text, position + 1) if in_array else position
-    line, counted = 1, 0
-    while position < len(text):
-        line, counted = line + text.count("\n", counted, position), position
-        if in_array and text[position] == "]":
-            if _skip(text, position + 1) < len(text):
-                raise ConfigError(f"{path}:{line}: there is more after the end of the array.")
-            return
+    def __iter__(self) -> Iterator[str]:
+        size, line = max(self.path.stat().st_size, 1), 1
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(self.encoding)(), True)
+        with self._open() as (raw, file):
+            block = file.read(_BLOCK_BYTES)
+            while block:
+                following = file.read(_BLOCK_BYTES)
+                text = self._decode(decoder, block, not following, line)
+                block, line, self.share = following, line + text.count("\n"), raw.tell() / size
+                yield text if following else text.removesuffix("\x1a")
+
+    def _decode(self, decoder: Any, block: bytes, is_last: bool, line: int) -> str:
         try:
-            record, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            # A record that was cut short is noticed only on a later line.
-            where = f"column {error.colno}" + (f" of line {error.lineno}" * (error.lineno != line))
-            fault = f"{error.msg.removesuffix(' at')}, {where}"
+            text: str = decoder.decode(block, is_last)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding).count("\n")
             raise ConfigError(
-                f"{path}:{line}: this is not valid JSON ({fault}). Fix or remove the record."
+                f"{self.path}:{line}: this is not valid {error.encoding.upper()}. If it is text, "
+                "save it again as UTF-8."
             ) from None
-        except (RecursionError, ValueError):
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
             raise ConfigError(
-                f"{path}:{line}: this record nests about 1,000 levels deep or more, or has a "
-                "number of thousands of digits. Remove it."
-            ) from None
-        yield line, record
-        position = _skip(text, position)
-        if in_array and text.startswith(",", position):
-            position = _skip(text, position + 1)
+                f"{self.path}:{line}: this is binary data, not text. Give the file the ending of "
+                "its format, or save it as UTF-8."
+            )
+        return text
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+        """The file, and its uncompressed contents."""
+        try:
+            with self.path.open("rb") as raw:
+                yield raw, compr[infer_compression(self.path.name)](raw, mode="rb")
+        except ConfigError:
+            raise
+        except Exception as error:  # Each compression has its own.
+            cause = getattr(error, "strerror", None) or describe_error(error)
+            raise ConfigError(f"Cannot read the data file {self.path}: {cause}.") from None
+
+
+def read_text(path: Path) -> Iterator[Row]:
+    """The file is one text."""
+    file = TextFile(path)
+    for piece in split_text(_stripped(file)):
+        yield Row(1, piece, file.share)
+
+
+def split_text(blocks: Iterable[str]) -> Iterator[TextPiece]:
+    """Cuts before a space where it can, since tokens begin there anyway."""
+    text, start, is_first = "", 0, True
+    for block in blocks:
+        text, start = text[start:] + block, 0
+        while len(text) - start > PIECE_CHARACTERS:
+            stop = text.rfind(" ", start + PIECE_CHARACTERS // 2, start + PIECE_CHARACTERS)
+            stop = start + PIECE_CHARACTERS if stop < 0 else stop
+            yield TextPiece(text[start:stop], is_first, False)
+            start, is_first = stop, False
+    if not is_first or text.strip():
+        yield TextPiece(text[start:], is_first, True)
+
+
+def _stripped(blocks: Iterable[str]) -> Iterator[str]:
+    """Without line breaks at the start and white space at the end."""
+    held = ""
+    blocks = itertools.dropwhile(lambda block: not block.strip("\n"), blocks)
+    for number, block in enumerate(blocks):
+        text = held + (block if number else block.lstrip("\n"))
+        yield (kept := text.rstrip())
+        held = text[len(kept) :]
+
+
+def first_record(path: Path) -> Any:
+    """The JSON value that the file or its array begins with, or None."""
+    head = TextFile(path).head()
+    start = _skip(head, 0)
+    start = _skip(head, start + 1) if head.startswith("[", start) else start
+    try:
+        return json.JSONDecoder().raw_decode(head, start)[0]
+    except (ValueError, RecursionError):
+        return None
+
+
+def read_json(path: Path, is_lines: bool) -> Iterator[Row]:
+    """Records that follow one another, or that fill one array."""
+    file = TextFile(path)
+    scanner = _Scanner(file)
+    in_array = scanner.peek() == "[" and (not is_lines or scanner.is_alone_on_line())
+    scanner.position += in_array
+    while character := scanner.peek():
+        if in_array and character == "]":
+            scanner.position += 1
+            if scanner.peek():
+                raise scanner.error("there is more after the end of the array.")
+            return
+        yield Row(scanner.line, scanner.read_value(), file.share)
+        scanner.position += in_array and scanner.peek() == ","
     if in_array:
-        raise ConfigError(f"{path}:{line}: the array never ends. The file may have been cut short.")
+        raise scanner.error("the array never ends. The file may have been cut short.")
+
+
+class _Scanner:
+    """A position in a text, of which it holds only the present value and a little more."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._path, self._blocks, self._decoder = file.path, iter(file), json.JSONDecoder()
+        self._text, self.position = "", 0
+        self._line, self._counted = 1, 0
+
+    @property
+    def line(self) -> int:
+        self._line += self._text.count("\n", self._counted, self.position)
+        self._counted = self.position
+        return self._line
+
+    def error(self, message: str) -> ConfigError:
+        return ConfigError(f"{self._path}:{self.line}: {message}")
+
+    def peek(self) -> str:
+        """Moves to the next character that is not white space. It is empty at the end."""
+        while True:
+            self.position = _skip(self._text, self.position)
+            if self.position < len(self._text) or not self._read_more():
+                return self._text[self.position : self.position + 1]
+
+    def is_alone_on_line(self) -> bool:
+        return bool(re.match(r".\s*\n", self._text[self.position : self.position + 80]))
+
+    def read_value(self) -> Any:
+        while True:
+            try:
+                value, self.position = self._decoder.raw_decode(self._text, self.position)
+            except json.JSONDecodeError as error:
+                # The longest token that is not a string, or escape in one, has 12 characters.
+                may_go_on = "Unterminated" in error.msg or len(self._text) - error.pos <= 12
+                if not (may_go_on and self._read_more()):
+                    raise self._invalid(error) from None
+            except (RecursionError, ValueError):
+                raise self.error(
+                    "this record nests hundreds of levels deep, or has a number of thousands of "
+                    "digits. Remove it."
+                ) from None
+            else:
+                return value
+
+    def _invalid(self, error: json.JSONDecodeError) -> ConfigError:
+        # A record that was cut short is noticed only on a later line.
+        later = self._text.count("\n", self.position, error.pos)
+        where = f"column {error.colno}" + f" of line {self.line + later}" * bool(later)
+        fault = f"{error.msg.removesuffix(' at')}, {where}"
+        return self.error(f"this is not valid JSON ({fault}). Fix or remove the record.")
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long value is parsed only a few times."""
+        if (held := len(self._text) - self.position) > MAX_RECORD_CHARACTERS:
+            raise self.error(
+                f"this record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it."
+            )
+        if not (blocks := list(itertools.islice(self._blocks, 1 + held // _BLOCK_BYTES))):
+            return False
+        self._line, self._counted = self.line, 0
+        self._text, self.position = "".join([self._text[self.position :], *blocks]), 0
+        return True
 
 
 def _skip(text: str, position: int) -> int:

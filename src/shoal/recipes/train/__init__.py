@@ -1,1 +1,1 @@
-"""`shoal train`. `finetune.py` prepares a run once, and `train_rank.py` is each of its ranks."""
+"""`shoal train`. `finetune.py` is its launcher, and `train_rank.py` is each of its ranks."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from shoal.checkpoint.export.hugging_face import pack_tokenizer
 from shoal.checkpoint.format.commit import list_committed
@@ -16,7 +15,6 @@ from shoal.checkpoint.format.folders import is_folder
 from shoal.checkpoint.readers import find_checkpoint, open_checkpoint
 from shoal.engine import Engine
 from shoal.errors import CheckpointError, ConfigError
-from shoal.recipes.datasets.samples import Sample
 from shoal.recipes.train import fallback
 from shoal.recipes.train.recipe import Recipe
 
@@ -30,23 +28,24 @@ class NowhereToSave(CheckpointError):
     """No folder could take a checkpoint. All ranks raise it, and the engine is intact."""
 
 
-def digest_samples(samples: list[Sample]) -> str:
-    digest = xxhash.xxh3_64()
-    for sample in samples:
-        digest.update(sample.tobytes() + b"end")
-    return digest.hexdigest()
+def saved_identity(folder: Path) -> dict[str, Any] | None:
+    """`Recipe.identity` of the unfinished run in this folder of checkpoints, if there is one."""
+    if not is_folder(folder) or not (path := find_checkpoint(folder.absolute(), None)):
+        return None
+    with open_checkpoint(path) as checkpoint:
+        saved = checkpoint.extra.get("identity") if isinstance(checkpoint.extra, dict) else None
+    if not isinstance(saved, dict):
+        raise ConfigError(f"`shoal train` did not write {path}. Choose another --output.")
+    return saved
 
 
 def refuse_other_run(folder: Path, recipe: Recipe) -> None:
     if folder.is_file():
         raise ConfigError(f"{folder} is in the way of the checkpoints. Choose another --output.")
-    if not is_folder(folder) or not (path := find_checkpoint(folder.absolute(), None)):
+    if (saved := saved_identity(folder)) is None:
         return
-    with open_checkpoint(path) as checkpoint:
-        saved = checkpoint.extra.get("identity") if isinstance(checkpoint.extra, dict) else None
-    if not isinstance(saved, dict):
-        raise ConfigError(f"`shoal train` did not write {path}. Choose another --output.")
-    saved = {"weights": recipe.initial_weights} | saved  # Earlier releases did not store it.
+    # Earlier releases did not store these.
+    saved = {"weights": recipe.initial_weights, "--objective": "sft"} | saved
     changes = [
         _describe(name, saved.get(name))
         for name, value in recipe.identity.items()
@@ -54,7 +53,7 @@ def refuse_other_run(folder: Path, recipe: Recipe) -> None:
     ]
     if changes:
         raise ConfigError(
-            f"{folder} holds step {checkpoint.step} of an unfinished run, which had "
+            f"{folder} holds step {_latest_step(folder)} of an unfinished run, which had "
             f"{', '.join(changes)}. Repeat its command to resume it. To start over, remove "
             "that folder or choose another --output."
         )
@@ -65,6 +64,10 @@ def _describe(option: str, value: object) -> str:
         return "other samples (from --data and --eval-samples)"
     if option == "weights":
         return "other weights at --model"
+    if option == "teacher":
+        return "another --teacher"
+    if value is True:
+        return option
     return f"no {option}" if value is None else f"{option} {value}"
 
 

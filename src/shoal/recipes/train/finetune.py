@@ -1,14 +1,15 @@
-"""Fine-tunes a causal language model: checks and prepares everything once, then starts ranks."""
+"""The launcher of `shoal train`: it checks and prepares everything once, then starts the ranks."""
 
-import random
+import math
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shoal._utils.formatting import describe_count
 from shoal.checkpoint.format.commit import remove_checkpoints
 from shoal.comm.mesh import check_degrees
 from shoal.errors import ConfigError
@@ -17,152 +18,215 @@ from shoal.launch.launcher import launch, ranks_for_gpus
 from shoal.launch.outcome import Outcome
 from shoal.launch.rendezvous import Rendezvous
 from shoal.optim.optimizers import Optimizers
-from shoal.recipes.datasets.documents import Document
-from shoal.recipes.datasets.samples import Sample, SampleMaker, TooLong, save_samples
-from shoal.recipes.train import fallback, train_rank
-from shoal.recipes.train.checkpoints import STOP_SIGNALS, digest_samples, refuse_other_run
+from shoal.recipes.objectives.rewards import Rewards
+from shoal.recipes.train import fallback, migration, models
+from shoal.recipes.train.checkpoints import STOP_SIGNALS, refuse_other_run, saved_identity
+from shoal.recipes.train.data import Data, prepare_data
 from shoal.recipes.train.deepspeed_config import ConfigResolver
+from shoal.recipes.train.estimate import estimate_run
 from shoal.recipes.train.output import Output
-from shoal.recipes.train.recipe import TEXT_LENGTH, Recipe
+from shoal.recipes.train.preview import show_preview
+from shoal.recipes.train.progress import say
+from shoal.recipes.train.recipe import TEXT_LENGTH, DataRequest, Recipe
 from shoal.sharding.model_scan import scan_model
 from shoal.sharding.shared.placement import memory_needs
 from shoal.system import devices
 from shoal.system.cores import find_cores
 from shoal.system.memory import require_memory
 
+_RANK_PROGRAM = "shoal.recipes.train.train_rank"
 _MAX_DEFAULT_RANKS = 8  # Each has activations of its own, so more is the user's choice.
-_MAX_HELD_OUT = 64
+_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 2048  # From which a pass runs at nearly full speed.
+
+
+@dataclass(frozen=True)
+class Job:
+    """Where a run trains."""
+
+    ranks: int | None  # On this host.
+    threads: int | None
+    rendezvous: Rendezvous
+
+
+@dataclass(frozen=True)
+class _Plan:
+    recipe: Recipe
+    data: Data
+    tokenizer: Any
+    meta_models: list[Any]  # The trained one, and then any that is frozen.
+    needs: dict[str, int]  # Their bytes, by purpose.
+    ranks: int
+    summary: str
+
+
+def preview(
+    recipe: Recipe, resolver: ConfigResolver | None, request: DataRequest, job: Job
+) -> None:
+    plan = _make_plan(recipe, resolver, request, job, checks_memory=False)
+    sizes = plan.meta_models, plan.needs, plan.ranks, job.rendezvous.hosts
+    show_preview(
+        plan.data, plan.recipe, plan.tokenizer, estimate_run(plan.recipe, plan.data, *sizes)
+    )
+    say(f"Without --preview, this trains {plan.summary}")
 
 
 def finetune(
-    recipe: Recipe,
-    resolver: ConfigResolver | None,
-    documents: Sequence[Document],
-    held_out: Sequence[Document] | int | None,
-    ranks: int | None,
-    threads: int | None,
-    rendezvous: Rendezvous,
-    say: Callable[[str], None],
+    recipe: Recipe, resolver: ConfigResolver | None, request: DataRequest, job: Job, options: str
 ) -> Outcome:
-    """`held_out` is documents of its own, or how many samples to set aside from the others."""
-    recipe = resolver.apply(recipe) if resolver else recipe
-    train_rank.make_config(recipe)
-    tokenizer = pretrained.load_tokenizer(recipe.model)
-    meta_model = train_rank.build_model(recipe, with_weights=False)
-    needs = _check_memory(meta_model, recipe, rendezvous.hosts)
-    training, evaluation, stops = _make_samples(recipe, tokenizer, meta_model, documents, held_out)
-    _check_vocabulary(meta_model, [*training, *evaluation], recipe)
-
-    def sized(all_ranks: int) -> Recipe:
-        return resolver.apply_batch(recipe, all_ranks) if resolver else recipe
-
-    fewest = recipe.fewest_ranks * (
-        1 if rendezvous.hosts % recipe.replicas == 0 else recipe.replicas
-    )
-    for_split = -(-fewest // rendezvous.hosts) if fewest > 1 else None
-    ranks = ranks or ranks_for_gpus(rendezvous) or for_split
-    ranks = ranks or _choose_ranks(sized, threads, rendezvous.hosts)
-    if rendezvous.hosts == 1:  # Other hosts may have other counts.
-        check_degrees(train_rank.make_config(recipe), ranks)
-    recipe = sized(ranks * rendezvous.hosts)
-    steps = recipe.count_steps(len(training))
-    if resolver:
-        recipe = resolver.apply_replicas(recipe, ranks * rendezvous.hosts)
-        recipe = resolver.apply_length(recipe, steps)
-        train_rank.make_scheduler(train_rank.make_optimizer(meta_model, recipe), recipe, steps)
-        resolver.settings.warn_of_unused_keys()
-    _check_plan(recipe, ranks * rendezvous.hosts // recipe.replica_size, steps, len(evaluation))
-
-    recipe = replace(recipe, data=digest_samples(training), stop_tokens=stops)
-
+    """`options` is the recipe file that goes beside the result."""
+    plan = _make_plan(recipe, resolver, request, job, checks_memory=True)
     # Every host prepares the same data. Only the first, which has rank 0, writes the result.
-    output = Output(recipe.output) if rendezvous.is_first else None
-    lease = output.leased(needs["weights"]) if output else nullcontext()
+    output = Output(recipe.output) if job.rendezvous.is_first else None
+    lease = output.leased(plan.needs["weights"]) if output else nullcontext()
     with lease, tempfile.TemporaryDirectory(prefix="shoal-") as name:
-        weights = pretrained.fetch_weights(recipe.model)
-        if pretrained.supports_sharded_load(weights, meta_model):
-            recipe = replace(recipe, weights=str(weights))
-        elif rendezvous.hosts > 1 or devices.count():
-            warnings.warn(
-                f"{recipe.model} is quantised, so rank 0 needs memory for the whole model at the "
-                "start and at the end.",
-                stacklevel=1,
-            )
-        recipe = replace(recipe, initial_weights=pretrained.digest_weights(weights))
+        recipe = _find_weights(plan, job)
         refuse_other_run(Output(recipe.output).checkpoints, recipe)
         folder = Path(name)
         recipe.write(folder)
-        save_samples(training, folder / "training")
-        save_samples(evaluation, folder / "held-out")
-        tokenizer.save_pretrained(folder / "tokenizer")
-        trained = sum(p.numel() for p in meta_model.parameters() if p.requires_grad)
-        where = f" of each of {rendezvous.hosts} hosts" if rendezvous.hosts > 1 else ""
-        say(
-            f"Training {trained:,} parameters of {recipe.model} on {_count(ranks, 'rank')}{where}: "
-            f"{_count(steps, 'step')} over {_count(len(training), 'sample')}, with "
-            f"{len(evaluation):,} held out."
-        )
+        plan.data.write(folder)
+        plan.tokenizer.save_pretrained(folder / "tokenizer")
+        say(f"Training {plan.summary}")
         if output:
-            tokenizer.save_pretrained(output.staging)
+            plan.tokenizer.save_pretrained(output.staging)
+            (output.staging / "recipe.yaml").write_text(options, "utf-8")
             if output.has_model:
                 say(f"The model in {output.folder} is replaced only once this run has succeeded.")
             output.mark_as_ours()
-        program = train_rank.__name__
-        outcome = launch(program, [name], ranks, rendezvous, is_module=True, threads=threads)
+        outcome = launch(
+            _RANK_PROGRAM, [name], plan.ranks, job.rendezvous, is_module=True, threads=job.threads
+        )
         fallback.remove_empty_folders(recipe)
         # A signal that comes after the last step stops nothing.
         if not output or not output.is_published:
             return outcome
         fallbacks = filter(fallback.is_owned, fallback.list_folders(recipe))
-        for root in (output.checkpoints, *fallbacks):
+        for root in (output.checkpoints, output.best, *fallbacks):
             remove_checkpoints(root)
     say(f"Saved the model and metrics.jsonl in {output.folder}")
     return Outcome(0) if outcome.exit_code - 128 in STOP_SIGNALS else outcome
 
 
-def _make_samples(
+def _make_plan(
     recipe: Recipe,
-    tokenizer: Any,
-    meta_model: Any,
-    documents: Sequence[Document],
-    held_out: Sequence[Document] | int | None,
-) -> tuple[list[Sample], list[Sample], list[int]]:
-    """Returns the training samples, the evaluation samples, and the stop tokens in them."""
-    asked = recipe.sequence_length
-    longest = getattr(meta_model.config.get_text_config(), "max_position_embeddings", None) or 0
-    if asked and 0 < longest < asked:
-        raise ConfigError(f"{recipe.model} takes {longest} tokens at most. Lower --seq-len.")
-    limit = asked or (longest if longest > 0 else None)
-    length = asked or min(TEXT_LENGTH, limit or TEXT_LENGTH)
-    maker = SampleMaker(tokenizer, length, limit, recipe.truncate)
-    try:
-        training = maker.make(documents)
-        stops = sorted(maker.stop_tokens)
-        if isinstance(held_out, int | None):
-            return *_hold_out(training, held_out, recipe.seed), stops
-        return training, maker.make(held_out), stops
-    except TooLong as error:
-        remedy = (
-            f"{recipe.model} takes no more, so split what is too long"
-            if limit == longest
-            else "Raise --seq-len or leave it out"
-        )
-        raise ConfigError(f"{error} {remedy}, or give --truncate to drop the rest.") from None
+    resolver: ConfigResolver | None,
+    request: DataRequest,
+    job: Job,
+    checks_memory: bool,
+) -> _Plan:
+    hosts = job.rendezvous.hosts
+    recipe = resolver.apply(recipe) if resolver else recipe
+    models.make_config(recipe)
+    for option, name in {"--model": recipe.model, "--teacher": recipe.teacher}.items():
+        if name and Path(name).resolve() == Path(recipe.output).resolve():
+            raise ConfigError(f"The result would replace {option} itself. Give another --output.")
+    tokenizer = _load_tokenizer(recipe)
+    rewards = Rewards(recipe.rewards, tokenizer)
+    meta_models = [models.build_model(recipe, with_weights=False)]
+    if recipe.frozen_model:
+        meta_models.append(models.build_frozen_model(recipe, with_weights=False))
+    needs = _count_memory(meta_models, recipe)
+    if checks_memory and not devices.count():  # The ranks look at their GPUs themselves.
+        ours = {purpose: size // hosts for purpose, size in needs.items()}
+        require_memory(ours, "Try --lora-rank 16 with --precision bf16, or a smaller model.")
+
+    is_older = migration.is_from_before_objectives(
+        saved_identity(Output(recipe.output).checkpoints)
+    )
+    data = prepare_data(request, recipe, tokenizer, meta_models, joins_texts=is_older)
+    training, held_out = data.splits
+    rewards.check({name: None for each in data.sources for name in each.summary.passed_on})
+    recipe = replace(
+        recipe,
+        data=data.digest(with_held_out=recipe.keep_best),
+        stop_tokens=sorted({token for each in data.sources for token in each.summary.stop_tokens}),
+    )
+    if recipe.chooses_micro_batch_size and not is_older:
+        recipe = replace(recipe, micro_batch_size=_choose_micro_batch_size(recipe, data, job))
+
+    def sized(all_ranks: int) -> Recipe:
+        return resolver.apply_batch(recipe, all_ranks) if resolver else recipe
+
+    fewest = recipe.fewest_ranks * (1 if hosts % recipe.replicas == 0 else recipe.replicas)
+    for_split = -(-fewest // hosts) if fewest > 1 else None
+    ranks = job.ranks or ranks_for_gpus(job.rendezvous) or for_split
+    ranks = ranks or _choose_ranks(sized, job.threads, hosts)
+    if hosts == 1:  # Other hosts may have other counts.
+        check_degrees(models.make_config(recipe), ranks)
+    recipe = sized(ranks * hosts)
+    steps = recipe.count_steps(len(training))
+    if resolver:
+        recipe = resolver.apply_replicas(recipe, ranks * hosts)
+        recipe = resolver.apply_length(recipe, steps)
+        models.make_scheduler(models.make_optimizer(meta_models[0], recipe), recipe, steps)
+        resolver.settings.warn_of_unused_keys()
+    _check_plan(recipe, ranks * hosts // recipe.replica_size, steps, len(held_out))
+
+    trained = sum(p.numel() for p in meta_models[0].parameters() if p.requires_grad)
+    where = describe_count(ranks, "rank") + f" of each of {hosts} hosts" * (hosts > 1)
+    summary = (
+        f"{trained:,} parameters of {recipe.model} by {recipe.objective} on {where}: "
+        f"{describe_count(steps, 'step')} over {describe_count(len(training), 'sample')}, with "
+        f"{len(held_out):,} held out."
+    )
+    return _Plan(recipe, data, tokenizer, meta_models, needs, ranks, summary)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def _load_tokenizer(recipe: Recipe) -> Any:
+    if not (recipe.from_scratch and recipe.tokenizer and Path(recipe.model).is_file()):
+        pretrained.check_model(recipe.model, "--model")
+    tokenizer = pretrained.load_tokenizer(recipe.tokenizer or recipe.model)
+    if recipe.teacher:
+        pretrained.check_model(recipe.teacher, "--teacher")
+        ours, theirs = tokenizer.get_vocab(), pretrained.load_tokenizer(recipe.teacher).get_vocab()
+        if token := next((t for t, number in ours.items() if theirs.get(t) != number), None):
+            raise ConfigError(
+                f"--teacher {recipe.teacher} has another tokenizer than the model, as {token!r} "
+                "shows, so their predictions cannot be compared. Take one of the same family."
+            )
+    return tokenizer
+
+
+def _find_weights(plan: _Plan, job: Job) -> Recipe:
+    """Downloads them. Each rank reads its own shard from a folder, unless they are quantised."""
+
+    def find(name: str, meta_model: Any) -> tuple[str | None, str]:
+        folder = pretrained.fetch_weights(name)
+        if pretrained.supports_sharded_load(folder, meta_model):
+            return str(folder), pretrained.digest_weights(folder)
+        if job.rendezvous.hosts > 1 or devices.count():
+            warnings.warn(
+                f"{name} is quantised, so rank 0 needs memory for the whole model at the start and "
+                "at the end.",
+                stacklevel=1,
+            )
+        return None, pretrained.digest_weights(folder)
+
+    recipe, model = plan.recipe, plan.meta_models[0]
+    weights, digest = (
+        (None, pretrained.digest_config(model))
+        if recipe.from_scratch
+        else find(recipe.model, model)
+    )
+    recipe = replace(recipe, weights=weights, frozen_weights=weights, initial_weights=digest)
+    if recipe.teacher:
+        weights, digest = find(recipe.teacher, plan.meta_models[1])
+        recipe = replace(recipe, frozen_weights=weights, teacher_weights=digest)
+    return recipe
 
 
 def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
-    if recipe.eval_every and not held_out:
-        raise ConfigError(
-            "--eval-every has nothing to evaluate. Give --eval-samples or --eval-data."
-        )
-    if Path(recipe.model).resolve() == Path(recipe.output).resolve():
-        raise ConfigError(f"The result would replace {recipe.model} itself. Give another --output.")
+    for option, is_given in {
+        "--eval-every": recipe.eval_every,
+        "--keep-best": recipe.keep_best,
+    }.items():
+        if is_given and not held_out:
+            raise ConfigError(
+                f"{option} has nothing to evaluate. Give --eval-samples or --eval-data."
+            )
     if (recipe.warmup_steps or 0) >= steps:
-        warnings.warn(f"The run ends in its warm-up, after {_count(steps, 'step')}.", stacklevel=2)
+        warnings.warn(
+            f"The run ends in its warm-up, after {describe_count(steps, 'step')}.", stacklevel=2
+        )
     if ranks > recipe.micro_batches:
         warnings.warn(
             f"Only {recipe.micro_batches} of the {ranks} ranks will get a micro-batch. Raise "
@@ -171,39 +235,31 @@ def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
         )
 
 
-def _check_memory(meta_model: Any, recipe: Recipe, hosts: int) -> dict[str, int]:
-    wrappers = Optimizers(train_rank.make_optimizer(meta_model, recipe), None).wrappers
-    needs = memory_needs(scan_model(meta_model, wrappers, recipe.precision))
-    if train_rank.make_config(recipe).offload:
+def _count_memory(meta_models: list[Any], recipe: Recipe) -> dict[str, int]:
+    wrappers = Optimizers(models.make_optimizer(meta_models[0], recipe), None).wrappers
+    needs = memory_needs(scan_model(meta_models[0], wrappers, recipe.precision))
+    if models.make_config(recipe).offload:
         del needs["optimizer state"]
-    if not devices.count():  # The ranks look at their GPUs themselves.
-        ours = {purpose: size // hosts for purpose, size in needs.items()}
-        require_memory(ours, "Try --lora-rank 16 with --precision bf16, or a smaller model.")
+    for frozen in meta_models[1:]:
+        name = "teacher" if recipe.objective == "distill" else "reference"
+        needs[name] = memory_needs(scan_model(frozen, [], recipe.precision))["weights"]
     return needs
 
 
-def _check_vocabulary(meta_model: Any, samples: list[Sample], recipe: Recipe) -> None:
-    rows = len(meta_model.get_input_embeddings().weight)
-    if (highest := max(int(sample[0].max()) for sample in samples)) >= rows:
-        raise ConfigError(
-            f"The tokenizer of {recipe.model} gives token {highest}, and its model has {rows}. "
-            "Put the model's own tokenizer in its folder."
-        )
+def _choose_micro_batch_size(recipe: Recipe, data: Data, job: Job) -> int:
+    """Enough short samples to fill a pass. A power of two of micro-batches suits most ranks.
 
-
-def _hold_out(
-    samples: list[Sample], count: int | None, seed: int
-) -> tuple[list[Sample], list[Sample]]:
-    if count is None:
-        count = min(len(samples) // 20, _MAX_HELD_OUT)
-    if count >= len(samples):
-        raise ConfigError(
-            f"--eval-samples {count} leaves nothing to train on, as the data makes {len(samples)} "
-            "samples. Lower it, or give more data."
-        )
-    aside = set(random.Random(seed).sample(range(len(samples)), count))
-    kept = [sample for index, sample in enumerate(samples) if index not in aside]
-    return kept, [samples[index] for index in sorted(aside)]
+    On the CPU it must not depend on the ranks, since the bits depend on it.
+    """
+    tokens = sum(each.statistics.tokens for each in data.sources) / sum(map(len, data.sources))
+    count, room = 2, _CPU_PASS_TOKENS
+    if devices.count():
+        count, room = (job.ranks or devices.count()) * job.rendezvous.hosts, _GPU_PASS_TOKENS
+    has_texts = any("text" in each.summary.layouts for each in data.sources)
+    room = min(room, recipe.sequence_length or (TEXT_LENGTH if has_texts else room))
+    while count < recipe.batch_size and tokens * math.ceil(recipe.batch_size / count) > room:
+        count *= 2
+    return max(recipe.batch_size // count, 1)
 
 
 def _choose_ranks(sized: Callable[[int], Recipe], threads: int | None, hosts: int) -> int:

@@ -20,6 +20,7 @@ class Output:
         self.folder = Path(folder)
         self.staging = self.folder / ".unfinished"  # The new model, until all of it is written.
         self.checkpoints = self.folder / "checkpoints"  # Of a run that has not finished.
+        self.best = self.folder / "best-checkpoint"  # Likewise.
         self.profile = self.folder / "profile"
         self._marker = self.folder / ".shoal-train"
         self._metrics = self.folder / "metrics.jsonl"
@@ -90,7 +91,8 @@ class Output:
         shutil.rmtree(replaced, ignore_errors=True)
 
     def _prepare(self, model_bytes: int) -> None:
-        others = (self.folder / name for name in ("config.json", "adapter", "metrics.jsonl"))
+        names = "config.json", "adapter", "metrics.jsonl", "recipe.yaml", "loss.png"
+        others = (self.folder / name for name in names)
         if (self.has_model or any(map(Path.exists, others))) and not self._marker.exists():
             raise ConfigError(
                 f"{self.folder} holds files that `shoal train` did not write and would replace. "

@@ -4,14 +4,15 @@ import json
 import math
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
 
 from shoal.engine import StepStats
 
@@ -28,9 +29,37 @@ class _Console(Console):
             super().on_broken_pipe()
 
 
-def say(text: str) -> None:
+def say(text: str | Text) -> None:
     with suppress(OSError):
         _Console().print(text)
+
+
+@contextmanager
+def showing_tokenisation(name: str) -> Iterator[Callable[[float, int], None]]:
+    """Yields what to call with the share that is done and the tokens so far."""
+    console, started = _Console(), time.monotonic()
+    columns = BarColumn(), TextColumn("{task.description}", markup=False)
+    # It has no thread of its own, as the workers are forked.
+    bar = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task, shown = bar.add_task("", total=1), started
+
+    def show(share: float, tokens: int) -> None:
+        nonlocal shown
+        if (now := time.monotonic()) - shown > (_LOG_SECONDS if bar.disable else 0.2) and share:
+            left, shown = timedelta(seconds=round((now - started) * (1 - share) / share)), now
+            status = f"Tokenising {name}: {share:.0%}  {tokens:,} tokens  {left} left"
+            bar.update(task, completed=share, description=status, refresh=True)
+            if bar.disable:
+                say(status)
+
+    with bar if console.is_terminal else nullcontext():
+        yield show
 
 
 class Recorder:
@@ -42,23 +71,24 @@ class Recorder:
         self._for_next_line: dict[str, float] = {}
         self._unwritten = b""
 
-    def record_start(self, eval_loss: float) -> None:
+    def record_start(self, held_out: Mapping[str, float]) -> None:
         with suppress(OSError):
-            self._bar.console.print(f"before training: held-out loss {eval_loss:.4f}")
-        self._for_next_line = {"initial_eval_loss": eval_loss}
+            self._bar.console.print(f"before training: held-out {_summarise(held_out, 'eval_', 4)}")
+        self._for_next_line = {f"initial_{name}": value for name, value in held_out.items()}
         self._started = time.monotonic()
-        if self._board:
-            self._board.add_scalar("eval_loss", eval_loss, 0)
+        for name, value in held_out.items() if self._board else ():
+            self._board.add_scalar(name, value, 0)
 
     def record_step(
-        self, stats: StepStats, tokens: float, seconds: float, eval_loss: float | None
+        self, stats: StepStats, tokens: float, seconds: float, metrics: Mapping[str, float]
     ) -> None:
         scalars = {
             "loss": stats.loss,
             "grad_norm": stats.grad_norm,
             "lr": stats.lr,
+            "tokens": round(tokens),
             "tokens_per_second": tokens / seconds,
-            **({} if eval_loss is None else {"eval_loss": eval_loss}),
+            **metrics,
         }
         numbers = scalars | self._for_next_line
         line = {k: v if math.isfinite(v) else None for k, v in numbers.items()}  # JSON has no NaN.
@@ -69,7 +99,7 @@ class Recorder:
         with suppress(OSError):
             self.write_lines()
         with suppress(OSError):
-            self._show(stats, tokens, seconds, eval_loss)
+            self._show(stats, scalars)
         with suppress(OSError):
             for name, value in scalars.items() if self._board else ():
                 self._board.add_scalar(name, value, stats.step)
@@ -80,20 +110,25 @@ class Recorder:
             while self._unwritten:
                 self._unwritten = self._unwritten[file.write(self._unwritten) :]
 
-    def _show(
-        self, stats: StepStats, tokens: float, seconds: float, eval_loss: float | None
-    ) -> None:
+    def _show(self, stats: StepStats, scalars: Mapping[str, float]) -> None:
         now = time.monotonic()
         pace = (now - self._started) / (stats.step - self._first)
         left = timedelta(seconds=round(pace * (self._steps - stats.step)))
-        status = f"loss {stats.loss:.3f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        speed = scalars["tokens_per_second"]
+        status = f"{_summarise(scalars, '', 3)}  {speed:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=stats.step, description=status)
         where = f"step {stats.step}/{self._steps}"
         if self._bar.disable and (now - self._logged > _LOG_SECONDS or stats.step == self._steps):
             self._logged = now
             self._bar.console.print(f"{where}: {status}")
-        if eval_loss is not None:
-            self._bar.console.print(f"{where}: held-out loss {eval_loss:.4f}")
+        if "eval_loss" in scalars:
+            self._bar.console.print(f"{where}: held-out {_summarise(scalars, 'eval_', 4)}")
+
+
+def _summarise(scalars: Mapping[str, float], prefix: str, digits: int) -> str:
+    names = ["reward"] if f"{prefix}reward" in scalars else ["loss", "accuracy"]
+    found = [(name, scalars[prefix + name]) for name in names if prefix + name in scalars]
+    return "  ".join(f"{name} {value:.{digits}f}" for name, value in found)
 
 
 @contextmanager

@@ -7,18 +7,40 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from shoal.recipes.datasets.layouts import Schema
+from shoal.recipes.datasets.sources import Source
+
+AXES = ("tensor", "sequence", "expert")
 _OF_CONFIG = ("optimizer", "scheduler")
 TEXT_LENGTH = 256  # Of a sample of text, without --seq-len.
 
 
 @dataclass(frozen=True, kw_only=True)
+class DataRequest:
+    """What the options say of the data. Only the launcher needs it."""
+
+    sources: list[list[Source]]  # Those of each entry of --data.
+    weights: list[float] | None
+    held_out: list[Source]
+    eval_samples: int | None
+    schema: Schema
+    skips_bad_rows: bool
+    cache: Path | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     model: str
+    tokenizer: str | None
+    from_scratch: bool
+    objective: str
     output: str
     steps: int | None
     epochs: int
     batch_size: int
     micro_batch_size: int
+    chooses_micro_batch_size: bool  # If so, the launcher replaces it to suit the data.
+    packs: bool
     sequence_length: int | None
     learning_rate: float
     schedule: str
@@ -29,6 +51,7 @@ class Recipe:
     lora_rank: int | None
     activation_checkpointing: bool
     eval_every: int | None
+    keep_best: bool
     save_every: int | None
     tensorboard: bool
     profile: bool
@@ -38,10 +61,20 @@ class Recipe:
     tensor_parallel: int
     sequence_parallel: int
     expert_parallel: int
-    truncate: bool = False
+    truncate: bool
+    beta: float
+    rewards: Sequence[str]
+    group_size: int
+    max_new_tokens: int
+    temperature: float
+    teacher: str | None
+    divergence: str
+    # The launcher fills in the rest.
     weights: str | None = None  # The folder from which each rank can read its shard of the weights.
+    frozen_weights: str | None = None  # The same for `frozen_model`.
     config: dict[str, Any] | None = None  # DeepSpeed's, as far as it has been filled in.
     initial_weights: str = ""  # A digest of the model's files.
+    teacher_weights: str = ""  # The same for the teacher.
     data: str = ""  # A digest of the samples.
     stop_tokens: Sequence[int] = ()  # The tokens that end a text or a reply in the samples.
 
@@ -56,7 +89,16 @@ class Recipe:
     def identity(self) -> dict[str, object]:
         """What a run cannot change when it resumes, by the options that set it."""
         return {
-            "--model": str(path.resolve()) if (path := Path(self.model)).is_dir() else self.model,
+            "--model": str(path.resolve()) if (path := Path(self.model)).exists() else self.model,
+            "--objective": self.objective,
+            "--from-scratch": self.from_scratch or None,
+            "--keep-best": self.keep_best or None,
+            "--beta": self.beta or None,
+            "--group-size": self.group_size if self.generates else None,
+            "--max-new-tokens": self.max_new_tokens if self.generates else None,
+            "--temperature": self.temperature if self.generates else None,
+            "--divergence": self.divergence if self.objective == "distill" else None,
+            "teacher": self.teacher_weights or None,
             "--steps": self.steps,
             "--epochs": self.epochs,
             "--batch-size": self.batch_size,
@@ -73,6 +115,25 @@ class Recipe:
             "weights": self.initial_weights,
             **{f"the {part} of --config": (self.config or {}).get(part) for part in _OF_CONFIG},
         }
+
+    @property
+    def generates(self) -> bool:
+        return self.objective in ("grpo", "distill")
+
+    @property
+    def needs_frozen_model(self) -> bool:
+        return self.objective == "distill" or self.beta > 0
+
+    @property
+    def frozen_model(self) -> str | None:
+        """The name of a second model to load. Under LoRA, the base model is there already."""
+        needs_copy = self.needs_frozen_model and not self.lora_rank
+        return self.teacher or (self.model if needs_copy else None)
+
+    @property
+    def is_quantised(self) -> bool:
+        """Rank 0 then loads and saves the whole model."""
+        return not (self.weights or self.from_scratch)
 
     @property
     def replica_size(self) -> int:
@@ -93,6 +154,9 @@ class Recipe:
 
     def count_steps(self, samples: int) -> int:
         return self.steps or self.epochs * math.ceil(samples / self.batch_size)
+
+    def count_steps_between_evaluations(self, steps: int) -> int:
+        return self.eval_every or math.ceil(steps / 4)
 
     def rate_factor(self, steps_done: int, steps: int) -> float:
         """The share of the peak learning rate that the next step gets. No step gets 0."""

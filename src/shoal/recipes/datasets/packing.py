@@ -1,0 +1,155 @@
+"""Lays sequences out for forward passes: packed end to end in a row, or padded in a row each.
+
+Positions begin at 0 for each sequence of a packed row, and Transformers then keeps attention inside
+the sequences. So the two layouts give the same loss.
+"""
+
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal._utils.tensors import training_mode
+from shoal.data.batches import to_device
+from shoal.data.order import balance
+from shoal.hf.models import IGNORED_LABEL, find_pretrained
+from shoal.recipes.datasets.encoder import Tokens, count_targets, token_ids
+
+_ROW_TOKENS = 2048  # A row's mask takes its length squared.
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, Any]
+    labels: Tensor  # On the CPU.
+    order: list[int]  # The sequences, as they lie in it.
+
+
+class Packer:
+    def __init__(self, model: Any, device: torch.device, packs: bool, is_split: bool) -> None:
+        """`is_split` is for model parallelism. With `packs`, it tries whether the model can."""
+        self._model, self._device, self._is_split = model, device, is_split
+        config = model.config.get_text_config()
+        most = getattr(config, "max_position_embeddings", None) or 0
+        self._width = min(most, _ROW_TOKENS) if most > 0 else _ROW_TOKENS
+        base = (find_pretrained(model) or ("", model))[1]
+        self._arguments = inspect.signature(base.forward).parameters.keys()
+        # Chunks of attention are counted from the start of the row.
+        self.packs = packs and not getattr(config, "attention_chunk_size", None)
+        self.packs = self.packs and self._keeps_sequences_apart()
+
+    def mean_loss(self, sequences: Sequence[Tokens]) -> Tensor:
+        """The model's own loss, as a mean over all trained tokens."""
+        losses, counts = [], []
+        for batch in self.lay_out(sequences):
+            labels = to_device(batch.labels, self._device)
+            losses.append(self._model(**batch.inputs, labels=labels).loss)
+            counts.append(sum(count_targets(sequences[index]) for index in batch.order))
+        if len(losses) == 1:
+            return losses[0]  # type: ignore[no-any-return]
+        shares = (loss * (count / sum(counts)) for loss, count in zip(losses, counts, strict=True))
+        return torch.stack(list(shares)).sum()
+
+    def logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        """A row for each trained token, in order, with the logits that predict it."""
+        parts, order = [], []
+        for batch in self.lay_out(sequences):
+            predicts = batch.labels[:, 1:] != IGNORED_LABEL
+            columns = predicts.any(0).nonzero()[:, 0]
+            on_device = to_device(columns, self._device)
+            if "logits_to_keep" in self._arguments:
+                logits = self._model(**batch.inputs, logits_to_keep=on_device).logits
+            else:
+                logits = self._model(**batch.inputs).logits[:, on_device]
+            parts.append(
+                self._take(logits.flatten(0, 1), predicts[:, columns].flatten().nonzero()[:, 0])
+            )
+            order += batch.order
+        counts = torch.tensor([count_targets(sequences[index]) for index in order])
+        places = torch.tensor(order).repeat_interleave(counts).argsort(stable=True)
+        return self._take(parts[0] if len(parts) == 1 else torch.cat(parts), places)
+
+    def lay_out(self, sequences: Sequence[Tokens]) -> Iterator[Batch]:
+        """Mostly one batch. Rows of very different lengths go apart, so that little is padding."""
+        lengths = list(map(len, sequences))
+        rows = _deal(lengths, self._width) if self.packs else [[n] for n in range(len(lengths))]
+        sizes = [sum(lengths[index] for index in row) for row in rows]
+        waiting = list(range(len(rows)))
+        while waiting:
+            longest = max(sizes[number] for number in waiting)
+            together = [rows[number] for number in waiting if 4 * sizes[number] >= longest]
+            waiting = [number for number in waiting if 4 * sizes[number] < longest]
+            yield self._make_batch(sequences, together, longest)
+
+    def _make_batch(self, sequences: Sequence[Tokens], rows: list[list[int]], width: int) -> Batch:
+        """Pads on the right, where a causal model never looks."""
+        tokens = np.full((len(rows), width), ~0)
+        positions = np.zeros_like(tokens)
+        for number, row in enumerate(rows):
+            start = 0
+            for sequence in (sequences[index] for index in row):
+                stop = start + len(sequence)
+                tokens[number, start:stop] = sequence
+                tokens[number, start] = ~token_ids(sequence[:1])[0]  # Nothing predicts it.
+                positions[number, start:stop] = np.arange(len(sequence))
+                start = stop
+            positions[number, start:] = np.arange(width - start)
+        labels = torch.from_numpy(np.where(tokens < 0, IGNORED_LABEL, tokens))
+        inputs: dict[str, Any] = {"input_ids": torch.from_numpy(token_ids(tokens))}
+        if any(len(row) > 1 for row in rows):
+            inputs["position_ids"] = torch.from_numpy(positions)
+        elif not self._is_split:
+            # A mask lets fused blocks leave out what follows a row's last label. Transformers
+            # makes it a matrix for each row, which only pays if much is left out.
+            is_needed = (labels != IGNORED_LABEL).flip(1).cummax(1).values.flip(1)
+            if is_needed.float().mean() < 0.95:
+                inputs["attention_mask"] = is_needed.long()
+        inputs = to_device(inputs, self._device) | {"use_cache": False}
+        return Batch(inputs, labels, list(itertools.chain(*rows)))
+
+    def _take(self, logits: Tensor, rows: Tensor) -> Tensor:
+        if rows.equal(torch.arange(len(logits))):
+            return logits
+        return logits.index_select(0, to_device(rows, self._device))
+
+    def _keeps_sequences_apart(self) -> bool:
+        """No model declares it, and recurrent layers, convolutions and some masks do not.
+
+        The order of earlier sequences must not change one bit of a later one's logits. Attention
+        to them would not either, so the logits must also be those of the sequence alone.
+        """
+        if "position_ids" not in self._arguments:
+            return False
+
+        def last_logits(*parts: list[int], restarts: bool = True) -> Tensor:
+            tokens = list(itertools.chain(*parts))
+            positions = [n for part in (parts if restarts else [tokens]) for n in range(len(part))]
+            inputs = {
+                "input_ids": torch.tensor([tokens]),
+                "position_ids": torch.tensor([positions]),
+            }
+            logits: Tensor = self._model(**to_device(inputs, self._device), use_cache=False).logits
+            return logits[0, -len(parts[-1]) :].float()
+
+        size = self._model.config.get_text_config().vocab_size
+        one, other, last = [size // 3], [size // 2], [size // 5, size // 7, size // 4]
+        with torch.no_grad(), training_mode(self._model, training=False):
+            packed, swapped = last_logits(one, other, last), last_logits(other, one, last)
+            alone, joined = last_logits(last), last_logits(one, other, last, restarts=False)
+        return packed.equal(swapped) and bool((packed - alone).norm() < (joined - alone).norm() / 8)
+
+
+def _deal(lengths: list[int], width: int) -> list[list[int]]:
+    """The fewest rows of about equal length in which no two sequences exceed `width` together."""
+    rows = [[index] for index, length in enumerate(lengths) if length >= width]
+    short = [index for index, length in enumerate(lengths) if length < width]
+    total = sum(lengths[index] for index in short)
+    for count in range(-(-total // width), len(short) + 1) if short else ():
+        dealt = balance([lengths[index] for index in short], [len(short)] * count)
+        shared = [[short[number] for number in row] for row in dealt if row]
+        if all(sum(lengths[index] for index in row) <= width for row in shared):
+            return rows + shared
+    return rows

@@ -1,0 +1,204 @@
+"""Reads through Hugging Face `datasets`: CSV, Parquet, Arrow, saved folders and the Hub."""
+
+import csv
+import glob
+import io
+import itertools
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+import pyarrow.parquet
+
+from shoal._utils.formatting import describe_names
+from shoal.errors import ConfigError, describe_error
+from shoal.recipes.datasets.text_files import MAX_RECORD_CHARACTERS, Row, TextFile
+
+datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It logs errors, and then raises them.
+datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # That would tell a third host what is read.
+csv.field_size_limit(MAX_RECORD_CHARACTERS)
+
+_BATCH_ROWS = 256
+_HEAD_ROWS = 50  # The header is among them.
+_DELIMITERS = ",;\t|"
+
+
+class _Header(NamedTuple):
+    delimiter: str
+    quoting: Any
+    row: int  # Counted from 0.
+    names: list[str]
+
+
+@contextmanager
+def _reading(name: object) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # Arrow, pandas and the Hub each raise their own types.
+        cause = textwrap.shorten(describe_error(error.__cause__ or error), 400)
+        raise ConfigError(f"Cannot read {name}: {cause}") from None
+
+
+def load_from_hub(name: str, config: str | None, split: str | None) -> Any:
+    """A `Dataset`, or without a split a dict of them. `datasets` runs no dataset's code."""
+    with _reading(f"{name}, which is no file or folder, from the Hugging Face Hub"):
+        return datasets.load_dataset(name, config, split=split)
+
+
+def load_saved(folder: Path) -> Any:
+    with _reading(folder):
+        return datasets.load_from_disk(str(folder.absolute()))
+
+
+def find_splits(folder: Path) -> dict[str, set[Path]]:
+    """The files of each split, by the Hub's rules for names such as `train.csv` and `test/`."""
+    base, found = str(folder.absolute()), dict[str, set[Path]]()
+    with suppress(FileNotFoundError):
+        for split, patterns in datasets.data_files.get_data_patterns(glob.escape(base)).items():
+            files = datasets.data_files.DataFilesList.from_patterns(patterns, glob.escape(base))
+            found[str(split)] = {folder / Path(file).relative_to(base) for file in files}
+    return found
+
+
+def read_dataset(name: str, dataset: Any) -> Iterator[Row]:
+    with _reading(name):
+        for number, record in _read_records(dataset.with_format(None).to_iterable_dataset()):
+            yield Row(number, record, number / len(dataset))
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    with _reading(path):
+        count = pyarrow.parquet.read_metadata(path).num_rows
+        table = datasets.IterableDataset.from_parquet(_as_pattern(path), batch_size=_BATCH_ROWS)
+        for number, record in _read_records(table):
+            yield Row(number, record, number / count)
+
+
+def read_arrow(path: Path) -> Iterator[Row]:
+    with _reading(path):
+        files = _as_pattern(path)
+        table = datasets.load_dataset("arrow", data_files=files, split="train", streaming=True)
+        size, done = path.stat().st_size, 0
+        for number, record in _read_records(table):
+            done += len(str(record))
+            yield Row(number, record, min(done / size, 1))
+
+
+def _as_pattern(path: Path) -> str:
+    return glob.escape(str(path.absolute()))
+
+
+def _read_records(table: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+    table = table.decode(False)  # Images and sounds are never used.
+    for number, record in enumerate(table, start=1):
+        yield number, {key: _unfilled(value, table.features[key]) for key, value in record.items()}
+
+
+def _unfilled(value: Any, feature: Any) -> Any:
+    """Arrow gives each object the fields of all, such as other tools' arguments, with nulls."""
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {k: _unfilled(v, feature.get(k)) for k, v in value.items() if v is not None}
+    inner = getattr(feature, "feature", None)
+    if isinstance(value, list) and not isinstance(inner, datasets.Value | None):
+        return [_unfilled(each, inner) for each in value]
+    return value
+
+
+def read_csv(path: Path, is_tsv: bool, is_column: Callable[[str], bool]) -> Iterator[Row]:
+    """Rows are numbered as a spreadsheet shows them. Each cell is text, as it was typed."""
+    file = TextFile(path)
+    if not (header := _find_header(file, is_tsv, is_column)):
+        return
+    names = [name.strip() for name in header.names]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise ConfigError(f"{path} has two columns named {describe_names(twice)}. Rename one.")
+    size, done = path.stat().st_size, 0
+    for number, cells in _read_cells(file, header):
+        done += sum(map(len, cells))
+        if any(cell.strip() for cell in cells) and cells != header.names:  # Files may be joined.
+            record = {name: cell for name, cell in zip(names, cells, strict=True) if name}
+            yield Row(number, record, min(done / size, 1))
+
+
+def _read_cells(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    columns = list(map(str, range(len(header.names))))
+    with _reading(file.path):
+        try:
+            table = datasets.IterableDataset.from_csv(
+                _as_pattern(file.path),
+                features=datasets.Features(dict.fromkeys(columns, datasets.Value("string"))),
+                names=columns,
+                header=None,
+                skiprows=header.row,
+                sep=header.delimiter,
+                quoting=header.quoting,
+                encoding=file.encoding,
+                na_filter=False,
+                skip_blank_lines=False,
+                chunksize=_BATCH_ROWS,
+                engine="python",  # The other drops stray quotes without a word.
+            )
+            for number, record in enumerate(table, start=header.row + 1):
+                cells = (cell or "" for cell in record.values())
+                yield number, [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in cells]
+        except (ValueError, csv.Error):
+            _name_bad_row(file, header)
+            raise
+
+
+def _find_header(file: TextFile, is_tsv: bool, is_column: Callable[[str], bool]) -> _Header | None:
+    """It is the first row that names a known column and is as wide as those below it."""
+    head, candidates = file.head(), []
+    for delimiter in "\t" if is_tsv else _DELIMITERS:
+        quoting: Any = csv.QUOTE_NONE if is_tsv and _has_stray_quotes(head) else csv.QUOTE_MINIMAL
+        reader = csv.reader(io.StringIO(head), delimiter=delimiter, quoting=quoting)
+        rows = list(itertools.islice(reader, _HEAD_ROWS))
+        for number, cells in enumerate(rows):
+            named = sum(bool(cell.strip()) for cell in cells)
+            is_known = any(map(is_column, cells))
+            is_wide = len(cells) >= len(next(filter(None, rows[number + 1 :]), ()))
+            rank = is_known, is_wide, -number * is_known, named, -number
+            candidates += [(rank, _Header(delimiter, quoting, number, cells))] * bool(named)
+    return max(candidates, key=lambda each: each[0])[1] if candidates else None
+
+
+def _has_stray_quotes(head: str) -> bool:
+    """Some programs quote nothing in a TSV file, so that a cell may begin with a quotation."""
+    try:
+        for _ in csv.reader(io.StringIO(head), delimiter="\t", strict=True):
+            pass
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
+
+
+def _name_bad_row(file: TextFile, header: _Header) -> None:
+    """Pandas does not say where most faults are, so this reads the file again."""
+
+    def read_lines() -> Iterator[str]:
+        rest = ""
+        for block in file:
+            *lines, rest = (rest + block).split("\n")
+            yield from (f"{line}\n" for line in lines)
+        yield rest
+
+    number, width = 0, len(header.names)
+    rows = csv.reader(read_lines(), delimiter=header.delimiter, quoting=header.quoting, strict=True)
+    advice = "Put such a cell in double quotes, and double the quotes in it."
+    try:
+        for number, cells in enumerate(rows, start=1):
+            if number > header.row and len(cells) > width:
+                raise ConfigError(
+                    f"{file.path}:{number}: this row has {len(cells)} cells, and the header has "
+                    f"{width}. A cell may hold a {header.delimiter!r}. {advice}"
+                )
+    except csv.Error as error:
+        raise ConfigError(
+            f"{file.path}:{number + 1}: a cell of this row has a stray quote ({error}). {advice}"
+        ) from None

@@ -1,0 +1,42 @@
+"""`--keep-best`: a checkpoint of the step with the lowest held-out loss so far."""
+
+import math
+from pathlib import Path
+
+from shoal.checkpoint.format.folders import is_folder
+from shoal.checkpoint.readers import find_checkpoint, open_checkpoint
+from shoal.engine import Engine
+from shoal.errors import CheckpointError
+from shoal.recipes.train.checkpoints import Checkpointer
+
+
+class Best:
+    def __init__(self, engine: Engine, folder: Path, checkpointer: Checkpointer) -> None:
+        """It may be from a later step than the run resumes at, which the run then reaches again."""
+        self._engine, self.folder, self._checkpointer = engine, folder, checkpointer
+        self.step, self.loss = 0, math.inf
+        if is_folder(folder) and (path := find_checkpoint(folder.absolute(), None)):
+            with open_checkpoint(path) as saved:
+                if saved.extra["identity"] == checkpointer.extra["identity"]:
+                    self.step, self.loss = saved.step, saved.extra["held-out loss"]
+        engine.barrier()  # No rank may still be reading it when the first save removes it.
+
+    @property
+    def is_earlier(self) -> bool:
+        return 0 < self.step < self._engine.step_count
+
+    def offer(self, loss: float, is_last: bool) -> None:
+        """Collective."""
+        if not loss < self.loss:
+            return
+        try:
+            if not is_last:
+                extra = self._checkpointer.extra | {"held-out loss": loss}
+                self._engine.save(self.folder, extra=extra, keep=1)
+        except CheckpointError as error:
+            self._checkpointer.save_somewhere()
+            raise CheckpointError(
+                f"{error} The run has stopped, as it cannot keep its best step. Fix the cause, and "
+                f"the same command resumes from {self._checkpointer.latest}."
+            ) from None
+        self.step, self.loss = self._engine.step_count, loss
