@@ -163,6 +163,8 @@ benchmark: $(VENV)/has-benchmark
 	$(BIN)/shoal run -n 2 benchmarks/ordinary_loop.py
 	$(BIN)/python benchmarks/arithmetic.py
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/finetune.py
+	$(BIN)/python benchmarks/large_data.py
 	$(BIN)/python benchmarks/train.py --ranks 4 --hosts 2 --delay 1 --lengths 128
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/checkpoint.py --rounds 7

@@ -27,6 +27,8 @@ nav:
       - how-to/compile.md
       - how-to/generate.md
       - how-to/fine-tune.md
+      - how-to/training-data.md
+      - how-to/objectives.md
       - how-to/collectives.md
       - how-to/profile.md
       - how-to/check-a-cluster.md

@@ -4,7 +4,7 @@
     python benchmarks/finetune.py
 
 The chats ask what the standard library's functions do, and their docstrings answer. All train the
-replies alone with AdamW and fp32 master weights, on the same count of chats in a step. Each run has
+replies alone with AdamW, on the same count of chats in a step. Each run has
 two epochs, and the second is timed from outside.
 """
 
@@ -21,6 +21,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from train import TUNED
+
 MODULES = "argparse collections functools itertools json logging os random re shutil statistics"
 # Ranks, samples in a pass, and other options. Recomputation, its default, only costs time here.
 TRL = {
@@ -31,6 +33,9 @@ TRL = {
     "padding-free, 2": (2, 2, {"padding_free": True, "max_length": None}),
     "packed": (2, 1, {"packing": True, "max_length": 768}),
     "packed, one process": (1, 1, {"packing": True, "max_length": 768}),
+    # In bf16 these keep no fp32 weights, which is faster and less exact.
+    "packed, cast": (2, 1, {"packing": True, "max_length": 768}),
+    "padding-free, cast": (2, 4, {"padding_free": True, "max_length": None}),
 }
 
 
@@ -67,10 +72,11 @@ def train_with_trl(options):
         samples = (
             max(round(samples * options.mean_length / settings["max_length"] / ranks), 1) * ranks
         )
+    dtype = "bfloat16" if options.precision == "bf16" and "cast" in options.trl else "float32"
     config = trl.SFTConfig(
         options.folder,
         use_cpu=True,
-        bf16=options.precision == "bf16",
+        bf16=options.precision == "bf16" and dtype == "float32",
         assistant_only_loss=True,
         gradient_checkpointing=False,
         per_device_train_batch_size=micro,
@@ -82,7 +88,7 @@ def train_with_trl(options):
         report_to=[],
         **settings,
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     trl.SFTTrainer(model, config, train_dataset=chats, callbacks=[Log()]).train()
 
 
@@ -117,7 +123,10 @@ def run(name, precision, data, options):
             command = ["-m", "torch.distributed.run", "--nproc-per-node", ranks] * (ranks > 1)
             command += [__file__, *shared, "--trl", name, "--folder", folder]
             command += ["--chats", options.chats, "--mean-length", options.mean_length]
-            lines, environment = 1, {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)) // ranks)}
+            lines, environment = (
+                1,
+                TUNED | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)) // ranks)},
+            )
         command = [sys.executable, *map(str, command)]
         return time_second_epoch(command, Path(folder, "metrics.jsonl"), lines, environment)
 

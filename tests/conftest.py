@@ -45,6 +45,15 @@ def pytest_runtest_setup(item):
         pytest.skip("it is about Linux's own calls")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Or `shoal train` would fill the real one."""
+    from tests.support import commands
+
+    folder = str(tmp_path_factory.mktemp("cache"))
+    os.environ["SHOAL_CACHE"] = commands.ENVIRONMENT["SHOAL_CACHE"] = folder
+
+
 @pytest.fixture(params=["shared", "partitioned"])
 def placement(request, monkeypatch):
     """Runs a test once for each placement."""

@@ -1,8 +1,8 @@
 """Shoal trains one PyTorch model on many processes. `Engine` is the place to start."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from shoal._utils.imports import import_quickly
 from shoal.config import Config, Offload
 from shoal.errors import CheckpointError, ConfigError, MismatchError, RankFailure, ShoalError
 
@@ -29,9 +29,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and the command line must print its help without that wait.
     if name in __all__:
-        return getattr(import_module("shoal.engine"), name)
+        return getattr(import_quickly("shoal.engine"), name)
     if name in ("optim", "symmetric"):
-        return import_module(f"shoal.{name}")
+        return import_quickly(f"shoal.{name}")
     raise AttributeError(f"module 'shoal' has no attribute {name!r}")
 
 

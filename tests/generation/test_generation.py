@@ -118,3 +118,13 @@ def test_samples_give_what_repeated_prompts_give(options):
             families.assert_close(output.get(part), wanted.get(part))
 
     ranks.run(work, 1)
+
+
+def test_a_seed_decides_the_samples_on_any_rank_and_call():
+    def work(rank):
+        _, engine = families.start("llama")
+        options = GREEDY | {"do_sample": True}
+        return [engine.generate(PROMPTS, seed=seed, **options).tolist() for seed in (rank, 0, 1)]
+
+    (first, zero, one), (second, *others) = ranks.run(work, 2)
+    assert first == zero != one == second and others == [zero, one]

@@ -17,8 +17,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import shoal
 from shoal.checkpoint.export import live_model
 from shoal.hf import pretrained
-from shoal.recipes.train.train_rank import build_model
-from tests.support import architectures, commands, families, fused, ranks, small_models
+from shoal.recipes.datasets.packing import Packer
+from shoal.recipes.train.models import build_model
+from tests.support import architectures, commands, families, fused, ranks, recipes, small_models
 from tests.support.architectures import CAUSAL, TOKENS, logits
 
 load = AutoModelForCausalLM.from_pretrained
@@ -195,8 +196,7 @@ def test_shoal_train_starts_from_the_model_and_saves_what_it_trained(tmp_path, k
     tokens = torch.tensor([[*tokenizer(text)["input_ids"], tokenizer.eos_token_id]])
     given = ["--model", folder, "--data", data, "--eval-data", data, "--output", output]
     sizes = ["--seq-len", 32, "--steps", 3, "--lr", 0.01, "--precision", "fp32", "-n", 2]
-    result = commands.shoal("train", *given, *sizes, *options)
-    assert result.returncode == 0, result.stderr
+    recipes.train(*given, *sizes, *options)
 
     first, *_, last = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
     before, after = (load(each)(input_ids=tokens, labels=tokens).loss for each in (folder, output))
@@ -219,6 +219,17 @@ def test_shoal_generate_on_gemma(tmp_path):
 UNTRAINABLE = {"git", "reformer"}
 
 
+def check_packing(model):
+    """Whether the model can pack or not, each sequence gets the logits that it has alone."""
+    packer = Packer(model.eval(), torch.device("cpu"), packs=True, is_split=False)
+    sequences = [TOKENS[0, :5], TOKENS[1], TOKENS[0, 2:]]
+    with torch.no_grad():
+        alone = [model(input_ids=each[None], use_cache=False).logits[0, :-1] for each in sequences]
+        together = packer.logits([each.int().numpy() for each in sequences])
+    torch.testing.assert_close(together, torch.cat(alone), rtol=1e-3, atol=1e-3)
+    model.train()
+
+
 def check_architecture(kind, folder):
     """Whether Transformers can build it tiny. If so, it is treated as by `shoal train`."""
     try:
@@ -229,13 +240,15 @@ def check_architecture(kind, folder):
     wanted = logits(plain)
     fusion.revert()
     recipe = {"precision": "fp32", "activation_checkpointing": False, "lora_rank": 4}
-    recipe = SimpleNamespace(model=str(source), weights=str(source), **recipe)
+    recipe |= {"from_scratch": False, "is_quantised": False}
+    recipe = SimpleNamespace(model=str(source), objective="sft", **recipe)
     model = build_model(recipe, with_weights=True)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.02)
     engine = shoal.Engine(model, optimizer, init=source)
     torch.testing.assert_close(logits(model), wanted)
     architectures.check_samples(engine, plain)
     if kind not in UNTRAINABLE:
+        check_packing(model)
         engine.backward(model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss)
         engine.step()
         trained = logits(model)

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from shoal import CheckpointError
 from shoal.hf import pretrained
 from shoal.recipes.train import checkpoints, progress
-from tests.support import ranks, saves, small_models, toys
+from tests.support import ranks, recipes, saves, small_models, toys
 from tests.support.commands import ENVIRONMENT, SHOAL, in_process, on_hosts, running, shoal, write
 from tests.support.namespaces import FIRST
 from tests.support.ranks import wait_until
@@ -183,7 +183,7 @@ def training(tmp_path_factory):
 @pytest.fixture(scope="module")
 def baseline(training):
     output = training[2] / "baseline"
-    assert shoal(*training, "--output", output, "-n", 1).returncode == 0
+    recipes.train(*training[1:], "--output", output, "-n", 1)
     return output
 
 
@@ -311,7 +311,7 @@ code=$?; cp -r $0 $0.left; exit $code
 @pytest.mark.slow
 def test_hosts_that_share_no_space_for_a_checkpoint_keep_the_model(training, tmp_path, small_disk):
     command = [*training, "--schedule", "constant", "--warmup-steps", 0, "-n", 1]
-    assert in_process(*command, "--steps", 4, "--output", tmp_path / "short")[0] == 0
+    recipes.train(*command[1:], "--steps", 4, "--output", tmp_path / "short")
     (small_disk / "filler").write_bytes(bytes(1_000_000))
     (tmp_path / "checkpoints").symlink_to(small_disk)
     command += ["--output", tmp_path, "--save-every", 2, "--hosts", 2, "--rendezvous", FIRST]
@@ -332,7 +332,7 @@ def test_metrics_wait_for_space_on_the_disk(small_disk):
         for step in (1, 2):
             stats = SimpleNamespace(step=step, loss=1.0, grad_norm=1.0, lr=0.1, skipped=False)
             assert not metrics(small_disk)
-            recorder.record_step(stats, 10, 1.0, None)
+            recorder.record_step(stats, 10, 1.0, {})
             (small_disk / "filler").unlink(missing_ok=True)
     assert [line["step"] for line in metrics(small_disk)] == [1, 2]
 

@@ -12,7 +12,7 @@ from shoal.compat import hf
 from tests.support import ROOT, families, ranks, small_models, trainers
 from tests.support.commands import in_process, shoal
 from tests.support.families import assert_close
-from tests.support.recipes import TEXT, metrics
+from tests.support.recipes import TEXT, metrics, refusal, train
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +39,11 @@ def test_shoal_generate_matches_the_plain_model(model):
 @pytest.mark.slow
 def test_shoal_train_gives_the_same_model_and_adapter(model, tmp_path):
     (path := tmp_path / "ds.json").write_text(json.dumps({"tensor_parallel": {"autotp_size": 2}}))
-    command = ["train", "--model", model, "--data", model / "fox.txt", "--seq-len", 32]
+    command = ["--model", model, "--data", model / "fox.txt", "--seq-len", 32]
     command += ["--steps", 3, "--batch-size", 2, "--lora-rank", 2, "--lr", 1e-5, "--output"]
-    assert shoal(*command, tmp_path / "whole", "-n", 1).returncode == 0
-    result = shoal(*command, tmp_path / "split", "--config", path, "--sequence-parallel", 2)
-    assert result.returncode == 0 and "on 4 ranks" in result.stdout, result.stderr
+    train(*command, tmp_path / "whole", "-n", 1)
+    said = train(*command, tmp_path / "split", "--config", path, "--sequence-parallel", 2)
+    assert "on 4 ranks" in said
     runs = [
         (
             load_file(folder / "model.safetensors"),
@@ -53,7 +53,7 @@ def test_shoal_train_gives_the_same_model_and_adapter(model, tmp_path):
         for folder in (tmp_path / "split", tmp_path / "whole")
     ]
     assert_close(*runs)
-    assert "does not divide" in in_process(*command, tmp_path, "--tensor-parallel", 2, "-n", 3)[1]
+    assert "does not divide" in refusal(*command, tmp_path, "--tensor-parallel", 2, "-n", 3)
 
 
 @pytest.mark.sweep
@@ -105,10 +105,9 @@ def test_the_rl_example_learns():
 
 @pytest.mark.slow
 def test_shoal_train_has_the_same_bits_with_replicas(model, tmp_path):
-    command = ["train", "--model", model, "--data", model / "fox.txt", "--seq-len", 32]
+    command = ["--model", model, "--data", model / "fox.txt", "--seq-len", 32]
     command += ["--steps", 3, "--batch-size", 2, "--threads", 1, "--output"]
-    assert shoal(*command, tmp_path / "one", "-n", 1).returncode == 0
-    result = shoal(*command, tmp_path / "two", "--replicas", 2)
-    assert result.returncode == 0 and "on 2 ranks" in result.stdout, result.stderr
+    train(*command, tmp_path / "one", "-n", 1)
+    assert "on 2 ranks" in train(*command, tmp_path / "two", "--replicas", 2)
     saved = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("one", "two")]
     assert saved[0] == saved[1]

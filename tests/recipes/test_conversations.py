@@ -10,8 +10,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from shoal import ConfigError
-from shoal.recipes.datasets.documents import to_document
-from shoal.recipes.datasets.samples import IGNORED, SampleMaker
+from shoal.recipes.datasets import replies as rendering
+from shoal.recipes.datasets.chat_template import ChatTemplate
+from shoal.recipes.datasets.encoder import Encoder, token_ids
+from shoal.recipes.datasets.layouts import Schema
 from tests.support import small_models, templates
 
 
@@ -38,12 +40,13 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 FOR_IMAGES = ("idefics", "llava", "smolvlm")
 
 each_template = pytest.mark.parametrize("name", templates.NAMES)
-pytestmark = pytest.mark.filterwarnings("ignore:The model has no chat template")
 
 
-def make(tokenizer, messages, maker=None, **fields):
-    document = to_document({"messages": messages, **fields}, "a.jsonl:4", "text")
-    return (maker or SampleMaker(tokenizer, 256)).make([document])
+def make(tokenizer, messages, encoder=None, **fields):
+    """Each sample's tokens, and whether each of them is trained."""
+    _, chat, _ = Schema().read({"messages": messages, **fields})
+    encoded = (encoder or Encoder(tokenizer)).encode(chat)
+    return [(token_ids(each.tokens), each.tokens >= 0) for each in encoded]
 
 
 def runs(tokens, mask):
@@ -56,10 +59,10 @@ def runs(tokens, mask):
 
 def trained(tokenizer, messages, **fields):
     """Prompts and replies. Each reply is checked to end at a token that stops the saved model."""
-    maker, found = SampleMaker(tokenizer, 256), []
-    for tokens, labels in make(tokenizer, messages, maker, **fields):
-        for prompt, reply in runs(tokens, labels != IGNORED):
-            stop = next(i for i, token in enumerate(reply) if token in maker.stop_tokens)
+    encoder, found = Encoder(tokenizer), []
+    for tokens, mask in make(tokenizer, messages, encoder, **fields):
+        for prompt, reply in runs(tokens, mask):
+            stop = next(i for i, token in enumerate(reply) if token in encoder.stop_tokens)
             assert tokenizer.decode(reply[stop + 1 :]).strip() in ("", tokenizer.eos_token)
             found.append((tokenizer.decode(prompt), tokenizer.decode(reply)))
     return found
@@ -104,7 +107,7 @@ def test_tool_calls_are_trained_or_refused(name):
     tokenizer = templates.tokenizer(name)
     as_json = [CALLS[0], calling(json.dumps(ARGUMENTS, ensure_ascii=False)), *CALLS[2:]]
     if not (forms := [messages for messages in (CALLS, as_json) if shows(name, messages, "Köln")]):
-        with pytest.raises(ConfigError, match=r'a\.jsonl:4: .*leaves out "tool_calls"'):
+        with pytest.raises(ConfigError, match=r'leaves out "tool_calls"'):
             make(tokenizer, CALLS)
         return
     tools = TOOLS if shows(name, CALLS[:1], "Forecasts", tools=TOOLS) else None
@@ -120,7 +123,7 @@ def test_tool_calls_are_trained_or_refused(name):
     as_json[1] = calling(json.dumps(ARGUMENTS, separators=",:"))
     assert trained(tokenizer, as_json, tools=tools and json.dumps(tools)) == found
     if not tools:
-        with pytest.raises(ConfigError, match=r'a\.jsonl:4: .*leaves out "tools"'):
+        with pytest.raises(ConfigError, match=r'leaves out "tools"'):
             make(tokenizer, CALLS, tools=TOOLS)
 
 
@@ -145,7 +148,7 @@ def test_reasoning_is_never_dropped(name):
         ((_, reply),) = trained(tokenizer, apart)
         assert re.findall("Hi|Hmm|Hello", reply) == ["Hmm", "Hello"]
     else:
-        with pytest.raises(ConfigError, match=r'a\.jsonl:4: .*"reasoning_content" of message 2'):
+        with pytest.raises(ConfigError, match=r'"reasoning_content" of message 2'):
             make(tokenizer, apart)
 
 
@@ -156,17 +159,17 @@ def test_replies_share_a_sample_unless_the_template_rewrites_them(name, count):
 
 def test_a_real_tokenizer_gives_the_tokens_and_the_mask_of_trl():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    ((tokens, labels),) = make(tokenizer, CHAT)
+    ((tokens, mask),) = make(tokenizer, CHAT)
     options = {"chat_template": templates.twin("smollm2"), "return_assistant_tokens_mask": True}
     marked = tokenizer.apply_chat_template(CHAT, **options)
     assert tokens.tolist() == marked["input_ids"]
-    assert (labels != IGNORED).tolist() == marked["assistant_masks"]
+    assert mask.tolist() == marked["assistant_masks"]
 
     # The prompt's last line break and the reply's first would make one token.
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = templates.source("qwen3_5_think")
-    ((tokens, labels),) = make(tokenizer, CHAT[:2])
-    ((prompt, reply),) = runs(tokens, labels != IGNORED)
+    ((tokens, mask),) = make(tokenizer, CHAT[:2])
+    ((prompt, reply),) = runs(tokens, mask)
     assert prompt == tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True).input_ids
     assert tokenizer.decode(reply) == "\n</think>\n\nHello<|im_end|>\n"
 
@@ -262,23 +265,51 @@ def test_a_conversation_may_begin_with_a_reply():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_trained_whole_is_refused_with_its_line(name, messages, fields, words):
-    with pytest.raises(ConfigError, match=rf"a\.jsonl:4: .*{words}"):
+def test_what_cannot_be_trained_whole_is_refused(name, messages, fields, words):
+    with pytest.raises(ConfigError, match=words):
         make(templates.tokenizer(name), messages, **fields)
 
 
-def test_a_long_conversation_is_cut_only_on_request():
-    tokenizer, chat = small_models.byte_tokenizer(), [user("Hi"), assistant("a" * 300)]
-    assert replies(tokenizer, chat) == ["a" * 300 + "<end>\n"]
-    with pytest.raises(ConfigError, match=r"a\.jsonl:4: .*322 tokens"):
-        make(tokenizer, chat, SampleMaker(tokenizer, 256, limit=321))
-    with pytest.warns(match="drops 222 tokens"):
-        (sample,) = make(tokenizer, chat, SampleMaker(tokenizer, 256, limit=100, truncates=True))
-    assert sample.tolist() == make(tokenizer, chat)[0][:, :100].tolist()
+def long_chat(exchanges):
+    """With a reply that is only context, and one that reasons."""
+    messages = [m for n in range(exchanges) for m in (user(f"Q{n}"), assistant(f"A{n}"))]
+    messages[21] |= {"weight": 0}
+    messages[39] |= {"content": "<think>Hmm</think>Yes"}
+    return messages
 
 
-@pytest.mark.parametrize("fields", [("instruction", "input", "output"), ("prompt", "completion")])
-def test_no_advice_leads_to_training_on_answers_alone(fields):
-    with pytest.raises(ConfigError, match='as "messages"') as refusal:
-        to_document(dict.fromkeys(fields, "a"), "a.jsonl:4", "text")
-    assert "--text-field" not in str(refusal.value)
+def assert_windows_change_nothing(tokenizer, messages):
+    windowed = make(tokenizer, messages)
+    with mock.patch.object(rendering, "_WINDOW", 0):
+        whole = make(tokenizer, messages)
+    assert [[part.tolist() for part in each] for each in windowed] == [
+        [part.tolist() for part in each] for each in whole
+    ]
+
+
+@pytest.mark.sweep(ci_stride=5)
+@each_template
+def test_a_long_conversation_has_the_samples_that_whole_prompts_give(name):
+    assert_windows_change_nothing(templates.tokenizer(name), long_chat(28))
+
+
+def test_a_template_that_numbers_its_messages_is_not_misled_by_a_window():
+    tokenizer = small_models.byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ loop.index }}{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{{ messages | length + 1 if add_generation_prompt }}"
+    )
+    assert_windows_change_nothing(tokenizer, long_chat(28))
+    assert "56A27" in tokenizer.decode(make(tokenizer, long_chat(28))[0][0])
+
+
+@pytest.mark.parametrize(("name", "horizon"), [("smollm2", None), ("qwen3", 200)])
+def test_the_work_is_linear_in_what_is_kept(name, horizon):
+    def count_rendered(exchanges):
+        render = ChatTemplate.render
+        with mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=render) as spy:
+            make(tokenizer, long_chat(exchanges), Encoder(tokenizer, horizon))
+        return sum(len(call.args[1]) for call in spy.call_args_list)
+
+    tokenizer = templates.tokenizer(name)
+    assert count_rendered(400) < 12 * count_rendered(40)

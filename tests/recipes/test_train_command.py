@@ -1,18 +1,29 @@
 """`shoal train`, on a toy model."""
 
 import json
+import math
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shoal.recipes.train.output import Output
-from tests.support import small_models, templates, toys
+from tests.support import ROOT, recipes, saves, small_models, templates, toys
 from tests.support.commands import SHOAL, in_process, on_hosts, printed, shoal
 from tests.support.namespaces import FIRST
-from tests.support.recipes import ANSWER, QUESTION, TEXT, chat_model, metrics, reply_of, write_chats
+from tests.support.recipes import (
+    ANSWER,
+    QUESTION,
+    TEXT,
+    chat_model,
+    metrics,
+    refusal,
+    reply_of,
+    write_chats,
+)
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +37,13 @@ def model(tmp_path_factory):
     return folder
 
 
+def usual(model, output):
+    sizes = ["--seq-len", 32, "--steps", 12, "--lr", 0.01, "--threads", 1]
+    return ["--model", model, "--output", output, *sizes]
+
+
 def train(model, output, *options):
-    usual = ["--seq-len", 32, "--steps", 12, "--lr", 0.01, "--threads", 1]
-    return shoal("train", "--model", model, "--output", output, *usual, *options)
+    return shoal("train", *usual(model, output), *options)
 
 
 def contents(folder):
@@ -54,6 +69,7 @@ def test_it_learns_and_records(model, trained):
     assert [line["step"] for line in lines] == list(range(1, 13))
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"] - 1
     assert loss_of(trained) == pytest.approx(lines[-1]["eval_loss"], abs=0.3)
+    assert (trained / "loss.png").read_bytes().startswith(b"\x89PNG")
     generation = json.loads((trained / "generation_config.json").read_text())
     assert (generation["temperature"], generation["eos_token_id"]) == (0.6, [0])
     board = EventAccumulator(str(next(trained.glob("tensorboard/*")))).Reload()
@@ -62,8 +78,8 @@ def test_it_learns_and_records(model, trained):
 
 @pytest.mark.slow
 def test_other_ranks_give_the_same_model_even_under_a_profile(model, trained, tmp_path):
-    result = train(model, tmp_path, "--data", model.parent / "fox.txt", "-n", 3, "--profile")
-    assert result.returncode == 0 and "is the slowest" in result.stdout
+    options = ["--data", model.parent / "fox.txt", "-n", 3, "--profile"]
+    assert "is the slowest" in recipes.train(*usual(model, tmp_path), *options)
     assert {path.name for path in tmp_path.glob("profile/*")} == {"profile.html", "trace.json"}
     weights = (AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (tmp_path, trained))
     toys.assert_same_tensors(*weights)
@@ -76,8 +92,8 @@ def test_lora_in_bf16_on_text_and_chats_replaces_an_earlier_result(model, traine
     chats.write_text(json.dumps({"messages": messages}))
     options = ["--lora-rank", 4, "--precision", "bf16", "--activation-checkpointing", "-n", 2]
     data = ["--data", model.parent / "fox.txt", chats, "--micro-batch-size", 3]
-    result = train(model, output, *data, *options)
-    assert result.returncode == 0, result.stderr
+    said = recipes.train(*usual(model, output), *data, *options)
+    assert "1 row as text and 1 row as messages" in said and "it gets a plain one" in said
     assert loss_of(trained) + 0.3 < loss_of(output) < loss_of(model) - 0.1
     assert metrics(output) != metrics(trained) and not list(output.glob("*unfinished*"))
     assert (output / "adapter/adapter_model.safetensors").exists()
@@ -97,8 +113,7 @@ def test_a_failed_run_leaves_the_earlier_result(model, trained, tmp_path):
 @pytest.mark.slow
 def test_the_saved_model_stops_where_it_was_taught_to(tmp_path):
     options = [*chat_model(tmp_path, "glm4moe"), "--steps", 60, "-n", 1]
-    result = shoal("train", *options, "--output", output := tmp_path / "out")
-    assert result.returncode == 0, result.stderr
+    recipes.train(*options, "--output", output := tmp_path / "out")
     assert reply_of(output) == "\n<think></think>\nfox<|user|>"
     result = shoal("generate", "--model", output, "--chat", "Who?", "--max-new-tokens", 40)
     assert result.stdout.split() == ["fox"]
@@ -113,8 +128,7 @@ def test_a_step_on_chats_is_that_of_one_process_on_the_tokens_that_trl_marks(tmp
     write_chats(tmp_path, chats)
     command = ["train", *options, "--steps", 1, "--output", tmp_path / "out"]
     if len(counts) == 1:
-        result = shoal(*command, "-n", *counts)
-        assert result.returncode == 0, result.stderr
+        recipes.train(*command[1:], "-n", *counts)
     else:
         command = [*SHOAL, *command, "--hosts", 2, "--rendezvous", FIRST]
         printed(on_hosts(*((host, [*command, "-n", n], {}) for host, n in enumerate(counts))))
@@ -146,13 +160,6 @@ def test_a_conversation_that_does_not_fit_is_refused(tmp_path, words, options, r
     assert "chats.jsonl:2: " in said and remedy in said and "--truncate" in said
 
 
-def refusal(*arguments):
-    code, said = in_process("train", *arguments)
-    assert code
-    return said
-
-
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -166,6 +173,13 @@ def refusal(*arguments):
         (["--eval-every", 1, "--eval-samples", 0], "nothing to evaluate"),
         (["--steps", 1, "--epochs", 1], "not both"),
         (["--eval-samples", 10**6], "leaves nothing to train on"),
+        (["--keep-best", "--eval-samples", 0], "nothing to evaluate"),
+        (["--from-scratch", "--lora-rank", 2], "not both"),
+        (["--beta", 0.5], "--beta is for --objective dpo or grpo"),
+        (["--objective", "dpo"], "needs --data"),
+        (["--mix", 1, 2], "--mix has 2 weights"),
+        (["--layout", "preference", "--objective", "sft"], "takes no --layout preference"),
+        (["--layout", "alpaca"], "No row has --layout alpaca"),
     ],
 )
 def test_bad_options(model, tmp_path, options, words):
@@ -201,7 +215,7 @@ def test_bad_outputs(model, tmp_path):
     assert "did not write" in refusal(*start, foreign)
     assert "it is a file" in refusal(*start, model / "config.json")
     with Output(tmp_path).leased(0):
-        assert "Another run" in refusal(*start, tmp_path)
+        assert "Another run" in in_process("train", *start, tmp_path)[1]
 
 
 @pytest.mark.slow
@@ -221,7 +235,165 @@ def test_a_deepspeed_config_decides_what_it_gives_and_options_fill_the_rest(mode
     assert "Leave out --schedule" in refusal(*start, "--schedule", "linear")
     assert "must be a multiple of" in refusal(*start, "--batch-size", 6, "-n", 2)
     assert "makes 4 replicas of 4 ranks" in refusal(*start, "--replicas", 2, "-n", 4)
-    result = shoal("train", *start, "--steps", 4, "--lr", 0.25, "-n", 2)
-    assert result.returncode == 0 and result.stderr.count("steps_per_print") == 1
+    assert recipes.train(*start, "--steps", 4, "--lr", 0.25, "-n", 2).count("steps_per_print") == 1
     assert [line["lr"] for line in metrics(tmp_path / "out")] == [0, 0, 0.25, 0.25]
     assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"
+    assert "4 steps" in recipes.train(
+        "--recipe", tmp_path / "out/recipe.yaml", "-n", 2, "--preview"
+    )
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.slow
+def test_the_recipe_beside_a_result_repeats_it(trained, tmp_path):
+    recipes.train("--recipe", trained / "recipe.yaml", "--output", tmp_path, "-n", 1)
+    toys.assert_same_tensors(weights(tmp_path), weights(trained))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_command_line_overrides_a_recipe(model, tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("no,b\nWho?,fox\n")
+    text = f"model: {model}\nlr: 1e-4\nepochs: 3\n--seq_len: 64\nsteps:\npack: no\nranks: 1\n"
+    text += f"data: {tmp_path}/a.csv\ncolumns:\n\tprompt: no\n\tcompletion: b\n"
+    (recipe := tmp_path / "a.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    said = recipes.train("--recipe", recipe, "--preview")
+    assert "on 1 rank: 3 steps" in said and "Who?⟦fox<end>⟧" in said
+    assert ": 5 steps" in recipes.train("--recipe", recipe, "--preview", "--steps", 5)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            "seed: 1\nbatchsize: 2",
+            "a.yaml:2: `shoal train` has no option 'batchsize'. Did you mean",
+        ),
+        ("lr: 1\nlr: 2", "a.yaml:2: lr is given twice"),
+        ("lr: [1, 2]", "a.yaml:1: lr takes one value"),
+        ("lr: !!python/object/apply:os.getpid []", "lr takes one value"),
+        ("data: &a [*a]", "data takes a value, or a list"),
+        ("lr: fast", "a.yaml:1: lr: "),
+        ("seed: 1\nlr: 'a", "a.yaml:2: this is not valid YAML"),
+        ("", "a line for each option"),
+        ("[" * 5000, "nests too deeply"),
+        ("#" * 1_000_001, "limit of 1 MB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_recipe(model, tmp_path, text, words):
+    (tmp_path / "a.yaml").write_text(text)
+    assert words in refusal("--model", model, "--recipe", tmp_path / "a.yaml")
+
+
+def test_a_preview_shows_the_trained_tokens_and_needs_no_weights(tmp_path):
+    options = chat_model(tmp_path, "phi3")
+    (tmp_path / "model.safetensors").unlink()
+    write_chats(tmp_path, [[*QUESTION, ANSWER | {"content": "fox\x1b[2J[red]"}]])
+    said = recipes.train(*options, "--preview", "--output", tmp_path / "out")
+    assert "Who?<|end|>\n<|assistant|>\n⟦fox\\x1b[2J[red]<|end|>\n<end>⟧" in said
+    assert "Read " in said and "1 row as messages" in said and "longest 25." in said
+    assert "Estimated time: 0:00:0" in said and "Estimated memory: " in said
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "words"),
+    [
+        ([{"text": " "}], [], "no text to train on"),
+        ([{"prompt": "a" * 40, "completion": "b"}], ["--truncate"], "in its first 32 tokens"),
+        ([{"input_ids": [1, 2], "labels": [-100, -100]}], [], "a.jsonl:1: no token after"),
+        ([{"text": "a"}, {"input_ids": [1, 257]}], [], "a.jsonl:2 has token 257"),
+        ([{"text": "a"}], ["--columns", "prompt=b"], "prompt=b has no effect"),
+        ([{"text": "a"}], ["--columns", "question=b"], "'question' is no such name"),
+        ([{"messages": [*QUESTION, ANSWER], "chosen": "a", "rejected": "b"}], [], "--layout pref"),
+    ],
+)
+def test_bad_data_is_refused_before_the_weights_are_needed(model, tmp_path, rows, options, words):
+    copy = shutil.copytree(
+        model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    data = recipes.write_lines(tmp_path / "a.jsonl", rows)
+    assert words in refusal(*usual(copy, tmp_path / "out"), "--data", data, *options)
+
+
+def test_what_is_truncated_or_skipped_is_counted(model, tmp_path):
+    rows = [{"prompt": "ab", "completion": "c" * 40}, {"prompt": "ab"}, {"text": 5}]
+    data = recipes.write_lines(tmp_path / "a.jsonl", rows)
+    options = [*usual(model, tmp_path), "--data", data, "--truncate", "--preview"]
+    assert "a.jsonl:2: " in (said := refusal(*options)) and "--skip-bad-rows" in said
+    said = recipes.train(*options, "--skip-bad-rows")
+    assert "left out 2 bad rows" in said and "a.jsonl:3: " in said
+    assert "cut 1 row at 32 tokens, which drops 11 tokens" in said and f"ab⟦{'c' * 30}⟧" in said
+
+
+@pytest.mark.slow
+def test_pretraining_needs_only_a_config_and_gives_the_same_bits_on_any_ranks(model, tmp_path):
+    config = shutil.copy(model / "config.json", tmp_path / "small.json")
+    options = ["--from-scratch", "--tokenizer", model, "--data", model.parent / "fox.txt"]
+    for size in (1, 2):
+        recipes.train(*usual(config, tmp_path / str(size)), *options, "-n", size)
+    toys.assert_same_tensors(weights(tmp_path / "1"), weights(tmp_path / "2"))
+    first = metrics(tmp_path / "1")[0]
+    assert first["initial_eval_loss"] == pytest.approx(math.log(257), abs=0.1)
+    assert loss_of(tmp_path / "1") < first["initial_eval_loss"] - 1
+
+
+@pytest.mark.slow
+def test_the_best_step_is_kept_through_a_kill(model, tmp_path):
+    """Training on foxes helps with the other text at first, and then harms."""
+    (other := tmp_path / "other.txt").write_text("a lazy brown cat sleeps under Zoe's table, 42!")
+    options = ["--data", model.parent / "fox.txt", "--eval-data", other, "--eval-every", 2]
+    options += ["--schedule", "constant", "--warmup-steps", 0, "--steps", 40]
+    command = [
+        *usual(model, output := tmp_path / "out"),
+        *options,
+        "--keep-best",
+        "--save-every",
+        5,
+    ]
+    assert recipes.attempt(*command, "-n", 2, killed_at=37).code
+    said = recipes.train(*command, "-n", 1)
+    best = min((x for x in metrics(output) if "eval_loss" in x), key=lambda x: x["eval_loss"])[
+        "step"
+    ]
+    assert best < 35 and f"Keeping step {best}," in said and "Resuming from step 35" in said
+    recipes.train(*usual(model, tmp_path / "short"), *options, "--steps", best, "-n", 1)
+    toys.assert_same_tensors(weights(output), weights(tmp_path / "short"))
+    assert not list(output.glob("*checkpoint*"))
+
+
+@pytest.mark.slow
+def test_shoal_generate_opens_an_adapter_and_takes_a_system_prompt(tmp_path):
+    """The model has no chat template, so only the adapter's folder has one."""
+    torch.manual_seed(0)
+    small_models.llama(257, initializer_range=0.2).save_pretrained(tmp_path)
+    small_models.byte_tokenizer().save_pretrained(tmp_path)
+    rows = [{"system": s, "instruction": "Who?", "output": s * 2} for s in ("x", "y")]
+    options = ["--data", recipes.write_lines(tmp_path / "a.jsonl", rows), "--lora-rank", 8]
+    options += ["--model", tmp_path, "--output", tmp_path / "out", "--steps", 80, "--lr", 0.02]
+    recipes.train(*options, "-n", 1)
+    adapter = ["--model", tmp_path / "out/adapter", "--max-new-tokens", 20]
+    result = shoal("generate", *adapter, "--system", "y", "-n", 2, "Who?")
+    assert result.stdout == "yy\n", result.stderr
+    (tmp_path / "out/adapter/adapter_model.safetensors").unlink()
+    assert "pickled weights are never loaded" in in_process("generate", *adapter, "Who?")[1]
+
+
+@pytest.mark.slow
+def test_a_run_that_an_earlier_release_began_goes_on_with_its_samples(tmp_path):
+    """It joined texts into samples of one length. `finished.safetensors` is its own result."""
+    folder = shutil.copytree(ROOT / "tests/saved/joined-texts", tmp_path / "run")
+
+    def move(manifest):
+        text = json.dumps(manifest).replace("/MODEL", str(folder))
+        manifest.update(json.loads(text))
+
+    saves.rewrite_manifest(saves.latest(folder / "out/checkpoints"), move)
+    options = ["--model", folder, "--data", folder / "data.jsonl", "--output", folder / "out"]
+    options += ["--seq-len", 32, "--epochs", 2, "--batch-size", 4, "--lr", 0.01, "-n", 2]
+    assert "Resuming from step 5" in recipes.train(*options)
+    finished = load_file(folder / "finished.safetensors")
+    torch.testing.assert_close(weights(folder / "out"), finished, rtol=0, atol=1e-5)

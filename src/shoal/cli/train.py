@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from shoal._utils.imports import import_quickly
 from shoal.cli.common import (
     Address,
     Hosts,
@@ -36,14 +37,23 @@ class SpreadingLists(TyperCommand):
 
 def _load_recipe(context: typer.Context, path: Path | None) -> Path | None:
     """Its values become the defaults, so the command line overrides them."""
-    if path:
-        require_extra("train", ["yaml"])
-        from shoal.recipes.train.recipe_file import read_recipe
+    if not path:
+        return None
+    require_extra("train", ["yaml"])
+    from shoal.recipes.train.recipe_file import read_recipe
 
-        options = {p.opts[-1].removeprefix("--"): p for p in context.command.params}
-        del options["recipe"]
-        values = read_recipe(path, {name: option.multiple for name, option in options.items()})
-        context.default_map = {options[name].name: value for name, value in values.items()}
+    options = {each.opts[-1].removeprefix("--"): each for each in context.command.params}
+    del options["recipe"]
+
+    def find_fault(name: str, value: Any) -> str | None:
+        try:
+            options[name].process_value(context, value)
+        except typer.BadParameter as error:
+            return error.message
+        return None
+
+    values = read_recipe(path, {name: each.multiple for name, each in options.items()}, find_fault)
+    context.default_map = {options[name].name: value for name, value in values.items()}
     return path
 
 
@@ -214,6 +224,7 @@ def train(
     given = {name: each.name for name, each in sources.items() if each and each.name != "DEFAULT"}
     options = Options(context.params, given)
 
+    import_quickly("shoal.recipes.train.finetune")
     from shoal.compat.deepspeed.config.settings import Settings
     from shoal.launch.rendezvous import Rendezvous
     from shoal.recipes.train import finetune

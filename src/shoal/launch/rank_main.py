@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 
 import shoal
+from shoal._utils.imports import import_quickly
 from shoal.errors import ConfigError, RankFailure, ShoalError
 from shoal.system import platform
 
@@ -130,7 +131,9 @@ def _run_as_main(plan: LaunchPlan) -> None:
 
         adopt.install()
     if plan.is_module:
-        if not plan.program.startswith("shoal."):
+        if plan.program.startswith("shoal."):
+            import_quickly(plan.program)
+        else:
             sys.path.insert(0, os.getcwd())
         spec = importlib.util.find_spec(plan.program)
         if spec and spec.submodule_search_locations is not None:

@@ -11,7 +11,7 @@ import shoal
 from shoal.compat import hf
 from shoal.engine import model_setup
 from shoal.kernels import cpu, self_check
-from shoal.recipes.train import train_rank
+from shoal.recipes.datasets.packing import Packer
 from shoal.sharding.grads import weight_products
 from tests.support import compiling, families, fused, ranks, trainers
 
@@ -132,9 +132,10 @@ def test_the_trainer_computes_neither_padding_nor_logits(tmp_path, lora, bf16):
 def test_shoal_train_leaves_out_what_follows_the_last_label():
     plain, model, _ = fused.twins("llama")
     batch = {name: fused.batch()[name] for name in ("input_ids", "labels")}
-    recipe = SimpleNamespace(tensor_parallel=1, sequence_parallel=1, expert_parallel=1)
+    sequences = batch["input_ids"].where(batch["labels"] >= 0, ~batch["input_ids"]).int().numpy()
+    packer = Packer(model, torch.device("cpu"), packs=False, is_split=False)
     with fused.Calls() as calls:
-        torch.testing.assert_close(train_rank._loss_of(model, batch, recipe), plain(**batch).loss)
+        torch.testing.assert_close(packer.mean_loss(sequences), plain(**batch).loss)
     assert calls.shapes["shoal.attention"][0][0][:2] == (1, 38)
 
 

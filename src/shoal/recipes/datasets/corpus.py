@@ -99,7 +99,7 @@ def tokenise(
 ) -> Path:
     """Returns the cache's entry."""
     stamps = [source.stamp() for source in sources]
-    key = [[source.name for source in sources], stamps, _digest_tokenizer(tokenizer)]
+    key = [stamps, _digest_tokenizer(tokenizer)]
     whole = cache.locate("tokens", [key, asdict(options) | {"horizon": None}])
     folder = whole if read_manifest(whole) else cache.locate("tokens", [key, asdict(options)])
 

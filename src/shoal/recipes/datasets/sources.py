@@ -50,11 +50,10 @@ def find_sources(entry: str, usual_splits: Sequence[str]) -> list[Source]:
         return _in_folder(path, None, usual_splits)
     if os.path.lexists(path):
         return [_of_file(path)]
-    name, config, split = found.groups() if (found := _WITH_SPLIT.fullmatch(entry)) else [entry] * 3
-    config, split = (config, split) if found else (None, None)
+    name, config, split = _divide(entry)
     if not config and os.path.isdir(folder := Path(os.path.expanduser(name))):
         return _in_folder(folder, split, usual_splits)
-    if _HUB_NAME.fullmatch(name) and not _is_like_path(Path(name)):
+    if _is_on_hub(name):
         from shoal.recipes.datasets import tables
 
         loaded = tables.load_from_hub(name, config, split)
@@ -76,13 +75,18 @@ def python_documentation() -> Source:
 
 def absolute(entry: str) -> str:
     """The entry as it reads from any working directory."""
-    name = found[1] if (found := _WITH_SPLIT.fullmatch(entry)) else entry
-    is_on_hub = _HUB_NAME.fullmatch(name) and not _is_like_path(Path(name))
-    return entry if is_on_hub else os.path.abspath(os.path.expanduser(entry))
+    return entry if _is_on_hub(_divide(entry)[0]) else os.path.abspath(os.path.expanduser(entry))
 
 
-def _is_like_path(path: Path) -> bool:
-    return _format_of(path) in _FORMATS or path.parent.is_dir()
+def _divide(entry: str) -> tuple[str, str | None, str | None]:
+    """Its name, config and split."""
+    found = _WITH_SPLIT.fullmatch(entry)
+    return (found[1], found[2], found[3]) if found else (entry, None, None)
+
+
+def _is_on_hub(name: str) -> bool:
+    is_like_path = _format_of(Path(name)) in _FORMATS or os.path.isdir(Path(name).parent)
+    return bool(_HUB_NAME.fullmatch(name)) and not is_like_path
 
 
 def _format_of(path: Path) -> str:
@@ -114,8 +118,7 @@ def _read_file(path: Path, is_column: IsColumn) -> Iterator[Row]:
         if kind in _CSV:
             return tables.read_csv(path, kind == ".tsv", is_column)
         return tables.read_parquet(path) if kind == ".parquet" else tables.read_arrow(path)
-    first = None if kind in _JSON else text_files.first_record(path)
-    if kind in _JSON or (isinstance(first, dict) and any(map(is_column, first))):
+    if kind in _JSON or any(map(is_column, text_files.first_record(path))):
         return text_files.read_json(path, is_lines=kind in _JSON - {".json"})
     return text_files.read_text(path)
 
@@ -166,7 +169,7 @@ def _of_dataset(name: str, loaded: Any, split: str | None, usual: Sequence[str])
     files = [_of_file(Path(each["filename"])) for each in loaded.cache_files]
 
     def stamp() -> object:
-        return name, len(loaded), [file.stamp() for file in files]
+        return name.partition(":")[2], len(loaded), [file.stamp() for file in files]
 
     size = sum(file.size for file in files)
     return Source(name, size, stamp, lambda _: tables.read_dataset(name, loaded))

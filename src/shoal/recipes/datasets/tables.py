@@ -4,6 +4,7 @@ import csv
 import glob
 import io
 import itertools
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ csv.field_size_limit(MAX_RECORD_CHARACTERS)
 
 _BATCH_ROWS = 256
 _HEAD_ROWS = 50  # The header is among them.
+_LINE_END = re.compile("\r\n?")
 _DELIMITERS = ",;\t|"
 
 
@@ -121,7 +123,7 @@ def read_csv(path: Path, is_tsv: bool, is_column: Callable[[str], bool]) -> Iter
     size, done = path.stat().st_size, 0
     for number, cells in _read_cells(file, header):
         done += sum(map(len, cells))
-        if any(cell.strip() for cell in cells) and cells != header.names:  # Files may be joined.
+        if _count_filled(cells) and cells != header.names:  # Files may be joined.
             record = {name: cell for name, cell in zip(names, cells, strict=True) if name}
             yield Row(number, record, min(done / size, 1))
 
@@ -144,28 +146,44 @@ def _read_cells(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str
                 chunksize=_BATCH_ROWS,
                 engine="python",  # The other drops stray quotes without a word.
             )
-            for number, record in enumerate(table, start=header.row + 1):
-                cells = (cell or "" for cell in record.values())
-                yield number, [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in cells]
+            rows = ([_LINE_END.sub("\n", cell or "") for cell in each.values()] for each in table)
+            # Some versions of pandas skip lines and not rows, which leaves part of a long title.
+            rows_from_header = itertools.dropwhile(header.names.__ne__, rows)
+            yield from enumerate(rows_from_header, start=header.row + 1)
         except (ValueError, csv.Error):
             _name_bad_row(file, header)
             raise
 
 
 def _find_header(file: TextFile, is_tsv: bool, is_column: Callable[[str], bool]) -> _Header | None:
-    """It is the first row that names a known column and is as wide as those below it."""
+    """The delimiter is one that gives a header with a known column, and no wider row below it."""
     head, candidates = file.head(), []
     for delimiter in "\t" if is_tsv else _DELIMITERS:
         quoting: Any = csv.QUOTE_NONE if is_tsv and _has_stray_quotes(head) else csv.QUOTE_MINIMAL
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, quoting=quoting)
         rows = list(itertools.islice(reader, _HEAD_ROWS))
-        for number, cells in enumerate(rows):
-            named = sum(bool(cell.strip()) for cell in cells)
-            is_known = any(map(is_column, cells))
-            is_wide = len(cells) >= len(next(filter(None, rows[number + 1 :]), ()))
-            rank = is_known, is_wide, -number * is_known, named, -number
-            candidates += [(rank, _Header(delimiter, quoting, number, cells))] * bool(named)
+        if (number := _choose_header(rows, is_column)) is not None:
+            cells, below = rows[number], next(filter(None, rows[number + 1 :]), [])
+            rank = any(map(is_column, cells)), len(cells) >= len(below), _count_filled(cells)
+            candidates.append((rank, _Header(delimiter, quoting, number, cells)))
     return max(candidates, key=lambda each: each[0])[1] if candidates else None
+
+
+def _choose_header(rows: list[list[str]], is_column: Callable[[str], bool]) -> int | None:
+    """The first row that names a known column, and is neither a title nor one of a run of rows."""
+    filled = list(map(_count_filled, rows))
+    known = [number for number, cells in enumerate(rows) if any(map(is_column, cells))]
+    if len(known) > 1 and max(filled[: known[1]]) == 1 < filled[known[1]]:
+        return known[1]
+    for number in known[:1]:
+        is_in_run = number > 1 and filled[number - 2] == filled[number - 1] == filled[number] > 1
+        if not is_in_run or sum(map(is_column, rows[number])) > 1:
+            return number
+    return filled.index(max(filled)) if any(filled) else None
+
+
+def _count_filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _has_stray_quotes(head: str) -> bool:

@@ -10,7 +10,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -123,15 +123,15 @@ def _stripped(blocks: Iterable[str]) -> Iterator[str]:
         held = text[len(kept) :]
 
 
-def first_record(path: Path) -> Any:
-    """The JSON value that the file or its array begins with, or None."""
-    head = TextFile(path).head()
-    start = _skip(head, 0)
-    start = _skip(head, start + 1) if head.startswith("[", start) else start
-    try:
-        return json.JSONDecoder().raw_decode(head, start)[0]
-    except (ValueError, RecursionError):
-        return None
+def first_record(path: Path) -> dict[str, Any]:
+    """The JSON object that the file or its array begins with. It is empty if there is none."""
+    scanner = _Scanner(TextFile(path))
+    if scanner.peek() == "[":
+        scanner.position += 1
+    with suppress(ConfigError):
+        if scanner.peek() == "{":
+            return dict(scanner.read_value())
+    return {}
 
 
 def read_json(path: Path, is_lines: bool) -> Iterator[Row]:
@@ -147,7 +147,8 @@ def read_json(path: Path, is_lines: bool) -> Iterator[Row]:
                 raise scanner.error("there is more after the end of the array.")
             return
         yield Row(scanner.line, scanner.read_value(), file.share)
-        scanner.position += in_array and scanner.peek() == ","
+        if in_array and scanner.peek() == ",":
+            scanner.position += 1
     if in_array:
         raise scanner.error("the array never ends. The file may have been cut short.")
 

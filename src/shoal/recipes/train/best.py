@@ -11,27 +11,33 @@ from shoal.recipes.train.checkpoints import Checkpointer
 
 
 class Best:
-    def __init__(self, engine: Engine, folder: Path, checkpointer: Checkpointer) -> None:
+    def __init__(
+        self, engine: Engine, folder: Path, checkpointer: Checkpointer, steps: int
+    ) -> None:
         """It may be from a later step than the run resumes at, which the run then reaches again."""
         self._engine, self.folder, self._checkpointer = engine, folder, checkpointer
-        self.step, self.loss = 0, math.inf
+        self._last_step, self.step, self.loss = steps, 0, math.inf
         if is_folder(folder) and (path := find_checkpoint(folder.absolute(), None)):
             with open_checkpoint(path) as saved:
                 if saved.extra["identity"] == checkpointer.extra["identity"]:
-                    self.step, self.loss = saved.step, saved.extra["held-out loss"]
+                    self.step, self.loss = saved.extra["last evaluation"]
         engine.barrier()  # No rank may still be reading it when the first save removes it.
+        step, loss = checkpointer.extra.get("last evaluation", (0, math.inf))
+        if step == engine.step_count:  # The run may have stopped because this could not be saved.
+            self.offer(loss)
 
     @property
     def is_earlier(self) -> bool:
         return 0 < self.step < self._engine.step_count
 
-    def offer(self, loss: float, is_last: bool) -> None:
+    def offer(self, loss: float) -> None:
         """Collective."""
+        step, extra = self._engine.step_count, self._checkpointer.extra
+        extra["last evaluation"] = step, loss
         if not loss < self.loss:
             return
         try:
-            if not is_last:
-                extra = self._checkpointer.extra | {"held-out loss": loss}
+            if step < self._last_step:
                 self._engine.save(self.folder, extra=extra, keep=1)
         except CheckpointError as error:
             self._checkpointer.save_somewhere()
@@ -39,4 +45,4 @@ class Best:
                 f"{error} The run has stopped, as it cannot keep its best step. Fix the cause, and "
                 f"the same command resumes from {self._checkpointer.latest}."
             ) from None
-        self.step, self.loss = self._engine.step_count, loss
+        self.step, self.loss = step, loss

@@ -81,7 +81,7 @@ class Loop:
                 recorder.record_step(stats, means.pop("tokens"), seconds, means | held_out)
             self._check_for_divergence(stats, steps)
             if self.best and held_out:
-                self.best.offer(held_out["eval_loss"], is_last=stats.step == steps)
+                self.best.offer(held_out["eval_loss"])
             if stats.step < steps and self.checkpointer.after_step():
                 return
 

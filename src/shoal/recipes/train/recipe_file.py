@@ -1,7 +1,7 @@
 """Reads and writes `--recipe` files: YAML, with a key for each option."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ MAX_BYTES = 10**6
 _NULL = "tag:yaml.org,2002:null"
 
 
-def read_recipe(path: Path, takes_list: Mapping[str, bool]) -> dict[str, Any]:
+def read_recipe(
+    path: Path, takes_list: Mapping[str, bool], find_fault: Callable[[str, Any], str | None]
+) -> dict[str, Any]:
     """The values as text, which is parsed as a command line's is. `takes_list` has each option."""
     options: dict[str, Any] = {}
     for key, value in _compose(path):
@@ -31,6 +33,8 @@ def read_recipe(path: Path, takes_list: Mapping[str, bool]) -> dict[str, Any]:
         if options[name] is None and value.tag != _NULL:
             what = "a value, or a list of values" if takes_list[name] else "one value"
             raise ConfigError(f"{where}: {name} takes {what}.")
+        if options[name] is not None and (fault := find_fault(name, options[name])):
+            raise ConfigError(f"{where}: {name}: {fault}")
     return {name: value for name, value in options.items() if value is not None}
 
 
