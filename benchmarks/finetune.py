@@ -152,7 +152,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--precision", nargs="+", default=["bf16", "fp32"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", default=["shoal", "packed"])
+    parser.add_argument("--only", nargs="+", default=["shoal", "packed", "padding-free, cast"])
     parser.add_argument("--tune", action="store_true")
     for name, kind in {"--trl": str, "--folder": str, "--mean-length": float}.items():
         parser.add_argument(name, type=kind, help=argparse.SUPPRESS)

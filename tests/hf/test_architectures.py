@@ -226,7 +226,11 @@ def check_packing(model):
     with torch.no_grad():
         alone = [model(input_ids=each[None], use_cache=False).logits[0, :-1] for each in sequences]
         together = packer.logits([each.int().numpy() for each in sequences])
+        loss = packer.mean_loss([each.int().numpy() for each in sequences])
     torch.testing.assert_close(together, torch.cat(alone), rtol=1e-3, atol=1e-3)
+    targets = torch.cat([each[1:] for each in sequences])
+    expected = torch.nn.functional.cross_entropy(torch.cat(alone), targets)
+    torch.testing.assert_close(loss, expected, rtol=0.02, atol=0)  # A router may add to it.
     model.train()
 
 

@@ -205,6 +205,7 @@ def test_a_template_that_moves_the_system_message_keeps_it_out_of_the_loss():
     ("changes", "expected"),
     [
         ({"weight": 0}, ["Ciao"]),
+        ({"train": False}, ["Ciao"]),
         ({"weight": 1, "tool_calls": None}, ["Hello", "Ciao"]),
         ({"role": "Assistant"}, ["Hello", "Ciao"]),
         ({"role": "assistant "}, ["Hello", "Ciao"]),

@@ -4,9 +4,11 @@ import csv
 import io
 import json
 import os
+from contextlib import nullcontext
 
 import datasets
 import fsspec
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -28,7 +30,7 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 READ = [f"[{text}<end>]" for text in TEXTS]
 READ.append("user:\nHi\nassistant:\n[Hello<end>\n]user:\nBye\nassistant:\n[Ciao<end>\n]")
 # A reader that guesses types would change each of these.
-PAIRS = [("007", "NA"), ("2024-01-01", "1.50"), ('Say "hi"; a,\tb\nc', "true"), (" é ", "null")]
+PAIRS = [("007", "NA"), ("2024-01-01", "1.50"), ('Say "hi"; a,\nb\tc', "true"), (" é ", "null")]
 COMPLETED = [f"{prompt}[{completion}<end>]" for prompt, completion in PAIRS]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
 
@@ -124,13 +126,21 @@ def test_a_tsv_file_may_quote_nothing(tmp_path):
     assert read(path) == ['"Hi" she said["Yes"<end>]']
 
 
+def test_a_space_may_follow_each_comma(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('prompt, completion\nHi, "Yes, you"\n')
+    assert read(path) == ["Hi[Yes, you<end>]"]
+
+
 def test_one_column_needs_no_quotes(tmp_path):
     (path := tmp_path / "a.csv").write_text("text\nHello, world\nBye, now\n")
     assert read(path) == ["[Bye, now<end>]", "[Hello, world<end>]"]
 
 
-def test_a_cell_may_hold_messages_as_json(tmp_path):
-    (path := tmp_path / "a.csv").write_text(table([["messages"], [json.dumps(CHAT)]]))
+@pytest.mark.parametrize("write", [json.dumps, str, lambda value: str(np.array(value))])
+def test_a_cell_may_hold_messages_as_json_or_as_pandas_writes_them(tmp_path, write):
+    (path := tmp_path / "a.csv").write_text(table([["messages"], [write(CHAT)]]))
+    assert read(path) == READ[2:]
+    path.write_text(table([["prompt", "completion"], [write(CHAT[:1]), write(CHAT[1:])]]))
     assert read(path) == READ[2:]
 
 
@@ -168,8 +178,32 @@ def test_a_folder_keeps_its_test_split_out_of_training(tmp_path):
     assert read(tmp_path) == ["[train<end>]"] and read(f"{tmp_path}:test") == ["[test<end>]"]
     (held_out,) = sources.find_sources(str(tmp_path), sources.HELD_OUT_SPLITS)
     assert held_out.name.endswith("test.jsonl")
-    with pytest.raises(ConfigError, match=r"no split 'dev'\. It has 'train', 'test'"):
+    with pytest.raises(ConfigError, match=r"no split 'dev'\. It has 'test', 'train'"):
         read(f"{tmp_path}:dev")
+
+
+@pytest.mark.filterwarnings("ignore:.*other splits")
+@pytest.mark.parametrize(
+    ("names", "trained", "held_out"),
+    [
+        (["Train.csv", "Test.csv"], "Train.csv", "Test.csv"),
+        (["data.jsonl", "dev/a.jsonl"], "data.jsonl", "a.jsonl"),
+        (["train.jsonl"], "train.jsonl", None),
+        (["latest.txt"], "latest.txt", "latest.txt"),
+        (["train_sft-00000-of-00001.json", "test_sft-00000-of-00001.json"], None, None),
+    ],
+)
+def test_splits_are_never_mixed_up(tmp_path, names, trained, held_out):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    for usual, wanted in {
+        sources.TRAINING_SPLITS: trained,
+        sources.HELD_OUT_SPLITS: held_out,
+    }.items():
+        with nullcontext() if wanted else pytest.raises(ConfigError, match="Name one"):
+            (found,) = sources.find_sources(str(tmp_path), usual)
+            assert os.path.basename(found.name) == wanted
 
 
 def test_a_dataset_on_the_hub_is_read_by_its_split_and_its_code_never_runs(tmp_path):
@@ -237,6 +271,10 @@ def test_a_bad_line_is_named(tmp_path, line, words):
         ("a.csv", "text,text\na,b", "two columns named 'text'"),
         ("a.csv", "Title\nq;a\nb, c;d", "a.csv:3: its columns are 'q', 'a'"),
         ("a.csv", "q,a\nb,c\nd,text\ne,f", "a.csv:2: its columns are 'q', 'a'"),
+        ("a.csv", "q,a,type\nb,c,text\nd,e,text", "a.csv:2: its columns are 'q', 'a', 'type'"),
+        ("a.csv", "prompt,completion,\nq,hello, world", "a.csv:2: this row has more cells"),
+        ("a.csv", "id,text\n1,line one\nline two\n2,b", 'a.csv:3: "text" must be a string'),
+        ("a.tsv", 'text\tid\n"a\t1\nb\t2\nc"\t3', "a.tsv:2: .* or 3 rows with stray"),
         ("a.parquet", "PAR1", "Cannot read .*a.parquet"),
         ("a.xlsx", "", "Save its sheet as CSV"),
         ("a.tar.gz", "", "Unpack it"),

@@ -146,6 +146,15 @@ def test_no_part_of_a_row_is_dropped():
     row = {"system": "Be", "history": [["Hi", "Yes"]], "instruction": "Hi", "output": "No"}
     assert read(row) == [f"system: Be {YES}{NO}"]
     assert read({"system": "Be", "prompt": "Hi", "completion": "No"}) == [f"system: Be {NO}"]
+    assert read({"system": "", "prompt": "Hi", "completion": "No"}) == [NO]
+    row = {"chosen": chat("Hi", "Yes"), "rejected": chat("Hi", "No")}
+    assert (
+        read(row | {"prompt": [{"role": "system", "content": "Be"}]}, "dpo")[1]
+        == f"system: Be {NO}"
+    )
+    assert read({"prompt": "a", "completion": '[{"role": "user"}]'}) == [
+        'a[[{"role": "user"}]<end>]'
+    ]
     call = {"from": "function_call", "value": '{"name": "f", "arguments": {"x": 1}}'}
     turns = [*sharegpt("Hi"), call, {"from": "observation", "value": "2"}, sharegpt("", "No")[1]]
     assert read({"conversations": turns, "tools": '[{"name": "f"}]'}) == [
@@ -170,7 +179,7 @@ def test_options_map_columns_and_settle_a_layout():
 @pytest.mark.parametrize(
     ("row", "columns"),
     [
-        ({"prompt": chat("Hi"), "Solution": 4}, {"Solution": 4}),
+        ({"prompt": chat("Hi"), "Solution": 4}, {"Solution": 4, "solution": 4}),
         ({"messages": chat("Hi", "Yes")}, {"answer": "Yes"}),
         ({"instruction": "Hi", "output": "Yes"}, {"output": "Yes"}),
     ],
@@ -196,6 +205,9 @@ def test_a_prompt_never_holds_its_answer(row, columns):
         ({"input_ids": [1, 2], "labels": [1]}, "sft", "as long as"),
         ({"input_ids": [1, -2]}, "sft", "none below 0"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "sft", "an image"),
+        ({"chosen": "Sure", "rejected": "Sorry"}, "dpo", "--columns prompt=COLUMN"),
+        ({"query": "a", "chosen": "It is a", "rejected": "It is b"}, "dpo", "prompt=COLUMN"),
+        ({"prompt": "a", "completion": "b", "label": False}, "sft", "undesirable"),
         ({"text": "a"}, "grpo", "--objective grpo takes: prompt"),
     ],
 )

@@ -234,6 +234,42 @@ def test_a_reward_that_is_no_number_is_named(tmp_path, result, words):
         )
 
 
+SAME_LOOP = """
+import asyncio
+loops = set()
+
+async def reward():
+    loops.add(asyncio.get_running_loop())
+    return [len(loops)]
+"""
+RISING = """
+import itertools
+calls = itertools.count()
+
+def reward(prompts):
+    return [next(calls)] * len(prompts)
+"""
+
+
+def test_an_async_reward_keeps_its_event_loop(tmp_path):
+    (path := tmp_path / "reward.py").write_text(SAME_LOOP)
+    rewards = Rewards([str(path)], small_models.byte_tokenizer())
+    rollouts = [Rollout(Sample([], [], {"prompt": "a", "columns": {}}), np.array([5]))]
+    assert rewards.score(rollouts) == rewards.score(rollouts) == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("save_every", [0, 1], ids=["afresh", "resumed"])
+def test_a_best_step_by_another_reward_is_not_kept(folder, tmp_path, save_every):
+    options = [*command(folder, "sft"), "--reward", reward := tmp_path / "reward.py", "-n", 1]
+    options += ["--max-new-tokens", 2, "--steps", 3, "--eval-samples", 1, "--eval-every", 1]
+    options += ["--keep-best", "--save-every", save_every, "--output", tmp_path / "out"]
+    reward.write_text("def reward(prompts): return [100] * len(prompts)")
+    assert attempt(*options, killed_at=2).code
+    reward.write_text(RISING)
+    assert "Keeping step 3," in train(*options)
+
+
 def test_distillation_needs_one_tokenizer_or_an_answer(folder, tmp_path):
     small_models.llama(257).save_pretrained(tmp_path)
     small_models.byte_tokenizer().save_pretrained(tmp_path)

@@ -33,6 +33,8 @@ def random_sequences(seed):
         ("mamba", False),
         ("lfm2_moe", False),
         ("bloom", False),
+        ("roberta", False),
+        ("xlm", False),
     ],
 )
 @pytest.mark.parametrize("packs", [True, False])

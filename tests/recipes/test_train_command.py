@@ -261,7 +261,10 @@ def test_the_command_line_overrides_a_recipe(model, tmp_path, encoding):
     (recipe := tmp_path / "a.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     said = recipes.train("--recipe", recipe, "--preview")
     assert "on 1 rank: 3 steps" in said and "Who?⟦fox<end>⟧" in said
-    assert ": 5 steps" in recipes.train("--recipe", recipe, "--preview", "--steps", 5)
+    assert "(1 without a chat template)" in said
+    recipe.write_text(text + "keep-best: true")
+    overrides = ["--steps", 5, "--no-keep-best"]
+    assert ": 5 steps" in recipes.train("--recipe", recipe, "--preview", *overrides)
 
 
 @pytest.mark.parametrize(
@@ -322,9 +325,11 @@ def test_bad_data_is_refused_before_the_weights_are_needed(model, tmp_path, rows
 def test_what_is_truncated_or_skipped_is_counted(model, tmp_path):
     rows = [{"prompt": "ab", "completion": "c" * 40}, {"prompt": "ab"}, {"text": 5}]
     data = recipes.write_lines(tmp_path / "a.jsonl", rows)
-    options = [*usual(model, tmp_path), "--data", data, "--truncate", "--preview"]
+    (empty := tmp_path / "b.csv").touch()
+    options = [*usual(model, tmp_path), "--data", data, empty, "--truncate", "--preview"]
     assert "a.jsonl:2: " in (said := refusal(*options)) and "--skip-bad-rows" in said
     said = recipes.train(*options, "--skip-bad-rows")
+    assert f"no text to train on in '{empty}'" in said
     assert "left out 2 bad rows" in said and "a.jsonl:3: " in said
     assert "cut 1 row at 32 tokens, which drops 11 tokens" in said and f"ab⟦{'c' * 30}⟧" in said
 

@@ -3,6 +3,7 @@
 A subcommand imports torch only after checking its options, so that help and errors are quick.
 """
 
+import io
 import sys
 from typing import Annotated
 
@@ -45,6 +46,10 @@ def _options(
 
 def main() -> None:
     log_to_stderr()
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A locale may lack the characters of people's data.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="shoal")
     except shoal.ShoalError as error:

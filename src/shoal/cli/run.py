@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shoal._utils.imports import import_quickly
 from shoal.cli.common import Address, Hosts, MinHosts, Restarts, Threads, finish, ranks_option
 from shoal.errors import ConfigError
 
@@ -41,6 +42,7 @@ def run(
     """Run a script on several ranks, each with its own cores or GPU."""
     if not module and not Path(script).is_file():
         raise ConfigError(f"There is no script at {script}. Usage: shoal run -n 2 train.py")
+    import_quickly("shoal.launch.launcher")
     from shoal.launch.launcher import launch, ranks_for_gpus
     from shoal.launch.rendezvous import Rendezvous
 

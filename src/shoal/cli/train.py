@@ -72,7 +72,8 @@ def _amount(help: str, default: str | bool = True) -> Any:
 
 
 def _flag(name: str, help: str) -> Any:
-    return typer.Option(name, help=help)
+    """It has an opposite, with which the command line can override a recipe."""
+    return typer.Option(f"{name}/--no-{name[2:]}", help=help, show_default=False)
 
 
 def train(

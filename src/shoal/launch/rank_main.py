@@ -131,9 +131,7 @@ def _run_as_main(plan: LaunchPlan) -> None:
 
         adopt.install()
     if plan.is_module:
-        if plan.program.startswith("shoal."):
-            import_quickly(plan.program)
-        else:
+        if not (is_ours := plan.program.startswith("shoal.")):
             sys.path.insert(0, os.getcwd())
         spec = importlib.util.find_spec(plan.program)
         if spec and spec.submodule_search_locations is not None:
@@ -141,6 +139,8 @@ def _run_as_main(plan: LaunchPlan) -> None:
         get_code = getattr(spec and spec.loader, "get_code", None)
         if not spec or not get_code:
             raise ConfigError(f"There is no module {plan.program} that can be run.")
+        if is_ours:
+            import_quickly(spec.name)
         module, code = importlib.util.module_from_spec(spec), get_code(spec.name)
         module.__name__ = "__main__"
     else:

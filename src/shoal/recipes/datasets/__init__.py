@@ -5,5 +5,6 @@
 - `encoder.py` tokenises it. For a conversation, `replies.py` and `chat_template.py` make the text.
 - `corpus.py` does that for all rows in parallel, `samples.py` cuts the result to a length, and
   `cache.py` keeps both.
-- `splits.py` holds samples out and mixes sources. `packing.py` makes a forward pass's tensors.
+- `splits.py` holds samples out and mixes sources. `packing.py` makes a forward pass's tensors, as
+  far as `probes.py` finds that the model can take them.
 """

@@ -27,7 +27,7 @@ from shoal.errors import ConfigError
 from shoal.job import job
 from shoal.recipes.datasets.cache import Cache, read_manifest
 from shoal.recipes.datasets.encoder import Encoded, Encoder, token_ids
-from shoal.recipes.datasets.layouts import Prompt, Schema
+from shoal.recipes.datasets.layouts import Prompt, Schema, has_plain_prompt
 from shoal.recipes.datasets.sources import Source
 from shoal.recipes.datasets.text_files import TextPiece
 from shoal.system import platform
@@ -61,9 +61,11 @@ class Summary:
     columns: dict[str, bool] = field(default_factory=dict)  # Whether each was used.
     stop_tokens: list[int] = field(default_factory=list)
     has_chats: bool = False
+    plain_rows: int = 0  # With a prompt that got no chat template.
     passed_on: list[str] = field(default_factory=list)  # The names that reward functions get.
     highest_token: Sequence[Any] = (0, "")  # With its origin.
     dropped_tokens: int = 0
+    empty_sources: list[str] = field(default_factory=list)
     bad_rows: int = 0
     faults: list[str] = field(default_factory=list)  # Of the first few bad rows.
 
@@ -74,6 +76,7 @@ class Summary:
                 self.columns[name] = is_used or self.columns.get(name, False)
         self.stop_tokens = sorted({*self.stop_tokens, *other.stop_tokens})
         self.has_chats |= other.has_chats
+        self.plain_rows += other.plain_rows
         self.passed_on = sorted({*self.passed_on, *other.passed_on})[:_MAX_COLUMNS]
         self.highest_token = max(self.highest_token, other.highest_token, key=lambda pair: pair[0])
         self.dropped_tokens += other.dropped_tokens
@@ -105,7 +108,8 @@ def tokenise(
 
     def write(folder: Path) -> dict[str, Any]:
         with closing(_encode_all(_read_chunks(sources, options), tokenizer, options)) as results:
-            summary = _write(folder, results, show)
+            summary, filled = _write(folder, results, show)
+        summary.empty_sources = [each.name for n, each in enumerate(sources) if n not in filled]
         for source, stamp in zip(sources, stamps, strict=True):
             if source.stamp() != stamp:
                 raise ConfigError(f"{source.name} changed while it was read. Run this again.")
@@ -196,7 +200,8 @@ def _encode(chunk: _Chunk, encoder: Encoder, options: Options) -> _Result:
             sequences = _encode_row(pickle.loads(data), encoder, options.schema, summary)
         except ConfigError as error:
             if not options.skips_bad_rows:
-                advice = " --skip-bad-rows leaves such rows out." * bool(summary.layouts)
+                advice = " --skip-bad-rows leaves such rows out."
+                advice *= bool(summary.layouts) and "--skip" not in str(error)
                 raise ConfigError(f"{name}:{number}: {error}{advice}") from None
             summary.add(Summary(bad_rows=1, faults=[f"{name}:{number}: {error}"]))
             continue
@@ -226,6 +231,7 @@ def _encode_row(record: Any, encoder: Encoder, schema: Schema, summary: Summary)
     layout, example, used = schema.read(record)
     sequences = encoder.encode(example)
     summary.layouts.update([layout] * bool(sequences))
+    summary.plain_rows += has_plain_prompt(example)
     if isinstance(example, Prompt):
         summary.passed_on = list({*summary.passed_on, *example.columns})
     for name in record if isinstance(record, dict) else ():
@@ -233,8 +239,9 @@ def _encode_row(record: Any, encoder: Encoder, schema: Schema, summary: Summary)
     return sequences
 
 
-def _write(folder: Path, results: Iterator[_Result], show: OnProgress) -> Summary:
-    summary = Summary()
+def _write(folder: Path, results: Iterator[_Result], show: OnProgress) -> tuple[Summary, set[int]]:
+    """Also returns the sources that gave anything."""
+    summary, filled = Summary(), set()
     with ExitStack() as stack:
         names = "tokens", "records", "entries"
         tokens, records, entries = (stack.enter_context(new_file(folder, name)) for name in names)
@@ -245,8 +252,9 @@ def _write(folder: Path, results: Iterator[_Result], show: OnProgress) -> Summar
             records.write(result.records)
             entries.write(result.entries.tobytes())
             summary.add(result.summary)
+            filled.update(result.entries["source"].tolist())
             show(result.share, tokens.tell() // 4)
-    return summary
+    return summary, filled
 
 
 def new_file(folder: Path, name: str) -> BinaryIO:

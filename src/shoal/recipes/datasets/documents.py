@@ -1,5 +1,6 @@
 """Checks a conversation, and gives it the form that chat templates expect."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model"], "assistant")
 _ANY_CASE = {"role", "content", "from", "value", "weight"}
+_OPENS_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
+_SPEAKER = re.compile(r"""["'](role|from)["']:\s*["'](system|user|assistant|human|gpt)["']""", re.I)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Message = dict[str, Any]
@@ -82,6 +85,8 @@ def _checked_message(message: Any, what: str) -> Message:
         raise ConfigError(
             f"{what} has the unknown role {spelled[:40]!r}. Give it one of {', '.join(_ROLES)}."
         )
+    if False in (checked.get("train"), checked.get("training")):  # Axolotl's words for it.
+        checked["weight"] = 0
     if checked.get("weight", 1) not in (0, 1):
         raise ConfigError(f'the "weight" of {what} must be the number 0 or 1.')
     if "function_call" in checked:
@@ -131,6 +136,22 @@ def parse_if_json(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def parse_if_messages(value: Any) -> Any:
+    """A table's cell holds messages as JSON, or as Python or NumPy prints them."""
+    if not (isinstance(value, str) and _OPENS_OBJECT.match(value) and _SPEAKER.search(value)):
+        return value
+    if (parsed := parse_if_json(value)) is value:
+        try:
+            parsed = ast.literal_eval(value.strip().replace("}\n {", "}, {"))  # It runs nothing.
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise ConfigError(
+                "a cell seems to hold messages, but not as JSON. Save the data as JSON Lines."
+            ) from None
+    first = parsed[0] if isinstance(parsed, list) else parsed
+    is_message = isinstance(first, dict) and first.keys() & {"content", "value", "tool_calls"}
+    return parsed if is_message else value
 
 
 def _is_text_part(part: Any) -> bool:

@@ -13,6 +13,7 @@ from shoal.recipes.datasets.documents import (
     checked_text,
     count_shared,
     parse_if_json,
+    parse_if_messages,
     to_conversation,
     to_messages,
 )
@@ -38,12 +39,16 @@ _LAYOUTS: dict[str, dict[str, tuple[str, ...]]] = {
     "distill": _PROMPTS,
 }
 _ADVICE = {
-    "sft": "instruction=QUESTION output=ANSWER for a chat, or text=COLUMN for whole texts",
+    "sft": (
+        "instruction=QUESTION output=ANSWER for a chat, and input=CONTEXT if it has one, "
+        "messages=COLUMN for whole conversations, or text=COLUMN for whole texts"
+    ),
     "dpo": "prompt=QUESTION chosen=BETTER rejected=WORSE",
     "grpo": "instruction=QUESTION",
     "distill": "instruction=QUESTION",
 }
 _CONTEXT = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+_LIKE_PROMPTS = ("question", "query", "input", "context", "problem")
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 _ANSWERS = ("answer", "completion", "output")
 _OPTIONAL = {*_CONTEXT, *_MASKS, *_ANSWERS, "input", "history", "labels"}
@@ -76,6 +81,13 @@ class Prompt(NamedTuple):
 Example = str | Conversation | Completion | Tokenised | Preference | Prompt
 
 
+def has_plain_prompt(example: Example) -> bool:
+    match example:
+        case Completion() | Preference(Completion()) | Prompt(str()):
+            return True
+    return False
+
+
 class Fields:
     """A record's values by the layouts' names for them. It notes which columns were read."""
 
@@ -101,16 +113,14 @@ class Fields:
 
     def text(self, name: str) -> str:
         """A column of answers may hold whole numbers."""
-        value = self.get(name)
+        value = self.get(name) if self.has(name) else ""
         what = json.dumps(self.columns[name], ensure_ascii=False)
         if not (text := checked_text(str(value) if type(value) is int else value, what)).strip():
             raise ConfigError(f"{what} is empty. Fill it in, or remove the row.")
         return text
 
     def text_or_messages(self, name: str) -> str | list[Message]:
-        value = self.get(name)
-        if isinstance(value, str) and '"role"' in value and isinstance(parse_if_json(value), list):
-            value = parse_if_json(value)
+        value = parse_if_messages(self.get(name))
         if isinstance(value, list | dict):
             return to_messages([value] if isinstance(value, dict) else value, name)
         return self.text(name)
@@ -188,7 +198,7 @@ def _plain(name: str) -> str:
 
 
 def _read_messages(fields: Fields, name: str) -> list[Message]:
-    return to_messages(parse_if_json(fields.get(name)), name)
+    return to_messages(parse_if_json(parse_if_messages(fields.get(name))), name)
 
 
 def _read_sharegpt(fields: Fields) -> Conversation:
@@ -225,8 +235,8 @@ def _as_messages(value: str | list[Message], role: str) -> list[Message]:
 
 
 def _is_plain(fields: Fields, *parts: str | list[Message]) -> bool:
-    """Strings are joined as they are, unless the row has something that only a chat can hold."""
-    return all(isinstance(part, str) for part in parts) and not any(map(fields.get, _CONTEXT))
+    """Strings are joined as they are, unless the row has a column that only a chat can use."""
+    return all(isinstance(part, str) for part in parts) and not fields.columns.keys() & _CONTEXT
 
 
 def _complete(fields: Fields, prompt: Any, completion: Any) -> Conversation | Completion:
@@ -244,20 +254,38 @@ def _read_preference(fields: Fields) -> Preference:
     if type(both[0]) is not type(both[1]):
         raise ConfigError('"chosen" and "rejected" must both be strings, or both be messages.')
     layout = next((name for name, (column,) in _PROMPTS.items() if fields.has(column)), None)
-    if layout and (isinstance(both[0], str) or both[0][0]["role"] == "assistant"):
-        prompt = _read_prompt(fields, layout)
+    if layout and not _repeats(prompt := _read_prompt(fields, layout), both[0]):
         return Preference(*(_complete(fields, prompt, each) for each in both))
-    fields.get("prompt")  # Whole conversations repeat it.
     if isinstance(both[0], str):
-        shared = len(both[0][: count_shared(*both)].rstrip(" ")) * _is_plain(fields)
+        start = both[0][: count_shared(*both)].rstrip(" ")
+        # Two replies also begin alike now and then.
+        is_prompt = len(start.split()) > 1 and not fields.columns.keys() & _LIKE_PROMPTS
+        shared = len(start) * (is_prompt and _is_plain(fields))
     else:
         shared = count_shared(both[0][:-1], both[1][:-1])
     if not shared:
         raise ConfigError(
-            '"chosen" and "rejected" do not begin with one prompt, and there is no "prompt". Name '
+            'there is no "prompt", and "chosen" and "rejected" do not plainly begin with one. Name '
             "its column, with --columns prompt=COLUMN."
         )
     return Preference(*(_complete(fields, each[:shared], each[shared:]) for each in both))
+
+
+def _repeats(prompt: str | list[Message], reply: str | list[Message]) -> bool:
+    """Whether the reply is a whole conversation, with its prompt."""
+    if isinstance(reply, str) or reply[0]["role"] == "assistant":
+        return False
+    contents = [each["content"].strip() for each in reply]
+    return all(each["content"].strip() in contents for each in _as_messages(prompt, "user"))
+
+
+def _read_completion(fields: Fields) -> Conversation | Completion:
+    if "label" in fields.columns and str(fields.get("label")).lower() == "false":
+        raise ConfigError(
+            'its "label" says that the completion is undesirable. Give --skip-bad-rows to train on '
+            "the others."
+        )
+    return _complete(fields, *map(fields.text_or_messages, ("prompt", "completion")))
 
 
 def _read_prompt(fields: Fields, layout: str) -> str | list[Message]:
@@ -286,10 +314,9 @@ def _to_prompt(fields: Fields, layout: str, objective: str) -> Prompt:
             given = str(value) if isinstance(value, float) else fields.text_or_messages(name)
             answer = given if isinstance(given, str) else given[-1]["content"]
         return Prompt(content, answer, {})
-    others = {
-        key: fields.get(name) for name, key in fields.columns.items() if key not in fields.used
-    }
-    others |= {name: fields.get(name) for name in fields.mapped}
+    # By the data's spelling, and by ours.
+    names = [name for name, key in fields.columns.items() if key not in fields.used]
+    others = {key: fields.get(name) for name in names for key in (fields.columns[name], name)}
     return Prompt(content, answer, ({} if answer is None else {"answer": answer}) | others)
 
 
@@ -323,9 +350,7 @@ _READERS: dict[str, Callable[[Fields], Example]] = {
     "alpaca": lambda fields: fields.conversation(
         [*_read_instruction(fields), _message("assistant", fields.text("output"))]
     ),
-    "prompt-completion": lambda fields: _complete(
-        fields, fields.text_or_messages("prompt"), fields.text_or_messages("completion")
-    ),
+    "prompt-completion": _read_completion,
     "input_ids": _read_tokens,
     "preference": _read_preference,
 }

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from shoal._utils.tensors import training_mode
 from shoal.data.batches import to_device
 from shoal.data.order import balance
 from shoal.hf.models import IGNORED_LABEL, find_pretrained
+from shoal.recipes.datasets import probes
 from shoal.recipes.datasets.encoder import Tokens, count_targets, token_ids
 
 _ROW_TOKENS = 2048  # A row's mask takes its length squared.
@@ -38,11 +39,20 @@ class Packer:
         base = (find_pretrained(model) or ("", model))[1]
         self._arguments = inspect.signature(base.forward).parameters.keys()
         # Chunks of attention are counted from the start of the row.
-        self.packs = packs and not getattr(config, "attention_chunk_size", None)
-        self.packs = self.packs and self._keeps_sequences_apart()
+        packs &= "position_ids" in self._arguments and not getattr(
+            config, "attention_chunk_size", 0
+        )
+        self.packs = packs and probes.keeps_packed_sequences_apart(model, device)
+        self._has_causal_loss = probes.shifts_labels(model, device)
+        # The shortest row that is padded to a length, as a share of that.
+        self._least_share = 0.25 if self.packs or probes.ignores_padding(model, device) else 1
 
     def mean_loss(self, sequences: Sequence[Tokens]) -> Tensor:
         """The model's own loss, as a mean over all trained tokens."""
+        if not self._has_causal_loss:
+            return cross_entropy(
+                self.logits(sequences).float(), targets_of(sequences, self._device)
+            )
         losses, counts = [], []
         for batch in self.lay_out(sequences):
             labels = to_device(batch.labels, self._device)
@@ -80,8 +90,9 @@ class Packer:
         waiting = list(range(len(rows)))
         while waiting:
             longest = max(sizes[number] for number in waiting)
-            together = [rows[number] for number in waiting if 4 * sizes[number] >= longest]
-            waiting = [number for number in waiting if 4 * sizes[number] < longest]
+            least = self._least_share * longest
+            together = [rows[number] for number in waiting if sizes[number] >= least]
+            waiting = [number for number in waiting if sizes[number] < least]
             yield self._make_batch(sequences, together, longest)
 
     def _make_batch(self, sequences: Sequence[Tokens], rows: list[list[int]], width: int) -> Batch:
@@ -115,31 +126,12 @@ class Packer:
             return logits
         return logits.index_select(0, to_device(rows, self._device))
 
-    def _keeps_sequences_apart(self) -> bool:
-        """No model declares it, and recurrent layers, convolutions and some masks do not.
 
-        The order of earlier sequences must not change one bit of a later one's logits. Attention
-        to them would not either, so the logits must also be those of the sequence alone.
-        """
-        if "position_ids" not in self._arguments:
-            return False
-
-        def last_logits(*parts: list[int], restarts: bool = True) -> Tensor:
-            tokens = list(itertools.chain(*parts))
-            positions = [n for part in (parts if restarts else [tokens]) for n in range(len(part))]
-            inputs = {
-                "input_ids": torch.tensor([tokens]),
-                "position_ids": torch.tensor([positions]),
-            }
-            logits: Tensor = self._model(**to_device(inputs, self._device), use_cache=False).logits
-            return logits[0, -len(parts[-1]) :].float()
-
-        size = self._model.config.get_text_config().vocab_size
-        one, other, last = [size // 3], [size // 2], [size // 5, size // 7, size // 4]
-        with torch.no_grad(), training_mode(self._model, training=False):
-            packed, swapped = last_logits(one, other, last), last_logits(other, one, last)
-            alone, joined = last_logits(last), last_logits(one, other, last, restarts=False)
-        return packed.equal(swapped) and bool((packed - alone).norm() < (joined - alone).norm() / 8)
+def targets_of(sequences: Sequence[Tokens], device: torch.device) -> Tensor:
+    """The tokens that the rows of `Packer.logits` predict."""
+    tokens = np.concatenate([each[1:] for each in sequences])
+    targets: Tensor = to_device(torch.from_numpy(tokens[tokens >= 0]).long(), device)
+    return targets
 
 
 def _deal(lengths: list[int], width: int) -> list[list[int]]:

@@ -6,6 +6,7 @@ import re
 import stat
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +30,12 @@ _UNREADABLE = {
 _NOT_DATA = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json"}
 # NAME:SPLIT or NAME:CONFIG:SPLIT. A split may end in a slice, which has a colon of its own.
 _WITH_SPLIT = re.compile(r"(.+?)(?::([^:/\[]+))??:([^:/\[]+(?:\[.*)?)")
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 IsColumn = Callable[[str], bool]
@@ -124,18 +131,20 @@ def _read_file(path: Path, is_column: IsColumn) -> Iterator[Row]:
 
 
 def _in_folder(folder: Path, split: str | None, usual: Sequence[str]) -> list[Source]:
-    from shoal.recipes.datasets import tables
-
     if (folder / "dataset_dict.json").exists() or (
         (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
     ):
+        from shoal.recipes.datasets import tables
+
         return [_of_dataset(str(folder), tables.load_saved(folder), split, usual)]
-    files = _list_files(folder)
-    taken = [path for path in files if _format_of(path) in _FORMATS]
-    splits = tables.find_splits(folder)
-    if split or (len(splits) > 1 and splits.keys() & usual):
-        of_split = splits[_choose_split(str(folder), splits, split, usual)]
-        taken = [path for path in taken if path in of_split]
+    files, splits = _list_files(folder), defaultdict[str, list[Path]](list)
+    for path in filter(lambda path: _format_of(path) in _FORMATS, files):
+        splits[_split_of(path.relative_to(folder))].append(path)
+    taken = splits.pop("", [])
+    # Files without a split's name are the training data, unless others are named so.
+    is_rest = usual == TRAINING_SPLITS and not any(name.startswith("train") for name in splits)
+    if split or (splits and not (taken and is_rest)):
+        taken = splits[_choose_split(str(folder), splits, split, usual)]
     if not taken:
         raise ConfigError(
             f"{folder} has no file that ends in {', '.join(sorted(_FORMATS))}. To read others as "
@@ -149,6 +158,15 @@ def _in_folder(folder: Path, split: str | None, usual: Sequence[str]) -> list[So
             stacklevel=1,
         )
     return list(map(_of_file, taken))
+
+
+def _split_of(path: Path) -> str:
+    """By the Hub's rules, but in any letter case. It is empty if the name says none."""
+    shard = _SHARD.match(path.name.lower())
+    if shard and _SPLIT_WORDS.keys() & shard[1].split("_"):  # Such as "train_sft".
+        return _SPLIT_WORDS.get(shard[1], shard[1])
+    words = re.findall("[a-z]+", str(path).lower())
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "")
 
 
 def _list_files(folder: Path) -> list[Path]:
@@ -178,7 +196,9 @@ def _of_dataset(name: str, loaded: Any, split: str | None, usual: Sequence[str])
 def _choose_split(
     name: str, splits: Collection[str], asked: str | None, usual: Sequence[str]
 ) -> str:
-    wanted = [asked] if asked else [*usual, *(splits if len(splits) == 1 else ())]
+    """The only split will do, but one for training is never held out unasked."""
+    fitting = [each for each in splits if usual == TRAINING_SPLITS or not each.startswith("train")]
+    wanted = [asked] if asked else [*usual, *fitting * (len(splits) == 1)]
     if found := next((each for each in wanted if each in splits), None):
         return found
     raise ConfigError(

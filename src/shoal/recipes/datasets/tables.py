@@ -8,7 +8,7 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,13 +25,12 @@ csv.field_size_limit(MAX_RECORD_CHARACTERS)
 
 _BATCH_ROWS = 256
 _HEAD_ROWS = 50  # The header is among them.
+_QUOTE_ADVICE = "Put such a cell in double quotes, and double the quotes in it."
 _LINE_END = re.compile("\r\n?")
-_DELIMITERS = ",;\t|"
 
 
 class _Header(NamedTuple):
-    delimiter: str
-    quoting: Any
+    dialect: dict[str, Any]  # Options that both `csv` and pandas take.
     row: int  # Counted from 0.
     names: list[str]
 
@@ -56,16 +55,6 @@ def load_from_hub(name: str, config: str | None, split: str | None) -> Any:
 def load_saved(folder: Path) -> Any:
     with _reading(folder):
         return datasets.load_from_disk(str(folder.absolute()))
-
-
-def find_splits(folder: Path) -> dict[str, set[Path]]:
-    """The files of each split, by the Hub's rules for names such as `train.csv` and `test/`."""
-    base, found = str(folder.absolute()), dict[str, set[Path]]()
-    with suppress(FileNotFoundError):
-        for split, patterns in datasets.data_files.get_data_patterns(glob.escape(base)).items():
-            files = datasets.data_files.DataFilesList.from_patterns(patterns, glob.escape(base))
-            found[str(split)] = {folder / Path(file).relative_to(base) for file in files}
-    return found
 
 
 def read_dataset(name: str, dataset: Any) -> Iterator[Row]:
@@ -124,8 +113,25 @@ def read_csv(path: Path, is_tsv: bool, is_column: Callable[[str], bool]) -> Iter
     for number, cells in _read_cells(file, header):
         done += sum(map(len, cells))
         if _count_filled(cells) and cells != header.names:  # Files may be joined.
-            record = {name: cell for name, cell in zip(names, cells, strict=True) if name}
+            _check_cells(f"{path}:{number}", cells, header)
+            record = {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
             yield Row(number, record, min(done / size, 1))
+
+
+def _check_cells(origin: str, cells: list[str], header: _Header) -> None:
+    delimiter = header.dialect["delimiter"]
+    named = max(number for number, name in enumerate(header.names, start=1) if name.strip())
+    if _count_filled(cells[named:]):
+        raise ConfigError(
+            f"{origin}: this row has more cells than the header names. A cell may hold a "
+            f"{delimiter!r}. {_QUOTE_ADVICE}"
+        )
+    tabs = [line.count("\t") for line in "\t".join(cells).split("\n")]
+    if delimiter == "\t" and len(tabs) > 1 and min(tabs) == len(header.names) - 1 > 0:
+        raise ConfigError(
+            f"{origin}: this is one row with line breaks in a quoted cell, or {len(tabs)} rows "
+            "with stray quotes. Save the table as CSV, which leaves no doubt."
+        )
 
 
 def _read_cells(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
@@ -138,15 +144,17 @@ def _read_cells(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str
                 names=columns,
                 header=None,
                 skiprows=header.row,
-                sep=header.delimiter,
-                quoting=header.quoting,
                 encoding=file.encoding,
                 na_filter=False,
                 skip_blank_lines=False,
                 chunksize=_BATCH_ROWS,
                 engine="python",  # The other drops stray quotes without a word.
+                **header.dialect,
             )
-            rows = ([_LINE_END.sub("\n", cell or "") for cell in each.values()] for each in table)
+            rows = (
+                [_LINE_END.sub("\n", cell) for cell in record.values() if cell is not None]
+                for record in table
+            )
             # Some versions of pandas skip lines and not rows, which leaves part of a long title.
             rows_from_header = itertools.dropwhile(header.names.__ne__, rows)
             yield from enumerate(rows_from_header, start=header.row + 1)
@@ -158,26 +166,35 @@ def _read_cells(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str
 def _find_header(file: TextFile, is_tsv: bool, is_column: Callable[[str], bool]) -> _Header | None:
     """The delimiter is one that gives a header with a known column, and no wider row below it."""
     head, candidates = file.head(), []
-    for delimiter in "\t" if is_tsv else _DELIMITERS:
-        quoting: Any = csv.QUOTE_NONE if is_tsv and _has_stray_quotes(head) else csv.QUOTE_MINIMAL
-        reader = csv.reader(io.StringIO(head), delimiter=delimiter, quoting=quoting)
-        rows = list(itertools.islice(reader, _HEAD_ROWS))
-        if (number := _choose_header(rows, is_column)) is not None:
-            cells, below = rows[number], next(filter(None, rows[number + 1 :]), [])
-            rank = any(map(is_column, cells)), len(cells) >= len(below), _count_filled(cells)
-            candidates.append((rank, _Header(delimiter, quoting, number, cells)))
+    for delimiter in "\t,;|" if is_tsv else ",;\t|":
+        is_unquoted = delimiter == "\t" and _has_stray_quotes(head)
+        quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+        dialect: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting}
+        rows = _parse_head(head, dialect)
+        if (number := _choose_header(rows, is_column)) is None:
+            continue
+        if rows[number][1:] and all(cell.startswith(" ") for cell in rows[number][1:]):
+            rows = _parse_head(head, dialect := dialect | {"skipinitialspace": True})
+        cells, below = rows[number], next(filter(None, rows[number + 1 :]), [])
+        is_known, is_wide = any(map(is_column, cells)), len(cells) >= len(below)
+        rank = is_known, is_wide, bool(below), _count_filled(cells)
+        candidates.append((rank, _Header(dialect, number, cells)))
     return max(candidates, key=lambda each: each[0])[1] if candidates else None
 
 
+def _parse_head(head: str, dialect: dict[str, Any]) -> list[list[str]]:
+    return list(itertools.islice(csv.reader(io.StringIO(head), **dialect), _HEAD_ROWS))
+
+
 def _choose_header(rows: list[list[str]], is_column: Callable[[str], bool]) -> int | None:
-    """The first row that names a known column, and is neither a title nor one of a run of rows."""
+    """The first row that names a known column, unless it is a title or may be data."""
     filled = list(map(_count_filled, rows))
     known = [number for number, cells in enumerate(rows) if any(map(is_column, cells))]
     if len(known) > 1 and max(filled[: known[1]]) == 1 < filled[known[1]]:
         return known[1]
     for number in known[:1]:
-        is_in_run = number > 1 and filled[number - 2] == filled[number - 1] == filled[number] > 1
-        if not is_in_run or sum(map(is_column, rows[number])) > 1:
+        may_be_data = number > 0 and filled[number - 1] >= max(filled[number], 2)
+        if not may_be_data or sum(map(is_column, rows[number])) > 1:
             return number
     return filled.index(max(filled)) if any(filled) else None
 
@@ -207,16 +224,15 @@ def _name_bad_row(file: TextFile, header: _Header) -> None:
         yield rest
 
     number, width = 0, len(header.names)
-    rows = csv.reader(read_lines(), delimiter=header.delimiter, quoting=header.quoting, strict=True)
-    advice = "Put such a cell in double quotes, and double the quotes in it."
+    rows = csv.reader(read_lines(), strict=True, **header.dialect)
     try:
         for number, cells in enumerate(rows, start=1):
             if number > header.row and len(cells) > width:
                 raise ConfigError(
                     f"{file.path}:{number}: this row has {len(cells)} cells, and the header has "
-                    f"{width}. A cell may hold a {header.delimiter!r}. {advice}"
+                    f"{width}. A cell may hold a {header.dialect['delimiter']!r}. " + _QUOTE_ADVICE
                 )
     except csv.Error as error:
         raise ConfigError(
-            f"{file.path}:{number + 1}: a cell of this row has a stray quote ({error}). {advice}"
+            f"{file.path}:{number + 1}: this row has a stray quote ({error}). {_QUOTE_ADVICE}"
         ) from None

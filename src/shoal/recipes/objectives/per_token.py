@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from shoal.data.batches import to_device
 from shoal.recipes.datasets.encoder import Tokens
+from shoal.recipes.datasets.packing import targets_of
 
 _CHUNK_ELEMENTS = {True: 1 << 20, False: 1 << 26}  # By whether they are on the CPU.
 
@@ -20,13 +19,11 @@ def log_probabilities(
     logits: Tensor, sequences: Sequence[Tokens], temperature: float = 1
 ) -> Tensor:
     """Of the sequences' trained tokens, from `Packer.logits`."""
-    tokens = np.concatenate([each[1:] for each in sequences])
-    targets = to_device(torch.from_numpy(tokens[tokens >= 0]).long(), logits.device)
 
     def pick(logits: Tensor, targets: Tensor) -> Tensor:
         return -cross_entropy(logits.float() / temperature, targets, reduction="none")
 
-    return map_rows(pick, logits, targets)
+    return map_rows(pick, logits, targets_of(sequences, logits.device))
 
 
 def map_rows(function: Function, logits: Tensor, others: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import xxhash
+
 from shoal._utils.formatting import describe_names
 from shoal.errors import ConfigError, describe_error
 
@@ -25,9 +27,17 @@ def split_name(spec: str) -> tuple[Path, str]:
     return (Path(path), name) if path and name.isidentifier() else (Path(spec), "reward")
 
 
+def digest_rewards(specs: Sequence[str]) -> str:
+    parts = (name.encode() + path.read_bytes() for path, name in map(split_name, specs))
+    return xxhash.xxh3_64_hexdigest(b"".join(parts))
+
+
 class Rewards:
     def __init__(self, specs: Sequence[str], tokenizer: Any) -> None:
         self._tokenizer, self._functions = tokenizer, dict[str, Callable[..., Any]]()
+        self._loop = (
+            asyncio.Runner()
+        )  # One for all calls, as a function may keep a client or a lock.
         modules: dict[Path, Any] = {}
         for spec, (path, name) in zip(specs, map(split_name, specs), strict=True):
             module = modules[path] = modules.get(path) or _import(path, len(modules))
@@ -57,7 +67,7 @@ class Rewards:
         by_function = []
         for spec, function in self._functions.items():
             result = function(**_taken_by(function, arguments))
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            result = self._loop.run(result) if inspect.iscoroutine(result) else result
             by_function.append(_checked(spec, result, rollouts))
         totals = []
         for rollout, scores in zip(rollouts, zip(*by_function, strict=True), strict=True):

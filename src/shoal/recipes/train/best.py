@@ -12,18 +12,23 @@ from shoal.recipes.train.checkpoints import Checkpointer
 
 class Best:
     def __init__(
-        self, engine: Engine, folder: Path, checkpointer: Checkpointer, steps: int
+        self, engine: Engine, folder: Path, checkpointer: Checkpointer, steps: int, rewards: str
     ) -> None:
-        """It may be from a later step than the run resumes at, which the run then reaches again."""
+        """It may be from a later step than the run resumes at, which the run then reaches again.
+
+        Losses from another run, or by another digest of the `rewards`, do not count.
+        """
         self._engine, self.folder, self._checkpointer = engine, folder, checkpointer
         self._last_step, self.step, self.loss = steps, 0, math.inf
+        self._scale = f"{checkpointer.extra['began']} {rewards}"
         if is_folder(folder) and (path := find_checkpoint(folder.absolute(), None)):
             with open_checkpoint(path) as saved:
-                if saved.extra["identity"] == checkpointer.extra["identity"]:
-                    self.step, self.loss = saved.extra["last evaluation"]
+                step, loss, scale = saved.extra["last evaluation"]
+            if scale == self._scale:
+                self.step, self.loss = step, loss
         engine.barrier()  # No rank may still be reading it when the first save removes it.
-        step, loss = checkpointer.extra.get("last evaluation", (0, math.inf))
-        if step == engine.step_count:  # The run may have stopped because this could not be saved.
+        step, loss, scale = checkpointer.extra.get("last evaluation", (0, math.inf, ""))
+        if (step, scale) == (engine.step_count, self._scale):  # Its save may have failed.
             self.offer(loss)
 
     @property
@@ -33,7 +38,7 @@ class Best:
     def offer(self, loss: float) -> None:
         """Collective."""
         step, extra = self._engine.step_count, self._checkpointer.extra
-        extra["last evaluation"] = step, loss
+        extra["last evaluation"] = step, loss, self._scale
         if not loss < self.loss:
             return
         try:

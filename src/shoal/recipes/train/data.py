@@ -167,6 +167,9 @@ def _check_samples(
     if not len(samples):
         within = f" in its first {limits.longest} tokens" * bool(statistics.too_long)
         raise ConfigError(f"{name} has no text to train on{within}.")
+    if summary.empty_sources:
+        names = describe_names(summary.empty_sources)
+        warnings.warn(f"There is no text to train on in {names}.", stacklevel=1)
 
 
 def _check_vocabulary(samples: Samples, meta_models: Sequence[Any], recipe: Recipe) -> None:
@@ -200,10 +203,7 @@ def _describe(name: str, samples: Samples) -> str:
     rows = " and ".join(
         f"{describe_count(count, 'row')} as {layout}" for layout, count in summary.layouts.items()
     )
-    is_plain = summary.layouts.keys() - {"text", "input_ids"}
-    how = " (plain strings, so without the chat template)" * bool(
-        is_plain and not summary.has_chats
-    )
+    how = f" ({summary.plain_rows:,} without a chat template)" * bool(summary.plain_rows)
     unused = [column[:40] for column, is_used in summary.columns.items() if not is_used]
     rest = f" Columns not used: {describe_names(unused, 8)}." * bool(unused)
     return f"Read {name}: {rows}{how}, with {samples.statistics.tokens:,} tokens.{rest}"

@@ -18,7 +18,7 @@ from shoal.launch.launcher import launch, ranks_for_gpus
 from shoal.launch.outcome import Outcome
 from shoal.launch.rendezvous import Rendezvous
 from shoal.optim.optimizers import Optimizers
-from shoal.recipes.objectives.rewards import Rewards
+from shoal.recipes.objectives.rewards import Rewards, digest_rewards
 from shoal.recipes.train import fallback, migration, models
 from shoal.recipes.train.checkpoints import STOP_SIGNALS, refuse_other_run, saved_identity
 from shoal.recipes.train.data import Data, prepare_data
@@ -138,6 +138,7 @@ def _make_plan(
     recipe = replace(
         recipe,
         data=data.digest(with_held_out=recipe.keep_best),
+        reward_files=digest_rewards(recipe.rewards),
         stop_tokens=sorted({token for each in data.sources for token in each.summary.stop_tokens}),
     )
     if recipe.chooses_micro_batch_size and not is_older:
@@ -172,8 +173,10 @@ def _make_plan(
 
 
 def _load_tokenizer(recipe: Recipe) -> Any:
-    if not (recipe.from_scratch and recipe.tokenizer and Path(recipe.model).is_file()):
+    if not (recipe.from_scratch and Path(recipe.model).is_file()):
         pretrained.check_model(recipe.model, "--model")
+    elif not recipe.tokenizer:
+        raise ConfigError(f"{recipe.model} is only a config, so give a --tokenizer too.")
     tokenizer = pretrained.load_tokenizer(recipe.tokenizer or recipe.model)
     if recipe.teacher:
         pretrained.check_model(recipe.teacher, "--teacher")

@@ -21,7 +21,8 @@ def build_model(recipe: Recipe, with_weights: bool) -> Any:
     dtype: Any = torch.float32 if recipe.precision == "fp32" or recipe.from_scratch else "auto"
     model = causal_model(recipe.model, dtype, with_weights and recipe.is_quantised)
     if recipe.activation_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", None)  # Its newer name.
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     if recipe.lora_rank:
         model = add_lora(model, recipe.lora_rank, with_weights)
     set_training_mode(model, recipe)

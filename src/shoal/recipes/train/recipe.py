@@ -75,6 +75,7 @@ class Recipe:
     config: dict[str, Any] | None = None  # DeepSpeed's, as far as it has been filled in.
     initial_weights: str = ""  # A digest of the model's files.
     teacher_weights: str = ""  # The same for the teacher.
+    reward_files: str = ""  # A digest.
     data: str = ""  # A digest of the samples.
     stop_tokens: Sequence[int] = ()  # The tokens that end a text or a reply in the samples.
 

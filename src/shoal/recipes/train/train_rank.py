@@ -47,7 +47,11 @@ def main(folder: Path) -> None:
     objective = _make_objective(recipe, steps, folder, is_rank_0)
     engine, model = objective.engine, objective.model
     checkpointer = Checkpointer(engine, output.checkpoints, recipe, folder / "tokenizer")
-    best = Best(engine, output.best, checkpointer, steps) if recipe.keep_best else None
+    best = (
+        Best(engine, output.best, checkpointer, steps, recipe.reward_files)
+        if recipe.keep_best
+        else None
+    )
     metrics = output.metrics_file(resumes=engine.step_count > 0)
     board = output.tensorboard_folder(checkpointer.extra["began"]) if recipe.tensorboard else None
     if is_rank_0 and engine.step_count:
