@@ -148,11 +148,11 @@ def count_tokens(chats, model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--chats", type=int, default=48)
+    parser.add_argument("--chats", type=int, default=32)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--precision", nargs="+", default=["bf16", "fp32"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", default=["shoal", "packed", "padding-free, cast"])
+    parser.add_argument("--only", nargs="+", default=["shoal", "packed, cast"])
     parser.add_argument("--tune", action="store_true")
     for name, kind in {"--trl": str, "--folder": str, "--mean-length": float}.items():
         parser.add_argument(name, type=kind, help=argparse.SUPPRESS)

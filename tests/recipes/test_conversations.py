@@ -157,6 +157,19 @@ def test_replies_share_a_sample_unless_the_template_rewrites_them(name, count):
     assert len(make(templates.tokenizer(name), CHAT)) == count
 
 
+@pytest.mark.slow
+def test_most_templates_give_exactly_the_tokens_and_the_mask_of_trl():
+    """The twins of the others depart from their own generation prompts, or end otherwise."""
+    names, equal = list(filter(templates.twin, templates.NAMES)), set()
+    for name in names:
+        options = {"chat_template": templates.twin(name), "return_assistant_tokens_mask": True}
+        theirs = render(name, CHAT[:2], **options)
+        ((tokens, mask),) = make(templates.tokenizer(name), CHAT[:2])
+        if (tokens.tolist(), mask.tolist()) == (theirs["input_ids"], theirs["assistant_masks"]):
+            equal.add(name)
+    assert {"llama3_1", "qwen2_5", "qwen3", "phi3"} <= equal and len(equal) > 0.7 * len(names)
+
+
 def test_a_real_tokenizer_gives_the_tokens_and_the_mask_of_trl():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     ((tokens, mask),) = make(tokenizer, CHAT)

@@ -23,6 +23,7 @@ def random_sequences(seed):
     return sequences
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "can_pack"),
     [
