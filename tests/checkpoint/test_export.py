@@ -205,6 +205,7 @@ except SystemExit as end:
 """
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--dtype", "bf16"], ["--format", "dcp"]], ids=str)
 def test_an_export_takes_little_memory(tmp_path, options):

@@ -89,6 +89,7 @@ def raise_io_error(*_):
     raise OSError(errno.EIO, os.strerror(errno.EIO))
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "victim", "wait", "again"),

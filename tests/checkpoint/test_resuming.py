@@ -159,7 +159,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(tmp_path, name, precision):
@@ -198,7 +198,7 @@ def test_schedulers(tmp_path, name):
     assert_same_as_uninterrupted(replace(USUAL, scheduler=SCHEDULERS[name]), tmp_path, *ACROSS)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("optimizer", [toys.adamw, OPTIMIZERS["sgd with no state"]])
 @pytest.mark.parametrize("resumed", [SHARED, stage(0), stage(3)])
 def test_an_unfrozen_weight_keeps_its_master_and_its_own_step_count(tmp_path, optimizer, resumed):

@@ -17,7 +17,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("family", "optimizer", "route"),
     [

@@ -127,7 +127,7 @@ def test_freezing_and_unfreezing(optimizer):
     Training(partly_frozen, optimizer, before_step=freeze_and_thaw).assert_matches_torch()
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     "options",
     [
@@ -263,7 +263,7 @@ def checkpointed_lora(reentrant):
     return small_models.with_lora(model).train()
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     "model",
     [
@@ -290,7 +290,7 @@ def compile_blocks(model):
         compile_whole(block)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("how", "stage"), [(compile_whole, 2), (compile_whole, 3), (compile_blocks, 3)]
 )

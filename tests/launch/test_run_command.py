@@ -60,6 +60,7 @@ def test_ranks_get_their_cores_and_the_arguments_as_typed(tmp_path):
         assert set(first[0]).isdisjoint(second[0])
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("failure", "code", "words"),
@@ -83,6 +84,7 @@ def test_the_first_real_error_is_shown_once(tmp_path, failure, code, words):
 FAILS = "if engine.rank == 1:\n    1 / 0\n"
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "words"),
@@ -233,6 +235,7 @@ def test_a_missing_script():
     )
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["ctrl-c", "terminated", "killed", "rank killed"])
 def test_listens_on_loopback_and_leaves_nothing_behind(tmp_path, ending):

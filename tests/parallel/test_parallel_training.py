@@ -49,6 +49,7 @@ def compare(names, size, recompute=False, **settings):
     return per_rank[0]
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize("degree", [2, 3, 4])
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_each_axis_alone(axis, names, degree):
 PAIRS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 2, 4)]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("pair", PAIRS, ids=str)
 def test_pairs_of_axes_on_four_ranks(pair, placement):
     compare(SPARSE if pair[2] > 1 else DENSE, 4, **degrees(*pair))

@@ -160,7 +160,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("seed", range(14))
 def test_random_departures_change_nothing(seed):
     settings = SETTINGS[seed % len(SETTINGS)] | {"placement": "partitioned"}

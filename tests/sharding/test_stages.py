@@ -296,7 +296,7 @@ def test_collectives_overlap_with_computation(stage, reproducible):
         assert events.count("gather") <= 2 * 23
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize(("stage", "reproducible"), [*((s, False) for s in STAGES), (3, True)])
 @pytest.mark.cpu_only

@@ -25,7 +25,7 @@ def compare_errors(plain, model, context=nullcontext):
 
 
 @pytest.mark.parametrize("family", fused.FAMILIES)
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 def test_loss_and_gradient_are_as_close_to_fp64_as_torchs(family):
     (plain, model, fusion), errors = fused.twins(family), []
     for _ in range(4):  # With one draw of the weights, the ratio of the errors varies by a quarter.
