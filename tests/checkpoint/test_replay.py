@@ -200,7 +200,7 @@ def stop_everywhere(scripts, folder, rank):
     return results
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_is_stopped_after_each_of_its_saves(tmp_path, script):
     ((steps, _),) = ranks.run(partial(stop_everywhere, [script], tmp_path), 1)[0]

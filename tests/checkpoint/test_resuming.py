@@ -192,7 +192,7 @@ SCHEDULERS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedulers(tmp_path, name):
     assert_same_as_uninterrupted(replace(USUAL, scheduler=SCHEDULERS[name]), tmp_path, *ACROSS)

@@ -66,7 +66,7 @@ def test_random_calls_at_real_sizes(layout):
     groups.run(lambda rank: cases.check_random_calls(range(42), longest=300_000), layout)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(("layout", "limits"), EACH_PATH)
 def test_every_dtype_with_every_op_and_through_every_copy(layout, limits):
     def work(rank):

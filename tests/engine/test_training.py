@@ -53,7 +53,7 @@ def test_two_losses_from_one_forward_pass():
     torch.testing.assert_close(ranks.run(train, 2)[0], expected, atol=1e-6, rtol=0)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("name", CASES)
 def test_case_matches_torch(name):
     case(name, dropout=0.0, config={"clip_norm": 0.8}).assert_matches_torch()

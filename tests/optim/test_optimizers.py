@@ -18,7 +18,7 @@ from tests.support.toys import Net, Training
 pytestmark = pytest.mark.usefixtures("placement")
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     "kind", OPTIMIZERS, ids=lambda kind: f"{kind.func.__name__}{kind.keywords}"
 )
@@ -153,7 +153,7 @@ def train_mixed_by_hand(training, dtype, scale):
     return masters.state_dict()
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("optimizer", [toys.sgd, toys.adamw, lambda m: optim.RAdam(m.parameters())])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_steps_fp32_master_weights(precision, optimizer):

@@ -96,7 +96,7 @@ def test_lora_dropout_draws_the_same_numbers():
 
 
 @pytest.mark.parametrize("kind", architectures.CAUSAL)
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 def test_every_architecture(kind):
     inputs = fused.batch("right")
     inputs["attention_mask"][0, :2] = 0

@@ -113,7 +113,7 @@ PLACES += [".mlp.up_proj.base_layer", ".mlp.up_proj.lora_B.default"]
 
 @pytest.mark.parametrize("is_later", [False, True])
 @pytest.mark.parametrize("change", [hook, wrap, subclass])
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 def test_hooks_and_own_forwards_keep_their_effect(change, is_later):
     original = fused.build("llama+lora")
     for place in ["lm_head", *(f"model.layers.1{each}" for each in PLACES)]:
