@@ -85,6 +85,12 @@ class Lease:
         arguments = (self._path, self._ended)
         threading.Thread(target=_heartbeat, args=arguments, name="shoal-lease", daemon=True).start()
 
+    def take(self) -> "Lease":
+        """`acquire`, for a caller with nothing to do while it waits."""
+        for _ in self.acquire():
+            pass
+        return self
+
     def _list_others(self, dead: set[str]) -> dict[str, _Owner]:
         matches = filter(None, map(_NAME.fullmatch, set(list_folder(self._root)) - dead))
         owners = {match[0]: _Owner(*match.groups()) for match in matches}

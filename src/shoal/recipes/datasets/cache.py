@@ -88,7 +88,7 @@ class Cache:
     def _write_under_lease(self, folder: Path, write: Callable[[Path], dict[str, Any]]) -> None:
         make_root(self.root)
         folder.mkdir(0o700, exist_ok=True)  # Tokens are as private as their text.
-        lease = _take_lease(folder)
+        lease = Lease(folder, []).take()
         try:
             if not read_manifest(folder):
                 (folder / _MANIFEST).unlink(missing_ok=True)
@@ -107,17 +107,10 @@ class Cache:
                     if time.time() - manifest.stat().st_mtime > UNUSED_DAYS * 86400:
                         shutil.rmtree(folder)
                 elif any(folder.glob("*.bin")):
-                    lease = _take_lease(folder)
+                    lease = Lease(folder, []).take()
                     if not manifest.exists():
                         shutil.rmtree(folder)
                     lease.release()
-
-
-def _take_lease(folder: Path) -> Lease:
-    lease = Lease(folder, [])
-    for _ in lease.acquire():
-        pass
-    return lease
 
 
 def _commit(folder: Path, manifest: dict[str, Any]) -> None:

@@ -52,9 +52,7 @@ class Output:
     def leased(self, model_bytes: int) -> Iterator[None]:
         """Checks that the result can be saved here, and keeps other runs out."""
         try:
-            lease = Lease(self.folder.resolve(), make_root(self.folder))
-            for _ in lease.acquire():
-                pass
+            lease = Lease(self.folder.resolve(), make_root(self.folder)).take()
         except LeaseHeld as holder:
             raise ConfigError(
                 f"Another run ({holder}) is writing to {self.folder}. Choose another --output."
