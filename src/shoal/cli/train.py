@@ -163,6 +163,7 @@ def train(
     tensor_parallel: Annotated[int, _count("Ranks that split each layer.")] = 1,
     sequence_parallel: Annotated[int, _count("Ranks that split each sequence.")] = 1,
     expert_parallel: Annotated[int, _count("Ranks that split each block's experts.")] = 1,
+    pipeline_parallel: Annotated[int, _count("Ranks that each run some of the blocks.")] = 1,
     steps: Annotated[int | None, _count("Optimizer steps, in place of --epochs.")] = None,
     epochs: Annotated[int | None, _count("Passes over the data.", default="1")] = None,
     batch_size: Annotated[int, _count("Samples per step, over all ranks.")] = 8,

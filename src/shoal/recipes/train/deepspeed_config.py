@@ -89,7 +89,8 @@ class ConfigResolver:
         return replace(recipe, batch_size=total, micro_batch_size=micro)
 
     def apply_replicas(self, recipe: Recipe, ranks: int) -> Recipe:
-        sharded = ranks // (recipe.tensor_parallel * recipe.expert_parallel)
+        slices = recipe.tensor_parallel * recipe.expert_parallel * recipe.pipeline_parallel
+        sharded = ranks // slices
         replicas = translation.count_replicas(self.settings, sharded)
         if "--replicas" in self.given and replicas not in (1, recipe.replicas):
             raise ConfigError(

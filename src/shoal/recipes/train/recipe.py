@@ -10,7 +10,7 @@ from typing import Any, Literal
 from shoal.recipes.datasets.layouts import Schema
 from shoal.recipes.datasets.sources import Source
 
-AXES = ("tensor", "sequence", "expert")
+AXES = ("tensor", "sequence", "expert", "pipeline")
 _OF_CONFIG = ("optimizer", "scheduler")
 TEXT_LENGTH = 256  # Of a sample of text, without --seq-len.
 
@@ -61,6 +61,7 @@ class Recipe:
     tensor_parallel: int
     sequence_parallel: int
     expert_parallel: int
+    pipeline_parallel: int
     truncate: bool
     beta: float
     rewards: Sequence[str]
@@ -139,15 +140,16 @@ class Recipe:
     @property
     def replica_size(self) -> int:
         """The ranks that get the same samples."""
-        return self.tensor_parallel * self.sequence_parallel
+        return self.tensor_parallel * self.sequence_parallel * self.pipeline_parallel
 
     @property
     def is_sliced(self) -> bool:
-        return self.tensor_parallel * self.expert_parallel > 1
+        return self.tensor_parallel * self.expert_parallel * self.pipeline_parallel > 1
 
     @property
     def fewest_ranks(self) -> int:
-        return self.tensor_parallel * math.lcm(self.sequence_parallel, self.expert_parallel)
+        across = math.lcm(self.sequence_parallel, self.expert_parallel)
+        return self.tensor_parallel * self.pipeline_parallel * across
 
     @property
     def micro_batches(self) -> int:
