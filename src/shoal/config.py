@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal
@@ -105,6 +105,12 @@ class Config:
         expert_parallel: The number of ranks that divide each block's experts.
         tp_plan: For `tensor_parallel`, a dict from module names to styles such as `"colwise"` and
             `"rowwise"`. A `*` matches any one part of a name. The default is the model's own plan.
+        pipeline_parallel: The number of ranks that divide the model's blocks, as the stages of a
+            pipeline. Train it with `Engine.forward_backward`.
+        pipeline_schedule: The order of a pipeline's passes: `"1f1b"`, `"interleaved"` with two or
+            more stages on each rank, or `"zero_bubble"`, which puts off the weights' gradients.
+        pipeline_split: The names of the blocks with which the second and each later stage begin,
+            such as `["model.layers.16"]`. The default gives the stages equal costs.
     """
 
     stage: int = 3
@@ -126,11 +132,21 @@ class Config:
     sequence_parallel: int = 1
     expert_parallel: int = 1
     tp_plan: Mapping[str, str] | None = field(default=None, hash=False)
+    pipeline_parallel: int = 1
+    pipeline_schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b"
+    pipeline_split: Sequence[str] | None = field(default=None, hash=False)
 
     @property
     def degrees(self) -> tuple[int, int, int]:
         """The tensor-, sequence- and expert-parallel degrees."""
         return self.tensor_parallel, self.sequence_parallel, self.expert_parallel
+
+    @property
+    def pipeline_stages(self) -> int:
+        """The number of stages, on all of a pipeline's ranks."""
+        if self.pipeline_split is not None:
+            return len(self.pipeline_split) + 1
+        return self.pipeline_parallel * (2 if self.pipeline_schedule == "interleaved" else 1)
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, (0, 1, 2, 3))
@@ -157,6 +173,7 @@ class Config:
         require_integer("seed", self.seed, least=0)
         for name in ("replicas", "tensor_parallel", "sequence_parallel", "expert_parallel"):
             require_integer(name, getattr(self, name), least=1)
+        self._check_pipeline()
         if self.compile and max(self.sequence_parallel, self.expert_parallel) > 1:
             raise ConfigError(
                 "compile=True cannot trace the all-to-alls of sequence_parallel and "
@@ -181,6 +198,27 @@ class Config:
         if self.offload and self.offload.weights and self.stage != 3:
             raise ConfigError(
                 f"In stage {self.stage} the device holds all weights. To offload them, use stage=3."
+            )
+
+    def _check_pipeline(self) -> None:
+        ranks, schedule, split = self.pipeline_parallel, self.pipeline_schedule, self.pipeline_split
+        require_integer("pipeline_parallel", ranks, least=1)
+        require_choice("pipeline_schedule", schedule, ("1f1b", "interleaved", "zero_bubble"))
+        if ranks == 1 and (schedule != "1f1b" or split is not None):
+            raise ConfigError(
+                "pipeline_schedule and pipeline_split are only for a pipeline_parallel above 1. "
+                "Set that too, or neither."
+            )
+        if split is None:
+            return
+        if not isinstance(split, list | tuple) or not all(isinstance(n, str) for n in split):
+            raise ConfigError(f"pipeline_split must be a list of names of blocks, not {split!r}.")
+        each, rest = divmod(self.pipeline_stages, ranks)
+        if rest or schedule == ("interleaved" if each == 1 else "1f1b"):
+            raise ConfigError(
+                f"pipeline_split makes {self.pipeline_stages} stages for {ranks} ranks. A rank has "
+                "one stage under '1f1b', two or more under 'interleaved', and either under "
+                f"'zero_bubble'. Name {ranks - 1} blocks, or {2 * ranks - 1} for two stages each."
             )
 
 

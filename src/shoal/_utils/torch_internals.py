@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 import torch
@@ -79,6 +79,7 @@ DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 STEPPED_FLAG = "_opt_called"  # Schedulers warn unless `optimizer.step` has set it.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # Of wrappers.
 COMPILED_CALL = "_compiled_call_impl"  # If a module has it, calling the module calls that.
+CALL_WITH_HOOKS = "_call_impl"  # The method that it calls otherwise.
 dynamo_settings: Callable[[dict[str, Any]], Any] = _dynamo_config.patch
 shape_settings: Callable[[dict[str, Any]], Any] = _shape_config.patch  # type: ignore[attr-defined]
 aot_autograd_settings: Callable[[dict[str, Any]], Any] = _autograd_config.patch
@@ -93,6 +94,8 @@ saved_hooks_are_enabled: Callable[[], bool] = _C._autograd._saved_tensors_hooks_
 top_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
 push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr  # Nodes are numbered.
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 will_execute: Callable[[Any], bool] = _C._will_engine_execute_node  # In this backward call.
 
 # Operators

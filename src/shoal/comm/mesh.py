@@ -1,7 +1,7 @@
 """The mesh: which ranks work together in each kind of parallelism.
 
-Ranks form a grid of data × sequence × tensor, with the last varying fastest. The other axes are
-views of the same grid:
+Ranks form a grid of pipeline × data × sequence × tensor, with the last varying fastest. So the
+pipeline, which sends the least, is the axis that crosses hosts. The others are views of that grid:
 
 - A *replica* is the ranks that get the same samples: one index along data.
 - An *expert group* is consecutive ranks along data and sequence. Each has different experts.
@@ -85,14 +85,24 @@ class Mesh:
     def __init__(self, config: Config, rank: int, ranks: int) -> None:
         check_degrees(config, ranks)
         tensor, sequence, expert = config.degrees
-        self.is_model_parallel = max(config.degrees) > 1
-        self._grid = grid = torch.arange(ranks, device="cpu").view(-1, sequence, tensor)
-        self.data, self.sequence, self.tensor = (_axis(grid, d, rank) for d in range(3))
-        self.shard, self.expert = (_axis(grid.view(-1, expert, tensor), d, rank) for d in range(2))
-        self.replica = _axis(grid.flatten(1), 1, rank)
-        hybrid = grid.view(config.replicas, -1, expert * tensor)
-        self.replicate, self.partition = (_axis(hybrid, d, rank) for d in range(2))
-        self._partitions = hybrid.movedim(1, -1).flatten(0, 1)
+        self.splits_layers = max(config.degrees) > 1
+        self.is_model_parallel = self.splits_layers or config.pipeline_parallel > 1
+        stages = config.pipeline_parallel
+        self._grid = grid = torch.arange(ranks, device="cpu").view(stages, -1, sequence, tensor)
+        self.pipeline, self.data, self.sequence, self.tensor = (
+            _axis(grid, dimension, rank) for dimension in range(4)
+        )
+        # NCCL would deadlock if two ranks of one group both sent first.
+        self.pipeline_reverse = _axis(grid, 0, rank)
+        experts = grid.view(stages, -1, expert, tensor)
+        self.shard, self.expert = (_axis(experts, dimension, rank) for dimension in (1, 2))
+        by_replica = grid.transpose(0, 1).flatten(1)
+        self.replica = _axis(by_replica, 1, rank)
+        self.replicas: list[list[int]] = by_replica.tolist()  # The ranks of each.
+        self.replica_stage = _axis(grid.flatten(2), 2, rank)  # Those that run the same blocks too.
+        hybrid = grid.view(stages, config.replicas, -1, expert * tensor)
+        self.replicate, self.partition = (_axis(hybrid, dimension, rank) for dimension in (1, 2))
+        self._partitions = hybrid.movedim(2, -1).flatten(0, 2)
 
     def partitions_are_on_one_host(self, hosts: Sequence[Sequence[int]]) -> bool:
         leaders = {rank: ranks[0] for ranks in hosts for rank in ranks}
@@ -100,14 +110,20 @@ class Mesh:
 
     def per_replica(self, by_rank: Sequence[T]) -> list[T]:
         """The entries of each replica's first rank."""
-        return list(by_rank[:: self.replica.size])
+        return [by_rank[ranks[0]] for ranks in self.replicas]
 
     def connect(self, device: torch.device, channel: Channel) -> DeviceMesh:
         """Creates the process groups of the axes. All ranks call it."""
         shares_gpus = len(set(channel.all_gather(devices.identity(device)))) < channel.size
         groups, limit = channel.control.axis_groups, timedelta(seconds=channel.timeout)
-        for axis in (self.data, self.sequence, self.tensor, self.expert, self.replica):
-            if (key := (tuple(axis.ranks), BACKEND, device, limit)) not in groups:
+        named = {"data": self.data, "sequence": self.sequence, "tensor": self.tensor}
+        axes = [*named.values(), self.expert, self.replica_stage]
+        if self.pipeline.size > 1:
+            named = {"pipeline": self.pipeline} | named
+            axes += [self.pipeline, self.pipeline_reverse]
+        for axis in axes:
+            key = tuple(axis.ranks), BACKEND, device, limit, axis is self.pipeline_reverse
+            if key not in groups:
                 group = dist.new_group(axis.ranks, limit, BACKEND, use_local_synchronization=True)
                 if isinstance(group, process_group.Group) and shares_gpus:
                     group.endpoint.library_device = None
@@ -121,10 +137,10 @@ class Mesh:
             subgroup = bootstrap.form_subgroup(channel.control, self.shard.ranks, channel.timeout)
             channel.shard_channel = channel.subchannel(subgroup)
         return DeviceMesh.from_group(
-            [self.data.group, self.sequence.group, self.tensor.group],
+            [axis.group for axis in named.values()],
             device.type,
-            mesh=self._grid,
-            mesh_dim_names=("data", "sequence", "tensor"),
+            mesh=self._grid.squeeze(0),
+            mesh_dim_names=tuple(named),
         )
 
 
@@ -145,11 +161,14 @@ def check_degrees(config: Config, ranks: int) -> None:
                 f"that with `shoal run -n`, or choose among {divisors}."
             )
 
-    check_divides("tensor_parallel", tensor, ranks, "ranks")
-    left = "ranks" if tensor == 1 else "groups that tensor_parallel leaves"
+    check_divides("pipeline_parallel", config.pipeline_parallel, ranks, "ranks")
+    ranks //= config.pipeline_parallel
+    everyone = "ranks" if config.pipeline_parallel == 1 else "ranks of a pipeline stage"
+    check_divides("tensor_parallel", tensor, ranks, everyone)
+    left = everyone if tensor == 1 else "groups that tensor_parallel leaves"
     check_divides("sequence_parallel", sequence, ranks // tensor, left)
     check_divides("expert_parallel", expert, ranks // tensor, left)
-    sliced = "ranks" if tensor * expert == 1 else "ranks that have the same slice of the model"
+    sliced = everyone if tensor * expert == 1 else "ranks that have the same slice of the model"
     check_divides("replicas", config.replicas, ranks // (tensor * expert), sliced)
     if expert % sequence and sequence % expert:
         raise ConfigError("One of sequence_parallel and expert_parallel must divide the other.")

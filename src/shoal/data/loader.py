@@ -40,8 +40,7 @@ class RankLoader:
     collate_fn: Callable[[list[Any]], Any]
     num_workers: int
     rank: int  # The data-parallel rank.
-    num_replicas: int
-    replica_size: int  # The ranks in a replica, which get the same samples.
+    replicas: list[list[int]]  # The ranks of each, which get the same samples.
     in_lockstep: bool  # Whether all ranks take part in every batch.
     all_gather: Callable[[Any], list[Any]] | None
     sampler: Any = None
@@ -111,18 +110,21 @@ class RankLoader:
         digest = self.for_workers()._digest_samples
         return next(iterate_in_workers([len(self.dataset)], min(self.num_workers, 1), digest))
 
+    @property
+    def num_replicas(self) -> int:
+        return len(self.replicas)
+
     def gather(self, value: Any) -> list[Any]:
         """Returns one value for each replica. All ranks call it."""
-        gathered = self.all_gather(value) if self.all_gather else [value]
-        per_replica = gathered[:: self.replica_size]
-        if any(
-            each != per_replica[rank // self.replica_size] for rank, each in enumerate(gathered)
-        ):
+        if not self.all_gather:
+            return [value]
+        gathered = self.all_gather(value)
+        if any(gathered[rank] != gathered[ranks[0]] for ranks in self.replicas for rank in ranks):
             raise ConfigError(
-                "Tensor- or sequence-parallel ranks read different streams from the dataset. Give "
+                "Model-parallel ranks read different streams from the dataset. Give "
                 'every rank the whole dataset, or split it by engine.mesh["data"].'
             )
-        return per_replica
+        return [gathered[ranks[0]] for ranks in self.replicas]
 
     def for_workers(self) -> "RankLoader":
         return replace(self, all_gather=None)

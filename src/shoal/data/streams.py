@@ -74,7 +74,7 @@ class Stream:
         self._loader, self._seed, self._start = loader, seed, start
         self._uses_generators = False
         samples = self._read_seeded()
-        is_alone = loader.num_replicas * loader.replica_size == 1 and loader.num_workers < 2
+        is_alone = loader.replicas == [[0]] and loader.num_workers < 2
         prefix = list(itertools.islice(samples, 0 if is_alone else _PREFIX_SIZE))
         # A field drawn from the seeded generators is equal even in streams that differ.
         self.prefixes = [digest_fields(prefix, with_labels=not self._uses_generators)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -37,8 +38,8 @@ class Losses:
         self.has_samples = False  # Whether any of them depends on samples from the user's loader.
         self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest under `batches`.
 
-    def infer_weight(self, loss: Tensor) -> Weight:
-        micro_batch, (latest, previous) = current_micro_batch(), self._inferred or (None, None)
+    def infer_weight(self, loss: Tensor, micro_batch: MicroBatch | None) -> Weight:
+        latest, previous = self._inferred or (None, None)
         weight = infer_weight(loss, micro_batch, previous if micro_batch is latest else None)
         if not weight.is_count:  # A divisor that has ever changed is no constant.
             self._divisors |= {weight.value} if len(self._divisors) < 2 else set()
@@ -59,18 +60,22 @@ class Losses:
             for given, loss, count, reached in started:
                 weight = given.times(count.get().item()) if count else given
                 masks[bool(check_weight(weight.value))] |= reached
-                if weight.value or weight.sizes:
+                if weight.counts:
                     terms.append((weight, loss.get().item()))
             return ReadLosses(terms, masks[True], bool(masks[False] & ~masks[True]))
 
         return finish
 
-    def add(self, weight: Weight, loss: Tensor, is_plain: bool = False) -> None:
+    def add(
+        self, weight: Weight, loss: Tensor, is_plain: bool = False, reached: int | None = None
+    ) -> None:
+        """`reached` is by default that of the last backward call."""
         self.plain_calls += is_plain
         if not (self.has_samples or current_micro_batch()):
             self.has_samples = has_samples(loss.grad_fn)
         # Reading the loss would wait for a GPU.
-        self._calls.append((weight, loss.detach().clone(), self.gradients.reached))
+        reached = self.gradients.reached if reached is None else reached
+        self._calls.append((weight, loss.detach().clone(), reached))
         self.gradients.has_loss = True
 
 
@@ -86,8 +91,13 @@ def check_weight(weight: float) -> float:
     return weight
 
 
-def as_sum(inferred: Weight) -> Weight:
-    """1, or 0 if the loss is a mean over nothing."""
+def choose_weight(
+    losses: Losses, loss: Tensor, micro_batch: MicroBatch | None, takes_mean: bool
+) -> Weight:
+    """For a sum it is 1, or 0 if the loss is a mean over nothing."""
+    inferred = losses.infer_weight(loss, micro_batch)
+    if takes_mean:
+        return inferred
     return Weight(
         float(inferred.value > 0), unread=None if inferred.unread is None else inferred.unread > 0
     )
@@ -103,14 +113,32 @@ def run_backward(
     loss: Tensor, receivers: Sequence[Losses], weight: Weight, scale: float, retain_graph: bool
 ) -> None:
     captures = [each.gradients for each in receivers]
-    unread = weight.unread
-    if unread is not None and not all(capture.can_take(unread) for capture in captures):
-        weight, unread = weight.read(), None
+    weight = readable_weight(weight, captures)
+    propagate(loss, captures, weight, scale, retain_graph)
+    for receiver in receivers if weight.counts else ():
+        receiver.add(weight, loss)
+
+
+def readable_weight(weight: Weight, captures: Sequence[GradientCapture]) -> Weight:
+    """Reads its count from the device, unless all can leave it there."""
+    if weight.unread is not None and not all(each.can_take(weight.unread) for each in captures):
+        weight = weight.read()
         check_weight(weight.value)
+    return weight
+
+
+def propagate(
+    loss: Tensor | None,
+    captures: Sequence[GradientCapture],
+    weight: Weight,
+    scale: float,
+    retain_graph: bool,
+    around_autograd: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> None:
+    """With no loss, it only keeps pace with other ranks."""
+    unread = weight.unread
     if unread is not None:
         unread = unread.to(torch.promote_types(unread.dtype, torch.float32))
-    with capture_backward(loss, captures, weight.value, unread, scale) as factor:
-        if factor is not None:
+    with capture_backward(loss, captures, weight.value, unread, scale) as factor, around_autograd():
+        if factor is not None and loss is not None:
             (loss if factor == 1 else loss.float() * factor).backward(retain_graph=retain_graph)
-    for receiver in receivers if weight.value or weight.sizes else ():
-        receiver.add(weight, loss)

@@ -28,11 +28,13 @@ from shoal.data.batches import Batches, RestartableIterator, read_epoch, to_devi
 from shoal.data.loader import RankLoader
 from shoal.data.position import DataPosition
 from shoal.data.seeds import derive_seed, seeded
-from shoal.engine.backward_pass import as_sum, check_loss, given_weight, run_backward
+from shoal.engine.backward_pass import check_loss, choose_weight, given_weight, run_backward
 from shoal.engine.calls import Calls
+from shoal.engine.loss_function import LossFunction, call_loss_function
 from shoal.engine.loss_weights import Weight
 from shoal.engine.model_setup import restore_model, set_up_model
 from shoal.engine.ordinary_loop import OrdinaryLoop
+from shoal.engine.pipeline_run import PipelineRunner
 from shoal.engine.reduction import Reduction
 from shoal.engine.step import Stepper, StepRequest, StepStats
 from shoal.engine.unmanaged_optimizers import tracking_unmanaged
@@ -43,6 +45,7 @@ from shoal.hf.fusion.logits import before_weights_change
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers, has_post_hooks, run_step_hooks
 from shoal.parallel.parallel_model import ParallelModel
+from shoal.parallel.pipeline.inference import refuse_plain_loop
 from shoal.profile.recorder import record
 from shoal.profile.results import Profile
 from shoal.sharding.context import describe_settings, make_context, require_same_device
@@ -133,6 +136,9 @@ class Engine:
         self._loop = OrdinaryLoop(state, self._stepper, calls, config.clip_norm)
         calls.backward_for_nothing = partial(_backward_for_nothing, self._loop)
         self._collective, self._committed = calls.collective, self._reduction.edits.committed
+        self._pipeline = None
+        if (parallel := self._parallel) and parallel.pipeline:
+            self._pipeline = PipelineRunner(state, config, parallel, self._reduction, calls)
         self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
         self._release = weakref.finalize(
             self, _release, self._loop, self._loader, self._fusion, self._parallel
@@ -159,6 +165,8 @@ class Engine:
     @cached_property
     def mesh(self) -> DeviceMesh:
         """The `DeviceMesh` of the job, with dimensions `"data"`, `"sequence"` and `"tensor"`.
+
+        A pipeline adds `"pipeline"` before those.
 
         The first access is a collective call, unless the engine uses model parallelism.
         """
@@ -271,6 +279,37 @@ class Engine:
         """
         backward(loss, [self], weight, retain_graph=retain_graph)
 
+    def forward_backward(self, micro_batches: Iterable[Any], loss_fn: LossFunction) -> list[Any]:
+        """Calls `loss_fn(batch)` and `backward` for each micro-batch, in any layout.
+
+        It is how a pipeline trains, and is then collective. Only the last stage runs the code that
+        follows the model's call, and a rank with several stages runs the code before it repeatedly.
+        So return metrics from the function, and keep no state in it.
+
+        Under `torch.no_grad()` it only evaluates, and the function may return any tensors.
+
+        Args:
+            micro_batches: This replica's, such as an item of `batches`. There may be none.
+            loss_fn: Runs the model on a micro-batch. It returns the loss, or a dict with `"loss"`,
+                perhaps a `"weight"` as for `backward`, and any other tensors or numbers.
+
+        Returns:
+            What `loss_fn` returned for each micro-batch, detached, on all ranks of the replica.
+        """
+        trains = torch.is_grad_enabled()
+        self._calls.check_usable("forward_backward()", needs_optimizer=trains)
+        if self._pipeline:
+            self._loop.is_driven |= trains
+            self._loop.has_gradients |= trains
+            return self._pipeline.run(micro_batches, loss_fn, self.step_count)
+        results = []
+        for batch in micro_batches:
+            loss, weight, result = call_loss_function(loss_fn, batch)
+            if trains:
+                self.backward(loss, weight)
+            results.append(result)
+        return results
+
     def step(self) -> StepStats:
         """Takes one optimizer step on the accumulated gradient. Collective.
 
@@ -309,8 +348,8 @@ class Engine:
     def all_reduce(self, value: float | Tensor, op: str = "sum") -> float | Tensor:
         """Reduces a metric over all ranks. Collective.
 
-        It is meant for small values, since each rank receives those of all ranks. Under tensor or
-        sequence parallelism, a sum or mean counts each replica once.
+        It is meant for small values, since each rank receives those of all ranks. Under model
+        parallelism, a sum or mean counts each replica once.
 
         Args:
             value: A number or a tensor. It is not modified.
@@ -324,7 +363,7 @@ class Engine:
         if not isinstance(value, Tensor):
             values.as_number("all_reduce() takes a number or a tensor", value)
         with self._collective(f"all_reduce(op={op!r})"):
-            return values.all_reduce(self._channel, value, op, self._mesh.replica.size)
+            return values.all_reduce(self._channel, value, op, self._mesh.per_replica)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a CPU copy of the full weights and the buffers, on every rank. Collective.
@@ -403,7 +442,8 @@ class Engine:
             usual = self._rollout_seeds.next(self.step_count)
             with seeded(usual if seed is None else derive_seed(int(seed))):
                 model, prompts = self._model.module, input_ids.to(self._device)
-                output = rollout.generate(model, prompts, attention_mask, samples, clock, options)
+                inputs = prompts, attention_mask, samples, clock, options
+                output = rollout.generate(model, *inputs, is_pipelined=bool(self._pipeline))
             self._calls.serve_experts()
         return output
 
@@ -583,8 +623,7 @@ class Engine:
             collate_fn=collate or default_collate,
             num_workers=int(workers),
             rank=self._mesh.data.rank,
-            num_replicas=self._mesh.data.size,
-            replica_size=self._mesh.replica.size,
+            replicas=self._mesh.replicas,
             in_lockstep=batch_size is not None,
             all_gather=partial(
                 self._calls.all_gather, "batches()" if batch_size else "eval_batches()"
@@ -615,6 +654,8 @@ def backward(
         raise ShoalError("shoal.backward() needs the engines to train, as in [engine, other].")
     for engine in targets:
         engine._calls.check_usable("backward()", needs_optimizer=True)
+        if engine._pipeline:
+            refuse_plain_loop()
     given = None if weight is None else given_weight(weight)
     check_loss(loss)
     for engine in targets:
@@ -627,8 +668,7 @@ def backward(
     elif len({engine._config.reduce for engine in targets}) > 1:
         raise ShoalError("Some of these engines take a mean and some a sum, so pass a weight.")
     else:
-        inferred = receivers[0].infer_weight(loss)
-        loss_weight = inferred if takes_mean else as_sum(inferred)
+        loss_weight = choose_weight(receivers[0], loss, current_micro_batch(), takes_mean)
     scales = (engine._loss_scale.value for engine in targets if engine._loss_scale.is_dynamic)
     is_partial = takes_mean and (targets[0].world_size > 1 or current_micro_batch() is not None)
     tracking = tracking_unmanaged(None if targets[0].step_count else loss)

@@ -44,6 +44,11 @@ class Weight(NamedTuple):
     # between forward and backward would leave the device idle.
     unread: Tensor | None = None
 
+    @property
+    def counts(self) -> bool:
+        """Whether the step must know of it. A mean over nothing has sizes for it to check."""
+        return bool(self.value or self.sizes)
+
     def read(self) -> "Weight":
         return self if self.unread is None else self.times(self.unread.item())
 

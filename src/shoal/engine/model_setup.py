@@ -85,6 +85,8 @@ def _slice_and_shard(
     sharded = shard(parallel.specs, lambda _: slices, parallel.loss_sharing)
     indices = {id(parameter): index for index, parameter in enumerate(parameters)}
     parallel.guard.read_full = lambda identity: sharded.read_weight(indices[identity])
+    if parallel.pipeline:
+        parallel.pipeline.inference.before_waiting = sharded.placement.pause_forward
     return parallel, sharded
 
 

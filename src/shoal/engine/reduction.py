@@ -53,6 +53,7 @@ class Reduction:
         self._is_weighted = False  # Whether the final gradient was divided by its losses' weights.
         self._carried: dict[int, Tensor | None] = {}  # Shards to add to the next one, or zeros.
         self._carried_loss, self._carries_values = 0.0, False
+        self._reached_elsewhere = 0  # A bit for each parameter.
         state.model.on_drop = self.forget
 
     def before_backward(self) -> None:
@@ -85,6 +86,12 @@ class Reduction:
 
     def after_backward(self) -> None:
         self.gradients.show(self._model.gradients.reached)
+        self.gradients.accept_fp32(True)
+
+    def after_pipeline(self, reached: int) -> None:
+        """All stages count a parameter as having a gradient if any has given it one."""
+        self._reached_elsewhere |= reached
+        self.gradients.show(reached)
         self.gradients.accept_fp32(True)
 
     def before_dummy_backward(self) -> None:
@@ -127,7 +134,8 @@ class Reduction:
         model.gradients.clear()
         self.losses.clear()
         with phase("communication"):
-            shards = model.placement.finish_reduction(sum(1 << index for index in self._carried))
+            kept = sum(1 << index for index in self._carried) | self._reached_elsewhere
+            shards, self._reached_elsewhere = model.placement.finish_reduction(kept), 0
             mismatch = self._parallel.sync_gradients(shards) if self._parallel else None
             squares = self.sum_squares(shards)
         # An edit comes first, as it may be the cause of the others.
@@ -201,7 +209,7 @@ class Reduction:
         self.gradients.forget(kept)
         self.losses.clear()
         self.stepped, self.was_skipped, self._is_weighted = [], False, False
-        self._carried, self._carried_loss = {}, 0.0
+        self._carried, self._carried_loss, self._reached_elsewhere = {}, 0.0, 0
 
     def describe_settings(self) -> dict[str, str]:
         return self._state.optimizers.settings() | self.edits.averages.describe()

@@ -72,6 +72,7 @@ def generate(
     samples: int,
     timings: Timings,
     options: dict[str, Any],
+    is_pipelined: bool,
 ) -> Any:
     if not len(prompts):
         return prompts
@@ -85,7 +86,8 @@ def generate(
     with torch.no_grad(), training_mode(model, training=False), ExitStack() as stack:
         decoder = _find_decoder(model, options)
         # Transformers compiles the model by itself for a static cache.
-        if decoder and _option(model, options, "cache_implementation") != "static":
+        is_static = _option(model, options, "cache_implementation") == "static"
+        if decoder and not is_static and not is_pipelined:  # A replay would send no messages.
             new_tokens = _option(model, options, "max_new_tokens")
             stack.enter_context(decoding_statically(decoder, new_tokens))
         if decoder and samples > 1:

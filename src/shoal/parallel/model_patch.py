@@ -1,13 +1,14 @@
 """The edits that parallelise a model. They are recorded first, so a refusal changes nothing."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from shoal.errors import ConfigError
+from shoal.optim.wrapper import OptimizerWrapper
 from shoal.sharding.model_scan import name_parameters
 
 _ABSENT = object()
@@ -31,15 +32,22 @@ class SliceSpec:
 
     by_axis: dict[str, tuple[int, list[tuple[range, ...]]]] = field(default_factory=dict)
     has_partial_grad: bool = False  # It is replicated, and its gradient needs an all-reduce.
+    holders: Sequence[int] = ()  # The ranks of a pipeline that have it. The others have nothing.
 
 
 class ModelPatch:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(
+        self,
+        model: nn.Module,
+        wrappers: Sequence[OptimizerWrapper] = (),
+        is_pipelined: bool = False,
+    ) -> None:
+        self.model, self.is_pipelined = model, is_pipelined
         self.slice_specs: dict[nn.Parameter, SliceSpec] = {}
         self._changes: list[tuple[Any, str, Callable[[Any], Any]]] = []
         self._undo: list[tuple[Any, str, Any]] = []
-        self._names = name_parameters(model, wrappers=())
+        self._names = name_parameters(model, wrappers)
+        self.parameters = list(self._names)
 
     def is_tied(self, parameter: nn.Parameter) -> bool:
         return len(self._names[parameter]) > 1
@@ -58,6 +66,9 @@ class ModelPatch:
                 'cannot be sliced. Untie them, or give their modules the style "replicate".'
             )
         self.slice_specs.setdefault(parameter, SliceSpec()).by_axis[axis] = dim, ranges
+
+    def place(self, parameter: Any, holders: Sequence[int]) -> None:
+        self.slice_specs.setdefault(parameter, SliceSpec()).holders = holders
 
     def mark_partial_grad(self, parameter: Any) -> None:
         self.slice_specs.setdefault(parameter, SliceSpec()).has_partial_grad = True

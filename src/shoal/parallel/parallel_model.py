@@ -5,8 +5,9 @@ parallelism does not slice is replicated along that axis, and the copies' gradie
 before each update. The placements share out the work on those that expert parallelism replicates.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shoal._utils.patching import patched
 from shoal._utils.tensors import bitwise_equal, replace_data
 from shoal.errors import MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
@@ -22,11 +24,13 @@ from shoal.optim.wrapper import Needs, Shard
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.input_check import require_same_inputs
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
+from shoal.parallel.pipeline.pipeline import Pipeline
 from shoal.parallel.sequence import parallelise_sequences
 from shoal.parallel.slice_guard import SliceGuard
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
+from shoal.sharding.layout.blocks import ABSENT_UNIT
 from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, sliced_edit_error
@@ -49,18 +53,25 @@ class ParallelModel:
         self.device_mesh = mesh.connect(context.device, channel)
         self._model, self._channel, self._device = model, channel, context.device
         self._full_specs, self._wrappers, self._seed = specs, wrappers, config.seed
-        self._parameters, self._patch = parameters, ModelPatch(model)
+        self._parameters, self._patch = (
+            parameters,
+            ModelPatch(model, wrappers, mesh.pipeline.size > 1),
+        )
         with channel.sync_errors():
             if mesh.tensor.size > 1:
                 parallelise_layers(self._patch, config.tp_plan, mesh.tensor)
             if mesh.sequence.size > 1:
                 parallelise_sequences(self._patch, mesh.sequence, mesh.tensor.size)
             self.expert_server = parallelise_experts(self._patch, mesh, context.device)
+            is_pipelined = self._patch.is_pipelined
+            self.pipeline = Pipeline(self._patch, context) if is_pipelined else None
+        if self.pipeline:
+            self.pipeline.connect()
         pretrained = find_pretrained(model)
         self.guard = SliceGuard(self._patch)
         check_loss = self.guard.check_loss
         self._was_restructured = False
-        if mesh.replica.size > 1:
+        if mesh.replica_stage.size > 1:
             self._patch.wrap(pretrained[1].base_model if pretrained else model, self._check_inputs)
         self._slice_specs = [self._patch.slice_specs.get(p, SliceSpec()) for p in self._parameters]
         self.specs = list(map(self._local_spec, self._full_specs, self._slice_specs))
@@ -69,19 +80,24 @@ class ParallelModel:
 
     def slice_weights(self, init: Init) -> InitialWeights:
         """Replaces parameters by this rank's slices, and applies the patch. All ranks call it."""
+        is_first = self.mesh.shard.rank == 0
+        sizes = (
+            math.prod(spec.full_shape) * (is_first and not spec.is_absent) for spec in self.specs
+        )
+        parts = dict(enumerate(map(range, sizes))) if self.pipeline else None
         weights = InitialWeights(
-            self._model, self._parameters, self.specs, init, self._seed, self._channel, parts=None
+            self._model, self._parameters, self.specs, init, self._seed, self._channel, parts
         )
         broadcast_buffers(self._model, self._device, self._channel)
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
-            if weights.is_from_rank_zero(index) and self._channel.shard_channel:
-                values = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
-                if self._channel.rank == 0:
-                    values.copy_(parameter.detach())
-                self._broadcast_to_shard_groups(values)
-                if self.mesh.shard.rank == 0:
-                    local = spec.slicing.take(values).clone(memory_format=torch.contiguous_format)
+            values = weights.take_built(index)
+            if values is None and weights.is_from_rank_zero(index) and self._channel.shard_channel:
+                values = self._send_to_shard_groups(index, parameter, parameter.dtype)
+            if values is not None:
+                if is_first:
+                    values = spec.slicing.take(values.view(spec.full_shape if spec.size else -1))
+                    local = values.clone(memory_format=torch.contiguous_format)
             elif not spec.is_sliced:
                 continue
             elementwise = (each.optimizer for each in self._wrappers if each.needs.is_elementwise)
@@ -99,7 +115,7 @@ class ParallelModel:
         """The full tensor, on the CPU, from each rank's slice. All ranks call it."""
         slice_spec, spec = self._slice_specs[index], self.specs[index]
         local = local.detach().cpu()
-        for name, (dim, ranges) in slice_spec.by_axis.items():
+        for name, (dim, ranges) in slice_spec.by_axis.items() if not spec.is_absent else ():
             shape = (*local.shape[:dim], spec.full_shape[dim], *local.shape[dim + 1 :])
             slicings = [Slicing.whole(shape).narrow(dim, theirs) for theirs in ranges]
             parts = [local.new_empty(slicing.shape) for slicing in slicings]
@@ -109,6 +125,9 @@ class ParallelModel:
             for rank, (slicing, part) in enumerate(zip(slicings, parts, strict=True)):
                 dist.broadcast(part, group=axis.group, group_src=rank)
                 slicing.put(part, local)
+        if holders := slice_spec.holders:
+            local = local.new_empty(spec.full_shape) if spec.is_absent else local.clone()
+            dist.broadcast(local, group=self.mesh.pipeline.group, group_src=holders[0])
         return local
 
     @contextmanager
@@ -147,10 +166,12 @@ class ParallelModel:
         vars(self._model).pop(MODEL_ATTRIBUTE, None)
 
     def sync_gradients(self, shards: Mapping[int, Shard]) -> MismatchError | None:
-        """Gives all copies of a parameter in a tensor group the same, full gradient.
+        """Gives all copies of a parameter in a replica the same, full gradient.
 
         All ranks call it. It returns the error if they have gradients for different parameters.
         """
+        if self.pipeline:
+            self.pipeline.sum_tied({self._parameters[i]: shard for i, shard in shards.items()})
         axis = self.mesh.tensor
         if axis.size == 1:
             return None
@@ -173,8 +194,7 @@ class ParallelModel:
 
     def check_replicas(self, terms: Sequence[Sequence[tuple[float, float]]]) -> None:
         """Raises unless a replica's ranks agree in `terms`, their (weight, loss) pairs."""
-        for rank in range(len(terms)):
-            first = rank - rank % self.mesh.replica.size
+        for first, rank in ((ranks[0], each) for ranks in self.mesh.replicas for each in ranks):
             pairs = zip(chain(*terms[rank]), chain(*terms[first]), strict=False)
             differ = any(abs(a - b) > 1e-4 * abs(b) for a, b in pairs)
             if differ or len(terms[rank]) != len(terms[first]):
@@ -185,10 +205,29 @@ class ParallelModel:
                     'engine.mesh["data"].'
                 )
 
-    def _broadcast_to_shard_groups(self, values: Tensor) -> None:
-        """From rank 0 to the first rank of each shard group."""
-        for axis in (self.mesh.tensor, self.mesh.expert) if self.mesh.shard.rank == 0 else ():
+    @contextmanager
+    def in_lockstep(self) -> Iterator[None]:
+        """In the block, all ranks run the same passes, so experts need no announcements."""
+        server = self.expert_server
+        with patched(server, _in_dummy_pass=True) if server else nullcontext():
+            yield
+
+    def _send_to_shard_groups(self, index: int, full: Tensor, dtype: torch.dtype) -> Tensor:
+        """Rank 0's values, on the first rank of each shard group that has the parameter."""
+        mesh, spec, holders = self.mesh, self.specs[index], self._slice_specs[index].holders
+        is_source, is_wanted = self._channel.rank == 0, mesh.shard.rank == 0 and not spec.is_absent
+        values = torch.empty(
+            spec.full_shape if is_source or is_wanted else 0, dtype=dtype, device="cpu"
+        )
+        if is_source:
+            values.copy_(full.detach())
+            for stage in filter(None, holders):
+                dist.send(values, group=mesh.pipeline.group, group_dst=stage)
+        elif is_wanted and mesh.pipeline.ranks[0] == 0:
+            dist.recv(values, group=mesh.pipeline.group, group_src=0)
+        for axis in (mesh.tensor, mesh.expert) if is_wanted else ():
             dist.broadcast(values, group=axis.group, group_src=0)
+        return values
 
     def _refuse_edits(self, slices: Mapping[int, Tensor]) -> None:
         edited = [
@@ -203,9 +242,7 @@ class ParallelModel:
         """Sends rank 0's edits to each shard group's first rank, whose edits the group keeps."""
         for index, spec in enumerate(self.specs) if self.mesh.shard.rank == 0 else ():
             parameter = self._parameters[index]
-            values = torch.empty(spec.full_shape, dtype=spec.precise_dtype, device="cpu")
-            values.copy_(parameter.data)
-            self._broadcast_to_shard_groups(values)
+            values = self._send_to_shard_groups(index, parameter.data, spec.precise_dtype)
             slices.get(index, parameter.data).copy_(spec.slicing.take(values))
 
     def _local_spec(self, spec: ParameterSpec, slice_spec: SliceSpec) -> ParameterSpec:
@@ -214,9 +251,19 @@ class ParallelModel:
             slicing = slicing.narrow(dim, ranges[getattr(self.mesh, name).rank])
         axes = tuple(sorted(slice_spec.by_axis))
         first = "tensor" in axes or self.mesh.tensor.rank == 0
+        needs_others = spec.needs is Needs.EVERYTHING or (axes and not spec.needs.is_elementwise)
+        if holders := slice_spec.holders:
+            axes, first = (
+                (*axes, f"stages {holders}"),
+                first and self.mesh.pipeline.rank == holders[0],
+            )
+            if self.mesh.pipeline.rank not in holders:
+                slicing, spec = (
+                    Slicing.nothing(spec.shape),
+                    replace(spec, unit=ABSENT_UNIT, ends=None),
+                )
         spec = replace(spec, shape=slicing.shape, slicing=slicing, axes=axes, is_first_copy=first)
         spec = replace(spec, memory_format=torch.contiguous_format) if axes else spec
-        needs_others = spec.needs is Needs.EVERYTHING or (axes and not spec.needs.is_elementwise)
         if needs_others and self._channel.shard_channel:  # See `sharding/redistribution.py`.
             return replace(spec, needs=Needs.WHOLE_SLICES if spec.is_permuted else Needs.ELEMENTS)
         return spec
@@ -234,5 +281,5 @@ class ParallelModel:
                 "output_attentions would give only this rank's heads. Make this call inside "
                 "`with engine.gathered():`."
             )
-        require_same_inputs([*args, *kwargs.values()], self.mesh.replica)
+        require_same_inputs([*args, *kwargs.values()], self.mesh.replica_stage)
         return forward(*args, **kwargs)

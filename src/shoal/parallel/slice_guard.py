@@ -18,12 +18,14 @@ class SliceGuard:
         """All slices must be in `patch` already."""
         # Once the engine is made, it returns a parameter's full values, by the parameter's id.
         self.read_full: Callable[[int], Tensor] | None = None
-        sliced = [parameter for parameter, spec in patch.slice_specs.items() if spec.by_axis]
-        self._names = {id(parameter): patch.name_of(parameter) for parameter in sliced}
-        for parameter in sliced:
+        specs = patch.slice_specs.items()
+        self._names = {id(p): patch.name_of(p) for p, spec in specs if spec.by_axis}
+        partial_here = [p for p, spec in specs if spec.by_axis or spec.holders]
+        self._partial = set(map(id, partial_here))
+        for parameter in partial_here:
             patch.set(parameter, "_shoal_slice", _Unpicklable())
         for module in patch.model.modules():
-            if not self._names.keys().isdisjoint(map(id, module.parameters(recurse=False))):
+            if not self._partial.isdisjoint(map(id, module.parameters(recurse=False))):
                 patch.wrap(module, partial(self._save_full, module), SAVE_TO_STATE_DICT)
 
     def check_loss(self, loss: Tensor) -> None:
@@ -41,8 +43,8 @@ class SliceGuard:
     ) -> None:
         save(state, prefix, keep_vars)
         for name, parameter in own_parameters(module).items() if not keep_vars else ():
-            if id(parameter) in self._names:
-                full = self.read_full(id(parameter)) if self.read_full else _refuse()
+            if id(parameter) in self._partial:
+                full = self.read_full(id(parameter)) if self.read_full else refuse_copy()
                 state[prefix + name] = full.to(parameter.device, parameter.dtype)
 
 
@@ -55,10 +57,10 @@ class _Unpicklable:
     """As an attribute of a parameter, it makes pickling the parameter raise."""
 
     def __reduce__(self) -> NoReturn:
-        _refuse()
+        refuse_copy()
 
 
-def _refuse() -> NoReturn:
+def refuse_copy() -> NoReturn:
     raise ShoalError(
         "This rank has only slices of the weights. While the engine is open, save "
         "model.state_dict(), or the model itself inside `with engine.gathered():` on all ranks."

@@ -39,7 +39,8 @@ def make_context(
     mesh = Mesh(config, host.rank, len(host.global_ranks))
     device, offload = _choose_device(config, host), config.offload or Offload()
     is_local = len(host.hosts) == 1 or (
-        config.replicas > 1 and mesh.partitions_are_on_one_host(host.hosts)
+        config.replicas * config.pipeline_parallel > 1
+        and mesh.partitions_are_on_one_host(host.hosts)
     )
     if config.placement == "shared" and not is_local:
         parts = "; ".join(map(describe_ranks, host.hosts))

@@ -97,6 +97,16 @@ class Placement(ABC):
         self._trains_on_cpu = trains and device.type == "cpu"
         self._heap = HeapTuner()
 
+    def forward(self) -> AbstractContextManager[None]:
+        """The context of a pipeline's forward pass, in which a rank may run any modules or none."""
+        return nullcontext()
+
+    def leave_modules(self) -> None:  # noqa: B027
+        """For modules that a `BaseException` has left, for which torch calls no hook."""
+
+    def pause_forward(self) -> None:  # noqa: B027
+        """Serves the other ranks' forward passes, before this one waits inside its own."""
+
     def backward(self) -> AbstractContextManager[None]:
         """The context of each backward call."""
         return nullcontext()

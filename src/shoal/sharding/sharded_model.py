@@ -181,6 +181,13 @@ class ShardedModel:
         if not self.partial_update and self.placement.has_torn_weights():
             self.mark_partially_updated("a rank failed before it had sent its updated weights")
 
+    def end_forward(self, number: int) -> None:
+        """For a pipeline, whose forward passes run ahead of their backward passes.
+
+        `number` counts them in the step, and is the same for the same pass on all replicas.
+        """
+        self._norms.end_forward(number)
+
     def end_accumulation(self) -> None:
         """Sends this rank's last gradients, just before the collective call that uses them."""
         self.gradients.end_micro_step()
@@ -283,7 +290,7 @@ class ShardedModel:
             context.ordered,
             context.device,
             context.offload,
-            in_lockstep=mesh.is_model_parallel,
+            in_lockstep=mesh.splits_layers,
             reduce_dtype=torch.bfloat16 if config.reduce_dtype == "bf16" else None,
         )
 

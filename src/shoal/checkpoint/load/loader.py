@@ -143,7 +143,11 @@ class _LoadPlan:
         states = self._optimizers.states if self._optimizers else []
         self._schedulers = self._optimizers.schedulers if self._optimizers else []
         as_stored = [partial(_as_stored, spec) for spec in engine.model.specs]
-        self._weights = {i: as_stored[i](weight) for i, weight in self.match.weights.items()}
+        self._weights = {
+            index: as_stored[index](weight)
+            for index, weight in self.match.weights.items()
+            if not engine.model.specs[index].is_absent
+        }
         self._states: list[tuple[OptimizerWrapper, int, State]] = []
         for wrapper, index, state in (each for each in states if engine.shards.has_state(each[1])):
             if isinstance(wrapper, FusedWrapper):

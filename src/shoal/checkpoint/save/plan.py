@@ -161,7 +161,7 @@ class SavePlan:
         """`run` counts within this rank's parameter, which may be a slice of the full tensor."""
         if spec.is_permuted:
             chunks = partial(_in_row_major_order, spec, chunks)
-        if spec.is_sliced and spec.is_first_copy:
+        if spec.shape != spec.full_shape and spec.is_first_copy:
             for box, own, selected in as_boxes(spec.slicing, run, chunks):
                 item = WriteItem(key, dtype, spec.full_shape, own, selected, box)
                 self._items[item.name] = item

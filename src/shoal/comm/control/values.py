@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
 
@@ -34,20 +34,22 @@ def exact_sum(values: Iterable[float]) -> float:
         return sum(terms)
 
 
-def all_reduce(channel: Channel, value: float | Tensor, op: str, stride: int) -> float | Tensor:
-    """Sums and means count only one rank in `stride`, as the others have the same samples."""
-    counted = slice(None, None, stride if op in ("sum", "mean") else 1)
+def all_reduce(
+    channel: Channel, value: float | Tensor, op: str, per_replica: Callable[[list[Any]], list[Any]]
+) -> float | Tensor:
+    """Sums and means count one rank of each replica, as the others have the same samples."""
+    counted = per_replica if op in ("sum", "mean") else list
     if not isinstance(value, Tensor):
         value = int(value) if isinstance(value, Integral) else float(value)
     values = channel.all_gather(value)
     tensors = [each for each in values if isinstance(each, Tensor)]
     if not tensors:
-        return _reduce_numbers(values[counted], op)
+        return _reduce_numbers(counted(values), op)
     if len(set(map(_describe, tensors))) > 1:
         table = describe_by_rank(map(_describe, values))
         raise MismatchError(f"all_reduce() needs one dtype and shape on all ranks:\n{table}")
     # A rank that had no batches may pass the plain 0 that its running total started at.
-    terms = [torch.as_tensor(each, device="cpu") for each in values[counted]]
+    terms = [torch.as_tensor(each, device="cpu") for each in counted(values)]
     result = _reduce_tensors(terms, op, like=tensors[0])
     return result.to(value.device) if isinstance(value, Tensor) else result
 

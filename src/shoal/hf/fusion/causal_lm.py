@@ -25,6 +25,7 @@ from shoal.hf.fusion.logits import HeadInputs, LazyLogits, hide_lazy_logits
 from shoal.hf.fusion.rewriting import Rewriter, RewrittenForward, child_call
 from shoal.hf.models import IGNORED_LABEL, PER_TOKEN_OUTPUTS, is_pretrained
 from shoal.kernels.cross_entropy import linear_cross_entropy
+from shoal.kernels.ops import PLAIN
 from shoal.system.transfers import Download
 
 # Any other input, such as an image or a cache, may bring tokens that the mask does not describe.
@@ -82,7 +83,7 @@ class FusedCausalLm(RewrittenForward):
     def project(self, layer: Any, hidden: Any, labels: Any, options: dict[str, Any]) -> Any:
         if (head := self._find_head()) is None or layer is not head.module or labels is None:
             return layer(hidden)
-        if not can_multiply(*autocast(hidden, *head.parameters())):
+        if type(hidden) not in PLAIN or not can_multiply(*autocast(hidden, *head.parameters())):
             self.decline(UNSUPPORTED)
             return layer(hidden)
         kept = options.get(padding.ARGUMENT)

@@ -38,8 +38,8 @@ class _Owners(weakref.WeakKeyDictionary[nn.Module, weakref.ref["BatchNormSync"]]
 
 class BatchNormSync:
     def __init__(self, model: nn.Module, channel: Channel, mesh: Mesh) -> None:
-        """The ranks of a replica have the same samples, so only its first one reports."""
-        self._channel, self._reports = channel, mesh.replica.rank == 0
+        """The ranks of a replica have the same samples, so only each stage's first one reports."""
+        self._channel, self._reports = channel, mesh.replica_stage.rank == 0
         self.modules: list[Any] = [module for module in model.modules() if _is_local(module)]
         self.hooks = [module.register_forward_pre_hook(_before_forward) for module in self.modules]
         job.state(_Owners).update(dict.fromkeys(self.modules, weakref.ref(self)))
@@ -68,6 +68,10 @@ class BatchNormSync:
             self._records.append((micro_step, self._start, after))
             self._write(self._start)
             self._download = None
+
+    def end_forward(self, number: int) -> None:
+        if self._forward is _Forward.TRAINING:
+            self.end_micro_step(number)
 
     def end_step(self) -> None:
         """Starts to read this rank's updates, for `sync`."""

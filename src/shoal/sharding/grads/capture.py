@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from shoal.job import job
 from shoal.kernels.linear import AddGradient
 from shoal.sharding.grads import embedding_rows, weight_products
 from shoal.sharding.grads.order import ReductionOrder
+from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Role
 from shoal.sharding.params.edits import lost_edit_error
 from shoal.sharding.params.precision import untrainable_error
@@ -58,6 +59,15 @@ class LossSharing:
     check_loss: Callable[[Tensor], None] | None = None
 
 
+class Deferred(NamedTuple):
+    """A gradient that a zero-bubble schedule adds later. A product is also computed only then."""
+
+    parameter: int
+    gradient: Gradient | AddGradient
+    weight: float
+    factor: Tensor | None
+
+
 class GradientCapture:
     """One engine's gradients on this rank, between two steps."""
 
@@ -82,10 +92,11 @@ class GradientCapture:
         self._factor: Tensor | None = None  # As a `Gradient`'s.
         self.reached = 0  # A bit for each parameter that the last backward call gave a gradient.
         self._arrivals, self._loss_scale = 0, 1.0
-        self._interrupted = self._warned = False
+        self.is_interrupted = self._warned = False
         self._arrived: set[int] = set()  # The parameters that have a gradient in this micro-step.
         self._late: dict[int, Tensor] = {}  # The sums of their further gradients.
         self._lookups: dict[int, list[embedding_rows.Lookup]] = {}
+        self._deferred: list[Deferred] | None = None
         replicas = sharing.replicas or channel.size
         self._order = ReductionOrder(channel.rank, channel.size, replicas, self._advance)
         self._hooks: list[RemovableHandle] = []
@@ -113,7 +124,7 @@ class GradientCapture:
         ]
 
     def check_valid(self) -> None:
-        if self._interrupted:
+        if self.is_interrupted:
             raise ShoalError(
                 "A backward call failed midway, so the step's gradient is incomplete. After such "
                 "a failure, call engine.zero_grad() on all ranks."
@@ -137,6 +148,33 @@ class GradientCapture:
         is_on_device = bool(self._parameters) and self._parameters[0].device == factor.device
         return is_on_device and not factor.is_cpu and not self._sharing.before_backward
 
+    @contextmanager
+    def deferring(self, deferred: list[Deferred]) -> Iterator[None]:
+        """In the block, the gradients of the model's blocks go to that list."""
+        self._deferred = deferred
+        try:
+            yield
+        finally:
+            self._deferred = None
+
+    def add_deferred(self, deferred: list[Deferred]) -> None:
+        """It counts as a backward call, and frees each gradient as it goes."""
+        deferred.reverse()
+        with capture_backward(None, [self], 1.0, None, 1.0), torch.no_grad():
+            while deferred:
+                index, gradient, weight, factor = deferred.pop()
+                if not isinstance(gradient, Gradient):
+                    if self._add_product(index, gradient, weight):
+                        continue
+                    like, device = self._specs[index].like, self._placement.device
+                    gradient(
+                        dense := torch.empty_like(like, dtype=torch.float32, device=device),
+                        1.0,
+                        True,
+                    )
+                    gradient = Gradient(dense.to(like.dtype))
+                self._add(index, gradient, weight, factor)
+
     def end_micro_step(self) -> None:
         while self._late:
             index, total = self._late.popitem()
@@ -148,7 +186,7 @@ class GradientCapture:
 
     def clear(self) -> None:
         """Drops this rank's record of the step. The caller must reset the placement too."""
-        self.has_loss = self._interrupted = False
+        self.has_loss = self.is_interrupted = False
         self._arrived.clear()
         self._late.clear()
         self._order.restart()
@@ -187,14 +225,19 @@ class GradientCapture:
 
     @_plain_parameters()
     def _find_sinks(self) -> dict[Node, weight_products.Sink]:
-        """There are none on a GPU, where a product is stored before it is added."""
+        """Unless it is deferred, a GPU has none, as it stores a product before it is added."""
+        is_cpu = self._placement.device.type == "cpu"
         return {
             node: partial(self._on_product, index)
             for index, node in self._accumulators.items()
-            if (spec := self._specs[index]).size >= weight_products.LEAST_SIZE
-            if len(spec.shape) > 1 and not spec.is_permuted
-            if self._parameters[index].is_cpu and self._may_bypass_autograd(index)
+            if len((spec := self._specs[index]).shape) > 1 and not spec.is_permuted
+            if self._defers(index) or (spec.size >= weight_products.LEAST_SIZE and is_cpu)
+            if self._may_bypass_autograd(index)
         }
+
+    def _defers(self, index: int) -> bool:
+        """A head has computed its gradient by then, which would only take memory."""
+        return self._deferred is not None and self._specs[index].block != ROOT_UNIT
 
     def _finish(self) -> None:
         assert self._weight is not None
@@ -204,7 +247,7 @@ class GradientCapture:
         self._order.end_backward()
 
     def _clean_up(self) -> None:
-        self._interrupted |= self._weight is not None and self._arrivals > 0
+        self.is_interrupted |= self._weight is not None and self._arrivals > 0
         self._weight = None
         self._lookups.clear()
 
@@ -245,13 +288,25 @@ class GradientCapture:
 
     def _on_product(self, index: int, add: AddGradient) -> bool:
         """Has a layer add its weight's gradient straight to the sum, if that is possible now."""
-        if index in self._arrived or not self._parameters[index].requires_grad:
+        if not self._parameters[index].requires_grad:
             return False
         self._arrivals += 1
-        if is_added := self._placement.reducer.add_in_place(index, add, self._gradient_weight):
+        is_taken = self._defer(index, add) or self._add_product(index, add, self._gradient_weight)
+        self.reached |= is_taken << index
+        return is_taken
+
+    def _add_product(self, index: int, add: AddGradient, weight: float) -> bool:
+        if index in self._arrived or self._placement.device.type != "cpu":
+            return False
+        if is_added := self._placement.reducer.add_in_place(index, add, weight):
             self._arrived.add(index)
-            self.reached |= 1 << index
         return is_added
+
+    def _defer(self, index: int, gradient: Gradient | AddGradient) -> bool:
+        if self._deferred is None or not self._defers(index):
+            return False
+        self._deferred.append(Deferred(index, gradient, self._gradient_weight, self._factor))
+        return True
 
     @property
     def _gradient_weight(self) -> float:
@@ -269,9 +324,13 @@ class GradientCapture:
             )
         self._arrivals += 1
         self.reached |= 1 << index
-        weight = self._gradient_weight
-        if self._factor is not None:
-            gradient = replace(gradient, factor=self._factor)
+        if not self._defer(index, gradient):
+            self._add(index, gradient, self._gradient_weight, self._factor)
+
+    def _add(self, index: int, gradient: Gradient, weight: float, factor: Tensor | None) -> None:
+        spec = self._specs[index]
+        if factor is not None:
+            gradient = replace(gradient, factor=factor)
         if index not in self._arrived or not self._placement.needs_late_sums:
             self._arrived.add(index)
             self._placement.reducer.add(index, gradient, weight, late=False)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from torch import nn
 
 ROOT_UNIT = ""  # The name of the unit that holds the parameters outside all blocks.
+ABSENT_UNIT = "other stages"  # That of the parameters which a pipeline has put on other ranks.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 LEAST_OUTER_BYTES = 1 << 20  # A smaller embedding or head is not worth a collective of its own.
 

@@ -28,7 +28,7 @@ from torch import Tensor
 from shoal._native import NORM_BLOCK
 from shoal._utils.tensors import in_memory_order, shaped_like
 from shoal.optim.wrapper import Needs, master_dtype
-from shoal.sharding.layout.blocks import ROOT_UNIT, Ends
+from shoal.sharding.layout.blocks import ABSENT_UNIT, ROOT_UNIT, Ends
 from shoal.sharding.layout.slices import Slicing
 
 OUTSIDE_PREFIX = "optimizer_tensors."  # Of the names of optimized tensors outside the model.
@@ -77,6 +77,11 @@ class ParameterSpec:
     @property
     def is_sliced(self) -> bool:
         return bool(self.axes)
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether only other stages of a pipeline have it."""
+        return self.unit == ABSENT_UNIT
 
     @property
     def name(self) -> str:
@@ -204,7 +209,7 @@ class Unit:
 
     @property
     def is_block(self) -> bool:
-        return self.name != ROOT_UNIT and not self.ends
+        return self.name not in (ROOT_UNIT, ABSENT_UNIT) and not self.ends
 
     @cached_property
     def gathered_bytes(self) -> int:

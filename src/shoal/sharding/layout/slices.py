@@ -1,4 +1,4 @@
-"""Which slice of a full tensor a rank has, under tensor or expert parallelism."""
+"""Which slice of a full tensor a rank has, under model parallelism."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+
+_NOTHING = ((range(0),),)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Slicing:
     def whole(shape: tuple[int, ...]) -> "Slicing":
         return Slicing(shape, tuple((range(size),) for size in shape))
 
+    @staticmethod
+    def nothing(shape: tuple[int, ...]) -> "Slicing":
+        """What a pipeline stage has of another's tensor."""
+        return Slicing(shape, _NOTHING)
+
     def narrow(self, dimension: int, runs: tuple[range, ...]) -> "Slicing":
         return Slicing(self.full_shape, (*self.runs[:dimension], runs, *self.runs[dimension + 1 :]))
 
@@ -48,13 +55,15 @@ class Slicing:
 
     def take(self, full: Tensor, first: int = 0) -> Tensor:
         """Slices the dimensions from `first` on. The result may be a view."""
+        if self.runs == _NOTHING:
+            return full.new_empty(0)
         for dimension, runs in list(enumerate(self.runs))[first:]:
             parts = [full.narrow(dimension, run.start, len(run)) for run in runs]
             full = parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
         return full
 
     def put(self, local: Tensor, full: Tensor) -> None:
-        for outer, inner in self.boxes():
+        for outer, inner in self.boxes() if local.numel() else ():
             full[_index(outer)] = local[_index(inner)]
 
 

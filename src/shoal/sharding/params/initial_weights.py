@@ -80,6 +80,13 @@ class InitialWeights:
         """Whether only rank 0 can read the parameter."""
         return index not in self._stored and index not in self._sharded
 
+    def take_built(self, index: int) -> Tensor | None:
+        """The span that `init` has built on this rank. From then on it counts as rank 0's."""
+        if index not in self._sharded:
+            return None
+        self._sharded.remove(index)
+        return self._shards.pop(self._parameters[index])
+
     def read(self, index: int, span: range) -> Tensor:
         """A span of a parameter. No more is read from a file, unless it is converted or sliced."""
         if index < len(self._specs) and (spec := self._specs[index]).is_permuted and span:
@@ -90,6 +97,8 @@ class InitialWeights:
         parameter = self._parameters[index]
         if parameter in self._shards:
             return self._shards.pop(parameter)
+        if not span:
+            return torch.empty(0, dtype=parameter.dtype, device="cpu")
         values = self._stored[index].read() if index in self._stored else parameter.detach()
         if index in self._stored and (spec := self._specs[index]).is_sliced:
             values = spec.slicing.take(values.reshape(spec.full_shape))

@@ -78,7 +78,9 @@ class ShardedInit(ValueSource):
     def unshard(self, parameter: nn.Parameter) -> Tensor:
         spec = self.spec_of(parameter)
         for other, full in list(self._full.items()):
-            if self.spec_of(other).block != spec.block and not has_other_references(full):
+            if self._block_of(other) != self._block_of(parameter) and not has_other_references(
+                full
+            ):
                 self._keep_shard(other)
         if parameter not in self._full:
             if parameter in self._finished:
@@ -90,6 +92,10 @@ class ShardedInit(ValueSource):
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
         self.unshard(parameter).copy_(values)
+
+    def _block_of(self, parameter: nn.Parameter) -> str:
+        spec = self.spec_of(parameter)
+        return spec.name.rpartition(".")[0] if spec.is_absent else spec.block
 
     def _keep_shard(self, parameter: nn.Parameter) -> None:
         span = self._spans[parameter]

@@ -143,14 +143,18 @@ class Coordinator:
     def end_pass(self, timeout: float, completed: bool) -> None:
         if not self._passes:
             return
-        kind = self._passes[0]
         try:
-            if completed and self._pass_sends and len(self._passes) == 1:
-                with self.guard(f"the end of a {kind.name.lower()} pass", timeout):
-                    self._serve_others(AFTER[kind])
+            if completed and len(self._passes) == 1:
+                self.pause_pass(timeout)
         finally:
             self._passes.pop()
             self._finished_passes += self._pass_sends and not self._passes
+
+    def pause_pass(self, timeout: float) -> None:
+        """Serves the ranks that are in a pass of this kind, until they have come as far."""
+        if self._passes and self._pass_sends:
+            with self.guard(f"the end of a {self._passes[0].name.lower()} pass", timeout):
+                self._serve_others(AFTER[self._passes[0]])
 
     @contextmanager
     def run_pass(self, kind: RankState, timeout: float, sends: bool = True) -> Iterator[None]:

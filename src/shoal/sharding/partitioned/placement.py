@@ -90,6 +90,22 @@ class PartitionedPlacement(Placement):
             self._cache.follow(schedule)
 
     @contextmanager
+    def forward(self) -> Iterator[None]:
+        coordinator, sends = self._coordinator, bool(self._sharded)
+        with coordinator.run_pass(RankState.FORWARD, self._channel.timeout, sends):
+            try:
+                yield
+            finally:
+                self.leave_modules()
+
+    def leave_modules(self) -> None:
+        if self._hooks:
+            self._hooks.unwind()
+
+    def pause_forward(self) -> None:
+        self._coordinator.pause_pass(self._channel.timeout)
+
+    @contextmanager
     def backward(self) -> Iterator[None]:
         self.reducer.backward_calls += 1
         sends = self.reducer.reduces_now
@@ -127,8 +143,7 @@ class PartitionedPlacement(Placement):
         self._prepare_heap()
 
     def find_edits(self) -> Callable[[], dict[int, bool]]:
-        if self._hooks:
-            self._hooks.unwind()
+        self.leave_modules()
         return self._weights.find_edits()
 
     def edited_values(self, index: int) -> Tensor:

@@ -1,0 +1,107 @@
+"""What a module does besides returning a result, so that a stage that skips it can do the same.
+
+That is how auxiliary losses usually leave a block: in a list or dict that it was given, in one of
+its attributes, or in the outputs that Transformers collects. `escapes.py` finds any other way.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Convert = Callable[[Any], Any]
+
+
+def collected_outputs() -> list[Any]:
+    """The lists to which Transformers' hooks add hidden states and router logits."""
+    library = sys.modules.get("transformers.utils.output_capturing")
+    collected = library and library._active_collector.get()
+    return list(collected.values()) if collected else []
+
+
+class Snapshot:
+    """Made before the call. `operands` are all that the call can reach, in one order everywhere."""
+
+    def __init__(self, module: nn.Module, operands: list[Any]) -> None:
+        self._modules, self._operands = list(module.modules()), operands
+        self._attributes = [dict(vars(each)) for each in self._modules]
+        self._items = {
+            at: _items(each)
+            for at, each in enumerate(operands)
+            if isinstance(each, list | MutableMapping)
+        }
+        self._cached = self._read_caches()
+
+    def changes(self, encode: Convert) -> Iterator[list[Any]]:
+        for at, before in self._items.items():
+            container, after = self._operands[at], _items(self._operands[at])
+            if list(map(id, before)) != list(map(id, after)):
+                kind = list if isinstance(container, list) else dict
+                yield ["items", at, encode(kind(container))]
+        for at, (module, before) in enumerate(zip(self._modules, self._attributes, strict=True)):
+            for name, value in vars(module).items():
+                if value is not before.get(name) and _has_tensor(value):
+                    yield ["attribute", at, name, encode(value)]
+        for place, (length, rows, has_state) in self._read_caches().items():
+            if (added := length - self._cached.get(place, [0])[0]) or has_state:
+                yield ["cache", *place, added, rows, has_state]
+
+    def _read_caches(self) -> dict[tuple[int, int], tuple[int, int, bool]]:
+        """The length, the rows and whether there is recurrent state, of this module's layers."""
+        found = {}
+        for at, operand in enumerate(self._operands):
+            if (cache := as_cache(operand)) is None:
+                continue
+            known = {each.get("layer_idx") for each in self._attributes} - {None}
+            for index, layer in enumerate(cache.layers):
+                if index in known or not known:
+                    keys, state = getattr(layer, "keys", None), _recurrent_flags(layer)
+                    length = int(layer.get_seq_length()) if keys is not None or state else 0
+                    rows = 0 if keys is None else len(keys)
+                    found[at, index] = length, rows, any(state.values())
+        return found
+
+
+def apply(change: list[Any], module: nn.Module, operands: list[Any], decode: Convert) -> None:
+    match change:
+        case ["items", at, encoded]:
+            container, contents = operands[at], decode(encoded)
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        case ["attribute", at, name, encoded]:
+            vars(list(module.modules())[at])[name] = decode(encoded)
+        case ["cache", at, index, added, rows, has_state]:
+            # Outer code makes positions and masks from the lengths of other stages' layers too.
+            cache = as_cache(operands[at])
+            if rows:
+                narrow = torch.zeros(rows, 1, added, 1, device=next(module.parameters()).device)
+                cache.update(narrow, narrow, index)
+            flags = _recurrent_flags(layer := cache.layers[index])
+            flags.update(dict.fromkeys(flags, has_state))
+            if not rows and hasattr(layer, "cumulative_length_linear"):
+                layer.cumulative_length_linear += added
+
+
+def as_cache(value: Any) -> Any:
+    """Transformers' cache of self-attention, if the value has one."""
+    library = sys.modules.get("transformers.cache_utils")
+    if library and isinstance(value, library.Cache):
+        return getattr(value, "self_attention_cache", value)
+    return None
+
+
+def _recurrent_flags(layer: Any) -> dict[int, bool]:
+    flags = getattr(layer, "has_previous_state", None)
+    return flags if isinstance(flags, dict) else {}
+
+
+def _items(container: Any) -> list[Any]:
+    return list(container) if isinstance(container, list) else [*container, *container.values()]
+
+
+def _has_tensor(value: Any) -> bool:
+    if type(value) in (tuple, list, dict):
+        return any(map(_has_tensor, value.values() if type(value) is dict else value))
+    return isinstance(value, Tensor)
