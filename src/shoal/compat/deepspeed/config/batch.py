@@ -34,8 +34,8 @@ def resolve_batch(settings: Settings, world_size: int) -> Batch:
     ranks, rest = divmod(world_size, settings.replica_size)  # The data-parallel size.
     if rest:
         raise ConfigError(
-            f"{settings.origin} uses {settings.replica_size} ranks for tensor and sequence "
-            f"parallelism, so it needs a multiple of that many, and not {world_size}."
+            f"{settings.origin} uses {settings.replica_size} ranks for tensor, sequence and "
+            f"pipeline parallelism, so it needs a multiple of that many, and not {world_size}."
         )
     if settings["elasticity.enabled"]:
         given = [key for key in BATCH_KEYS if settings.has_value(key)]

@@ -41,6 +41,8 @@ class Settings:
         self.contents, self.origin = read_config(source)
         self.entries: dict[str, Entry] = {}
         self.built: set[str] = set()  # Which of "optimizer" and "scheduler" were built.
+        # Only the caller knows these degrees, for which DeepSpeed has no keys.
+        self.pipeline_parallel = self.expert_parallel = 1
         self._read_section(self.contents, "", "")
         self._check_spelling()
 
@@ -68,7 +70,7 @@ class Settings:
     @property
     def replica_size(self) -> int:
         """The number of ranks that get the same samples."""
-        return int((self[keys.TENSOR] or 1) * (self[keys.SEQUENCE] or 1))
+        return int((self[keys.TENSOR] or 1) * (self[keys.SEQUENCE] or 1)) * self.pipeline_parallel
 
     def as_dict(self) -> dict[str, Any]:
         """A config of the applied and "auto" keys, with the values that were filled in."""

@@ -40,15 +40,18 @@ def engine_config(settings: Settings, on_gpu: bool, timeout: float, ranks: int =
         target = "host" if on_gpu and (target or weights or states) else None
     folder = settings[f"{OFFLOAD_OPTIMIZER}.nvme_path"] if target == "disk" else None
     offload = Offload(optimizer=target, folder=folder, weights=weights, activations=activations)
+    slices = (settings[keys.TENSOR] or 1) * settings.pipeline_parallel * settings.expert_parallel
     config = Config(
         stage=settings[STAGE],
         precision=settings.precision,
         clip_norm=settings["gradient_clipping"] or None,
         timeout=timeout,
-        replicas=count_replicas(settings, ranks // (settings[keys.TENSOR] or 1)),
+        replicas=count_replicas(settings, ranks // slices),
         reduce_dtype="bf16" if settings[keys.REDUCE_DTYPE] == "bf16" else "fp32",
         tensor_parallel=settings[keys.TENSOR] or 1,
         sequence_parallel=settings[keys.SEQUENCE] or 1,
+        pipeline_parallel=settings.pipeline_parallel,
+        expert_parallel=settings.expert_parallel,
         offload=offload if target or activations else None,
         compile=settings[keys.COMPILE],
     )
