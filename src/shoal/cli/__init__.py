@@ -11,7 +11,7 @@ import typer
 
 import shoal
 from shoal._utils.logs import log_to_stderr
-from shoal.cli import checkpoint, config, doctor, generate, run, selftest, train
+from shoal.cli import checkpoint, config, doctor, generate, plan, run, selftest, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run.run)
 app.command(cls=train.SpreadingLists, no_args_is_help=True)(train.train)
+app.command(no_args_is_help=True)(plan.plan)
 app.command(no_args_is_help=True)(config.config)
 app.command(no_args_is_help=True)(generate.generate)
 app.command()(doctor.doctor)

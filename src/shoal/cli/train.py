@@ -159,6 +159,13 @@ def train(
     address: Address = None,
     restarts: Restarts = 0,
     min_hosts: MinHosts = None,
+    stage: Annotated[
+        int | None, typer.Option(min=0, max=3, help="The ZeRO stage.", show_default="planned")
+    ] = None,
+    offload: Annotated[
+        Literal["none", "optimizer", "activations", "weights", "all", "disk"] | None,
+        typer.Option(help="What to keep off the device.", show_default="only if it must"),
+    ] = None,
     replicas: Annotated[int, _count("Copies of the weights, such as one for each host.")] = 1,
     tensor_parallel: Annotated[int, _count("Ranks that split each layer.")] = 1,
     sequence_parallel: Annotated[int, _count("Ranks that split each sequence.")] = 1,
@@ -237,4 +244,4 @@ def train(
     if preview:
         finetune.preview(options.recipe, resolver, options.request, job)
     else:
-        finish(finetune.finetune(options.recipe, resolver, options.request, job, options.format()))
+        finish(finetune.finetune(options.recipe, resolver, options.request, job, options.format))

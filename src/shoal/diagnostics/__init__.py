@@ -1,1 +1,1 @@
-"""`shoal doctor`, `shoal selftest` and `shoal config`. May import all but `cli` and `recipes`."""
+"""`shoal doctor`, `selftest`, `config` and `plan`. May import all but `cli` and `recipes`."""

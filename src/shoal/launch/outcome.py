@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from shoal._utils.formatting import describe_ranks
 from shoal.launch.rank_main import ErrorReport
 
+_OUT_OF_MEMORY = ("torch.OutOfMemoryError", "MemoryError")
+_PLAN = "`shoal plan` ranks the layouts that fit."
+
 
 @dataclass(frozen=True)
 class Outcome:
     exit_code: int
     explanation: str = ""
+    is_out_of_memory: bool = False
 
 
 def explain_stop(number: signal.Signals, reports: dict[int, ErrorReport]) -> Outcome:
@@ -28,14 +32,15 @@ def explain_failure(exit_codes: dict[int, int], reports: dict[int, ErrorReport])
     if not unreported:
         return cause or Outcome(1, "A rank on another host has failed.")
     rank, code = next(iter(unreported.items()))
+    is_killed = code == -signal.SIGKILL
     if code > 0:
         summary = f"Rank {rank} exited with code {code}."
     else:
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        hint = " The kernel does that when memory runs out." if name == "SIGKILL" else ""
+        hint = f" The kernel does that when memory runs out. {_PLAN}" if is_killed else ""
         summary, code = f"Rank {rank} was killed by {name}.{hint}", 128 - code
     # A killed rank leaves no timestamp, so we cannot tell which failure came first.
-    return Outcome(code, f"{cause.explanation}\n{summary}" if cause else summary)
+    return Outcome(code, f"{cause.explanation}\n{summary}" if cause else summary, is_killed)
 
 
 def _first_error(reports: dict[int, ErrorReport], allow_secondary: bool) -> Outcome | None:
@@ -45,4 +50,7 @@ def _first_error(reports: dict[int, ErrorReport], allow_secondary: bool) -> Outc
     if first.is_secondary or not first.has_traceback:
         return Outcome(first.exit_code, first.text)
     ranks = [rank for rank, report in reports.items() if report.summary == first.summary]
-    return Outcome(first.exit_code, f"{describe_ranks(ranks).capitalize()} failed:\n{first.text}")
+    text = f"{describe_ranks(ranks).capitalize()} failed:\n{first.text}"
+    if first.summary.partition(":")[0] in _OUT_OF_MEMORY:  # It begins with the error's type.
+        return Outcome(first.exit_code, f"{text}\n{_PLAN}", is_out_of_memory=True)
+    return Outcome(first.exit_code, text)

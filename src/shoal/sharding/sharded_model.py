@@ -297,9 +297,9 @@ class ShardedModel:
     def _make_placement(
         self, plan: StagePlan, context: EngineContext, find_source: Callable[..., InitialWeights]
     ) -> tuple[Placement, Store]:
-        model, channel, layout, device = self.module, self._channel, plan.layout, plan.device
+        model, channel, layout = self.module, self._channel, plan.layout
         self.optimizer_device = plan.optimizer_device
-        check_memory(*plan.memory_needs(), device, self.parameters, channel)
+        check_memory(plan, context, self.parameters, channel)
         with ExitStack() as undo:
             with channel.sync_errors():
                 store = undo.enter_context(closing(_open_store(plan)))

@@ -3,13 +3,13 @@
 import math
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shoal._utils.formatting import describe_count
+from shoal._utils.formatting import describe_bytes, describe_count, describe_needs
 from shoal.checkpoint.format.commit import remove_checkpoints
 from shoal.comm.mesh import check_degrees
 from shoal.errors import ConfigError
@@ -23,16 +23,16 @@ from shoal.recipes.train import fallback, migration, models
 from shoal.recipes.train.checkpoints import STOP_SIGNALS, refuse_other_run, saved_identity
 from shoal.recipes.train.data import Data, prepare_data
 from shoal.recipes.train.deepspeed_config import ConfigResolver
-from shoal.recipes.train.estimate import estimate_run
+from shoal.recipes.train.layout import RunPlanner, agree_with_first_host
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.preview import show_preview
 from shoal.recipes.train.progress import say
-from shoal.recipes.train.recipe import TEXT_LENGTH, DataRequest, Recipe
+from shoal.recipes.train.recipe import DECIDE_THE_BITS, PLANNED, TEXT_LENGTH, DataRequest, Recipe
 from shoal.sharding.model_scan import scan_model
 from shoal.sharding.shared.placement import memory_needs
 from shoal.system import devices
 from shoal.system.cores import find_cores
-from shoal.system.memory import require_memory
+from shoal.system.memory import available_memory
 
 _RANK_PROGRAM = "shoal.recipes.train.train_rank"
 _MAX_DEFAULT_RANKS = 8  # Each has activations of its own, so more is the user's choice.
@@ -55,6 +55,7 @@ class _Plan:
     tokenizer: Any
     meta_models: list[Any]  # The trained one, and then any that is frozen.
     needs: dict[str, int]  # Their bytes, by purpose.
+    planner: RunPlanner
     ranks: int
     summary: str
 
@@ -62,19 +63,23 @@ class _Plan:
 def preview(
     recipe: Recipe, resolver: ConfigResolver | None, request: DataRequest, job: Job
 ) -> None:
-    plan = _make_plan(recipe, resolver, request, job, checks_memory=False)
-    sizes = plan.meta_models, plan.needs, plan.ranks, job.rendezvous.hosts
-    show_preview(
-        plan.data, plan.recipe, plan.tokenizer, estimate_run(plan.recipe, plan.data, *sizes)
-    )
+    plan = _make_plan(recipe, resolver, request, job, is_preview=True)
+    training, held_out = plan.data.splits
+    steps = plan.recipe.count_steps(len(training))
+    estimate = plan.planner.estimate(plan.recipe, steps, len(held_out))
+    show_preview(plan.data, plan.recipe, plan.tokenizer, *estimate)
     say(f"Without --preview, this trains {plan.summary}")
 
 
 def finetune(
-    recipe: Recipe, resolver: ConfigResolver | None, request: DataRequest, job: Job, options: str
+    recipe: Recipe,
+    resolver: ConfigResolver | None,
+    request: DataRequest,
+    job: Job,
+    format_options: Callable[[Mapping[str, int]], str],
 ) -> Outcome:
-    """`options` is the recipe file that goes beside the result."""
-    plan = _make_plan(recipe, resolver, request, job, checks_memory=True)
+    """`format_options` makes the recipe file for the result, given the planner's choices."""
+    plan = _make_plan(recipe, resolver, request, job, is_preview=False)
     # Every host prepares the same data. Only the first, which has rank 0, writes the result.
     output = Output(recipe.output) if job.rendezvous.is_first else None
     lease = output.leased(plan.needs["weights"]) if output else nullcontext()
@@ -88,7 +93,9 @@ def finetune(
         say(f"Training {plan.summary}")
         if output:
             plan.tokenizer.save_pretrained(output.staging)
-            (output.staging / "recipe.yaml").write_text(options, "utf-8")
+            (output.staging / "recipe.yaml").write_text(
+                format_options(recipe.planned or {}), "utf-8"
+            )
             if output.has_model:
                 say(f"The model in {output.folder} is replaced only once this run has succeeded.")
             output.mark_as_ours()
@@ -96,6 +103,9 @@ def finetune(
             _RANK_PROGRAM, [name], plan.ranks, job.rendezvous, is_module=True, threads=job.threads
         )
         fallback.remove_empty_folders(recipe)
+        if outcome.is_out_of_memory:
+            advice = plan.planner.explain_failure(recipe)
+            outcome = replace(outcome, explanation=f"{outcome.explanation}\n{advice}")
         # A signal that comes after the last step stops nothing.
         if not output or not output.is_published:
             return outcome
@@ -111,7 +121,7 @@ def _make_plan(
     resolver: ConfigResolver | None,
     request: DataRequest,
     job: Job,
-    checks_memory: bool,
+    is_preview: bool,
 ) -> _Plan:
     hosts = job.rendezvous.hosts
     recipe = resolver.apply(recipe) if resolver else recipe
@@ -125,13 +135,11 @@ def _make_plan(
     if recipe.frozen_model:
         meta_models.append(models.build_frozen_model(recipe, with_weights=False))
     needs = _count_memory(meta_models, recipe)
-    if checks_memory and not devices.count():  # The ranks look at their GPUs themselves.
-        ours = {purpose: size // hosts for purpose, size in needs.items()}
-        require_memory(ours, "Try --lora-rank 16 with --precision bf16, or a smaller model.")
+    if not is_preview and not devices.count():  # The ranks look at their GPUs themselves.
+        _check_memory(recipe, meta_models, needs, job)
 
-    is_older = migration.is_from_before_objectives(
-        saved_identity(Output(recipe.output).checkpoints)
-    )
+    saved = saved_identity(Output(recipe.output).checkpoints)
+    is_older = migration.is_from_before_objectives(saved)
     data = prepare_data(request, recipe, tokenizer, meta_models, joins_texts=is_older)
     training, held_out = data.splits
     rewards.check({name: None for each in data.sources for name in each.summary.passed_on})
@@ -143,6 +151,9 @@ def _make_plan(
     )
     if recipe.chooses_micro_batch_size and not is_older:
         recipe = replace(recipe, micro_batch_size=_choose_micro_batch_size(recipe, data, job))
+    planned = (saved or {}).get(PLANNED) or {}  # A run that resumes keeps them.
+    kept = {name: planned[name] for name in recipe.open_options if name in planned}
+    recipe = replace(recipe, **kept)
 
     def sized(all_ranks: int) -> Recipe:
         return resolver.apply_batch(recipe, all_ranks) if resolver else recipe
@@ -160,6 +171,11 @@ def _make_plan(
         recipe = resolver.apply_length(recipe, steps)
         models.make_scheduler(models.make_optimizer(meta_models[0], recipe), recipe, steps)
         resolver.settings.warn_of_unused_keys()
+    planner = RunPlanner(recipe, data, meta_models, needs, ranks, job.rendezvous)
+    changes = planner.choose(is_resuming=saved is not None) if job.rendezvous.is_first else {}
+    changes = changes if is_preview else agree_with_first_host(changes, job.rendezvous)
+    planned |= {name: changes[name] for name in DECIDE_THE_BITS if name in changes}
+    recipe = replace(recipe, **changes, planned=planned or None)
     _check_plan(recipe, ranks * hosts // recipe.replica_size, steps, len(held_out))
 
     trained = sum(p.numel() for p in meta_models[0].parameters() if p.requires_grad)
@@ -169,7 +185,7 @@ def _make_plan(
         f"{describe_count(steps, 'step')} over {describe_count(len(training), 'sample')}, with "
         f"{len(held_out):,} held out."
     )
-    return _Plan(recipe, data, tokenizer, meta_models, needs, ranks, summary)
+    return _Plan(recipe, data, tokenizer, meta_models, needs, planner, ranks, summary)
 
 
 def _load_tokenizer(recipe: Recipe) -> Any:
@@ -241,12 +257,25 @@ def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
 def _count_memory(meta_models: list[Any], recipe: Recipe) -> dict[str, int]:
     wrappers = Optimizers(models.make_optimizer(meta_models[0], recipe), None).wrappers
     needs = memory_needs(scan_model(meta_models[0], wrappers, recipe.precision))
-    if models.make_config(recipe).offload:
-        del needs["optimizer state"]
     for frozen in meta_models[1:]:
         name = "teacher" if recipe.objective == "distill" else "reference"
         needs[name] = memory_needs(scan_model(frozen, [], recipe.precision))["weights"]
     return needs
+
+
+def _check_memory(recipe: Recipe, meta_models: list[Any], needs: dict[str, int], job: Job) -> None:
+    """Refuses a model whose state cannot fit, before the data is prepared for it."""
+    ours = {purpose: size // job.rendezvous.hosts for purpose, size in needs.items()}
+    may_offload = recipe.config is None and "offload" in recipe.open_options
+    if may_offload or models.make_config(recipe).offload:
+        del ours["optimizer state"]
+    if sum(ours.values()) > (available := available_memory()):
+        planner = RunPlanner(recipe, None, meta_models, needs, job.ranks or 1, job.rendezvous)
+        raise ConfigError(
+            f"The model is too large for this host. {describe_needs(ours)}, and "
+            f"{describe_bytes(available)} is available. {planner.describe_shortage()} It takes "
+            "less with --lora-rank 16 and --precision bf16."
+        )
 
 
 def _choose_micro_batch_size(recipe: Recipe, data: Data, job: Job) -> int:

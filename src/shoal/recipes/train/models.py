@@ -14,6 +14,7 @@ from shoal.hf.models import is_pretrained
 from shoal.hf.pretrained import add_lora, causal_model
 from shoal.optim.loss_scale import LossScaleConfig
 from shoal.recipes.train.recipe import AXES, Recipe
+from shoal.sharding.memory_check import OFFLOADS
 
 
 def build_model(recipe: Recipe, with_weights: bool) -> Any:
@@ -64,12 +65,14 @@ def add_stop_tokens(model: Any, taught: Sequence[int]) -> None:
 
 
 def make_config(recipe: Recipe) -> Config:
-    config = Config(timeout=recipe.timeout)
+    offload = None if recipe.offload == "none" else OFFLOADS[recipe.offload]
+    offload = replace(offload, folder=recipe.output) if offload and offload.folder else offload
+    config = Config(timeout=recipe.timeout, stage=recipe.stage, offload=offload)
     if recipe.config is not None:
         on_gpu = translation.has_gpu()
         config = translation.engine_config(Settings(recipe.config), on_gpu, recipe.timeout)
     degrees = {f"{axis}_parallel": getattr(recipe, f"{axis}_parallel") for axis in AXES}
-    degrees = {name: n for name, n in degrees.items() if n > 1} | {"replicas": recipe.replicas}
+    degrees["replicas"] = recipe.replicas
     return replace(
         config, **degrees, precision=recipe.precision, clip_norm=recipe.clip_norm, seed=recipe.seed
     )

@@ -11,7 +11,7 @@ from shoal.errors import ConfigError
 from shoal.recipes.datasets import sources
 from shoal.recipes.datasets.layouts import Schema
 from shoal.recipes.objectives.rewards import split_name
-from shoal.recipes.train.recipe import DataRequest, Recipe
+from shoal.recipes.train.recipe import LAYOUT, DataRequest, Recipe
 from shoal.recipes.train.recipe_file import format_recipe
 
 # The options that only some objectives have, with their defaults. `lr` is without and with LoRA.
@@ -62,9 +62,9 @@ class Options:
         )
         self.recipe = self._make_recipe()
 
-    def format(self) -> str:
+    def format(self, planned: Mapping[str, int]) -> str:
         """As a recipe file. Beside a DeepSpeed config, a default would count as typed."""
-        values = dict(vars(self._values))
+        values = {**vars(self._values), **planned}
         for name in ("model", "tokenizer", "teacher", "config"):
             if values[name] and os.path.exists(values[name]):
                 values[name] = os.path.abspath(values[name])
@@ -72,7 +72,9 @@ class Options:
         values |= {n: list(map(sources.absolute, values[n] or ())) for n in ("data", "eval_data")}
         functions = map(split_name, values["reward"] or ())
         values["reward"] = [f"{path.absolute()}:{name}" for path, name in functions]
-        kept = self._given | {"objective", "output"} if values["config"] else values.keys()
+        kept = (
+            {*self._given, *planned, "objective", "output"} if values["config"] else values.keys()
+        )
         return format_recipe(
             {
                 _spelled(name)[2:]: list(value) if isinstance(value, tuple) else value
@@ -138,6 +140,11 @@ class Options:
 
     def _check(self) -> None:
         v = self._values
+        for name in ("stage", "offload") if v.config else ():
+            if name in self._given:
+                raise ConfigError(
+                    f"With --config, its zero_optimization takes the place of --{name}."
+                )
         if v.objective != "sft" and not v.data:
             raise ConfigError(f"--objective {v.objective} needs --data.")
         if v.objective == "grpo" and not v.reward:
@@ -167,6 +174,9 @@ class Options:
             "epochs": v.epochs or 1,
             "micro_batch_size": v.micro_batch_size or 1,
             "chooses_micro_batch_size": not (v.micro_batch_size or v.config or generates),
+            "stage": 3 if v.stage is None else v.stage,
+            "offload": v.offload or "none",
+            "open_options": [name for name in LAYOUT if name not in self._given],
             "packs": v.pack,
             "sequence_length": v.seq_len,
             "learning_rate": v.lr,

@@ -8,11 +8,10 @@ from typing import Any
 
 from rich.text import Text
 
-from shoal._utils.formatting import describe_bytes, printable
+from shoal._utils.formatting import printable
 from shoal.recipes.datasets.encoder import Tokens, count_targets, token_ids
 from shoal.recipes.datasets.samples import Sample
 from shoal.recipes.train.data import Data
-from shoal.recipes.train.estimate import Estimate
 from shoal.recipes.train.progress import say
 from shoal.recipes.train.recipe import Recipe
 
@@ -20,7 +19,7 @@ _SAMPLES, _SEQUENCES, _CHARACTERS = 3, 4, 600  # The most of each that is shown.
 _SIDES = {"dpo": ("chosen", "rejected"), "distill": ("prompt", "the teacher's prompt")}
 
 
-def show_preview(data: Data, recipe: Recipe, tokenizer: Any, estimate: Estimate) -> None:
+def show_preview(data: Data, recipe: Recipe, tokenizer: Any, seconds: float, memory: str) -> None:
     say("\nTrained tokens are between ⟦ and ⟧." if not recipe.generates else "")
     for samples in data.sources:
         count = min(len(samples), max(_SAMPLES // len(data.sources), 1))
@@ -36,10 +35,8 @@ def show_preview(data: Data, recipe: Recipe, tokenizer: Any, estimate: Estimate)
         tokens = sum(each.statistics.tokens for each in data.sources)
         say(f"Trained tokens: {targets:,} of {tokens:,} ({targets / tokens:.0%}).")
     bound = ", if every completion has --max-new-tokens" * recipe.generates
-    say(f"Estimated time: {timedelta(seconds=round(estimate.seconds))}{bound}.")
-    parts = ", ".join(f"{name} {describe_bytes(n)}" for name, n in estimate.memory.items() if n)
-    total, free = describe_bytes(sum(estimate.memory.values())), describe_bytes(estimate.available)
-    say(f"Estimated memory: {total} {estimate.place}, which has {free} free ({parts}).")
+    say(f"Estimated time: {timedelta(seconds=round(seconds))}{bound}.")
+    say(f"Estimated memory: {memory}.")
 
 
 def _show_sample(sample: Sample, recipe: Recipe, tokenizer: Any) -> Iterator[Text]:

@@ -11,6 +11,10 @@ from shoal.recipes.datasets.layouts import Schema
 from shoal.recipes.datasets.sources import Source
 
 AXES = ("tensor", "sequence", "expert", "pipeline")
+# The options that the planner may choose.
+DECIDE_THE_BITS = (*(f"{axis}_parallel" for axis in AXES), "micro_batch_size")
+LAYOUT = (*DECIDE_THE_BITS, "replicas", "stage", "offload", "activation_checkpointing")
+PLANNED = "the planner's choices"
 _OF_CONFIG = ("optimizer", "scheduler")
 TEXT_LENGTH = 256  # Of a sample of text, without --seq-len.
 
@@ -57,6 +61,8 @@ class Recipe:
     profile: bool
     seed: int
     timeout: float
+    stage: int
+    offload: str
     replicas: int
     tensor_parallel: int
     sequence_parallel: int
@@ -70,7 +76,9 @@ class Recipe:
     temperature: float
     teacher: str | None
     divergence: str
+    open_options: Sequence[str]  # Those of `LAYOUT` that the user has not chosen.
     # The launcher fills in the rest.
+    planned: dict[str, int] | None = None  # What the planner has changed that decides the bits.
     weights: str | None = None  # The folder from which each rank can read its shard of the weights.
     frozen_weights: str | None = None  # The same for `frozen_model`.
     config: dict[str, Any] | None = None  # DeepSpeed's, as far as it has been filled in.
@@ -116,6 +124,7 @@ class Recipe:
             "data": self.data,
             "weights": self.initial_weights,
             **{f"the {part} of --config": (self.config or {}).get(part) for part in _OF_CONFIG},
+            **({PLANNED: self.planned} if self.planned else {}),
         }
 
     @property

@@ -1,13 +1,16 @@
 """What each rank stores, and on which device, for a given ZeRO stage and offload."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
 from shoal.config import Offload
 from shoal.optim.wrapper import Needs
-from shoal.sharding.layout.buckets import Bucket, Layout, Role
+from shoal.sharding.layout.blocks import ROOT_UNIT
+from shoal.sharding.layout.buckets import Bucket, Layout, ParameterSpec, Role, plan_layout
 from shoal.sharding.layout.ownership import Ownership
 
 
@@ -112,3 +115,43 @@ class StagePlan:
         offloaded = ["offloaded weights", *for_optimizer * self.updates_on_host]
         on_host = {purpose: needs.pop(purpose) for purpose in offloaded}
         return needs, on_host
+
+
+def merge_specs(
+    sizes: Iterable[tuple[ParameterSpec, int]],
+    is_expert: Callable[[ParameterSpec], bool] = lambda spec: "expert" in spec.axes,
+) -> tuple[ParameterSpec, ...]:
+    """A few specs that take as much memory as these would, each with the given elements."""
+    totals: Counter[object] = Counter()
+    firsts: dict[object, ParameterSpec] = {}
+    for spec, size in sizes:
+        kind = spec.dtype, spec.role, spec.state_arrays, is_expert(spec)
+        totals[kind] += size
+        firsts.setdefault(kind, spec)
+    return tuple(
+        replace(
+            spec,
+            unit=ROOT_UNIT,
+            shape=(totals[kind],),
+            needs=Needs.ELEMENTS,
+            axes=("expert",) * is_expert(spec),
+        )
+        for kind, spec in firsts.items()
+    )
+
+
+def plan_merged(
+    specs: Sequence[ParameterSpec],
+    ranks: int,
+    replicas: int,
+    experts: int,
+    stage: int,
+    ordered: bool,
+    device: torch.device,
+    offload: Offload,
+) -> StagePlan:
+    """The first rank's plan for `merge_specs`, to tell the memory of a job that is not there."""
+    layout = plan_layout(specs, ranks, ranks * experts)
+    return StagePlan(
+        Ownership(layout, 0, ranks, replicas, 0, experts), stage, ordered, device, offload
+    )
