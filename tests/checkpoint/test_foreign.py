@@ -125,8 +125,7 @@ OPTIMIZER = "global_step3/zero_pp_rank_1_mp_rank_00_optim_states.pt"
         ("latest", lambda path: path.write_text(".."), "names the tag '..'"),
         ("latest", lambda path: path.write_text("/tmp"), "names the tag '/tmp'"),
         ("latest", lambda path: path.write_text(""), "names the tag ''"),
-        ("global_step3/layer_01-model_states.pt", Path.touch, "of a pipeline"),
-        ("global_step3/mp_rank_01_model_states.pt", Path.touch, "of a model-parallel job"),
+        ("global_step3/mp_rank_01_model_states.pt", Path.touch, "of a tensor-parallel job"),
     ],
 )
 def test_a_damaged_or_unsupported_deepspeed_checkpoint(tmp_path, name, damage, words):

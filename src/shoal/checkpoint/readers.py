@@ -80,7 +80,8 @@ def list_to_verify(folder: Path, step: int | None) -> list[Path]:
 @contextmanager
 def open_checkpoint(path: Path, step: int | None = None) -> Iterator[Checkpoint]:
     """If `step` is given, the checkpoint must be of that step."""
-    with closing(Files(path, _advice_on_damage(path))) as files:
+    kind = deepspeed.UniversalFiles if deepspeed.is_universal(path) else Files
+    with closing(kind(path, _advice_on_damage(path))) as files:
         try:
             reader = _find_reader(path)
         except OSError as error:

@@ -3,13 +3,18 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from shoal.checkpoint.format.contents import SavedGroup
 from shoal.checkpoint.format.stored import Piece, StoredTensor, whole_box
 from shoal.checkpoint.format.values import State
 
 Shape = tuple[int, ...]
+
+_SAMPLE = 64  # The elements compared to check that an unnamed master weight fits a weight.
 
 
 def concatenate(shape: Shape, runs: Sequence[tuple[StoredTensor, range]]) -> StoredTensor:
@@ -23,6 +28,22 @@ def concatenate(shape: Shape, runs: Sequence[tuple[StoredTensor, range]]) -> Sto
             span = range(done, done := done + count)
             pieces.append(Piece(whole_box(shape), span, whole.storage, run.start))
     return StoredTensor(runs[0][0].dtype, shape, pieces)
+
+
+def reshape(tensor: StoredTensor, shape: Shape) -> StoredTensor:
+    """For a tensor that is stored in row-major order."""
+    pieces = [replace(piece, box=whole_box(shape)) for piece in tensor.pieces]
+    return StoredTensor(tensor.dtype, shape, pieces)
+
+
+def rounds_to(master: StoredTensor, weight: StoredTensor) -> bool:
+    span = range(min(weight.size, _SAMPLE))
+    samples = torch.empty(2, len(span), dtype=weight.dtype, device="cpu")
+    if master.shape != weight.shape:
+        return False
+    master.read_into(span, samples[0])
+    weight.read_into(span, samples[1])
+    return torch.equal(*samples)
 
 
 def split_concatenated(

@@ -5,22 +5,22 @@ State is matched by parameter name, and a group takes the settings that its para
 
 import copy
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from shoal.checkpoint.engine_state import EngineState, settings_in
-from shoal.checkpoint.foreign.flat import split_unnamed
+from shoal.checkpoint.foreign.deepspeed.positions import EXPERT, Positions
+from shoal.checkpoint.foreign.flat import rounds_to, split_unnamed
 from shoal.checkpoint.format.contents import SavedGroup, SavedOptimizer, SavedScheduler
 from shoal.checkpoint.format.stored import StoredTensor
 from shoal.checkpoint.format.values import State, read_all
 from shoal.checkpoint.load.model_match import LoadOptions, ModelMatch
+from shoal.hf.models import plain_name
 from shoal.optim.fused import FusedWrapper
 from shoal.optim.wrapper import Group, OptimizerWrapper
 from shoal.sharding.layout.buckets import Role
 
-_SAMPLE = 64  # The elements compared to check that an unnamed master weight fits a weight.
+_LABELS = ("name", "moe")  # What DeepSpeed marks its groups of experts with.
 # A saved state fits one of these optimizers only if it has one of that optimizer's own fields.
 _OWN_FIELDS = {
     "ASGD": {"ax"},
@@ -55,6 +55,7 @@ class OptimizerMatch:
         self.shared: list[tuple[OptimizerWrapper, SavedOptimizer]] = []
         self.schedulers: list[tuple[Any, State]] = []
         self.initial_states: list[tuple[Any, State | None]] = []  # Theirs in the saved run.
+        self._places: list[int] = []  # Of each group's saved group, if experts are grouped anew.
         if not engine.optimizers.wrappers:  # An engine for evaluation loads no optimizer.
             return
         unmatched = self._find_named() | self._find_unnamed() if options.optimizers else {}
@@ -86,14 +87,21 @@ class OptimizerMatch:
 
     def _find_unnamed(self) -> dict[int, _SavedParameter]:
         """Matches parameters by their position in the groups, as `load_state_dict` does."""
-        saved, wrappers = {}, self._engine.optimizers.wrappers
-        for wrapper, optimizer in zip(wrappers, self._checkpoint.optimizers, strict=False):
-            ours = filter(None, map(self._engine.members, wrapper.optimizer.param_groups))
-            theirs = (group for group in optimizer.groups if group.unnamed)
-            for members, group in zip(ours, theirs, strict=False):
-                trained = [i for i in members if self._engine.model.parameters[i].requires_grad]
-                found = self._pair_up(group, members) or self._pair_up(group, trained)
-                for index, (master, state) in found.items():
+        saved, engine = {}, self._engine
+        names = [plain_name(names[0]) for names in engine.names]
+        positions = Positions(names, [s.full_shape for s in engine.model.specs], self._pair_up)
+        pairs = zip(engine.optimizers.wrappers, self._checkpoint.optimizers, strict=False)
+        for wrapper, optimizer in pairs:
+            ours = list(filter(None, map(engine.members, wrapper.optimizer.param_groups)))
+            trained = [
+                [i for i in each if engine.model.parameters[i].requires_grad] for each in ours
+            ]
+            theirs = [group for group in optimizer.groups if group.unnamed]
+            # A saved group may or may not have listed its frozen parameters.
+            with_frozen = positions.match(theirs, ours)
+            without = positions.match(theirs, trained) if trained != ours else with_frozen
+            for group, first, second in zip(theirs, with_frozen, without, strict=False):
+                for index, (master, state) in (first or second).items():
                     saved[index] = _SavedParameter(optimizer, group, state)
                     if master:
                         self._model.weights[index] = master
@@ -104,7 +112,7 @@ class OptimizerMatch:
         matched = dict(zip(members, found, strict=True)) if found else {}
         for index, (master, _) in matched.items():
             weight = self._model.weights.get(index)
-            if not weight or (master and not _rounds_to(master, weight)):
+            if not weight or (master and not rounds_to(master, weight)):
                 return {}
         return matched
 
@@ -127,7 +135,7 @@ class OptimizerMatch:
         self.shared.append((wrapper, saved))
         theirs = iter(group for group in saved.groups if group.names or group.unnamed)
         empty = iter(group for group in saved.groups if not group.names and not group.unnamed)
-        in_order = True
+        in_order, places = True, []
         for number, (group, found) in enumerate(groups):
             sources = list({id(each.group): each.group for each in found.values()}.values())
             if not group["params"]:
@@ -140,13 +148,20 @@ class OptimizerMatch:
                 self._model.missing.append(f"settings of group {number} of {kind}")
             elif settings:
                 self.settings.append((group, settings[0], sources[0]))
+                places += [at for at, each in enumerate(saved.groups) if each is sources[0]]
             for index in engine.members(group):
                 spec = engine.model.specs[index]
                 if index in found:
                     self.states.append((wrapper, index, _normalise_state(found[index], wrapper)))
                 elif index in self._model.weights and spec.role is Role.TRAINED and spec.size:
                     self._model.missing.append(f"optimizer state of {engine.names[index][0]}")
-        return in_order and next(theirs, None) is None
+        if in_order and next(theirs, None) is None:
+            return True
+        # DeepSpeed moves experts to groups of their own, whose number depends on `ep_size`.
+        has_experts = not saved.kind and any(EXPERT.fullmatch(n) for n in self._checkpoint.model)
+        if has_experts and len(places) == len(groups):
+            self._places = places
+        return bool(self._places)
 
     def _fits(
         self, wrapper: OptimizerWrapper, group: Group, index: int, entry: _SavedParameter
@@ -173,6 +188,9 @@ class OptimizerMatch:
 
     def _match_schedulers(self, in_order: list[bool]) -> None:
         wrappers, saved = self._engine.optimizers.wrappers, list(self._checkpoint.schedulers)
+        if self._places:
+            count = len(self._checkpoint.groups)
+            saved = [replace(s, state=_regroup(s.state, count, self._places)) for s in saved]
         matched = [wrapper.optimizer for wrapper in itertools.compress(wrappers, in_order)]
         for scheduler in self._engine.optimizers.schedulers:
             # Its state has lists with a number for each group, so the groups must be in order.
@@ -188,20 +206,23 @@ class OptimizerMatch:
         self._model.unexpected += [f"scheduler {s.kind or 'of another kind'}" for s in saved]
 
 
-def _rounds_to(master: StoredTensor, weight: StoredTensor) -> bool:
-    span = range(min(weight.size, _SAMPLE))
-    samples = torch.empty(2, len(span), dtype=weight.dtype, device="cpu")
-    if master.shape != weight.shape:
-        return False
-    master.read_into(span, samples[0])
-    weight.read_into(span, samples[1])
-    return torch.equal(*samples)
-
-
 def _settings_for(group: Group, saved: SavedGroup, optimizer: SavedOptimizer) -> dict[str, Any]:
     """Another tool's optimizer may have settings that mean nothing to this one."""
     settings = settings_in(read_all(saved.settings))
-    return {key: value for key, value in settings.items() if optimizer.kind or key in group}
+    known = group.keys() - _LABELS
+    return {key: value for key, value in settings.items() if optimizer.kind or key in known}
+
+
+def _regroup(state: State, count: int, places: list[int]) -> State:
+    """Rearranges the lists in a scheduler's state that have a value for each of `count` groups."""
+
+    def regrouped(key: str, value: Any) -> Any:
+        if key == "_schedulers":
+            return [_regroup(inner, count, places) for inner in value]
+        is_by_group = isinstance(value, list) and len(value) == count and "milestones" not in key
+        return [value[place] for place in places] if is_by_group else value
+
+    return {key: regrouped(key, value) for key, value in state.items()}
 
 
 def _normalise_state(entry: _SavedParameter, wrapper: OptimizerWrapper) -> State:
