@@ -14,20 +14,22 @@ from shoal.comm.mesh import Axis
 from shoal.hf.models import IGNORED_LABEL
 from shoal.kernels.cross_entropy import labelled_loss
 from shoal.parallel import collectives
+from shoal.parallel.decoder import names_in
 from shoal.parallel.model_patch import ModelPatch
 
 CHUNK = 1 << 24  # The most logits that a rank holds at once.
+_KEPT_OUTPUTS = ("loss", "aux_loss", "router_logits")
 
 
-def add_chunked_loss(patch: ModelPatch, model: Any, axis: Axis) -> None:
+def add_chunked_loss(patch: ModelPatch, model: Any, stack: Any, axis: Axis) -> None:
     """Other kinds of model keep their own loss, which every rank computes in full."""
     if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
         return
-    base_output: list[Any] = []
+    stack_output: list[Any] = []
 
-    def run_base(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run_stack(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        base_output[:] = [output] * len(base_output)
+        stack_output[:] = [output] * len(stack_output)
         return output
 
     def run_model(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -40,45 +42,64 @@ def add_chunked_loss(patch: ModelPatch, model: Any, axis: Axis) -> None:
                 stacklevel=1,
             )
             return forward(*args, **kwargs)
-        labels, base_output[:] = kwargs.pop("labels"), [None]
         run = partial(forward, *args, **kwargs | {"return_dict": True})
+        # The model calls this as its loss function, and then adds any term of its own.
+        chunked = partial(_chunked_loss, stack, stack_output, run, axis)
+        plain, model.loss_function, stack_output[:] = model.loss_function, chunked, [None]
         try:
             output = run(logits_to_keep=1)
         finally:
-            states = base_output.pop()
-        ignored, targets = kwargs.get("ignore_index", IGNORED_LABEL), kwargs.get("shift_labels")
-        targets = pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets
-        kind = type(states)
+            model.loss_function, stack_output[:] = plain, []
+        return type(output)(**{key: output[key] for key in _KEPT_OUTPUTS if key in output})
 
-        def chunk_loss(rows: Tensor, ids: Tensor) -> Tensor:
-            logits = _run_head(model.base_model, run, kind(last_hidden_state=rows[None]))
-            return cross_entropy(logits[0].float(), ids, ignore_index=ignored, reduction="none")
-
-        hidden, width = states[0], output.logits.shape[-1]
-        targets = targets.to(hidden.device).flatten()
-        losses = _token_losses(chunk_loss, hidden.flatten(0, 1), targets, width, axis)
-        loss = labelled_loss(-losses, targets != ignored, kwargs.get("num_items_in_batch"))
-        return type(output)(loss=loss)
-
-    patch.wrap(model.base_model, run_base)
+    patch.wrap(stack, run_stack)
     patch.wrap(model, run_model)
 
 
 def _has_plain_loss(model: Any, forward: Callable[..., Any]) -> bool:
     return (
         getattr(forward, "__module__", "").startswith("transformers.")
+        and "loss_function" in names_in(type(model).forward)
         and getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
         and not any(value for name, value in vars(model.config).items() if "z_loss" in name)
     )
 
 
-def _run_head(base: Any, run_model: Callable[..., Any], states: Any) -> Tensor:
+def _chunked_loss(
+    stack: Any,
+    stack_output: list[Any],
+    run_model: Callable[..., Any],
+    axis: Axis,
+    /,
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = IGNORED_LABEL,
+    shift_labels: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    """From `logits` on, these are the arguments of Transformers' `ForCausalLMLoss`."""
+    kind, hidden = type(stack_output[0]), stack_output[0][0]
+    if shift_labels is None:
+        shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)
+    targets = shift_labels.to(hidden.device).flatten()
+
+    def chunk_loss(rows: Tensor, ids: Tensor) -> Tensor:
+        scores = _run_head(stack, run_model, kind(last_hidden_state=rows[None]))
+        return cross_entropy(scores[0].float(), ids, ignore_index=ignore_index, reduction="none")
+
+    losses = _token_losses(chunk_loss, hidden.flatten(0, 1), targets, vocab_size, axis)
+    return labelled_loss(-losses, targets != ignore_index, num_items_in_batch)
+
+
+def _run_head(stack: Any, run_model: Callable[..., Any], states: Any) -> Tensor:
     """Runs the model's own code from hidden states to logits, with any scaling or capping."""
-    real, base.forward = base.forward, lambda *_, **__: states
+    real, stack.forward = stack.forward, lambda *_, **__: states
     try:
-        logits: Tensor = run_model(logits_to_keep=0).logits
+        logits: Tensor = run_model(labels=None, logits_to_keep=0).logits
     finally:
-        base.forward = real
+        stack.forward = real
     return logits
 
 

@@ -24,12 +24,14 @@ from shoal.comm.mesh import Axis, Mesh
 from shoal.errors import ConfigError, MismatchError
 from shoal.hf.models import find_pretrained
 from shoal.parallel import collectives
+from shoal.parallel.advice import OTHER_SPLITS
 from shoal.parallel.model_patch import ModelPatch
 from shoal.system import devices
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _ALIGN = 8  # Features. Grouped matrix products need rows that are multiples of 16 bytes.
+_OUTPUT_BIAS = "down_proj_bias"  # Under tensor parallelism, only the first rank adds it.
 
 
 class _Pass(enum.IntEnum):
@@ -102,14 +104,16 @@ def parallelise_experts(patch: ModelPatch, mesh: Mesh, device: torch.device) -> 
     if mesh.expert.size > 1 and not (found and pretrained):
         raise ConfigError(
             f"expert_parallel needs the mixture-of-experts blocks of Transformers 5, such as "
-            f"Mixtral's or Qwen's, and {type(patch.model).__name__} has none."
+            f"Mixtral's or Qwen's, and {type(patch.model).__name__} has none. {OTHER_SPLITS}"
         )
     for name, module in found.items() if mesh.tensor.size * mesh.expert.size > 1 else ():
-        _check_supported(name, module)
+        if any(True for child in module.children() for _ in child.parameters()):
+            raise _refusal(name, "have modules with weights inside")
+        adapters = _find_adapters(patch, name)
         if mesh.tensor.size > 1:
-            _slice_by_feature(patch, name, module, mesh.tensor)
+            _slice_by_feature(patch, name, module, adapters, mesh.tensor)
         if mesh.expert.size > 1:
-            _slice_by_expert(patch, name, module, mesh.expert)
+            _slice_by_expert(patch, name, module, adapters, mesh.expert)
     if mesh.expert.size == 1 or not pretrained:
         return None
     is_peft = hasattr(type(patch.model), "get_base_model")
@@ -125,28 +129,54 @@ def _is_experts(module: Any) -> bool:
     return any(p.ndim == 3 for p in own) and all(p.shape[:1] == (count,) for p in own)
 
 
-def _check_supported(name: str, module: Any) -> None:
+def _refusal(name: str, cause: str) -> ConfigError:
+    return ConfigError(
+        f"The experts of {name!r} cannot be split this way: unlike Mixtral's, they {cause}. "
+        + OTHER_SPLITS
+    )
+
+
+def _find_adapters(patch: ModelPatch, name: str) -> list[Any]:
+    """PEFT wraps the experts once for each weight that it adapts."""
+    adapters = []
+    while name.endswith(".base_layer"):
+        adapters.append(patch.model.get_submodule(name := name.removesuffix(".base_layer")))
+        if not hasattr(adapters[-1], "parameter_name") or not hasattr(adapters[-1], "lora_A"):
+            raise _refusal(name, "have an adapter other than LoRA")
+    return adapters
+
+
+def _is_delta_transposed(adapter: Any) -> bool:
+    """Whether it adds to each expert's weight the transpose of B·A."""
+    return not getattr(adapter, "_did_swap_in_out_features", False)
+
+
+def _slice_by_expert(
+    patch: ModelPatch, name: str, module: Any, adapters: list[Any], axis: Axis
+) -> None:
     inputs = inspect.signature(module.forward).parameters.values()
-    positional = [each for each in inputs if each.kind is each.POSITIONAL_OR_KEYWORD]
-    if len(positional) < 3 or any(True for child in module.children() for _ in child.parameters()):
-        raise ConfigError(
-            f"The experts of {name!r} cannot be split: unlike Mixtral's, they have modules with "
-            "weights inside, or do not take tokens, choices and their weights."
-        )
-
-
-def _slice_by_expert(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
+    if sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in inputs) < 3:
+        raise _refusal(name, "do not take tokens, choices and their weights")
     if module.num_experts < axis.size:
         raise ConfigError(
             f"{name!r} has {module.num_experts} experts, so expert_parallel can be that at most, "
             f"and it is {axis.size}."
         )
-    if name.endswith("base_layer"):
-        raise ConfigError(f"{name!r} has an adapter, which expert_parallel cannot split.")
     ranges = axis.divide(module.num_experts)
     for parameter in module.parameters(recurse=False):
         patch.slice(parameter, "expert", 0, [(span,) for span in ranges])
-    patch.set(module, "num_experts", len(ranges[axis.rank]))
+    for adapter in adapters:
+        for key, rank in adapter.r.items():
+            # A has a run of rows for each expert. B has a run of experts for each of those rows.
+            rows = [(range(span.start * rank, span.stop * rank),) for span in ranges]
+            starts = range(0, rank * module.num_experts, module.num_experts)
+            columns = [tuple(range(at + r.start, at + r.stop) for at in starts) for r in ranges]
+            patch.slice(adapter.lora_A[key].weight, "expert", 0, list(rows))
+            patch.slice(adapter.lora_B[key].weight, "expert", 1, columns)
+        # PEFT takes a single expert for a linear layer, whose layout this tells it.
+        patch.set(adapter, "fan_in_fan_out", _is_delta_transposed(adapter))
+    for each in (module, *adapters):
+        patch.set(each, "num_experts", len(ranges[axis.rank]))
     patch.wrap(module, partial(_dispatch_and_combine, ranges, axis))
 
 
@@ -170,28 +200,54 @@ def _dispatch_and_combine(
     return (returned.view(*top_k.shape, -1) * gates[..., None]).sum(1).to(hidden.dtype)
 
 
-def _slice_by_feature(patch: ModelPatch, name: str, module: Any, axis: Axis) -> None:
+def _slice_by_feature(
+    patch: ModelPatch, name: str, module: Any, adapters: list[Any], axis: Axis
+) -> None:
     own = dict(module.named_parameters())
-    is_plain = not getattr(module, "is_transposed", False) and not name.endswith("base_layer")
-    is_plain = is_plain and getattr(module, "is_concatenated", True)
-    if own.keys() != {"gate_up_proj", "down_proj"} or not is_plain:
-        raise ConfigError(
-            f"tensor_parallel splits experts that are laid out as Mixtral's, and {name!r} is not. "
-            "Use expert_parallel."
-        )
-    width = module.down_proj.shape[2]
+    up = "gate_up_proj" if "gate_up_proj" in own else "up_proj"
+    weights = own.keys() - {f"{up}_bias", _OUTPUT_BIAS}
+    if weights != {up, "down_proj"} or getattr(module, "has_post_expert_norm", False):
+        raise _refusal(name, "are not one layer up and one down")
+    is_transposed = getattr(module, "is_transposed", own[up].shape[2] != module.down_proj.shape[1])
+    up_dim, down_dim = (2, 1) if is_transposed else (1, 2)
+    width = module.down_proj.shape[down_dim]
     if width % _ALIGN or width < _ALIGN * axis.size:
         raise ConfigError(
             f"The experts of {name!r} are {width} wide, and each of {axis.size} ranks needs a "
-            f"multiple of {_ALIGN}. Use expert_parallel."
+            f"multiple of {_ALIGN}. {OTHER_SPLITS}"
         )
     ranges = [range(r.start * _ALIGN, r.stop * _ALIGN) for r in axis.divide(width // _ALIGN)]
-    both = [(span, range(width + span.start, width + span.stop)) for span in ranges]
-    patch.slice(module.gate_up_proj, "tensor", 1, list(both))
-    patch.slice(module.down_proj, "tensor", 2, [(span,) for span in ranges])
+    downs: list[tuple[range, ...]] = [(span,) for span in ranges]
+    if up == "up_proj":
+        ups = downs
+    elif getattr(module, "is_concatenated", True):
+        ups = [(span, range(width + span.start, width + span.stop)) for span in ranges]
+    else:  # Gates and values alternate.
+        ups = [(range(2 * span.start, 2 * span.stop),) for span in ranges]
+    cuts = {up: (up_dim, ups), f"{up}_bias": (1, ups), "down_proj": (down_dim, downs)}
+    for key, parameter in own.items():
+        if key == _OUTPUT_BIAS:
+            patch.mark_partial_grad(parameter)
+        else:
+            patch.slice(parameter, "tensor", *cuts[key])
+    for adapter in adapters:
+        dim, runs = cuts[adapter.parameter_name]
+        cuts_a = (dim == 1) == _is_delta_transposed(adapter)
+        for key in adapter.lora_A:
+            a, b = adapter.lora_A[key].weight, adapter.lora_B[key].weight
+            patch.slice(a if cuts_a else b, "tensor", int(cuts_a), runs)
+            patch.mark_partial_grad(b if cuts_a else a)
+    patch.wrap(module, partial(_run_features, module, _OUTPUT_BIAS in own and axis.rank > 0, axis))
 
-    def run_part(forward: Forward, hidden: Tensor, top_k: Tensor, weights: Tensor) -> Tensor:
-        hidden, weights = (collectives.copy_to_region(each, axis) for each in (hidden, weights))
-        return collectives.reduce_from_region(forward(hidden, top_k, weights), axis)
 
-    patch.wrap(module, run_part)
+def _run_features(
+    module: Any, omits_bias: bool, axis: Axis, forward: Callable[..., Tensor], *inputs: Tensor
+) -> Tensor:
+    shared = [collectives.copy_to_region(x, axis) if x.requires_grad else x for x in inputs]
+    if omits_bias:  # It gets a zero gradient, so that all ranks reduce the same parameters.
+        vars(module)[_OUTPUT_BIAS] = getattr(module, _OUTPUT_BIAS) * 0
+    try:
+        return collectives.reduce_from_region(forward(*shared), axis)
+    finally:
+        if omits_bias:
+            del vars(module)[_OUTPUT_BIAS]

@@ -21,7 +21,9 @@ class RngTracker:
         for generator, _ in self._states:
             generator.manual_seed(seed + self._rank)
 
-    def restore(self) -> None:
-        while self._states:
-            generator, state = self._states.pop()
+    def restore(self) -> bool:
+        """Returns whether it was forked."""
+        states, self._states = self._states, []
+        for generator, state in states:
             generator.set_state(state)
+        return bool(states)

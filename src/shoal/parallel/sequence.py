@@ -5,7 +5,8 @@ range of tokens through the blocks. Every rank gets the full loss, which the eng
 
 Forward: all-to-alls before attention give each rank all tokens of some heads, so the model's own
 attention function and mask work unchanged. Another reverses that, and an all-gather follows the
-last block. Backward: an all-reduce of that output's gradient, and each all-to-all reversed.
+last block. The routers' logits are gathered too, so the model computes its own auxiliary loss.
+Backward: an all-reduce of the gradients of what was gathered, and each all-to-all reversed.
 """
 
 import inspect
@@ -17,18 +18,28 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal.comm.mesh import Axis
 from shoal.errors import ConfigError, ShoalError
-from shoal.hf.models import PER_TOKEN_OUTPUTS, find_pretrained
+from shoal.hf.models import PER_TOKEN_OUTPUTS
 from shoal.parallel import collectives
+from shoal.parallel.advice import OTHER_SPLITS
 from shoal.parallel.chunked_loss import add_chunked_loss
+from shoal.parallel.decoder import TOKEN_INPUTS, Block, find_decoder
 from shoal.parallel.model_patch import AttributeProxy, ModelPatch
 from shoal.parallel.rng import RngTracker
 
 _IMPLEMENTATION = "shoal_sequence"
 _ARGUMENT = "shoal_tokens"  # Passed as a keyword, so activation checkpointing replays it.
+_ROUTER_LOGITS = "output_router_logits"
+# The arguments of a block that have a value for each token, and the dimension that they are along.
+_PER_TOKEN = {
+    "position_embeddings": -2,
+    "position_ids": -1,
+    "per_layer_input": 1,  # Gemma 4.
+    "attention_scaling": -2,
+}
 
 
 @dataclass
@@ -37,26 +48,37 @@ class _TokenSlices:
     axis: Axis
     position_ids: Tensor | None = None
     attended: int = 0  # The attention calls so far.
-    was_sliced: bool = False
     was_gathered: bool = False
 
-    def own(self, values: Tensor, dimension: int) -> Tensor:
-        ours = self.ranges[self.axis.rank]
-        return values.narrow(dimension, ours.start, len(ours))
+    @property
+    def ours(self) -> range:
+        return self.ranges[self.axis.rank]
+
+    def own(self, values: Any, dimension: int | None) -> Any:
+        if values is None or dimension is None:
+            return values
+        if isinstance(values, tuple | list):
+            rotary = _Rotary(self.own(each, dimension) for each in values)
+            rotary.tokens = self
+            return rotary
+        return values.narrow(dimension, self.ours.start, len(self.ours))
+
+    def gather(self, values: Tensor) -> Tensor:
+        full = collectives.gather_from_region(values, 1, self.ranges, self.axis)
+        return collectives.copy_to_region(full, self.axis)
+
+
+class _Rotary(tuple[Tensor, ...]):
+    """Carries the slices through a block that passes no keywords on, such as StableLM's."""
+
+    tokens: _TokenSlices
 
 
 def parallelise_sequences(patch: ModelPatch, axis: Axis, tensor_ranks: int) -> None:
-    model: Any = (find_pretrained(patch.model) or ("", None))[1]
-    base: Any = getattr(model, "base_model", None)
-    lists = [each for each in base.children() if isinstance(each, nn.ModuleList)] if base else []
-    if len(lists) != 1 or model.config.is_encoder_decoder:
-        raise ConfigError(
-            f"sequence_parallel needs a Hugging Face decoder with one list of blocks, such as "
-            f"Llama or GPT-2, and {type(patch.model).__name__} is not one. Use tensor_parallel."
-        )
+    model, stack, blocks = find_decoder(patch.model)
     from transformers import AttentionInterface
 
-    config, blocks = base.config, lists[0]
+    config = stack.config
     kv_count = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     local_heads = kv_count // tensor_ranks * (config.num_attention_heads // kv_count)
     if local_heads < axis.size:
@@ -65,63 +87,80 @@ def parallelise_sequences(patch: ModelPatch, axis: Axis, tensor_ranks: int) -> N
             f"sequence_parallel can be {local_heads} at most, and it is {axis.size}."
         )
     AttentionInterface.register(_IMPLEMENTATION, _attend)
-    for number, block in enumerate(blocks):
-        attention = _find_attention(block, f"Block {number} of {type(model).__name__}")
-        patch.override_config(attention, _attn_implementation=_IMPLEMENTATION, original=config)
-        patch.wrap(block, partial(_block_forward, block, number == 0, number == len(blocks) - 1))
-    patch.wrap(base, partial(_base_forward, config, axis))
-    add_chunked_loss(patch, model, axis)
-
-
-def _find_attention(block: nn.Module, name: str) -> nn.Module:
-    found = [m for m in block.modules() if "Attention" in type(m).__name__ and "config" in vars(m)]
-    sources = [vars(sys.modules[m.__module__]) for m in found]
-    uses_interface = all("ALL_ATTENTION_FUNCTIONS" in source for source in sources)
-    has_convolution = any(isinstance(m, nn.Conv1d) for m in block.modules())
-    if len(found) != 1 or not uses_interface or has_convolution:
-        raise ConfigError(
-            f"{name} does not mix its tokens in just one module that uses Transformers' attention "
-            "interface, so sequence_parallel cannot split it. Use tensor_parallel."
+    for block in blocks:
+        patch.override_config(
+            block.attention, _attn_implementation=_IMPLEMENTATION, original=config
         )
-    return found[0]
+        patch.wrap(block.attention, _attention_forward)
+        ends = block is blocks[0], block is blocks[-1]
+        patch.wrap(block.module, partial(_block_forward, block, *ends))
+    patch.wrap(stack, partial(_stack_forward, config, axis))
+    add_chunked_loss(patch, model, stack, axis)
 
 
-def _base_forward(
+def _stack_forward(
     config: Any, axis: Axis, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     given = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
-    inputs = next(
-        given[key] for key in ("input_ids", "inputs_embeds") if given.get(key) is not None
-    )
+    inputs = next((given[key] for key in TOKEN_INPUTS if given.get(key) is not None), None)
     is_decoding = any(given.get(key) is not None for key in ("cache", "past_key_values"))
     is_decoding |= bool(given.get("use_cache")) and not torch.is_grad_enabled()
-    if is_decoding or inputs.shape[1] < axis.size:
+    if is_decoding or inputs is None or inputs.shape[1] < axis.size:
         return forward(*args, **kwargs)  # Every rank computes the full sequence.
     for key in PER_TOKEN_OUTPUTS:
-        if given.get(key, getattr(config, key, None)):
+        if key != _ROUTER_LOGITS and given.get(key, getattr(config, key, None)):
             raise ShoalError(
                 f"With sequence_parallel no rank has what {key} asks for. Turn it off."
             )
     tokens = _TokenSlices(axis.divide(inputs.shape[1]), axis)
+    changes = {"use_cache": False, "return_dict": True, _ARGUMENT: tokens}
+    if "logits_to_keep" in kwargs:  # Gemma 4 would drop the other tokens between two blocks.
+        changes["logits_to_keep"] = 0
     try:
-        output = forward(*args, **kwargs | {"use_cache": False, _ARGUMENT: tokens})
+        output = forward(*args, **kwargs | changes)
     except (RuntimeError, AttributeError, TypeError, ValueError) as error:
         if not isinstance(error, ShoalError | torch.OutOfMemoryError):
             error.add_note(
                 "Under sequence_parallel, each block sees a part of the tokens. If this call works "
-                "without it, the model does not support it. Use tensor_parallel."
+                f"without it, the model does not support it. {OTHER_SPLITS}"
             )
         raise
-    if tokens.was_sliced != tokens.was_gathered or (tokens.attended and not tokens.was_sliced):
+    if not tokens.was_gathered:  # In a pipeline, only the stage of the last block gets here.
+        raise _unsplit_error()
+    if output.get("router_logits"):
+        output["router_logits"] = _gather_router_logits(output.router_logits, len(inputs), tokens)
+    as_tuple = kwargs.get("return_dict", config.return_dict) is False
+    return output.to_tuple() if as_tuple else output
+
+
+def _unsplit_error() -> ShoalError:
+    return ShoalError(
+        "sequence_parallel needs the model to run its first and last blocks, and to pass its "
+        "keyword arguments on to them. If it leaves blocks out, remove them from its list. "
+        f"Otherwise it cannot be split so. {OTHER_SPLITS}"
+    )
+
+
+def _gather_router_logits(
+    layers: tuple[Tensor, ...], batch: int, tokens: _TokenSlices
+) -> tuple[Tensor, ...]:
+    """All layers share one all-gather. Most have a row for each token of the batch."""
+    shape = (batch, len(tokens.ours))
+    if any(each.shape[:-1] not in (shape, (math.prod(shape),)) for each in layers):
         raise ShoalError(
-            "sequence_parallel needs the model to run its first and last blocks, and it left one "
-            "out. Remove unused blocks from its list."
+            "sequence_parallel cannot gather router logits that are not laid out by token. Turn "
+            f"{_ROUTER_LOGITS} off."
         )
-    return output
+    full = tokens.gather(torch.cat([each.reshape(*shape, -1) for each in layers], -1))
+    parts = full.split([each.shape[-1] for each in layers], -1)
+    return tuple(
+        part.contiguous().flatten(0, 3 - each.ndim).to(each.dtype)
+        for part, each in zip(parts, layers, strict=True)
+    )
 
 
 def _block_forward(
-    block: nn.Module,
+    block: Block,
     is_first: bool,
     is_last: bool,
     forward: Callable[..., Any],
@@ -132,25 +171,35 @@ def _block_forward(
     if not (tokens := kwargs.get(_ARGUMENT)):
         return forward(hidden, *args, **kwargs)
     if is_first:
-        hidden, tokens.was_sliced = tokens.own(hidden, 1).contiguous(), True
-    if (rotary := kwargs.get("position_embeddings")) is not None:
-        kwargs["position_embeddings"] = tuple(tokens.own(each, -2) for each in rotary)
-    if (positions := kwargs.get("position_ids")) is not None:
-        tokens.position_ids, kwargs["position_ids"] = positions, tokens.own(positions, -1)
+        hidden = tokens.own(hidden, 1).contiguous()
+    elif hidden.shape[1] != len(tokens.ours):
+        raise _unsplit_error()
+    named = dict(zip(block.arguments, args, strict=False))
+    tokens.position_ids = (named | kwargs).get("position_ids")
+    named, kwargs = (
+        {name: tokens.own(value, _PER_TOKEN.get(name)) for name, value in each.items()}
+        for each in (named, kwargs)
+    )
     rng, before = RngTracker(tokens.axis.rank), tokens.attended
-    if block.training:
+    if block.module.training:
         rng.fork()
     try:
-        result = forward(hidden, *args, **kwargs)
+        result = forward(hidden, *named.values(), *args[len(named) :], **kwargs)
     finally:
         rng.restore()
     if tokens.attended == before or not isinstance(result, Tensor):
-        raise ShoalError(f"sequence_parallel cannot split a {type(block).__name__}.")
+        kind = type(block.module).__name__
+        raise ShoalError(f"sequence_parallel cannot split a {kind}. {OTHER_SPLITS}")
     if not is_last:
         return result
     tokens.was_gathered = True
-    full = collectives.gather_from_region(result, 1, tokens.ranges, tokens.axis)
-    return collectives.copy_to_region(full, tokens.axis)
+    return tokens.gather(result)
+
+
+def _attention_forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if isinstance(rotary := kwargs.get("position_embeddings"), _Rotary):
+        kwargs[_ARGUMENT] = rotary.tokens
+    return forward(*args, **kwargs)
 
 
 def _attend(
@@ -166,6 +215,8 @@ def _attend(
         proxy = AttributeProxy(module, config=config)
         return attend(proxy, query, key, value, attention_mask, **kwargs)  # type: ignore[no-any-return]
     tokens.attended += 1
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = _correct_temperature(module, query, tokens.ours)
     axis, group = tokens.axis, query.shape[1] // key.shape[1]
     heads = axis.divide(query.shape[1])
     # The key-value heads that each rank's queries attend to.
@@ -183,6 +234,17 @@ def _attend(
         kwargs["s_aux"] = vars(proxy)["sinks"] = sinks[ours.start : ours.stop]
     result, _ = attend(proxy, query, key, value, attention_mask, **kwargs)
     return _all_to_all(result, tokens.ranges, heads, axis), None
+
+
+def _correct_temperature(module: Any, query: Tensor, ours: range) -> Tensor:
+    """Llama 4 has scaled each query by its place in this rank's range, and not in the sequence."""
+    places = torch.arange(1, len(ours) + 1, device=query.device)
+    used, right = (
+        (each.float() / module.floor_scale).floor().log1p() * module.attn_scale + 1
+        for each in (places, places + ours.start)
+    )
+    corrected: Tensor = query * (right / used)[:, None]
+    return corrected.to(query.dtype)
 
 
 def _all_to_all(values: Tensor, scatter: list[range], gather: list[range], axis: Axis) -> Tensor:

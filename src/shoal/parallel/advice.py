@@ -1,0 +1,7 @@
+"""What an error recommends to a user whose model an axis cannot split."""
+
+# The other axes suit only some models, so they could refuse in their turn.
+OTHER_SPLITS = (
+    "Use pipeline_parallel, which divides a model's repeated blocks among the ranks, or stage=3 "
+    "alone, which shards any model."
+)
