@@ -209,7 +209,12 @@ def test_the_timeout_is_the_arguments_or_else_the_variables():
 
 @pytest.mark.parametrize(
     "code",
-    ["deepspeed.moe.layer", "import {}.pipe", "from {}.ops.adam import Other", "from {} import x"],
+    [
+        "deepspeed.moe.mappings",
+        "import {}.linear",
+        "from {}.ops.adam import Other",
+        "from {} import x",
+    ],
 )
 def test_a_name_that_is_not_offered_points_to_the_guide(code):
     with pytest.raises((AttributeError, ImportError), match=r"not offer deepspeed\..*deepspeed.md"):

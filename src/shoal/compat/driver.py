@@ -1,5 +1,6 @@
 """`Driver`: an adapter's handle on an engine. Only drivers use an engine's private members."""
 
+import math
 import os
 import warnings
 import weakref
@@ -69,6 +70,11 @@ class Driver:
     @property
     def is_gathered(self) -> bool:
         return self._state.model.is_gathered
+
+    @property
+    def replica(self) -> int:
+        """This rank's index along the data axis."""
+        return self._state.mesh.data.rank
 
     def holds(self, parameter: Tensor) -> bool:
         return id(parameter) in self._state.indices
@@ -183,6 +189,9 @@ class Driver:
         with self.engine._collective(name), self._state.channel.sync_errors():
             yield
 
+    def on_any_rank(self, name: str, is_so: bool) -> bool:
+        return any(self.engine._calls.all_gather(name, is_so))
+
     def run_on_rank_0(self, name: str, work: Callable[[], object]) -> None:
         """Runs `work` on rank 0 while the others serve their shards. All raise if it fails."""
         failure = None
@@ -222,11 +231,13 @@ class Driver:
             gathered = self._state.channel.all_gather(
                 [*place, shard if spec.is_first_copy else None]
             )
-        ours = [each for each in gathered if each[0] == place[0] and each[2] is not None]
+        found = [each for each in gathered if each[2] is not None]
+        ours = [each for each in found if spec.is_absent or each[0] == place[0]]
         full = torch.cat([each[2] for each in sorted(ours, key=itemgetter(1))]) if ours else None
-        if full is None or full.numel() != parameter.numel():
+        size = math.prod(spec.full_shape) if spec.is_absent else parameter.numel()
+        if full is None or full.numel() != size:
             return full
-        full, parallel = spec.shaped(full), self.engine._parallel
+        full, parallel = spec.shaped(full[: spec.size]), self.engine._parallel
         full = parallel.gather_full(self._state.indices[id(parameter)], full) if parallel else full
         return full.to(self.engine.device)
 

@@ -1,7 +1,7 @@
 """The edits that parallelise a model. They are recorded first, so a refusal changes nothing."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +32,8 @@ class SliceSpec:
 
     by_axis: dict[str, tuple[int, list[tuple[range, ...]]]] = field(default_factory=dict)
     has_partial_grad: bool = False  # It is replicated, and its gradient needs an all-reduce.
-    holders: Sequence[int] = ()  # The ranks of a pipeline that have it. The others have nothing.
+    # Along the pipeline and expert axes, the ranks that have it. The others have nothing.
+    holders: dict[str, Sequence[int]] = field(default_factory=dict)
 
 
 class ModelPatch:
@@ -44,6 +45,7 @@ class ModelPatch:
     ) -> None:
         self.model, self.is_pipelined = model, is_pipelined
         self.slice_specs: dict[nn.Parameter, SliceSpec] = {}
+        self.origins: dict[nn.Module, dict[str, int]] = {}  # See `start_from`.
         self._changes: list[tuple[Any, str, Callable[[Any], Any]]] = []
         self._undo: list[tuple[Any, str, Any]] = []
         self._names = name_parameters(model, wrappers)
@@ -67,8 +69,13 @@ class ModelPatch:
             )
         self.slice_specs.setdefault(parameter, SliceSpec()).by_axis[axis] = dim, ranges
 
-    def place(self, parameter: Any, holders: Sequence[int]) -> None:
-        self.slice_specs.setdefault(parameter, SliceSpec()).holders = holders
+    def place(self, parameter: Any, holders: Sequence[int], axis: str = "pipeline") -> None:
+        self.slice_specs.setdefault(parameter, SliceSpec()).holders[axis] = holders
+
+    def start_from(self, modules: Iterable[nn.Module], axis: str, rank: int) -> None:
+        """Their tensors start from the values that this holder has built, and not from rank 0's."""
+        for module in modules:
+            self.origins.setdefault(module, {}).setdefault(axis, rank)
 
     def mark_partial_grad(self, parameter: Any) -> None:
         self.slice_specs.setdefault(parameter, SliceSpec()).has_partial_grad = True

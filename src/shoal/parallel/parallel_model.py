@@ -16,12 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shoal._utils.formatting import describe_names
 from shoal._utils.patching import patched
 from shoal._utils.tensors import bitwise_equal, replace_data
-from shoal.errors import MismatchError, ShoalError
+from shoal.errors import ConfigError, MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
 from shoal.optim.wrapper import Needs, Shard
-from shoal.parallel.experts import parallelise_experts
+from shoal.parallel.expert_list import parallelise_expert_lists
+from shoal.parallel.experts import ExpertServer, parallelise_experts
 from shoal.parallel.input_check import require_same_inputs
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
 from shoal.parallel.pipeline.pipeline import Pipeline
@@ -30,7 +32,7 @@ from shoal.parallel.slice_guard import SliceGuard
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
-from shoal.sharding.layout.blocks import ABSENT_UNIT
+from shoal.sharding.layout.blocks import ABSENT_UNIT, Chain
 from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, sliced_edit_error
@@ -62,11 +64,16 @@ class ParallelModel:
                 parallelise_layers(self._patch, config.tp_plan, mesh.tensor)
             if mesh.sequence.size > 1:
                 parallelise_sequences(self._patch, mesh.sequence, mesh.tensor.size)
-            self.expert_server = parallelise_experts(self._patch, mesh, context.device)
+            lockstep = parallelise_expert_lists(self._patch, mesh)
+            self.expert_server = lockstep or parallelise_experts(self._patch, mesh, context.device)
             is_pipelined = self._patch.is_pipelined
             self.pipeline = Pipeline(self._patch, context) if is_pipelined else None
         if self.pipeline:
             self.pipeline.connect()
+            for stage, block in enumerate(
+                model.stage_modules() if isinstance(model, Chain) else ()
+            ):
+                self._patch.start_from(block.modules(), "pipeline", stage % mesh.pipeline.size)
         pretrained = find_pretrained(model)
         self.guard = SliceGuard(self._patch)
         check_loss = self.guard.check_loss
@@ -85,15 +92,26 @@ class ParallelModel:
             math.prod(spec.full_shape) * (is_first and not spec.is_absent) for spec in self.specs
         )
         parts = dict(enumerate(map(range, sizes))) if self.pipeline else None
+        origins = self._find_origins() if init is None else {}
         weights = InitialWeights(
-            self._model, self._parameters, self.specs, init, self._seed, self._channel, parts
+            self._model,
+            self._parameters,
+            self.specs,
+            init,
+            self._seed,
+            self._channel,
+            parts,
+            origins,
         )
+        if origins:
+            self._fetch_built_buffers()
         broadcast_buffers(self._model, self._device, self._channel)
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
             values = weights.take_built(index)
             if values is None and weights.is_from_rank_zero(index) and self._channel.shard_channel:
-                values = self._send_to_shard_groups(index, parameter, parameter.dtype)
+                origin = origins.get(parameter, {})
+                values = self._send_to_shard_groups(index, parameter, parameter.dtype, origin)
             if values is not None:
                 if is_first:
                     values = spec.slicing.take(values.view(spec.full_shape if spec.size else -1))
@@ -125,9 +143,10 @@ class ParallelModel:
             for rank, (slicing, part) in enumerate(zip(slicings, parts, strict=True)):
                 dist.broadcast(part, group=axis.group, group_src=rank)
                 slicing.put(part, local)
-        if holders := slice_spec.holders:
+        if slice_spec.holders:
             local = local.new_empty(spec.full_shape) if spec.is_absent else local.clone()
-            dist.broadcast(local, group=self.mesh.pipeline.group, group_src=holders[0])
+        for name, holders in slice_spec.holders.items():
+            dist.broadcast(local, group=getattr(self.mesh, name).group, group_src=holders[0])
         return local
 
     @contextmanager
@@ -209,23 +228,65 @@ class ParallelModel:
     def in_lockstep(self) -> Iterator[None]:
         """In the block, all ranks run the same passes, so experts need no announcements."""
         server = self.expert_server
-        with patched(server, _in_dummy_pass=True) if server else nullcontext():
+        with (
+            patched(server, _in_dummy_pass=True)
+            if isinstance(server, ExpertServer)
+            else nullcontext()
+        ):
             yield
 
-    def _send_to_shard_groups(self, index: int, full: Tensor, dtype: torch.dtype) -> Tensor:
-        """Rank 0's values, on the first rank of each shard group that has the parameter."""
-        mesh, spec, holders = self.mesh, self.specs[index], self._slice_specs[index].holders
-        is_source, is_wanted = self._channel.rank == 0, mesh.shard.rank == 0 and not spec.is_absent
+    def _find_origins(self) -> dict[nn.Parameter, dict[str, int]]:
+        """Where on the mesh each parameter was built, if the patch says. All ranks call it."""
+        pairs = ((p, at) for m, at in self._patch.origins.items() for p in m.parameters(False))
+        origins: dict[nn.Parameter, dict[str, int]] = {}
+        for parameter, origin in sorted(pairs, key=lambda pair: self._rank_at(pair[1])):
+            origins.setdefault(parameter, origin)
+        ours = (p for p, origin in origins.items() if self._rank_at(origin) == self._channel.rank)
+        with self._channel.sync_errors() if origins else nullcontext():
+            if empty := [self._patch.name_of(p) for p in ours if p.is_meta and p.numel()]:
+                raise ConfigError(
+                    f"{describe_names(empty)} are on the meta device on the rank that holds them. "
+                    "Build a stage's layers and a rank's experts on the CPU, outside zero.Init."
+                )
+        return origins
+
+    def _rank_at(self, origin: Mapping[str, int]) -> int:
+        stage = origin.get("pipeline", 0) * self._channel.size // self.mesh.pipeline.size
+        return stage + origin.get("expert", 0) * self.mesh.tensor.size
+
+    def _fetch_built_buffers(self) -> None:
+        by_rank: dict[int, list[Tensor]] = {}
+        for module, origin in self._patch.origins.items():
+            for buffer in module.buffers(recurse=False):
+                by_rank.setdefault(self._rank_at(origin), []).append(buffer)
+        for source in sorted(by_rank.keys() - {0}):
+            built = self._channel.broadcast_tensors(by_rank[source], source)
+            for buffer, values in zip(by_rank[source], built, strict=True):
+                buffer.detach().copy_(values)
+
+    def _send_to_shard_groups(
+        self, index: int, full: Tensor, dtype: torch.dtype, origin: Mapping[str, int]
+    ) -> Tensor:
+        """The values at `origin`, on the first rank of each shard group that has the parameter."""
+        mesh, spec, source = self.mesh, self.specs[index], self._rank_at(origin)
+        stages, first = (
+            self._slice_specs[index].holders.get("pipeline", [0]),
+            origin.get("pipeline", 0),
+        )
+        is_source = self._channel.rank == source
+        is_wanted = mesh.shard.rank == 0 and mesh.pipeline.rank in stages
+        is_wanted &= origin.get("expert", mesh.expert.rank) == mesh.expert.rank
         values = torch.empty(
             spec.full_shape if is_source or is_wanted else 0, dtype=dtype, device="cpu"
         )
         if is_source:
             values.copy_(full.detach())
-            for stage in filter(None, holders):
+            for stage in (each for each in stages if each != first):
                 dist.send(values, group=mesh.pipeline.group, group_dst=stage)
-        elif is_wanted and mesh.pipeline.ranks[0] == 0:
-            dist.recv(values, group=mesh.pipeline.group, group_src=0)
-        for axis in (mesh.tensor, mesh.expert) if is_wanted else ():
+        elif is_wanted and source in mesh.pipeline.ranks:
+            dist.recv(values, group=mesh.pipeline.group, group_src=first)
+        axes = [mesh.tensor] if "expert" in origin else [mesh.tensor, mesh.expert]
+        for axis in axes if is_wanted else ():
             dist.broadcast(values, group=axis.group, group_src=0)
         return values
 
@@ -242,7 +303,7 @@ class ParallelModel:
         """Sends rank 0's edits to each shard group's first rank, whose edits the group keeps."""
         for index, spec in enumerate(self.specs) if self.mesh.shard.rank == 0 else ():
             parameter = self._parameters[index]
-            values = self._send_to_shard_groups(index, parameter.data, spec.precise_dtype)
+            values = self._send_to_shard_groups(index, parameter.data, spec.precise_dtype, {})
             slices.get(index, parameter.data).copy_(spec.slicing.take(values))
 
     def _local_spec(self, spec: ParameterSpec, slice_spec: SliceSpec) -> ParameterSpec:
@@ -252,16 +313,13 @@ class ParallelModel:
         axes = tuple(sorted(slice_spec.by_axis))
         first = "tensor" in axes or self.mesh.tensor.rank == 0
         needs_others = spec.needs is Needs.EVERYTHING or (axes and not spec.needs.is_elementwise)
-        if holders := slice_spec.holders:
-            axes, first = (
-                (*axes, f"stages {holders}"),
-                first and self.mesh.pipeline.rank == holders[0],
-            )
-            if self.mesh.pipeline.rank not in holders:
-                slicing, spec = (
-                    Slicing.nothing(spec.shape),
-                    replace(spec, unit=ABSENT_UNIT, ends=None),
-                )
+        for name, holders in slice_spec.holders.items():
+            rank = getattr(self.mesh, name).rank
+            axes += (f"stages {holders}" if name == "pipeline" else name,)
+            first &= rank == holders[0]
+            if rank not in holders:
+                slicing = Slicing.nothing(spec.shape)
+                spec = replace(spec, unit=ABSENT_UNIT, ends=None)
         spec = replace(spec, shape=slicing.shape, slicing=slicing, axes=axes, is_first_copy=first)
         spec = replace(spec, memory_format=torch.contiguous_format) if axes else spec
         if needs_others and self._channel.shard_channel:  # See `sharding/redistribution.py`.

@@ -7,6 +7,7 @@ from shoal.compat.deepspeed import (
     elasticity,
     moe,
     ops,
+    pipe,
     runtime,
     utils,
     zero,
@@ -16,10 +17,14 @@ from shoal.compat.deepspeed._unsupported import explain_missing_names
 from shoal.compat.deepspeed.accelerator import get_accelerator
 from shoal.compat.deepspeed.comm import init_distributed
 from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine
+from shoal.compat.deepspeed.runtime.pipe.engine import PipelineEngine
+from shoal.compat.deepspeed.runtime.pipe.module import PipelineModule
 
 __version__ = "0.19.6"  # The DeepSpeed release whose behaviour this matches.
 __all__ = [
     "DeepSpeedEngine",
+    "PipelineEngine",
+    "PipelineModule",
     "accelerator",
     "add_config_arguments",
     "checkpointing",
@@ -30,6 +35,7 @@ __all__ = [
     "initialize",
     "moe",
     "ops",
+    "pipe",
     "runtime",
     "utils",
     "zero",

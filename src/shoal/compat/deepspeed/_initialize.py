@@ -9,11 +9,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.compat.deepspeed import comm
-from shoal.compat.deepspeed.config import factories
+from shoal.compat.deepspeed.config import factories, keys
 from shoal.compat.deepspeed.config.batch import resolve_batch, unfilled_error
 from shoal.compat.deepspeed.config.settings import SEE_DOCS, Settings, Status
 from shoal.compat.deepspeed.config.translation import has_gpu
+from shoal.compat.deepspeed.moe.layer import find_degree
+from shoal.compat.deepspeed.moe.utils import configure_moe_param_groups, has_moe_layers
 from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine
+from shoal.compat.deepspeed.runtime.pipe.engine import PipelineEngine
+from shoal.compat.deepspeed.runtime.pipe.module import PipelineModule
 from shoal.errors import ConfigError
 
 
@@ -39,16 +43,19 @@ def initialize(
     settings.check(has_gpu())
     comm.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     _reject_mpu(mpu, mesh_param)
+    _read_degrees(settings, model)
     batch = resolve_batch(settings, dist.get_world_size())
     if hasattr(args, "local_rank"):
         args.local_rank = comm.get_local_rank()
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    parameters = trained if model_parameters is None else list(model_parameters)
+    parameters: list[Any] = trained if model_parameters is None else list(model_parameters)
     if optimizer is not None:
         settings.drop("optimizer", "the script gave an optimizer of its own")
         optimizer = _as_optimizer(optimizer, parameters)
     elif settings.has_section("optimizer"):
+        if has_moe_layers(model)[0]:
+            parameters = configure_moe_param_groups(parameters)
         optimizer = factories.build_optimizer(settings, model, parameters)
     if lr_scheduler is not None:
         settings.drop("scheduler", "the script gave a scheduler of its own")
@@ -61,9 +68,10 @@ def initialize(
     if dist.get_rank() == 0:
         settings.warn_of_unused_keys()
 
-    engine = DeepSpeedEngine(model, optimizer, lr_scheduler, settings, batch, collate_fn)
+    kind: Any = PipelineEngine if isinstance(model, PipelineModule) else DeepSpeedEngine
+    engine = kind(model, optimizer, lr_scheduler, settings, batch, collate_fn)
     if training_data is not None:
-        engine.training_dataloader = engine.deepspeed_io(training_data)
+        engine._set_training_data(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
@@ -99,6 +107,27 @@ def _reject_mpu(mpu: Any, mesh_param: Any) -> None:
         raise ConfigError(
             f"Shoal supports no mpu or mesh_param. Use tensor_parallel in the config. {SEE_DOCS}"
         )
+
+
+def _read_degrees(settings: Settings, model: nn.Module) -> None:
+    """The model has those of the pipeline and the experts."""
+    is_pipeline, ranks = isinstance(model, PipelineModule), dist.get_world_size()
+    settings.expert_parallel = experts = find_degree(model)
+    if (is_pipeline or experts > 1) and settings.replica_size > 1:
+        raise settings.error(
+            keys.TENSOR if settings[keys.TENSOR] > 1 else keys.SEQUENCE,
+            f"cannot split a PipelineModule, or an MoE with an ep_size above 1. {SEE_DOCS}",
+        )
+    if isinstance(model, PipelineModule):
+        settings.pipeline_parallel, ranks = model.num_stages, ranks // model.num_stages
+        if settings.has_value("pipeline.activation_checkpoint_interval"):
+            settings.set(
+                "pipeline.activation_checkpoint_interval",
+                settings["pipeline.activation_checkpoint_interval"],
+            )
+    if ranks % experts:
+        where = " of a pipeline stage" * is_pipeline
+        raise ConfigError(f"ep_size is {experts}, which does not divide the {ranks} ranks{where}.")
 
 
 def _check_autos(settings: Settings) -> None:

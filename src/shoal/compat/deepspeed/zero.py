@@ -1,7 +1,7 @@
 """`zero.Init`, which builds a model on one rank, and `GatheredParameters`."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ContextDecorator, ExitStack, contextmanager, suppress
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from shoal._utils.torch_internals import own_parameters
 from shoal.comm.control import bootstrap
 from shoal.comm.control.channel import Channel
 from shoal.compat.deepspeed import comm
+from shoal.compat.deepspeed._meta import drop_values
 from shoal.compat.deepspeed.config.settings import SEE_DOCS
 from shoal.compat.driver import Driver, drivers_of
 from shoal.errors import ConfigError
@@ -107,24 +108,6 @@ def register_external_parameter(module: nn.Module, parameter: Tensor) -> None:
     """Does nothing, as any module may use any weight."""
 
 
-class _MetaParameter(nn.Parameter):
-    """A parameter that stays on the meta device when the model is moved."""
-
-    def to(self, *args: Any, **options: Any) -> Any:
-        if not self.is_meta:
-            return super().to(*args, **options)
-        return super().to(torch.empty(0, dtype=self.dtype).to(*args, **options).dtype)
-
-    def cuda(self, *args: Any, **options: Any) -> Any:
-        return self if self.is_meta else super().cuda(*args, **options)
-
-    def xpu(self, *args: Any, **options: Any) -> Any:
-        return self if self.is_meta else super().xpu(*args, **options)
-
-    def cpu(self, *args: Any, **options: Any) -> Any:
-        return self if self.is_meta else super().cpu(*args, **options)
-
-
 def _cast(dtype: torch.dtype, module: nn.Module, name: str, parameter: Any) -> None:
     if parameter is not None and parameter.is_floating_point() and not drivers_of([parameter]):
         parameter.data = parameter.data.to(dtype)
@@ -144,10 +127,7 @@ def _keep_on_rank_0(parameter: Any) -> None:
         return
     setattr(parameter, _ON_RANK_0, True)
     if dist.get_rank() != 0:
-        with suppress(RuntimeError):  # Something else refers to its values, so they must stay.
-            replace_data(parameter, torch.empty_like(parameter, device="meta"))
-            if type(parameter) is nn.Parameter:
-                parameter.__class__ = _MetaParameter
+        drop_values(parameter)
 
 
 @contextmanager

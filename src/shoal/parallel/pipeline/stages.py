@@ -15,7 +15,7 @@ from shoal.errors import ConfigError
 from shoal.hf.models import bare_name, find_pretrained
 from shoal.parallel.pipeline.balance import balance, estimate_cost
 from shoal.parallel.pipeline.call_order import find_uses
-from shoal.sharding.layout.blocks import find_blocks
+from shoal.sharding.layout.blocks import Chain, find_blocks
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Stages:
 
 
 def plan_stages(model: nn.Module, config: Config) -> Stages:
+    if isinstance(model, Chain):
+        return _take_stages(model, config)
     tree, ranks, split = _Tree(model), config.pipeline_parallel, config.pipeline_split
     count = config.pipeline_stages
     if len(tree.blocks) < count:
@@ -69,6 +71,21 @@ def plan_stages(model: nn.Module, config: Config) -> Stages:
             if next(module.parameters(), None) is not None:
                 layers.setdefault(module, set()).update(stage_at[at] for at in places)
     return Stages(count, ranks, dict(zip(tree.blocks, stage_at, strict=True)), layers, tree.outer)
+
+
+def _take_stages(model: Chain, config: Config) -> Stages:
+    blocks = {block: stage for stage, block in enumerate(model.stage_modules())}
+    if config.pipeline_split is not None or config.pipeline_stages != len(blocks):
+        raise ConfigError(
+            f"{type(model).__name__} has cut itself into {len(blocks)} stages. Set "
+            "pipeline_parallel to that, and give no pipeline_split."
+        )
+    layers: dict[nn.Module, set[int]] = {}
+    for block, stage in blocks.items():
+        for module in block.modules():
+            if module is not block and next(module.parameters(), None) is not None:
+                layers.setdefault(module, set()).add(stage)
+    return Stages(len(blocks), config.pipeline_parallel, blocks, layers, [model])
 
 
 class _Tree:

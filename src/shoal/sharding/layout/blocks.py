@@ -2,12 +2,12 @@
 
 import enum
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from torch import nn
 
 ROOT_UNIT = ""  # The name of the unit that holds the parameters outside all blocks.
-ABSENT_UNIT = "other stages"  # That of the parameters which a pipeline has put on other ranks.
+ABSENT_UNIT = "other stages"  # That of the parameters which only other stages or experts have.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 LEAST_OUTER_BYTES = 1 << 20  # A smaller embedding or head is not worth a collective of its own.
 
@@ -19,6 +19,17 @@ class Ends(enum.Flag):
     AFTER = enum.auto()
 
 
+class Chain(nn.Module):
+    """A model that is already cut for a pipeline. Its children are blocks, whatever their types."""
+
+    def stage_modules(self) -> Sequence[nn.Module]:
+        """What `forward` calls, in turn. The `modules()` of each are all that its stage needs.
+
+        A rank needs values only for those of its own stages.
+        """
+        raise NotImplementedError
+
+
 def find_blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     """The outermost modules that share a container with others of their type, by name."""
     blocks = {}
@@ -26,7 +37,8 @@ def find_blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     for name, child in module.named_children():
         repeated = isinstance(module, _CONTAINERS) and kinds[type(child)] > 1
         has_forward = not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if repeated and has_forward and next(child.parameters(), None) is not None:
+        is_block = has_forward and (repeated or isinstance(module, Chain))
+        if is_block and next(child.parameters(), None) is not None:
             blocks[prefix + name] = child
         else:
             blocks |= find_blocks(child, f"{prefix}{name}.")

@@ -1,7 +1,7 @@
 """A model's initial weights, from rank 0's copy, safetensors files or a function."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -32,10 +32,12 @@ class InitialWeights:
         seed: int,
         channel: Channel,
         parts: Mapping[int, range] | None,
+        built_elsewhere: Container[nn.Parameter] = (),
     ) -> None:
         """All ranks call it. With `parts`, this rank will read only those spans.
 
         `specs` describe `parameters`: the model's, then any others, which keep rank 0's values.
+        Rank 0 needs none for those that are `built_elsewhere`.
         """
         self._model, self._parameters, self._seed = model, parameters, seed
         own = list(model.parameters())
@@ -74,7 +76,7 @@ class InitialWeights:
                     f"module, not a {type(init).__name__}."
                 )
             elif channel.rank == 0:
-                self._complete_as_built()
+                self._complete_as_built(built_elsewhere)
 
     def is_from_rank_zero(self, index: int) -> bool:
         """Whether only rank 0 can read the parameter."""
@@ -104,8 +106,9 @@ class InitialWeights:
             values = spec.slicing.take(values.reshape(spec.full_shape))
         return values.reshape(-1)[span.start : span.stop]
 
-    def _complete_as_built(self) -> None:
-        on_meta = {name: p for name, p in self._model.named_parameters() if p.is_meta}
+    def _complete_as_built(self, built_elsewhere: Container[nn.Parameter]) -> None:
+        named = self._model.named_parameters()
+        on_meta = {name: p for name, p in named if p.is_meta and p not in built_elsewhere}
         if missing := [name for name, parameter in on_meta.items() if parameter.numel()]:
             raise ConfigError(
                 f"{describe_names(missing)} of rank 0's model are on the meta device and have no "

@@ -1,5 +1,5 @@
-"""What scripts import from DeepSpeed's mixture of experts even when they use none."""
+"""DeepSpeed's mixture-of-experts layer."""
 
-from shoal.compat.deepspeed.moe import utils
+from shoal.compat.deepspeed.moe import layer, utils
 
-__all__ = ["utils"]
+__all__ = ["layer", "utils"]

@@ -27,6 +27,7 @@ from shoal.compat.deepspeed.runtime._optimizer import EngineOptimizer
 from shoal.compat.deepspeed.runtime.dataloader import DeepSpeedDataLoader
 from shoal.compat.driver import Driver, Folder, run_backward, scale_losses
 from shoal.config import require_integer
+from shoal.engine.step import StepStats
 from shoal.errors import CheckpointError, ConfigError, ShoalError
 from shoal.job import job
 from shoal.system import devices
@@ -68,7 +69,8 @@ class DeepSpeedEngine(nn.Module):
         self.module, self.config, self.device = module, settings.contents, driver.engine.device
         self.optimizer = EngineOptimizer(driver) if optimizer else None
         self.basic_optimizer, self.lr_scheduler = optimizer, scheduler
-        self.collate_fn, self.training_dataloader = collate_fn, None
+        self.collate_fn = collate_fn
+        self.training_dataloader: Any = None
         self.global_rank, self.local_rank = driver.engine.rank, comm.get_local_rank()
         self.world_size = driver.engine.world_size
         self.dp_world_size = self.world_size // settings.replica_size
@@ -104,10 +106,7 @@ class DeepSpeedEngine(nn.Module):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.optimizer and torch.is_grad_enabled():
             job.state(_Engines).in_graph[id(self)] = self
-        if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
-            inputs, kwargs = tree_map_only(Tensor, _as_half, (inputs, kwargs))
-        with torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext():
-            return self.module(*inputs, **kwargs)
+        return self._call_module(*inputs, **kwargs)
 
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -129,21 +128,7 @@ class DeepSpeedEngine(nn.Module):
         """Call it after every backward call. It updates only at the end of an accumulation."""
         self._was_applied = False
         if self.is_gradient_accumulation_boundary():
-            with self._logs.timing("step"):
-                stats = self._driver.step(self._clip_norm, lr_kwargs or {}, clears=True)
-            self._was_applied = not stats.skipped
-            self.skipped_steps += stats.skipped
-            self.global_steps += 1
-            samples = self._batch.micro * self.dp_world_size * self._backward_calls
-            samples = self._batch.total if self._is_managed else samples
-            self.global_samples += samples
-            self._logs.after_step(stats, samples, self.global_samples)
-            self._backward_calls = 0
-            if self._driver.loss_scale.is_exhausted:
-                raise ShoalError(
-                    f"The gradient is not finite at the lowest loss scale, {stats.loss_scale}, "
-                    "so training has diverged. Lower the learning rate, or use bf16."
-                )
+            self._update(lr_kwargs or {})
         self.micro_steps += 1
 
     def generate(self, inputs: Tensor | None = None, **options: Any) -> Any:
@@ -235,7 +220,7 @@ class DeepSpeedEngine(nn.Module):
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise ConfigError("The data must be a dataset with a length. Load a stream yourself.")
         if data_sampler is None:
-            replica, shuffle = self.global_rank // self.mp_world_size, route == "train"
+            replica, shuffle = self._driver.replica, route == "train"
             data_sampler = DistributedSampler(dataset, self.dp_world_size, replica, shuffle)
         return DeepSpeedDataLoader(
             dataset,
@@ -363,6 +348,33 @@ class DeepSpeedEngine(nn.Module):
     @property
     def _averaged_ranks(self) -> int:
         return self.dp_world_size if self._settings["gradient_allreduce_op"] == "mean" else 1
+
+    def _call_module(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
+            inputs, kwargs = tree_map_only(Tensor, _as_half, (inputs, kwargs))
+        with torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext():
+            return self.module(*inputs, **kwargs)
+
+    def _update(self, schedule: dict[str, Any]) -> StepStats:
+        with self._logs.timing("step"):
+            stats = self._driver.step(self._clip_norm, schedule, clears=True)
+        self._was_applied = not stats.skipped
+        self.skipped_steps += stats.skipped
+        self.global_steps += 1
+        samples = self._batch.micro * self.dp_world_size * self._backward_calls
+        samples = self._batch.total if self._is_managed else samples
+        self.global_samples += samples
+        self._logs.after_step(stats, samples, self.global_samples)
+        self._backward_calls = 0
+        if self._driver.loss_scale.is_exhausted:
+            raise ShoalError(
+                f"The gradient is not finite at the lowest loss scale, {stats.loss_scale}, "
+                "so training has diverged. Lower the learning rate, or use bf16."
+            )
+        return stats
+
+    def _set_training_data(self, dataset: Any) -> None:
+        self.training_dataloader = self.deepspeed_io(dataset)
 
     def _weigh_plain_losses(self) -> None:
         """DeepSpeed divides the gradients of `loss.backward()` by the accumulation steps too."""
