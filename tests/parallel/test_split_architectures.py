@@ -202,7 +202,7 @@ def test_experts_with_lora_or_biases(pair, placement):
 def test_a_refusal_recommends_splits_that_work():
     cases = [
         (lambda: build("mamba"), TEXT, "sequence_parallel"),
-        (lambda: build("rwkv"), TEXT, "sequence_parallel"),
+        (lambda: build("rwkv").train(), TEXT, "sequence_parallel"),
         (vit, IMAGES, "sequence_parallel"),
         (t5, TEXT, "sequence_parallel"),
         (lambda: build("mamba"), TEXT, "tensor_parallel"),
