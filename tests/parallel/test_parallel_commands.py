@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 import shoal.compat.deepspeed as deepspeed
+from shoal import Config
 from shoal.compat import hf
 from tests.support import ROOT, families, ranks, small_models, trainers
 from tests.support.commands import in_process, shoal
@@ -42,6 +43,7 @@ def test_shoal_train_gives_the_same_model_and_adapter(model, tmp_path):
     command = ["--model", model, "--data", model / "fox.txt", "--seq-len", 32]
     command += ["--steps", 3, "--batch-size", 2, "--lora-rank", 2, "--lr", 1e-5, "--output"]
     train(*command, tmp_path / "whole", "-n", 1)
+    assert "on 2 ranks" in train(*command, tmp_path / "staged", "--pipeline-parallel", 2)
     said = train(*command, tmp_path / "split", "--config", path, "--sequence-parallel", 2)
     assert "on 4 ranks" in said
     runs = [
@@ -50,9 +52,9 @@ def test_shoal_train_gives_the_same_model_and_adapter(model, tmp_path):
             load_file(folder / "adapter/adapter_model.safetensors"),
             [[line[key] for key in ("loss", "grad_norm", "eval_loss")] for line in metrics(folder)],
         )
-        for folder in (tmp_path / "split", tmp_path / "whole")
+        for folder in (tmp_path / "split", tmp_path / "staged", tmp_path / "whole")
     ]
-    assert_close(*runs)
+    assert_close(runs[:2], runs[2:] * 2)
     assert "does not divide" in refusal(*command, tmp_path, "--tensor-parallel", 2, "-n", 3)
 
 
@@ -92,6 +94,13 @@ def test_deepspeeds_configs(tmp_path, split, placement):
 def test_the_trainer(tmp_path, split):
     expected = trainers.train(transformers, tmp_path / "stock", 1)
     options = {"deepspeed": split, "gradient_accumulation_steps": trainers.BATCH // 2}
+    trainers.assert_alike(trainers.train(hf, tmp_path / "split", 4, **options), expected)
+
+
+def test_the_trainer_with_a_pipeline(tmp_path):
+    expected = trainers.train(transformers, tmp_path / "stock", 1)
+    options = {"trainer": {"shoal_config": Config(pipeline_parallel=2)}}
+    options["gradient_accumulation_steps"] = trainers.BATCH // 2
     trainers.assert_alike(trainers.train(hf, tmp_path / "split", 4, **options), expected)
 
 

@@ -144,9 +144,9 @@ def test_a_killed_run_resumes_on_other_ranks_with_the_same_bits(folder, tmp_path
     assert [x["loss"] for x in metrics(resumed)] == [x["loss"] for x in metrics(whole)]
 
 
-@pytest.mark.sweep(ci_stride=4)
+@pytest.mark.sweep(ci_stride=5)
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["stage 3", "tensor", "sequence"])
+@pytest.mark.parametrize("layout", ["stage 3", "tensor", "sequence", "pipeline"])
 @pytest.mark.parametrize("objective", ["dpo", "grpo", "distill", "self"])
 def test_other_layouts_of_the_model_give_the_same_losses(folder, tmp_path, objective, layout):
     (config := tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}}')

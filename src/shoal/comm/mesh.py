@@ -33,6 +33,7 @@ from shoal.system import devices
 T = TypeVar("T")
 
 BACKEND = process_group.NAME
+_UNLIMITED = 7 * 24 * 3600.0  # Seconds.
 
 
 @dataclass
@@ -115,14 +116,23 @@ class Mesh:
     def connect(self, device: torch.device, channel: Channel) -> DeviceMesh:
         """Creates the process groups of the axes. All ranks call it."""
         shares_gpus = len(set(channel.all_gather(devices.identity(device)))) < channel.size
-        groups, limit = channel.control.axis_groups, timedelta(seconds=channel.timeout)
+        groups = channel.control.axis_groups
         named = {"data": self.data, "sequence": self.sequence, "tensor": self.tensor}
         axes = [*named.values(), self.expert, self.replica_stage]
         if self.pipeline.size > 1:
             named = {"pipeline": self.pipeline} | named
             axes += [self.pipeline, self.pipeline_reverse]
         for axis in axes:
-            key = tuple(axis.ranks), BACKEND, device, limit, axis is self.pipeline_reverse
+            # A pipeline finds a late rank itself, as a stage may wait for one that only waits.
+            is_reverse = axis is self.pipeline_reverse
+            seconds = _UNLIMITED if is_reverse or axis is self.pipeline else channel.timeout
+            key = (
+                tuple(axis.ranks),
+                BACKEND,
+                device,
+                (limit := timedelta(seconds=seconds)),
+                is_reverse,
+            )
             if key not in groups:
                 group = dist.new_group(axis.ranks, limit, BACKEND, use_local_synchronization=True)
                 if isinstance(group, process_group.Group) and shares_gpus:

@@ -27,7 +27,9 @@ _LINEAR |= {"NanToNum", "Where"}
 _SUMS = {"Sum", "Nansum"}
 _BY_ROW = {"MultiMarginLoss", "MultilabelMarginLoss"}
 # The operations in which samples meet weights.
-_LAYERS = re.compile(r"NllLoss|Conv|Embedding|Index|Linear|Rnn|Lstm|(Batch|Layer|Group)Norm")
+_LAYERS = re.compile(
+    r"NllLoss|Conv|Embedding|Index|Linear|Rnn|Lstm|(Batch|Layer|Group)Norm|Receive"
+)
 _PRODUCTS = re.compile(r"[Mm][mv]$")  # Or these, with an operand that has no gradient.
 
 

@@ -174,6 +174,8 @@ def _kind_and_sizes(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[
     if sums and len(sums) + penalties == len(terms):
         is_plain = not all(_may_be_reciprocal(term.factor, micro_batch.samples) for term in sums)
         return _MIXED if penalties else SUM if is_plain else _SCALED, [1.0]
+    if sums and any(term.name == "Receive" for term in terms):  # An earlier stage's sum or mean.
+        return _MIXED, [1.0]
     if means and not opaque:
         return _MIXED if sums else kind, sizes
     # It is a mean over samples or over labels, which is the same while those are in proportion.

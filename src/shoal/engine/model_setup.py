@@ -86,7 +86,7 @@ def _slice_and_shard(
     indices = {id(parameter): index for index, parameter in enumerate(parameters)}
     parallel.guard.read_full = lambda identity: sharded.read_weight(indices[identity])
     if parallel.pipeline:
-        parallel.pipeline.inference.before_waiting = sharded.placement.pause_forward
+        parallel.pipeline.inference.attach(sharded)
     return parallel, sharded
 
 

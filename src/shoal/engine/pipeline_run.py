@@ -5,11 +5,14 @@ Once a micro-batch's loss is known, its *outcome* travels with them to all stage
 the same schedule, and one with fewer micro-batches only keeps pace in the actions that it lacks.
 
 The first micro-batch of a new loss function runs alone. It shows how many segments the function
-takes, since it may call the model more than once, and which tensors must cross the cuts.
+takes, since it may call the model more than once, and which tensors must cross the cuts. A later
+one that takes more is finished alone too, after the schedule.
 """
 
 import copy
 import functools
+import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -19,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal._utils.patching import patched
 from shoal._utils.phases import phase
 from shoal.checkpoint.engine_state import EngineState
 from shoal.config import Config
@@ -37,6 +41,7 @@ from shoal.parallel.pipeline.schedules import Action, Work, make_schedule, simul
 from shoal.parallel.pipeline.segment import Segment, Usage
 from shoal.sharding.grads.capture import Deferred
 from shoal.sharding.grads.order import MicroBatch, current_micro_batch, micro_batch_loop
+from shoal.sharding.partitioned.coordinator import alone_in_rounds
 
 _CALL = "forward_backward()"
 
@@ -53,6 +58,7 @@ class _Input:
     digest: int | None
     is_filler: bool = False  # It only keeps this rank's experts at work for other replicas.
     outcome: Message | None = None
+    unsent: Message | None = None  # From the last scheduled segment, if that was not its last.
     reached: int = 0  # A bit for each parameter that it has given a gradient here.
 
 
@@ -107,7 +113,12 @@ class PipelineRunner:
         if mesh.expert.size > 1 and min(counts) < max(counts):
             inputs += self._make_fillers(inputs, max(counts) - len(inputs))
         run = _Run(self, inputs, loss_fn, habits)
-        with seeds.preserving_generators(), self.parallel.in_lockstep():
+        shard_group = (self.state.channel.shard_channel or self.state.channel).control
+        with (
+            seeds.preserving_generators(),
+            self.parallel.in_lockstep(),
+            alone_in_rounds(shard_group),
+        ):
             run.execute(max(counts))
         self._habits[key] = habits
         self.earlier += max(counts) * trains
@@ -141,44 +152,51 @@ class _Run:
         # These are by stage and micro-batch.
         self._segments: dict[tuple[int, int], tuple[Segment, Tensor | None]] = {}
         self._deferred = defaultdict[tuple[int, int], list[Deferred]](list)
-        self._micro_steps = 0
+        self._stages, self._micro_steps = self._pipeline.stages.count, 0
         self._set_position: Callable[[MicroBatch], None] = lambda _: None
 
     def execute(self, count: int) -> None:
-        first = 0
+        axis, first, unfinished = self._pipeline.axis, 0, list[int]()
         if count and not self._habits.segments:
-            self._run_first_alone()
-            self._finish(is_final=False)
-            first = 1
-        if count > first:
-            size, segments = self._pipeline.axis.size, self._habits.segments
-            actions = _checked_schedule(size, segments, count - first, self._defers)
-            ours = actions[self._pipeline.axis.rank]
+            self._run_alone(0, start=0)
+            first, unfinished = 1, self._share_news()
+        if scheduled := self._habits.segments * (count > first):
+            actions = _checked_schedule(axis.size, scheduled, count - first, self._defers)
+            ours = actions[axis.rank]
             self._run([each._replace(micro_batch=each.micro_batch + first) for each in ours])
-        self._finish(is_final=True)
+            unfinished = self._share_news()
+        for number in unfinished:
+            self._run_alone(number, start=scheduled)
+            self._share_news()
+        if self._trains:
+            self._add_losses()
+            self._runner.reduction.gradients.accept_fp32(True)
 
-    def _run_first_alone(self) -> None:
-        axis, stage = self._pipeline.axis, self._pipeline.axis.rank
-        is_last_rank, is_over = axis.rank == axis.size - 1, False
-        while not is_over:
-            ends_round = (stage - axis.rank + axis.size) % self._pipeline.stages.count == 0
+    def _run_alone(self, number: int, start: int) -> None:
+        """Runs a micro-batch's segments from `start` on, and then all of its backward passes."""
+        axis, links, ours = self._pipeline.axis, self._links, self._inputs.get(number)
+        is_last_rank, message = axis.rank == axis.size - 1, (ours and ours.unsent) or {}
+        for first in itertools.count(start, axis.size):
+            stage, ends_round = first + axis.rank, not (first + axis.size) % self._stages
             with self._aborting():
-                message = self._forward(stage, 0, is_last_rank and ends_round, is_first=True)
+                if is_last_rank and first:
+                    links.send(links.next, f"F{first} {number}", message)
+                message = self._forward(stage, number, is_last_rank and ends_round, checks=True)
                 if not is_last_rank:
-                    self._links.send(self._links.next, f"F{stage + 1} 0", message)
+                    links.send(links.next, f"F{stage + 1} {number}", message)
             is_done = "events" not in message or not is_last_rank
-            is_over = ends_round and all(self._runner.calls.all_gather(_CALL, is_done))
-            if is_last_rank and not is_over:
-                self._links.send(self._links.next, f"F{stage + 1} 0", message)
-            stage += axis.size
-        self._habits.segments = stage - axis.rank
-        defers, self._defers = self._defers, False
-        stages = range(axis.rank, self._habits.segments, axis.size)
-        self._run([Action(Work.BACKWARD, each, 0) for each in reversed(stages)])
-        self._defers = defers
+            if ends_round and all(self._runner.calls.all_gather(_CALL, is_done)):
+                break
+        if ours:
+            ours.unsent = None
+        self._habits.segments = max(self._habits.segments, end := first + axis.size)
+        with patched(self, _defers=False):
+            stages = reversed(range(axis.rank, end, axis.size))
+            self._run([Action(Work.BACKWARD, each, number) for each in stages])
 
     def _run(self, actions: list[Action]) -> None:
-        links, last = self._links, self._habits.segments - 1
+        links, axis = self._links, self._pipeline.axis
+        last = max(each.stage for each in actions) - axis.rank + axis.size - 1
         sources = Counter(
             links.previous if work is Work.FORWARD else links.next
             for work, stage, _ in actions
@@ -192,8 +210,10 @@ class _Run:
                     message = self._forward(stage, number, stage == last)
                     if stage < last:
                         links.send(links.next, f"F{stage + 1} {number}", message)
+                    elif "events" in message:
+                        self._inputs[number].unsent = message
                 elif work is Work.BACKWARD:
-                    message = self._backward(stage, number)
+                    message = self._backward(stage, number, stage == last)
                     if stage:
                         links.send(links.previous, f"B{stage - 1} {number}", message)
                 else:
@@ -208,7 +228,7 @@ class _Run:
         self._micro_steps += 1
         self._set_position(MicroBatch(self._micro_steps * self._state.mesh.data.size, 0, None))
 
-    def _forward(self, stage: int, number: int, is_last: bool, is_first: bool = False) -> Message:
+    def _forward(self, stage: int, number: int, is_last: bool, checks: bool = False) -> Message:
         received = (
             self._links.receive(self._links.previous, f"F{stage} {number}") if stage else None
         )
@@ -217,7 +237,7 @@ class _Run:
             if ours and received is not None and "events" not in received:
                 message, ours.outcome = received, received.get("outcome")
             elif ours and not self._error:
-                message = self._run_segment(ours, received, stage, number, is_last, is_first)
+                message = self._run_segment(ours, received, stage, number, is_last, checks)
         self._model.end_forward(self._runner.earlier + number)
         return message
 
@@ -228,7 +248,7 @@ class _Run:
         stage: int,
         number: int,
         is_last: bool,
-        is_first: bool,
+        checks: bool,
     ) -> Message:
         digest = ours.digest if received is None else received["inputs"]
         if None not in (digest, ours.digest) and digest != ours.digest:
@@ -239,14 +259,12 @@ class _Run:
             seeds.write_generators(ours.generators)
             return call_loss_function(self._loss_fn, _own_copy(ours.batch))
 
-        if not segment.run(function, received, is_last, is_first):
-            if not is_first:
-                raise ShoalError(
-                    "loss_fn has called the model more often than for its first micro-batch, for "
-                    "which the pipeline was scheduled. Make the same calls for every micro-batch."
-                )
+        has_ended = segment.run(function, received, is_last, checks)
+        if is_last:
+            self._require_experts_in_step(has_ended)
+        if not has_ended:
             self._model.placement.leave_modules()
-            segment.run(function, received, False, is_first)
+            segment.run(function, received, False, checks)
         loss = None
         if segment.message is None:
             loss, weight, result = segment.result
@@ -257,6 +275,14 @@ class _Run:
         self._segments[stage, number] = segment, loss
         return {"outcome": ours.outcome} if message is None else message | {"inputs": digest}
 
+    def _require_experts_in_step(self, has_ended: bool) -> None:
+        experts = self._state.mesh.expert
+        if experts.size > 1 and len(set(experts.all_gather(has_ended))) > 1:
+            raise MismatchError(
+                "With expert_parallel in a pipeline, loss_fn must call the model equally often for "
+                "all micro-batches, as the replicas serve one another's experts in each call."
+            )
+
     def _weigh(self, ours: _Input, loss: Tensor, given: Any) -> Weight:
         if ours.is_filler:
             return Weight(0.0)
@@ -265,13 +291,14 @@ class _Run:
         weight = choose_weight(losses, loss, ours.position, takes_mean) if given is None else given
         return readable_weight(weight, [losses.gradients])
 
-    def _backward(self, stage: int, number: int) -> Message:
-        is_last, ours = stage == self._habits.segments - 1, self._inputs.get(number)
+    def _backward(self, stage: int, number: int, is_last: bool) -> Message:
         received = {} if is_last else self._links.receive(self._links.next, f"B{stage} {number}")
-        segment, loss = self._segments.pop((stage, number), (None, None))
-        outcome = ours and (ours.outcome or received.get("outcome"))
+        ours, outcome = self._inputs.get(number), received.get("outcome")
         if ours:
-            ours.outcome = outcome
+            ours.outcome = outcome = ours.outcome or outcome
+        segment, loss = (
+            self._segments.pop((stage, number), (None, None)) if outcome else (None, None)
+        )
         weight, capture, root = Weight(0.0), self._model.gradients, None
         if segment and outcome and self._trains and not self._error:
             weight = Weight(*outcome["weight"])
@@ -285,26 +312,28 @@ class _Run:
         gradients = segment.input_gradients if segment else {}
         return {} if self._error else {"outcome": outcome, "gradients": list(gradients.items())}
 
-    def _finish(self, is_final: bool) -> None:
-        """Shares errors, and what the stages have learnt."""
-        usage, reached, reduction = self._habits.usage, 0, self._runner.reduction
-        for each in self._inputs.values():
-            reached |= each.reached
-        error = next(iter(self._error), None)
+    def _share_news(self) -> list[int]:
+        """Raises if any rank has an error. Returns the micro-batches that are left unfinished."""
+        usage, inputs, error = self._habits.usage, self._inputs, next(iter(self._error), None)
+        reached = _union(each.reached for each in inputs.values())
+        unfinished = [number for number, each in inputs.items() if each.unsent]
         with self._runner.calls.collective(_CALL):
-            ours = [error and pack_error(error), usage.take_news(), hex(reached)]
-            errors, news, masks = zip(*self._state.channel.all_gather(ours), strict=True)
-            if any(errors):
-                self._model.gradients.is_interrupted |= self._trains
-                self._state.channel.raise_any(errors, error)
+            ours = [error and pack_error(error), usage.take_news(), hex(reached), unfinished]
+            errors, news, masks, numbers = zip(*self._state.channel.all_gather(ours), strict=True)
+            if self._trains:
+                self._runner.reduction.after_pipeline(_union(int(each, 16) for each in masks))
+                self._model.gradients.is_interrupted |= any(errors)
+            self._state.channel.raise_any(errors, error)
         for theirs in news:
             usage.learn(theirs)
-        if is_final and self._trains:
-            for each in self._inputs.values():
-                if each.outcome and (weight := Weight(*each.outcome["weight"])).counts:
-                    reduction.losses.add(weight, each.outcome["loss"], reached=each.reached)
-                    reduction.losses.has_samples |= not each.position
-            reduction.after_pipeline(functools.reduce(int.__or__, (int(m, 16) for m in masks)))
+        return sorted(set(itertools.chain(*numbers)))
+
+    def _add_losses(self) -> None:
+        reduction = self._runner.reduction
+        for each in self._inputs.values():
+            if each.outcome and (weight := Weight(*each.outcome["weight"])).counts:
+                reduction.losses.add(weight, each.outcome["loss"], reached=each.reached)
+                reduction.losses.has_samples |= not each.position
 
     @contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -341,6 +370,10 @@ def _read_inputs(micro_batches: Iterable[Any], seed_of: Callable[[int], int]) ->
             generators = seeds.read_generators()
         digest = None if batch is None else digest_inputs(structure.flatten([batch]))
         yield _Input(batch, None, generators, digest)
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
 
 
 def _code_of(function: Any) -> object:

@@ -92,7 +92,6 @@ class Reduction:
         """All stages count a parameter as having a gradient if any has given it one."""
         self._reached_elsewhere |= reached
         self.gradients.show(reached)
-        self.gradients.accept_fp32(True)
 
     def before_dummy_backward(self) -> None:
         """Under expert parallelism, a rank may have to serve others before its own next step."""

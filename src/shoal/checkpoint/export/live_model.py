@@ -31,7 +31,7 @@ def export(model: Any, folder: Path) -> None:
 
 
 def export_checkpoint(model: Any, root: Path, folder: Path, precision: str) -> None:
-    """For a tensor- or expert-parallel model, whose full tensors only a checkpoint has."""
+    """For a model that the ranks divide, whose full tensors only a checkpoint has."""
     exporter.export(root, folder, None, precision, as_dcp=False)
     with open_checkpoint(require_checkpoint(root, None)) as checkpoint:
         _save_adapter(model, checkpoint.model, folder)

@@ -70,10 +70,11 @@ class Accelerator(DdpAccelerator):
     scaler: Any
     _scales_losses, _batch_size = False, 1
     _rank_divisor = 1  # The replica size while a loader is being prepared.
-    # The Trainer sets these three.
+    # The Trainer sets these four.
     trainer: Callable[[], Any] | None = None  # A weak reference to it.
     loss_weight: Callable[[Tensor], float] | None = None  # Returns a loss's weight.
     unpadded: Any = None  # The loader in use, if its last batch may be short on some ranks.
+    stage_group: Any = None  # Inside a pipeline's pass, the axis of the ranks that are there too.
 
     def __init__(self, *args: Any, shoal_config: Any = None, **options: Any) -> None:
         if plugin := options.pop("deepspeed_plugin", None):
@@ -114,8 +115,13 @@ class Accelerator(DdpAccelerator):
     def replica_size(self) -> int:
         """The number of ranks that get the same samples."""
         if config := self._config:
-            return config.tensor_parallel * config.sequence_parallel
+            return config.tensor_parallel * config.sequence_parallel * config.pipeline_parallel
         return self.settings.replica_size if self.settings else 1
+
+    @property
+    def pipeline_size(self) -> int:
+        config = self._config or self.settings
+        return config.pipeline_parallel if config else 1
 
     @property
     def num_processes(self) -> int:
@@ -123,7 +129,10 @@ class Accelerator(DdpAccelerator):
 
     @property
     def process_index(self) -> int:
-        return int(super().process_index // self._rank_divisor)
+        if self._rank_divisor == 1:
+            return int(super().process_index)
+        in_stage = super().process_index % (super().num_processes // self.pipeline_size)
+        return int(in_stage // (self.replica_size // self.pipeline_size))
 
     @property
     def drivers(self) -> list[OptimizerDriver]:
@@ -170,8 +179,8 @@ class Accelerator(DdpAccelerator):
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if self.replica_size > 1 and self.step_scheduler_with_optimizer:
             raise ConfigError(
-                "Accelerate would step the scheduler once for each tensor- or sequence-parallel "
-                "rank. Leave it out of prepare(), and step it once for each update."
+                "Accelerate would step the scheduler once for each model-parallel rank. "
+                "Leave it out of prepare(), and step it once for each update."
             )
         return super().prepare_scheduler(scheduler)
 
@@ -221,6 +230,8 @@ class Accelerator(DdpAccelerator):
         """The engine does so as each gradient arrives."""
 
     def gather(self, tensor: Any) -> Any:
+        if self.stage_group:
+            return recursively_apply(self._gather_in_stage, tensor, error_on_other_type=True)
         self.synchronize()
         gather, is_uneven = super().gather, self.is_at_short_batch
         if self.replica_size == 1 and not is_uneven:
@@ -233,9 +244,13 @@ class Accelerator(DdpAccelerator):
                 counts = gather(torch.tensor(counts[:1], device=rows.device)).tolist()
                 rows = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
             parts = zip(gather(rows).tensor_split(self.num_processes), counts, strict=True)
-            return torch.cat([part[:count] for part, count in parts][:: self.replica_size])
+            stage = [part[:count] for part, count in parts][: len(counts) // self.pipeline_size]
+            return torch.cat(stage[:: self.replica_size // self.pipeline_size])
 
         return recursively_apply(once_for_each_replica, tensor, error_on_other_type=True)
+
+    def _gather_in_stage(self, rows: Tensor) -> Tensor:
+        return torch.cat(self.stage_group.all_gather(torch.atleast_1d(rows))).to(rows.device)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         self.synchronize()
@@ -254,7 +269,7 @@ class Accelerator(DdpAccelerator):
         super().wait_for_everyone()
 
     def synchronize(self) -> None:
-        for driver in self.drivers or self._frozen:
+        for driver in (self.drivers or self._frozen) if not self.stage_group else ():
             driver.synchronize()
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
@@ -312,6 +327,19 @@ class Accelerator(DdpAccelerator):
         config = self._engine_config()
         offload = Offload(weights=True) if config.offload and config.offload.weights else None
         unsplit = {"tensor_parallel": 1, "sequence_parallel": 1, "expert_parallel": 1}
+        if (
+            config.pipeline_parallel > 1
+        ):  # It runs inside a pass, where no other stage can serve it.
+            config, offload = (
+                Config(
+                    device=config.device,
+                    precision=config.precision,
+                    kernels=config.kernels,
+                    timeout=config.timeout,
+                    stage=0,
+                ),
+                None,
+            )
         return replace(config, offload=offload, tp_plan=None, **unsplit)  # type: ignore[arg-type]
 
     def _engine_config(self) -> Config:

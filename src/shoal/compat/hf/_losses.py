@@ -17,11 +17,12 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from shoal._utils.patching import patched
 from shoal.comm.control.values import exact_sum
+from shoal.compat.hf._accumulation import Accumulation
 from shoal.compat.hf._base import MixinBase
 from shoal.compat.hf._last_batch import Evaluation, stop_padding, without_repeats
 from shoal.engine.loss_terms import Reduction, find_terms
 from shoal.engine.loss_weights import Weight, find_divisor, infer_weight
-from shoal.errors import ShoalError
+from shoal.errors import ConfigError, ShoalError
 from shoal.sharding.grads.order import MicroBatch
 
 
@@ -32,10 +33,16 @@ class LossMixin(MixinBase):
     gather_function: Callable[[Any], Any]
 
     def _inner_training_loop(self, *args: Any, **options: Any) -> Any:
+        is_stateful = self._scales_itself() or self._overrides("_prepare_inputs")
+        if is_stateful and self.accelerator.pipeline_size > 1:
+            raise ConfigError(
+                f"{type(self).__name__} prepares or scales its micro-batches itself, one after "
+                "another, and a pipeline runs several at once. Drop pipeline_parallel."
+            )
         if self._scales_itself():
             return self._stock._inner_training_loop(*args, **options)
         # Set on the instance, it also wraps a subclass's `training_step`.
-        step = partial(self._take_weighted_step, self.training_step, [])
+        step = partial(self._take_step, self.training_step, Accumulation(self))
         with patched(self, training_step=step):
             return self._stock._inner_training_loop(*args, **options)
 
@@ -65,10 +72,10 @@ class LossMixin(MixinBase):
         # The stock code divides by the replica size, but our `gather` counts each replica once.
         return count if count is None else count * self.accelerator.replica_size
 
-    def _take_weighted_step(
+    def _take_step(
         self,
         training_step: Callable[..., Tensor],
-        terms: list[tuple[Weight, float]],
+        accumulation: Accumulation,
         model: Any,
         inputs: Any,
         num_items_in_batch: Any = None,
@@ -77,8 +84,15 @@ class LossMixin(MixinBase):
         accelerator, counted = self.accelerator, inputs
         if accelerator.sync_gradients and accelerator.is_at_short_batch:
             counted = without_repeats(accelerator.unpadded, inputs)
-        inputs = inputs if counted is None else counted
-        weight = Weight(0.0) if counted is None else None
+        run = partial(self._run_weighted, partial(training_step, model), counted is not None)
+        terms = accumulation.add(run, inputs if counted is None else counted)
+        step_loss = self._divide_step(terms) if accelerator.sync_gradients else 0.0
+        return torch.tensor(step_loss, device=self.args.device)
+
+    def _run_weighted(
+        self, step: Callable[..., Tensor], counts: bool, inputs: Any
+    ) -> tuple[Weight | None, float]:
+        accelerator, weight = self.accelerator, None if counts else Weight(0.0)
         if weight is None and self._is_scaled is False:
             weight = Weight(_count_samples(inputs))
 
@@ -95,16 +109,13 @@ class LossMixin(MixinBase):
             labels = self._get_num_items_in_batch([inputs], self.args.device)
             # A model knows best which of its labels count, but a script may rely on the number.
             is_custom = self.compute_loss_func or self._overrides("compute_loss", "training_step")
-            loss = training_step(model, inputs, labels if is_custom else None)
-        terms += [(weight, loss.item())] if weight else []
-        step_loss = self._divide_step(terms) if accelerator.sync_gradients else 0.0
-        return torch.tensor(step_loss, device=self.args.device)
+            loss = step(inputs, labels if is_custom else None)
+        return weight, loss.item()
 
-    def _divide_step(self, local: list[tuple[Weight, float]]) -> float:
-        """Empties `local`, which has the weight and loss of each micro-batch. Returns the loss."""
-        drivers = self.accelerator.drivers
-        terms = [(Weight(*weight), loss) for weight, loss in drivers[0].gather_replicas(local)]
-        local.clear()
+    def _divide_step(self, local: list[tuple[Weight | None, float]]) -> float:
+        """`local` has the weight and loss of each micro-batch. Returns the step's loss."""
+        drivers, weighted = self.accelerator.drivers, [each for each in local if each[0]]
+        terms = [(Weight(*weight), loss) for weight, loss in drivers[0].gather_replicas(weighted)]
         try:
             divisor = find_divisor([weight for weight, _ in terms])
         except ShoalError as error:

@@ -8,6 +8,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
+from shoal.comm.mesh import Axis
 from shoal.compat.deepspeed._logs import StepLogs
 from shoal.compat.deepspeed.config import factories
 from shoal.compat.deepspeed.config.settings import Settings
@@ -16,6 +17,10 @@ from shoal.errors import ConfigError
 
 
 class OptimizerDriver(Driver):
+    @property
+    def data_axis(self) -> Axis:
+        return self._state.mesh.data
+
     def gather_replicas(self, local: list[Any]) -> list[Any]:
         """Concatenates one list of plain values from each replica. All ranks call it."""
         with self.engine._collective("the weighting of the losses"):

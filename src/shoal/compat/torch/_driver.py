@@ -231,8 +231,8 @@ def complete(config: Config | None, device: torch.device, **defaults: Any) -> Co
     """The script's own `config`, or else one with `defaults` and the default group's timeout."""
     if not isinstance(config, Config | None):
         raise ConfigError(f"config must be a shoal.Config, not a {type(config).__name__}.")
-    if config and max(config.degrees) > 1:
-        raise ConfigError("Tensor, sequence and expert parallelism need a shoal.Engine.")
+    if config and max(*config.degrees, config.pipeline_parallel) > 1:
+        raise ConfigError("Tensor, sequence, expert and pipeline parallelism need a shoal.Engine.")
     if not config:
         world: Any = dist.group.WORLD
         is_ours = isinstance(world, Group)

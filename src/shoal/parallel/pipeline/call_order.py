@@ -20,7 +20,7 @@ class Use(NamedTuple):
 
 
 @functools.cache
-def find_uses(kind: type[nn.Module]) -> tuple[Use, ...]:
+def find_uses(kind: type) -> tuple[Use, ...]:
     """There are none if the source is unknown."""
     visitor = _Visitor(kind)
     visitor.enter("forward")

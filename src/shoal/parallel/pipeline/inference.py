@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from shoal._utils.torch_internals import tree_map_only, without_subclasses
-from shoal.errors import RankFailure, ShoalError, pack_error, unpack_error
+from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error, unpack_error
 from shoal.parallel.input_check import different_inputs_error, digest_inputs
 from shoal.parallel.pipeline.links import Links
 from shoal.parallel.pipeline.stages import Stages
 from shoal.parallel.pipeline.structure import flatten
 from shoal.parallel.pipeline.tape import Tape
 from shoal.sharding.context import EngineContext
+from shoal.sharding.sharded_model import ShardedModel
 
 _KEY = "inference"
 
@@ -27,8 +28,13 @@ class Inference:
     def __init__(self, stages: Stages, links: Links, context: EngineContext) -> None:
         self._stages, self._links, self._device = stages, links, context.device
         self._axis, self._channel = context.mesh.pipeline, context.channel
-        self.before_waiting: Callable[[], None] = lambda: None  # Other replicas may need this rank.
         self._is_over = False  # Whether the call's last message has passed this rank.
+        self._calls = [0]  # How many this rank has begun.
+
+    def attach(self, model: ShardedModel) -> None:
+        self._placement, self._remote = model.placement, model.remote
+        control, calls = self._channel.control, self._calls
+        model.remote.readers[_KEY] = lambda: [control.rank, *calls, control.call]
 
     def run(
         self,
@@ -42,11 +48,12 @@ class Inference:
             if self._is_over:
                 raise different_inputs_error()
             self._send(tape, digest, is_last=False)
-            self.before_waiting()
+            self._placement.pause_forward()
             self._receive(tape, digest)
             tape.stage += self._axis.size
 
         tape, self._is_over = Tape(self._stages, self._axis.rank, self._device, at_cut), False
+        self._calls[0] += 1
         # Tensors of inference mode would not show edits in place.
         with following(tape), torch.inference_mode(False), torch.no_grad():
             try:
@@ -72,7 +79,7 @@ class Inference:
         return {"ended_by": self._axis.rank} if is_last else {}
 
     def _receive(self, tape: Tape, digest: int) -> None:
-        message = self._links.receive(self._links.previous, _KEY)
+        message = self._links.receive(self._links.previous, _KEY, self._require_all_stages)
         self._is_over = "ended_by" in message
         if self._is_over and message["ended_by"] != self._links.next:
             self._links.send(self._links.next, _KEY, message)
@@ -84,6 +91,17 @@ class Inference:
         if message["inputs"] != digest:
             raise different_inputs_error()
         tape.extend(message["events"], dict(message["tensors"]))
+
+    def _require_all_stages(self) -> None:
+        for rank, calls, engine_call in self._remote.ask(_KEY):
+            if rank in self._axis.ranks and calls < self._calls[0] and engine_call:
+                self._is_over = True
+                error = MismatchError(
+                    f"Rank {self._channel.rank} has called the model, which takes all stages of "
+                    f"its pipeline, and rank {rank} is in {engine_call}. Call it on every rank."
+                )
+                self._channel.control.abort(error)
+                raise error
 
     def _tell_others(self, error: BaseException) -> None:
         if self._is_over:

@@ -25,7 +25,7 @@ from shoal.errors import MismatchError
 _HEAD_BYTES = 2048  # A longer header takes a second message.
 _INLINE_BYTES = 16 << 10  # Smaller tensors on the CPU go in the header.
 _TENSOR = "\0tensor"
-_POLL_SECONDS, _ANSWER_SECONDS = 0.05, 20.0
+_POLL_SECONDS, LATE_SECONDS, _ANSWER_SECONDS = 0.05, 4.0, 20.0
 
 
 class _Header(NamedTuple):
@@ -86,13 +86,12 @@ class Links:
             self._reading[peer] = deque()
         self._reading[peer] += (self._readers[peer].submit(self._read, peer) for _ in range(count))
 
-    def receive(self, peer: int, key: str) -> Any:
+    def receive(self, peer: int, key: str, when_late: Callable[[], None] = lambda: None) -> Any:
+        """`when_late` is called at growing intervals while it waits."""
         with self._axis.guard():
             while (peer, key) not in self._arrived:
                 self.expect(peer, not self._reading.get(peer))
-                reading = self._reading[peer].popleft()
-                self._wait(lambda r=reading: futures.wait([r], _POLL_SECONDS).done)  # type: ignore[misc]
-                self._accept(peer, reading.result())
+                self._accept(peer, self._wait(self._reading[peer].popleft(), when_late))
             for other, queue in self._reading.items():
                 while queue and queue[0].done():
                     self._accept(other, queue.popleft().result())
@@ -140,16 +139,17 @@ class Links:
         )
         self._arrived[peer, key] = value, works
 
-    def _wait(self, poll: Callable[[], object]) -> None:
+    def _wait(self, reading: futures.Future[_Header], when_late: Callable[[], None]) -> _Header:
         """The peer may itself be waiting, so the late ranks are those that join no all-gather."""
-        channel, deadline = self._channel, time.monotonic() + self._channel.timeout
+        channel, started, late = self._channel, time.monotonic(), LATE_SECONDS
         with phase("waiting"):
-            while not poll():
+            while (waited := time.monotonic() - started) < channel.timeout:
+                if futures.wait([reading], _POLL_SECONDS).done:
+                    return reading.result()
                 channel.control.check()
-                if time.monotonic() > deadline:
-                    break
-            else:
-                return
+                if waited > late:
+                    when_late()
+                    late *= 2
         activity = "a wait for another pipeline stage"
         try:
             channel.control.all_gather(activity, "", None, min(channel.timeout, _ANSWER_SECONDS))

@@ -65,7 +65,7 @@ class Segment:
         is_last: bool,
         checks: bool,
     ) -> bool:
-        """False if it `is_last` and has come to a cut. If it `checks`, it may be run again."""
+        """False if it `is_last` and has come to a cut. It must then be run again."""
         received = received or {"events": [], "tensors": [], "cuts": []}
         sent: dict[int, Tensor] = {}
         cuts = list(received["cuts"])
@@ -81,7 +81,7 @@ class Segment:
             raise _Cut
 
         tape = Tape(self._pipeline.stages, self._stage, self._pipeline.device, at_cut, not is_last)
-        tape.extend(list(received["events"]), self._attach(received["tensors"], copies=checks))
+        tape.extend(list(received["events"]), self._attach(received["tensors"], copies=is_last))
         has_returned = False
         with suppress(_Cut), self._pipeline.following(tape):
             self.result = function()

@@ -40,9 +40,9 @@ class Snapshot:
             if list(map(id, before)) != list(map(id, after)):
                 kind = list if isinstance(container, list) else dict
                 yield ["items", at, encode(kind(container))]
-        for at, (module, before) in enumerate(zip(self._modules, self._attributes, strict=True)):
+        for at, (module, old) in enumerate(zip(self._modules, self._attributes, strict=True)):
             for name, value in vars(module).items():
-                if value is not before.get(name) and _has_tensor(value):
+                if value is not old.get(name) and _has_tensor(value):
                     yield ["attribute", at, name, encode(value)]
         for place, (length, rows, has_state) in self._read_caches().items():
             if (added := length - self._cached.get(place, [0])[0]) or has_state:

@@ -65,7 +65,7 @@ def decode(encoded: Any, resolve: Callable[[Any], Any] = lambda _: None) -> Any:
             parts = {decode(key, resolve): decode(part, resolve) for key, part in pairs}
             kind = _find_class(module, name)
             if dataclasses.is_dataclass(kind):
-                return kind(**parts)  # type: ignore[operator]
+                return kind(**parts)
             if issubclass(kind, Mapping):
                 return kind(parts)  # type: ignore[call-arg]
             assert issubclass(kind, tuple | list)

@@ -28,6 +28,7 @@ from shoal.errors import MismatchError, ShoalError
 from shoal.parallel.pipeline import side_effects, structure
 from shoal.parallel.pipeline.stages import Stages
 from shoal.sharding.params.resharded import placeholder
+from shoal.sharding.params.saved_tensors import WatchedTensor
 from shoal.system import devices
 
 # A placeholder can answer these, so they are no events.
@@ -52,7 +53,7 @@ class _Mark:
     is_placeholder: bool = False  # It has no memory either.
 
 
-class _Tracked(Tensor):
+class _Tracked(WatchedTensor):
     """A tensor has this class only between events, so modules and autograd see a plain one."""
 
     @classmethod
@@ -159,7 +160,7 @@ class Tape:
                 )
             self.used.add(mark.number)
         for tensor in tracked:
-            tensor.__class__ = Tensor
+            tensor.__class__ = Tensor  # type: ignore[assignment]
         self.depth += 1
         try:
             return run()
@@ -285,6 +286,7 @@ class Tape:
                 )
 
     def _raise_mismatch(self, reached: str) -> NoReturn:
+        self._check_gradients_flow()
         raise MismatchError(
             f"Pipeline stage {self.stage % self._stages.count} has reached {reached}, where an "
             f"earlier stage ran {self.events[self._position][0]!r}. Between the blocks, all stages "

@@ -30,7 +30,14 @@ class Batch(NamedTuple):
 
 
 class Packer:
-    def __init__(self, model: Any, device: torch.device, packs: bool, is_split: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        packs: bool,
+        is_split: bool,
+        is_pipelined: bool = False,
+    ) -> None:
         """`is_split` is for model parallelism. With `packs`, it tries whether the model can."""
         self._model, self._device, self._is_split = model, device, is_split
         config = model.config.get_text_config()
@@ -44,8 +51,10 @@ class Packer:
         )
         self.packs = packs and probes.keeps_packed_sequences_apart(model, device)
         self._has_causal_loss = probes.shifts_labels(model, device)
-        # The shortest row that is padded to a length, as a share of that.
-        self._least_share = 0.25 if self.packs or probes.ignores_padding(model, device) else 1
+        # The shortest row that is padded to a length, as a share of that. A pipeline is at its best
+        # with one call of the model.
+        may_pad = self.packs or probes.ignores_padding(model, device)
+        self._least_share = 1 if not may_pad else 0 if is_pipelined else 0.25
 
     def mean_loss(self, sequences: Sequence[Tokens]) -> Tensor:
         """The model's own loss, as a mean over all trained tokens."""

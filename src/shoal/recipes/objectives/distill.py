@@ -7,6 +7,7 @@ and reads a prompt that also gives the answer.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,18 +20,22 @@ from shoal.recipes.objectives.rollouts import roll_out
 class Distillation(Objective):
     metrics = ("completion_length",)
 
-    def losses(self, micro_batches: MicroBatches) -> Iterator[Loss]:
+    def prepare(self, micro_batches: MicroBatches) -> Iterator[Any]:
         assert self.frozen
         for rollouts in roll_out(self.engine, self.model, micro_batches, self.recipe):
             own = [each.after(each.sample.sequences[0]) for each in rollouts]
             told = [
                 each.after((each.sample.paired or each.sample.sequences)[0]) for each in rollouts
             ]
-            teacher = self.frozen.logits(told)
-            divergences = map_rows(self._divergence, self.packer.logits(own), teacher)
-            del teacher
-            metrics = {"completion_length": torch.tensor([len(x.completion) for x in rollouts])}
-            yield Loss(divergences.mean(), len(divergences), sum(map(len, own)), metrics)
+            lengths = torch.tensor([len(each.completion) for each in rollouts])
+            yield [own, lengths, self.frozen.logits(told)]
+
+    def loss(self, prepared: Any) -> Loss:
+        own, lengths = prepared[:2]
+        # Popped, so that backward does not hold the teacher's logits.
+        divergences = map_rows(self._divergence, self.packer.logits(own), prepared.pop())
+        metrics = {"completion_length": lengths}
+        return Loss(divergences.mean(), len(divergences), sum(map(len, own)), metrics)
 
     def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         tokens = min(student.shape[1], teacher.shape[1])  # Models pad one vocabulary differently.

@@ -7,6 +7,7 @@ are used for one step only, so the ratio to the policy that sampled them is 1, a
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ class Grpo(Objective):
     def _rewards(self) -> Rewards:
         return Rewards(self.recipe.rewards, self.tokenizer)
 
-    def losses(self, micro_batches: MicroBatches) -> Iterator[Loss]:
+    def prepare(self, micro_batches: MicroBatches) -> Iterator[Any]:
         recipe, device = self.recipe, self.engine.device
         for rollouts in roll_out(self.engine, self.model, micro_batches, recipe):
             rewards = self._share(torch.tensor(self._rewards.score(rollouts), device=device))
@@ -39,12 +40,16 @@ class Grpo(Objective):
                 logits = self.frozen.logits(sequences)
                 reference = log_probabilities(logits, sequences, recipe.temperature)
                 del logits
-            own = log_probabilities(self.packer.logits(sequences), sequences, recipe.temperature)
-            losses = -advantages.flatten().repeat_interleave(lengths) * (own - own.detach()).exp()
-            if reference is not None:  # Schulman's estimate of the KL divergence.
-                losses = losses + recipe.beta * ((reference - own).expm1() - (reference - own))
             metrics = {"reward": rewards, "completion_length": lengths}
-            yield Loss(losses.mean(), len(losses), sum(map(len, sequences)), metrics)
+            yield sequences, advantages.flatten().repeat_interleave(lengths), reference, metrics
+
+    def loss(self, prepared: Any) -> Loss:
+        (sequences, advantages, reference, metrics), recipe = prepared, self.recipe
+        own = log_probabilities(self.packer.logits(sequences), sequences, recipe.temperature)
+        losses = -advantages * (own - own.detach()).exp()
+        if reference is not None:  # Schulman's estimate of the KL divergence.
+            losses = losses + recipe.beta * ((reference - own).expm1() - (reference - own))
+        return Loss(losses.mean(), len(losses), sum(map(len, sequences)), metrics)
 
     def held_out_loss(self, means: Mapping[str, float]) -> float:
         """The loss itself is near 0 for any model."""
@@ -52,8 +57,8 @@ class Grpo(Objective):
 
     def _share(self, rewards: torch.Tensor) -> torch.Tensor:
         """The ranks of a replica need the same rewards, and a function may give each another."""
-        for axis in ("tensor", "sequence") if self.recipe.replica_size > 1 else ():
-            torch.distributed.broadcast(
-                rewards, group=self.engine.mesh[axis].get_group(), group_src=0
-            )
+        names = self.engine.mesh.mesh_dim_names if self.recipe.replica_size > 1 else ()
+        for axis in (name for name in names or () if name != "data"):
+            group = self.engine.mesh[axis].get_group()
+            torch.distributed.broadcast(rewards, group=group, group_src=0)
         return rewards

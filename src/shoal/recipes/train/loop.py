@@ -37,9 +37,9 @@ class _Totals:
     def add(self, loss: Loss, with_loss: bool) -> None:
         self._tokens += loss.tokens
         if with_loss:
-            self._terms["loss"].append((loss.mean.detach(), loss.weight, loss.weight))
+            self._terms["loss"].append((loss.loss, loss.weight, loss.weight))
         for name, values in loss.metrics.items():
-            self._terms[name].append((values.detach().float().sum(), 1, len(values)))
+            self._terms[name].append((values.float().sum(), 1, len(values)))
 
     def reduce(self) -> dict[str, float]:
         """Collective. The means over all ranks, and all their tokens."""
@@ -114,7 +114,6 @@ class Loop:
             time.perf_counter(),
         )
         for loss in self.objective.losses(next(batches)):
-            engine.backward(loss.mean, loss.weight)
             totals.add(loss, with_loss=False)
         return _Step(engine.step(), totals.reduce(), time.perf_counter() - started)
 

@@ -61,7 +61,7 @@ def main(folder: Path) -> None:
         with record as recorder:
             Loop(objective, training, held_out, recorder, checkpointer, best).run()
         if engine.step_count == steps and (recipe.is_sliced or recipe.is_quantised):
-            # A tensor- or expert-parallel model is exported from this checkpoint. A quantised one
+            # A model that ranks divide is exported from this checkpoint. A quantised one
             # needs it in case the export fails, as its engine is closed by then.
             checkpointer.save_somewhere()
     except NowhereToSave as error:
@@ -97,7 +97,7 @@ def main(folder: Path) -> None:
 def _make_objective(recipe: Recipe, steps: int, prepared: Path, is_rank_0: bool) -> Objective:
     def make_packer(model: Any, engine: Engine, name: str) -> Packer:
         is_split = recipe.fewest_ranks > 1
-        packer = Packer(model, engine.device, recipe.packs, is_split)
+        packer = Packer(model, engine.device, recipe.packs, is_split, recipe.pipeline_parallel > 1)
         if is_rank_0 and recipe.packs and not packer.packs:
             say(f"{name} would let packed samples see one another, so they are padded instead.")
         return packer

@@ -24,6 +24,7 @@ from shoal._utils.torch_internals import (
     top_saved_hooks,
     version,
     view_base,
+    without_subclasses,
 )
 from shoal.job import job
 from shoal.sharding.layout.blocks import ROOT_UNIT
@@ -36,6 +37,10 @@ class WeightGatherer(Protocol):
     generations: list[int]  # How often each parameter has changed.
 
     def gather_for_backward(self, index: int, generation: int) -> Tensor: ...
+
+
+class WatchedTensor(Tensor):
+    """A subclass that only watches the model's code, and so must not see these hooks."""
 
 
 class _GatheredWeights(dict[int, tuple[WeightGatherer, int]]):
@@ -184,6 +189,9 @@ class _Group:
 
 @never_compiled
 def _pack(tensor: Tensor) -> _WeightReference | _Activation:
+    if isinstance(tensor, WatchedTensor):
+        with without_subclasses():
+            tensor = tensor.detach()
     plain = has_storage(tensor) and not tensor.is_conj() and not tensor.is_neg()
     if plain and (place := job.state(_GatheredWeights).get(storage_address(tensor))):
         gatherer, index = place

@@ -25,12 +25,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shoal._utils.patching import patched
 from shoal._utils.phases import phase
 from shoal._utils.torch_internals import in_backward, outside_modes
 from shoal.comm import exit_hooks
@@ -132,6 +133,12 @@ class Coordinator:
 
     def begin_pass(self, kind: RankState, sends: bool = True) -> None:
         if not self.in_pass:
+            if sends and job.state(_Coordinators).only not in (None, self._control):
+                raise ShoalError(
+                    "This model is sharded over ranks of other pipeline stages, which cannot serve "
+                    "its weights inside forward_backward(). Run it before that call, or give its "
+                    "Engine stage=0."
+                )
             self._thread, self._has_grad = threading.get_ident(), torch.is_grad_enabled()
         elif self._thread != threading.get_ident() and not in_backward():
             error = ShoalError("Two threads are running partitioned models. Call them from one.")
@@ -370,7 +377,14 @@ class Coordinator:
 
 
 class _Coordinators(dict[ControlGroup, Coordinator]):
-    """One for each shard group. Under tensor or expert parallelism, that is not the whole job."""
+    """One for each shard group. Under model parallelism, that is not the whole job."""
+
+    only: ControlGroup | None = None
+
+
+def alone_in_rounds(control: ControlGroup) -> AbstractContextManager[None]:
+    """In the block, a pass of any other shard group's model raises."""
+    return patched(job.state(_Coordinators), only=control)
 
 
 def find_coordinator(channel: Channel) -> Coordinator:

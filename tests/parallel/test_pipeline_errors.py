@@ -1,0 +1,186 @@
+"""What a pipeline cannot serve raises on all ranks, with its name and the way out."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import shoal
+from shoal import Config, ConfigError, MismatchError, RankFailure, ShoalError
+from shoal.parallel.pipeline import links, segment
+from tests.support import pipelines, ranks
+from tests.support.pipelines import Case, Layer, Stack, assert_close, squared_error
+
+BATCHES = list(torch.utils.data.DataLoader(pipelines.rows(8), 2))
+AUXILIARY = []
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"pipeline_parallel": 0}, "1 or more"),
+        ({"pipeline_schedule": "zero_bubble"}, "only for a pipeline_parallel above 1"),
+        ({"pipeline_parallel": 2, "pipeline_schedule": "gpipe"}, "'1f1b', 'interleaved' or"),
+        ({"pipeline_parallel": 2, "pipeline_split": "blocks.1"}, "a list of names"),
+        ({"pipeline_parallel": 3, "pipeline_split": ["a"]}, "2 stages for 3 ranks"),
+        ({"pipeline_parallel": 2, "pipeline_split": [*"abc"]}, "one stage under '1f1b'"),
+    ],
+)
+def test_settings(settings, words):
+    with pytest.raises(ConfigError, match=words):
+        Config(**settings)
+
+
+def test_models_that_cannot_be_cut():
+    def work(rank):
+        for count, settings, words in [
+            (2, {}, "has 2 repeated blocks, which is too few for 3 stages. Use fewer"),
+            (4, {"pipeline_schedule": "interleaved"}, "6 stages, 2 for each"),
+            (1, {}, "Put its layers in a ModuleList"),
+            (4, {"pipeline_split": ["blocks.1", "last"]}, "'last', which is not .* 'blocks.3'"),
+            (4, {"pipeline_split": ["blocks.2", "blocks.1"]}, "leaves a stage with no block"),
+            (4, {"pipeline_parallel": 2}, "2, which does not divide the 3 ranks"),
+        ]:
+            with pytest.raises(ConfigError, match=words):
+                shoal.Engine(
+                    Stack(count=count), None, Config(**{"pipeline_parallel": 3} | settings)
+                )
+
+    ranks.run(work, 3)
+
+
+class Leaking(Layer):
+    def forward(self, x):
+        AUXILIARY.append(x.square().mean())
+        return super().forward(x)
+
+
+def with_leaked(model, batch):
+    AUXILIARY.clear()
+    return squared_error(model, batch)["loss"] + sum(AUXILIARY)
+
+
+def reentrant(self, x):
+    for block in self.blocks:
+        x = checkpoint(block, x, use_reentrant=True)
+    return x
+
+
+def with_penalty(model, batch):
+    return squared_error(model, batch)["loss"] + sum(p.square().sum() for p in model.parameters())
+
+
+def seldom(self, x):
+    return self.in_order(x) + (x if len(x) == 1 else 0)
+
+
+def by_rank(self, x):
+    return self.in_order(x.sin() if torch.distributed.get_rank() else x.cos())
+
+
+def failing(model, batch):
+    return squared_error(model, batch)["loss"] + (1 / 0 if len(batch["x"]) == 1 else 0)
+
+
+FAULTS = [
+    (Case(lambda: Stack(block=Leaking), with_leaked), r"'blocks.0' has left .* `.*AUXILIARY\[0\]`"),
+    (Case(lambda: Stack(reentrant)), "'blocks.\\d' crosses .* use_reentrant=False"),
+    (Case(Stack, with_penalty), "'blocks.0.gain' is on another pipeline stage.*weight_decay"),
+    (Case(lambda: Stack(seldom)), "needs a result of 'first'.* Use it in every micro-batch"),
+    (Case(lambda: Stack(by_rank)), "has reached 'sin', where an earlier stage ran 'cos'"),
+    (Case(Stack, lambda model, batch: (model(batch["x"]),)), "must return the loss"),
+    (Case(Stack, failing), "division by zero"),
+    (
+        Case(lambda: Stack(lambda self, x: checkpoint(self.in_order, x, use_reentrant=False))),
+        "recomputed 'blocks.0', .* each block by itself",
+    ),
+]
+
+
+def test_faults_raise_on_all_ranks_and_leave_the_engine_usable(placement):
+    def work(rank):
+        segment.ALWAYS_SENT = 0
+        batches = [*BATCHES, *torch.utils.data.DataLoader(pipelines.rows(3), 2), *BATCHES]
+        for case, words in FAULTS:
+            model, engine = case.start(pipeline_parallel=2)
+            with pytest.raises((ShoalError, ZeroDivisionError), match=words):
+                engine.forward_backward(batches, lambda each: case.loss(model, each))  # noqa: B023
+            with pytest.raises(ShoalError, match="gradient is incomplete"):
+                engine.step()
+            engine.close()
+        case = Case(Stack)
+        model, engine = case.start(pipeline_parallel=2)
+        with pytest.raises((ShoalError, ZeroDivisionError)):
+            engine.forward_backward(batches, lambda each: failing(model, each))
+        engine.zero_grad()
+        assert_close(case.take_steps(model, engine), case.with_torch())
+
+    ranks.run(work, 4)
+
+
+def test_the_plain_loop_and_different_inputs():
+    def work(rank):
+        model, engine = Case(Stack).start(pipeline_parallel=3)
+        loss_fn = lambda batch: squared_error(model, batch)  # noqa: E731
+        for backward in (engine.backward, torch.Tensor.backward):
+            with pytest.raises(ShoalError, match=r"engine.forward_backward\(micro_batches"):
+                backward(loss_fn(BATCHES[0])["loss"])
+        with pytest.raises(MismatchError, match="different inputs"):
+            loss_fn(BATCHES[rank])
+        with pytest.raises(MismatchError, match="different inputs"):
+            engine.forward_backward(BATCHES[rank : rank + 1], loss_fn)
+        with pytest.raises(MismatchError, match="different numbers of micro-batches"):
+            engine.forward_backward(BATCHES[rank:], loss_fn)
+        teachers = {"One pipeline cannot": {"pipeline_parallel": 3}}
+        teachers["give its Engine stage=0"] = {"placement": "partitioned"}
+        for words, settings in teachers.items():
+            kept = shoal.Engine(teacher := Stack(), None, Config(**settings))
+            with pytest.raises(ShoalError, match=words):
+                engine.forward_backward(BATCHES, lambda b: teacher(model(b["x"])).mean())
+            kept.close()
+        with pytest.raises(ShoalError, match=r"model.state_dict\(\)"):
+            torch.save(model, os.devnull)
+
+    ranks.run(work, 3)
+
+
+def test_a_call_of_the_model_on_one_stage_is_named():
+    def work(rank):
+        links.LATE_SECONDS = 0.2
+        model, engine = Case(Stack).start(pipeline_parallel=2)
+        if rank == 0:
+            model(BATCHES[0]["x"])
+        engine.barrier()
+
+    for error in ranks.errors(work, 2):
+        assert "Rank 0 has called the model" in str(error) and "is in barrier()" in str(error)
+
+
+def stop_in_stage_1(rank, stop, **settings):
+    model, engine = Case(Stack).start(pipeline_parallel=4, **settings)
+    calls = []
+
+    def loss_fn(batch):
+        calls.append(batch)
+        if rank == 1 and len(calls) == 3:
+            stop()
+        return squared_error(model, batch)
+
+    with pytest.raises(RankFailure) as failure:
+        engine.forward_backward(BATCHES * 2, loss_fn)
+    return failure.value.ranks, [fault.cause for fault in failure.value.faults]
+
+
+def test_a_stage_that_dies_is_named_by_all_the_others():
+    die = lambda: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
+    outcomes = ranks.outcomes(lambda rank: stop_in_stage_1(rank, die), 4)
+    assert [outcomes[rank] for rank in (0, 2, 3)] == [([1], ["died"])] * 3
+
+
+@pytest.mark.slow
+def test_a_stage_that_hangs_is_named_and_not_those_that_wait_for_it():
+    outcomes = ranks.outcomes(lambda r: stop_in_stage_1(r, lambda: time.sleep(9), timeout=3), 4)
+    assert [outcomes[rank] for rank in (0, 2, 3)] == [([1], ["late"])] * 3

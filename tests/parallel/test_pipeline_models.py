@@ -1,0 +1,236 @@
+"""What a model may do between its blocks, and still be cut without an edit."""
+
+import warnings
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import shoal
+from shoal.parallel.pipeline import links, segment
+from tests.support import architectures, pipelines, ranks, toys
+from tests.support.pipelines import WIDTH, Case, Layer, Stack, assert_close, squared_error
+
+
+class Pair(NamedTuple):
+    hidden: torch.Tensor
+    memory: torch.Tensor
+
+
+class TwoStreams(Layer):
+    def forward(self, pair, mask):
+        hidden = super().forward(pair.hidden + pair.memory * mask)
+        return Pair(hidden, pair.memory + hidden.sin()), mask
+
+
+def two_streams(self, x):
+    pair, mask = Pair(x, x.cos()), torch.arange(WIDTH) % 2
+    for block in self.blocks:
+        pair, mask = block(pair, mask=mask)
+    return pair.hidden * pair.memory
+
+
+def skips(self, x):
+    kept = []
+    for block in self.blocks[:2]:
+        kept.append(x := block(x))
+    for block in self.blocks[2:]:
+        x = block(x + kept.pop())
+    return x
+
+
+def in_place(self, x):
+    total, columns = torch.zeros_like(x), torch.zeros(4, *x.shape)
+    for at, block in enumerate(self.blocks):
+        x = block(x).clone()
+        x *= 0.9
+        total += x
+        columns.narrow(0, at, 1).copy_(x)
+    return x + total + columns.mean(0)
+
+
+def by_value(self, x):
+    for block in self.blocks:
+        x = block(x) if x.sum().item() > 0 else block(-x)
+    return x
+
+
+def skipping(self, x):
+    """Some micro-batches never reach the last blocks."""
+    for block in self.blocks[: 1 if x[0, 0] > 0 else 4]:
+        x = block(x)
+    return x
+
+
+def checkpointed(self, x):
+    for block in self.blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    return x
+
+
+def repeated(self, x):
+    """Only some micro-batches go around twice, and not the first."""
+    return self.in_order(self.in_order(x)) if x.sum() > 1 else self.in_order(x)
+
+
+class Noting(Layer):
+    def forward(self, x, losses):
+        x = super().forward(x)
+        losses.append(x.square().mean())
+        self.penalty = x.abs().mean()
+        return x
+
+
+def auxiliary(self, x):
+    self.losses = []
+    for block in self.blocks:
+        x = block(x, self.losses)
+    return x
+
+
+def with_auxiliary(model, batch):
+    result = squared_error(model, batch)
+    result["loss"] = result["loss"] + sum(model.losses) + sum(b.penalty for b in model.blocks)
+    return result
+
+
+def with_hooks(model, batch):
+    features = []
+    hooks = [b.register_forward_hook(lambda m, x, y: features.append(y)) for b in model.blocks]
+    try:
+        result = squared_error(model, batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return result | {"loss": result["loss"] + torch.stack(features).square().mean()}
+
+
+def two_calls(model, batch):
+    with torch.no_grad():
+        target = model(batch["y"] * 2)
+    x, y = model(batch["x"]), model(batch.pop("y"))
+    return {"loss": F.mse_loss(x, y) + F.mse_loss(x, target), "weight": len(x)}
+
+
+class TiedByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(toys.VOCABULARY, WIDTH), nn.Embedding(16, WIDTH)
+        self.blocks = nn.Sequential(*(Layer() for _ in range(4)))
+
+    def forward(self, tokens):
+        x = self.words(tokens) + self.places.weight[: tokens.shape[1]]
+        return self.blocks(x) @ self.words.weight.T
+
+
+def next_token(model, batch):
+    logits, tokens = model(batch["input_ids"][:, :-1]), batch["input_ids"][:, 1:]
+    return {"loss": F.cross_entropy(logits.mT, tokens), "weight": tokens.numel()}
+
+
+def normalized():
+    return Stack(block=lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH, 0.1)))
+
+
+def t5():
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=toys.VOCABULARY, dropout_rate=0.0, decoder_start_token_id=0, **sizes
+    )
+    return transformers.T5ForConditionalGeneration(config)
+
+
+CASES = {
+    "several tensors": Case(lambda: Stack(two_streams, TwoStreams)),
+    "skip connections": Case(lambda: Stack(skips)),
+    "edits in place": Case(lambda: Stack(in_place)),
+    "branches on values": Case(lambda: Stack(by_value)),
+    "skipped stages": Case(lambda: Stack(skipping)),
+    "checkpoints": Case(lambda: Stack(checkpointed)),
+    "more rounds than scheduled": Case(lambda: Stack(repeated)),
+    "auxiliary losses": Case(lambda: Stack(auxiliary, Noting), with_auxiliary),
+    "hooks": Case(Stack, with_hooks),
+    "several calls": Case(Stack, two_calls),
+    "tied by hand": Case(TiedByHand, next_token, pipelines.sentences()),
+    "batch norms": Case(normalized, data=pipelines.rows(22)),
+    "encoder and decoder": Case(t5, pipelines.language_loss, pipelines.sentences()),
+}
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (3, {"pipeline_parallel": 3}),
+        (2, {"pipeline_parallel": 2, "pipeline_schedule": "interleaved"}),
+        pytest.param(
+            4,
+            {
+                "pipeline_parallel": 2,
+                "pipeline_schedule": "zero_bubble",
+                "placement": "partitioned",
+            },
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=str,
+)
+def test_models_match_one_process(size, settings):
+    def work(rank):
+        toys.shrink_thresholds()
+        segment.ALWAYS_SENT = links._INLINE_BYTES = 4
+        return {name: case.with_shoal(**settings) for name, case in CASES.items()}
+
+    for name, actual in ranks.run(work, size, 120)[-1].items():
+        assert_close(actual, CASES[name].with_torch(), name)
+
+
+def test_only_what_later_stages_use_is_sent():
+    """The embeddings, which Llama's forward still holds, cross only with the first micro-batch."""
+
+    def work(rank):
+        segment.ALWAYS_SENT, send, sent = 0, links.Links.send, []
+
+        def counting(self, peer, key, value):
+            sent.append(len(value.get("tensors") or value.get("gradients")))
+            send(self, peer, key, value)
+
+        links.Links.send = counting
+        case = pipelines.family("qwen2", prepare=lambda m: m.activation_checkpointing_enable())
+        case.take_steps(*case.start(pipeline_parallel=2), until=2)
+        return sent
+
+    (first, *later), gradients = ranks.run(work, 2)
+    assert first > 1 and later == [1] * 9 and gradients == [1] * 10
+
+
+def compare_architectures(kinds):
+    def work(rank):
+        warnings.simplefilter("ignore")
+        for kind in kinds:
+            plain, model = architectures.build(kind), architectures.build(kind)
+            optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (plain, model)]
+            engine = shoal.Engine(model, optimizers[1], shoal.Config(pipeline_parallel=2))
+            batches = [architectures.TOKENS[:, :length] for length in (8, 6, 7)]
+
+            def loss(model, tokens):
+                return {"loss": model(input_ids=tokens, labels=tokens).loss, "weight": 1}
+
+            architectures.check_samples(engine, plain)
+            engine.forward_backward(batches, lambda tokens, model=model: loss(model, tokens))
+            (sum(loss(plain, tokens)["loss"] for tokens in batches) / 3).backward()
+            engine.step(), optimizers[0].step()
+            torch.testing.assert_close(
+                dict(engine.state_dict()), dict(plain.state_dict()), rtol=1e-4, atol=1e-4, msg=kind
+            )
+            engine.close()
+
+    ranks.run(work, 2, 60 * len(kinds))
+
+
+@pytest.mark.slow
+def test_architectures_that_differ_between_their_blocks():
+    compare_architectures(["opt", "gemma3n_text", "qwen3_next", "mamba", "gemma2"])
