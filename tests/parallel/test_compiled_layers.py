@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shoal import ConfigError, MismatchError
-from tests.support import compiling, families, ranks, toys
+from tests.support import architectures, compiling, families, ranks, toys
 from tests.support.compiling import graph_count
 
 
@@ -62,3 +62,17 @@ def test_a_weight_that_may_act_on_a_slice_must_be_in_the_plan():
             torch.compile(model.blocks[0], backend="eager")(torch.ones(2, toys.WIDTH))
 
     ranks.run(train, 2)
+
+
+@pytest.mark.exhaustive
+def test_latent_attention_compiles_as_one_graph():
+    def train(rank, **settings):
+        model = architectures.build("deepseek_v3", num_hidden_layers=1, use_cache=False)
+        model, engine = families.start(model, **settings)
+        if settings:
+            compiling.prepare()
+            model.compile(backend="aot_eager", fullgraph=True)
+        return families.take_steps(model, engine, until=1)
+
+    split = ranks.run(lambda rank: train(rank, tensor_parallel=2), 2, 170)
+    families.assert_close(split[0], ranks.run(train, 1)[0])
