@@ -47,7 +47,7 @@ class _Cut(BaseException):
     """It leaves the outer code, which must not catch it as it may an `Exception`."""
 
 
-class Segment:
+class StagePass:
     """After `run`, it has either a `message` for the next stage, or the function's `result`."""
 
     def __init__(self, pipeline: Pipeline, stage: int, usage: Usage) -> None:
@@ -73,7 +73,7 @@ class Segment:
         def at_cut(arguments: list[int]) -> None:
             if not is_last:
                 if checks:
-                    check_nothing_escapes(tape, Segment.run.__code__)
+                    check_nothing_escapes(tape, StagePass.run.__code__)
                 names = [name for name, *_ in tape.events]
                 cuts.append(xxhash.xxh3_64_hexdigest(str([tape.count, names]).encode()))
                 sent.update(self._choose(tape, cuts[-1], arguments))
