@@ -11,7 +11,8 @@ NATIVE := $(filter csrc/%,$(CXX_FILES)) CMakeLists.txt
 CORE_TESTS := $(addprefix tests/,_utils engine/test_training.py sharding/test_stages.py \
 	checkpoint/test_resuming.py comm/test_collectives.py comm/test_control.py optim/test_kernels.py)
 ACCELERATOR_TESTS := $(addprefix tests/,engine generation optim/test_optimizers.py \
-	parallel/test_parallel_training.py parallel/test_parallel_variants.py compat/test_deepspeed_engine.py \
+	parallel/test_parallel_training.py parallel/test_parallel_variants.py parallel/test_pipeline_training.py \
+	compat/test_deepspeed_engine.py \
 	$(patsubst %,checkpoint/test_%.py,export foreign loading replay resuming split_checkpoints) \
 	$(patsubst %,sharding/test_%.py,buffers divergence edits full_weights initial_weights offload stage_3 stages))
 POSIX_TESTS := $(addprefix tests/,system comm engine/test_training.py optim/test_kernels.py launch \
@@ -170,6 +171,7 @@ benchmark: $(VENV)/has-benchmark
 	$(BIN)/python benchmarks/checkpoint.py --rounds 7
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/trainer.py
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/parallel.py
+	$(BIN)/shoal run -n 2 benchmarks/pipeline.py
 	SHOAL_KERNELS=torch $(BIN)/shoal run -n 2 benchmarks/profiling.py
 
 clean:

@@ -22,8 +22,10 @@ nav:
       - how-to/accelerators.md
       - how-to/zero.md
       - how-to/hybrid-sharding.md
+      - how-to/plan.md
       - how-to/out-of-memory.md
       - how-to/model-parallel.md
+      - how-to/pipeline.md
       - how-to/compile.md
       - how-to/generate.md
       - how-to/fine-tune.md
@@ -76,7 +78,7 @@ plugins:
         python:
           paths: [src]
           options:
-            filters: ["!^_", "!^degrees$"]
+            filters: ["!^_", "!^degrees$", "!^pipeline_stages$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

@@ -49,6 +49,7 @@ CHECKS = {
         2,
         Config(tensor_parallel=2, tp_plan={"blocks.*.linear": "colwise_gather_output"}),
     ),
+    "two ranks, pipeline": (2, Config(pipeline_parallel=2)),
     "every GPU": (None, Config(precision="bf16")),
 }
 
@@ -103,8 +104,7 @@ def train_with_shoal(model, data, config):
     assert model.shift.device == model.head.weight.device == engine.device
     for micro_batches in engine.batches(data, BATCH, MICRO_BATCH, shuffle=False):
         for _ in range(16):  # Until fp16's loss scale has come down far enough.
-            for inputs in micro_batches:
-                engine.backward(model(inputs))
+            engine.forward_backward(micro_batches, model)
             if not engine.step().skipped:
                 break
     peak = on_gpu and memory.max_memory_allocated() - before
@@ -124,7 +124,8 @@ def check_checkpoints(config, folder):
         return model, shoal.Engine(model, make_optimizer(model), config)
 
     def step(model, engine):
-        engine.backward(model(torch.randn(MICRO_BATCH, WIDTH, device=engine.device)) / 1024)
+        inputs = torch.randn(MICRO_BATCH, WIDTH, device=engine.device)
+        engine.forward_backward([inputs], lambda each: model(each) / 1024)
         assert not engine.step().skipped
         return engine.state_dict()
 

@@ -47,6 +47,18 @@ def test_a_callback_runs_before_the_calls_to_a_backend():
     assert groups.run(run, 2) == [[(False, 1), (True, 2), (False, 2)]] * 2
 
 
+def test_autograd_numbers_its_nodes():
+    first = internals.next_sequence_number()
+    result = torch.ones(1, requires_grad=True) * 2
+    assert first == internals.sequence_number(result.grad_fn) < internals.next_sequence_number()
+
+
+def test_an_instance_can_replace_its_call_with_the_hooks():
+    (layer := nn.Identity()).register_forward_hook(lambda *_: 1 / 0)
+    vars(layer)[internals.CALL_WITH_HOOKS] = lambda x: -x
+    assert layer(2) == internals.call_with_hooks(layer, 2) == -2
+
+
 def test_storages():
     tensor = torch.zeros(4)
     assert internals.has_storage(tensor) and not internals.has_storage(tensor.to_sparse())

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shoal
 from shoal import Config, ConfigError, MismatchError, RankFailure, ShoalError
-from shoal.parallel.pipeline import links, segment
+from shoal.parallel.pipeline import links, stage_pass
 from tests.support import pipelines, ranks
 from tests.support.pipelines import Case, Layer, Stack, assert_close, squared_error
 
@@ -102,7 +102,7 @@ FAULTS = [
 
 def test_faults_raise_on_all_ranks_and_leave_the_engine_usable(placement):
     def work(rank):
-        segment.ALWAYS_SENT = 0
+        stage_pass.ALWAYS_SENT = 0
         batches = [*BATCHES, *torch.utils.data.DataLoader(pipelines.rows(3), 2), *BATCHES]
         for case, words in FAULTS:
             model, engine = case.start(pipeline_parallel=2)

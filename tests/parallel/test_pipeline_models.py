@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import shoal
-from shoal.parallel.pipeline import links, segment
+from shoal.parallel.pipeline import links, stage_pass
 from tests.support import architectures, pipelines, ranks, toys
 from tests.support.pipelines import WIDTH, Case, Layer, Stack, assert_close, squared_error
 
@@ -181,7 +181,7 @@ CASES = {
 def test_models_match_one_process(size, settings):
     def work(rank):
         toys.shrink_thresholds()
-        segment.ALWAYS_SENT = links._INLINE_BYTES = 4
+        stage_pass.ALWAYS_SENT = links._INLINE_BYTES = 4
         return {name: case.with_shoal(**settings) for name, case in CASES.items()}
 
     for name, actual in ranks.run(work, size, 120)[-1].items():
@@ -192,7 +192,7 @@ def test_only_what_later_stages_use_is_sent():
     """The embeddings, which Llama's forward still holds, cross only with the first micro-batch."""
 
     def work(rank):
-        segment.ALWAYS_SENT, send, sent = 0, links.Links.send, []
+        stage_pass.ALWAYS_SENT, send, sent = 0, links.Links.send, []
 
         def counting(self, peer, key, value):
             sent.append(len(value.get("tensors") or value.get("gradients")))

@@ -12,7 +12,7 @@ import shoal
 from shoal import Offload
 from shoal.generation.rollout import Timings
 from shoal.system import devices, transfers
-from tests.support import accelerator, cases, families, groups, ranks, toys
+from tests.support import accelerator, cases, families, groups, pipelines, ranks, toys
 
 EVERYTHING = Offload(optimizer="host", weights=True, activations=True)
 CASES = {}
@@ -57,6 +57,13 @@ def whole_matrices_under_tensor_parallelism():
         optimizer=lambda model: shoal.optim.Lamb(model.parameters(), eps=1e-4),
         config={"tensor_parallel": 2, "tp_plan": plan},
     ).assert_matches_torch(2)
+
+
+@case
+def a_pipeline_with_tied_weights():
+    run = pipelines.Case(pipelines.Stack)
+    actual = ranks.run(lambda _: run.with_shoal(pipeline_parallel=2), 2)[0]
+    pipelines.assert_close(actual, run.with_torch())
 
 
 @case

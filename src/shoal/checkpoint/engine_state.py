@@ -1,6 +1,7 @@
 """The parts of an engine that are saved in a checkpoint and restored from one."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from shoal.hf.models import plain_name
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers
 from shoal.sharding.context import EngineContext
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.optimizer_shards import OptimizerShards
 from shoal.sharding.sharded_model import ShardedModel
 from shoal.system.platform import cpu_model
@@ -77,12 +79,18 @@ class EngineState:
         }
 
 
-def describe_conditions(config: Config, context: EngineContext) -> dict[str, str]:
+def describe_conditions(
+    config: Config, context: EngineContext, specs: Sequence[ParameterSpec]
+) -> dict[str, str]:
     conditions = {SEED: str(config.seed), "Config.precision": config.precision}
     conditions["device"] = context.device.type
     if context.device.type == "cpu" and context.ordered:  # Only then is training deterministic.
         conditions |= {"CPU": cpu_model(), "torch": str(torch.__version__)}
         conditions["the split by tensor, sequence and expert"] = str(config.degrees)
+        if any(len(spec.names) > 1 for spec in specs):
+            conditions["the use of a pipeline with tied weights"] = str(
+                config.pipeline_parallel > 1
+            )
         conditions["Config.kernels"] = config.kernels
         conditions["Config.compile"] = str(config.compile)
         conditions["threads per rank"] = str(torch.get_num_threads())

@@ -4,6 +4,8 @@
 1. Backward, once per micro-batch: `backward_pass.py` weights the loss and runs autograd, whose
    gradients go to `shoal.sharding`. `loss_weights.py` infers the weight, with `loss_terms.py` and
    `label_counts.py`. `unmanaged_optimizers.py` keeps other optimizers from using the gradients.
+   `forward_backward` also calls the script's loss function (`loss_function.py`), and on a pipeline
+   follows a schedule (`pipeline_run.py`).
 2. Reduction: `reduction.py` completes the gradient sums, computes their norm, and checks
    that the ranks agree (`step_report.py`).
 3. Update: `step.py` keeps the edits of the script (`script_edits.py`), clips, and runs optimizers.

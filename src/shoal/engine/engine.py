@@ -117,7 +117,7 @@ class Engine:
         computed = {spec.dtype for spec in sharded.specs}
         self._loss_scale = LossScale(is_dynamic=bool(trained) and torch.float16 in computed)
         self._position = DataPosition(self._optimizers.groups, logs=self.rank == 0)
-        conditions = describe_conditions(config, context)
+        conditions = describe_conditions(config, context, sharded.specs)
         state = EngineState(
             channel,
             sharded,
@@ -422,8 +422,8 @@ class Engine:
                 tokens do not depend on the number of ranks.
             timings: A dict that receives the milliseconds of `"gather"`, `"prefill"` (the shared
                 one), `"decode"` and `"total"`.
-            **options: Passed to the model's `generate`. Tensor and sequence parallelism refuse
-                `max_time`.
+            **options: Passed to the model's `generate`. If a replica has several ranks,
+                `max_time` is refused.
 
         Returns:
             What the model's `generate` returns, or `input_ids` if it has no rows.

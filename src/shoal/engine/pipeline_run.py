@@ -4,7 +4,7 @@ Every action sends one message and takes one, whatever happens, so no error leav
 Once a micro-batch's loss is known, its *outcome* travels with them to all stages. All replicas run
 the same schedule, and one with fewer micro-batches only keeps pace in the actions that it lacks.
 
-The first micro-batch of a new loss function runs alone. It shows how many segments the function
+The first micro-batch of a new loss function runs alone. It shows how many passes the function
 takes, since it may call the model more than once, and which tensors must cross the cuts. A later
 one that takes more is finished alone too, after the schedule.
 """
@@ -13,6 +13,7 @@ import copy
 import functools
 import itertools
 import operator
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -38,7 +39,7 @@ from shoal.parallel.input_check import different_inputs_error, digest_inputs
 from shoal.parallel.parallel_model import ParallelModel
 from shoal.parallel.pipeline import structure
 from shoal.parallel.pipeline.schedules import Action, Work, make_schedule, simulate
-from shoal.parallel.pipeline.segment import Segment, Usage
+from shoal.parallel.pipeline.stage_pass import StagePass, Usage
 from shoal.sharding.grads.capture import Deferred
 from shoal.sharding.grads.order import MicroBatch, current_micro_batch, micro_batch_loop
 from shoal.sharding.partitioned.coordinator import alone_in_rounds
@@ -54,11 +55,11 @@ class _Input:
 
     batch: Any
     position: MicroBatch | None  # If it comes from `Engine.batches`.
-    generators: dict[str, Any]  # Their states, with which each of its segments begins.
+    generators: dict[str, Any]  # Their states, with which each of its passes begins.
     digest: int | None
     is_filler: bool = False  # It only keeps this rank's experts at work for other replicas.
     outcome: Message | None = None
-    unsent: Message | None = None  # From the last scheduled segment, if that was not its last.
+    unsent: Message | None = None  # From the last scheduled pass, if that was not its last.
     reached: int = 0  # A bit for each parameter that it has given a gradient here.
 
 
@@ -66,7 +67,9 @@ class _Input:
 class _Habits:
     """What is known of one loss function."""
 
-    segments: int = 0
+    stages: int = (
+        0  # How many a micro-batch passes through. Each call of the model counts them anew.
+    )
     usage: Usage = field(default_factory=Usage)
 
 
@@ -99,14 +102,14 @@ class PipelineRunner:
             )
 
         inputs = list(_read_inputs(micro_batches, seed_of))
-        by_rank = self.calls.all_gather(_CALL, [len(inputs), trains, habits.segments])
-        counts, modes, segments = zip(*by_rank, strict=True)
+        by_rank = self.calls.all_gather(_CALL, [len(inputs), trains, habits.stages])
+        counts, modes, stages = zip(*by_rank, strict=True)
         if len(set(modes)) > 1 or any(len({counts[r] for r in each}) > 1 for each in mesh.replicas):
             raise MismatchError(
                 "The stages of a pipeline were given different numbers of micro-batches, or only "
                 'some have gradients on. Use engine.batches, or shard by engine.mesh["data"].'
             )
-        if len(set(segments)) > 1:
+        if len(set(stages)) > 1:
             habits = _Habits()
         if trains:
             self.reduction.before_backward()
@@ -150,17 +153,17 @@ class _Run:
         self._trains, self._error = torch.is_grad_enabled(), list[Exception]()
         self._defers = self._trains and runner.config.pipeline_schedule == "zero_bubble"
         # These are by stage and micro-batch.
-        self._segments: dict[tuple[int, int], tuple[Segment, Tensor | None]] = {}
+        self._passes: dict[tuple[int, int], tuple[StagePass, Tensor | None]] = {}
         self._deferred = defaultdict[tuple[int, int], list[Deferred]](list)
         self._stages, self._micro_steps = self._pipeline.stages.count, 0
         self._set_position: Callable[[MicroBatch], None] = lambda _: None
 
     def execute(self, count: int) -> None:
         axis, first, unfinished = self._pipeline.axis, 0, list[int]()
-        if count and not self._habits.segments:
+        if count and not self._habits.stages:
             self._run_alone(0, start=0)
             first, unfinished = 1, self._share_news()
-        if scheduled := self._habits.segments * (count > first):
+        if scheduled := self._habits.stages * (count > first):
             actions = _checked_schedule(axis.size, scheduled, count - first, self._defers)
             ours = actions[axis.rank]
             self._run([each._replace(micro_batch=each.micro_batch + first) for each in ours])
@@ -173,7 +176,7 @@ class _Run:
             self._runner.reduction.gradients.accept_fp32(True)
 
     def _run_alone(self, number: int, start: int) -> None:
-        """Runs a micro-batch's segments from `start` on, and then all of its backward passes."""
+        """Runs a micro-batch's passes from `start` on, and then all of its backward passes."""
         axis, links, ours = self._pipeline.axis, self._links, self._inputs.get(number)
         is_last_rank, message = axis.rank == axis.size - 1, (ours and ours.unsent) or {}
         for first in itertools.count(start, axis.size):
@@ -189,7 +192,7 @@ class _Run:
                 break
         if ours:
             ours.unsent = None
-        self._habits.segments = max(self._habits.segments, end := first + axis.size)
+        self._habits.stages = max(self._habits.stages, end := first + axis.size)
         with patched(self, _defers=False):
             stages = reversed(range(axis.rank, end, axis.size))
             self._run([Action(Work.BACKWARD, each, number) for each in stages])
@@ -217,11 +220,20 @@ class _Run:
                     if stage:
                         links.send(links.previous, f"B{stage - 1} {number}", message)
                 else:
-                    with phase("backward"):
-                        self._model.gradients.add_deferred(self._deferred.pop((stage, number)))
+                    self._add_deferred(self._deferred.pop((stage, number)))
                 if work is not Work.FORWARD:
                     self._next_micro_step()
             links.flush()
+
+    def _add_deferred(self, deferred: list[Deferred]) -> None:
+        if deferred and not any(callable(each.gradient) for each in deferred):
+            warnings.warn(
+                "The zero-bubble schedule can put off only the gradients of fused linear layers, "
+                "and this stage trains none. It only costs memory, so use '1f1b'.",
+                stacklevel=1,
+            )
+        with phase("backward"):
+            self._model.gradients.add_deferred(deferred)
 
     def _next_micro_step(self) -> None:
         """Each parameter gets its gradients in the micro-batches' order, so the sums are theirs."""
@@ -237,11 +249,11 @@ class _Run:
             if ours and received is not None and "events" not in received:
                 message, ours.outcome = received, received.get("outcome")
             elif ours and not self._error:
-                message = self._run_segment(ours, received, stage, number, is_last, checks)
+                message = self._run_pass(ours, received, stage, number, is_last, checks)
         self._model.end_forward(self._runner.earlier + number)
         return message
 
-    def _run_segment(
+    def _run_pass(
         self,
         ours: _Input,
         received: Message | None,
@@ -253,26 +265,26 @@ class _Run:
         digest = ours.digest if received is None else received["inputs"]
         if None not in (digest, ours.digest) and digest != ours.digest:
             raise different_inputs_error()
-        segment = Segment(self._pipeline, stage, self._habits.usage)
+        stage_pass = StagePass(self._pipeline, stage, self._habits.usage)
 
         def function() -> Any:
             seeds.write_generators(ours.generators)
             return call_loss_function(self._loss_fn, _own_copy(ours.batch))
 
-        has_ended = segment.run(function, received, is_last, checks)
+        has_ended = stage_pass.run(function, received, is_last, checks)
         if is_last:
             self._require_experts_in_step(has_ended)
         if not has_ended:
             self._model.placement.leave_modules()
-            segment.run(function, received, False, checks)
+            stage_pass.run(function, received, False, checks)
         loss = None
-        if segment.message is None:
-            loss, weight, result = segment.result
+        if stage_pass.message is None:
+            loss, weight, result = stage_pass.result
             ours.outcome = {"result": _encode_result(result)}
             if self._trains:
                 ours.outcome |= {"loss": loss.detach(), "weight": self._weigh(ours, loss, weight)}
-        message, segment.message, segment.result = segment.message, None, None
-        self._segments[stage, number] = segment, loss
+        message, stage_pass.message, stage_pass.result = stage_pass.message, None, None
+        self._passes[stage, number] = stage_pass, loss
         return {"outcome": ours.outcome} if message is None else message | {"inputs": digest}
 
     def _require_experts_in_step(self, has_ended: bool) -> None:
@@ -296,20 +308,20 @@ class _Run:
         ours, outcome = self._inputs.get(number), received.get("outcome")
         if ours:
             ours.outcome = outcome = ours.outcome or outcome
-        segment, loss = (
-            self._segments.pop((stage, number), (None, None)) if outcome else (None, None)
+        stage_pass, loss = (
+            self._passes.pop((stage, number), (None, None)) if outcome else (None, None)
         )
         weight, capture, root = Weight(0.0), self._model.gradients, None
-        if segment and outcome and self._trains and not self._error:
+        if stage_pass and outcome and self._trains and not self._error:
             weight = Weight(*outcome["weight"])
-            root = segment.root(dict(received.pop("gradients", ()))) if loss is None else loss
+            root = stage_pass.root(dict(received.pop("gradients", ()))) if loss is None else loss
         if self._trains:
             scale, deferred = self._state.loss_scale.value, self._deferred[stage, number]
             with phase("backward"), capture.deferring(deferred) if self._defers else nullcontext():
                 propagate(root, [capture], weight, scale, False, self._noting_errors)
             if ours:
                 ours.reached |= capture.reached
-        gradients = segment.input_gradients if segment else {}
+        gradients = stage_pass.input_gradients if stage_pass else {}
         return {} if self._error else {"outcome": outcome, "gradients": list(gradients.items())}
 
     def _share_news(self) -> list[int]:

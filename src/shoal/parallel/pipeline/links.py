@@ -75,7 +75,7 @@ class Links:
         axis = self._between(self._axis.rank, peer)
         with axis.guard():
             while self._sends and self._sends[0][0].is_completed():
-                self._sends.popleft()[0].wait()
+                self._sends.popleft()
             for part in (head, *[tail] * bool(len(tail)), *large):
                 self._sends.append((axis.group.send([part], peer, int(not part.is_cpu)), part))
 

@@ -78,7 +78,7 @@ class Tape:
     ) -> None:
         """`at_cut` gets the tensors that the next module takes. It raises, or extends the tape.
 
-        A segment that no other follows need not record, and then has only plain tensors.
+        A pass that no other follows need not record, and then has only plain tensors.
         """
         self.stage, self._stages, self._device, self._at_cut = stage, stages, device, at_cut
         self._records = records
@@ -99,7 +99,7 @@ class Tape:
         return {mark.number: tensor for tensor, mark in self._marked() if mark.has_values}
 
     def check_replayed(self) -> None:
-        """For a segment whose outer code has returned."""
+        """For a pass whose outer code has returned."""
         if self._position < len(self.events):
             self._raise_mismatch("its end")
 
