@@ -80,6 +80,17 @@ def test_it_trains_and_resumes_as_the_stock_trainer_does(kind, placement, folder
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=2e-5)
 
 
+@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_a_pipeline_trains_as_two_replicas_do(kind, folder):
+    settings = {"sync_ref_model": False} if kind == "DPO" else {}
+    expected = train(kind, True, folder, settings=settings)
+    settings |= {"gradient_accumulation_steps": 2}
+    config = shoal.Config(pipeline_parallel=2)
+    actual = train(kind, True, folder, settings=settings, shoal_config=config)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=2e-5)
+
+
 def test_a_deepspeed_config_in_trls_arguments_and_a_merge_of_the_adapter(folder, monkeypatch):
     import peft
 

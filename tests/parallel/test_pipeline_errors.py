@@ -134,6 +134,8 @@ def test_the_plain_loop_and_different_inputs():
             engine.forward_backward(BATCHES[rank : rank + 1], loss_fn)
         with pytest.raises(MismatchError, match="different numbers of micro-batches"):
             engine.forward_backward(BATCHES[rank:], loss_fn)
+        with pytest.raises(ShoalError, match="Put this one in a list"):
+            engine.forward_backward(BATCHES[0], loss_fn)
         teachers = {"One pipeline cannot": {"pipeline_parallel": 3}}
         teachers["give its Engine stage=0"] = {"placement": "partitioned"}
         for words, settings in teachers.items():

@@ -93,8 +93,8 @@ class Mesh:
         self.pipeline, self.data, self.sequence, self.tensor = (
             _axis(grid, dimension, rank) for dimension in range(4)
         )
-        # NCCL would deadlock if two ranks of one group both sent first.
-        self.pipeline_reverse = _axis(grid, 0, rank)
+        # For messages to later stages and to earlier ones. In one group, NCCL could deadlock.
+        self.links = _axis(grid, 0, rank), _axis(grid, 0, rank)
         experts = grid.view(stages, -1, expert, tensor)
         self.shard, self.expert = (_axis(experts, dimension, rank) for dimension in (1, 2))
         by_replica = grid.transpose(0, 1).flatten(1)
@@ -121,18 +121,12 @@ class Mesh:
         axes = [*named.values(), self.expert, self.replica_stage]
         if self.pipeline.size > 1:
             named = {"pipeline": self.pipeline} | named
-            axes += [self.pipeline, self.pipeline_reverse]
+            axes += [self.pipeline, *self.links]
         for axis in axes:
             # A pipeline finds a late rank itself, as a stage may wait for one that only waits.
-            is_reverse = axis is self.pipeline_reverse
-            seconds = _UNLIMITED if is_reverse or axis is self.pipeline else channel.timeout
-            key = (
-                tuple(axis.ranks),
-                BACKEND,
-                device,
-                (limit := timedelta(seconds=seconds)),
-                is_reverse,
-            )
+            link = [axis is each for each in self.links]
+            limit = timedelta(seconds=_UNLIMITED if any(link) else channel.timeout)
+            key = tuple(axis.ranks), BACKEND, device, limit, *link
             if key not in groups:
                 group = dist.new_group(axis.ranks, limit, BACKEND, use_local_synchronization=True)
                 if isinstance(group, process_group.Group) and shares_gpus:

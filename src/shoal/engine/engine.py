@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -298,6 +298,10 @@ class Engine:
         """
         trains = torch.is_grad_enabled()
         self._calls.check_usable("forward_backward()", needs_optimizer=trains)
+        if isinstance(micro_batches, Mapping | Tensor):
+            raise ShoalError(
+                "forward_backward() takes several micro-batches. Put this one in a list."
+            )
         if self._pipeline:
             self._loop.is_driven |= trains
             self._loop.has_gradients |= trains

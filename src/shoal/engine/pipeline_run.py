@@ -28,48 +28,28 @@ from shoal._utils.phases import phase
 from shoal.checkpoint.engine_state import EngineState
 from shoal.config import Config
 from shoal.data import seeds
-from shoal.data.batches import to_device
 from shoal.engine.backward_pass import choose_weight, given_weight, propagate, readable_weight
 from shoal.engine.calls import Calls
 from shoal.engine.loss_function import LossFunction, call_loss_function
 from shoal.engine.loss_weights import Weight
+from shoal.engine.pipeline_inputs import CALL, Input, Message, make_fillers, read_inputs
 from shoal.engine.reduction import Reduction
 from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error
-from shoal.parallel.input_check import different_inputs_error, digest_inputs
+from shoal.parallel.input_check import different_inputs_error
 from shoal.parallel.parallel_model import ParallelModel
 from shoal.parallel.pipeline import structure
 from shoal.parallel.pipeline.schedules import Action, Work, make_schedule, simulate
 from shoal.parallel.pipeline.stage_pass import StagePass, Usage
 from shoal.sharding.grads.capture import Deferred
-from shoal.sharding.grads.order import MicroBatch, current_micro_batch, micro_batch_loop
+from shoal.sharding.grads.order import MicroBatch, micro_batch_loop
 from shoal.sharding.partitioned.coordinator import alone_in_rounds
-
-_CALL = "forward_backward()"
-
-Message = dict[str, Any]
-
-
-@dataclass
-class _Input:
-    """A micro-batch, and what becomes of it on this rank."""
-
-    batch: Any
-    position: MicroBatch | None  # If it comes from `Engine.batches`.
-    generators: dict[str, Any]  # Their states, with which each of its passes begins.
-    digest: int | None
-    is_filler: bool = False  # It only keeps this rank's experts at work for other replicas.
-    outcome: Message | None = None
-    unsent: Message | None = None  # From the last scheduled pass, if that was not its last.
-    reached: int = 0  # A bit for each parameter that it has given a gradient here.
 
 
 @dataclass
 class _Habits:
     """What is known of one loss function."""
 
-    stages: int = (
-        0  # How many a micro-batch passes through. Each call of the model counts them anew.
-    )
+    stages: int = 0  # That a micro-batch passes, in all calls of the model together.
     usage: Usage = field(default_factory=Usage)
 
 
@@ -85,24 +65,23 @@ class PipelineRunner:
         self.state, self.config, self.parallel = state, config, parallel
         self.reduction, self.calls = reduction, calls
         self._habits: dict[object, _Habits] = {}
-        self._step = self.earlier = 0  # How many micro-batches a replica has had in that step.
+        self._step = 0
+        self.earlier = Counter[bool]()  # A replica's micro-batches in it, by whether they trained.
 
     def run(self, micro_batches: Iterable[Any], loss_fn: LossFunction, step: int) -> list[Any]:
         """All ranks call it."""
         if step != self._step:
-            self._step, self.earlier = step, 0
+            self._step, self.earlier = step, Counter()
         trains, mesh = torch.is_grad_enabled(), self.state.mesh
         key = trains, self.state.model.module.training, _code_of(loss_fn)
         habits = self._habits.pop(key, _Habits())  # It comes back unless the call fails.
-        seed = self.config.seed, "pipeline", step, trains
 
         def seed_of(number: int) -> int:
-            return seeds.derive_seed(
-                *seed, (self.earlier + number) * mesh.data.size + mesh.data.rank
-            )
+            place = (self.earlier[trains] + number) * mesh.data.size + mesh.data.rank
+            return seeds.derive_seed(self.config.seed, "pipeline", step, trains, place)
 
-        inputs = list(_read_inputs(micro_batches, seed_of))
-        by_rank = self.calls.all_gather(_CALL, [len(inputs), trains, habits.stages])
+        inputs = list(read_inputs(micro_batches, seed_of))
+        by_rank = self.calls.all_gather(CALL, [len(inputs), trains, habits.stages])
         counts, modes, stages = zip(*by_rank, strict=True)
         if len(set(modes)) > 1 or any(len({counts[r] for r in each}) > 1 for each in mesh.replicas):
             raise MismatchError(
@@ -114,7 +93,7 @@ class PipelineRunner:
         if trains:
             self.reduction.before_backward()
         if mesh.expert.size > 1 and min(counts) < max(counts):
-            inputs += self._make_fillers(inputs, max(counts) - len(inputs))
+            inputs += make_fillers(inputs, counts, self.state, self.calls)
         run = _Run(self, inputs, loss_fn, habits)
         shard_group = (self.state.channel.shard_channel or self.state.channel).control
         with (
@@ -124,27 +103,14 @@ class PipelineRunner:
         ):
             run.execute(max(counts))
         self._habits[key] = habits
-        self.earlier += max(counts) * trains
+        self.earlier[trains] += max(counts)
         outcomes = [each.outcome for each in inputs if not each.is_filler]
         return [structure.decode(outcome["result"]) for outcome in outcomes if outcome]
-
-    def _make_fillers(self, inputs: list[_Input], count: int) -> list[_Input]:
-        """Another replica's micro-batch is as good as its own, if this one has none."""
-        batch, mesh = inputs[-1].batch if inputs else None, self.state.mesh
-        has_any = self.calls.all_gather(_CALL, bool(inputs))
-        if not all(has_any):
-            with self.calls.collective(_CALL), self.state.channel.sync_errors():
-                is_lender = self.state.channel.rank == has_any.index(True)
-                lent = structure.encode(batch) if is_lender else None
-            borrowed = structure.decode(self.calls.all_gather(_CALL, lent)[has_any.index(True)])
-            batch = batch if inputs else to_device(borrowed, self.state.model.placement.device)
-        with seeds.seeded(mesh.data.rank):
-            return [_Input(batch, None, seeds.read_generators(), None, True) for _ in range(count)]
 
 
 class _Run:
     def __init__(
-        self, runner: PipelineRunner, inputs: list[_Input], loss_fn: LossFunction, habits: _Habits
+        self, runner: PipelineRunner, inputs: list[Input], loss_fn: LossFunction, habits: _Habits
     ) -> None:
         assert runner.parallel.pipeline
         self._runner, self._state, self._pipeline = runner, runner.state, runner.parallel.pipeline
@@ -184,11 +150,11 @@ class _Run:
             with self._aborting():
                 if is_last_rank and first:
                     links.send(links.next, f"F{first} {number}", message)
-                message = self._forward(stage, number, is_last_rank and ends_round, checks=True)
+                message = self._forward(stage, number, is_last_rank and ends_round)
                 if not is_last_rank:
                     links.send(links.next, f"F{stage + 1} {number}", message)
             is_done = "events" not in message or not is_last_rank
-            if ends_round and all(self._runner.calls.all_gather(_CALL, is_done)):
+            if ends_round and all(self._runner.calls.all_gather(CALL, is_done)):
                 break
         if ours:
             ours.unsent = None
@@ -240,27 +206,20 @@ class _Run:
         self._micro_steps += 1
         self._set_position(MicroBatch(self._micro_steps * self._state.mesh.data.size, 0, None))
 
-    def _forward(self, stage: int, number: int, is_last: bool, checks: bool = False) -> Message:
-        received = (
-            self._links.receive(self._links.previous, f"F{stage} {number}") if stage else None
-        )
+    def _forward(self, stage: int, number: int, is_last: bool) -> Message:
+        links = self._links
+        received = links.receive(links.previous, f"F{stage} {number}") if stage else None
         message, ours = dict[str, Any](), self._inputs.get(number)
         with self._model.placement.forward(), self._noting_errors():
             if ours and received is not None and "events" not in received:
                 message, ours.outcome = received, received.get("outcome")
             elif ours and not self._error:
-                message = self._run_pass(ours, received, stage, number, is_last, checks)
-        self._model.end_forward(self._runner.earlier + number)
+                message = self._run_pass(ours, received, stage, number, is_last)
+        self._model.end_forward(self._runner.earlier.total() + number)
         return message
 
     def _run_pass(
-        self,
-        ours: _Input,
-        received: Message | None,
-        stage: int,
-        number: int,
-        is_last: bool,
-        checks: bool,
+        self, ours: Input, received: Message | None, stage: int, number: int, is_last: bool
     ) -> Message:
         digest = ours.digest if received is None else received["inputs"]
         if None not in (digest, ours.digest) and digest != ours.digest:
@@ -271,12 +230,12 @@ class _Run:
             seeds.write_generators(ours.generators)
             return call_loss_function(self._loss_fn, _own_copy(ours.batch))
 
-        has_ended = stage_pass.run(function, received, is_last, checks)
+        has_ended = stage_pass.run(function, received, is_last)
         if is_last:
             self._require_experts_in_step(has_ended)
         if not has_ended:
             self._model.placement.leave_modules()
-            stage_pass.run(function, received, False, checks)
+            stage_pass.run(function, received, False)
         loss = None
         if stage_pass.message is None:
             loss, weight, result = stage_pass.result
@@ -295,7 +254,7 @@ class _Run:
                 "all micro-batches, as the replicas serve one another's experts in each call."
             )
 
-    def _weigh(self, ours: _Input, loss: Tensor, given: Any) -> Weight:
+    def _weigh(self, ours: Input, loss: Tensor, given: Any) -> Weight:
         if ours.is_filler:
             return Weight(0.0)
         losses, takes_mean = self._runner.reduction.losses, self._runner.reduction.takes_mean
@@ -308,9 +267,9 @@ class _Run:
         ours, outcome = self._inputs.get(number), received.get("outcome")
         if ours:
             ours.outcome = outcome = ours.outcome or outcome
-        stage_pass, loss = (
-            self._passes.pop((stage, number), (None, None)) if outcome else (None, None)
-        )
+        stage_pass, loss = None, None
+        if outcome and (stage, number) in self._passes:
+            stage_pass, loss = self._passes.pop((stage, number))
         weight, capture, root = Weight(0.0), self._model.gradients, None
         if stage_pass and outcome and self._trains and not self._error:
             weight = Weight(*outcome["weight"])
@@ -329,7 +288,7 @@ class _Run:
         usage, inputs, error = self._habits.usage, self._inputs, next(iter(self._error), None)
         reached = _union(each.reached for each in inputs.values())
         unfinished = [number for number, each in inputs.items() if each.unsent]
-        with self._runner.calls.collective(_CALL):
+        with self._runner.calls.collective(CALL):
             ours = [error and pack_error(error), usage.take_news(), hex(reached), unfinished]
             errors, news, masks, numbers = zip(*self._state.channel.all_gather(ours), strict=True)
             if self._trains:
@@ -371,17 +330,6 @@ def _checked_schedule(ranks: int, stages: int, count: int, defers: bool) -> list
     schedule = make_schedule(ranks, stages, count, defers)
     simulate(schedule)
     return schedule
-
-
-def _read_inputs(micro_batches: Iterable[Any], seed_of: Callable[[int], int]) -> Iterator[_Input]:
-    for number, batch in enumerate(micro_batches):
-        if position := current_micro_batch():  # The step checks that ranks agree on those.
-            yield _Input(batch, position, seeds.read_generators(), None)
-            continue
-        with seeds.seeded(seed_of(number)):
-            generators = seeds.read_generators()
-        digest = None if batch is None else digest_inputs(structure.flatten([batch]))
-        yield _Input(batch, None, generators, digest)
 
 
 def _union(masks: Iterable[int]) -> int:

@@ -1,7 +1,7 @@
 """Finds a tensor that a block has left where outer code could use it, unseen by the tape.
 
 A later stage skips the block, and would compute without the tensor: with a list of auxiliary losses
-that is too short, say. The search runs once, at the cuts of a loss function's first micro-batch.
+that is too short, say.
 """
 
 import sys

@@ -44,7 +44,7 @@ class Inference:
     ) -> Any:
         digest, wants_gradients = digest_inputs(flatten(inputs)), torch.is_grad_enabled()
 
-        def at_cut(_: list[int]) -> None:
+        def at_cut(_: list[str]) -> None:
             if self._is_over:
                 raise different_inputs_error()
             self._send(tape, digest, is_last=False)

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from shoal.comm.control import exchange
 from shoal.comm.control.channel import Channel
 from shoal.comm.mesh import Axis, Mesh
 from shoal.errors import MismatchError
+
+T = TypeVar("T")
 
 _HEAD_BYTES = 2048  # A longer header takes a second message.
 _INLINE_BYTES = 16 << 10  # Smaller tensors on the CPU go in the header.
@@ -37,11 +39,12 @@ class _Header(NamedTuple):
 class Links:
     def __init__(self, mesh: Mesh, channel: Channel, device: torch.device) -> None:
         """All ranks call it."""
-        self._axis, self._reverse = mesh.pipeline, mesh.pipeline_reverse
+        self._axis, self._reverse = mesh.links
         self._channel, self._device = channel, device
         rank, size = self._axis.rank, self._axis.size
         self.previous, self.next = (rank - 1) % size, (rank + 1) % size
         self._readers: dict[int, futures.Executor] = {}
+        self._flusher = futures.ThreadPoolExecutor(1, "shoal-pipeline")
         self._reading: dict[int, deque[futures.Future[_Header]]] = {}
         self._arrived: dict[Hashable, tuple[Any, list[Any]]] = {}  # With unfinished receives.
         self._sends: deque[tuple[Any, Tensor]] = deque()
@@ -103,6 +106,11 @@ class Links:
     def flush(self) -> None:
         """Waits until this rank's messages have left. Their receivers must be on their way."""
         with self._axis.guard():
+            on_host = [
+                work for work, part in self._sends if part.is_cpu and not work.is_completed()
+            ]
+            if on_host:
+                self._wait(self._flusher.submit(lambda: [each.wait() for each in on_host]))
             while self._sends:
                 self._sends.popleft()[0].wait()
 
@@ -139,13 +147,13 @@ class Links:
         )
         self._arrived[peer, key] = value, works
 
-    def _wait(self, reading: futures.Future[_Header], when_late: Callable[[], None]) -> _Header:
+    def _wait(self, future: futures.Future[T], when_late: Callable[[], None] = lambda: None) -> T:
         """The peer may itself be waiting, so the late ranks are those that join no all-gather."""
         channel, started, late = self._channel, time.monotonic(), LATE_SECONDS
         with phase("waiting"):
             while (waited := time.monotonic() - started) < channel.timeout:
-                if futures.wait([reading], _POLL_SECONDS).done:
-                    return reading.result()
+                if futures.wait([future], _POLL_SECONDS).done:
+                    return future.result()
                 channel.control.check()
                 if waited > late:
                     when_late()

@@ -1,12 +1,12 @@
 """One stage's forward pass of one micro-batch, and the two ends of its autograd graph."""
 
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from shoal.parallel.pipeline.escapes import check_nothing_escapes
@@ -15,32 +15,35 @@ from shoal.parallel.pipeline.tape import Tape
 
 ALWAYS_SENT = 16 << 10  # Bytes. A tensor no larger than this costs less than the risk of its lack.
 
-Gradients = dict[int, Tensor]  # By the numbers of tracked tensors.
+Gradients = dict[str, Tensor]  # By the names of tracked tensors.
 
 
-@dataclass
 class Usage:
-    """Which tensors later stages have needed, by the digest of the tape at a cut.
+    """The last stage that has needed each tracked tensor of a loss function.
 
-    Outer code holds on to more than it will use, such as the embeddings. So all is sent across a
-    new cut, and from then on only the next module's arguments and what has been needed before.
+    Outer code holds on to more than it will use, such as the embeddings. So a new tensor is sent to
+    all later stages, and from the next call on only as far as it was needed.
     """
 
-    needed: dict[str, set[int]] = field(default_factory=dict)
-    _news: dict[str, set[int]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.passes = Counter[int]()  # How many each stage has run on this rank.
+        self._last_stages: dict[str, int] = {}
+        self._news: dict[str, int] = {}
 
-    def note(self, cuts: list[str], numbers: set[int]) -> None:
-        for cut in cuts:
-            if cut not in self.needed or not numbers <= self.needed[cut]:
-                self._news.setdefault(cut, set()).update(numbers)
+    def may_need(self, name: str, after: int) -> bool:
+        return self._last_stages.get(name, math.inf) > after
 
-    def take_news(self) -> dict[str, list[int]]:
+    def note(self, names: Iterable[str], stage: int) -> None:
+        for name in names:
+            if stage > max(self._last_stages.get(name, -1), self._news.get(name, -1)):
+                self._news[name] = stage
+
+    def take_news(self) -> dict[str, int]:
         news, self._news = self._news, {}
-        return {cut: sorted(numbers) for cut, numbers in news.items()}
+        return news
 
-    def learn(self, news: dict[str, list[int]]) -> None:
-        for cut, numbers in news.items():
-            self.needed.setdefault(cut, set()).update(numbers)
+    def learn(self, news: dict[str, int]) -> None:
+        self._last_stages |= {n: max(s, self._last_stages.get(n, s)) for n, s in news.items()}
 
 
 class _Cut(BaseException):
@@ -56,28 +59,21 @@ class StagePass:
         self.result: Any = None
         self.input_gradients: Gradients = {}  # Backward leaves them here.
         self._output_gradients: Gradients = {}
-        self._ends: dict[int, Tensor] = {}
+        self._ends: dict[str, Tensor] = {}
 
     def run(
-        self,
-        function: Callable[[], Any],
-        received: dict[str, Any] | None,
-        is_last: bool,
-        checks: bool,
+        self, function: Callable[[], Any], received: dict[str, Any] | None, is_last: bool
     ) -> bool:
         """False if it `is_last` and has come to a cut. It must then be run again."""
-        received = received or {"events": [], "tensors": [], "cuts": []}
-        sent: dict[int, Tensor] = {}
-        cuts = list(received["cuts"])
+        received, sent = received or {"events": [], "tensors": []}, dict[str, Tensor]()
 
-        def at_cut(arguments: list[int]) -> None:
+        def at_cut(arguments: list[str]) -> None:
             if not is_last:
-                if checks:
+                self._usage.passes[self._stage] += 1
+                if self._usage.passes[self._stage].bit_count() == 1:  # Ever more seldom.
                     check_nothing_escapes(tape, StagePass.run.__code__)
-                names = [name for name, *_ in tape.events]
-                cuts.append(xxhash.xxh3_64_hexdigest(str([tape.count, names]).encode()))
-                sent.update(self._choose(tape, cuts[-1], arguments))
-                self.message = {"events": tape.events, "cuts": cuts}
+                sent.update(self._choose(tape, arguments))
+                self.message = {"events": tape.events}
             raise _Cut
 
         tape = Tape(self._pipeline.stages, self._stage, self._pipeline.device, at_cut, not is_last)
@@ -87,12 +83,13 @@ class StagePass:
             self.result = function()
             tape.check_replayed()
             has_returned = True
-        self._usage.note(received["cuts"], tape.used)
+        self._usage.note(tape.used, self._stage)
+        self._usage.note(sent, 0)  # They are new no more.
         if self.message:
             self.message["tensors"] = [[n, t.detach(), t.requires_grad] for n, t in sent.items()]
             self._ends = {
-                number: _Send.apply(tensor, self._output_gradients, number)  # type: ignore[no-untyped-call]
-                for number, tensor in sent.items()
+                name: _Send.apply(tensor, self._output_gradients, name)  # type: ignore[no-untyped-call]
+                for name, tensor in sent.items()
                 if tensor.requires_grad
             }
         return has_returned or not is_last
@@ -100,51 +97,51 @@ class StagePass:
     def root(self, gradients: Gradients) -> Tensor | None:
         """A scalar whose backward pass gives these gradients to the tensors that were sent."""
         self._output_gradients.update(gradients)
-        ends, self._ends = [self._ends[number] for number in gradients], {}
+        ends, self._ends = [self._ends[name] for name in gradients], {}
         return torch.stack(ends).sum() if len(ends) > 1 else next(iter(ends), None)
 
-    def _choose(self, tape: Tape, cut: str, arguments: list[int]) -> dict[int, Tensor]:
-        needed = self._usage.needed.get(cut)
+    def _choose(self, tape: Tape, arguments: list[str]) -> dict[str, Tensor]:
         return {
-            number: tensor
-            for number, tensor in tape.live_tensors().items()
-            if needed is None
-            or number in needed
-            or number in arguments
+            name: tensor
+            for name, tensor in tape.live_tensors().items()
+            if name in arguments
+            or self._usage.may_need(name, after=self._stage)
             or tensor.numel() * tensor.element_size() <= ALWAYS_SENT
         }
 
-    def _attach(self, tensors: list[Any], copies: bool) -> dict[int, Tensor]:
+    def _attach(self, tensors: list[Any], copies: bool) -> dict[str, Tensor]:
         anchor, attached = torch.empty(0, device="cpu", requires_grad=True), {}
-        for number, tensor, requires_grad in tensors:
-            attached[number] = tensor = tensor.clone() if copies else tensor
+        for name, tensor, requires_grad in tensors:
+            attached[name] = tensor = tensor.clone() if copies else tensor
             if requires_grad:
-                attached[number] = Receive.apply(anchor, [tensor], self.input_gradients, number)  # type: ignore[no-untyped-call]
+                attached[name] = Receive.apply(anchor, [tensor], self.input_gradients, name)  # type: ignore[no-untyped-call]
         return attached
 
 
 class _Send(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, gradients: Gradients, number: int) -> Tensor:
-        ctx.gradients, ctx.number = gradients, number
+    def forward(ctx: Any, tensor: Tensor, gradients: Gradients, name: str) -> Tensor:
+        ctx.gradients, ctx.key = gradients, name
         return torch.zeros((), device=tensor.device)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:
-        return ctx.gradients.pop(ctx.number), None, None
+        return ctx.gradients.pop(ctx.key), None, None
 
 
 class Receive(torch.autograd.Function):
     """Unlike a leaf, its result may be edited in place."""
 
     @staticmethod
-    def forward(ctx: Any, _: Tensor, tensor: list[Tensor], gradients: Gradients, at: int) -> Tensor:
-        ctx.gradients, ctx.number = gradients, at
+    def forward(
+        ctx: Any, _: Tensor, tensor: list[Tensor], gradients: Gradients, name: str
+    ) -> Tensor:
+        ctx.gradients, ctx.key = gradients, name
         ctx.set_materialize_grads(False)
         return tensor[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is not None:
-            ctx.gradients[ctx.number] = gradient
+            ctx.gradients[ctx.key] = gradient
         return None, None, None, None

@@ -2,7 +2,7 @@
 
 An *event* is a call of a block or a layer, or an operation of outer code on a *tracked* tensor,
 which is one that came out of an event. A stage that computes an event records its result, with a
-number and a shape for each tensor. At a cut it sends the tape, and the tracked tensors that may
+name and a shape for each tensor. At a cut it sends the tape, and the tracked tensors that may
 still be needed. A stage that replays the event returns those, and placeholders for the others.
 
 So outer code takes the same path on all stages, even where that depends on values, and each
@@ -10,6 +10,7 @@ micro-batch may have shapes of its own. The generators' states are on the tape t
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -47,10 +48,14 @@ def name_of(function: Any) -> str:
 @dataclass
 class _Mark:
     tape: "Tape"
-    number: int
     origin: str  # The event that made it.
+    number: int  # Among the results of such events.
     has_values: bool = True
     is_placeholder: bool = False  # It has no memory either.
+
+    @property
+    def name(self) -> str:
+        return f"{self.origin} {self.number}"
 
 
 class _Tracked(WatchedTensor):
@@ -73,7 +78,7 @@ class Tape:
         stages: Stages,
         stage: int,
         device: torch.device,
-        at_cut: Callable[[list[int]], None],
+        at_cut: Callable[[list[str]], None],
         records: bool = True,
     ) -> None:
         """`at_cut` gets the tensors that the next module takes. It raises, or extends the tape.
@@ -83,20 +88,21 @@ class Tape:
         self.stage, self._stages, self._device, self._at_cut = stage, stages, device, at_cut
         self._records = records
         self.events: list[list[Any]] = []
-        self.used: set[int] = set()  # The tracked tensors whose values this stage has needed.
+        self.used: set[str] = set()  # The tracked tensors whose values this stage has needed.
         self.made_by: list[tuple[range, str]] = []  # Modules, by their autograd nodes' numbers.
-        self.count = self._position = self.depth = 0
-        self._tensors: dict[int, weakref.ref[Tensor]] = {}
-        self._received: dict[int, Tensor] = {}
-        self._nodes: dict[int, Any] = {}  # The `grad_fn` that each received tensor must keep.
+        self._counts = Counter[str]()
+        self._position = self.depth = 0
+        self._tensors: dict[str, weakref.ref[Tensor]] = {}
+        self._received: dict[str, Tensor] = {}
+        self._nodes: dict[str, Any] = {}  # The `grad_fn` that each received tensor must keep.
         self._states: list[Tensor] = []  # The generators', after the last event.
 
-    def extend(self, events: list[list[Any]], tensors: dict[int, Tensor]) -> None:
+    def extend(self, events: list[list[Any]], tensors: dict[str, Tensor]) -> None:
         self.events, self._received = events, tensors
 
-    def live_tensors(self) -> dict[int, Tensor]:
+    def live_tensors(self) -> dict[str, Tensor]:
         """Those with values that something still refers to."""
-        return {mark.number: tensor for tensor, mark in self._marked() if mark.has_values}
+        return {mark.name: tensor for tensor, mark in self._marked() if mark.has_values}
 
     def check_replayed(self) -> None:
         """For a pass whose outer code has returned."""
@@ -116,7 +122,7 @@ class Tape:
         operands = structure.flatten([*args, *kwargs.values()])
         while self._position == len(self.events) and not self._stages.runs(self.stage, module):
             self._check_gradients_flow()
-            self._at_cut([vars(each)[_MARK].number for each in operands if type(each) is _Tracked])
+            self._at_cut([vars(each)[_MARK].name for each in operands if type(each) is _Tracked])
         return self._run_event(name, partial(run, *args, **kwargs), operands, module)
 
     def operate(self, name: str, run: Callable[[], Any], operands: list[Any]) -> Any:
@@ -158,7 +164,7 @@ class Tape:
                     "has not sent, as no earlier micro-batch needed it or its pass is over. Use it "
                     "in every micro-batch, or pass it on as an argument of the blocks."
                 )
-            self.used.add(mark.number)
+            self.used.add(mark.name)
         for tensor in tracked:
             tensor.__class__ = Tensor  # type: ignore[assignment]
         self.depth += 1
@@ -182,8 +188,8 @@ class Tape:
         places = {id(each): at for at, each in enumerate(operands)}
 
         def describe(tensor: Tensor) -> list[Any]:
-            dtype = structure.encode(tensor.dtype)
-            return [vars(tensor)[_MARK].number, list(tensor.shape), dtype, tensor.is_cpu]
+            dtype, mark = structure.encode(tensor.dtype), vars(tensor)[_MARK]
+            return [mark.origin, mark.number, list(tensor.shape), dtype, tensor.is_cpu]
 
         def refer(value: Any) -> Any:
             if id(value) in places or not isinstance(value, Tensor):
@@ -214,11 +220,11 @@ class Tape:
         def resolve(reference: Any) -> Any:
             if isinstance(reference, int):
                 return operands[reference]
-            known = self._tensors.get(reference[0], lambda: None)()
-            return self._receive(None, name, *reference) if known is None else known
+            known = self._tensors.get(_Mark(self, *reference[:2]).name, lambda: None)()
+            return self._receive(None, *reference) if known is None else known
 
         for place, described in edits:
-            self._receive(operands[place], name, *described)
+            self._receive(operands[place], *described)
         decode = partial(structure.decode, resolve=resolve)
         decoded = decode(result)
         for change in changes:
@@ -237,8 +243,9 @@ class Tape:
         dtype: Any,
         is_cpu: bool,
     ) -> Tensor:
-        """The tensor with that number. If the event has `edited` it, that must become it."""
-        received = self._received.pop(number, None)
+        """One of a replayed event's tensors. If the event has `edited` one, that must become it."""
+        mark = _Mark(self, origin, number)
+        received = self._received.pop(mark.name, None)
         is_blank = edited is None or getattr(vars(edited).get(_MARK), "is_placeholder", False)
         device = torch.device("cpu") if is_cpu else self._device
         tensor = received
@@ -251,22 +258,23 @@ class Tape:
             with torch.enable_grad():
                 tensor = edited if received is None else edited.copy_(received)
         if received is not None and received.requires_grad:
-            self._nodes[number] = tensor.grad_fn
-        self.count = number
-        mark = vars(self._mark(tensor, origin))[_MARK]
+            self._nodes[mark.name] = tensor.grad_fn
         mark.has_values, mark.is_placeholder = received is not None, received is None and is_blank
-        return tensor
+        return self._track(tensor, mark)
 
     def _mark(self, tensor: Tensor, origin: str) -> Tensor:
-        vars(tensor)[_MARK], tensor.__class__ = _Mark(self, self.count, origin), _Tracked
-        self._tensors[self.count] = weakref.ref(tensor)
-        self.count += 1
+        return self._track(tensor, _Mark(self, origin, self._counts[origin]))
+
+    def _track(self, tensor: Tensor, mark: _Mark) -> Tensor:
+        vars(tensor)[_MARK], tensor.__class__ = mark, _Tracked
+        self._tensors[mark.name] = weakref.ref(tensor)
+        self._counts[mark.origin] = max(self._counts[mark.origin], mark.number + 1)
         return tensor
 
     def _marked(self) -> list[tuple[Tensor, _Mark]]:
-        tensors = ((number, reference()) for number, reference in self._tensors.items())
+        tensors = ((name, reference()) for name, reference in self._tensors.items())
         marks = ((n, t, vars(t).get(_MARK)) for n, t in tensors if t is not None)
-        return [(tensor, mark) for n, tensor, mark in marks if mark and mark.number == n]
+        return [(tensor, mark) for n, tensor, mark in marks if mark and mark.name == n]
 
     def _read_generators(self) -> list[Tensor]:
         """Their states, if those have changed since the last event."""
@@ -278,7 +286,7 @@ class Tape:
         """An autograd function takes over its results, even those that were only replayed."""
         nodes, self._nodes = self._nodes, {}
         for tensor, mark in self._marked() if nodes else ():
-            if tensor.grad_fn is not nodes.get(mark.number, tensor.grad_fn):
+            if tensor.grad_fn is not nodes.get(mark.name, tensor.grad_fn):
                 raise ShoalError(
                     f"The result of {mark.origin!r} crosses a pipeline's cut inside an autograd "
                     "function, which would lose its gradient. For checkpoint(), pass "
