@@ -124,7 +124,7 @@ def _named_parts(model: nn.Module) -> Iterator[tuple[str, nn.Module | nn.Paramet
 
 def _find_plan(model: nn.Module) -> dict[str, str]:
     path, pretrained = find_pretrained(model) or ("", model)
-    plan = dict(getattr(pretrained, "tp_plan", None) or {})
+    plan = _with_rows_last(getattr(pretrained, "tp_plan", None) or {})
     if own := _BUILTIN_PLANS.get(getattr(getattr(pretrained, "config", None), "model_type", "")):
         base = "" if pretrained.base_model is pretrained else f"{pretrained.base_model_prefix}."
         plan = {base + pattern: style for pattern, style in own.items()}
@@ -133,7 +133,7 @@ def _find_plan(model: nn.Module) -> dict[str, str]:
         return {}  # It would split only the head.
     # `experts.py` slices the experts.
     kept = {pattern: style for pattern, style in plan.items() if ".experts" not in pattern}
-    kept = _with_rows_last(kept) | _without_sparse_regions(pretrained, kept)
+    kept |= _without_sparse_regions(pretrained, kept)
     return {bare_name(f"{path}.{pattern}".lstrip(".")): style for pattern, style in kept.items()}
 
 
