@@ -1,7 +1,7 @@
 """Runs one block of each kind through its real, fused code, and counts what it does and keeps.
 
-The tensors are on the CPU, but their floats are never computed or touched. Integers are, so masks,
-positions and routing take their usual paths, which they could not on `meta`.
+The tensors are on the CPU, but no product or large tensor of floats is computed or touched.
+Integers are, so masks, positions and routing take their usual paths, which they cannot on `meta`.
 """
 
 import copy
@@ -31,6 +31,7 @@ from shoal.profile import op_counter  # noqa: F401 (It registers the formulas of
 LONGEST = 2039
 _MOST_OPERATORS = 20_000  # A block that loops over its tokens would take minutes.
 _MOST_BYTES = 1 << 28  # A larger tensor gets no addresses either.
+_SMALL = 1 << 17  # Elements. Such floats are computed, as a router may count its tokens in them.
 _ATTENTION = (torch.ops.shoal.attention, torch_internals.CPU_ATTENTION)
 _ATTENTION_BACKWARD = (torch.ops.shoal.attention_backward, torch_internals.CPU_ATTENTION_BACKWARD)
 
@@ -69,9 +70,8 @@ class DryRun:
         self._length = min(length, LONGEST)
         self._stretch = length / self._length
         memo: dict[int, Any] = {id(b): _blank(b) for b in model.buffers() if b.is_meta}
-        others = {
-            p for block, kind in kinds.items() if block is not kind for p in block.parameters()
-        }
+        others = {p for block in kinds.keys() - kinds.values() for p in block.parameters()}
+        others -= {p for kind in set(kinds.values()) for p in kind.parameters()}
         for parameter in set(model.parameters()) - others:
             values = _blank(parameter.detach().to("meta", dtypes[parameter]))
             memo[id(parameter)] = nn.Parameter(values, parameter.requires_grad)
@@ -160,7 +160,7 @@ class _Counter(DecomposingMode):
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.is_view or op.overloadpacket is torch.ops.aten._unsafe_view:
             return op(*args, **kwargs)
-        result = _run_without_floats(op, args, kwargs)
+        result = _run_cheaply(op, args, kwargs)
         inputs, outputs = _tensors_in([args, kwargs]), _tensors_in(result)
         if op.overloadpacket in _ATTENTION:
             self.heads += sum(map(self.size, [*args[:3], outputs[0]]))
@@ -187,7 +187,7 @@ class _Counter(DecomposingMode):
         return self._stretch ** (2 if tensor.shape[-2:] == (self._length, self._length) else 1)
 
 
-def _run_without_floats(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_cheaply(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     originals: dict[int, Tensor] = {}
 
     def to_meta(tensor: Tensor) -> Tensor:
@@ -203,7 +203,10 @@ def _run_without_floats(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> An
         if any(each.nbytes > _MOST_BYTES for each in originals.values()):
             raise
         shapes = None
-    if not any(each.is_floating_point() for each in _tensors_in(shapes)):
+    results = _tensors_in(shapes)
+    is_small = all(each.numel() <= _SMALL for each in (*originals.values(), *results))
+    is_cheap = is_small and op.overloadpacket not in flop_registry
+    if is_cheap or not any(each.is_floating_point() for each in results):
         return op(*args, **kwargs)
     return tree_map_only(
         Tensor, lambda each: originals[id(each)] if id(each) in originals else _blank(each), shapes

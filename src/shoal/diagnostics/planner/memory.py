@@ -81,6 +81,11 @@ def _count_rank(
     saved = samples * in_flight * (part.inputs if recomputes else part.saved)
     if offload.activations:
         host["activations"], saved = saved, min(saved, 3 * saved / max(part.blocks, 1))
+    if layout.pipeline_schedule == "zero_bubble":
+        # Until the weights' gradients are due, it keeps the layers' inputs and their gradients.
+        saved += (
+            samples * part.saved * (min(part.rank + part.copies, in_flight) if recomputes else 1)
+        )
     in_block = samples * (3 * part.temporary + part.largest_saved * recomputes)
     # The ends of the model see the whole sequence.
     saved += 4 * samples * part.output * layout.sequence_parallel
@@ -92,7 +97,7 @@ def _count_rank(
         device |= {"activations": saved + working, "buffers": buffers, "context": _CONTEXT_BYTES}
         return Memory(device, host | {"processes": PROCESS_BYTES})
     activations = _HEAP_SLACK * (saved + in_block) + in_head
-    device |= {"activations": activations, "buffers": for_blocks + for_table}
+    device |= {"activations": activations, "buffers": for_blocks + for_table + part.tied / shard}
     return Memory({}, device | {"processes": PROCESS_BYTES})
 
 
@@ -132,13 +137,18 @@ def _count_head(model: Model, layout: Candidate, part: Part, tokens: float, on_g
 
 def _count_buffers(plan: StagePlan, part: Part) -> tuple[float, float]:
     """Those that collectives use: while blocks run, and while an embedding or a head does."""
-    gathered = sent = table = 0.0
-    if plan.shards_weights:
-        gathered = (LEAST_AHEAD + 1) * part.unit.weights + KEPT * (not plan.in_lockstep)
-        table = part.table.weights
+    on_gpu, blocks, table = plan.device.type != "cpu", 0.0, 0.0
     if not plan.sums_locally:
         received = (plan.ranks - 1) / plan.ranks if plan.ordered else 1 / plan.ranks
-        sent = 3 * part.unit.gradients * (1 + received)
-        table += part.table.gradients * (1 + received)
-    blocks = min(gathered, part.size.weights) + sent
-    return blocks, table + (gathered if plan.device.type != "cpu" else 0)
+        blocks, table = (
+            (1 + received) * n for n in (3 * part.unit.gradients, part.table.gradients)
+        )
+    if not plan.shards_weights:
+        return blocks, table
+    gathered = KEPT * (not plan.in_lockstep) + (LEAST_AHEAD + 1) * part.unit.weights
+    if not on_gpu and part.unit.weights == part.unit.gradients:
+        return blocks + min(
+            KEPT, part.size.weights
+        ), table  # The pool lends the same buffers to weights and gradients.
+    gathered = min(gathered, part.size.weights)
+    return blocks + gathered, table + part.table.weights + gathered * on_gpu

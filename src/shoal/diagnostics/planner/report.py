@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from shoal._utils.formatting import describe_bytes, describe_count, printable, table
 from shoal.diagnostics.planner.candidate import Candidate, Workload
@@ -149,7 +150,8 @@ def _tabulate(estimates: list[Estimate], planner: Planner) -> str:
 def _show_code(layout: Candidate, on_gpu: bool, precision: str, batch_size: int) -> Iterator[str]:
     settings = {"precision": precision} | layout.settings(on_gpu)
     if layout.activation_checkpointing:
-        yield "  model.train().gradient_checkpointing_enable()"
+        is_renamed = hasattr(PreTrainedModel, "activation_checkpointing_enable")
+        yield f"  model.train().{'activation' if is_renamed else 'gradient'}_checkpointing_enable()"
     yield f"  config = shoal.Config({spell_settings(settings)})"
     yield "  engine = shoal.Engine(model, optimizer, config)"
     sizes = f"batch_size={batch_size}, micro_batch_size={layout.micro_batch_size}"

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from shoal.recipes.train import fallback, migration, models
 from shoal.recipes.train.checkpoints import STOP_SIGNALS, refuse_other_run, saved_identity
 from shoal.recipes.train.data import Data, prepare_data
 from shoal.recipes.train.deepspeed_config import ConfigResolver
-from shoal.recipes.train.layout import RunPlanner, agree_with_first_host
+from shoal.recipes.train.layout import RunPlanner, agree_on_changes
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.preview import show_preview
 from shoal.recipes.train.progress import say
@@ -172,8 +173,8 @@ def _make_plan(
         models.make_scheduler(models.make_optimizer(meta_models[0], recipe), recipe, steps)
         resolver.settings.warn_of_unused_keys()
     planner = RunPlanner(recipe, data, meta_models, needs, ranks, job.rendezvous)
-    changes = planner.choose(is_resuming=saved is not None) if job.rendezvous.is_first else {}
-    changes = changes if is_preview else agree_with_first_host(changes, job.rendezvous)
+    choose = partial(planner.choose, is_resuming=saved is not None)
+    changes = choose() if is_preview else agree_on_changes(choose, ranks, job.rendezvous)
     planned |= {name: changes[name] for name in DECIDE_THE_BITS if name in changes}
     recipe = replace(recipe, **changes, planned=planned or None)
     _check_plan(recipe, ranks * hosts // recipe.replica_size, steps, len(held_out))

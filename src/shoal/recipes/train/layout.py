@@ -6,7 +6,7 @@ the run would not fit, or would fit only at half the speed. No choice depends on
 
 import json
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal._utils.formatting import describe_bytes
+from shoal._utils.polling import wait_for
 from shoal.config import Offload
 from shoal.diagnostics.planner.candidate import Candidate, Workload
 from shoal.diagnostics.planner.machine import describe_machine, measure_machine
@@ -21,7 +22,7 @@ from shoal.diagnostics.planner.model import Model
 from shoal.diagnostics.planner.report import describe_memory, describe_shortage
 from shoal.diagnostics.planner.search import Planner
 from shoal.errors import ConfigError
-from shoal.launch.rendezvous import Rendezvous
+from shoal.launch.rendezvous import JOIN_TIMEOUT, Rendezvous
 from shoal.recipes.train import models
 from shoal.recipes.train.data import Data
 from shoal.recipes.train.progress import say
@@ -33,7 +34,7 @@ _MUCH_SLOWER, _FASTER = 2, 0.95
 # Shares of the memory. A run that fits is changed for speed only if it then has much room left.
 _ROOM_FOR_SPEED, _ROOM_WITHOUT_DRY_RUN = 0.7, 0.5
 _ROOM_AFTER_FAILURE = 0.8  # Of what the layout that ran out of memory was thought to take.
-_STORE_KEY = "shoal/layout"
+_KEY = "shoal/layout"
 
 
 class RunPlanner:
@@ -139,7 +140,7 @@ class RunPlanner:
 
     def _make_planner(self, layout: Candidate, open_options: Collection[str]) -> Planner:
         recipe, fixed = self._recipe, set(LAYOUT) - set(open_options)
-        fixed |= {"stage", "offload", "replicas"} if recipe.config is not None else set()
+        fixed |= set(LAYOUT) - {"activation_checkpointing"} if recipe.config is not None else set()
         # Generation is slow in a split model, and a restart with fewer hosts may not divide.
         if recipe.objective != "sft" or (self._rendezvous.restarts and self._rendezvous.hosts > 1):
             fixed |= {*(f"{axis}_parallel" for axis in AXES), "replicas"}
@@ -156,18 +157,37 @@ class RunPlanner:
         )
 
 
-def agree_with_first_host(changes: dict[str, Any], rendezvous: Rendezvous) -> dict[str, Any]:
-    """Hosts may differ in their free memory, so all follow the first one's choices."""
+def agree_on_changes(
+    choose: Callable[[], dict[str, Any]], ranks: int, rendezvous: Rendezvous
+) -> dict[str, Any]:
+    """Hosts may differ in their free memory, so all take what the first one chooses.
+
+    The planner takes each host for the first one, so it chooses nothing if their ranks differ.
+    """
     if rendezvous.hosts == 1:
-        return changes
+        return choose()
+
+    def read(*keys: str) -> list[bytes]:
+        if not wait_for(
+            lambda: client.check(list(keys)), JOIN_TIMEOUT, "Waiting for the other hosts."
+        ):
+            raise ConfigError(
+                f"Not all {rendezvous.hosts} hosts were ready within {JOIN_TIMEOUT} s. Run the "
+                "same command on each, and see what they printed."
+            )
+        return list(map(client.get, keys))
+
     try:
-        store = rendezvous.connect()  # It owns the client's tunnel.
+        client = (_store := rendezvous.connect()).client  # The store owns the tunnel.
+        client.set(f"{_KEY}/{client.add(f'{_KEY}/hosts', 1)}", str(ranks))
         if rendezvous.is_first:
-            store.client.set(_STORE_KEY, json.dumps(changes))
-        return dict(json.loads(store.client.get(_STORE_KEY)))
+            counts = set(read(*(f"{_KEY}/{n + 1}" for n in range(rendezvous.hosts))))
+            is_alone = not rendezvous.task or rendezvous.task.is_alone_on_host
+            client.set(_KEY, json.dumps(choose() if is_alone and len(counts) == 1 else {}))
+        return dict(json.loads(*read(_KEY)))
     except dist.DistError as error:
         raise ConfigError(
-            "The first host did not say which layout to train in. See what it printed. "
+            "The first host ended before the ranks started. See what it printed. "
             f"({str(error).splitlines()[0]})"
         ) from None
 

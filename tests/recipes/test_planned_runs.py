@@ -1,0 +1,119 @@
+"""`shoal train` follows the planner where the user has chosen nothing."""
+
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from shoal.diagnostics.planner import machine, memory, report
+from shoal.launch.outcome import Outcome
+from shoal.launch.rendezvous import Rendezvous
+from shoal.recipes.train import layout
+from tests.support import recipes, small_models
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    small_models.llama(vocabulary=257, attention_dropout=0.1).save_pretrained(folder)
+    small_models.byte_tokenizer().save_pretrained(folder)
+    (folder / "fox.txt").write_text(recipes.TEXT)
+    return folder
+
+
+@pytest.fixture
+def options(model, tmp_path):
+    sizes = ["--seq-len", 64, "--steps", 3, "--batch-size", 16, "-n", 2, "--eval-samples", 0]
+    return ["--model", model, "--data", model / "fox.txt", "--output", tmp_path / "out", *sizes]
+
+
+@pytest.fixture
+def limit_memory(monkeypatch):
+    """To so many kB beside the processes."""
+    monkeypatch.setattr(memory, "PROCESS_BYTES", 0)
+    monkeypatch.setattr(report, "describe_bytes", lambda size: f"{size / 1e3:.1f} kB")
+    return lambda kb: monkeypatch.setattr(machine, "available_memory", lambda: kb * 1e3)
+
+
+def needed(*options):
+    said = recipes.train(*options, "--preview")
+    return float(re.search(r"Estimated memory: (\S+) kB", said)[1])
+
+
+def have_same_bits(*folders):
+    first, second = (load_file(each / "model.safetensors") for each in folders)
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_a_run_that_does_not_fit_keeps_its_bits_if_it_can(options, limit_memory, tmp_path):
+    options += ["--offload", "none", "--micro-batch-size", 4]
+    assert "planner" not in recipes.train(*options, "--output", tmp_path / "usual")
+    limit_memory(0.99 * needed(*options))
+    assert "The planner adds --activation-checkpointing, which needs" in recipes.train(*options)
+    assert have_same_bits(tmp_path / "usual", tmp_path / "out")
+
+
+def test_a_resumed_run_keeps_the_choices_that_decide_its_bits(
+    options, limit_memory, tmp_path, monkeypatch, caplog
+):
+    options += ["--offload", "none", "--no-activation-checkpointing", "--save-every", 1]
+    limit_memory(0.99 * needed(*options))
+    monkeypatch.setattr(recipes, "Outcome", partial(Outcome, is_out_of_memory=True))
+    code, said = recipes.attempt(*options, killed_at=2)
+    added = re.search(r"The planner adds (.*), which needs", said)[1].split()
+    assert "The nearest layout that fits has --" in caplog.text
+    assert code and set(added) & {"--sequence-parallel", "--tensor-parallel", "--pipeline-parallel"}
+
+    limit_memory(1e7)
+    monkeypatch.setattr(recipes, "Outcome", Outcome)
+    assert "Resuming from step 1" in recipes.train(*options)
+    recipes.train(*options, *added, "--output", tmp_path / "typed")
+    assert have_same_bits(tmp_path / "typed", tmp_path / "out")
+    written = yaml.safe_load((tmp_path / "out/recipe.yaml").read_text())
+    assert written[added[0][2:]] == int(added[1])
+
+
+def test_what_was_typed_stays_and_the_nearest_layout_is_named(options, limit_memory):
+    options += ["--offload", "none", "--no-activation-checkpointing", "--micro-batch-size", 8]
+    options += [
+        word for axis in ("tensor", "sequence", "pipeline") for word in (f"--{axis}-parallel", 1)
+    ]
+    limit_memory(0.9 * needed(*options))
+    said = recipes.train(*options, "--preview")
+    assert "The planner adds" not in said
+    nearest = re.search(r"out of memory. The nearest layout that fits has (.*), and needs", said)[1]
+    assert "out of memory" not in recipes.train(*options, *nearest.split(), "--preview")
+
+
+def test_a_config_takes_the_place_of_stage_and_offload(options, tmp_path):
+    (config := tmp_path / "ds.json").write_text("{}")
+    assert "the place of --stage" in recipes.refusal(*options, "--config", config, "--stage", 2)
+
+
+def test_gpus_with_room_take_a_stage_that_sends_less(options, monkeypatch):
+    gpus = replace(machine.describe_machine(2), on_gpu=True, memory=80e9, link=1e6)
+    monkeypatch.setattr(layout, "describe_machine", lambda _: gpus)
+    assert "The planner adds --stage 1, which should be" in recipes.train(*options, "--preview")
+    assert "The planner" not in recipes.train(*options, "--preview", "--stage", 3)
+
+
+@pytest.mark.parametrize(("counts", "expected"), [((2, 2), {"stage": 2}), ((2, 1), {})])
+def test_like_hosts_follow_the_first(counts, expected):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    hosts, choices = (
+        [Rendezvous(2, address) for _ in counts],
+        [partial(dict, stage=n) for n in (2, 1)],
+    )
+    with ThreadPoolExecutor() as pool:
+        agreed = pool.map(layout.agree_on_changes, choices, counts, hosts, timeout=60)
+        assert list(agreed) == [expected] * 2
