@@ -177,7 +177,7 @@ class Config:
         if self.compile and max(self.sequence_parallel, self.expert_parallel) > 1:
             raise ConfigError(
                 "compile=True cannot trace the all-to-alls of sequence_parallel and "
-                "expert_parallel. Turn it off, or use tensor_parallel."
+                "expert_parallel. Turn it off, or use pipeline_parallel."
             )
         plan = {} if self.tp_plan is None else self.tp_plan
         if not isinstance(plan, Mapping) or not all(isinstance(name, str) for name in plan):

@@ -323,7 +323,8 @@ class ShardedModel:
 
     def _has_same_parameters(self) -> bool:
         own = [id(p) for p, s in zip(self.parameters, self.specs, strict=True) if not s.is_outside]
-        return list(map(id, self.module.parameters())) == own
+        # PEFT changes their order, where it adapts a parameter and not a module.
+        return sorted(map(id, self.module.parameters())) == sorted(own)
 
 
 def check_model(model: nn.Module, context: EngineContext) -> list[ParameterSpec]:

@@ -53,14 +53,15 @@ class Pipeline:
                 if self.axis.rank not in ranks
             }
         )
+        # Wrappers call these `forward`s directly. Wrapping an inner one would turn off fusion.
+        outermost = {model, *(part for _, part in pretrained_parts(model))}
         for name, module in model.named_modules():
             if module in stages.blocks or module in stages.layers:
                 patch.wrap(module, partial(self._call, module, bare_name(name)), CALL_WITH_HOOKS)
             elif module in stages.outer:
-                patch.wrap(module, self._enter, CALL_WITH_HOOKS)
-        # Wrappers call `forward` directly. On an inner module, this one would turn off fusion.
-        for module in {model, *(part for _, part in pretrained_parts(model))} & set(stages.outer):
-            patch.wrap(module, self._enter)
+                patch.wrap(
+                    module, self._enter, "forward" if module in outermost else CALL_WITH_HOOKS
+                )
 
     def connect(self) -> None:
         """All ranks call it."""
