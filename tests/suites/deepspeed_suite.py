@@ -1,7 +1,7 @@
-"""Runs deepspeed_script.py on two ranks with the real DeepSpeed and with Shoal, and compares.
+"""Runs DeepSpeed users' scripts with the real DeepSpeed and with Shoal, and compares.
 
-It also compares elastic batch sizes, loss scales and Muon. With --record it saves DeepSpeed's
-results, against which the usual tests run.
+It also compares elastic batch sizes, loss scales, a pipeline's cuts and Muon. With --record it
+saves DeepSpeed's results, against which the usual tests run.
 """
 
 import argparse
@@ -17,17 +17,35 @@ import warnings
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
-from tests.support import SAVED, deepspeed_script
+from tests.support import SAVED, deepspeed_parallel_script, deepspeed_script
 
-RECORD = SAVED / "deepspeed-runs.json"
 PACKAGES = ("deepspeed", "shoal.compat.deepspeed")
+# By the name of their record: the script, and its ranks.
+SCRIPTS = {
+    "deepspeed-runs": (deepspeed_script, 2),
+    "deepspeed-parallel-runs": (deepspeed_parallel_script, deepspeed_parallel_script.RANKS),
+}
 
 
-def run_cases(package, path):
+def run_case(deepspeed, script, case):
+    if script is deepspeed_script:
+        return script.train(deepspeed, case)
+    if deepspeed.__name__ == "deepspeed":  # It keeps the last model's process groups in globals.
+        deepspeed.utils.groups.mpu = None
+        for name, value in vars(deepspeed.utils.groups).items():
+            if name.startswith("_EXPERT") and isinstance(value, dict):
+                value.clear()
+    ours, by_rank = script.train(deepspeed, case), [None] * script.RANKS
+    dist.all_gather_object(by_rank, ours)
+    return by_rank
+
+
+def run_cases(name, package, path):
     warnings.simplefilter("ignore")
-    deepspeed = importlib.import_module(package)
-    results = {case: deepspeed_script.train(deepspeed, case) for case in deepspeed_script.CASES}
+    deepspeed, script = importlib.import_module(package), SCRIPTS[name][0]
+    results = {case: run_case(deepspeed, script, case) for case in script.CASES}
     if os.environ["RANK"] == "0":
         lines = (f"{json.dumps(case)}: {json.dumps(run)}" for case, run in results.items())
         Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -35,11 +53,40 @@ def run_cases(package, path):
         leftover.unlink(missing_ok=True)
 
 
-def on_two_ranks(package, path):
-    command = [sys.executable, "-m", "shoal", "run", "-n", "2", "-m", __spec__.name]
-    command += ["--run", package, path]
+def on_ranks(name, package, path):
+    command = [sys.executable, "-m", "shoal", "run", "-n", str(SCRIPTS[name][1])]
+    command += ["-m", __spec__.name, "--run", name, package, path]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=1200)
     return json.loads(path.read_text())
+
+
+def compare_script(name, records):
+    """Returns whether all its cases agree."""
+    with tempfile.TemporaryDirectory() as folder:
+        theirs = on_ranks(name, PACKAGES[0], (SAVED if records else Path(folder)) / f"{name}.json")
+        ours = on_ranks(name, PACKAGES[1], Path(folder, "ours"))
+    agree = True
+    for case in theirs:
+        try:
+            print(
+                f"weights within {SCRIPTS[name][0].compare(ours[case], theirs[case]):.1e}: {case}"
+            )
+        except AssertionError as error:
+            print(f"FAILED: {case}: {error}")
+            agree = False
+    return agree
+
+
+def compare_cuts():
+    draw = random.Random(0)
+    theirs, ours = (importlib.import_module(f"{package}.runtime.utils") for package in PACKAGES)
+    for _ in range(2000):
+        sizes = [0, 1, draw.randint(1, 1000)]
+        weights, parts = draw.choices(sizes, k=draw.randint(1, 20)), draw.randint(1, 6)
+        assert ours.partition_balanced(weights, parts) == theirs.partition_balanced(weights, parts)
+        count = len(weights)
+        assert ours.partition_uniform(count, parts) == theirs.partition_uniform(count, parts)
+    print("the same cuts for 2000 random pipelines")
 
 
 def compare_elastic_batches():
@@ -115,29 +162,21 @@ def compare_muon():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--record", action="store_true")
-    parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--only", choices=SCRIPTS, action="append", help="a script to run")
+    parser.add_argument("--run", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.run:
         return run_cases(*options.run)
     # DeepSpeed compiles its kernels with the ninja beside this Python.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
-    with tempfile.TemporaryDirectory() as folder:
-        theirs = on_two_ranks(PACKAGES[0], RECORD if options.record else Path(folder, "theirs"))
-        ours = on_two_ranks(PACKAGES[1], Path(folder, "ours"))
-    failed = False
-    for case in theirs:
-        try:
-            difference = deepspeed_script.compare(ours[case], theirs[case])
-            print(f"the same rates, and weights within {difference:.1e}: {case}")
-        except AssertionError as error:
-            print(f"FAILED: {case}: {error}")
-            failed = True
+    agreed = [compare_script(name, options.record) for name in options.only or SCRIPTS]
     logging.disable(logging.WARNING)
     compare_elastic_batches()
     compare_loss_scales()
+    compare_cuts()
     compare_muon()
-    return sys.exit(failed)
+    return sys.exit(not all(agreed))
 
 
 if __name__ == "__main__":

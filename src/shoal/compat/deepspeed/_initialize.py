@@ -120,10 +120,10 @@ def _read_degrees(settings: Settings, model: nn.Module) -> None:
         )
     if isinstance(model, PipelineModule):
         settings.pipeline_parallel, ranks = model.num_stages, ranks // model.num_stages
-        if settings.has_value("pipeline.activation_checkpoint_interval"):
+        if settings.has_value(keys.INTERVAL):
             settings.set(
-                "pipeline.activation_checkpoint_interval",
-                settings["pipeline.activation_checkpoint_interval"],
+                keys.INTERVAL,
+                settings[keys.INTERVAL],
             )
     if ranks % experts:
         where = " of a pipeline stage" * is_pipeline

@@ -57,14 +57,14 @@ class _Clock:
 
 
 class StepLogs:
-    def __init__(self, settings: Settings, driver: Driver) -> None:
-        """All ranks call it."""
+    def __init__(self, settings: Settings, driver: Driver, timed: nn.Module) -> None:
+        """All ranks call it. The calls of `timed` count as forward passes."""
         self._settings, self._engine, self._optimizer = settings, driver.engine, driver.optimizer
         self._prints, self._scale = driver.engine.rank == 0, driver.loss_scale
         with driver.on_all_ranks("the start of the monitors"):
             self.monitor = Monitor(settings, driver.engine.rank)
         has_clock = settings["wall_clock_breakdown"]
-        self._clock = _Clock(driver.model, driver.engine.device) if has_clock else None
+        self._clock = _Clock(timed, driver.engine.device) if has_clock else None
         self._skipped, self._since = 0, (time.perf_counter(), 0)
         self._profiling = ExitStack()
         self._profile: Profile | None = None
@@ -73,11 +73,14 @@ class StepLogs:
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        if self._clock:
-            self._clock.start(phase)
+        """Forward passes inside the block, as in a pipeline's, do not count for this phase."""
+        if clock := self._clock:
+            clock.start(phase)
+            before = clock.totals["forward"]
         yield
-        if self._clock:
-            self._clock.stop(phase)
+        if clock:
+            clock.stop(phase)
+            clock.totals[phase] -= clock.totals["forward"] - before
 
     def after_step(self, stats: StepStats, batch_size: int, samples: int) -> None:
         """All ranks call it. `samples` counts all that have been trained on."""

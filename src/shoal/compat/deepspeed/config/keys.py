@@ -16,6 +16,7 @@ ACCUMULATION = "gradient_accumulation_steps"
 ZERO = "zero_optimization"
 TENSOR, SEQUENCE = "tensor_parallel.autotp_size", "sequence_parallel_size"
 COMPILE = "compile.deepcompile"
+INTERVAL = "pipeline.activation_checkpoint_interval"
 STAGE = f"{ZERO}.stage"
 MICS, HPZ = f"{ZERO}.mics_shard_size", f"{ZERO}.zero_hpz_partition_size"
 REDUCE_DTYPE = "communication_data_type"
@@ -238,13 +239,22 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
         preset_model keep_module_on_host replace_with_kernel_inject kernel_inject""",
         "tensor_parallel",
     ),
-    **_ignored("only a PipelineModule reads it", "pipeline"),
+    INTERVAL: Ignored(
+        "only a PipelineModule reads it", integer(0)
+    ),  # `initialize` then applies it.
+    **_ignored(
+        "as in DeepSpeed, only PipelineModule's arguments count",
+        "stages partition seed_layers",
+        "pipeline",
+    ),
+    **_ignored(_TRANSFERS, "pipe_partitioned grad_partitioned", "pipeline"),
+    **_ignored("recomputation is never reentrant", "use_reentrant", "pipeline"),
     **_ignored("it is advice to others", "vocabulary_size elasticity.min_time"),
-    **_ignored("only DeepSpeed's own experts read it", "use_data_before_expert_parallelism"),
+    **_ignored("an expert group is always consecutive ranks", "use_data_before_expert_parallelism"),
     "elasticity.model_parallel_size": Unsupported(
         "elastic model parallelism", lambda size: size == 1
     ),
-    **_unsupported("DeepSpeed's own routing of experts", "expert_parallel"),
+    **_unsupported("AutoEP, the replacement of a model's experts", "expert_parallel"),
     **_unsupported("Apex's amp, for which torch_autocast can stand", "amp"),
     **_unsupported("progressive layer drop", "progressive_layer_drop"),
     **_unsupported("curriculum learning", "curriculum_learning data_efficiency"),

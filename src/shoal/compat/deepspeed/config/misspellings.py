@@ -18,7 +18,8 @@ _SYNONYMS = {"float16": "fp16", "zero": keys.ZERO, f"{keys.ZERO}.offload": keys.
 _SYNONYMS["micro_batch_size"] = keys.MICRO
 _FILLER_STEMS = {"max", "norm", "num", "val", "valu"}  # As stems.
 # At the top of a config, scripts use these for settings of their own.
-_COMMON = ("device", "dtype", "type", "version", "params", "pin_memory", "model_parallel_size")
+_COMMON = {"device", "dtype", "type", "version", "params", "pin_memory", "model_parallel_size"}
+_COMMON |= {"partition", "use_reentrant"}
 
 
 def find_intended(key: str, given: Collection[str]) -> str | None:

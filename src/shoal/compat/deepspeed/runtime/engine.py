@@ -79,7 +79,7 @@ class DeepSpeedEngine(nn.Module):
             self.data_parallel_group = driver.engine.mesh.get_group("data")
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         job.state(_Engines).by_driver[id(driver)] = self
-        self._logs = StepLogs(settings, driver)
+        self._logs = StepLogs(settings, driver, self._own_part())
         self.monitor = self._logs.monitor
         self._weigh_plain_losses()
 
@@ -372,6 +372,10 @@ class DeepSpeedEngine(nn.Module):
                 "so training has diverged. Lower the learning rate, or use bf16."
             )
         return stats
+
+    def _own_part(self) -> nn.Module:
+        """What this rank runs of the model."""
+        return self.module
 
     def _set_training_data(self, dataset: Any) -> None:
         self.training_dataloader = self.deepspeed_io(dataset)

@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal._utils.torch_internals import tree_map, tree_map_only
 from shoal.compat.deepspeed import checkpointing
+from shoal.compat.deepspeed.config.keys import INTERVAL
 from shoal.compat.deepspeed.runtime.dataloader import RepeatingLoader
 from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine
 from shoal.compat.deepspeed.runtime.pipe.module import PipelineError, PipelineModule
@@ -33,7 +34,7 @@ class PipelineEngine(DeepSpeedEngine):
         self.batch_fn: Callable[[Any], Any] | None = None
         self.agg_train_loss: Tensor | None = None
         self.agg_additional_losses: dict[str, Tensor] | None = None
-        if interval := self._settings["pipeline.activation_checkpoint_interval"]:
+        if interval := self._settings[INTERVAL]:
             module.set_checkpoint_interval(interval)
 
     @property
@@ -59,7 +60,9 @@ class PipelineEngine(DeepSpeedEngine):
 
         self.module.train()
         self._driver.sync_zero_grad()
-        others = [each["others"] for each in self._run(batches, finish)]
+        with self._logs.timing("backward"):
+            others = [each["others"] for each in self._run(batches, finish)]
+        self._backward_calls = len(batches)
         stats = self._update({})
         self.agg_additional_losses = others[0] and self._average(others)
         loss = stats.loss * self._averaged_ranks / self.dp_world_size
@@ -133,8 +136,12 @@ class PipelineEngine(DeepSpeedEngine):
 
     backward = step = forward
 
+    def _own_part(self) -> nn.Module:
+        own: nn.Module = self.module.stage_modules()[self.module.stage_id]
+        return own
+
     def _set_training_data(self, dataset: Any) -> None:
-        self.training_dataloader = RepeatingLoader(self.deepspeed_io(dataset, route="in order"))
+        self.training_dataloader = RepeatingLoader(self.deepspeed_io(dataset, route="eval"))
         self.set_dataloader(self.training_dataloader)
 
     @property
@@ -176,7 +183,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _run(self, batches: list[tuple[Any, Any]], finish: Callable[[Any, Any], Any]) -> list[Any]:
         """As in DeepSpeed, each stage draws its random numbers from where its rank had got to."""
-        states, ours = seeds.read_generators(), self.module.stage_modules()[self.stage_id]
+        states, ours = seeds.read_generators(), self._own_part()
         is_custom = self.module.activation_checkpoint_func is not checkpointing.checkpoint
 
         def compute(number: int) -> Any:

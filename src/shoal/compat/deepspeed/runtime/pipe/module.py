@@ -8,6 +8,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_registration
@@ -214,7 +215,7 @@ class PipelineModule(Chain):
             return values
 
         every, interval = range(len(layers)), self.activation_checkpoint_interval
-        if not interval:
+        if not (interval and torch.is_grad_enabled()):
             return run(every, hidden)
         for numbers in (every[start : start + interval] for start in every[::interval]):
             inputs, call = hidden if isinstance(hidden, tuple) else (hidden,), partial(run, numbers)
