@@ -55,6 +55,7 @@ def use_an_engine():
     engine.zero_grad()
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 def test_a_rank_killed_before_any_control_all_gather(tmp_path):
     note, segments = tmp_path / "death", set(os.listdir("/dev/shm"))

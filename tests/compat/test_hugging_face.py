@@ -31,6 +31,7 @@ AUTO = {
 }
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_two_ranks_match_the_stock_trainer_and_resume_on_three(tmp_path, placement, lora):

@@ -69,6 +69,7 @@ def train(kind, is_ours, folder, resumes=False, **options):
     return run(work, 2, limit=120)[0], load_file(folder / "final/model.safetensors")
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("kind", "placement"),
     [("SFT", "shared"), ("DPO", "shared"), ("DPO", "partitioned"), ("GRPO", "partitioned")],

@@ -20,9 +20,9 @@ def reached():
     return {}
 
 
+@pytest.mark.sweep(ci_stride=4)
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("wait", WAITS, ids=str)
-@pytest.mark.sweep(ci_stride=2)
 def test_a_case_fails_without(wait, simulated, reached, monkeypatch, tmp_path):
     tried = []
     for name, case in CASES.items():

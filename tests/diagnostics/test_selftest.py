@@ -32,6 +32,7 @@ def test_it_passes_here(tmp_path):
     assert (suite.get("failures"), len(suite.findall("testcase"))) == ("0", 10)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_on_two_hosts_that_share_no_folder(tmp_path):
     command = [*SHOAL, "selftest", "-n", 1, "--hosts", 2, "--rendezvous", FIRST, "--output"]

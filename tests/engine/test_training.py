@@ -59,7 +59,7 @@ def test_case_matches_torch(name):
     case(name, dropout=0.0, config={"clip_norm": 0.8}).assert_matches_torch()
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.parametrize("name", CASES)
 def test_case_is_bit_identical_on_any_ranks(name):
     training = case(name, dropout=0.2, optimizer=adamw, shuffle=True, config={"clip_norm": 0.1})

@@ -179,6 +179,7 @@ def test_the_commands_build_a_model_as_from_pretrained_does(tmp_path):
         pretrained.supports_sharded_load(untied, unloaded(untied))
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),

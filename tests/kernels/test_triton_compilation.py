@@ -86,6 +86,7 @@ def compiled(in_compiler):
     return compile_and_check
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.parametrize(
     ("capability", "dtype", "other"),
     [(80, BF16, False), (90, BF16, True), (80, FP32, True), (90, FP32, False)],
@@ -103,6 +104,7 @@ def test_every_kernel_compiles(compiled, capability, dtype, other):
         assert not scalar, "the compiler does not know that their rows are aligned"
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("capability", "dtype", "head"),
     [(80, FP16, 128), (90, BF16, 128), (86, BF16, 256), (90, FP16, 256), (86, FP32, 256)],

@@ -69,6 +69,7 @@ def test_an_error_on_one_host_is_shown_on_both(script):
     assert "Rank 1 failed:\nTraceback" in second
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheduler", "start"),
@@ -80,6 +81,7 @@ def test_a_scheduler_starts_a_task_for_each_rank(scheduler, start, script, diges
     assert printed(on_hosts(*tasks)) == [["3", local_rank, digest] for local_rank in "001"]
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "start", [[sys.executable], [*SHOAL, "run", "-n", 1]], ids=["python", "run"]
@@ -192,6 +194,7 @@ def test_a_lost_host_is_an_error_on_every_other_rank(fault):
         groups.plug_in()
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--lora-rank", 4, "--precision", "fp16"]], ids=str)
 def test_shoal_train_gives_the_same_model_on_two_hosts(options, tmp_path):

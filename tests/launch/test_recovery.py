@@ -93,6 +93,7 @@ def test_the_job_continues_with_fewer_hosts(script, digest, tmp_path):
         assert "Restarting (1 of 1)" in said and "Continuing with 2 of the 3 hosts" in said
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_host_that_comes_back_takes_part_again(script, digest, tmp_path):
     command = on_three_hosts(script, tmp_path, f"{LOSE_HOST}; time.sleep(9)", "--min-hosts", 3)
@@ -266,6 +267,7 @@ def state_home(tmp_path_factory, monkeypatch):
     return Path(ENVIRONMENT["XDG_STATE_HOME"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_two_failed_saves_stop_shoal_train_and_it_resumes_from_the_fallback_folder(
     training, baseline, tmp_path, small_disk, state_home
@@ -308,6 +310,7 @@ code=$?; cp -r $0 $0.left; exit $code
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_hosts_that_share_no_space_for_a_checkpoint_keep_the_model(training, tmp_path, small_disk):
     command = [*training, "--schedule", "constant", "--warmup-steps", 0, "-n", 1]

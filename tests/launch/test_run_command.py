@@ -23,6 +23,7 @@ engine = shoal.Engine(model)
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_example_gives_one_digest_however_it_is_started():
     def under(*command):
@@ -159,6 +160,7 @@ def saving_after(number, folder):
         assert all(map(has_ended, processes))
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 31), (signal.SIGTERM, 0)])
 def test_ranks_get_a_signal_once_and_have_time_to_save(tmp_path, number, seconds):

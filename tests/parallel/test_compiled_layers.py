@@ -8,6 +8,7 @@ from tests.support import architectures, compiling, families, ranks, toys
 from tests.support.compiling import graph_count
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_one_graph_trains_as_torch_does_with_stage_3_and_checkpointing():
     def train(rank):

@@ -112,6 +112,7 @@ def test_the_rl_example_learns():
     assert rewards[0] < 0.3 and rewards[-1] > 0.7, result.stderr
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_shoal_train_has_the_same_bits_with_replicas(model, tmp_path):
     command = ["--model", model, "--data", model / "fox.txt", "--seq-len", 32]

@@ -23,6 +23,7 @@ def train(model, optimizer, steps):
         optimizer.zero_grad()
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.parametrize(
     ("family", "size", "degrees"),
     [

@@ -111,6 +111,7 @@ def test_expert_parallelism_in_other_stages_and_with_replicas(placement, setting
     compare(["qwen2_moe"], 4, expert_parallel=2, **settings)
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", PAIRS[:3], ids=str)
 def test_bit_identical_across_stages_recomputation_and_hosts(pair):

@@ -119,6 +119,7 @@ def test_the_saved_model_stops_where_it_was_taught_to(tmp_path):
     assert result.stdout.split() == ["fox"]
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.slow
 @pytest.mark.parametrize("counts", [[1], [3], [2, 1]], ids=str)
 def test_a_step_on_chats_is_that_of_one_process_on_the_tokens_that_trl_marks(tmp_path, counts):

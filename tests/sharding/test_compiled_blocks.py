@@ -121,6 +121,7 @@ def uneven_lengths(model, batch):
     return [(model(input_ids=batch, labels=batch).loss, 1.0)]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_decoder_with_a_cache_trains_as_torch_does():
     training = Training(

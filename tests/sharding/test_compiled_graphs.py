@@ -76,6 +76,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_one_graph_trains_as_torch_does(case):

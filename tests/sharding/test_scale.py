@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--partition", "8"]], ids=["sharded", "hybrid"])
 def test_a_thousand_ranks_exchange_little(options):
