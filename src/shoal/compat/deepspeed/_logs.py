@@ -57,13 +57,14 @@ class _Clock:
 
 
 class StepLogs:
-    def __init__(self, settings: Settings, driver: Driver, timed: nn.Module) -> None:
-        """All ranks call it. The calls of `timed` count as forward passes."""
+    def __init__(self, settings: Settings, driver: Driver, timed: nn.Module | None = None) -> None:
+        """All ranks call it. The calls of `timed`, or else of the model, are the forward passes."""
         self._settings, self._engine, self._optimizer = settings, driver.engine, driver.optimizer
         self._prints, self._scale = driver.engine.rank == 0, driver.loss_scale
         with driver.on_all_ranks("the start of the monitors"):
             self.monitor = Monitor(settings, driver.engine.rank)
         has_clock = settings["wall_clock_breakdown"]
+        timed = driver.model if timed is None else timed
         self._clock = _Clock(timed, driver.engine.device) if has_clock else None
         self._skipped, self._since = 0, (time.perf_counter(), 0)
         self._profiling = ExitStack()

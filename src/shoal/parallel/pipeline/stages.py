@@ -144,7 +144,8 @@ class _Tree:
             return
         self.outer.append(module)
         children = dict(module.named_children())
-        uses = [use for use in find_uses(type(module)) if use.name in children]
+        kind: type = type(module)
+        uses = [use for use in find_uses(kind) if use.name in children]
         is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
         order = list(children) if is_container else [use.name for use in uses]
         holders = [n for n, c in children.items() if not self._is_block.isdisjoint(c.modules())]
