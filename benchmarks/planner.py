@@ -130,6 +130,9 @@ def run_rank(task):
         theirs()
         results.append([(step(), theirs()) for _ in range(task["steps"])])
         theirs.engine.close()
+        if rank == "0":
+            pairs = ", ".join(f"{b:.2f} beside {a:.2f}" for a, b in results[-1])
+            print(f"{describe(layout)}: {pairs}", file=sys.stderr)
     (folder / f"{rank}.json").write_text(json.dumps(results))
 
 

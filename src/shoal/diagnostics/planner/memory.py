@@ -132,7 +132,10 @@ def _count_head(model: Model, layout: Candidate, part: Part, tokens: float, on_g
     if layout.sequence_parallel > 1:
         logits, rounded = min(logits / layout.sequence_parallel, CHUNK), 2 * rounded
     # The logits, their log-softmax in fp32, and a gradient for each of the two.
-    return logits * (model.itemsize + 12) + rounded
+    each = model.itemsize + 12.0
+    if not on_gpu:  # The heap also keeps the copies made to gather and upcast them.
+        each += 2.5 * model.itemsize * (head.share < 1) + 4 * (model.itemsize == 2)
+    return logits * each + rounded
 
 
 def _count_buffers(plan: StagePlan, part: Part) -> tuple[float, float]:
