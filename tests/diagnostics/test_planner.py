@@ -165,7 +165,7 @@ def test_the_engine_runs_what_is_listed_and_holds_the_state_that_was_estimated()
         for layout, _, _ in estimates:
             model, config = (
                 build(),
-                shoal.Config(precision="bf16", kernels="torch", **layout.settings(False)),
+                shoal.Config(precision="bf16", **layout.settings(False)),
             )
             engine = shoal.Engine(model, torch.optim.AdamW(model.parameters()), config)
             samples = list(torch.arange(4 * LENGTH).view(4, LENGTH))
