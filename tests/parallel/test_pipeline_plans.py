@@ -71,6 +71,7 @@ def test_layers_go_where_forward_uses_them_however_they_are_registered():
 
     found = holders(pipelines.VisionTransformer())
     assert [found[name] for name in ("patches.bias", "token", "head.bias")] == [[0], [0, 1], [1]]
+    assert holders(architectures.build("falcon_h1"))["lm_head.weight"] == [1]
     found = holders(architectures.build("opt"))
     assert found["model.decoder.final_layer_norm.bias"] == [1]
     assert found["model.decoder.embed_tokens.weight"] == [0, 1]

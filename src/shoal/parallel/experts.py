@@ -11,7 +11,7 @@ forward or backward, on a token of weight 0, so that its experts serve the other
 import enum
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from shoal._utils.formatting import describe_by_rank
+from shoal._utils.patching import patched
 from shoal._utils.tensors import training_mode
 from shoal.comm.mesh import Axis, Mesh
 from shoal.errors import ConfigError, MismatchError
@@ -51,6 +52,9 @@ class ExpertServer:
         if not self._in_dummy_pass:
             self._announce(_Pass.FORWARD, torch.is_grad_enabled(), self._base.training)
         return forward(*args, **kwargs)
+
+    def unannounced(self) -> AbstractContextManager[None]:
+        return patched(self, _in_dummy_pass=True)
 
     def announce_backward(self) -> None:
         if not self._in_dummy_pass:

@@ -7,7 +7,7 @@ before each update. The placements share out the work on those that expert paral
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -16,23 +16,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shoal._utils.formatting import describe_names
-from shoal._utils.patching import patched
 from shoal._utils.tensors import bitwise_equal, replace_data
-from shoal.errors import ConfigError, MismatchError, ShoalError
+from shoal.errors import MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
 from shoal.optim.wrapper import Needs, Shard
 from shoal.parallel.expert_list import parallelise_expert_lists
 from shoal.parallel.experts import ExpertServer, parallelise_experts
 from shoal.parallel.input_check import require_same_inputs
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
+from shoal.parallel.origins import Origin, Origins
 from shoal.parallel.pipeline.pipeline import Pipeline
 from shoal.parallel.sequence import parallelise_sequences
 from shoal.parallel.slice_guard import SliceGuard
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
-from shoal.sharding.layout.blocks import ABSENT_UNIT, Chain
+from shoal.sharding.layout.blocks import ABSENT_UNIT
 from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, sliced_edit_error
@@ -55,10 +54,9 @@ class ParallelModel:
         self.device_mesh = mesh.connect(context.device, channel)
         self._model, self._channel, self._device = model, channel, context.device
         self._full_specs, self._wrappers, self._seed = specs, wrappers, config.seed
-        self._parameters, self._patch = (
-            parameters,
-            ModelPatch(model, wrappers, mesh.pipeline.size > 1),
-        )
+        self._parameters, is_pipelined = parameters, mesh.pipeline.size > 1
+        self._patch = ModelPatch(model, wrappers, is_pipelined)
+        self._origins = Origins(self._patch, mesh, channel)
         with channel.sync_errors():
             if mesh.tensor.size > 1:
                 parallelise_layers(self._patch, config.tp_plan, mesh.tensor)
@@ -66,20 +64,17 @@ class ParallelModel:
                 parallelise_sequences(self._patch, mesh.sequence, mesh.tensor.size)
             lockstep = parallelise_expert_lists(self._patch, mesh)
             self.expert_server = lockstep or parallelise_experts(self._patch, mesh, context.device)
-            is_pipelined = self._patch.is_pipelined
             self.pipeline = Pipeline(self._patch, context) if is_pipelined else None
         if self.pipeline:
             self.pipeline.connect()
-            for stage, block in enumerate(
-                model.stage_modules() if isinstance(model, Chain) else ()
-            ):
-                self._patch.start_from(block.modules(), "pipeline", stage % mesh.pipeline.size)
         pretrained = find_pretrained(model)
         self.guard = SliceGuard(self._patch)
         check_loss = self.guard.check_loss
         self._was_restructured = False
         if mesh.replica_stage.size > 1:
-            self._patch.wrap(pretrained[1].base_model if pretrained else model, self._check_inputs)
+            self._patch.wrap(
+                _called_base(pretrained[1]) if pretrained else model, self._check_inputs
+            )
         self._slice_specs = [self._patch.slice_specs.get(p, SliceSpec()) for p in self._parameters]
         self.specs = list(map(self._local_spec, self._full_specs, self._slice_specs))
         announce = self.expert_server.announce_backward if self.expert_server else None
@@ -92,7 +87,7 @@ class ParallelModel:
             math.prod(spec.full_shape) * (is_first and not spec.is_absent) for spec in self.specs
         )
         parts = dict(enumerate(map(range, sizes))) if self.pipeline else None
-        origins = self._find_origins() if init is None else {}
+        origins = self._origins.find() if init is None else {}
         weights = InitialWeights(
             self._model,
             self._parameters,
@@ -104,14 +99,14 @@ class ParallelModel:
             origins,
         )
         if origins:
-            self._fetch_built_buffers()
+            self._origins.fetch_buffers()
         broadcast_buffers(self._model, self._device, self._channel)
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             local = torch.empty(spec.shape, dtype=parameter.dtype, device="meta")
             values = weights.take_built(index)
             if values is None and weights.is_from_rank_zero(index) and self._channel.shard_channel:
                 origin = origins.get(parameter, {})
-                values = self._send_to_shard_groups(index, parameter, parameter.dtype, origin)
+                values = self._send_to_shard_groups(index, parameter.dtype, origin)
             if values is not None:
                 if is_first:
                     values = spec.slicing.take(values.view(spec.full_shape if spec.size else -1))
@@ -224,71 +219,14 @@ class ParallelModel:
                     'engine.mesh["data"].'
                 )
 
-    @contextmanager
-    def in_lockstep(self) -> Iterator[None]:
+    def in_lockstep(self) -> AbstractContextManager[None]:
         """In the block, all ranks run the same passes, so experts need no announcements."""
         server = self.expert_server
-        with (
-            patched(server, _in_dummy_pass=True)
-            if isinstance(server, ExpertServer)
-            else nullcontext()
-        ):
-            yield
+        return server.unannounced() if isinstance(server, ExpertServer) else nullcontext()
 
-    def _find_origins(self) -> dict[nn.Parameter, dict[str, int]]:
-        """Where on the mesh each parameter was built, if the patch says. All ranks call it."""
-        pairs = ((p, at) for m, at in self._patch.origins.items() for p in m.parameters(False))
-        origins: dict[nn.Parameter, dict[str, int]] = {}
-        for parameter, origin in sorted(pairs, key=lambda pair: self._rank_at(pair[1])):
-            origins.setdefault(parameter, origin)
-        ours = (p for p, origin in origins.items() if self._rank_at(origin) == self._channel.rank)
-        with self._channel.sync_errors() if origins else nullcontext():
-            if empty := [self._patch.name_of(p) for p in ours if p.is_meta and p.numel()]:
-                raise ConfigError(
-                    f"{describe_names(empty)} are on the meta device on the rank that holds them. "
-                    "Build a stage's layers and a rank's experts on the CPU, outside zero.Init."
-                )
-        return origins
-
-    def _rank_at(self, origin: Mapping[str, int]) -> int:
-        stage = origin.get("pipeline", 0) * self._channel.size // self.mesh.pipeline.size
-        return stage + origin.get("expert", 0) * self.mesh.tensor.size
-
-    def _fetch_built_buffers(self) -> None:
-        by_rank: dict[int, list[Tensor]] = {}
-        for module, origin in self._patch.origins.items():
-            for buffer in module.buffers(recurse=False):
-                by_rank.setdefault(self._rank_at(origin), []).append(buffer)
-        for source in sorted(by_rank.keys() - {0}):
-            built = self._channel.broadcast_tensors(by_rank[source], source)
-            for buffer, values in zip(by_rank[source], built, strict=True):
-                buffer.detach().copy_(values)
-
-    def _send_to_shard_groups(
-        self, index: int, full: Tensor, dtype: torch.dtype, origin: Mapping[str, int]
-    ) -> Tensor:
-        """The values at `origin`, on the first rank of each shard group that has the parameter."""
-        mesh, spec, source = self.mesh, self.specs[index], self._rank_at(origin)
-        stages, first = (
-            self._slice_specs[index].holders.get("pipeline", [0]),
-            origin.get("pipeline", 0),
-        )
-        is_source = self._channel.rank == source
-        is_wanted = mesh.shard.rank == 0 and mesh.pipeline.rank in stages
-        is_wanted &= origin.get("expert", mesh.expert.rank) == mesh.expert.rank
-        values = torch.empty(
-            spec.full_shape if is_source or is_wanted else 0, dtype=dtype, device="cpu"
-        )
-        if is_source:
-            values.copy_(full.detach())
-            for stage in (each for each in stages if each != first):
-                dist.send(values, group=mesh.pipeline.group, group_dst=stage)
-        elif is_wanted and source in mesh.pipeline.ranks:
-            dist.recv(values, group=mesh.pipeline.group, group_src=first)
-        axes = [mesh.tensor] if "expert" in origin else [mesh.tensor, mesh.expert]
-        for axis in axes if is_wanted else ():
-            dist.broadcast(values, group=axis.group, group_src=0)
-        return values
+    def _send_to_shard_groups(self, index: int, dtype: torch.dtype, origin: Origin) -> Tensor:
+        stages = self._slice_specs[index].holders.get("pipeline", [0])
+        return self._origins.send(self._parameters[index], dtype, stages, origin)
 
     def _refuse_edits(self, slices: Mapping[int, Tensor]) -> None:
         edited = [
@@ -303,7 +241,7 @@ class ParallelModel:
         """Sends rank 0's edits to each shard group's first rank, whose edits the group keeps."""
         for index, spec in enumerate(self.specs) if self.mesh.shard.rank == 0 else ():
             parameter = self._parameters[index]
-            values = self._send_to_shard_groups(index, parameter.data, spec.precise_dtype, {})
+            values = self._send_to_shard_groups(index, spec.precise_dtype, {})
             slices.get(index, parameter.data).copy_(spec.slicing.take(values))
 
     def _local_spec(self, spec: ParameterSpec, slice_spec: SliceSpec) -> ParameterSpec:
@@ -341,3 +279,9 @@ class ParallelModel:
             )
         require_same_inputs([*args, *kwargs.values()], self.mesh.replica_stage)
         return forward(*args, **kwargs)
+
+
+def _called_base(pretrained: Any) -> Any:
+    """The base model, or its decoder if that is all it has, as OPT's head calls that directly."""
+    children = dict(pretrained.base_model.named_children())
+    return children["decoder"] if children.keys() == {"decoder"} else pretrained.base_model

@@ -231,7 +231,9 @@ class Placement(ABC):
 
     @cached_property
     def _without_experts(self) -> int:
-        return sum(1 << i for i, spec in enumerate(self.layout.specs) if "expert" not in spec.axes)
+        """Absent experts count too, so that all ranks give the same parameters a `.grad`."""
+        specs = enumerate(self.layout.specs)
+        return sum(1 << i for i, spec in specs if "expert" not in spec.axes or spec.is_absent)
 
     def _plan_squares(self, shards: Mapping[int, Shard]) -> None:
         counts = [count_norm_blocks(len(self.owned_spans[index])) for index in shards]

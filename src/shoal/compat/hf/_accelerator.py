@@ -26,6 +26,7 @@ from shoal.compat.deepspeed.config import translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
 from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
+from shoal.compat.deepspeed.moe.layer import find_degree
 from shoal.compat.driver import Driver, drivers_of, run_backward, scale_losses
 from shoal.compat.hf._ddp_accelerator import DdpAccelerator
 from shoal.compat.hf._optimizer import (
@@ -366,6 +367,8 @@ class Accelerator(DdpAccelerator):
     def _start_engine(self, optimizer: EngineOptimizer, model: nn.Module) -> None:
         if set(drivers_of(model.parameters())) & set(self.drivers):
             raise ConfigError("A model can have only one optimizer here. Give that several groups.")
+        if self.settings:
+            self.settings.expert_parallel = find_degree(model)
         config, scaling = self._engine_config(), LossScaleConfig()
         if settings := self.settings:
             scaling = translation.scale_config(settings)

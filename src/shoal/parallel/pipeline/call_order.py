@@ -7,30 +7,43 @@ import ast
 import functools
 import inspect
 import textwrap
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import nn
 
-_WEIGHTS, _METADATA = ("weight", "bias"), ("dtype", "device", "shape", "size", "requires_grad")
+_METADATA = ["dtype"], ["device"], ["shape"], ["size"], ["requires_grad"]
 
 
 class Use(NamedTuple):
-    name: str  # Of an attribute of `self`.
+    name: str  # Of a child.
     reads_weights: bool  # As in `self.embedding.weight`.
 
 
+def find_uses(module: nn.Module) -> Iterator[Use]:
+    """There are none if the source is unknown. Reading a setting or a dtype is no use."""
+    children = dict(module.named_children())
+    for name, *path in _find_paths(type(module)):  # type: ignore[arg-type]
+        if name not in children or path[-1:] in _METADATA:
+            continue
+        parts = list(accumulate(path, lambda a, b: getattr(a, b, None), initial=children[name]))
+        reads_weights = any(isinstance(each, nn.Parameter) for each in parts)
+        if reads_weights or callable(parts[-1]):
+            yield Use(name, reads_weights)
+
+
 @functools.cache
-def find_uses(kind: type) -> tuple[Use, ...]:
-    """There are none if the source is unknown."""
+def _find_paths(kind: type) -> list[list[str]]:
     visitor = _Visitor(kind)
     visitor.enter("forward")
-    return tuple(visitor.uses)
+    return visitor.paths
 
 
 class _Visitor(ast.NodeVisitor):
     def __init__(self, kind: type[nn.Module]) -> None:
         self._kind, self._entered = kind, set[str]()
-        self.uses: list[Use] = []
+        self.paths: list[list[str]] = []  # Of the attributes of `self`, in the order of their use.
 
     def enter(self, name: str) -> None:
         method = getattr(self._kind, name, None)
@@ -52,7 +65,7 @@ class _Visitor(ast.NodeVisitor):
             path, base = [base.attr, *path], base.value
         if not (isinstance(base, ast.Name) and base.id == "self"):
             self.visit(base)
-        elif path[-1] not in _METADATA:
-            self.uses.append(Use(path[0], any(each in _WEIGHTS for each in path[1:])))
+        else:
+            self.paths.append(path)
             if not hasattr(nn.Module, path[0]):
                 self.enter(path[0])

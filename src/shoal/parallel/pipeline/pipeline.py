@@ -23,6 +23,7 @@ from shoal.parallel.pipeline.stages import plan_stages
 from shoal.parallel.pipeline.tape import Tape
 from shoal.parallel.slice_guard import refuse_copy
 from shoal.sharding.context import EngineContext
+from shoal.sharding.layout.blocks import Chain
 
 _LIBRARIES = ("shoal.", "torch.", "transformers.", "peft.")
 
@@ -46,6 +47,8 @@ class Pipeline:
         }
         for parameter, ranks in self.holders.items():
             patch.place(parameter, ranks)
+        for block, stage in stages.blocks.items() if isinstance(model, Chain) else ():
+            patch.start_from(block.modules(), "pipeline", stage % self.axis.size)
         self._absent = AbsentParameters(
             {
                 p: patch.name_of(p)

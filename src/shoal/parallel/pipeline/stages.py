@@ -144,8 +144,7 @@ class _Tree:
             return
         self.outer.append(module)
         children = dict(module.named_children())
-        kind: type = type(module)
-        uses = [use for use in find_uses(kind) if use.name in children]
+        uses = list(find_uses(module))
         is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
         order = list(children) if is_container else [use.name for use in uses]
         holders = [n for n, c in children.items() if not self._is_block.isdisjoint(c.modules())]

@@ -64,10 +64,10 @@ def decode(encoded: Any, resolve: Callable[[Any], Any] = lambda _: None) -> Any:
         case [module, name, pairs]:
             parts = {decode(key, resolve): decode(part, resolve) for key, part in pairs}
             kind = _find_class(module, name)
-            if dataclasses.is_dataclass(kind):
+            if hasattr(kind, "__dataclass_fields__"):
                 return kind(**parts)
             if issubclass(kind, Mapping):
-                return kind(parts)  # type: ignore[call-arg]
+                return kind(parts)
             assert issubclass(kind, tuple | list)
             return getattr(kind, "_make", kind)(list(parts.values()))
     return encoded
