@@ -58,9 +58,22 @@ class Leaking(Layer):
         return super().forward(x)
 
 
+class LeakingResult(Layer):
+    def forward(self, x):
+        AUXILIARY.append(result := super().forward(x))
+        return result
+
+
+def through_a_view(self, x):
+    half = (x := x.clone())[:, :8]
+    for block in self.blocks:
+        half += block(x.clone())[:, :8]
+    return x
+
+
 def with_leaked(model, batch):
     AUXILIARY.clear()
-    return squared_error(model, batch)["loss"] + sum(AUXILIARY)
+    return squared_error(model, batch)["loss"] + sum(each.mean() for each in AUXILIARY)
 
 
 def reentrant(self, x):
@@ -86,6 +99,8 @@ def failing(model, batch):
 
 
 FAULTS = [
+    (Case(lambda: Stack(block=LeakingResult), with_leaked), "'blocks.0' has left .*AUXILIARY"),
+    (Case(lambda: Stack(through_a_view)), "edited through another view"),
     (Case(lambda: Stack(block=Leaking), with_leaked), r"'blocks.0' has left .* `.*AUXILIARY\[0\]`"),
     (Case(lambda: Stack(reentrant)), "'blocks.\\d' crosses .* use_reentrant=False"),
     (Case(Stack, with_penalty), "'blocks.0.gain' is on another pipeline stage.*weight_decay"),
@@ -186,3 +201,12 @@ def test_a_stage_that_dies_is_named_by_all_the_others():
 def test_a_stage_that_hangs_is_named_and_not_those_that_wait_for_it():
     outcomes = ranks.outcomes(lambda r: stop_in_stage_1(r, lambda: time.sleep(9), timeout=3), 4)
     assert [outcomes[rank] for rank in (0, 2, 3)] == [([1], ["late"])] * 3
+
+
+def test_a_tensor_that_escapes_in_evaluation_raises():
+    def work(rank):
+        model, engine = Case(lambda: Stack(block=Leaking)).start(pipeline_parallel=2)
+        with torch.no_grad(), pytest.raises(ShoalError, match=r"'blocks.0' has left .*AUXILIARY"):
+            engine.forward_backward(BATCHES, lambda batch: with_leaked(model, batch))
+
+    ranks.run(work, 2)

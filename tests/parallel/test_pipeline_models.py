@@ -1,6 +1,7 @@
 """What a model may do between its blocks, and still be cut without an edit."""
 
 import warnings
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pytest
@@ -144,7 +145,47 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+@dataclass
+class State:
+    hidden: torch.Tensor
+
+
+class Updating(Layer):
+    def __init__(self):
+        super().__init__()
+        self.notes, self.size = {}, 0.0
+
+    def forward(self, state):
+        state.hidden = super().forward(state.hidden)
+        self.notes["mean"], self.size = state.hidden.mean(), state.hidden.norm().item()
+        return state
+
+
+def updating(self, x):
+    hidden = self.in_order(State(x)).hidden
+    return hidden + sum(block.notes["mean"] + block.size / 100 for block in self.blocks)
+
+
+def editing_the_batch(model, batch):
+    batch["y"] -= 1
+    return squared_error(model, batch)
+
+
+def sometimes_twice(model, batch):
+    """One replica's micro-batch may then be finished while another's is not."""
+    x = model(batch["x"]) if batch["x"][0, 0] > 0 else batch["x"]
+    return squared_error(model, batch | {"x": x})
+
+
+def with_statistics():
+    return nn.Sequential(nn.BatchNorm1d(WIDTH, 0.1, affine=False), Stack())
+
+
 CASES = {
+    "edits of a dataclass and of attributes": Case(lambda: Stack(updating, Updating)),
+    "edits of the batch": Case(Stack, editing_the_batch),
+    "a second call for some": Case(Stack, sometimes_twice),
+    "statistics before the blocks": Case(with_statistics, data=pipelines.rows(22)),
     "several tensors": Case(lambda: Stack(two_streams, TwoStreams)),
     "skip connections": Case(lambda: Stack(skips)),
     "edits in place": Case(lambda: Stack(in_place)),
@@ -182,6 +223,7 @@ def test_models_match_one_process(size, settings):
     def work(rank):
         toys.shrink_thresholds()
         stage_pass.ALWAYS_SENT = links._INLINE_BYTES = 4
+        warnings.filterwarnings("ignore", "The zero-bubble schedule")
         return {name: case.with_shoal(**settings) for name, case in CASES.items()}
 
     for name, actual in ranks.run(work, size, 120)[-1].items():

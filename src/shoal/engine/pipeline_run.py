@@ -9,7 +9,6 @@ takes, since it may call the model more than once, and which tensors must cross 
 one that takes more is finished alone too, after the schedule.
 """
 
-import copy
 import functools
 import itertools
 import operator
@@ -212,7 +211,7 @@ class _Run:
         message, ours = dict[str, Any](), self._inputs.get(number)
         with self._model.placement.forward(), self._noting_errors():
             if ours and received is not None and "events" not in received:
-                message, ours.outcome = received, received.get("outcome")
+                message, ours.outcome = received, received.get("outcome") or ours.outcome
             elif ours and not self._error:
                 message = self._run_pass(ours, received, stage, number, is_last)
         self._model.end_forward(self._runner.earlier.total() + number)
@@ -227,8 +226,9 @@ class _Run:
         stage_pass = StagePass(self._pipeline, stage, self._habits.usage)
 
         def function() -> Any:
+            # It may run twice on this rank, and may pop its labels or edit them in place.
             seeds.write_generators(ours.generators)
-            return call_loss_function(self._loss_fn, _own_copy(ours.batch))
+            return call_loss_function(self._loss_fn, structure.clone(ours.batch))
 
         has_ended = stage_pass.run(function, received, is_last)
         if is_last:
@@ -341,11 +341,6 @@ def _code_of(function: Any) -> object:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__code__", type(function))
-
-
-def _own_copy(batch: Any) -> Any:
-    """The function may run twice on this rank, and may pop its labels."""
-    return batch if isinstance(batch, Tensor) else copy.copy(batch)
 
 
 def _encode_result(result: Any) -> Any:

@@ -27,7 +27,8 @@ def find_uses(module: nn.Module) -> Iterator[Use]:
     for name, *path in _find_paths(type(module)):  # type: ignore[arg-type]
         if name not in children or path[-1:] in _METADATA:
             continue
-        parts = list(accumulate(path, lambda a, b: getattr(a, b, None), initial=children[name]))
+        child: object = children[name]
+        parts = list(accumulate(path, lambda a, b: getattr(a, b, None), initial=child))
         reads_weights = any(isinstance(each, nn.Parameter) for each in parts)
         if reads_weights or callable(parts[-1]):
             yield Use(name, reads_weights)

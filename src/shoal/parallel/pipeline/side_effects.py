@@ -1,6 +1,6 @@
 """What a module does besides returning a result, so that a stage that skips it can do the same.
 
-That is how auxiliary losses usually leave a block: in a list or dict that it was given, in one of
+That is how auxiliary losses usually leave a block: in a container that it was given, in one of
 its attributes, or in the outputs that Transformers collects. `escapes.py` finds any other way.
 """
 
@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.parallel.pipeline import structure
+
 Convert = Callable[[Any], Any]
+
+_REGISTRIES = "_parameters", "_buffers", "_modules"
 
 
 def collected_outputs() -> list[Any]:
@@ -32,17 +36,35 @@ class Snapshot:
             for at, each in enumerate(operands)
             if isinstance(each, list | MutableMapping)
         }
+        self._fields = {
+            at: dict(fields)
+            for at, each in enumerate(operands)
+            if (fields := structure.fields_of(each)) and at not in self._items
+        }
+        self._contents = {
+            id(value): _items(value)
+            for attributes in self._attributes
+            for name, value in attributes.items()
+            if type(value) in (list, dict) and name not in _REGISTRIES
+        }
         self._cached = self._read_caches()
 
     def changes(self, encode: Convert) -> Iterator[list[Any]]:
         for at, before in self._items.items():
-            container, after = self._operands[at], _items(self._operands[at])
-            if list(map(id, before)) != list(map(id, after)):
+            if _has_changed(container := self._operands[at], before):
                 kind = list if isinstance(container, list) else dict
                 yield ["items", at, encode(kind(container))]
+        for at, fields in self._fields.items():
+            for name, field in fields.items():
+                if (value := getattr(self._operands[at], name)) is not field:
+                    yield ["field", at, name, encode(value)]
         for at, (module, old) in enumerate(zip(self._modules, self._attributes, strict=True)):
             for name, value in vars(module).items():
-                if value is not old.get(name) and _has_tensor(value):
+                held = self._contents.get(id(value))
+                is_new = value is not old.get(name) or (
+                    held is not None and _has_changed(value, held)
+                )
+                if is_new and (type(value) is float or _has_tensor(value)):
                     yield ["attribute", at, name, encode(value)]
         for place, (length, rows, has_state) in self._read_caches().items():
             if (added := length - self._cached.get(place, [0])[0]) or has_state:
@@ -70,6 +92,8 @@ def apply(change: list[Any], module: nn.Module, operands: list[Any], decode: Con
             container, contents = operands[at], decode(encoded)
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
+        case ["field", at, name, encoded]:
+            setattr(operands[at], name, decode(encoded))
         case ["attribute", at, name, encoded]:
             vars(list(module.modules())[at])[name] = decode(encoded)
         case ["cache", at, index, added, rows, has_state]:
@@ -99,6 +123,10 @@ def _recurrent_flags(layer: Any) -> dict[int, bool]:
 
 def _items(container: Any) -> list[Any]:
     return list(container) if isinstance(container, list) else [*container, *container.values()]
+
+
+def _has_changed(container: Any, before: list[Any]) -> bool:
+    return list(map(id, before)) != list(map(id, _items(container)))
 
 
 def _has_tensor(value: Any) -> bool:

@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.parallel.pipeline.escapes import check_nothing_escapes
+from shoal.parallel.pipeline.escapes import check_nothing_escapes, watch_block
 from shoal.parallel.pipeline.pipeline import Pipeline
 from shoal.parallel.pipeline.tape import Tape
 
@@ -66,11 +67,12 @@ class StagePass:
     ) -> bool:
         """False if it `is_last` and has come to a cut. It must then be run again."""
         received, sent = received or {"events": [], "tensors": []}, dict[str, Tensor]()
+        self._usage.passes[self._stage] += not is_last
+        checks = not is_last and self._usage.passes[self._stage].bit_count() == 1  # Ever rarer.
 
         def at_cut(arguments: list[str]) -> None:
             if not is_last:
-                self._usage.passes[self._stage] += 1
-                if self._usage.passes[self._stage].bit_count() == 1:  # Ever more seldom.
+                if checks:
                     check_nothing_escapes(tape, StagePass.run.__code__)
                 sent.update(self._choose(tape, arguments))
                 self.message = {"events": tape.events}
@@ -78,6 +80,7 @@ class StagePass:
 
         tape = Tape(self._pipeline.stages, self._stage, self._pipeline.device, at_cut, not is_last)
         tape.extend(list(received["events"]), self._attach(received["tensors"], copies=is_last))
+        tape.watch = partial(watch_block, StagePass.run.__code__) if checks else None
         has_returned = False
         with suppress(_Cut), self._pipeline.following(tape):
             self.result = function()

@@ -68,7 +68,7 @@ def plan_stages(model: nn.Module, config: Config) -> Stages:
     layers: dict[nn.Module, set[int]] = {}
     for layer, places in tree.places.items():
         for module in layer.modules():
-            if next(module.parameters(), None) is not None:
+            if _has_state(module):
                 layers.setdefault(module, set()).update(stage_at[at] for at in places)
     return Stages(count, ranks, dict(zip(tree.blocks, stage_at, strict=True)), layers, tree.outer)
 
@@ -155,7 +155,7 @@ class _Tree:
             self._add(children[name])
             ends[name] = self._position
         for name, child in children.items():
-            if name in ends or next(child.parameters(), None) is None:
+            if name in ends or not _has_state(child):
                 continue
             places = set(_places(name, order, ends, first)) if is_known else set()
             if not places:
@@ -170,6 +170,12 @@ class _Tree:
     @property
     def _position(self) -> int:
         return max(len(self.blocks) - 1, 0)
+
+
+def _has_state(module: nn.Module) -> bool:
+    """A batch norm without weights still has statistics, which only one stage may update."""
+    has_statistics = any(getattr(each, "track_running_stats", False) for each in module.modules())
+    return has_statistics or next(module.parameters(), None) is not None
 
 
 def _places(name: str, order: list[str], ends: dict[str, int], first: int) -> Iterator[int]:

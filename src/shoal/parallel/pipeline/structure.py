@@ -3,8 +3,10 @@
 Classes travel by name. Only containers that this process has loaded already are rebuilt.
 """
 
+import copy
 import dataclasses
 import functools
+import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -34,6 +36,14 @@ def flatten(values: Iterable[Any]) -> list[Any]:
     return list(found.values())
 
 
+def clone(value: Any) -> Any:
+    """With containers and tensors of its own. Any other object inside it is shared."""
+    if not isinstance(value, Tensor) and _parts(value) is None:
+        return copy.copy(value)
+    leaves = (each for each in flatten([value]) if _parts(each) is None)
+    return copy.deepcopy(value, {id(e): e.clone() if isinstance(e, Tensor) else e for e in leaves})
+
+
 def encode(value: Any, refer: Callable[[Any], Any] = lambda _: None) -> Any:
     """`refer` may give an object a reference to go in its place. Other tensors stay as they are."""
     if type(value) in _SCALARS:
@@ -44,7 +54,10 @@ def encode(value: Any, refer: Callable[[Any], Any] = lambda _: None) -> Any:
         return value
     if isinstance(value, torch.dtype):
         return ["dtype", str(value).removeprefix("torch.")]
-    kind, parts = type(value), _parts(value)
+    if isinstance(value, numbers.Real) and hasattr(value, "item"):  # NumPy's.
+        return value.item()
+    # A model's output may be of a subclass that computes its logits only when they are read.
+    kind, parts = getattr(type(value), "eager_class", type(value)), _parts(value)
     if parts is None or _find_class(kind.__module__, kind.__qualname__) is not kind:
         raise NotSendable(
             f"a {kind.__name__} cannot be sent to another stage. Use tensors and numbers, in "
@@ -74,8 +87,13 @@ def decode(encoded: Any, resolve: Callable[[Any], Any] = lambda _: None) -> Any:
 
 
 def _parts(value: Any) -> Any:
-    if isinstance(value, tuple | list | Mapping):
-        return value
+    return value if isinstance(value, tuple | list | Mapping) else fields_of(value)
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """Of a dataclass that is no mapping."""
+    if isinstance(value, Mapping):
+        return None
     if dataclasses.is_dataclass(type(value)) and not type(value).__module__.startswith("shoal."):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     return None

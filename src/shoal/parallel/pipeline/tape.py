@@ -27,6 +27,7 @@ from shoal._utils.torch_internals import (
 )
 from shoal.errors import MismatchError, ShoalError
 from shoal.parallel.pipeline import side_effects, structure
+from shoal.parallel.pipeline.aliases import Aliases
 from shoal.parallel.pipeline.stages import Stages
 from shoal.sharding.params.resharded import placeholder
 from shoal.sharding.params.saved_tensors import WatchedTensor
@@ -50,7 +51,8 @@ class _Mark:
     tape: "Tape"
     origin: str  # The event that made it.
     number: int  # Among the results of such events.
-    has_values: bool = True
+    base: str = ""  # See `Aliases`.
+    has_values: bool = True  # Not if it was made or edited on a stage that has not sent it.
     is_placeholder: bool = False  # It has no memory either.
 
     @property
@@ -90,7 +92,9 @@ class Tape:
         self.events: list[list[Any]] = []
         self.used: set[str] = set()  # The tracked tensors whose values this stage has needed.
         self.made_by: list[tuple[range, str]] = []  # Modules, by their autograd nodes' numbers.
-        self._counts = Counter[str]()
+        # Called before the next block. Its result gets the block's name and recorded side effects.
+        self.watch: Callable[[], Callable[[str, list[Any]], None]] | None = None
+        self._counts, self._aliases = Counter[str](), Aliases()
         self._position = self.depth = 0
         self._tensors: dict[str, weakref.ref[Tensor]] = {}
         self._received: dict[str, Tensor] = {}
@@ -102,7 +106,11 @@ class Tape:
 
     def live_tensors(self) -> dict[str, Tensor]:
         """Those with values that something still refers to."""
-        return {mark.name: tensor for tensor, mark in self._marked() if mark.has_values}
+        return {
+            mark.name: tensor
+            for tensor, mark in self._marked()
+            if mark.has_values and not self._aliases.has_missed_edit(tensor, mark.base)
+        }
 
     def check_replayed(self) -> None:
         """For a pass whose outer code has returned."""
@@ -115,6 +123,7 @@ class Tape:
                 _unmark(tensor)
         self.events, self._received, self._nodes, self._tensors = [], {}, {}, {}
         self._position, self._records, self._at_cut = 0, False, lambda _: None
+        self._aliases = Aliases()
 
     def call(
         self, module: nn.Module, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -146,23 +155,36 @@ class Tape:
         if self.depth or not self._records:
             return self._compute(name, run, arguments)
         snapshot = None if module is None else side_effects.Snapshot(module, operands)
+        check, recorded = None, list[Any]()
+        if self.watch and module in self._stages.blocks:
+            check, self.watch = self.watch(), None
         before, first = _versions(arguments), next_sequence_number()
         result = self._compute(name, run, arguments)
         if module is not None:
             self.made_by.append((range(first, next_sequence_number()), name))
         pairs = zip(arguments, before, _versions(arguments), strict=True)
         edited = [tensor for tensor, old, new in pairs if old != new and type(tensor) in _PLAIN]
-        return self._record(name, result, operands, edited, snapshot)
+        result = self._record(name, result, operands, edited, snapshot)
+        if check and snapshot:
+            list(snapshot.changes(recorded.append))
+            check(name, structure.flatten(recorded))
+        return result
 
     def _compute(self, name: str, run: Callable[[], Any], arguments: list[Tensor]) -> Any:
         self._check_gradients_flow()
         tracked = [each for each in arguments if type(each) is _Tracked]
-        for mark in (vars(each)[_MARK] for each in tracked):
+        for tensor, mark in ((each, vars(each)[_MARK]) for each in tracked):
             if not mark.has_values:
                 raise ShoalError(
                     f"{name!r} needs a result of {mark.origin!r}, which an earlier pipeline stage "
                     "has not sent, as no earlier micro-batch needed it or its pass is over. Use it "
                     "in every micro-batch, or pass it on as an argument of the blocks."
+                )
+            if self._aliases.has_missed_edit(tensor, mark.base):
+                raise ShoalError(
+                    f"{name!r} needs a result of {mark.origin!r}, whose memory was edited through "
+                    "another view after a pipeline's cut, where views become copies. Compute a new "
+                    "tensor in place of that edit."
                 )
             self.used.add(mark.name)
         for tensor in tracked:
@@ -174,7 +196,7 @@ class Tape:
             self.depth -= 1
             for tensor in tracked:
                 tensor.__class__ = _Tracked
-                if not self._records:
+                if not self._records and not self._aliases.has_copies(vars(tensor)[_MARK].base):
                     _unmark(tensor)
 
     def _record(
@@ -189,7 +211,7 @@ class Tape:
 
         def describe(tensor: Tensor) -> list[Any]:
             dtype, mark = structure.encode(tensor.dtype), vars(tensor)[_MARK]
-            return [mark.origin, mark.number, list(tensor.shape), dtype, tensor.is_cpu]
+            return [mark.origin, mark.number, mark.base, list(tensor.shape), dtype, tensor.is_cpu]
 
         def refer(value: Any) -> Any:
             if id(value) in places or not isinstance(value, Tensor):
@@ -239,12 +261,13 @@ class Tape:
         edited: Tensor | None,
         origin: str,
         number: int,
+        base: str,
         shape: list[int],
         dtype: Any,
         is_cpu: bool,
     ) -> Tensor:
         """One of a replayed event's tensors. If the event has `edited` one, that must become it."""
-        mark = _Mark(self, origin, number)
+        mark = _Mark(self, origin, number, base)
         received = self._received.pop(mark.name, None)
         is_blank = edited is None or getattr(vars(edited).get(_MARK), "is_placeholder", False)
         device = torch.device("cpu") if is_cpu else self._device
@@ -257,13 +280,17 @@ class Tape:
                 edited.data = tensor if received is None else torch.empty_like(tensor)
             with torch.enable_grad():
                 tensor = edited if received is None else edited.copy_(received)
-        if received is not None and received.requires_grad:
-            self._nodes[mark.name] = tensor.grad_fn
+        if received is not None:
+            self._aliases.add_copy(tensor, base)
+            if received.requires_grad:
+                self._nodes[mark.name] = tensor.grad_fn
         mark.has_values, mark.is_placeholder = received is not None, received is None and is_blank
         return self._track(tensor, mark)
 
     def _mark(self, tensor: Tensor, origin: str) -> Tensor:
-        return self._track(tensor, _Mark(self, origin, self._counts[origin]))
+        mark = _Mark(self, origin, self._counts[origin])
+        mark.base = self._aliases.find_base(tensor, mark.name)
+        return self._track(tensor, mark)
 
     def _track(self, tensor: Tensor, mark: _Mark) -> Tensor:
         vars(tensor)[_MARK], tensor.__class__ = mark, _Tracked
