@@ -172,6 +172,9 @@ benchmark: $(VENV)/has-benchmark
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/trainer.py
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/parallel.py
 	$(BIN)/shoal run -n 2 benchmarks/pipeline.py
+	$(BIN)/python benchmarks/planner.py memory
+	$(BIN)/python benchmarks/planner.py time
+	$(BIN)/python benchmarks/planner.py published
 	SHOAL_KERNELS=torch $(BIN)/shoal run -n 2 benchmarks/profiling.py
 
 clean:

@@ -1,6 +1,7 @@
 """The engine's other calls on a pipeline: initial weights, checkpoints, evaluation, generation."""
 
 import functools
+import warnings
 
 import pytest
 import torch
@@ -165,6 +166,21 @@ def test_the_ordinary_calls_around_forward_backward(placement):
 
 @pytest.mark.slow
 def test_compiled_blocks_have_the_bits_of_the_unsplit_run():
-    work = lambda rank, **settings: Case(Stack).with_shoal(compile=True, **settings)  # noqa: E731
+    def work(rank, **settings):
+        warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
+        return Case(Stack).with_shoal(compile=True, **settings)
+
     split = ranks.run(functools.partial(work, pipeline_parallel=2), 2, 240)[0]
     assert_identical(split, ranks.run(work, 1, 240)[0])
+
+
+def test_the_loss_function_may_return_the_models_output():
+    def work(rank, **settings):
+        case = family("llama")
+        model, engine = case.start(**settings)
+        with torch.no_grad():
+            batches = engine.eval_batches(case.data[:4], 2)
+            return [each.logits for each in engine.forward_backward(batches, lambda b: model(**b))]
+
+    split = ranks.run(functools.partial(work, pipeline_parallel=2), 2)[0]
+    torch.testing.assert_close(split, ranks.run(work, 1)[0])

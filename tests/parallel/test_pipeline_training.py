@@ -114,6 +114,7 @@ def test_dropout_and_mixed_precision_have_the_bits_of_the_unsplit_run():
     dropping = family("gpt2", toys.adamw, tie_word_embeddings=False, **rates)
 
     def work(rank, **settings):
+        warnings.filterwarnings("ignore", "The zero-bubble schedule")
         runs = [(dropping, "auto"), (MODELS["llama"], "bf16"), (MODELS["qwen"], "fp16")]
         return [case.with_shoal(precision=precision, **settings) for case, precision in runs]
 
