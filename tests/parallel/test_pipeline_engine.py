@@ -1,7 +1,6 @@
 """The engine's other calls on a pipeline: initial weights, checkpoints, evaluation, generation."""
 
 import functools
-import warnings
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 import shoal
 from shoal.sharding.params import sharded_init
 from shoal.sharding.params.initial_weights import InitialWeights
-from tests.support import architectures, families, ranks, toys
+from tests.support import architectures, compiling, families, ranks, toys
 from tests.support.pipelines import Case, Stack, assert_close, assert_identical, family
 
 LLAMA = family("llama", toys.adamw, tie_word_embeddings=False)
@@ -167,7 +166,7 @@ def test_the_ordinary_calls_around_forward_backward(placement):
 @pytest.mark.slow
 def test_compiled_blocks_have_the_bits_of_the_unsplit_run():
     def work(rank, **settings):
-        warnings.filterwarnings("default", "The .grad attribute")  # Dynamo hides it itself.
+        compiling.prepare()
         return Case(Stack).with_shoal(compile=True, **settings)
 
     split = ranks.run(functools.partial(work, pipeline_parallel=2), 2, 240)[0]
@@ -176,7 +175,7 @@ def test_compiled_blocks_have_the_bits_of_the_unsplit_run():
 
 def test_the_loss_function_may_return_the_models_output():
     def work(rank, **settings):
-        case = family("llama")
+        case = family("llama", use_cache=False)
         model, engine = case.start(**settings)
         with torch.no_grad():
             batches = engine.eval_batches(case.data[:4], 2)

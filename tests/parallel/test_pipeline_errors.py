@@ -71,6 +71,18 @@ def through_a_view(self, x):
     return x
 
 
+def late_hook(self, x):
+    result = self.in_order(x)
+    x.register_hook(torch.neg)
+    return result + x
+
+
+def counting():
+    model = Stack(lambda self, x: self.in_order(x * self.calls.add_(1).item()))
+    model.register_buffer("calls", torch.zeros(()))
+    return model
+
+
 def with_leaked(model, batch):
     AUXILIARY.clear()
     return squared_error(model, batch)["loss"] + sum(each.mean() for each in AUXILIARY)
@@ -99,6 +111,8 @@ def failing(model, batch):
 
 
 FAULTS = [
+    (Case(lambda: Stack(late_hook)), "hook is registered after a pipeline's cut"),
+    (Case(counting), "Stack.calls is updated between the blocks"),
     (Case(lambda: Stack(block=LeakingResult), with_leaked), "'blocks.0' has left .*AUXILIARY"),
     (Case(lambda: Stack(through_a_view)), "edited through another view"),
     (Case(lambda: Stack(block=Leaking), with_leaked), r"'blocks.0' has left .* `.*AUXILIARY\[0\]`"),

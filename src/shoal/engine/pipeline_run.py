@@ -347,4 +347,5 @@ def _encode_result(result: Any) -> Any:
     try:
         return structure.encode(result)
     except structure.NotSendable as error:
-        raise ShoalError(f"In the result of loss_fn, {error}") from None
+        advice = "For an output without a cache, call the model with use_cache=False."
+        raise ShoalError(f"In the result of loss_fn, {error} {advice}") from None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal._utils.patching import patched
-from shoal._utils.torch_internals import CALL_WITH_HOOKS, in_backward, module_hooks
+from shoal._utils.torch_internals import CALL_WITH_HOOKS, in_backward, module_hooks, version
 from shoal.errors import ConfigError, ShoalError
 from shoal.hf.models import bare_name, pretrained_parts
 from shoal.job import job
@@ -92,6 +92,22 @@ class Pipeline:
         finally:
             running.pipeline = self._tape = None
             tape.close()
+
+    @contextmanager
+    def guarding_buffers(self) -> Iterator[None]:
+        """Outer code runs on every stage, and on each at another micro-batch."""
+        before = [
+            (f"{type(module).__name__}.{name}", buffer, version(buffer))
+            for module in self.stages.outer
+            for name, buffer in module.named_buffers(recurse=False)
+            if not buffer.is_inference()
+        ]
+        yield
+        if edited := [name for name, buffer, old in before if version(buffer) != old]:
+            raise ShoalError(
+                f"The buffer {edited[0]} is updated between the blocks, which every stage of a "
+                "pipeline would do by itself. Move it into a block or a module with weights."
+            )
 
     def sum_tied(self, shards: Mapping[nn.Parameter, Shard]) -> None:
         """Adds up the gradients of the stages' copies of a parameter. All ranks call it."""

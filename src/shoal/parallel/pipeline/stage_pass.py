@@ -82,7 +82,7 @@ class StagePass:
         tape.extend(list(received["events"]), self._attach(received["tensors"], copies=is_last))
         tape.watch = partial(watch_block, StagePass.run.__code__) if checks else None
         has_returned = False
-        with suppress(_Cut), self._pipeline.following(tape):
+        with self._pipeline.guarding_buffers(), suppress(_Cut), self._pipeline.following(tape):
             self.result = function()
             tape.check_replayed()
             has_returned = True

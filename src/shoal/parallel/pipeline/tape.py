@@ -54,6 +54,7 @@ class _Mark:
     base: str = ""  # See `Aliases`.
     has_values: bool = True  # Not if it was made or edited on a stage that has not sent it.
     is_placeholder: bool = False  # It has no memory either.
+    is_received: bool = False
 
     @property
     def name(self) -> str:
@@ -139,6 +140,12 @@ class Tape:
             raise ShoalError(
                 "A kernel of its own runs between the model's blocks, where later pipeline stages "
                 "could not replay it. Call it from a block, or from a module with weights."
+            )
+        is_live = self._position == len(self.events) and not self.depth
+        if name == "register_hook" and is_live and vars(operands[0])[_MARK].is_received:
+            raise ShoalError(
+                "A hook is registered after a pipeline's cut on a tensor from before it, and would "
+                "see only part of the gradient. Register it where the tensor is made."
             )
         # An edit through a view is one of its base too.
         bases = [view_base(each) for each in operands if type(each) is Tensor]
@@ -281,6 +288,7 @@ class Tape:
             with torch.enable_grad():
                 tensor = edited if received is None else edited.copy_(received)
         if received is not None:
+            mark.is_received = True
             self._aliases.add_copy(tensor, base)
             if received.requires_grad:
                 self._nodes[mark.name] = tensor.grad_fn
