@@ -125,6 +125,24 @@ def test_the_adapter_resumes():
     ranks.run(work, 2)
 
 
+def test_load_universal_passes_over_latest_until_shoal_has_saved(tmp_path):
+    root = shutil.copytree(ROOT / "dense-2-fp32-universal", tmp_path / "run")
+    (root / "global_step3").mkdir(), (root / "latest").write_text("global_step3")
+
+    def work(rank):
+        model = specimens.Dense()
+        optimizer, scheduler = specimens.make_training(specimens.make_groups(model))
+        config = {"train_batch_size": specimens.BATCH, "checkpoint": {"load_universal": True}}
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config
+        )
+        assert engine.load_checkpoint(root)[0].endswith("global_step3_universal")
+        engine.save_checkpoint(root, "newer")
+        assert "newer" in engine.load_checkpoint(root)[0]
+
+    ranks.run(work, 1)
+
+
 @pytest.mark.filterwarnings("ignore:The checkpoint has no config")
 @pytest.mark.parametrize("case", [case for case in CASES if case != NAMELESS])
 def test_one_process_reads_the_weights_that_deepspeed_held(case, tmp_path):

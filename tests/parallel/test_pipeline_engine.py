@@ -1,6 +1,7 @@
 """The engine's other calls on a pipeline: initial weights, checkpoints, evaluation, generation."""
 
 import functools
+import weakref
 
 import pytest
 import torch
@@ -127,6 +128,24 @@ def test_evaluation_and_generation(placement):
         with torch.inference_mode():
             assert_close(*(m.generate(architectures.TOKENS, **options) for m in (model, plain)))
         engine.barrier()
+
+    ranks.run(work, 4)
+
+
+def test_an_evaluation_holds_few_of_its_micro_batches():
+    def work(rank):
+        (model, engine), held = Case(Stack).start(pipeline_parallel=2), weakref.WeakSet()
+
+        def read(count):
+            for at in range(count):
+                held.add(batch := torch.full((1, 16), at / 10))
+                assert len(held) <= 33
+                yield batch
+
+        count = 64 if engine.mesh["data"].get_local_rank() else 70
+        with torch.no_grad():
+            results = engine.forward_backward(read(count), model)
+            assert_close(results, list(map(Case(Stack).build(), read(count))))
 
     ranks.run(work, 4)
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -180,7 +181,7 @@ def test_the_plain_loop_and_different_inputs():
 
 def test_a_call_of_the_model_on_one_stage_is_named():
     def work(rank):
-        links.LATE_SECONDS = 0.2
+        links._LATE_SECONDS = 0.2
         model, engine = Case(Stack).start(pipeline_parallel=2)
         if rank == 0:
             model(BATCHES[0]["x"])
@@ -217,10 +218,39 @@ def test_a_stage_that_hangs_is_named_and_not_those_that_wait_for_it():
     assert [outcomes[rank] for rank in (0, 2, 3)] == [([1], ["late"])] * 3
 
 
-def test_a_tensor_that_escapes_in_evaluation_raises():
+def test_tensors_that_escape_without_a_graph_raise_and_a_cache_does_not():
+    def start(hook):
+        model, engine = Case(Stack).start(pipeline_parallel=2)
+        model.blocks[1].linear.register_forward_hook(lambda _, x, y: hook(y) and None)
+        return model, engine
+
+    def evaluate(model, engine):
+        engine.forward_backward(BATCHES, lambda batch: model(batch["x"]))
+
+    def call(model, engine):
+        for batch in BATCHES:
+            model(batch["x"])
+
+    @torch.no_grad()
     def work(rank):
-        model, engine = Case(lambda: Stack(block=Leaking)).start(pipeline_parallel=2)
-        with torch.no_grad(), pytest.raises(ShoalError, match=r"'blocks.0' has left .*AUXILIARY"):
-            engine.forward_backward(BATCHES, lambda batch: with_leaked(model, batch))
+        for run in (evaluate, call):
+            found, cache = {}, {}
+            for hook in (AUXILIARY.append, lambda y: found.update(mean=y.mean())):  # noqa: B023
+                with pytest.raises(ShoalError, match=r"'blocks.1' has left a tensor in"):
+                    run(*start(hook))
+            run(*start(lambda y: cache.setdefault(len(y), torch.ones(()))))  # noqa: B023
+
+    ranks.run(work, 2)
+
+
+def test_a_cache_cannot_be_kept_between_the_calls_of_a_loss_function():
+    @torch.no_grad()
+    def work(rank):
+        model, engine = pipelines.family("llama").start(pipeline_parallel=2)
+        generate = partial(model.generate, max_new_tokens=3, pad_token_id=0)
+        with pytest.raises(
+            ShoalError, match=r"'model.layers.0' is given the cache .* Generate bef"
+        ):
+            engine.forward_backward([torch.ones(1, 4).long()], generate)
 
     ranks.run(work, 2)

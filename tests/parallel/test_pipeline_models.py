@@ -133,8 +133,8 @@ def next_token(model, batch):
     return {"loss": F.cross_entropy(logits.mT, tokens), "weight": tokens.numel()}
 
 
-def normalized():
-    return Stack(block=lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH, 0.1)))
+def normalized_layer():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH, 0.1))
 
 
 def t5():
@@ -177,12 +177,26 @@ def sometimes_twice(model, batch):
     return squared_error(model, batch | {"x": x})
 
 
+class Remembering(Layer):
+    memory, total = torch.zeros(1, WIDTH), 0.0
+
+    def forward(self, x):
+        x = super().forward(x + self.memory.mean(0) + self.total)
+        self.memory, self.total = x.detach().repeat(300, 1), self.total + x.mean().item() / 10
+        return x
+
+
+def twice_normalized():
+    return Stack(lambda self, x: self.in_order(self.in_order(x)), normalized_layer)
+
+
 def with_statistics():
     return nn.Sequential(nn.BatchNorm1d(WIDTH, 0.1, affine=False), Stack())
 
 
 CASES = {
     "edits of a dataclass and of attributes": Case(lambda: Stack(updating, Updating)),
+    "state from one micro-batch to the next": Case(lambda: Stack(block=Remembering)),
     "edits of the batch": Case(Stack, editing_the_batch),
     "a second call for some": Case(Stack, sometimes_twice),
     "statistics before the blocks": Case(with_statistics, data=pipelines.rows(22)),
@@ -197,7 +211,7 @@ CASES = {
     "hooks": Case(Stack, with_hooks),
     "several calls": Case(Stack, two_calls),
     "tied by hand": Case(TiedByHand, next_token, pipelines.sentences()),
-    "batch norms": Case(normalized, data=pipelines.rows(22)),
+    "batch norms": Case(lambda: Stack(block=normalized_layer), data=pipelines.rows(22)),
     "encoder and decoder": Case(t5, pipelines.language_loss, pipelines.sentences()),
 }
 
@@ -228,6 +242,57 @@ def test_models_match_one_process(size, settings):
 
     for name, actual in ranks.run(work, size, 120)[-1].items():
         assert_close(actual, CASES[name].with_torch(), name)
+
+
+def test_a_pass_that_is_run_again_updates_statistics_once():
+    def work(rank):
+        case = Case(twice_normalized, data=pipelines.rows(22))
+        counts = case.with_shoal(pipeline_parallel=2)[1].items()
+        assert {int(value) for name, value in counts if "batches_tracked" in name} == {22}
+
+    ranks.run(work, 2)
+
+
+class Scoring(Layer):
+    def forward(self, x):
+        y = super().forward(x)
+        self.sum, self.masked = y.square().sum(), y[x > 0].square().mean()
+        return y
+
+
+def added_in_place(self, x):
+    self.total = torch.zeros(())
+    for block in self.blocks:
+        x = block(x)
+        self.total += block.sum / len(x)
+    return x
+
+
+def test_a_loss_is_weighed_by_the_terms_of_all_stages():
+    """As the unsplit run does, it takes the first three and refuses the others."""
+    losses = [
+        lambda m, y, target: F.mse_loss(y, target, reduction="sum") + m.blocks[0].sum,
+        lambda m, y, target: m.total + F.mse_loss(y, target),
+        lambda m, y, target: m.blocks[0].masked,
+        lambda m, y, target: F.mse_loss(y, target) + m.blocks[0].sum,
+        lambda m, y, target: F.mse_loss(y, target) + m.blocks[0].masked,
+    ]
+
+    def work(rank, **settings):
+        for loss in losses:
+            model, engine = Case(lambda: Stack(added_in_place, Scoring)).start(**settings)
+            batches = next(engine.batches(pipelines.rows(), 9, 2))
+            engine.forward_backward(batches, lambda b: loss(model, model(b["x"]), b["y"]))  # noqa: B023
+            try:
+                yield engine.step().grad_norm
+            except shoal.ShoalError as error:
+                yield str(error)
+            engine.close()
+
+    expected = ranks.run(lambda rank: list(work(rank)), 1)[0]
+    assert list(map(type, expected)) == [float] * 3 + [str] * 2
+    actual = ranks.run(lambda rank: list(work(rank, pipeline_parallel=3)), 3)[0]
+    assert actual == pytest.approx(expected)
 
 
 def test_only_what_later_stages_use_is_sent():

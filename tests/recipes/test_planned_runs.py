@@ -15,17 +15,14 @@ from shoal.diagnostics.planner import machine, memory, report
 from shoal.launch.outcome import Outcome
 from shoal.launch.rendezvous import Rendezvous
 from shoal.recipes.train import layout
-from tests.support import recipes, small_models
+from tests.support import recipes
 
 pytestmark = pytest.mark.cpu_only
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    torch.manual_seed(0)
-    small_models.llama(vocabulary=257, attention_dropout=0.1).save_pretrained(folder)
-    small_models.byte_tokenizer().save_pretrained(folder)
+    folder = recipes.save_model(tmp_path_factory.mktemp("model"))
     (folder / "fox.txt").write_text(recipes.TEXT)
     return folder
 

@@ -22,16 +22,14 @@ from tests.support.recipes import (
     metrics,
     refusal,
     reply_of,
+    save_model,
     write_chats,
 )
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    torch.manual_seed(0)
-    small_models.llama(vocabulary=257, attention_dropout=0.1).save_pretrained(folder)
-    small_models.byte_tokenizer().save_pretrained(folder)
+    folder = save_model(tmp_path_factory.mktemp("model"))
     (folder / "generation_config.json").write_text('{"temperature": 0.6}')  # Without do_sample.
     (folder.parent / "fox.txt").write_text(TEXT)
     return folder
@@ -283,7 +281,7 @@ def test_the_command_line_overrides_a_recipe(model, tmp_path, encoding):
         ("seed: 1\nlr: 'a", "a.yaml:2: this is not valid YAML"),
         ("", "a line for each option"),
         ("[" * 5000, "nests too deeply"),
-        ("#" * 1_000_001, "limit of 1 MB"),
+        ("#" * 1_000_001, "limit of 1,000 kB"),
     ],
     ids=lambda value: value[:20],
 )

@@ -29,6 +29,13 @@ from tests.support import ranks, small_models, templates
 TEXT = "the quick brown fox jumps over the lazy dog. " * 40
 
 
+def save_model(folder):
+    torch.manual_seed(0)
+    small_models.llama(vocabulary=257, attention_dropout=0.1).save_pretrained(folder)
+    small_models.byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
 class Run(NamedTuple):
     code: int
     said: str  # All output and warnings, of the launcher and of the ranks.

@@ -1,8 +1,21 @@
-"""Decoding of the text files that users write."""
+"""Reading and decoding of the text files that users write."""
 
 import json
+from pathlib import Path
 
 from shoal.errors import ConfigError, ShoalError
+
+
+def read_text(path: Path, kind: str, most_bytes: int, advice: str = "") -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(most_bytes + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
+    if len(raw) > most_bytes:
+        limit = f"a {kind}'s limit of {most_bytes // 1000:,} kB"
+        raise ConfigError(f"{path} is over {limit}. {advice}".strip())
+    return decode_text(raw, path)
 
 
 def decode_text(raw: bytes, name: object, error_type: type[ShoalError] = ConfigError) -> str:

@@ -11,12 +11,14 @@ import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from shoal._utils.autograd_graph import inputs_of, operation_of, walk
 from shoal._utils.torch_internals import custom_function, gradient_metadata, saved, saved_packed
+from shoal.engine.label_counts import count_saved
+from shoal.sharding.grads.order import MicroBatch
 from shoal.sharding.params import saved_tensors
 
 _MEAN, _SUM = 1, 2  # Torch's numbers for a loss's `reduction`.
@@ -58,8 +60,37 @@ class Term:
         return operation_of(self.node)
 
 
+class SentNode(NamedTuple):
+    """Stands for a term's node on an earlier stage of a pipeline, with what is asked of it."""
+
+    operation: str
+    has_samples: bool
+    counts: list[float]  # Its possible divisors.
+    is_normalised: bool
+
+    def name(self) -> str:
+        return f"{self.operation}Backward"
+
+
+def describe_terms(tensor: Tensor, batch: MicroBatch | None) -> list[Any]:
+    """Those of a scalar that crosses a pipeline's cut, in a form that can be sent with it."""
+    described = []
+    for term, *scalings in _reach_terms(tensor.grad_fn, batch.samples if batch else None):
+        term, node = _with_count_read(term), term.node
+        if not isinstance(node, SentNode):
+            is_sum = term.reduction is Reduction.SUM
+            counts = _possible_counts(node) if is_sum else []
+            counts += saved_counts([term], batch) if batch else []
+            node = SentNode(term.name, has_samples(node), counts, is_sum and _is_normalised(node))
+        described.append([node, term.reduction.name, term.size, *scalings])
+    return described
+
+
 def find_terms(loss: Tensor, samples: int | None = None) -> list[Term]:
-    terms = _terms_under(loss.grad_fn, samples) if loss.grad_fn else []
+    terms = [
+        replace(_apply_scalings(term, divisors, factor), divisors=divisors, is_accumulated=is_added)
+        for term, divisors, factor, is_added in _reach_terms(loss.grad_fn, samples)
+    ]
     if len(terms) > 1:
         terms = [_with_count_read(term) for term in terms]
     from_samples = [len(terms) < 2 or has_samples(term.node) for term in terms]
@@ -69,11 +100,18 @@ def find_terms(loss: Tensor, samples: int | None = None) -> list[Term]:
     ]
 
 
+def saved_counts(terms: list[Term], batch: MicroBatch) -> list[float]:
+    """The possible divisors of those that are opaque."""
+    nodes = (term.node for term in terms if term.reduction is Reduction.OPAQUE)
+    found = (n.counts if isinstance(n, SentNode) else count_saved(n, batch.contents) for n in nodes)
+    return list(itertools.chain(*found))
+
+
 def are_per_sample_means(means: list[Term], samples: int) -> bool:
     """Whether `means` look like the terms of `sum(mean_loss(sample) for sample in batch)`."""
-    if len(means) != samples or not means[0].is_accumulated:
+    nodes = [term.node for term in means if not isinstance(term.node, SentNode)]
+    if not len(nodes) == len(means) == samples or not means[0].is_accumulated:
         return False
-    nodes = [term.node for term in means]
     if samples == 1:  # `total = 0; total += loss` has nearly the same graph.
         return 1 in means[0].divisors or _is_in_loop_over_rows(nodes[0], 1)
     may_be_time_steps = {term.size / math.prod(term.divisors) for term in means} == {samples}
@@ -87,14 +125,23 @@ def _with_count_read(term: Term) -> Term:
     return replace(term, size=term.size * count, unread=None)
 
 
-def _terms_under(root: Any, samples: int | None) -> list[Term]:
+def _reach_terms(
+    root: Any, samples: int | None
+) -> Iterator[tuple[Term, tuple[float, ...], float, bool]]:
+    """Each with the divisors and the factor above it, and whether it `is_accumulated`."""
     # Not recursive, since a sum over many time steps would overflow Python's stack.
-    terms, seen, pending = [], set(), [(root, tuple[float, ...](), 1.0, False)]
+    seen, pending = {None}, [(root, tuple[float, ...](), 1.0, False)]
     while pending:
         node, divisors, factor, is_accumulated = pending.pop()
         if node in seen or hasattr(node, "variable"):
             continue
         seen.add(node)
+        if sent := _sent_terms(node):
+            for facts, reduction, size, its_divisors, its_factor, is_added in sent:
+                term = Term(SentNode(*facts), Reduction[reduction], size)
+                scalings = (*divisors, *its_divisors), factor * its_factor
+                yield term, *scalings, is_accumulated or is_added
+            continue
         name, constant = operation_of(node), _constant_of(node)
         if name == "Div" and constant is not None and len(constant.shape) <= 1 == constant.numel():
             divisors += (abs(constant.item()),)
@@ -103,13 +150,17 @@ def _terms_under(root: Any, samples: int | None) -> list[Term]:
         elif name == "Mean" and _combines_losses(node):
             divisors += (math.prod(saved(node, "self_sym_sizes")),)
         elif name not in _LINEAR and not (name in _SUMS and _combines_losses(node)):
-            term = _apply_scalings(_read_term(node, samples), divisors, factor)
-            terms.append(replace(term, divisors=divisors, is_accumulated=is_accumulated))
+            yield _read_term(node, samples), divisors, factor, is_accumulated
             continue
         # Python's `sum` begins by adding 0.
         is_accumulated |= name == "Stack" or (name == "Add" and len(inputs_of(node)) == 1)
         pending += [(each, divisors, factor, is_accumulated) for each in reversed(inputs_of(node))]
-    return terms
+
+
+def _sent_terms(node: Any) -> list[Any] | None:
+    """A tensor that an earlier stage has edited in place is copied from what it has sent."""
+    is_copy = node.name().endswith("CopyBackwards")
+    return getattr(inputs_of(node)[-1] if is_copy else node, "sent_terms", None)
 
 
 def _apply_scalings(term: Term, divisors: tuple[float, ...], factor: float) -> Term:
@@ -117,9 +168,7 @@ def _apply_scalings(term: Term, divisors: tuple[float, ...], factor: float) -> T
     if term.reduction is not Reduction.SUM:
         return replace(term, size=term.size * size)
     if not divisors:
-        is_normalised = any(map(_adds_up_to_one, _constants_under(term.node)))
-        is_normalised |= any(operation_of(each) == "Div" for each in _scalings_under(term.node))
-        return replace(term, factor=math.nan if is_normalised else factor)
+        return replace(term, factor=math.nan if _is_normalised(term.node) else factor)
     counts = _possible_counts(term.node)
     if size == 1 and 0 in counts:  # `clamp(min=1)` is the usual guard against an empty mask.
         size = 0
@@ -131,8 +180,17 @@ def _apply_scalings(term: Term, divisors: tuple[float, ...], factor: float) -> T
     return Term(term.node, Reduction.MEAN, size, is_count=is_count, share=share)
 
 
+def _is_normalised(node: Any) -> bool:
+    if isinstance(node, SentNode):
+        return node.is_normalised
+    is_divided = any(operation_of(each) == "Div" for each in _scalings_under(node))
+    return is_divided or any(map(_adds_up_to_one, _constants_under(node)))
+
+
 def _possible_counts(node: Any) -> list[float]:
     """The counts that a sum may be taken over: of its labels, rows, elements or mask."""
+    if isinstance(node, SentNode):
+        return node.counts
     shape = saved(node, "self_sym_sizes", None)
     counts: list[float] = []
     for each in (node, *_scalings_under(node)):
@@ -256,6 +314,8 @@ def _is_opaque(node: Any) -> bool:
 
 def has_samples(root: Any) -> bool:
     """Whether a node's value comes from samples, and not from the weights alone."""
+    if isinstance(root, SentNode):
+        return root.has_samples
     return any(map(_consumes_samples, walk(root)))
 
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from shoal.comm.control.values import exact_sum
-from shoal.engine.label_counts import count_labels, count_saved
-from shoal.engine.loss_terms import Reduction, Term, are_per_sample_means, find_terms
+from shoal.engine.label_counts import count_labels
+from shoal.engine.loss_terms import Reduction, Term, are_per_sample_means, find_terms, saved_counts
 from shoal.errors import ShoalError
 from shoal.sharding.grads.order import MicroBatch
 
@@ -78,9 +78,7 @@ def infer_weight(loss: Tensor, micro_batch: MicroBatch | None, previous: Weight 
     weight = Weight(sizes[0] if all(sizes) else 0.0, kind, sizes, share=share, unread=unread)
     if not micro_batch:
         return weight
-    opaque = [term.node for term in terms if term.reduction is Reduction.OPAQUE]
-    counts = [count for node in opaque for count in count_saved(node, micro_batch.contents)]
-    weight = weight._replace(saved_counts=counts)
+    weight = weight._replace(saved_counts=saved_counts(terms, micro_batch))
     if previous and (previous := previous.read()).value and all((weight := weight.read()).sizes):
         return weight._replace(value=previous.value, call=previous.call + 1)
     means = [term for term in terms if term.reduction is Reduction.MEAN]
@@ -174,8 +172,6 @@ def _kind_and_sizes(terms: list[Term], micro_batch: MicroBatch | None) -> tuple[
     if sums and len(sums) + penalties == len(terms):
         is_plain = not all(_may_be_reciprocal(term.factor, micro_batch.samples) for term in sums)
         return _MIXED if penalties else SUM if is_plain else _SCALED, [1.0]
-    if sums and any(term.name == "Receive" for term in terms):  # An earlier stage's sum or mean.
-        return _MIXED, [1.0]
     if means and not opaque:
         return _MIXED if sums else kind, sizes
     # It is a mean over samples or over labels, which is the same while those are in proportion.

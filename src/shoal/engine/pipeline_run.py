@@ -30,6 +30,7 @@ from shoal.data import seeds
 from shoal.engine.backward_pass import choose_weight, given_weight, propagate, readable_weight
 from shoal.engine.calls import Calls
 from shoal.engine.loss_function import LossFunction, call_loss_function
+from shoal.engine.loss_terms import describe_terms
 from shoal.engine.loss_weights import Weight
 from shoal.engine.pipeline_inputs import CALL, Input, Message, make_fillers, read_inputs
 from shoal.engine.reduction import Reduction
@@ -42,6 +43,8 @@ from shoal.parallel.pipeline.stage_pass import StagePass, Usage
 from shoal.sharding.grads.capture import Deferred
 from shoal.sharding.grads.order import MicroBatch, micro_batch_loop
 from shoal.sharding.partitioned.coordinator import alone_in_rounds
+
+_PORTION = 16  # Micro-batches for each stage, so that the stages idle a sixteenth of the time.
 
 
 @dataclass
@@ -71,7 +74,20 @@ class PipelineRunner:
         """All ranks call it."""
         if step != self._step:
             self._step, self.earlier = step, Counter()
-        trains, mesh = torch.is_grad_enabled(), self.state.mesh
+        # An evaluation's micro-batches may be a whole dataset.
+        most = None if torch.is_grad_enabled() else _PORTION * self.config.pipeline_stages
+        remaining, results = iter(micro_batches), list[Any]()
+        while True:
+            outcomes, count = self._run_portion(itertools.islice(remaining, most), loss_fn)
+            results += [structure.decode(outcome["result"]) for outcome in outcomes if outcome]
+            if count != most:
+                return results
+
+    def _run_portion(
+        self, micro_batches: Iterable[Any], loss_fn: LossFunction
+    ) -> tuple[list[Message | None], int]:
+        """Returns their outcomes, and the most that any replica had."""
+        trains, mesh, step = torch.is_grad_enabled(), self.state.mesh, self._step
         key = trains, self.state.model.module.training, _code_of(loss_fn)
         habits = self._habits.pop(key, _Habits())  # It comes back unless the call fails.
 
@@ -103,8 +119,7 @@ class PipelineRunner:
             run.execute(max(counts))
         self._habits[key] = habits
         self.earlier[trains] += max(counts)
-        outcomes = [each.outcome for each in inputs if not each.is_filler]
-        return [structure.decode(outcome["result"]) for outcome in outcomes if outcome]
+        return [each.outcome for each in inputs if not each.is_filler], max(counts)
 
 
 class _Run:
@@ -223,18 +238,21 @@ class _Run:
         digest = ours.digest if received is None else received["inputs"]
         if None not in (digest, ours.digest) and digest != ours.digest:
             raise different_inputs_error()
-        stage_pass = StagePass(self._pipeline, stage, self._habits.usage)
+        describe = functools.partial(describe_terms, batch=ours.position)
+        stage_pass = StagePass(self._pipeline, stage, self._habits.usage, describe)
 
         def function() -> Any:
             # It may run twice on this rank, and may pop its labels or edit them in place.
             seeds.write_generators(ours.generators)
             return call_loss_function(self._loss_fn, structure.clone(ours.batch))
 
+        restore_buffers = self._pipeline.keep_buffers(stage) if is_last else lambda: None
         has_ended = stage_pass.run(function, received, is_last)
         if is_last:
             self._require_experts_in_step(has_ended)
         if not has_ended:
             self._model.placement.leave_modules()
+            restore_buffers()
             stage_pass.run(function, received, False)
         loss = None
         if stage_pass.message is None:

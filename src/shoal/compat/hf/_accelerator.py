@@ -130,10 +130,8 @@ class Accelerator(DdpAccelerator):
 
     @property
     def process_index(self) -> int:
-        if self._rank_divisor == 1:
-            return int(super().process_index)
-        in_stage = super().process_index % (super().num_processes // self.pipeline_size)
-        return int(in_stage // (self.replica_size // self.pipeline_size))
+        rank = int(super().process_index)
+        return rank if self._rank_divisor == 1 else self._replica_of(rank)
 
     @property
     def drivers(self) -> list[OptimizerDriver]:
@@ -245,8 +243,10 @@ class Accelerator(DdpAccelerator):
                 counts = gather(torch.tensor(counts[:1], device=rows.device)).tolist()
                 rows = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
             parts = zip(gather(rows).tensor_split(self.num_processes), counts, strict=True)
-            stage = [part[:count] for part, count in parts][: len(counts) // self.pipeline_size]
-            return torch.cat(stage[:: self.replica_size // self.pipeline_size])
+            by_replica: dict[int, Tensor] = {}
+            for rank, (part, count) in enumerate(parts):
+                by_replica.setdefault(self._replica_of(rank), part[:count])
+            return torch.cat(list(by_replica.values()))
 
         return recursively_apply(once_for_each_replica, tensor, error_on_other_type=True)
 
@@ -314,6 +314,11 @@ class Accelerator(DdpAccelerator):
     def _unsharded_models(self) -> list[nn.Module]:
         return [m for m in self._models if set(drivers_of(m.parameters())) <= set(self._frozen)]
 
+    def _replica_of(self, rank: int) -> int:
+        """As in the engine's mesh, which a loader may be prepared before."""
+        in_stage = rank % (super().num_processes // self.pipeline_size)
+        return int(in_stage // (self.replica_size // self.pipeline_size))
+
     def _is_auxiliary(self, model: nn.Module) -> bool:
         """Whether a Trainer has it beside its own model, and Transformers has not placed it."""
         if not (trainer := self.trainer and self.trainer()) or drivers_of(model.parameters()):
@@ -326,21 +331,11 @@ class Accelerator(DdpAccelerator):
     def _frozen_config(self) -> Config:
         """It has the trained model's precision, so that equal weights give equal results."""
         config = self._engine_config()
+        if config.pipeline_parallel > 1:  # It runs inside a pass, where no stage can serve another.
+            kept = ("device", "precision", "kernels", "timeout")
+            return Config(stage=0, **{name: getattr(config, name) for name in kept})
         offload = Offload(weights=True) if config.offload and config.offload.weights else None
         unsplit = {"tensor_parallel": 1, "sequence_parallel": 1, "expert_parallel": 1}
-        if (
-            config.pipeline_parallel > 1
-        ):  # It runs inside a pass, where no other stage can serve it.
-            config, offload = (
-                Config(
-                    device=config.device,
-                    precision=config.precision,
-                    kernels=config.kernels,
-                    timeout=config.timeout,
-                    stage=0,
-                ),
-                None,
-            )
         return replace(config, offload=offload, tp_plan=None, **unsplit)  # type: ignore[arg-type]
 
     def _engine_config(self) -> Config:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shoal._utils.text import decode_text
+from shoal._utils.text import read_text
 from shoal.errors import ConfigError
 
 MAX_BYTES = 10**5
@@ -78,15 +78,9 @@ def read_cluster(path: Path, ranks: int) -> Cluster:
 
 
 def _load(path: Path) -> dict[str, Any]:
+    text = read_text(path, "cluster file", MAX_BYTES)
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the cluster {path}: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise ConfigError(f"{path} is over a cluster file's limit of 100 kB.")
-    try:
-        return tomllib.loads("\n".join(decode_text(raw, path).splitlines()))
+        return tomllib.loads("\n".join(text.splitlines()))
     except (ValueError, RecursionError) as error:
         raise ConfigError(
             f'{path} is not valid TOML: {error}. Its lines are like: memory = "80 GB"'

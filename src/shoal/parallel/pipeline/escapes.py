@@ -6,12 +6,11 @@ that is too short, say.
 
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shoal._utils.torch_internals import sequence_number
@@ -20,34 +19,51 @@ from shoal.parallel.pipeline.side_effects import as_cache
 from shoal.parallel.pipeline.tape import Tape, is_tracked
 
 _MOST_OBJECTS, _MOST_ITEMS = 300_000, 1000  # A larger collection is a dataset, or a log.
+_OWN_STATE = {"_parameters", "_buffers"}  # It stays on its module's stage.
 _NAMESPACES = nn.Module, SimpleNamespace, threading.local
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "shoal", "numpy"}
 
 
-def check_nothing_escapes(tape: Tape, outermost: CodeType) -> None:
-    """At a cut. A tensor's autograd node tells which module has made it."""
-    for path, _, tensor in _find_tensors(outermost):
-        if not is_tracked(tensor) and (maker := _find_maker(tape, tensor)):
-            raise _escape_error(maker, path)
+class EscapeSearch:
+    """For the passes of one function. Searching is slow, so it does so ever more rarely."""
 
+    def __init__(self, outermost: CodeType) -> None:
+        """It searches what the frames that `outermost` calls can name."""
+        self._outermost, self._passes = outermost, Counter[int]()
+        self._sizes: dict[str, int] = {}  # Of the tensors of no graph that blocks left, by path.
 
-def watch_block(outermost: CodeType) -> Callable[[str, list[Any]], None]:
-    """Before a block. It finds what a cut cannot: the block's own result, and tensors of no graph.
+    def begin(self, tape: Tape) -> None:
+        self._passes[tape.stage] += 1
+        passes = self._passes[tape.stage]
+        if passes <= 2 or (self._sizes and passes.bit_count() == 1):
+            tape.watch = self._watch_block
 
-    Of the latter only those in lists count, since a dict or an attribute is usually a cache.
-    """
-    before = {(id(h), id(tensor)): (h, tensor) for _, h, tensor in _find_tensors(outermost)}
+    def check_cut(self, tape: Tape) -> None:
+        """A tensor's autograd node tells which module has made it."""
+        if self._passes[tape.stage].bit_count() == 1:
+            for path, _, tensor in _find_tensors(self._outermost):
+                if not is_tracked(tensor) and (maker := _find_maker(tape, tensor)):
+                    raise _escape_error(maker, path)
 
-    def check(name: str, recorded: list[Any]) -> None:
-        known = set(map(id, recorded))
-        for path, holder, tensor in _find_tensors(outermost):
-            if holder is None or (id(holder), id(tensor)) in before or id(tensor) in known:
-                continue
-            is_listed = isinstance(holder, list | deque) and not torch.is_grad_enabled()
-            if is_listed or is_tracked(tensor):
-                raise _escape_error(name, path)
+    def _watch_block(self) -> Callable[[str, list[Any]], None]:
+        """It finds what a cut cannot: a block's own result, and tensors of no graph."""
+        before = {(id(h), id(t)): (h, t) for _, h, t in _find_tensors(self._outermost)}
 
-    return check
+        def check(name: str, recorded: list[Any]) -> None:
+            known = set(map(id, recorded))
+            for path, holder, tensor in _find_tensors(self._outermost):
+                is_new = (id(holder), id(tensor)) not in before and id(tensor) not in known
+                if is_new and holder is not None and not self._may_be_cache(path, holder, tensor):
+                    raise _escape_error(name, path)
+
+        return check
+
+    def _may_be_cache(self, path: str, holder: Any, tensor: Tensor) -> bool:
+        """An entry of a cache, such as a table of positions, is replaced only by a larger one."""
+        if is_tracked(tensor) or tensor.grad_fn or isinstance(holder, list | deque):
+            return False
+        before, self._sizes[path] = self._sizes.get(path, -1), tensor.numel()
+        return tensor.numel() > before
 
 
 def _escape_error(maker: str, path: str) -> ShoalError:
@@ -103,9 +119,14 @@ def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
     elif as_cache(value) is not None:  # Only the blocks that fill a cache read it.
         return
     elif isinstance(value, _NAMESPACES) or not _is_library(kind.__module__):
-        members = list(getattr(value, "__dict__", {}).items())
+        members = [each for each in getattr(value, "__dict__", {}).items() if _may_hold(*each)]
         yield from (("" if name == "_modules" else f".{name}", each) for name, each in members)
         yield "", kind
+
+
+def _may_hold(name: str, value: Any) -> bool:
+    """Most of a module's attributes are empty dicts of hooks."""
+    return name not in _OWN_STATE and not (isinstance(value, dict) and not value)
 
 
 def _globals_of(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

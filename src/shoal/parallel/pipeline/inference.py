@@ -14,6 +14,7 @@ from torch import Tensor
 from shoal._utils.torch_internals import tree_map_only, without_subclasses
 from shoal.errors import MismatchError, RankFailure, ShoalError, pack_error, unpack_error
 from shoal.parallel.input_check import different_inputs_error, digest_inputs
+from shoal.parallel.pipeline.escapes import EscapeSearch
 from shoal.parallel.pipeline.links import Links
 from shoal.parallel.pipeline.stages import Stages
 from shoal.parallel.pipeline.structure import flatten
@@ -29,6 +30,7 @@ class Inference:
         self._stages, self._links, self._device = stages, links, context.device
         self._axis, self._channel = context.mesh.pipeline, context.channel
         self._is_over = False  # Whether the call's last message has passed this rank.
+        self._escapes = EscapeSearch(Inference.run.__code__)
         self._calls = [0]  # How many this rank has begun.
 
     def attach(self, model: ShardedModel) -> None:
@@ -54,6 +56,7 @@ class Inference:
 
         tape, self._is_over = Tape(self._stages, self._axis.rank, self._device, at_cut), False
         self._calls[0] += 1
+        self._escapes.begin(tape)
         # Tensors of inference mode would not show edits in place.
         with following(tape), torch.inference_mode(False), torch.no_grad():
             try:

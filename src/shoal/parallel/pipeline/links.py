@@ -27,7 +27,7 @@ T = TypeVar("T")
 _HEAD_BYTES = 2048  # A longer header takes a second message.
 _INLINE_BYTES = 16 << 10  # Smaller tensors on the CPU go in the header.
 _TENSOR = "\0tensor"
-_POLL_SECONDS, LATE_SECONDS, _ANSWER_SECONDS = 0.05, 4.0, 20.0
+_POLL_SECONDS, _LATE_SECONDS, _ANSWER_SECONDS = 0.05, 4.0, 20.0
 
 
 class _Header(NamedTuple):
@@ -149,7 +149,7 @@ class Links:
 
     def _wait(self, future: futures.Future[T], when_late: Callable[[], None] = lambda: None) -> T:
         """The peer may itself be waiting, so the late ranks are those that join no all-gather."""
-        channel, started, late = self._channel, time.monotonic(), LATE_SECONDS
+        channel, started, late = self._channel, time.monotonic(), _LATE_SECONDS
         with phase("waiting"):
             while (waited := time.monotonic() - started) < channel.timeout:
                 if futures.wait([future], _POLL_SECONDS).done:

@@ -109,6 +109,21 @@ class Pipeline:
                 "pipeline would do by itself. Move it into a block or a module with weights."
             )
 
+    def keep_buffers(self, stage: int) -> Callable[[], None]:
+        """The result undoes a pass's updates, as of a batch norm's statistics."""
+        parts = [
+            m for m in (*self.stages.blocks, *self.stages.layers) if self.stages.runs(stage, m)
+        ]
+        buffers = {each for part in parts if part.training for each in part.buffers()}
+        # The others are masks or quantised weights, which are large and constant.
+        kept = [(b, b.clone()) for b in buffers if b.is_floating_point() or b.numel() == 1]
+
+        def restore() -> None:
+            for buffer, before in kept:
+                buffer.data.copy_(before)  # Earlier micro-batches may have saved it for backward.
+
+        return restore
+
     def sum_tied(self, shards: Mapping[nn.Parameter, Shard]) -> None:
         """Adds up the gradients of the stages' copies of a parameter. All ranks call it."""
         rank = self.axis.rank

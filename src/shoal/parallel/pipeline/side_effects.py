@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.errors import ShoalError
 from shoal.parallel.pipeline import structure
 
 Convert = Callable[[Any], Any]
@@ -86,26 +87,61 @@ class Snapshot:
         return found
 
 
-def apply(change: list[Any], module: nn.Module, operands: list[Any], decode: Convert) -> None:
-    match change:
-        case ["items", at, encoded]:
-            container, contents = operands[at], decode(encoded)
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        case ["field", at, name, encoded]:
-            setattr(operands[at], name, decode(encoded))
-        case ["attribute", at, name, encoded]:
-            vars(list(module.modules())[at])[name] = decode(encoded)
-        case ["cache", at, index, added, rows, has_state]:
-            # Outer code makes positions and masks from the lengths of other stages' layers too.
-            cache = as_cache(operands[at])
-            if rows:
-                narrow = torch.zeros(rows, 1, added, 1, device=next(module.parameters()).device)
-                cache.update(narrow, narrow, index)
-            flags = _recurrent_flags(layer := cache.layers[index])
-            flags.update(dict.fromkeys(flags, has_state))
-            if not rows and hasattr(layer, "cumulative_length_linear"):
-                layer.cumulative_length_linear += added
+class Replay:
+    """Repeats the changes of one pass's modules."""
+
+    def __init__(self) -> None:
+        self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
+        self._hollow: list[tuple[nn.Module, Any]] = []  # Caches that lack a module's keys.
+
+    def apply(
+        self, change: list[Any], module: nn.Module, operands: list[Any], decode: Convert, ours: bool
+    ) -> None:
+        """If the module is `ours`, this rank has run it, and perhaps later micro-batches since."""
+        match change:
+            case ["items", at, encoded]:
+                container, contents = operands[at], decode(encoded)
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(contents)
+            case ["field", at, name, encoded]:
+                setattr(operands[at], name, decode(encoded))
+            case ["attribute", at, name, encoded]:
+                attributes, value = vars(list(module.modules())[at]), decode(encoded)
+                self._replaced += [(attributes, name, attributes.get(name), value)] * ours
+                attributes[name] = value
+            case ["cache", at, *growth]:
+                _grow(cache := as_cache(operands[at]), next(module.parameters()).device, *growth)
+                self._hollow += [(module, cache)] * ours
+
+    def check_caches(self, module: nn.Module, name: str, operands: list[Any]) -> None:
+        """Before the module computes."""
+        for cache in (cache for owner, cache in self._hollow if owner is module):
+            if any(as_cache(each) is cache for each in operands):
+                raise ShoalError(
+                    f"{name!r} is given the cache of an earlier call, which a pipeline's loss_fn "
+                    "cannot keep. Generate before forward_backward(), and give the model whole "
+                    "sequences in it."
+                )
+
+    def restore_attributes(self) -> None:
+        """Those of this rank's modules, which their next micro-batch may read."""
+        while self._replaced:
+            attributes, name, before, replayed = self._replaced.pop()
+            if attributes.get(name) is replayed:
+                attributes[name] = before
+
+
+def _grow(
+    cache: Any, device: torch.device, index: int, added: int, rows: int, has_state: bool
+) -> None:
+    """Outer code makes positions and masks from the lengths of other stages' layers too."""
+    if rows:
+        narrow = torch.zeros(rows, 1, added, 1, device=device)
+        cache.update(narrow, narrow, index)
+    flags = _recurrent_flags(layer := cache.layers[index])
+    flags.update(dict.fromkeys(flags, has_state))
+    if not rows and hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear += added
 
 
 def as_cache(value: Any) -> Any:

@@ -1,16 +1,14 @@
 """One stage's forward pass of one micro-batch, and the two ends of its autograd graph."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.parallel.pipeline.escapes import check_nothing_escapes, watch_block
+from shoal.parallel.pipeline.escapes import EscapeSearch
 from shoal.parallel.pipeline.pipeline import Pipeline
 from shoal.parallel.pipeline.tape import Tape
 
@@ -27,7 +25,7 @@ class Usage:
     """
 
     def __init__(self) -> None:
-        self.passes = Counter[int]()  # How many each stage has run on this rank.
+        self.escapes = EscapeSearch(StagePass.run.__code__)
         self._last_stages: dict[str, int] = {}
         self._news: dict[str, int] = {}
 
@@ -54,8 +52,11 @@ class _Cut(BaseException):
 class StagePass:
     """After `run`, it has either a `message` for the next stage, or the function's `result`."""
 
-    def __init__(self, pipeline: Pipeline, stage: int, usage: Usage) -> None:
-        self._pipeline, self._stage, self._usage = pipeline, stage, usage
+    def __init__(
+        self, pipeline: Pipeline, stage: int, usage: Usage, describe: Callable[[Tensor], Any]
+    ) -> None:
+        """`describe` gives the terms of a scalar, by which the last stage can weigh its loss."""
+        self._pipeline, self._stage, self._usage, self._describe = pipeline, stage, usage, describe
         self.message: dict[str, Any] | None = None
         self.result: Any = None
         self.input_gradients: Gradients = {}  # Backward leaves them here.
@@ -67,20 +68,18 @@ class StagePass:
     ) -> bool:
         """False if it `is_last` and has come to a cut. It must then be run again."""
         received, sent = received or {"events": [], "tensors": []}, dict[str, Tensor]()
-        self._usage.passes[self._stage] += not is_last
-        checks = not is_last and self._usage.passes[self._stage].bit_count() == 1  # Ever rarer.
 
         def at_cut(arguments: list[str]) -> None:
             if not is_last:
-                if checks:
-                    check_nothing_escapes(tape, StagePass.run.__code__)
+                self._usage.escapes.check_cut(tape)
                 sent.update(self._choose(tape, arguments))
                 self.message = {"events": tape.events}
             raise _Cut
 
         tape = Tape(self._pipeline.stages, self._stage, self._pipeline.device, at_cut, not is_last)
         tape.extend(list(received["events"]), self._attach(received["tensors"], copies=is_last))
-        tape.watch = partial(watch_block, StagePass.run.__code__) if checks else None
+        if not is_last:
+            self._usage.escapes.begin(tape)
         has_returned = False
         with self._pipeline.guarding_buffers(), suppress(_Cut), self._pipeline.following(tape):
             self.result = function()
@@ -89,7 +88,10 @@ class StagePass:
         self._usage.note(tape.used, self._stage)
         self._usage.note(sent, 0)  # They are new no more.
         if self.message:
-            self.message["tensors"] = [[n, t.detach(), t.requires_grad] for n, t in sent.items()]
+            self.message["tensors"] = [
+                [name, t.detach(), t.requires_grad, t.numel() == 1 and self._describe(t)]
+                for name, t in sent.items()
+            ]
             self._ends = {
                 name: _Send.apply(tensor, self._output_gradients, name)  # type: ignore[no-untyped-call]
                 for name, tensor in sent.items()
@@ -114,10 +116,11 @@ class StagePass:
 
     def _attach(self, tensors: list[Any], copies: bool) -> dict[str, Tensor]:
         anchor, attached = torch.empty(0, device="cpu", requires_grad=True), {}
-        for name, tensor, requires_grad in tensors:
+        for name, tensor, requires_grad, terms in tensors:
             attached[name] = tensor = tensor.clone() if copies else tensor
             if requires_grad:
                 attached[name] = Receive.apply(anchor, [tensor], self.input_gradients, name)  # type: ignore[no-untyped-call]
+                attached[name].grad_fn.sent_terms = terms
         return attached
 
 

@@ -31,6 +31,9 @@ class Stages:
         stage %= self.count
         return self.blocks.get(module) == stage or stage in self.layers.get(module, ())
 
+    def is_on_rank_of(self, stage: int, module: nn.Module) -> bool:
+        return any(self.runs(each, module) for each in range(stage, stage + self.count, self.ranks))
+
     def find_holders(self) -> dict[nn.Parameter, list[int]]:
         """The ranks that hold each parameter. There are several if it is tied."""
         stages: dict[nn.Parameter, set[int]] = {}

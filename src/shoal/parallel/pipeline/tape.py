@@ -93,9 +93,13 @@ class Tape:
         self.events: list[list[Any]] = []
         self.used: set[str] = set()  # The tracked tensors whose values this stage has needed.
         self.made_by: list[tuple[range, str]] = []  # Modules, by their autograd nodes' numbers.
-        # Called before the next block. Its result gets the block's name and recorded side effects.
+        # Called before each block. Its result gets the block's name and recorded side effects.
         self.watch: Callable[[], Callable[[str, list[Any]], None]] | None = None
-        self._counts, self._aliases = Counter[str](), Aliases()
+        self._counts, self._aliases, self._effects = (
+            Counter[str](),
+            Aliases(),
+            side_effects.Replay(),
+        )
         self._position = self.depth = 0
         self._tensors: dict[str, weakref.ref[Tensor]] = {}
         self._received: dict[str, Tensor] = {}
@@ -119,12 +123,13 @@ class Tape:
             self._raise_mismatch("its end")
 
     def close(self) -> None:
+        self._effects.restore_attributes()
         for tensor, mark in self._marked():
             if not mark.is_placeholder:
                 _unmark(tensor)
         self.events, self._received, self._nodes, self._tensors = [], {}, {}, {}
         self._position, self._records, self._at_cut = 0, False, lambda _: None
-        self._aliases = Aliases()
+        self._aliases, self._effects = Aliases(), side_effects.Replay()
 
     def call(
         self, module: nn.Module, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -133,6 +138,8 @@ class Tape:
         while self._position == len(self.events) and not self._stages.runs(self.stage, module):
             self._check_gradients_flow()
             self._at_cut([vars(each)[_MARK].name for each in operands if type(each) is _Tracked])
+        if self._position == len(self.events):
+            self._effects.check_caches(module, name, operands)
         return self._run_event(name, partial(run, *args, **kwargs), operands, module)
 
     def operate(self, name: str, run: Callable[[], Any], operands: list[Any]) -> Any:
@@ -162,9 +169,7 @@ class Tape:
         if self.depth or not self._records:
             return self._compute(name, run, arguments)
         snapshot = None if module is None else side_effects.Snapshot(module, operands)
-        check, recorded = None, list[Any]()
-        if self.watch and module in self._stages.blocks:
-            check, self.watch = self.watch(), None
+        check = self.watch() if self.watch and module in self._stages.blocks else None
         before, first = _versions(arguments), next_sequence_number()
         result = self._compute(name, run, arguments)
         if module is not None:
@@ -173,6 +178,7 @@ class Tape:
         edited = [tensor for tensor, old, new in pairs if old != new and type(tensor) in _PLAIN]
         result = self._record(name, result, operands, edited, snapshot)
         if check and snapshot:
+            recorded: list[Any] = []
             list(snapshot.changes(recorded.append))
             check(name, structure.flatten(recorded))
         return result
@@ -258,7 +264,8 @@ class Tape:
         decoded = decode(result)
         for change in changes:
             assert module is not None
-            side_effects.apply(change, module, operands, decode)
+            ours = self._stages.is_on_rank_of(self.stage, module)
+            self._effects.apply(change, module, operands, decode, ours)
         for generator, state in zip(devices.generators(), states, strict=False):
             generator.set_state(state)
         return decoded

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from shoal._utils.text import decode_text
+from shoal._utils.text import read_text
 from shoal.errors import ConfigError
 
 MAX_BYTES = 10**6
@@ -45,15 +45,9 @@ def format_recipe(options: Mapping[str, Any]) -> str:
 
 def _compose(path: Path) -> list[tuple[Any, Any]]:
     """Only to nodes, so that no tag builds an object and no alias is expanded."""
+    text = read_text(path, "recipe", MAX_BYTES, "Name the data as --data.")
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the recipe {path}: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise ConfigError(f"{path} is over a recipe's limit of 1 MB. Name the data as --data.")
-    try:
-        root = yaml.compose(decode_text(raw, path).expandtabs(2), yaml.SafeLoader)
+        root = yaml.compose(text.expandtabs(2), yaml.SafeLoader)
     except RecursionError:
         raise ConfigError(f"{path} nests too deeply. A value is at most a list.") from None
     except yaml.YAMLError as error:

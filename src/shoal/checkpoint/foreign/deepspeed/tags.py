@@ -16,8 +16,9 @@ def list_steps(root: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), root / match[0]) for match in found if match))
 
 
-def find_latest(root: Path) -> Path | None:
-    name = next((n for n in ("latest", "latest_universal") if (root / n).is_file()), None)
+def find_latest(root: Path, prefers_universal: bool = False) -> Path | None:
+    names = sorted(["latest", "latest_universal"], reverse=prefers_universal)
+    name = next((each for each in names if (root / each).is_file()), None)
     if not name:
         return None
     with closing(Files(root, "Give the folder of the tag that you mean.")) as files:

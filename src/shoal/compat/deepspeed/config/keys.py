@@ -114,6 +114,7 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     "compile.offload_activation": Applied(boolean, False, "offloads activations that do not fit"),
     "compile.offload_opt_states": Applied(boolean, False, "keeps the optimizer in host memory"),
     "compile.offload_parameters": Applied(boolean, False, "keeps the weights there too"),
+    "checkpoint.load_universal": Applied(boolean, False, "resumes from `latest_universal`"),
     "steps_per_print": Applied(parsers.interval, None, "steps between lines of progress"),
     "wall_clock_breakdown": Applied(boolean, False, "prints the times of each step"),
     **_file_monitor("tensorboard"),
@@ -179,7 +180,7 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     **_ignored(
         _ANY_LAYOUT, "elastic_checkpoint load_from_fp32_weights pipeline_loading_checkpoint", ZERO
     ),
-    **_ignored(_ANY_LAYOUT, "load_universal tag_validation", "checkpoint"),
+    **_ignored(_ANY_LAYOUT, "tag_validation", "checkpoint"),
     **_ignored(_OWN_IO, "parallel_write writer checkpoint_serialization", "checkpoint"),
     **_ignored(_OWN_IO, "aio nebula datastates"),
     **_ignored(_OWN_IO, "cpu_offload_use_pin_memory save_muon_momentum_buffer_in_memory", ZERO),

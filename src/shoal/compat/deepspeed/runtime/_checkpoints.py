@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from shoal._utils.formatting import describe_names
-from shoal.checkpoint.format.commit import sync_folder
+from shoal.checkpoint.foreign.deepspeed import find_latest
+from shoal.checkpoint.format.commit import list_committed, sync_folder
 from shoal.checkpoint.format.model_folder import write_file
 from shoal.checkpoint.load.loader import Loaded
 from shoal.checkpoint.load.model_match import LoadOptions
@@ -30,10 +31,15 @@ def save_tag(
         driver.run_on_rank_0("save_checkpoint()", write)
 
 
-def load_tag(driver: Driver, root: Folder, tag: str | None, options: LoadOptions) -> Loaded | None:
+def load_tag(
+    driver: Driver, root: Folder, tag: str | None, options: LoadOptions, universal: bool
+) -> Loaded | None:
     folder = as_folder(root) / (tag or "")
     if not tag:  # A run that resumes from `latest` will save there too.
         driver.lease_to_resume(root, options, "load_checkpoint()")
+        # What Shoal has saved since is newer than the checkpoint that was converted.
+        if universal and not ((latest := find_latest(folder)) and list_committed(latest)):
+            folder = find_latest(folder, prefers_universal=True) or folder
     loaded = driver.load(folder, options)
     if tag and not loaded and as_folder(root).is_dir() and any(list_checkpoints(as_folder(root))):
         raise CheckpointError(f"{root} has checkpoints, and none with the tag {tag!r}.")

@@ -268,7 +268,8 @@ class DeepSpeedEngine(nn.Module):
             schedulers=load_lr_scheduler_states,
         )
         name = None if tag is None else str(tag)
-        if not (loaded := _checkpoints.load_tag(self._driver, load_dir, name, request)):
+        universal = self._settings["checkpoint.load_universal"]
+        if not (loaded := _checkpoints.load_tag(self._driver, load_dir, name, request, universal)):
             return None, None
         client_state = dict(loaded.extra) if isinstance(loaded.extra, dict) else {}
         if not (counts := client_state.pop(_COUNTS, None)):  # Saved by DeepSpeed or `Engine`.
