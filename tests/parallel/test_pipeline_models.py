@@ -238,7 +238,9 @@ def test_models_match_one_process(size, settings):
         toys.shrink_thresholds()
         stage_pass.ALWAYS_SENT = links._INLINE_BYTES = 4
         warnings.filterwarnings("ignore", "The zero-bubble schedule")
-        return {name: case.with_shoal(**settings) for name, case in CASES.items()}
+        has_replicas = size > settings["pipeline_parallel"]  # Each would have a state of its own.
+        names = [name for name in CASES if not (has_replicas and name.startswith("state from"))]
+        return {name: CASES[name].with_shoal(**settings) for name in names}
 
     for name, actual in ranks.run(work, size, 120)[-1].items():
         assert_close(actual, CASES[name].with_torch(), name)

@@ -8,7 +8,16 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from functools import partial
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from torch import Tensor, nn
@@ -105,6 +114,10 @@ def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{k!r:.40}]", v) for k, v in (items if len(value) <= _MOST_ITEMS else ()))
     elif isinstance(value, MethodType):
         yield from (("", value.__self__), ("", value.__func__))
+    elif isinstance(value, BuiltinMethodType):  # Such as a list's `append`.
+        yield "", value.__self__
+    elif isinstance(value, partial):
+        yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
     elif isinstance(value, FunctionType):
         if not _is_library(value.__module__, "transformers"):
             named = _globals_of(value.__code__, value.__globals__)
