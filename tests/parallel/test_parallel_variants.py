@@ -10,7 +10,7 @@ from torch import nn
 
 from shoal import ConfigError, ShoalError
 from shoal.parallel import chunked_loss
-from tests.support import families, ranks
+from tests.support import families, fused, ranks
 from tests.support.families import assert_close, degrees
 
 BATCH = torch.utils.data.default_collate(families.samples(4))
@@ -40,6 +40,19 @@ def test_a_chunked_loss_has_the_models_own_scaling_and_capping(placement):
         compare(families.build("llama"), lambda model: model(**options).loss, sequence_parallel=2)
 
     ranks.run(work, 2, 120)
+
+
+@pytest.mark.cpu_only
+def test_a_split_sequence_takes_the_fused_head_once_and_any_other_in_chunks():
+    def work(rank):
+        chunked_loss.CHUNK = 200
+        compare(families.build("llama"), sequence_parallel=2, kernels="torch")
+        model, engine = families.start("llama", sequence_parallel=2)
+        with fused.Calls() as calls:
+            engine.backward(model(**BATCH).loss)
+        return sum(logits[0] for logits, _ in calls.shapes["shoal.cross_entropy_"])
+
+    assert sum(ranks.run(work, 2)) == (BATCH["labels"][:, 1:] != -100).sum()
 
 
 @pytest.mark.parametrize("whole_count", [False, True])

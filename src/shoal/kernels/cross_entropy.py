@@ -36,20 +36,32 @@ def linear_cross_entropy(
     The targets may be on the CPU, and it then does not wait for an accelerator.
     """
     is_labelled = targets != ignore_index
+    expected = expect_gradient(is_labelled, divisor)
+    log_probs = target_log_probabilities(hidden, head, targets, is_labelled, expected)
+    return labelled_loss(log_probs, upload(is_labelled, hidden.device), divisor)
+
+
+def expect_gradient(is_labelled: Tensor, divisor: Any) -> float:
+    """That which `labelled_loss` gives each labelled row."""
+    # An accelerator rescales the gradients anyway, and to read its divisor would stall it.
+    is_known = divisor is not None and getattr(divisor, "is_cpu", True)
+    return (-1 / torch.tensor(float((divisor if is_known else is_labelled.sum()) or 1))).item()
+
+
+def target_log_probabilities(
+    hidden: Tensor, head: Head, targets: Tensor, is_labelled: Tensor, expected: float
+) -> Tensor:
+    """0 for a row with no label. The others must all get one gradient, at best `expected`."""
     rows = is_labelled.nonzero()[:, 0]
     labels, classes = targets[rows], len(head.weight)
     if len(invalid := labels[(labels < 0) | (labels >= classes)]):
         raise IndexError(f"Target {int(invalid[0])} is out of bounds.")  # In torch's words.
-    # An accelerator rescales the gradients anyway, and to read its divisor would stall it.
-    is_known = divisor is not None and getattr(divisor, "is_cpu", True)
-    expected = -1 / torch.tensor(float((divisor if is_known else len(rows)) or 1))
     wanted = [
         torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, *head[:2])
     ]
-    is_labelled, rows, labels = (upload(x, hidden.device) for x in (is_labelled, rows, labels))
-    log_probs = _LogProbabilities.apply(hidden[rows], *head, labels, expected.item(), wanted)
-    log_probs = log_probs.new_zeros(len(targets)).index_copy(0, rows, log_probs)
-    return labelled_loss(log_probs, is_labelled, divisor)
+    rows, labels = (upload(x, hidden.device) for x in (rows, labels))
+    log_probs: Tensor = _LogProbabilities.apply(hidden[rows], *head, labels, expected, wanted)
+    return log_probs.new_zeros(len(targets)).index_copy(0, rows, log_probs)
 
 
 def labelled_loss(log_probs: Tensor, is_labelled: Tensor, divisor: Any) -> Tensor:

@@ -1,8 +1,13 @@
-"""A causal language model's loss under sequence parallelism, a chunk of tokens at a time."""
+"""A causal language model's loss under sequence parallelism, a chunk of tokens at a time.
 
+Each rank takes its range of tokens through the fused head. Any other head is checkpointed.
+"""
+
+import operator
 import warnings
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,14 +15,18 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 from torch.utils.checkpoint import checkpoint
 
+from shoal._utils.patching import patched
 from shoal.comm.mesh import Axis
+from shoal.hf.fusion.causal_lm import FusedCausalLm
+from shoal.hf.fusion.forward import fused_as
+from shoal.hf.fusion.logits import LazyLogits
 from shoal.hf.models import IGNORED_LABEL
-from shoal.kernels.cross_entropy import labelled_loss
+from shoal.kernels.cross_entropy import expect_gradient, labelled_loss, target_log_probabilities
 from shoal.parallel import collectives
 from shoal.parallel.decoder import names_in
 from shoal.parallel.model_patch import ModelPatch
 
-CHUNK = 1 << 24  # The most logits that a rank holds at once.
+CHUNK = 1 << 24  # The most logits of an unfused head that a rank holds at once.
 _KEPT_OUTPUTS = ("loss", "aux_loss", "router_logits")
 
 
@@ -26,6 +35,7 @@ def add_chunked_loss(patch: ModelPatch, model: Any, stack: Any, axis: Axis) -> N
     if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
         return
     stack_output: list[Any] = []
+    fused = fused_as(model, FusedCausalLm) or SimpleNamespace(leaves_loss=False)
 
     def run_stack(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
@@ -44,10 +54,11 @@ def add_chunked_loss(patch: ModelPatch, model: Any, stack: Any, axis: Axis) -> N
             return forward(*args, **kwargs)
         run = partial(forward, *args, **kwargs | {"return_dict": True})
         # The model calls this as its loss function, and then adds any term of its own.
-        chunked = partial(_chunked_loss, stack, stack_output, run, axis)
+        chunked = partial(_chunked_loss, stack, stack_output, run, axis, fused)
         plain, model.loss_function, stack_output[:] = model.loss_function, chunked, [None]
         try:
-            output = run(logits_to_keep=1)
+            with patched(fused, leaves_loss=True):
+                output = run(logits_to_keep=1)
         finally:
             model.loss_function, stack_output[:] = plain, []
         return type(output)(**{key: output[key] for key in _KEPT_OUTPUTS if key in output})
@@ -70,6 +81,7 @@ def _chunked_loss(
     stack_output: list[Any],
     run_model: Callable[..., Any],
     axis: Axis,
+    fused: Any,
     /,
     logits: Tensor,
     labels: Tensor,
@@ -83,14 +95,34 @@ def _chunked_loss(
     kind, hidden = type(stack_output[0]), stack_output[0][0]
     if shift_labels is None:
         shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)
-    targets = shift_labels.to(hidden.device).flatten()
+    targets = shift_labels.flatten()
+    is_labelled, ranges = targets != ignore_index, axis.divide(len(targets))
+    ours = slice(ranges[axis.rank].start, ranges[axis.rank].stop)
 
-    def chunk_loss(rows: Tensor, ids: Tensor) -> Tensor:
-        scores = _run_head(stack, run_model, kind(last_hidden_state=rows[None]))
-        return cross_entropy(scores[0].float(), ids, ignore_index=ignore_index, reduction="none")
+    def run_head(rows: Tensor) -> Any:
+        return _run_head(stack, run_model, kind(last_hidden_state=rows[None]))
 
-    losses = _token_losses(chunk_loss, hidden.flatten(0, 1), targets, vocab_size, axis)
-    return labelled_loss(-losses, targets != ignore_index, num_items_in_batch)
+    def log_probabilities(rows: Tensor, ids: Tensor) -> Tensor:
+        scores = run_head(rows)[0].float()
+        return -cross_entropy(scores, ids, ignore_index=ignore_index, reduction="none")
+
+    rows = hidden.flatten(0, 1)[ours]
+    if isinstance(logits, LazyLogits) and logits.as_head():
+        lazy, ids, has_label = run_head(rows), targets[ours].cpu(), is_labelled.cpu()
+        # The backward pass of the gather below adds up the ranks' equal gradients.
+        expected = expect_gradient(has_label, num_items_in_batch) * axis.size
+        head, rows = lazy.as_head(), lazy.inputs.hidden[0]
+        own = target_log_probabilities(rows, head, ids, has_label[ours], expected)
+    else:
+        count = -(-len(ranges[0]) * vocab_size // CHUNK)  # The same on every rank.
+        run = partial(checkpoint, use_reentrant=False) if count > 1 else operator.call
+        chunks = rows.tensor_split(count), targets[ours].to(hidden.device).tensor_split(count)
+        with patched(fused, leaves_loss=False):
+            own = torch.cat([run(log_probabilities, *each) for each in zip(*chunks, strict=True)])
+    everyones = collectives.copy_to_region(
+        collectives.gather_from_region(own, 0, ranges, axis), axis
+    )
+    return labelled_loss(everyones, is_labelled.to(hidden.device), num_items_in_batch)
 
 
 def _run_head(stack: Any, run_model: Callable[..., Any], states: Any) -> Tensor:
@@ -101,18 +133,3 @@ def _run_head(stack: Any, run_model: Callable[..., Any], states: Any) -> Tensor:
     finally:
         stack.forward = real
     return logits
-
-
-def _token_losses(
-    chunk_loss: Callable[..., Tensor], hidden: Tensor, targets: Tensor, width: int, axis: Axis
-) -> Tensor:
-    ranges = axis.divide(targets.numel())
-    ours = slice(ranges[axis.rank].start, ranges[axis.rank].stop)
-    count = -(-len(ranges[0]) * width // CHUNK)  # The same on every rank.
-    rows, ids = (each[ours].tensor_split(count) for each in (hidden, targets))
-    losses = [
-        checkpoint(chunk_loss, *chunk, use_reentrant=False) if count > 1 else chunk_loss(*chunk)
-        for chunk in zip(rows, ids, strict=True)
-    ]
-    everyones = collectives.gather_from_region(torch.cat(losses), 0, ranges, axis)
-    return collectives.copy_to_region(everyones, axis)

@@ -123,7 +123,8 @@ def _count_head(model: Model, layout: Candidate, part: Part, tokens: float, on_g
         return 0
     workload, rounded = model.workload, head.size.gradients * model.itemsize / 4
     if head.is_fused:
-        labelled, rows = tokens * workload.labelled, CHUNK_ROWS["cuda" if on_gpu else "cpu"]
+        labelled = tokens * workload.labelled / layout.sequence_parallel
+        rows = CHUNK_ROWS["cuda" if on_gpu else "cpu"]
         logits = labelled / max(labelled // rows, 1) * head.classes * model.itemsize
         return logits + head.size.gradients + rounded * (on_gpu or model.itemsize == 2)
     if workload.reads_logits:

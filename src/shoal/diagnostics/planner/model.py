@@ -195,7 +195,7 @@ class Model:
             outer=_count_bytes(outer),
             table=max(tables, default=Bytes()),
             tied=_count_bytes(self._slice(stage.tied, tensor, expert)).gradients,
-            head=self._find_head(tensor, sequence) if stage.is_last else None,
+            head=self._find_head(tensor) if stage.is_last else None,
             blocks=stage.kinds.total(),
             forward=Work(*(np.zeros(4) + total(lambda block: block.cost.forward)).tolist()),
             backward=Work(*(np.zeros(4) + total(lambda block: block.cost.backward)).tolist()),
@@ -286,11 +286,11 @@ class Model:
         window = min(window or length, length)
         return float(window * (1 - window / (2 * length)))
 
-    def _find_head(self, tensor: int, sequence: int) -> Head | None:
+    def _find_head(self, tensor: int) -> Head | None:
         layer = self._pretrained.get_output_embeddings()
         if not isinstance(layer, nn.Linear):
             return None
-        is_fused = tensor * sequence == 1 and not self.workload.reads_logits
+        is_fused = tensor == 1 and not self.workload.reads_logits
         return Head(
             classes=layer.out_features,
             hidden=layer.in_features,

@@ -146,7 +146,9 @@ class _Timer:
         layout, workload = self._layout, self._model.workload
         tokens = workload.length / layout.sequence_parallel
         tokens *= workload.labelled if head.is_fused or workload.reads_logits else 1
-        products = 2 + bool(head.size.gradients) + (layout.sequence_parallel > 1)
+        products = (
+            2 + bool(head.size.gradients) + (layout.sequence_parallel > 1 and not head.is_fused)
+        )
         logits, itemsize = tokens * head.classes, self._model.itemsize
         work = Work(
             products=2 * products * logits * head.hidden * head.share,

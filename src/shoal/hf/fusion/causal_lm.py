@@ -56,6 +56,7 @@ class FusedCausalLm(RewrittenForward):
         super().__init__(module)
         self._names = list(inspect.signature(module.forward).parameters)
         self._targets: tuple[object, Tensor] | None = None  # Of the running call, on the CPU.
+        self.leaves_loss = False  # While it is set, the caller makes the loss from lazy logits.
 
     @classmethod
     def for_module(cls, module: Any) -> Self | None:
@@ -69,6 +70,8 @@ class FusedCausalLm(RewrittenForward):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.decline(COMPILED)
+        if self.leaves_loss:
+            return self._find_head() and super().run(*args, **kwargs)
         given = dict(zip(self._names, args, strict=False)) | kwargs
         if given.get("labels") is None or not self._find_head():
             return None
@@ -81,7 +84,9 @@ class FusedCausalLm(RewrittenForward):
             self._targets = None
 
     def project(self, layer: Any, hidden: Any, labels: Any, options: dict[str, Any]) -> Any:
-        if (head := self._find_head()) is None or layer is not head.module or labels is None:
+        if (head := self._find_head()) is None or layer is not head.module:
+            return layer(hidden)
+        if labels is None and not self.leaves_loss:
             return layer(hidden)
         if type(hidden) not in PLAIN or not can_multiply(*autocast(hidden, *head.parameters())):
             self.decline(UNSUPPORTED)
@@ -91,6 +96,8 @@ class FusedCausalLm(RewrittenForward):
         return LazyLogits(HeadInputs(hidden, layer, kept), layer.weight.shape[0])
 
     def loss(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.leaves_loss:
+            return function(*args, **kwargs)
         given = dict(zip(("logits", "labels", "vocab_size"), args, strict=False)) | kwargs
         logits, targets = given.get("logits"), _find_targets(given)
         head = logits.as_head() if isinstance(logits, LazyLogits) and len(args) <= 3 else None
@@ -114,7 +121,7 @@ class FusedCausalLm(RewrittenForward):
         head = fused_as(self.module.get_output_embeddings(), FusedLinear)
         if head is None or not isinstance(head.module, nn.Linear):
             return self.decline("its head is not a plain linear layer, or has hooks")  # type: ignore[no-any-return]
-        if not _is_plain_loss(self.module.loss_function):
+        if not self.leaves_loss and not _is_plain_loss(self.module.loss_function):
             return self.decline("it has a loss function of its own")  # type: ignore[no-any-return]
         return head
 
