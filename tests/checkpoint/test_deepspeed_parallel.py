@@ -13,6 +13,7 @@ import shoal
 from shoal import CheckpointError
 from shoal.checkpoint import inspection
 from shoal.checkpoint.export.exporter import export
+from shoal.checkpoint.foreign import flat
 from shoal.checkpoint.readers import open_checkpoint
 from shoal.compat import deepspeed
 from shoal.compat.deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
@@ -263,3 +264,84 @@ def test_sequence_parallelism_is_not_taken_for_slices(tmp_path):
     torch.save(contents | {"mp_world_size": 2}, tmp_path / "mp_rank_00_model_states.pt")
     with pytest.raises(CheckpointError, match="tensor-parallel"):
         get_fp32_state_dict_from_zero_checkpoint(tmp_path)
+
+
+def test_an_optimizer_without_names_shows_that_a_layer_is_missing(tmp_path):
+    folder = shutil.copytree(tag_of(ROOT / NAMELESS), tmp_path / "tag")
+    assert inspection.verify(folder, None)
+    for name in (
+        "layer_03-model_states.pt",
+        "layer_05-model_states.pt",
+        "layer_08-model_states.pt",
+    ):
+        (folder / name).unlink()
+    with pytest.warns(UserWarning, match=r"A layer's file may be missing.*\(5, 5\)"):
+        inspection.verify(folder, None)
+        with pytest.raises(CheckpointError, match="may be missing"):
+            export(folder, tmp_path / "out", None, None, as_dcp=False)
+
+
+def test_tensors_that_only_begin_alike_are_not_taken_for_a_tie(tmp_path):
+    """As embeddings do, with a `padding_idx` of 0."""
+    first = torch.zeros(3, flat.SAMPLE)
+    second = first.index_fill(0, torch.tensor([2]), 1)
+    contents = {"module": {"a": first, "b": second, "c": first.bfloat16()}, "global_steps": 0}
+    torch.save(contents | {"dp_world_size": 1}, tmp_path / "mp_rank_00_model_states.pt")
+    with open_checkpoint(tmp_path) as checkpoint:
+        a, b, c = checkpoint.tensors.values()
+        assert flat.rounds_to(a, c) and not flat.rounds_to(b, c)
+
+
+def as_stages(folder, groups):
+    """A pipeline of two stages in ZeRO stage 1. Each of its groups has a rate and some names."""
+    folder.mkdir()
+    for stage, own in enumerate(groups):
+        shapes = [dict.fromkeys(names, (1,)) for _, names in own]
+        rates = [rate for rate, _ in own]
+        schedule = {"gamma": 0.5, "last_epoch": 1, "base_lrs": rates, "_last_lr": rates}
+        contents = {"module": None, "global_steps": 1, "dp_world_size": 1, "mp_world_size": 2}
+        contents |= {"param_shapes": shapes, "lr_scheduler": schedule}
+        torch.save(contents, folder / f"mp_rank_0{stage}_model_states.pt")
+        inner = [{"params": [number], "lr": rate} for number, rate in enumerate(rates)]
+        optimizer = {
+            "partition_count": 1,
+            "base_optimizer_state": {"state": {}, "param_groups": inner},
+            "single_partition_of_fp32_groups": [torch.full([len(s)], stage + 1.0) for s in shapes],
+        }
+        name = f"zero_pp_rank_0_mp_rank_0{stage}_optim_states.pt"
+        torch.save({"optimizer_state_dict": optimizer}, folder / name)
+        torch.save({"weight": torch.zeros(1)}, folder / f"layer_0{stage}-model_states.pt")
+    return folder
+
+
+def test_the_loss_functions_parameters_are_the_last_stages(tmp_path):
+    groups = [[(0.1, [f"{stage}.weight", "loss_fn.scale"])] for stage in range(2)]
+    found = get_fp32_state_dict_from_zero_checkpoint(as_stages(tmp_path / "tag", groups))
+    assert found == {"0.weight": 1, "1.weight": 2, "loss_fn.scale": 2}
+
+
+def test_a_scheduler_is_joined_from_stages_that_each_have_their_own_groups(tmp_path):
+    folder = as_stages(tmp_path / "tag", [[(0.1, ["0.weight"])], [(0.2, ["1.weight"])]])
+
+    def work(rank):
+        model = torch.nn.ModuleList(torch.nn.RMSNorm(1) for _ in range(2))
+        optimizer = torch.optim.SGD([{"params": each.parameters()} for each in model[::-1]])
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        shoal.Engine(model, optimizer, scheduler=scheduler).load(folder)
+        assert scheduler.base_lrs == [g["lr"] for g in optimizer.param_groups] == [0.2, 0.1]
+
+    ranks.run(work, 1)
+
+
+def test_a_universal_pipeline_does_not_give_later_stages_the_first_ones_settings():
+    def work(rank):
+        model = specimens.Stack()
+        groups, last = specimens.make_groups(model), model.get_parameter("8.weight")
+        groups[0]["params"] = [each for each in groups[0]["params"] if each is not last]
+        optimizer = torch.optim.AdamW([*groups, {"params": [last], "lr": 0.5}])
+        with pytest.warns(UserWarning, match="group 2 of AdamW keeps"):
+            shoal.Engine(model, optimizer).load(ROOT / "pipeline-1-fp32-universal", strict=False)
+        rates = [group["lr"] for group in optimizer.param_groups]
+        assert rates == pytest.approx([0.01 * 0.8**3, 0.02 * 0.8**3, 0.5])
+
+    ranks.run(work, 1)

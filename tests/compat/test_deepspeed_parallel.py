@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import shoal.compat.deepspeed as deepspeed
 from shoal import ConfigError, MismatchError, ShoalError
 from shoal.compat.deepspeed import utils
-from shoal.compat.deepspeed.moe.layer import MoE
+from shoal.compat.deepspeed.moe.layer import MoE, find_degree
 from shoal.compat.deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from shoal.compat.deepspeed.runtime.pipe import topology
 from shoal.compat.deepspeed.runtime.pipe.module import PipelineError
@@ -97,7 +97,7 @@ def test_training_goes_on_from_deepspeeds_checkpoints_on_other_stages_and_expert
         deepspeed.comm.barrier()
         engine.destroy()
 
-    cases = "pipeline-1-fp32", "moe-2-fp32-blocked", "both-1-fp32"
+    cases = "pipeline-0-fp32", "pipeline-1-fp32", "moe-2-fp32-blocked", "both-1-fp32"
     ranks.run(lambda rank: list(map(resume, cases)), 4, limit=120)
 
 
@@ -197,7 +197,7 @@ def test_a_pipeline_trains_as_one_process_does(placement, tmp_path):
             mean = engine.eval_batch(iter(batches), compute_loss=False)
             torch.testing.assert_close(mean, sum(outputs) / 2 if rank else None)
             torch.testing.assert_close(engine.train_batch(), loss)
-            assert engine.agg_additional_losses == {"one": 1}
+            assert engine.get_additional_losses() == {"one": 1}
             loss.backward()
             nn.utils.clip_grad_norm_(plain.parameters(), 1)
             optimizer.step(), optimizer.zero_grad()
@@ -220,6 +220,88 @@ def test_a_stage_builds_only_its_own_layers_and_may_have_no_weights():
         assert losses[2] < losses[0]
 
     ranks.run(work, 3)
+
+
+class Normed(nn.Linear):
+    def __init__(self, kind):
+        super().__init__(3, 3)
+        if kind == "buffer":
+            self.register_buffer("start", self.weight.detach().clone())
+        elif kind == "data":
+            self.weight.data = torch.eye(3) * self.weight.sum().item()
+        else:
+            getattr(nn.utils.parametrizations, kind)(self)
+
+
+def test_a_layers_constructor_may_compute_with_its_weights():
+    def work(rank):
+        losses, kinds = [], ("buffer", "data", "weight_norm", "spectral_norm")
+        for stages in (1, 2):
+            layers = [LayerSpec(Normed, kind) for kind in kinds]
+            options = {"seed_layers": True, "partition_method": "uniform"}
+            model = PipelineModule(layers, stages, loss_fn=mse, **options)
+            theirs = model.get_submodule("0" if rank else "3").bias
+            assert theirs.is_meta == (stages == 2)
+            engine = start(model)
+            losses.append([engine.train_batch(iter([pair(step)])) for step in range(2)])
+        torch.testing.assert_close(*losses)
+
+    ranks.run(work, 2)
+
+
+def test_evaluation_passes_between_layers_what_training_does():
+    def work(rank):
+        first, second = linears(2)
+        layers = [first, lambda hidden: (hidden,), second, torch.tanh]
+        options = {"activation_checkpoint_interval": 1, "partition_method": "uniform"}
+        engine = start(PipelineModule(layers, 2, loss_fn=mse, **options), steps=2)
+        engine.micro_batches = 1
+        assert engine.eval_batch(iter([pair(0)])) == engine.train_batch(iter([pair(0)]))
+
+    ranks.run(work, 2)
+
+
+def test_a_forward_of_ones_own_is_warned_of():
+    class Scaled(PipelineModule):
+        def forward(self, inputs):
+            return 2 * super().forward(inputs)
+
+    def work(rank):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            Scaled(linears(), 1), Scaled(linears(), 2)
+        assert ["Scaled.forward once" in str(each.message) for each in caught] == [True] * (
+            not rank
+        )
+
+    ranks.run(work, 2)
+
+
+def test_a_rank_whose_experts_are_frozen_still_returns_the_others_gradients():
+    def work(rank):
+        results = []
+        for size in (1, 2):
+            model = Mixed(size)
+            model.first.requires_grad_(False)
+            model.moe.deepspeed_moe.experts.deepspeed_experts[:2].requires_grad_(False)
+            results.append(train(start(model), range(2)))
+        torch.testing.assert_close(*results, rtol=0, atol=1e-6)
+
+    ranks.run(work, 2)
+
+
+def test_experts_that_are_filled_by_deepspeeds_local_numbers_are_refused():
+    def work(rank):
+        for count in (4, 2):
+            (model := Mixed(2)).moe.set_deepspeed_parallelism()
+            for number in range(count):
+                nn.init.eye_(model.moe.deepspeed_moe.experts.deepspeed_experts[number].weight)
+            if count == 2 and rank == 1:
+                with pytest.raises(ConfigError, match="only to experts of other ranks"):
+                    find_degree(model)
+            else:
+                assert find_degree(model) == 2
+
+    ranks.run(work, 2)
 
 
 def test_bad_data_raises_on_all_stages_and_training_can_go_on():

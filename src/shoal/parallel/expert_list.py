@@ -20,7 +20,7 @@ from shoal.parallel.model_patch import ModelPatch
 
 
 class ExpertList(nn.ModuleList):
-    def __init__(self, experts: Iterable[nn.Module], degree: int) -> None:
+    def __init__(self, experts: Iterable[nn.Module], degree: int = 1) -> None:
         """`degree` ranks will divide them, and each needs values only for its own."""
         super().__init__(experts)
         self.degree = degree
@@ -61,6 +61,8 @@ class ExpertLockstep:
         order = local_ids.repeat_interleave(repeats, output_size=sum(receives)).argsort(stable=True)
         totals = list(map(sum, zip(*coming, strict=True)))
         results = _run_each([experts[number] for number in ours], dispatched[order], totals)
+        if not results.requires_grad and any(p.requires_grad for p in experts.parameters()):
+            results.requires_grad_()  # Another rank's experts train, and need this one's gradients.
         return collectives.all_to_all(results[order.argsort()], receives, sends, axis)
 
     def _announce(self, place: str, counts: Sequence[int] = ()) -> list[list[int]]:

@@ -56,6 +56,8 @@ def _find_omissions(checkpoint: Checkpoint, as_dcp: bool) -> Iterator[tuple[str,
     again = "Load the checkpoint into an engine and save it again"
     if frozen := describe_names(checkpoint.left_out):
         yield f"The checkpoint lacks the frozen weights {frozen}.", again
+    for doubt in checkpoint.doubts:
+        yield doubt, "Put any such file back"
     if as_dcp and any(group.unnamed for group in checkpoint.groups):
         yield "DCP cannot hold the optimizer's state, which does not name its weights.", again
     others = sorted(checkpoint.model.keys() - checkpoint.tensors.keys())

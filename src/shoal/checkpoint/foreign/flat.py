@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import Tensor
 
+from shoal._utils.tensors import bitwise_equal
 from shoal.checkpoint.format.contents import SavedGroup
-from shoal.checkpoint.format.stored import Piece, StoredTensor, whole_box
+from shoal.checkpoint.format.stored import Piece, StoredTensor, allocate, whole_box, windows
 from shoal.checkpoint.format.values import State
 
 Shape = tuple[int, ...]
 
-_SAMPLE = 64  # The elements compared to check that an unnamed master weight fits a weight.
+SAMPLE = 4096  # The elements that are compared first.
 
 
 def concatenate(shape: Shape, runs: Sequence[tuple[StoredTensor, range]]) -> StoredTensor:
@@ -36,14 +37,18 @@ def reshape(tensor: StoredTensor, shape: Shape) -> StoredTensor:
     return StoredTensor(tensor.dtype, shape, pieces)
 
 
-def rounds_to(master: StoredTensor, weight: StoredTensor) -> bool:
-    span = range(min(weight.size, _SAMPLE))
-    samples = torch.empty(2, len(span), dtype=weight.dtype, device="cpu")
-    if master.shape != weight.shape:
-        return False
-    master.read_into(span, samples[0])
-    weight.read_into(span, samples[1])
-    return torch.equal(*samples)
+def rounds_to(master: StoredTensor, weight: StoredTensor, most: int | None = None) -> bool:
+    """Compares their first `most` elements, or all."""
+
+    def read(tensor: StoredTensor, span: range) -> Tensor:
+        tensor.read_into(span, values := allocate(len(span), weight.dtype))
+        return values
+
+    every = range(weight.size)[:most]
+    return master.shape == weight.shape and all(
+        bitwise_equal(read(master, span), read(weight, span))
+        for span in (every[:SAMPLE], *windows(every[SAMPLE:]))
+    )
 
 
 def split_concatenated(
@@ -99,3 +104,21 @@ def split_unnamed(
         return []
     split = split_concatenated([masters], shapes), split_state(states, shapes, split_concatenated)
     return list(zip(*split, strict=True))
+
+
+def join_schedules(sources: Sequence[tuple[State, int, int]]) -> State:
+    """A scheduler's state for new groups. Each has a state, its number of groups, and a place."""
+
+    def joined(key: str, first: Any) -> Any:
+        if key == "_schedulers":
+            return [
+                join_schedules([(state[key][at], count, place) for state, count, place in sources])
+                for at in range(len(first))
+            ]
+        is_by_group = "milestones" not in key and all(
+            isinstance(state.get(key), list) and len(state[key]) == count
+            for state, count, _ in sources
+        )
+        return [state[key][place] for state, _, place in sources] if is_by_group else first
+
+    return {key: joined(key, value) for key, value in sources[0][0].items()}

@@ -22,6 +22,7 @@ class SavedGroup:
     unnamed: Sequence[State] = ()
     masters: Sequence[StoredTensor] | StoredTensor | None = None
     initial: State | None = None  # The settings that the script gave it, if they are known.
+    assumed: frozenset[str] = frozenset()  # Of `names`, those whose own settings were not saved.
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Checkpoint:
     buffers: list[str] = field(default_factory=list)
     other_buffers: State = field(default_factory=dict)  # Non-persistent buffers.
     left_out: list[str] = field(default_factory=list)  # Frozen weights omitted on purpose.
+    doubts: list[str] = field(default_factory=list)  # Signs that a file is missing, as sentences.
     compute_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # Of master weights.
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     optimizer_state: dict[str, State] = field(default_factory=dict)

@@ -18,7 +18,7 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """The options of `Engine.load`. Only the adapters in `compat` set the last four."""
+    """The options of `Engine.load`. Only the adapters in `compat` set the last five."""
 
     step: int | None = None
     strict: bool = True
@@ -28,11 +28,15 @@ class LoadOptions:
     schedulers: bool = True
     may_lack_frozen: bool = False
     follows_script: bool = True  # Whether the script's changes to hyperparameters take effect.
+    advice: str = (  # If the checkpoint does not fit.
+        "Pass rename= if names have changed, strict=False to leave these alone, or "
+        "weights_only=True to start the optimizer afresh."
+    )
 
 
 class ModelMatch:
     def __init__(self, checkpoint: Checkpoint, engine: EngineState, options: LoadOptions) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint, self._advice = checkpoint, options.advice
         self.missing: list[str] = []  # In the engine, and not in the checkpoint.
         self.saved_names: dict[int, list[str]] = {}  # By the index of each matched parameter.
         self.weights: dict[int, StoredTensor] = {}
@@ -71,9 +75,8 @@ class ModelMatch:
             if any(name.startswith("optimizer state of") for name in self.unexpected):
                 found.append("If the saved run had called add_param_group, do so before the load.")
             raise CheckpointError(
-                f"{self.checkpoint.files.folder} does not fit this engine. {' '.join(found)} Pass "
-                "rename= if names have changed, strict=False to leave these alone, or "
-                "weights_only=True to start the optimizer afresh."
+                f"{self.checkpoint.files.folder} does not fit this engine. {' '.join(found)} "
+                f"{self._advice}"
             )
 
     def _rename_all(self, rename: Rename) -> dict[str, str]:

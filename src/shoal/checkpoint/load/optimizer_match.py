@@ -5,12 +5,13 @@ State is matched by parameter name, and a group takes the settings that its para
 
 import copy
 import itertools
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shoal.checkpoint.engine_state import EngineState, settings_in
-from shoal.checkpoint.foreign.deepspeed.positions import EXPERT, Positions
-from shoal.checkpoint.foreign.flat import rounds_to, split_unnamed
+from shoal.checkpoint.foreign.deepspeed.positions import Positions
+from shoal.checkpoint.foreign.flat import SAMPLE, join_schedules, rounds_to, split_unnamed
 from shoal.checkpoint.format.contents import SavedGroup, SavedOptimizer, SavedScheduler
 from shoal.checkpoint.format.stored import StoredTensor
 from shoal.checkpoint.format.values import State, read_all
@@ -55,7 +56,9 @@ class OptimizerMatch:
         self.shared: list[tuple[OptimizerWrapper, SavedOptimizer]] = []
         self.schedulers: list[tuple[Any, State]] = []
         self.initial_states: list[tuple[Any, State | None]] = []  # Theirs in the saved run.
-        self._places: list[int] = []  # Of each group's saved group, if experts are grouped anew.
+        self._places: list[
+            int
+        ] = []  # Of each group's saved group, if DeepSpeed's are in another order.
         if not engine.optimizers.wrappers:  # An engine for evaluation loads no optimizer.
             return
         unmatched = self._find_named() | self._find_unnamed() if options.optimizers else {}
@@ -112,7 +115,7 @@ class OptimizerMatch:
         matched = dict(zip(members, found, strict=True)) if found else {}
         for index, (master, _) in matched.items():
             weight = self._model.weights.get(index)
-            if not weight or (master and not rounds_to(master, weight)):
+            if not weight or (master and not rounds_to(master, weight, SAMPLE)):
                 return {}
         return matched
 
@@ -143,6 +146,14 @@ class OptimizerMatch:
             else:
                 expected = next(theirs, None)
                 in_order &= expected is not None and all(source is expected for source in sources)
+            if len(sources) == 1 and self._lacks_settings(sources[0], list(found)):
+                sources = []
+                if engine.channel.rank == 0:
+                    warnings.warn(
+                        "A universal checkpoint has the settings of the first stage's groups "
+                        f"alone, so group {number} of {kind} keeps those that the script gave it.",
+                        stacklevel=1,
+                    )
             settings = [_settings_for(group, source, saved) for source in sources]
             if len({repr(sorted(each.items())) for each in settings}) > 1:
                 self._model.missing.append(f"settings of group {number} of {kind}")
@@ -157,11 +168,15 @@ class OptimizerMatch:
                     self._model.missing.append(f"optimizer state of {engine.names[index][0]}")
         if in_order and next(theirs, None) is None:
             return True
-        # DeepSpeed moves experts to groups of their own, whose number depends on `ep_size`.
-        has_experts = not saved.kind and any(EXPERT.fullmatch(n) for n in self._checkpoint.model)
-        if has_experts and len(places) == len(groups):
+        # DeepSpeed moves experts to groups of their own, and a stage may leave groups out.
+        if self._checkpoint.origin.startswith("DeepSpeed") and len(places) == len(groups):
             self._places = places
         return bool(self._places)
+
+    def _lacks_settings(self, source: SavedGroup, members: list[int]) -> bool:
+        """Whether the script keeps apart what was only assumed to be in one group."""
+        names = {name for index in members for name in self._model.saved_names.get(index, ())}
+        return bool(names) and names <= source.assumed and not names.issuperset(source.names)
 
     def _fits(
         self, wrapper: OptimizerWrapper, group: Group, index: int, entry: _SavedParameter
@@ -190,7 +205,10 @@ class OptimizerMatch:
         wrappers, saved = self._engine.optimizers.wrappers, list(self._checkpoint.schedulers)
         if self._places:
             count = len(self._checkpoint.groups)
-            saved = [replace(s, state=_regroup(s.state, count, self._places)) for s in saved]
+            saved = [
+                replace(s, state=join_schedules([(s.state, count, at) for at in self._places]))
+                for s in saved
+            ]
         matched = [wrapper.optimizer for wrapper in itertools.compress(wrappers, in_order)]
         for scheduler in self._engine.optimizers.schedulers:
             # Its state has lists with a number for each group, so the groups must be in order.
@@ -211,18 +229,6 @@ def _settings_for(group: Group, saved: SavedGroup, optimizer: SavedOptimizer) ->
     settings = settings_in(read_all(saved.settings))
     known = group.keys() - _LABELS
     return {key: value for key, value in settings.items() if optimizer.kind or key in known}
-
-
-def _regroup(state: State, count: int, places: list[int]) -> State:
-    """Rearranges the lists in a scheduler's state that have a value for each of `count` groups."""
-
-    def regrouped(key: str, value: Any) -> Any:
-        if key == "_schedulers":
-            return [_regroup(inner, count, places) for inner in value]
-        is_by_group = isinstance(value, list) and len(value) == count and "milestones" not in key
-        return [value[place] for place in places] if is_by_group else value
-
-    return {key: regrouped(key, value) for key, value in state.items()}
 
 
 def _normalise_state(entry: _SavedParameter, wrapper: OptimizerWrapper) -> State:

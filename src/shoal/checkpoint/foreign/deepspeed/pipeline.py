@@ -8,16 +8,18 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from shoal._utils.formatting import describe_names
 from shoal.checkpoint.foreign import flat
 from shoal.checkpoint.foreign.archives import read_archive
 from shoal.checkpoint.foreign.deepspeed import zero
-from shoal.checkpoint.foreign.deepspeed.positions import TIED, StagesGroup
-from shoal.checkpoint.format.contents import Checkpoint, SavedGroup, SavedOptimizer
+from shoal.checkpoint.foreign.deepspeed.positions import TIED, StagesGroup, elementwise
+from shoal.checkpoint.format.contents import Checkpoint, SavedGroup, SavedOptimizer, SavedScheduler
 from shoal.checkpoint.format.files import Files
 from shoal.checkpoint.format.stored import StoredTensor
-from shoal.checkpoint.format.values import State, map_stored, read_all
+from shoal.checkpoint.format.values import State, find_stored, map_stored, read_all
 
 
 def read_layers(files: Files, names: list[str]) -> dict[str, State]:
@@ -45,11 +47,15 @@ def join(stages: list[Checkpoint], layers: dict[str, State], may_lack_layers: bo
     firsts: State = {}
     for stage in stages:
         whole.compute_dtypes |= stage.compute_dtypes
-        for name in (name for name in stage.model if name not in firsts):
+        # Every stage has the loss function's parameters, and only the last trains them.
+        for name in (n for n in stage.model if n not in firsts or n.startswith("loss_fn.")):
             firsts[name] = stage.model[name]
             _take_parameter(whole, stage, name)
     _warn_of_drift(stages, firsts)
     _join_optimizers(whole, stages)
+    whole.doubts = _find_unsaved(stages, layers)
+    for doubt in whole.doubts:
+        warnings.warn(doubt, stacklevel=1)
     return whole
 
 
@@ -96,6 +102,26 @@ def _warn_of_drift(stages: list[Checkpoint], firsts: State) -> None:
         )
 
 
+def _find_unsaved(stages: list[Checkpoint], layers: dict[str, State]) -> list[str]:
+    """Where the optimizer has no names, only its shapes can show that a layer's file is missing."""
+    by_layer = [Counter(each.shape for each in find_stored(layer)) for layer in layers.values()]
+    saved = sum(by_layer, Counter(t.shape for stage in stages for t in stage.tensors.values()))
+    moments: list[StoredTensor] = []
+    for stage in stages:
+        groups = (group for group in stage.groups if not isinstance(group.masters, StoredTensor))
+        own = [a for group in groups for state in group.unnamed for a in elementwise(state)[:1]]
+        for moment in own:
+            if any(flat.rounds_to(moment, earlier) for earlier in moments):
+                # It is tied, and with a `forward_fn` this stage saves none of its module.
+                saved += reduce(or_, (c for c in by_layer if c[moment.shape]), Counter())
+        moments += own
+    return [
+        f"A layer's file may be missing from {stages[0].files.folder}, as the optimizer has state "
+        f"for a weight of shape {shape} that none holds."
+        for shape in list(Counter(moment.shape for moment in moments) - saved)[:1]
+    ]
+
+
 def _join_optimizers(whole: Checkpoint, stages: list[Checkpoint]) -> None:
     """A stage may have left out its empty groups, so groups are matched by their settings."""
     parts: dict[tuple[str, int], list[SavedGroup]] = {}
@@ -108,11 +134,16 @@ def _join_optimizers(whole: Checkpoint, stages: list[Checkpoint]) -> None:
             seen[settings] += 1
     fullest = max(stages, key=lambda stage: len(stage.groups))
     places = {id(group): place for place, group in enumerate(fullest.groups)}
-    groups = []
+    homes = {id(g): (stage, at) for stage in stages for at, g in enumerate(stage.groups)}
+    groups, origins = [], []
     for found in sorted(parts.values(), key=lambda f: min(places.get(id(g), 1 << 30) for g in f)):
         names = list(dict.fromkeys(name for group in found for name in group.names))
+        known = {name for group in found for name in group.names if name not in group.assumed}
         settings_of_all = {key: value for group in found for key, value in group.settings.items()}
-        is_unnamed = any(group.unnamed for group in found)
-        groups.append(StagesGroup.of(found) if is_unnamed else SavedGroup(settings_of_all, names))
+        named = SavedGroup(settings_of_all, names, assumed=frozenset(names) - known)
+        groups.append(StagesGroup.of(found) if any(group.unnamed for group in found) else named)
+        origins.append(homes[id(found[0])])
     whole.optimizers = [SavedOptimizer(None, groups)] if groups else []
-    whole.schedulers = fullest.schedulers
+    if groups and all(stage.schedulers for stage, _ in origins):
+        sources = [(stage.schedulers[0].state, len(stage.groups), at) for stage, at in origins]
+        whole.schedulers = [SavedScheduler(None, flat.join_schedules(sources))]

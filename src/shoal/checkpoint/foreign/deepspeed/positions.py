@@ -71,7 +71,7 @@ class Positions:
         shapes = (
             (array.shape, self.shapes[index])
             for index, (_, state) in found.items()
-            for array in find_stored([state.get(name) for name in _ELEMENTWISE])
+            for array in elementwise(state)
         )
         return found if all(theirs == ours for theirs, ours in shapes) else {}
 
@@ -147,8 +147,9 @@ def _may_begin(part: SavedGroup, members: list[int], shapes: Sequence[flat.Shape
 
 def _are_tied(tie: list[int], first: Found, second: Found) -> bool:
     """A tied weight has the same gradients in all stages. Its module's other weights do not."""
+    pairs = ((elementwise(first[index][1]), elementwise(second[index][1])) for index in tie)
+    return any(all(map(flat.rounds_to, *pair)) for pair in pairs)
 
-    def arrays(found: Found, index: int) -> list[StoredTensor]:
-        return find_stored([found[index][1].get(name) for name in _ELEMENTWISE])
 
-    return any(all(map(flat.rounds_to, arrays(first, i), arrays(second, i))) for i in tie)
+def elementwise(state: State) -> list[StoredTensor]:
+    return find_stored([state.get(name) for name in _ELEMENTWISE])

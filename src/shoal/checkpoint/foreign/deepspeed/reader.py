@@ -51,7 +51,7 @@ def read(files: Files) -> Checkpoint:
         if sliced_by:
             universal.drop_slices(part, model_file)
         if is_universal:
-            universal.read_optimizer(part, model_file)
+            universal.read_optimizer(part, model_file, is_later_stage=is_pipeline and rank > 0)
         else:
             _read_optimizer(part, model_file, names, rank, in_stage_3)
         if in_stage_3 and not sliced_by:

@@ -33,7 +33,7 @@ def is_universal(folder: Path) -> bool:
     return os.path.isdir(folder / "zero")
 
 
-def read_optimizer(part: Checkpoint, model_file: State) -> None:
+def read_optimizer(part: Checkpoint, model_file: State, is_later_stage: bool) -> None:
     common, contents = (
         read_archive(part.files, "zero/optimizer_state.pt"),
         model_file["param_shapes"],
@@ -54,6 +54,7 @@ def read_optimizer(part: Checkpoint, model_file: State) -> None:
             }
             groups[-1].names.append(name)
             part.optimizer_state[name] = state | _read_step(part.files, name, common, group, number)
+        groups[-1].assumed = frozenset(groups[-1].names if is_later_stage else ())
     part.optimizers = [SavedOptimizer(None, groups)]
     zero.read_loss_scale(part, common.get("loss_scaler"), common.get("dynamic_loss_scale"))
 

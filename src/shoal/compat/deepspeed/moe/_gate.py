@@ -13,12 +13,11 @@ _JITTER = 0.01
 
 
 class Routing(NamedTuple):
-    """The first three are tokens × k."""
+    """The first and last are where DeepSpeed has them, for scripts that hook the gate."""
 
-    choices: Tensor  # Of experts.
-    is_kept: Tensor  # Whether that expert has room for the token.
-    weights: Tensor  # Zero where it has not.
     balance_loss: Tensor
+    weights: Tensor  # Tokens × k. Zero where the expert has no room for the token.
+    targets: Tensor  # Tokens × k experts. There, one past the last.
     demand: Tensor  # By expert, the tokens that chose it.
 
 
@@ -61,7 +60,7 @@ class TopKGate(nn.Module):
         counted = torch.zeros_like(chosen).scatter_(1, choices[:, :1], 1) if self.k == 2 else chosen
         shares = counted.float().mean(0) / (self.k if self.k > 2 else 1)
         loss = (scores.mean(0) * shares).sum() * len(shares)
-        return Routing(choices, is_kept, weights, loss, chosen.sum(0))
+        return Routing(loss, weights, choices.where(is_kept, len(shares)), chosen.sum(0))
 
     def _choose(self, logits: Tensor, scores: Tensor) -> Tensor:
         if self.k > 2:

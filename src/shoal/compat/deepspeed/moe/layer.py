@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from shoal._utils.torch_internals import version
 from shoal.compat.deepspeed._meta import drop_values
 from shoal.compat.deepspeed.config.settings import SEE_DOCS
 from shoal.compat.deepspeed.moe._gate import TopKGate
@@ -67,7 +68,8 @@ class MoE(nn.Module):
             use_rts,
             top2_2nd_expert_sampling,
         )
-        self.deepspeed_moe = _Mixture(gate, self._copy_experts(expert))
+        self.deepspeed_moe = _Mixture(gate, experts := self._copy_experts(expert))
+        self._versions = [(parameter, version(parameter)) for parameter in experts.parameters()]
         if use_residual:
             self.mlp, self.coefficient = expert, nn.Linear(hidden_size, 2)
 
@@ -85,6 +87,21 @@ class MoE(nn.Module):
             shares = self.coefficient(hidden_states).softmax(-1)
             output = output * shares[..., :1] + dense * shares[..., 1:]
         return output, mixture.l_aux, mixture.exp_counts
+
+    def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
+        """Does nothing, as the engine forms the expert groups."""
+
+    def _check_writes(self) -> None:
+        """DeepSpeed numbers each rank's experts from 0, and here those may be another rank's."""
+        written = {p.is_meta for p, before in self._versions if version(p) > before}
+        has_own = not all(parameter.is_meta for parameter, _ in self._versions)
+        self._versions.clear()
+        if has_own and written == {True}:
+            raise ConfigError(
+                "The script gave values only to experts of other ranks. In Shoal, "
+                f"deepspeed_experts has all {self.num_experts} under their global numbers, and not "
+                f"just this rank's {self.num_local_experts}. Fill them all, on every rank."
+            )
 
     def _copy_experts(self, expert: nn.Module) -> ExpertList:
         """Those of other ranks take no memory, and no random numbers if the script resets them."""
@@ -108,8 +125,8 @@ class _Mixture(nn.Module):
 
     def forward(self, hidden: Tensor, used: Tensor | None) -> Tensor:
         tokens, experts = hidden.reshape(-1, hidden.shape[-1]), self.experts.deepspeed_experts
-        choices, is_kept, weights, self.l_aux, self.exp_counts = self.gate(tokens, used)
-        targets = choices.where(is_kept, len(experts)).flatten()  # What is dropped sorts last.
+        self.l_aux, weights, choices, self.exp_counts = self.gate(tokens, used)
+        targets = choices.flatten()  # What is dropped sorts last.
         *counts, _ = targets.bincount(minlength=len(experts) + 1).tolist()
         routes = targets.argsort(stable=True)[: sum(counts)]
         results = experts(tokens[routes // self.gate.k], counts)
@@ -120,7 +137,10 @@ class _Mixture(nn.Module):
 
 def find_degree(model: nn.Module) -> int:
     """The number of ranks that divide the model's experts."""
-    degrees = {each.ep_size for each in model.modules() if isinstance(each, MoE)} - {1}
+    layers = [each for each in model.modules() if isinstance(each, MoE)]
+    for layer in layers:
+        layer._check_writes()
+    degrees = {layer.ep_size for layer in layers} - {1}
     if len(degrees) > 1:
         raise ConfigError(
             f"The model's MoE layers have an ep_size of {' and '.join(map(str, sorted(degrees)))}. "

@@ -266,6 +266,9 @@ class DeepSpeedEngine(nn.Module):
             weights_only=load_module_only,
             optimizers=load_optimizer_states,
             schedulers=load_lr_scheduler_states,
+            rename=self._saved_names(),
+            advice="Pass load_module_strict=False to leave these alone, or load_module_only=True "
+            "to start the optimizer afresh.",
         )
         name = None if tag is None else str(tag)
         universal = self._settings["checkpoint.load_universal"]
@@ -279,6 +282,10 @@ class DeepSpeedEngine(nn.Module):
             self.global_steps, self.global_samples, self.skipped_steps = counts
         self.micro_steps -= self.micro_steps % self._batch.accumulation  # Those gradients are gone.
         return str(loaded.path), client_state
+
+    def _saved_names(self) -> dict[str, str | None]:
+        """Prefixes that DeepSpeed's checkpoints may have in place of the model's."""
+        return {}
 
     def save_16bit_model(
         self,

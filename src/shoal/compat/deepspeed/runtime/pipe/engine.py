@@ -41,6 +41,11 @@ class PipelineEngine(DeepSpeedEngine):
     def micro_batches(self) -> int:
         return self._batch.accumulation
 
+    @micro_batches.setter
+    def micro_batches(self, count: int) -> None:
+        require_integer("micro_batches", count, least=1)
+        self.set_train_batch_size(count * self._batch.micro * self.dp_world_size)
+
     @property
     def micro_batch_size(self) -> int:
         return self._batch.micro
@@ -107,6 +112,9 @@ class PipelineEngine(DeepSpeedEngine):
                 self.monitor.write_events([event])
         return (result, logits) if return_logits else result
 
+    def get_additional_losses(self) -> dict[str, Tensor] | None:
+        return self.agg_additional_losses
+
     def is_first_stage(self) -> bool:
         return self.grid.is_first_stage
 
@@ -139,6 +147,9 @@ class PipelineEngine(DeepSpeedEngine):
     def _own_part(self) -> nn.Module:
         own: nn.Module = self.module.stage_modules()[self.module.stage_id]
         return own
+
+    def _saved_names(self) -> dict[str, str | None]:
+        return self.module.tied_prefixes()
 
     def _set_training_data(self, dataset: Any) -> None:
         self.training_dataloader = RepeatingLoader(self.deepspeed_io(dataset, route="eval"))

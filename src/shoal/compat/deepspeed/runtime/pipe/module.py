@@ -11,11 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook as on_registration
 
 from shoal._utils.formatting import describe_names
 from shoal.compat.deepspeed import checkpointing, comm
-from shoal.compat.deepspeed._meta import drop_values
+from shoal.compat.deepspeed._meta import build_on_meta
 from shoal.compat.deepspeed.runtime import utils
 from shoal.compat.deepspeed.runtime.pipe.topology import (
     PipeDataParallelTopology,
@@ -23,7 +22,6 @@ from shoal.compat.deepspeed.runtime.pipe.topology import (
     ProcessTopology,
 )
 from shoal.config import require_integer
-from shoal.data.seeds import preserving_generators
 from shoal.errors import ConfigError, ShoalError
 from shoal.sharding.layout.blocks import Chain
 
@@ -98,6 +96,13 @@ class PipelineModule(Chain):
         self._stages = nn.ModuleList(self._build_stages())
         self.forward_funcs = self.stage_modules()[self.stage_id].layers
         self._check_ties()
+        is_overridden = type(self).forward is not PipelineModule.forward
+        if is_overridden and self.num_stages > 1 and self.global_rank == 0:
+            warnings.warn(
+                f"Shoal calls {type(self).__name__}.forward once, around all stages, and DeepSpeed "
+                "calls it around each. Move what it does into a layer for the same result in both.",
+                stacklevel=2,
+            )
 
     def stage_modules(self) -> list[Any]:
         return list(self._stages)
@@ -121,6 +126,15 @@ class PipelineModule(Chain):
     def set_checkpoint_interval(self, interval: int) -> None:
         require_integer("activation_checkpoint_interval", interval, least=0)
         self.activation_checkpoint_interval = interval
+
+    def tied_prefixes(self) -> dict[str, str | None]:
+        """DeepSpeed saves a tied layer under its number, unless it has a `forward_fn`."""
+        prefixes: dict[str, str | None] = {}
+        for number, spec in enumerate(self._layer_specs):
+            if isinstance(spec, TiedLayerSpec) and not spec.forward_fn:
+                name = f"tied_modules.{spec.key}"
+                prefixes[str(number)] = None if name in prefixes.values() else name
+        return prefixes
 
     def partitions(self) -> list[int]:
         return self.parts
@@ -215,11 +229,12 @@ class PipelineModule(Chain):
             return values
 
         every, interval = range(len(layers)), self.activation_checkpoint_interval
-        if not (interval and torch.is_grad_enabled()):
+        if not interval:
             return run(every, hidden)
         for numbers in (every[start : start + interval] for start in every[::interval]):
             inputs, call = hidden if isinstance(hidden, tuple) else (hidden,), partial(run, numbers)
-            is_checkpointed = self._is_checkpointable([layers[number] for number in numbers])
+            funcs = [layers[number] for number in numbers]
+            is_checkpointed = torch.is_grad_enabled() and self._is_checkpointable(funcs)
             hidden = (
                 self.activation_checkpoint_func(call, *inputs) if is_checkpointed else call(*inputs)
             )
@@ -298,23 +313,4 @@ def _match_types(layers: list[Any], pattern: str) -> list[int]:
 
 
 def _build_on_meta(spec: LayerSpec) -> nn.Module:
-    """Only its parameters are there, so that the constructor can still compute with the rest."""
-    known = {
-        p
-        for each in (*spec.module_args, *spec.module_kwargs.values())
-        for p in _parameters_of(each)
-    }
-
-    def drop(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        if parameter is not None and not parameter.is_meta and parameter not in known:
-            drop_values(parameter)
-
-    with preserving_generators(), on_registration(drop):
-        return spec.build()
-
-
-def _parameters_of(argument: Any) -> Iterable[Any]:
-    """A layer of this rank's stage may have been given them too."""
-    if isinstance(argument, nn.Module):
-        return argument.parameters()
-    return [argument] if isinstance(argument, nn.Parameter) else []
+    return build_on_meta(spec.build, [*spec.module_args, *spec.module_kwargs.values()])
