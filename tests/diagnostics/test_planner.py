@@ -230,8 +230,8 @@ def test_a_slow_network_moves_the_plan_from_sharding_to_a_pipeline(llama_8b):
     assert (fast.layout.pipeline_parallel, slow.layout.pipeline_parallel > 1) == (1, True)
 
 
-def plan(folder, cluster=CLUSTER, ranks=8, **options):
-    LLAMA_8B.save_pretrained(folder)
+def plan(folder, cluster=CLUSTER, ranks=8, config=LLAMA_8B, **options):
+    config.save_pretrained(folder)
     (folder / "cluster.toml").write_text(cluster)
     unset = dict.fromkeys(["batch_size", "length", "precision", "lora_rank"])
     options = unset | {"fixed": {}, "rows": 3} | options
@@ -247,8 +247,28 @@ def test_the_printed_config_is_that_of_the_first_row(tmp_path):
 
 def test_if_nothing_fits_it_says_how_many_hosts_would(tmp_path):
     small = CLUSTER.replace("80 GiB", "12 GiB").replace("2 TB", "8 GB")
-    with pytest.raises(shoal.ConfigError, match=r"No layout fits.*It fits on \d+ such hosts"):
+    with pytest.raises(
+        shoal.ConfigError, match=r"No layout fits.*It fits on \d+ ranks of \d+ such hosts"
+    ):
         plan(tmp_path, small, fixed={"tensor_parallel": 1, "sequence_parallel": 1})
+
+
+def test_a_step_that_the_model_cannot_take_is_refused(tmp_path):
+    images = transformers.ViTConfig(num_hidden_layers=2, architectures=["ViTModel"])
+    assert "samples of 196 tokens" in plan(tmp_path, config=images)
+    for words, options in {
+        "patches of an image": {"config": images, "length": 64},
+        "takes 8,192 tokens at most": {"length": 8193},
+        "above --batch-size": {"fixed": {"micro_batch_size": 9}},
+    }.items():
+        with pytest.raises(shoal.ConfigError, match=words):
+            plan(tmp_path, **options)
+
+
+def test_adapters_on_experts_get_a_plan(tmp_path):
+    config = transformers.MixtralConfig(num_hidden_layers=2)
+    said = plan(tmp_path, config=config, lora_rank=4, fixed={"expert_parallel": 2})
+    assert "expert_parallel=2" in said and "guessed" not in said
 
 
 def test_the_command_measures_this_machine(tmp_path):

@@ -91,6 +91,16 @@ def test_what_was_typed_stays_and_the_nearest_layout_is_named(options, limit_mem
     assert "out of memory" not in recipes.train(*options, *nearest.split(), "--preview")
 
 
+def test_a_pipeline_takes_the_fastest_schedule_and_keeps_its_bits(options, tmp_path, monkeypatch):
+    slow = replace(machine.describe_machine(2), compute=1e6)
+    monkeypatch.setattr(layout, "describe_machine", lambda _: slow)
+    options += ["--pipeline-parallel", 2, "--micro-batch-size", 8]
+    typed = "--pipeline-schedule", "1f1b", "--output", tmp_path / "typed"
+    assert "planner" not in recipes.train(*options, *typed)
+    assert "The planner adds --pipeline-schedule zero_bubble" in recipes.train(*options)
+    assert have_same_bits(tmp_path / "typed", tmp_path / "out")
+
+
 def test_a_config_takes_the_place_of_stage_and_offload(options, tmp_path):
     (config := tmp_path / "ds.json").write_text("{}")
     assert "the place of --stage" in recipes.refusal(*options, "--config", config, "--stage", 2)

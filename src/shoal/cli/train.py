@@ -171,6 +171,10 @@ def train(
     sequence_parallel: Annotated[int, _count("Ranks that split each sequence.")] = 1,
     expert_parallel: Annotated[int, _count("Ranks that split each block's experts.")] = 1,
     pipeline_parallel: Annotated[int, _count("Ranks that each run some of the blocks.")] = 1,
+    pipeline_schedule: Annotated[
+        Literal["1f1b", "interleaved", "zero_bubble"] | None,
+        typer.Option(help="The order of a pipeline's passes.", show_default="the planner's"),
+    ] = None,
     steps: Annotated[int | None, _count("Optimizer steps, in place of --epochs.")] = None,
     epochs: Annotated[int | None, _count("Passes over the data.", default="1")] = None,
     batch_size: Annotated[int, _count("Samples per step, over all ranks.")] = 8,

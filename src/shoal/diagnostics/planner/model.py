@@ -251,6 +251,7 @@ class Model:
             * estimate_cost(modules[name], self._config, False)
             / estimate_cost(modules[name], None, False)
             for name in experts
+            if hasattr(modules[name], "num_experts")  # And not an adapter of theirs.
         )
         keys, saved = self._count_keys(kind), cost.saved - cost.saved_inside * (1 - share)
 

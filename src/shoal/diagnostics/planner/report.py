@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
@@ -48,9 +49,7 @@ def explain(
     on_gpu = described.on_gpu if described else bool(devices.count())
     precision = precision or ("bf16" if on_gpu else "fp32")
     module = _build(name, lora_rank)
-    limit = getattr(module.config.get_text_config(), "max_position_embeddings", None)
-    usual = 2048 if on_gpu else 256
-    length = length or (min(usual, limit) if isinstance(limit, int) and limit > 0 else usual)
+    length = _choose_length(module, length, 2048 if on_gpu else 256)
     workload = Workload(batch_size=batch_size or max(ranks, 8), length=length)
     optimizer = torch.optim.AdamW(p for p in module.parameters() if p.requires_grad)
     model = Model(module, optimizer, precision, workload, on_gpu)
@@ -104,6 +103,24 @@ def _build(name: str, lora_rank: int | None) -> Any:
     return pretrained.add_lora(
         pretrained.causal_model(name, torch.float32, False), lora_rank, False
     )
+
+
+def _choose_length(module: Any, asked: int | None, usual: int) -> int:
+    config = module.config.get_text_config()
+    if module.main_input_name == "pixel_values" and hasattr(config, "patch_size"):
+        if asked:
+            raise ConfigError("This model's tokens are the patches of an image. Drop --seq-len.")
+        sides = np.broadcast_to(np.floor_divide(config.image_size, config.patch_size), 2)
+        return int(sides.prod())
+    limit = getattr(config, "max_position_embeddings", None)
+    if not isinstance(limit, int) or limit < 1:
+        return asked or usual
+    if asked and asked > limit:
+        raise ConfigError(
+            f"The model takes {limit:,} tokens at most. Lower --seq-len, or raise "
+            "max_position_embeddings in its config."
+        )
+    return asked or min(usual, limit)
 
 
 def _distinct(estimates: Iterator[Estimate]) -> Iterator[Estimate]:

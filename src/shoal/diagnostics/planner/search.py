@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, get_args
 
+from shoal._utils.formatting import describe_count
 from shoal.comm.mesh import check_degrees
 from shoal.config import Config
 from shoal.diagnostics.planner.candidate import Candidate, Schedule
@@ -60,6 +61,8 @@ class Planner:
         self.model.check(config)
         if config.sequence_parallel > self.model.workload.length:
             raise ConfigError("sequence_parallel is above the number of tokens in a sample.")
+        if self.fixed.get("micro_batch_size", 1) > (most := self.model.workload.batch_size):
+            raise ConfigError(f"--micro-batch-size is above --batch-size, which is {most}.")
 
     def rank(self) -> Iterator[Estimate]:
         """The layouts that fit, fastest first. They recompute or offload only where they must."""
@@ -107,8 +110,11 @@ class Planner:
         lean = Candidate(activation_checkpointing=self.model.can_recompute)
         for ranks in (self.ranks << each for each in range(1, _MOST_DOUBLINGS)):
             if replace(self, ranks=ranks).fits(lean):
-                hosts = ranks // self.cluster.devices_per_host
-                return f"It fits on {hosts:,} such hosts, in stage 3 with activation checkpointing."
+                hosts = describe_count(-(-ranks // self.cluster.devices_per_host), "such host")
+                return (
+                    f"It fits on {ranks:,} ranks of {hosts}, in stage 3"
+                    f"{' with activation checkpointing' * lean.activation_checkpointing}."
+                )
         return "Plain sharding does not fit on more such hosts either."
 
     def _list_outlines(self) -> Iterator[Candidate]:

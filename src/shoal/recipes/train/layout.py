@@ -64,8 +64,9 @@ class RunPlanner:
         """The options to change. It says so if there are any."""
         recipe, usual = self._recipe, self._find_layout(self._recipe)
         has_stages = (self._cluster.on_gpu and self._ranks > 1) or self._rendezvous.hosts > 1
+        has_choice = has_stages or recipe.pipeline_parallel > 1
         rough = self._describe_model(is_rough=True)
-        if not has_stages and Planner(
+        if not has_choice and Planner(
             rough, self._cluster, self._ranks, {}, _ROOM_WITHOUT_DRY_RUN
         ).fits(usual):
             return {}
@@ -143,8 +144,8 @@ class RunPlanner:
         fixed |= set(LAYOUT) - {"activation_checkpointing"} if recipe.config is not None else set()
         # Generation is slow in a split model, and a restart with fewer hosts may not divide.
         if recipe.objective != "sft" or (self._rendezvous.restarts and self._rendezvous.hosts > 1):
-            fixed |= {*(f"{axis}_parallel" for axis in AXES), "replicas"}
-        values = {name: getattr(layout, name) for name in (*fixed, "pipeline_schedule")}
+            fixed |= {*(f"{axis}_parallel" for axis in AXES), "pipeline_schedule", "replicas"}
+        values = {name: getattr(layout, name) for name in fixed}
         return Planner(self._model, self._cluster, self._ranks, values | {"is_shared": True})
 
     def _name_nearest(self, layout: Candidate, planner: Planner) -> str:

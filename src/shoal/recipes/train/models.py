@@ -72,7 +72,7 @@ def make_config(recipe: Recipe) -> Config:
         on_gpu = translation.has_gpu()
         config = translation.engine_config(Settings(recipe.config), on_gpu, recipe.timeout)
     degrees = {f"{axis}_parallel": getattr(recipe, f"{axis}_parallel") for axis in AXES}
-    degrees["replicas"] = recipe.replicas
+    degrees |= {"replicas": recipe.replicas, "pipeline_schedule": recipe.pipeline_schedule}
     return replace(
         config, **degrees, precision=recipe.precision, clip_norm=recipe.clip_norm, seed=recipe.seed
     )

@@ -176,6 +176,7 @@ class Options:
             "chooses_micro_batch_size": not (v.micro_batch_size or v.config or generates),
             "stage": 3 if v.stage is None else v.stage,
             "offload": v.offload or "none",
+            "pipeline_schedule": v.pipeline_schedule or "1f1b",
             "open_options": [name for name in LAYOUT if name not in self._given],
             "packs": v.pack,
             "sequence_length": v.seq_len,

@@ -13,7 +13,8 @@ from shoal.recipes.datasets.sources import Source
 AXES = ("tensor", "sequence", "expert", "pipeline")
 # The options that the planner may choose.
 DECIDE_THE_BITS = (*(f"{axis}_parallel" for axis in AXES), "micro_batch_size")
-LAYOUT = (*DECIDE_THE_BITS, "replicas", "stage", "offload", "activation_checkpointing")
+_KEEP_THE_BITS = "pipeline_schedule", "replicas", "stage", "offload", "activation_checkpointing"
+LAYOUT = (*DECIDE_THE_BITS, *_KEEP_THE_BITS)
 PLANNED = "the planner's choices"
 _OF_CONFIG = ("optimizer", "scheduler")
 TEXT_LENGTH = 256  # Of a sample of text, without --seq-len.
@@ -68,6 +69,7 @@ class Recipe:
     sequence_parallel: int
     expert_parallel: int
     pipeline_parallel: int
+    pipeline_schedule: str
     truncate: bool
     beta: float
     rewards: Sequence[str]
