@@ -95,6 +95,11 @@ def reentrant(self, x):
     return x
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
 def with_penalty(model, batch):
     return squared_error(model, batch)["loss"] + sum(p.square().sum() for p in model.parameters())
 
@@ -118,6 +123,10 @@ FAULTS = [
     (Case(lambda: Stack(through_a_view)), "edited through another view"),
     (Case(lambda: Stack(block=Leaking), with_leaked), r"'blocks.0' has left .* `.*AUXILIARY\[0\]`"),
     (Case(lambda: Stack(reentrant)), "'blocks.\\d' crosses .* use_reentrant=False"),
+    (
+        Case(lambda: Stack(lambda self, x: Reversed.apply(x) + self.in_order(x))),
+        "'clone' crosses .* from inside a block",
+    ),
     (Case(Stack, with_penalty), "'blocks.0.gain' is on another pipeline stage.*weight_decay"),
     (Case(lambda: Stack(seldom)), "needs a result of 'first'.* Use it in every micro-batch"),
     (Case(lambda: Stack(by_rank)), "has reached 'sin', where an earlier stage ran 'cos'"),
