@@ -213,6 +213,28 @@ def test_the_calls_of_one_micro_batch_share_a_weight():
     assert_close(actual, whole_batch(lambda model, batch: sum(both(model, batch)) / 2, data))
 
 
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_routers_loss_takes_the_weight_of_the_tokens(has_mask):
+    def build():
+        torch.manual_seed(0)
+        model = small_models.mixtral()
+        model.config.output_router_logits = True
+        return model
+
+    def loss_of(model, batch):
+        mask = (batch["labels"] >= 0).long() if has_mask else None
+        return model(batch["input_ids"], mask, labels=batch["labels"]).loss
+
+    def run(rank):
+        return one_step(loss_of, padded(), 4, build)[1]
+
+    model, batches = build(), list(torch.utils.data.DataLoader(padded(), 4))
+    weights = [(each["labels"][:, 1:] >= 0).sum() for each in batches]
+    total = sum(w * loss_of(model, b) for w, b in zip(weights, batches, strict=True))
+    expected = total / sum(weights)
+    assert ranks.run(run, 1)[0] == pytest.approx(expected.item(), rel=1e-5)
+
+
 REFUSED = {
     "cannot be read from the autograd graph": lambda x, y, m: Opaque.apply(by_token(x, y)),
     "means over different counts": lambda x, y, m: by_token(x, y) + x[:, 0].square().mean(),
@@ -220,6 +242,7 @@ REFUSED = {
     "or a penalty": lambda x, y, m: x.square().sum() + penalty(m),
     "a sum with a factor": lambda x, y, m: x.square().sum() / 5,
     "with a factor that": lambda x, y, m: (x[..., 0] * ((y >= 0) / (y >= 0).sum())).sum(),
+    "a factor that may": lambda x, y, m: (x[..., 0].sum(0) / len(x)).sum(),
     "may make it a mean": lambda x, y, m: x.square().sum() * (1 / len(x)),
     "a mean for each sample": lambda x, y, m: sum(row.square().mean() for row in x),
     "for each sample, so": lambda x, y, m: sum(

@@ -286,7 +286,20 @@ def _averages_rows(node: Any) -> bool:
     """Whether a sum over its values is no longer one over samples."""
     name = operation_of(node)
     is_by_column = name == "Div" and getattr(_constant_of(node), "ndim", 1) > 0
-    return is_by_column or (name == "Mean" and 0 in (saved(node, "dim", None) or [0]))
+    is_mean = name == "Mean" and 0 in (saved(node, "dim", None) or [0])
+    return is_by_column or is_mean or (name == "Div" and _averages_routing(node))
+
+
+def _averages_routing(node: Any) -> bool:
+    """A router's loss adds up all layers' probabilities, and then divides them by their rows."""
+    added = walk(node, lambda each: each is node or operation_of(each) == "Add")
+    sums = [each for each in added if each is not node and operation_of(each) != "Add"]
+    for each in sums:
+        is_by_column = operation_of(each) == "Sum" and _reduces_rows(each)
+        if not is_by_column or "Softmax" not in map(operation_of, _scalings_under(each)):
+            return False
+    divisor, totals = _constant_of(node), map(sum, zip(*map(_possible_counts, sums), strict=False))
+    return divisor is not None and any(abs(divisor.item() - each) <= _ATOL for each in totals)
 
 
 def _constants_under(node: Any) -> list[Tensor]:
