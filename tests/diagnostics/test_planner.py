@@ -197,6 +197,7 @@ def test_only_what_the_engine_accepts_is_listed():
     assert "interleaved" not in {each.pipeline_schedule for each in layouts}
     with pytest.raises(shoal.ConfigError, match="2 key-value heads"):
         replace(planner, fixed={"tensor_parallel": 4}).check_fixed()
+    assert not describe(architectures.build("falcon")).accepts(sequence_parallel=2)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero_bubble"])
@@ -245,12 +246,35 @@ def test_the_printed_config_is_that_of_the_first_row(tmp_path):
     assert "on each host (" in said
 
 
-def test_if_nothing_fits_it_says_how_many_hosts_would(tmp_path):
+def test_if_nothing_fits_it_names_ranks_on_which_the_same_command_does(tmp_path):
     small = CLUSTER.replace("80 GiB", "12 GiB").replace("2 TB", "8 GB")
-    with pytest.raises(
-        shoal.ConfigError, match=r"No layout fits.*It fits on \d+ ranks of \d+ such hosts"
+    fixed = {"tensor_parallel": 1, "sequence_parallel": 1, "pipeline_parallel": 1}
+    for size, replicas in ((1, 1), (8, 4)):
+        options = {"fixed": fixed | {"replicas": replicas}}
+        with pytest.raises(shoal.ConfigError, match="No layout fits") as error:
+            plan(tmp_path, small, size, **options)
+        found = re.search(r"It fits on (\d+) ranks of (\d+) such hosts", str(error.value))
+        assert int(found[1]) == 8 * int(found[2]) and "--precision" not in str(error.value)
+        assert "To use it" in plan(tmp_path, small, int(found[1]), **options)
+
+
+def test_the_model_is_the_one_that_its_config_names(tmp_path):
+    whisper = transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"])
+    plain, adapted = (
+        int(re.search(r"(\S+) parameters", said)[1].replace(",", ""))
+        for said in (plan(tmp_path, config=whisper, lora_rank=rank) for rank in (None, 1))
+    )
+    assert plain < adapted < 1.01 * plain
+    for config in (
+        transformers.ViTConfig(num_hidden_layers=2, architectures=["ViTModel"]),
+        transformers.Siglip2VisionConfig(num_hidden_layers=2, architectures=["Siglip2VisionModel"]),
     ):
-        plan(tmp_path, small, fixed={"tensor_parallel": 1, "sequence_parallel": 1})
+        assert "To use it" in plan(tmp_path, config=config, lora_rank=1)
+    with pytest.raises(shoal.ConfigError, match=r'"architectures": \["WhisperModel"\]'):
+        plan(tmp_path, config=transformers.WhisperConfig())
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}', "utf-8-sig")
+    code, said = in_process("plan", "--model", tmp_path)
+    assert code and "BOM" in said
 
 
 def test_a_step_that_the_model_cannot_take_is_refused(tmp_path):
@@ -287,7 +311,6 @@ def test_the_command_measures_an_accelerator(tmp_path, simulated):
 def test_a_cluster_file_is_read_with_its_units(tmp_path, encoding):
     (path := tmp_path / "cluster.toml").write_text(CLUSTER, encoding, newline="\r\n")
     assert read_cluster(path, 16) == GPUS
-    assert read_cluster(path, 4).devices_per_host == 4
 
 
 @pytest.mark.parametrize(
@@ -357,5 +380,8 @@ def test_a_launch_knows_when_it_ran_out_of_memory():
 
     for outcome in (ended_by(torch.OutOfMemoryError("no room")), explain_failure({0: -9}, {})):
         assert outcome.is_out_of_memory and "shoal plan" in outcome.explanation
+    with pytest.raises(RuntimeError) as refused:
+        torch.empty(1 << 60, dtype=torch.uint8, device="cpu")
+    assert ended_by(refused.value).is_out_of_memory
     assert not ended_by(ValueError("torch.OutOfMemoryError")).is_out_of_memory
     assert not explain_failure({0: -11}, {}).is_out_of_memory

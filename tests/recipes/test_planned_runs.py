@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from safetensors.torch import load_file
 from shoal.diagnostics.planner import machine, memory, report
 from shoal.launch.outcome import Outcome
 from shoal.launch.rendezvous import Rendezvous
-from shoal.recipes.train import layout
+from shoal.recipes.train import checkpoints, fallback, layout
 from tests.support import recipes
 
 pytestmark = pytest.mark.cpu_only
@@ -77,6 +78,50 @@ def test_a_resumed_run_keeps_the_choices_that_decide_its_bits(
     assert have_same_bits(tmp_path / "typed", tmp_path / "out")
     written = yaml.safe_load((tmp_path / "out/recipe.yaml").read_text())
     assert written[added[0][2:]] == int(added[1])
+
+
+def test_a_rescued_run_resumes_in_any_memory_and_a_typed_degree_is_recorded(
+    options, limit_memory, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    options += ["--offload", "none", "--no-activation-checkpointing", "--save-every", 1]
+    limit_memory(0.99 * needed(*options))
+    added = re.search(r"adds (\S+)", recipes.attempt(*options, killed_at=2).said)[1]
+    saved = tmp_path / "out/checkpoints"
+    recipe = SimpleNamespace(identity=checkpoints.saved_identity(saved))
+    saved.rename(fallback.list_folders(recipe)[1])
+
+    limit_memory(1e7)
+    assert f"has the planner's {added} 2" in recipes.refusal(*options, "-n", 1)
+    assert "Resuming from step 1" in recipes.train(*options, added, 1)
+    assert yaml.safe_load((tmp_path / "out/recipe.yaml").read_text())[added[2:]] == 1
+
+
+def test_the_advice_after_a_failure_needs_what_it_says(options, limit_memory, monkeypatch, caplog):
+    options += ["--micro-batch-size", 8]
+    limit_memory(0.99 * needed(*options))
+    failed = needed(*options)
+    monkeypatch.setattr(recipes, "Outcome", partial(Outcome, is_out_of_memory=True))
+    assert "The planner adds" in recipes.attempt(*options, killed_at=1).said
+    advice, size = re.search(r"that fits has (.*), and needs (\S+) kB", caplog.text).groups()
+    assert needed(*options, *advice.split()) == float(size) < failed
+
+
+def test_offload_to_the_host_saves_no_memory_on_cpus(options, limit_memory):
+    assert needed(*options, "--offload", "all") == needed(*options) > 0
+
+
+def test_a_degree_that_the_model_refuses_is_named_before_the_run(options):
+    said = recipes.refusal(*options, "-n", 8, "--sequence-parallel", 8, "--preview")
+    assert "sequence_parallel can be 4 at most" in said
+
+
+def test_a_typed_stage_stays_on_several_hosts(options, monkeypatch):
+    slow = replace(machine.describe_machine(2), network=1e5)
+    monkeypatch.setattr(layout, "describe_machine", lambda _: slow)
+    hosts = "--hosts", 2, "--rendezvous", "127.0.0.1:29871"
+    said = recipes.train(*options, *hosts, "--stage", 1, "--preview")
+    assert "The planner adds --replicas 2, which" in said
 
 
 def test_what_was_typed_stays_and_the_nearest_layout_is_named(options, limit_memory):

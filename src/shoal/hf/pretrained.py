@@ -61,12 +61,23 @@ def build_meta_model(name: str) -> Any:
     """Builds a model of any kind on the meta device."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = getattr(transformers, (config.architectures or [""])[0], None)
-        is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
         with torch.device("meta"):
-            return (kind(config) if is_model else AutoModelForCausalLM.from_config(config)).float()  # type: ignore[misc]
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+                return kind(config).float()
+            if _is_causal(config):
+                return AutoModelForCausalLM.from_config(config, trust_remote_code=False).float()
     except Exception as error:
         raise _unloadable(name, error) from None
+    raise ConfigError(
+        f'The config of {name} names no class of Transformers. Add one, as in "architectures": '
+        f'["{type(config).__name__.removesuffix("Config")}Model"].'
+    )
+
+
+def _is_causal(config: Any) -> bool:
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return is_known and not config.is_encoder_decoder
 
 
 def fetch_weights(name: str, download: bool = True) -> Path:
@@ -208,7 +219,7 @@ def add_lora(model: Any, rank: int, with_weights: bool) -> Any:
         lora_alpha=2 * rank,
         target_modules="all-linear",
         exclude_modules=_unadaptable(model) or None,
-        task_type="CAUSAL_LM",
+        task_type="CAUSAL_LM" if model.can_generate() else None,
         fan_in_fan_out=transposed,
     )
     with torch.device(model.device):
@@ -266,4 +277,6 @@ def _incomplete(name: str, missing: Iterable[str]) -> ConfigError:
 
 
 def _one_line(error: Exception) -> str:
-    return textwrap.shorten(str(error), 400) or type(error).__name__
+    is_of_text = isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError)
+    text = f"{error} {error.__context__}" if is_of_text else str(error)
+    return textwrap.shorten(text, 400) or type(error).__name__

@@ -1,12 +1,16 @@
 """A launch's exit code and explanation, derived from its ranks' exit codes and error reports."""
 
+import re
 import signal
 from dataclasses import dataclass
 
 from shoal._utils.formatting import describe_ranks
 from shoal.launch.rank_main import ErrorReport
 
-_OUT_OF_MEMORY = ("torch.OutOfMemoryError", "MemoryError")
+# An error's summary begins with its type. Torch has no type for a failure on the CPU.
+_OUT_OF_MEMORY = re.compile(
+    r"torch\.OutOfMemoryError|MemoryError|RuntimeError: .*DefaultCPUAllocator: (can't|not enough)"
+)
 _PLAN = "`shoal plan` ranks the layouts that fit."
 
 
@@ -51,6 +55,6 @@ def _first_error(reports: dict[int, ErrorReport], allow_secondary: bool) -> Outc
         return Outcome(first.exit_code, first.text)
     ranks = [rank for rank, report in reports.items() if report.summary == first.summary]
     text = f"{describe_ranks(ranks).capitalize()} failed:\n{first.text}"
-    if first.summary.partition(":")[0] in _OUT_OF_MEMORY:  # It begins with the error's type.
+    if _OUT_OF_MEMORY.match(first.summary):
         return Outcome(first.exit_code, f"{text}\n{_PLAN}", is_out_of_memory=True)
     return Outcome(first.exit_code, text)

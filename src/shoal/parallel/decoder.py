@@ -1,5 +1,6 @@
 """Finds the parts of a Hugging Face decoder that sequence parallelism changes, or refuses it."""
 
+import dis
 import inspect
 from typing import Any, NamedTuple
 
@@ -34,6 +35,11 @@ def find_decoder(root: nn.Module) -> Decoder:
             "sequence_parallel needs a Hugging Face decoder of text with one list of blocks, such "
             f"as Llama or GPT-2, and {type(model or root).__name__} is not one. {OTHER_SPLITS}"
         )
+    if _drops_keywords(type(stack).forward):
+        raise ConfigError(
+            f"{type(stack).__name__} does not pass its keyword arguments on to its blocks, so "
+            f"sequence_parallel cannot split it. {OTHER_SPLITS}"
+        )
     (blocks,) = _lists_in(stack)
     names = (f"Block {number} of {type(model).__name__}" for number in range(len(blocks)))
     return Decoder(model, stack, list(map(_read_block, blocks, names)))
@@ -47,6 +53,11 @@ def _find_stack(model: Any) -> Any:
             takes_tokens = "input_ids" in inspect.signature(each.forward).parameters
             return each if takes_tokens else None
     return None
+
+
+def _drops_keywords(forward: Any) -> bool:
+    name = inspect.getfullargspec(forward := inspect.unwrap(forward)).varkw
+    return not any(name in each.argrepr.split(", ") for each in dis.get_instructions(forward))
 
 
 def _lists_in(module: nn.Module) -> list[nn.ModuleList]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from shoal.config import Config
 from shoal.sharding.memory_check import OFFLOADS
 
+AXES = ("tensor", "sequence", "expert", "pipeline")
 Schedule = Literal["1f1b", "interleaved", "zero_bubble"]
 
 

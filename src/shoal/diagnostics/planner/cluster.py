@@ -74,7 +74,7 @@ def read_cluster(path: Path, ranks: int) -> Cluster:
     for key in values.keys() & _ONLY_FOR_GPUS if device == "cpu" else ():
         raise ConfigError(f"{path}: {key} is a GPU's, and CPU ranks use host_memory. Remove it.")
     figures = {key: _parse(path, key, values[key]) for key in _QUANTITIES if key in values}
-    return Cluster(on_gpu=device == "gpu", devices_per_host=min(count, ranks), **figures)
+    return Cluster(on_gpu=device == "gpu", devices_per_host=count, **figures)
 
 
 def _load(path: Path) -> dict[str, Any]:

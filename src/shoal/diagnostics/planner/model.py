@@ -65,6 +65,7 @@ class Part:
     blocks: int
     forward: Work  # Its attention is for all keys.
     backward: Work
+    deferrable: float  # The FLOPs of its linear layers' gradients, which zero-bubble puts off.
     saved: float
     inputs: float  # What activation checkpointing keeps.
     largest_saved: float  # By one block.
@@ -99,6 +100,7 @@ class Model:
         self._outer = [p for p in self._specs if p not in inside]
         self.parameters = sum(spec.size for spec in specs)
         self.itemsize = max(specs, key=lambda spec: spec.size).dtype.itemsize
+        self.has_adapters = hasattr(module, "peft_config")
         self.can_recompute = bool(self._pretrained.supports_gradient_checkpointing)
         self.why_rough = "no dry run was asked for" if is_rough else ""
         self.accepts, self._parts = cache(self._accepts), cache(self._make_parts)
@@ -120,10 +122,10 @@ class Model:
 
     def _accepts(self, **settings: Any) -> bool:
         try:
-            self.check(config := Config(**settings))
+            self.check(Config(**settings))
         except ConfigError:
             return False
-        return config.sequence_parallel <= self.workload.length
+        return True
 
     @cached_property
     def _shortened(self) -> nn.Module:
@@ -199,6 +201,7 @@ class Model:
             blocks=stage.kinds.total(),
             forward=Work(*(np.zeros(4) + total(lambda block: block.cost.forward)).tolist()),
             backward=Work(*(np.zeros(4) + total(lambda block: block.cost.backward)).tolist()),
+            deferrable=float(total(lambda block: block.deferrable)),
             saved=float(total(lambda block: block.cost.saved)),
             inputs=float(total(lambda block: block.cost.output)),
             largest_saved=most(lambda block: block.cost.saved),
@@ -274,7 +277,10 @@ class Model:
             heads=cost.heads * heads / sequence,
         )
         specs = self._slice(kind.parameters(), tensor, expert)
-        return _Block(specs, own, len(owners), 2 * chosen * own.output)
+        matrices = (p for p in kind.parameters() if p.requires_grad and p.ndim == 2)
+        trained = sum(p.numel() * by_tensor.get(p, 1) for p in matrices)
+        deferrable = 2 * trained * self.workload.length / sequence
+        return _Block(specs, own, len(owners), 2 * chosen * own.output, deferrable)
 
     def _count_keys(self, block: nn.Module) -> float:
         """The mean number that a query sees."""
@@ -348,6 +354,7 @@ class _Block(NamedTuple):
     cost: BlockCost
     regions: int
     routed: float
+    deferrable: float
 
 
 def _kind_of(block: nn.Module) -> object:

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from shoal._utils.formatting import describe_bytes, describe_count, printable, table
-from shoal.diagnostics.planner.candidate import Candidate, Workload
+from shoal.diagnostics.planner.candidate import AXES, Candidate, Workload
 from shoal.diagnostics.planner.cluster import Cluster, read_cluster
 from shoal.diagnostics.planner.machine import measure_machine
 from shoal.diagnostics.planner.model import Model
@@ -20,8 +20,6 @@ from shoal.hf import pretrained
 from shoal.sharding.memory_check import spell_settings
 from shoal.sharding.params.precision import DTYPES
 from shoal.system import devices
-
-_AXES = ("tensor", "sequence", "expert", "pipeline")
 
 
 def explain(
@@ -89,25 +87,29 @@ def describe_memory(estimate: Estimate, cluster: Cluster) -> str:
 
 def describe_shortage(planner: Planner) -> str:
     leanest = describe_memory(planner.find_leanest(), planner.cluster)
-    return (
-        f"No layout fits. The leanest needs {leanest}. {planner.describe_hosts_needed()} A model "
-        "takes less with --lora-rank 16, --precision bf16 or a shorter --seq-len."
-    )
+    remedies = f"{planner.describe_hosts_needed()} {describe_savings(planner.model)}"
+    return f"No layout fits. The leanest needs {leanest}. {remedies}".strip()
+
+
+def describe_savings(model: Model) -> str:
+    """Options that are no part of a layout, and that are not in use yet."""
+    options = ["--lora-rank 16"] * (not model.has_adapters)
+    options += ["--precision bf16"] * (model.itemsize > 2)
+    options += ["a shorter --seq-len"] * (model.workload.length > 1)
+    return f"It takes less with {' or '.join(options)}." if options else ""
 
 
 def _build(name: str, lora_rank: int | None) -> Any:
     if not Path(name).is_file():
         pretrained.check_model(name, "--model")
-    if not lora_rank:
-        return pretrained.build_meta_model(name)
-    return pretrained.add_lora(
-        pretrained.causal_model(name, torch.float32, False), lora_rank, False
-    )
+    module = pretrained.build_meta_model(name)
+    return pretrained.add_lora(module, lora_rank, False) if lora_rank else module
 
 
 def _choose_length(module: Any, asked: int | None, usual: int) -> int:
     config = module.config.get_text_config()
-    if module.main_input_name == "pixel_values" and hasattr(config, "patch_size"):
+    has_patches = hasattr(config, "image_size") and hasattr(config, "patch_size")
+    if module.main_input_name == "pixel_values" and has_patches:
         if asked:
             raise ConfigError("This model's tokens are the patches of an image. Drop --seq-len.")
         sides = np.broadcast_to(np.floor_divide(config.image_size, config.patch_size), 2)
@@ -146,7 +148,7 @@ def _tabulate(estimates: list[Estimate], planner: Planner) -> str:
     workload, rows = planner.model.workload, []
     for layout, times, memory in estimates:
         row = {"data": f"{layout.data_ranks(planner.ranks)}"}
-        row |= {axis: f"{getattr(layout, f'{axis}_parallel')}" for axis in _AXES}
+        row |= {axis: f"{getattr(layout, f'{axis}_parallel')}" for axis in AXES}
         row["schedule"] = layout.pipeline_schedule * (layout.pipeline_parallel > 1)
         row["stage"] = "shared" if layout.is_shared else f"{layout.stage}"
         row["replicas"], row["micro-batch"] = f"{layout.replicas}", f"{layout.micro_batch_size}"

@@ -21,7 +21,7 @@ from shoal.sharding.memory_check import OFFLOADS
 
 ROOM = 0.92  # The share of the memory that a layout may take. The rest is for the estimate's error.
 _DEGREES = *Candidate._fields[:4], "replicas"
-_MOST_DOUBLINGS = 13
+_MOST_RANKS = 4096
 _ABOUT_AS_FAST = 1.15
 
 
@@ -99,23 +99,24 @@ class Planner:
 
     def find_leanest(self) -> Estimate:
         """It need not fit."""
+        return self.estimate(min(self._list_lean(), key=self._share))
+
+    def describe_hosts_needed(self) -> str:
+        """The fewest of 2, 4, 8... times as many ranks on which a layout fits, in a sentence."""
+        ranks, per_host = self.ranks, self.cluster.devices_per_host
+        while ranks < _MOST_RANKS:
+            ranks = min(2 * ranks, per_host) if ranks < per_host else 2 * ranks
+            if any(map((larger := replace(self, ranks=ranks)).fits, larger._list_lean())):
+                hosts = describe_count(-(-ranks // per_host), "such host")
+                return f"It fits on {ranks:,} ranks of {hosts}."
+        return f"Nothing fits on up to {ranks:,} ranks."
+
+    def _list_lean(self) -> Iterator[Candidate]:
+        """Each mesh with the smallest micro-batch and the most sharding, and all remedies."""
         least = self.fixed.get("micro_batch_size", 1)
         outlines = (each for each in self._list_outlines() if each.micro_batch_size == least)
         sharded = (first for each in outlines for first in [*self._list_shardings(each)][:1])
-        remedied = (other for each in sharded for other in (each, *self._list_remedies(each)))
-        return self.estimate(min(remedied, key=self._share))
-
-    def describe_hosts_needed(self) -> str:
-        """The fewest of 2, 4, 8... times as many on which plain sharding fits, in a sentence."""
-        lean = Candidate(activation_checkpointing=self.model.can_recompute)
-        for ranks in (self.ranks << each for each in range(1, _MOST_DOUBLINGS)):
-            if replace(self, ranks=ranks).fits(lean):
-                hosts = describe_count(-(-ranks // self.cluster.devices_per_host), "such host")
-                return (
-                    f"It fits on {ranks:,} ranks of {hosts}, in stage 3"
-                    f"{' with activation checkpointing' * lean.activation_checkpointing}."
-                )
-        return "Plain sharding does not fit on more such hosts either."
+        return (other for each in sharded for other in (each, *self._list_remedies(each)))
 
     def _list_outlines(self) -> Iterator[Candidate]:
         """Degrees and a micro-batch size. They are shared, as no placement sends less."""
@@ -139,7 +140,8 @@ class Planner:
                     yield mesh
 
     def _list_degrees(self, name: str, **others: Any) -> list[int]:
-        degrees = self._choose(name, _divisors(self.ranks))
+        most = self.model.workload.length if name == "sequence_parallel" else self.ranks
+        degrees = self._choose(name, (n for n in _divisors(self.ranks) if n <= most))
         if others.get("pipeline_schedule", "1f1b") != "1f1b":
             degrees = [each for each in degrees if each > 1]
         return list(

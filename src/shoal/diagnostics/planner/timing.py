@@ -98,7 +98,7 @@ class _Timer:
             busy += (2 + 1 / self._partition) * part.size.gradients / bandwidth
         total = self._overlap(busy, self._time_traffic(part))
         rate = self._cluster.compute * self._constants.products
-        deferrable = size * max(part.backward.products - part.forward.products, 0) / rate
+        deferrable = size * part.deferrable / rate
         return _Pass(forward + exchanges + head / 3, total, min(deferrable, total / 3))
 
     def time_update(self, part: Part, last_pass: float) -> float:
@@ -125,7 +125,8 @@ class _Timer:
             seconds += 2 * self._send(part.tied / shard, 2, self._ranks // layout.pipeline_parallel)
         # It reads the sums twice, and reads and writes the master weights and Adam's two moments.
         owned = gradients / (partition if layout.is_shared else shard)
-        moved, local = owned * (8 + 0.5 * (self._model.itemsize == 2)), cluster.devices_per_host
+        moved = owned * (8 + 0.5 * (self._model.itemsize == 2))
+        local = min(cluster.devices_per_host, self._ranks)
         if self._offload.optimizer and cluster.on_gpu:
             seconds += moved * local / _HOST_BANDWIDTH + weights / shard / cluster.host_link
         else:

@@ -39,6 +39,16 @@ def saved_identity(folder: Path) -> dict[str, Any] | None:
     return saved
 
 
+def rescued_identity(recipe: Recipe) -> dict[str, Any] | None:
+    """That of such a run in a fallback folder, whose name depends on what it has yet to plan."""
+    known = {k: v for k, v in recipe.identity.items() if k not in ("weights", "teacher")}
+    for folder in fallback.list_folders_of_all_runs():
+        with suppress(CheckpointError, ConfigError, OSError):
+            if (saved := saved_identity(folder)) and saved | known == saved:
+                return saved
+    return None
+
+
 def refuse_other_run(folder: Path, recipe: Recipe) -> None:
     if folder.is_file():
         raise ConfigError(f"{folder} is in the way of the checkpoints. Choose another --output.")

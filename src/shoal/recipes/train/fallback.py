@@ -21,10 +21,19 @@ def list_folders(recipe: Recipe) -> list[Path]:
 
     They are named after the run's settings, so the same command finds them with any --output.
     """
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     digest = xxhash.xxh3_64_hexdigest(json.dumps(recipe.identity, sort_keys=True).encode())
-    places = [state, ".", "/var/tmp", tempfile.gettempdir(), "/dev/shm"]
-    return [Path(place, f"shoal-rescue-{os.getuid()}-{digest}").absolute() for place in places]
+    return [place / f"shoal-rescue-{os.getuid()}-{digest}" for place in _list_places()]
+
+
+def list_folders_of_all_runs() -> list[Path]:
+    found = (each for place in _list_places() for each in place.glob("shoal-rescue-*"))
+    return list(filter(is_owned, found))
+
+
+def _list_places() -> list[Path]:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    places = state, ".", "/var/tmp", tempfile.gettempdir(), "/dev/shm"
+    return [Path(each).absolute() for each in places]
 
 
 def is_owned(folder: Path) -> bool:

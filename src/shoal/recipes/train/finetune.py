@@ -21,10 +21,15 @@ from shoal.launch.rendezvous import Rendezvous
 from shoal.optim.optimizers import Optimizers
 from shoal.recipes.objectives.rewards import Rewards, digest_rewards
 from shoal.recipes.train import fallback, migration, models
-from shoal.recipes.train.checkpoints import STOP_SIGNALS, refuse_other_run, saved_identity
+from shoal.recipes.train.checkpoints import (
+    STOP_SIGNALS,
+    refuse_other_run,
+    rescued_identity,
+    saved_identity,
+)
 from shoal.recipes.train.data import Data, prepare_data
 from shoal.recipes.train.deepspeed_config import ConfigResolver
-from shoal.recipes.train.layout import RunPlanner, agree_on_changes
+from shoal.recipes.train.layout import RunPlanner, agree_on_changes, spell_options
 from shoal.recipes.train.output import Output
 from shoal.recipes.train.preview import show_preview
 from shoal.recipes.train.progress import say
@@ -94,9 +99,8 @@ def finetune(
         say(f"Training {plan.summary}")
         if output:
             plan.tokenizer.save_pretrained(output.staging)
-            (output.staging / "recipe.yaml").write_text(
-                format_options(recipe.planned or {}), "utf-8"
-            )
+            chosen = {name: getattr(recipe, name) for name in recipe.planned or ()}
+            (output.staging / "recipe.yaml").write_text(format_options(chosen), "utf-8")
             if output.has_model:
                 say(f"The model in {output.folder} is replaced only once this run has succeeded.")
             output.mark_as_ours()
@@ -152,9 +156,6 @@ def _make_plan(
     )
     if recipe.chooses_micro_batch_size and not is_older:
         recipe = replace(recipe, micro_batch_size=_choose_micro_batch_size(recipe, data, job))
-    planned = (saved or {}).get(PLANNED) or {}  # A run that resumes keeps them.
-    kept = {name: planned[name] for name in recipe.open_options if name in planned}
-    recipe = replace(recipe, **kept)
 
     def sized(all_ranks: int) -> Recipe:
         return resolver.apply_batch(recipe, all_ranks) if resolver else recipe
@@ -172,6 +173,9 @@ def _make_plan(
         recipe = resolver.apply_length(recipe, steps)
         models.make_scheduler(models.make_optimizer(meta_models[0], recipe), recipe, steps)
         resolver.settings.warn_of_unused_keys()
+    saved = saved or rescued_identity(recipe)
+    planned = (saved or {}).get(PLANNED) or {}
+    recipe = recipe if resolver else _keep_planned(recipe, planned, ranks, hosts)
     planner = RunPlanner(recipe, data, meta_models, needs, ranks, job.rendezvous)
     choose = partial(planner.choose, is_resuming=saved is not None)
     changes = choose() if is_preview else agree_on_changes(choose, ranks, job.rendezvous)
@@ -187,6 +191,18 @@ def _make_plan(
         f"{len(held_out):,} held out."
     )
     return _Plan(recipe, data, tokenizer, meta_models, needs, planner, ranks, summary)
+
+
+def _keep_planned(recipe: Recipe, planned: Mapping[str, int], ranks: int, hosts: int) -> Recipe:
+    """A run that resumes keeps the choices that decide its bits."""
+    kept: dict[str, Any] = {name: planned[name] for name in recipe.open_options if name in planned}
+    recipe = replace(recipe, **kept)
+    if hosts == 1 and ranks % recipe.fewest_ranks:
+        raise ConfigError(
+            f"The unfinished run has the planner's {spell_options(kept)}, so -n must be a multiple "
+            f"of {recipe.fewest_ranks}. Or type other degrees, which changes the rounding."
+        )
+    return recipe
 
 
 def _load_tokenizer(recipe: Recipe) -> Any:
@@ -274,8 +290,7 @@ def _check_memory(recipe: Recipe, meta_models: list[Any], needs: dict[str, int],
         planner = RunPlanner(recipe, None, meta_models, needs, job.ranks or 1, job.rendezvous)
         raise ConfigError(
             f"The model is too large for this host. {describe_needs(ours)}, and "
-            f"{describe_bytes(available)} is available. {planner.describe_shortage()} It takes "
-            "less with --lora-rank 16 and --precision bf16."
+            f"{describe_bytes(available)} is available. {planner.describe_shortage()}"
         )
 
 

@@ -15,18 +15,19 @@ import torch.distributed as dist
 
 from shoal._utils.formatting import describe_bytes
 from shoal._utils.polling import wait_for
+from shoal.comm.mesh import check_degrees
 from shoal.config import Offload
-from shoal.diagnostics.planner.candidate import Candidate, Workload
+from shoal.diagnostics.planner.candidate import AXES, Candidate, Workload
 from shoal.diagnostics.planner.machine import describe_machine, measure_machine
 from shoal.diagnostics.planner.model import Model
-from shoal.diagnostics.planner.report import describe_memory, describe_shortage
+from shoal.diagnostics.planner.report import describe_memory, describe_savings, describe_shortage
 from shoal.diagnostics.planner.search import Planner
 from shoal.errors import ConfigError
 from shoal.launch.rendezvous import JOIN_TIMEOUT, Rendezvous
 from shoal.recipes.train import models
 from shoal.recipes.train.data import Data
 from shoal.recipes.train.progress import say
-from shoal.recipes.train.recipe import AXES, DECIDE_THE_BITS, LAYOUT, Recipe
+from shoal.recipes.train.recipe import DECIDE_THE_BITS, LAYOUT, Recipe
 from shoal.sharding.memory_check import OFFLOADS
 from shoal.sharding.params.precision import DTYPES
 
@@ -63,9 +64,11 @@ class RunPlanner:
     def choose(self, is_resuming: bool) -> dict[str, Any]:
         """The options to change. It says so if there are any."""
         recipe, usual = self._recipe, self._find_layout(self._recipe)
+        rough, config = self._describe_model(is_rough=True), models.make_config(recipe)
+        check_degrees(config, self._ranks)
+        rough.check(config)
         has_stages = (self._cluster.on_gpu and self._ranks > 1) or self._rendezvous.hosts > 1
         has_choice = has_stages or recipe.pipeline_parallel > 1
-        rough = self._describe_model(is_rough=True)
         if not has_choice and Planner(
             rough, self._cluster, self._ranks, {}, _ROOM_WITHOUT_DRY_RUN
         ).fits(usual):
@@ -73,7 +76,7 @@ class RunPlanner:
         same_bits = set(recipe.open_options) - set(DECIDE_THE_BITS)
         planner = self._make_planner(usual, same_bits)
         expected = planner.estimate(usual)
-        if expected.memory.share_of(self._cluster) <= 1:
+        if planner.fits(usual):
             best = next(replace(planner, room=_ROOM_FOR_SPEED).rank(), expected)
             if best.times.step > _FASTER * expected.times.step:
                 return {}
@@ -82,7 +85,7 @@ class RunPlanner:
             others = self._make_planner(usual, same_bits if is_resuming else recipe.open_options)
             found = [each for each in (next(p.rank(), None) for p in (planner, others)) if each]
             is_slow = found and found[0].times.step > _MUCH_SLOWER * found[-1].times.step
-            best = found[-1 if is_slow else 0] if found else planner.find_leanest()
+            best = found[-1 if is_slow else 0] if found else others.find_leanest()
             if not found:
                 typed = self._name_nearest(usual, self._make_planner(usual, LAYOUT))
                 advice = typed or describe_shortage(others)
@@ -92,25 +95,23 @@ class RunPlanner:
             )
             why = f"needs {after} of memory in place of {before}"
         if changes := _find_changes(usual, best.layout):
-            say(f"The planner adds {_spell(changes)}, which {why}.")
+            say(f"The planner adds {spell_options(changes)}, which {why}.")
         return changes
 
     def describe_shortage(self) -> str:
         usual = self._find_layout(self._recipe)
         planner = self._make_planner(usual, LAYOUT)
-        return self._name_nearest(usual, planner) or planner.describe_hosts_needed()
+        advice = self._name_nearest(usual, planner) or planner.describe_hosts_needed()
+        return f"{advice} {describe_savings(self._model)}".strip()
 
     def explain_failure(self, recipe: Recipe) -> str:
         """For a run that has run out of memory. The estimate was too low, so it aims well below."""
         layout = self._find_layout(recipe)
         planner = self._make_planner(layout, LAYOUT)
         share = planner.estimate(layout).memory.share_of(self._cluster)
-        return (
-            self._name_nearest(
-                layout, replace(planner, room=min(_ROOM_AFTER_FAILURE * share, planner.room))
-            )
-            or "No layout needs much less. Try --lora-rank 16, --precision bf16 or more hosts."
-        )
+        planner = replace(planner, room=min(_ROOM_AFTER_FAILURE * share, planner.room))
+        otherwise = f"No layout needs much less. Try more hosts. {describe_savings(self._model)}"
+        return self._name_nearest(layout, planner) or otherwise.strip()
 
     def estimate(self, recipe: Recipe, steps: int, held_out: int) -> tuple[float, str]:
         """The run's seconds at this machine's measured speed, and its memory in words."""
@@ -137,6 +138,8 @@ class RunPlanner:
         is_shared = not self._cluster.on_gpu and config.replicas % hosts == 0
         own = {name: getattr(recipe, name) for name in LAYOUT}
         own |= {"stage": 3 if is_shared else config.stage, "offload": _name_offload(config.offload)}
+        if not self._cluster.on_gpu and own["offload"] != "disk":  # It is in host memory already.
+            own["offload"] = "none"
         return Candidate(is_shared=is_shared, **own)
 
     def _make_planner(self, layout: Candidate, open_options: Collection[str]) -> Planner:
@@ -145,6 +148,8 @@ class RunPlanner:
         # Generation is slow in a split model, and a restart with fewer hosts may not divide.
         if recipe.objective != "sft" or (self._rendezvous.restarts and self._rendezvous.hosts > 1):
             fixed |= {*(f"{axis}_parallel" for axis in AXES), "pipeline_schedule", "replicas"}
+        if models.make_config(recipe).kernels == "torch":  # Zero-bubble then puts nothing off.
+            fixed.add("pipeline_schedule")
         values = {name: getattr(layout, name) for name in fixed}
         return Planner(self._model, self._cluster, self._ranks, values | {"is_shared": True})
 
@@ -152,8 +157,10 @@ class RunPlanner:
         nearest = planner.find_nearest(layout)
         if not nearest or not (changes := _find_changes(layout, nearest.layout)):
             return ""
+        # Once the user has typed these, the planner adds nothing, so its own must be among them.
+        changes = _find_changes(self._find_layout(self._recipe), nearest.layout) | changes
         return (
-            f"The nearest layout that fits has {_spell(changes)}, and needs "
+            f"The nearest layout that fits has {spell_options(changes)}, and needs "
             f"{describe_memory(nearest, self._cluster)}."
         )
 
@@ -232,10 +239,11 @@ def _name_offload(offload: Offload | None) -> str:
 
 
 def _find_changes(before: Candidate, after: Candidate) -> dict[str, Any]:
-    return {n: getattr(after, n) for n in LAYOUT if getattr(after, n) != getattr(before, n)}
+    names = (name for name in LAYOUT if not (name == "stage" and after.is_shared))
+    return {n: getattr(after, n) for n in names if getattr(after, n) != getattr(before, n)}
 
 
-def _spell(changes: Mapping[str, Any]) -> str:
+def spell_options(changes: Mapping[str, Any]) -> str:
     flags = ((name.replace("_", "-"), value) for name, value in changes.items())
     return " ".join(
         f"--{'no-' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"

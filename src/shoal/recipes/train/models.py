@@ -10,10 +10,11 @@ from torch import nn
 from shoal.compat.deepspeed.config import factories, translation
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.config import Config
+from shoal.diagnostics.planner.candidate import AXES
 from shoal.hf.models import is_pretrained
 from shoal.hf.pretrained import add_lora, causal_model
 from shoal.optim.loss_scale import LossScaleConfig
-from shoal.recipes.train.recipe import AXES, Recipe
+from shoal.recipes.train.recipe import Recipe
 from shoal.sharding.memory_check import OFFLOADS
 
 

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from shoal.diagnostics.planner.candidate import AXES
 from shoal.recipes.datasets.layouts import Schema
 from shoal.recipes.datasets.sources import Source
 
-AXES = ("tensor", "sequence", "expert", "pipeline")
 # The options that the planner may choose.
 DECIDE_THE_BITS = (*(f"{axis}_parallel" for axis in AXES), "micro_batch_size")
 _KEEP_THE_BITS = "pipeline_schedule", "replicas", "stage", "offload", "activation_checkpointing"
