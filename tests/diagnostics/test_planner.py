@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import shoal
@@ -99,6 +100,30 @@ def test_a_dry_run_counts_what_a_real_pass_saves_and_computes(build):
     run_around_block(torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x))
     real = sum(size for at, size in saved.items() if at not in ignored)
     assert part.saved / 2 == pytest.approx(real, rel=0.1)  # It leaves out the rotary tables.
+
+
+def test_a_block_under_sequence_parallelism_saves_what_was_estimated():
+    def run(rank):
+        sizes = []
+        for layers in (2, 3):
+            config = transformers.LlamaConfig(**small_models.SIZES | {"num_hidden_layers": layers})
+            model, saved = transformers.LlamaForCausalLM(config), {}
+            optimizer = torch.optim.SGD(model.parameters())
+            engine = shoal.Engine(model, optimizer, shoal.Config(sequence_parallel=2))
+
+            def pack(tensor, saved=saved):
+                if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+                    saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+                return tensor
+
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+                loss = model(torch.ones(1, 64, dtype=torch.int64)).logits.sum()
+            engine.backward(loss)
+            sizes.append(sum(saved.values()))
+        return sizes[1] - sizes[0]
+
+    (part,) = describe(small_models.llama(), 64).parts(Candidate(sequence_parallel=2))
+    assert ranks.run(run, 2) == [pytest.approx(part.saved / 2, rel=0.03)] * 2
 
 
 def test_a_long_sample_has_the_textbook_flops(llama_8b):

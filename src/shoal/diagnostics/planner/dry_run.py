@@ -55,6 +55,7 @@ class BlockCost(NamedTuple):
     largest: float = 0  # Of its temporary tensors.
     output: float = 0
     heads: float = 0  # Its attention's queries, keys, values and results.
+    attended: float = 0  # Those results alone.
 
 
 class DryRun:
@@ -105,8 +106,8 @@ class DryRun:
             forward, (saved, inside), largest = counter.take(), counter.live(), counter.largest
             inputs = [each for each in (first, *block.parameters()) if each.requires_grad]
             torch.autograd.grad(output, inputs, _blank(output), allow_unused=True)
-        size = counter.size(output)
-        return BlockCost(forward, counter.take(), saved, inside, largest, size, counter.heads)
+        size, attention = counter.size(output), (counter.heads, counter.attended)
+        return BlockCost(forward, counter.take(), saved, inside, largest, size, *attention)
 
     def _find_inputs(self, model: Any) -> None:
         outputs: dict[nn.Module, Any] = {}
@@ -136,7 +137,7 @@ class _Counter(DecomposingMode):
         self._length, self._stretch = length, stretch
         self._work, self._depth = np.zeros(len(Work._fields)), 0
         self._storages: list[tuple[weakref.ref[Any], float, bool]] = []
-        self.largest = self.heads = 0.0
+        self.largest = self.heads = self.attended = 0.0
 
     def take(self) -> Work:
         work, self._work = Work(*self._work.tolist()), np.zeros_like(self._work)
@@ -164,6 +165,7 @@ class _Counter(DecomposingMode):
         inputs, outputs = _tensors_in([args, kwargs]), _tensors_in(result)
         if op.overloadpacket in _ATTENTION:
             self.heads += sum(map(self.size, [*args[:3], outputs[0]]))
+            self.attended += self.size(outputs[0])
         self._work += self._count(op.overloadpacket, args, kwargs, result, inputs + outputs)
         if self._work[-1] > _MOST_OPERATORS:
             raise RuntimeError(f"a block runs over {_MOST_OPERATORS:,} operators")

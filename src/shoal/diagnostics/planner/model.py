@@ -21,6 +21,7 @@ from shoal.diagnostics.planner.dry_run import BlockCost, DryRun, Work
 from shoal.errors import ConfigError, describe_error
 from shoal.hf.models import find_pretrained
 from shoal.optim.optimizers import Optimizers
+from shoal.parallel.decoder import find_decoder
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.model_patch import ModelPatch
 from shoal.parallel.pipeline.balance import estimate_cost
@@ -235,9 +236,11 @@ class Model:
         experts = {
             n for n, m in modules.items() if any(p in by_expert for p in m.parameters(False))
         }
-        cost = self._cost(
-            kind, frozenset(layers | owners | experts | ({""} if sequence > 1 else set()))
-        )
+        wrapped = layers | owners | experts
+        if sequence > 1:
+            attending = {block.attention for block in find_decoder(self._shortened).blocks}
+            wrapped |= {"", *(name for name, m in modules.items() if m in attending)}
+        cost = self._cost(kind, frozenset(wrapped))
 
         sizes = [
             (estimate_cost(m, self._config, True), m) for m in kind.modules() if not [*m.children()]
@@ -257,6 +260,8 @@ class Model:
             if hasattr(modules[name], "num_experts")  # And not an adapter of theirs.
         )
         keys, saved = self._count_keys(kind), cost.saved - cost.saved_inside * (1 - share)
+        if sequence > 1:  # Attention keeps its result, and the next layer what came back of it.
+            saved += cost.attended * heads
 
         def divide(work: Work) -> Work:
             moved = work.moved * saved / (cost.saved or 1)
