@@ -5,6 +5,7 @@ docs/benchmarks.md has the method and the figures.
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shoal
@@ -90,13 +90,19 @@ def activations(name, options):
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train()
     degrees = {name.partition("=")[0]: 2} if "=" in name else {}
     engine = shoal.Engine(model, torch.optim.SGD(model.parameters()), shoal.Config(**degrees))
-    tokens = tokens_of(model, options.length)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        engine.backward(loss)
-    events = (e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]")
-    changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
-    return [engine.all_reduce(changes.cumsum(0).max().item(), "max") / 1e6], round(loss.item(), 3)
+
+    def run(length):
+        tokens = tokens_of(model, length)
+        engine.backward(loss := model(input_ids=tokens, labels=tokens, use_cache=False).loss)
+        return round(loss.item(), 3)
+
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    run(16)  # It touches the weights and their gradients.
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again.
+    before, loss = resident("VmRSS"), run(options.length)
+    return [engine.all_reduce(resident("VmHWM") - before, "max") / 1e6], loss
 
 
 def run_once(part, name):

@@ -98,9 +98,7 @@ class DryRun:
         first, *rest = args or [kwargs["hidden_states"]]
         first = first.detach().requires_grad_(first.is_floating_point())
         args, kwargs = ([first, *rest], kwargs) if args else ([], kwargs | {"hidden_states": first})
-        wrappers = {
-            block.get_submodule(name): counter.inside if name else _call for name in wrapped
-        }
+        wrappers = {block.get_submodule(name): counter.inside for name in wrapped}
         with _wrapping(wrappers), torch.enable_grad(), counter:
             output = next(filter(torch.is_tensor, tree_leaves(block(*args, **kwargs))))
             forward, (saved, inside), largest = counter.take(), counter.live(), counter.largest
@@ -231,10 +229,6 @@ def _tensors_in(values: Any) -> list[Tensor]:
 
 def _recomputes(module: nn.Module) -> bool:
     return bool(vars(module).get("gradient_checkpointing"))
-
-
-def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
 
 
 @contextmanager

@@ -87,6 +87,8 @@ def _count_rank(
             samples * part.saved * (min(part.rank + part.copies, in_flight) if recomputes else 1)
         )
     in_block = samples * (3 * part.temporary + part.largest_saved * recomputes)
+    if layout.sequence_parallel > 1:  # An all-to-all packs, receives and unpacks.
+        in_block += 3 * samples * part.heads / max(part.blocks, 1)
     # The ends of the model see the whole sequence.
     saved += 4 * samples * part.output * layout.sequence_parallel
     in_head = _count_head(model, layout, part, samples * workload.length, on_gpu)

@@ -21,7 +21,6 @@ from shoal.diagnostics.planner.dry_run import BlockCost, DryRun, Work
 from shoal.errors import ConfigError, describe_error
 from shoal.hf.models import find_pretrained
 from shoal.optim.optimizers import Optimizers
-from shoal.parallel.decoder import find_decoder
 from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.model_patch import ModelPatch
 from shoal.parallel.pipeline.balance import estimate_cost
@@ -236,11 +235,7 @@ class Model:
         experts = {
             n for n, m in modules.items() if any(p in by_expert for p in m.parameters(False))
         }
-        wrapped = layers | owners | experts
-        if sequence > 1:
-            attending = {block.attention for block in find_decoder(self._shortened).blocks}
-            wrapped |= {"", *(name for name, m in modules.items() if m in attending)}
-        cost = self._cost(kind, frozenset(wrapped))
+        cost = self._cost(kind, frozenset(layers | owners | experts))
 
         sizes = [
             (estimate_cost(m, self._config, True), m) for m in kind.modules() if not [*m.children()]

@@ -25,6 +25,8 @@ COMPILED = "torch.compile was tracing it"
 _LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.")  # The last is Hugging Face's.
 # Hooks that only watch, or only cast, and that no kernel's shortcut can mislead.
 _HARMLESS_HOOKS = ("shoal.", "transformers.utils.output_capturing", "transformers.utils.generic")
+# Wrappers that change no result in place, and hand none to the script.
+_HARMLESS_WRAPPERS = ("shoal.parallel.sequence",)
 
 
 class NotFusable(Exception):
@@ -138,22 +140,26 @@ def has_hooks(module: nn.Module) -> bool:
     return False
 
 
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether something other than fusion has set a `forward` on the instance."""
+def has_own_forward(module: nn.Module, trusted: tuple[str, ...] = ()) -> bool:
+    """Whether a `forward` is set on the instance, other than by fusion or `trusted` packages."""
     if "forward" not in vars(module) or fused_forward(module):
         return False
     forward, original = holder_of(module).forward, type(module).forward
+    while isinstance(forward, functools.partial) and is_defined_in(forward.func, *trusted):
+        forward = vars(forward)["__wrapped__"]
     is_method = getattr(forward, "__func__", None) in (original, _dispatcher(original))
     return not (is_method and forward.__self__ is module)
 
 
-def find_foreign_code(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
+def find_foreign_code(
+    modules: Iterable[tuple[str, nn.Module]], trusted: tuple[str, ...] = ()
+) -> str | None:
     """Names a module whose call runs code of the script's, which may keep state or do anything."""
     for name, module in modules:
         if (
             not is_from_libraries(type(module).forward)
             or has_hooks(module)
-            or has_own_forward(module)
+            or has_own_forward(module, trusted)
         ):
             return f"{name} has hooks or its own forward"
     return None
@@ -165,7 +171,8 @@ def may_recompute_in(module: nn.Module | None) -> bool:
         return False
     if is_checkpointing():  # Nothing is kept for long anyway.
         return False
-    return job.state(_Running).is_sealed or not find_foreign_code(module.named_modules())
+    is_sealed = job.state(_Running).is_sealed
+    return is_sealed or not find_foreign_code(module.named_modules(), _HARMLESS_WRAPPERS)
 
 
 class _Running(threading.local):
