@@ -46,8 +46,11 @@ def unsplit():
 
 def compare(size, runs, same_bits=True):
     """`runs` are pairs of a model's name and settings."""
+    is_simulated = bool(ranks.SIMULATED)
 
     def work(rank):
+        if is_simulated:  # That device has no fused layers.
+            warnings.filterwarnings("ignore", "The zero-bubble schedule")
         toys.shrink_thresholds()
         return [MODELS[name].with_shoal(**settings) for name, settings in runs]
 

@@ -21,6 +21,7 @@ from types import (
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from shoal._utils.torch_internals import sequence_number
 from shoal.errors import ShoalError
@@ -129,8 +130,8 @@ def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
         if not _is_library(name, "transformers", "peft"):
             members = list(vars(value).items())
             yield from ((f".{n}", e) for n, e in members if not isinstance(e, ModuleType))
-    elif as_cache(value) is not None:  # Only the blocks that fill a cache read it.
-        return
+    elif as_cache(value) is not None or isinstance(value, ProcessGroup):
+        return  # Only the blocks that fill a cache read it, and a group only has what is in flight.
     elif isinstance(value, _NAMESPACES) or not _is_library(kind.__module__):
         members = [each for each in getattr(value, "__dict__", {}).items() if _may_hold(*each)]
         yield from (("" if name == "_modules" else f".{name}", each) for name, each in members)
