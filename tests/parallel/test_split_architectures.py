@@ -251,7 +251,7 @@ def test_a_routers_loss_with_dummy_passes_between_sequence_groups():
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-@pytest.mark.parametrize("axis", ["tensor", "sequence", "expert"])
+@pytest.mark.parametrize("axis", ["tensor", "sequence", "expert", "pipeline"])
 @pytest.mark.parametrize("first", range(0, len(architectures.CAUSAL), 10))
 def test_every_architecture(first, axis):
     def work(rank):
@@ -265,7 +265,9 @@ def test_every_architecture(first, axis):
             try:
                 compare(model, batch, **{f"{axis}_parallel": 2})
             except ShoalError as error:
-                assert re.search("pipeline_parallel|at most", str(error)), f"{kind}: {error}"
+                # In eval mode, RWKV rescales its blocks' weights from outside them.
+                expected = "pipeline_parallel|at most|'rwkv.blocks.* is on another pipeline stage"
+                assert re.search(expected, str(error)), f"{kind}: {error}"
             except Exception as error:
                 error.add_note(kind)
                 raise
