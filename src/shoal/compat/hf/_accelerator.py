@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import recursively_apply
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -28,13 +27,13 @@ from shoal.compat.deepspeed.config.keys import ACCUMULATION, MICRO, TOTAL
 from shoal.compat.deepspeed.config.settings import Settings
 from shoal.compat.deepspeed.moe.layer import find_degree
 from shoal.compat.driver import Driver, drivers_of, run_backward, scale_losses
-from shoal.compat.hf._ddp_accelerator import DdpAccelerator
 from shoal.compat.hf._optimizer import (
     EngineOptimizer,
     OptimizerDriver,
     build_optimizer,
     build_scheduler,
 )
+from shoal.compat.hf._replica_accelerator import ReplicaAccelerator
 from shoal.config import Config, Offload
 from shoal.engine.ordinary_loop import is_taken_over
 from shoal.errors import CheckpointError, ConfigError, ShoalError
@@ -64,18 +63,15 @@ class _Accelerators(weakref.WeakSet["Accelerator"]):
                 )
 
 
-class Accelerator(DdpAccelerator):
+class Accelerator(ReplicaAccelerator):
     """`shoal_config` is a `shoal.Config`, or a DeepSpeed config as a dict or a path."""
 
     gradient_accumulation_steps: int
     scaler: Any
     _scales_losses, _batch_size = False, 1
-    _rank_divisor = 1  # The replica size while a loader is being prepared.
-    # The Trainer sets these four.
+    # The Trainer sets these two.
     trainer: Callable[[], Any] | None = None  # A weak reference to it.
     loss_weight: Callable[[Tensor], float] | None = None  # Returns a loss's weight.
-    unpadded: Any = None  # The loader in use, if its last batch may be short on some ranks.
-    stage_group: Any = None  # Inside a pipeline's pass, the axis of the ranks that are there too.
 
     def __init__(self, *args: Any, shoal_config: Any = None, **options: Any) -> None:
         if plugin := options.pop("deepspeed_plugin", None):
@@ -113,33 +109,8 @@ class Accelerator(DdpAccelerator):
             self.settings.check(self.device.type != "cpu")
 
     @property
-    def replica_size(self) -> int:
-        """The number of ranks that get the same samples."""
-        if config := self._config:
-            return config.tensor_parallel * config.sequence_parallel * config.pipeline_parallel
-        return self.settings.replica_size if self.settings else 1
-
-    @property
-    def pipeline_size(self) -> int:
-        config = self._config or self.settings
-        return config.pipeline_parallel if config else 1
-
-    @property
-    def num_processes(self) -> int:
-        return int(super().num_processes // self._rank_divisor)
-
-    @property
-    def process_index(self) -> int:
-        rank = int(super().process_index)
-        return rank if self._rank_divisor == 1 else self._replica_of(rank)
-
-    @property
     def drivers(self) -> list[OptimizerDriver]:
         return [optimizer.driver for optimizer in self._optimizers if optimizer.driver]
-
-    @property
-    def is_at_short_batch(self) -> bool:
-        return bool(getattr(self.unpadded, "end_of_dataloader", False))
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         sizes = [each.batch_size for each in args if getattr(each, "batch_size", None)]
@@ -168,20 +139,6 @@ class Accelerator(DdpAccelerator):
             self._optimizers.append(optimizer)
         self._start_engines()
         return optimizer
-
-    def prepare_data_loader(self, *args: Any, **options: Any) -> Any:
-        if self.replica_size > 1:
-            self.dataloader_config.dispatch_batches = False  # It would split by rank, not replica.
-        with patched(self, _rank_divisor=self.replica_size):
-            return super().prepare_data_loader(*args, **options)
-
-    def prepare_scheduler(self, scheduler: Any) -> Any:
-        if self.replica_size > 1 and self.step_scheduler_with_optimizer:
-            raise ConfigError(
-                "Accelerate would step the scheduler once for each model-parallel rank. "
-                "Leave it out of prepare(), and step it once for each update."
-            )
-        return super().prepare_scheduler(scheduler)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, **options: Any) -> None:
         if not self.drivers or len(self.drivers) < len(self._optimizers):
@@ -228,47 +185,6 @@ class Accelerator(DdpAccelerator):
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """The engine does so as each gradient arrives."""
 
-    def gather(self, tensor: Any) -> Any:
-        if self.stage_group:
-            return recursively_apply(self._gather_in_stage, tensor, error_on_other_type=True)
-        self.synchronize()
-        gather, is_uneven = super().gather, self.is_at_short_batch
-        if self.replica_size == 1 and not is_uneven:
-            return gather(tensor)
-
-        def once_for_each_replica(rows: Tensor) -> Tensor:
-            rows = torch.atleast_1d(rows)
-            counts = [len(rows)] * self.num_processes
-            if is_uneven:
-                counts = gather(torch.tensor(counts[:1], device=rows.device)).tolist()
-                rows = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
-            parts = zip(gather(rows).tensor_split(self.num_processes), counts, strict=True)
-            by_replica: dict[int, Tensor] = {}
-            for rank, (part, count) in enumerate(parts):
-                by_replica.setdefault(self._replica_of(rank), part[:count])
-            return torch.cat(list(by_replica.values()))
-
-        return recursively_apply(once_for_each_replica, tensor, error_on_other_type=True)
-
-    def _gather_in_stage(self, rows: Tensor) -> Tensor:
-        return torch.cat(self.stage_group.all_gather(torch.atleast_1d(rows))).to(rows.device)
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        self.synchronize()
-        return super().gather_for_metrics(input_data, use_gather_object)
-
-    def pad_across_processes(self, *args: Any, **options: Any) -> Any:
-        self.synchronize()
-        return super().pad_across_processes(*args, **options)
-
-    def reduce(self, *args: Any, **options: Any) -> Any:
-        self.synchronize()
-        return super().reduce(*args, **options)
-
-    def wait_for_everyone(self) -> None:
-        self.synchronize()
-        super().wait_for_everyone()
-
     def synchronize(self) -> None:
         for driver in (self.drivers or self._frozen) if not self.stage_group else ():
             driver.synchronize()
@@ -314,11 +230,6 @@ class Accelerator(DdpAccelerator):
     def _unsharded_models(self) -> list[nn.Module]:
         return [m for m in self._models if set(drivers_of(m.parameters())) <= set(self._frozen)]
 
-    def _replica_of(self, rank: int) -> int:
-        """As in the engine's mesh, which a loader may be prepared before."""
-        in_stage = rank % (super().num_processes // self.pipeline_size)
-        return int(in_stage // (self.replica_size // self.pipeline_size))
-
     def _is_auxiliary(self, model: nn.Module) -> bool:
         """Whether a Trainer has it beside its own model, and Transformers has not placed it."""
         if not (trainer := self.trainer and self.trainer()) or drivers_of(model.parameters()):
@@ -341,7 +252,7 @@ class Accelerator(DdpAccelerator):
     def _engine_config(self) -> Config:
         on_gpu, config = self.device.type != "cpu", self._config
         if self.settings:
-            ranks = super().num_processes
+            ranks = self.num_processes
             config = translation.engine_config(self.settings, on_gpu, self._timeout, ranks)
         assert config
         return config if on_gpu else replace(config, device="cpu")
