@@ -254,6 +254,10 @@ def test_a_routers_loss_with_dummy_passes_between_sequence_groups():
 @pytest.mark.parametrize("axis", ["tensor", "sequence", "expert", "pipeline"])
 @pytest.mark.parametrize("first", range(0, len(architectures.CAUSAL), 10))
 def test_every_architecture(first, axis):
+    expected = "pipeline_parallel|at most"
+    if axis == "pipeline":  # In eval mode, RWKV rescales its blocks' weights from outside them.
+        expected = "'rwkv.blocks.* is on another pipeline stage"
+
     def work(rank):
         warnings.filterwarnings("ignore", ".*loss of its own")
         for kind in architectures.CAUSAL[first : first + 10]:
@@ -265,8 +269,6 @@ def test_every_architecture(first, axis):
             try:
                 compare(model, batch, **{f"{axis}_parallel": 2})
             except ShoalError as error:
-                # In eval mode, RWKV rescales its blocks' weights from outside them.
-                expected = "pipeline_parallel|at most|'rwkv.blocks.* is on another pipeline stage"
                 assert re.search(expected, str(error)), f"{kind}: {error}"
             except Exception as error:
                 error.add_note(kind)
