@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/low_precision.h"
+#include "kernels/narrow_state.h"
 #include "kernels/vectorize.h"
 
 namespace shoal {
@@ -76,9 +77,10 @@ void square_blocks(Dtype dtype, const void* sum, double* squares, std::size_t co
   }
 }
 
+// `bias1` and `bias2` are the moments' bias corrections.
 template <class T, class Weight, bool kAmsgrad>
-void adam_as(const Update& update, const AdamSettings& settings, std::size_t begin,
-             std::size_t end) {
+void adam_as(const Update& update, const AdamSettings& settings, double bias1, double bias2,
+             std::size_t begin, std::size_t end) {
   T* __restrict master = static_cast<T*>(update.master);
   auto* __restrict weight = static_cast<std::uint16_t*>(update.weight);
   const T* __restrict gradient = static_cast<const T*>(update.gradient);
@@ -91,8 +93,8 @@ void adam_as(const Update& update, const AdamSettings& settings, std::size_t beg
   const T decay = settings.decoupled ? 1 - settings.lr * settings.weight_decay : 1;
   const T mean_rate = 1 - settings.beta1;
   const T beta2 = settings.beta2, square_rate = 1 - settings.beta2;
-  const T step_size = settings.lr / (1 - __builtin_pow(settings.beta1, settings.step));
-  const T bias_correction = 1 / square_root(1 - __builtin_pow(settings.beta2, settings.step));
+  const T step_size = settings.lr / bias1;
+  const T bias_correction = 1 / square_root(bias2);
 
   SHOAL_VECTORIZE
   for (std::size_t i = begin; i < end; ++i) {
@@ -151,15 +153,22 @@ void specialise(Dtype dtype, bool option, Loop loop) {
 }
 
 void adam(const Update& update, const AdamSettings& settings, std::size_t begin, std::size_t end) {
+  const double bias1 = 1 - __builtin_pow(settings.beta1, settings.step);
+  const double bias2 = 1 - __builtin_pow(settings.beta2, settings.step);
   specialise(update.dtype, update.state[2] != nullptr, [&]<class T, class Weight, bool kAmsgrad>() {
-    adam_as<T, Weight, kAmsgrad>(update, settings, begin, end);
+    with_plain_state(update, begin, end, [&](const Update& part, std::size_t from, std::size_t to) {
+      adam_as<T, Weight, kAmsgrad>(part, settings, bias1, bias2, from, to);
+    });
   });
 }
 
 void sgd(const Update& update, const SgdSettings& settings, std::size_t begin, std::size_t end) {
   specialise(update.dtype, update.state[0] != nullptr,
              [&]<class T, class Weight, bool kMomentum>() {
-               sgd_as<T, Weight, kMomentum>(update, settings, begin, end);
+               with_plain_state(update, begin, end,
+                                [&](const Update& part, std::size_t from, std::size_t to) {
+                                  sgd_as<T, Weight, kMomentum>(part, settings, from, to);
+                                });
              });
 }
 

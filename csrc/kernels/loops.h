@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "kernels/reduce_loops.h"
 
@@ -27,6 +28,17 @@ struct SgdSettings {
   bool first_step;
 };
 
+// How optimizer state is stored. shoal/optim/state_formats.py defines the narrow formats, which are
+// for state that would be float32.
+enum class StateFormat { kPlain, kBfloat16, k8Bit };
+inline constexpr std::size_t kStateBlock = 256;
+
+struct StateRounding {
+  StateFormat format;
+  std::int16_t* tops[3];  // With 8 bits, each block's highest level.
+  std::uint32_t seed;     // Element i takes its random bits from seed + i.
+};
+
 // The arrays of an update, all of one length.
 struct Update {
   Dtype dtype;
@@ -35,6 +47,7 @@ struct Update {
   const void* gradient;
   double gradient_scale;  // Averages, clips and, to maximise, negates.
   void* state[3];         // Adam: both moments and AMSGrad's maximum. SGD: momentum. Or null.
+  StateRounding rounding = {};
 };
 
 struct Loops {

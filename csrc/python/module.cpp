@@ -176,12 +176,25 @@ void bind_kernels(nb::module_& m) {
   nb::class_<SgdSettings>(m, "SgdSettings")
       .def(nb::init<double, double, double, double, bool, bool>(), "lr"_a, "momentum"_a,
            "dampening"_a, "weight_decay"_a, "nesterov"_a, "first_step"_a);
+  nb::enum_<StateFormat>(m, "StateFormat")
+      .value("PLAIN", StateFormat::kPlain)
+      .value("BFLOAT16", StateFormat::kBfloat16)
+      .value("BYTES", StateFormat::k8Bit);
+  m.attr("STATE_BLOCK") = kStateBlock;
   nb::class_<Update>(m, "Update")
-      .def("__init__", [](Update* self, Dtype dtype, Address master, Address weight,
-                          Address gradient, double scale, const std::vector<Address>& state) {
-        new (self) Update{dtype, at(master), at(weight), at(gradient), scale, {}};
-        if (state.size() > std::size(self->state)) throw std::length_error("enlarge Update::state");
-        std::ranges::transform(state, self->state, at<void>);
+      .def("__init__",
+           [](Update* self, Dtype dtype, Address master, Address weight, Address gradient,
+              double scale, const std::vector<Address>& state) {
+             new (self) Update{dtype, at(master), at(weight), at(gradient), scale, {}};
+             if (state.size() > std::size(self->state))
+               throw std::length_error("enlarge Update::state");
+             std::ranges::transform(state, self->state, at<void>);
+           })
+      .def("round_state", [](Update& self, StateFormat format, const std::vector<Address>& tops,
+                             std::uint32_t seed) {
+        self.rounding = {format, {}, seed};
+        if (tops.size() > std::size(self.state)) throw std::length_error("enlarge Update::state");
+        std::ranges::transform(tops, self.rounding.tops, at<std::int16_t>);
       });
 
   m.def("instruction_sets", instruction_sets);

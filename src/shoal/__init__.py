@@ -3,18 +3,20 @@
 from typing import TYPE_CHECKING, Any
 
 from shoal._utils.imports import import_quickly
-from shoal.config import Config, Offload
+from shoal.config import Config, DiLoCo, LoCo, Offload, ZenFlow
 from shoal.errors import CheckpointError, ConfigError, MismatchError, RankFailure, ShoalError
 
 if TYPE_CHECKING:
-    from shoal.engine import Engine, Loaded, Profile, StepStats, backward
+    from shoal.engine import Engine, Loaded, Profile, StepStats, backward, dequantize
 
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Config",
     "ConfigError",
+    "DiLoCo",
     "Engine",
+    "LoCo",
     "Loaded",
     "MismatchError",
     "Offload",
@@ -22,7 +24,9 @@ __all__ = [
     "RankFailure",
     "ShoalError",
     "StepStats",
+    "ZenFlow",
     "backward",
+    "dequantize",
 ]
 
 

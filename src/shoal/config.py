@@ -1,4 +1,4 @@
-"""`Config` and `Offload`, the engine's settings, and helpers that validate arguments."""
+"""`Config` and its parts, the engine's settings, and helpers that validate arguments."""
 
 import math
 import os
@@ -12,9 +12,55 @@ from typing import TYPE_CHECKING, Literal
 from shoal.errors import ConfigError
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
+_WIRE_DTYPES = ("fp32", "bf16", "int8", "int4")
+_SLICING = ("tensor_parallel", "expert_parallel", "pipeline_parallel")
+# A method, the settings that it cannot be combined with, and why.
+_CONFLICTS = (
+    ("quantize", _SLICING, "a quantised weight cannot be split or left out"),
+    ("quantize", ("gather_dtype",), "quantised weights travel as they are stored"),
+    ("sequence_chunk", ("compile",), "each decides what backward recomputes"),
+    ("sequence_chunk", _SLICING[1:], "those run each block once for a micro-batch"),
+    ("overlap", (*_SLICING, "replicas", "stage=0"), "sums are then complete only after backward"),
+    ("zenflow", (*_SLICING, "stage=0"), "it chooses among the columns of whole, sharded matrices"),
+    ("loco", _SLICING, "its errors are kept for whole parameters"),
+    ("diloco", (*_SLICING, "sequence_parallel"), "each worker has the whole model and its samples"),
+    (
+        "diloco",
+        ("overlap", "zenflow", "loco"),
+        "the outer step would outdate their state",
+    ),
+)
 
 if TYPE_CHECKING:
     import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZenFlow:
+    """ZenFlow (Lan et al., 2025), for `Offload.zenflow`. It changes the result.
+
+    Each step updates only the columns of a matrix that have the largest gradients. The others get
+    one update for every `update_interval` steps, from their mean gradient, in the background.
+
+    Attributes:
+        topk_ratio: The share of a matrix's columns that each step updates.
+        update_interval: The steps between updates of the other columns.
+        select_interval: The steps between choices of the columns, rounded up to a multiple of
+            `update_interval`.
+        warmup_steps: The first steps, which update all columns.
+    """
+
+    topk_ratio: float = 0.1
+    update_interval: int = 4
+    select_interval: int = 100
+    warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        if not _is_positive(self.topk_ratio) or self.topk_ratio >= 1:
+            raise ConfigError(f"topk_ratio must be above 0 and below 1, not {self.topk_ratio!r}.")
+        require_integer("update_interval", self.update_interval, least=1)
+        require_integer("select_interval", self.select_interval, least=1)
+        require_integer("warmup_steps", self.warmup_steps, least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,34 +71,111 @@ class Offload:
 
     Attributes:
         optimizer: `"host"` keeps gradient sums, master weights and the state of Adam, AdamW or SGD
-            in host memory, where CPU kernels update them while the GPU waits. `"disk"` does the
-            same, but keeps the state in a file in `folder`, which also saves memory on the CPU.
-        folder: The folder for `optimizer="disk"`, preferably on a fast local disk. The file is
-            reserved when the engine is made, and is removed when the process ends.
-        weights: Keeps the weight shards of stage 3 in host memory, and copies each block in as it
-            is gathered. Trained weights are offloaded only if the optimizer is.
-        activations: Moves the tensors that forward saves to host memory, block by block, except
-            for the last block's and those under 64 KiB. Backward prefetches them. With
-            `Config.compile`, it moves only as many blocks' as the memory budget requires.
+            in host memory, where CPU kernels update them. `"disk"` does the same, but keeps the
+            state in a file in `folder`, which also saves memory on the CPU.
+        folder: The folder for all that is on `"disk"`, preferably on a fast local one. The files
+            of weights and state are reserved when the engine is made, and none outlives the
+            process.
+        weights: `True` keeps the weight shards of stage 3 in host memory, and copies each block in
+            as it is gathered. `"disk"` keeps them in a file, with the master weights and gradient
+            sums if the optimizer is on disk too. Trained weights are offloaded only if the
+            optimizer is.
+        activations: `True` moves the tensors that forward saves to host memory, block by block,
+            except for the last block's and those under 64 KiB. Backward prefetches them. With
+            `Config.compile`, it moves only as many blocks' as the memory budget requires. With
+            `Config.sequence_chunk` it moves idle chunks, and `"disk"` moves those to a file.
+        overlap: For `optimizer="host"`, updates each bucket while backward goes on, as SuperOffload
+            does. The result is the same. The host keeps master weights and state twice.
+        zenflow: For `optimizer="host"` and Adam, updates most weights only every few steps.
     """
 
     optimizer: Literal["host", "disk"] | None = None
     folder: str | os.PathLike[str] | None = None
-    weights: bool = False
-    activations: bool = False
+    weights: bool | Literal["disk"] = False
+    activations: bool | Literal["disk"] = False
+    overlap: bool = False
+    zenflow: ZenFlow | None = None
 
     def __post_init__(self) -> None:
         require_choice("optimizer", self.optimizer, (None, "host", "disk"))
-        require_choice("weights", self.weights, (False, True))
-        require_choice("activations", self.activations, (False, True))
-        if self.optimizer == "disk" and not (
-            isinstance(self.folder, str | os.PathLike) and self.folder
-        ):
+        require_choice("weights", self.weights, (False, True, "disk"))
+        require_choice("activations", self.activations, (False, True, "disk"))
+        require_choice("overlap", self.overlap, (False, True))
+        _require_instance("zenflow", self.zenflow, ZenFlow)
+        uses_disk = "disk" in (self.optimizer, self.weights, self.activations)
+        if uses_disk and not (isinstance(self.folder, str | os.PathLike) and self.folder):
             raise ConfigError(
                 f"folder must be the path of a folder on a fast disk, not {self.folder!r}."
             )
-        if self.optimizer != "disk" and self.folder is not None:
-            raise ConfigError("folder is only for optimizer='disk'. Set that, or leave folder out.")
+        if not uses_disk and self.folder is not None:
+            raise ConfigError(
+                "folder is only for offload to 'disk', as with optimizer='disk'. Set that, or "
+                "leave folder out."
+            )
+        if self.overlap and self.zenflow:
+            raise ConfigError("overlap and zenflow each schedule the update. Choose one.")
+        if (self.overlap or self.zenflow) and (self.optimizer != "host" or self.weights == "disk"):
+            raise ConfigError(
+                f"{'overlap' if self.overlap else 'zenflow'} updates weights in host memory. Set "
+                "optimizer='host', and keep the weights off the disk."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoCo:
+    """LoCo (Xie et al., 2024), for `Config.loco`: error feedback for quantised gradients.
+
+    A rank adds a moving average of its rounding errors to each gradient before it quantises that.
+    The average takes 4 bytes for each element that the rank sends.
+
+    Attributes:
+        beta: The decay rate of the average.
+        reset_interval: The steps after which it starts again from zero.
+    """
+
+    beta: float = 0.8
+    reset_interval: int = 1024
+
+    def __post_init__(self) -> None:
+        _require_rate("beta", self.beta)
+        require_integer("reset_interval", self.reset_interval, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiLoCo:
+    """DiLoCo (Douillard et al., 2023), for `Config.diloco`. It changes the result.
+
+    Each of `Config.replicas`, or else each rank, is a worker that trains its own copy of the model.
+    Every `interval` steps, SGD with Nesterov momentum applies the mean of the workers' changes.
+
+    Attributes:
+        interval: The local steps between exchanges.
+        delay: The steps for which an exchange runs in the background, fewer than `interval`. Their
+            updates are kept. The default is a fifth of `interval`.
+        lr: The outer learning rate.
+        momentum: The outer momentum.
+        dtype: The dtype in which the changes travel, as for `Config.reduce_dtype`.
+    """
+
+    interval: int = 100
+    delay: int | None = None
+    lr: float = 0.7
+    momentum: float = 0.9
+    dtype: Literal["fp32", "bf16", "int8", "int4"] = "fp32"
+
+    def __post_init__(self) -> None:
+        require_integer("interval", self.interval, least=1)
+        if self.delay is not None:
+            require_integer("delay", self.delay, least=0)
+            if self.delay >= self.interval:
+                raise ConfigError(
+                    f"An exchange must end before the next begins, so delay must be below the "
+                    f"interval of {self.interval}, not {self.delay}."
+                )
+        if not _is_positive(self.lr) or math.isinf(self.lr):
+            raise ConfigError(f"lr must be a number above 0, not {self.lr!r}.")
+        _require_rate("momentum", self.momentum)
+        require_choice("dtype", self.dtype, _WIRE_DTYPES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +191,8 @@ class Config:
             behave alike, and take no more memory than stage 3.
         placement: Where weights and gradients are kept: `"shared"` in memory that all ranks map,
             or `"partitioned"` in each rank's own. `"auto"` is `"shared"` on the CPUs of one host,
-            or of one host for each of the `replicas`.
+            or of one host for each of the `replicas`, unless weights are on disk or transfers are
+            quantised.
         device: The compute device: `"cpu"`, or a type of accelerator: `"cuda"` (also for ROCm),
             `"xpu"`, `"mps"` or that of a plugin of torch. Each rank takes its own, unless an index
             follows, as in `"cuda:1"`. `"auto"` takes an accelerator if there is one, unless the
@@ -81,7 +205,7 @@ class Config:
             code as it is. The default is `SHOAL_KERNELS` from the environment, or else `"auto"`.
         reproducible: Deterministic training: gradients are summed in a fixed order, so results
             are bit-identical on any number of ranks. `"auto"` is on for the CPU, unless gradients
-            travel in bf16, and off for GPUs.
+            travel in fewer than 32 bits, and off for GPUs.
         clip_norm: Gradient clipping: the largest L2 norm of the gradient of all parameters in the
             optimizers. `None` turns clipping off.
         reduce: `"mean"` divides the weighted sum of the gradients by the sum of the loss weights.
@@ -90,6 +214,12 @@ class Config:
             `Engine.batches` and `Engine.generate`, and an `init` function.
         timeout: The seconds that a rank waits for another before it raises `RankFailure`.
         offload: What to keep in host memory or on disk.
+        quantize: Stores the frozen weights of the blocks' linear layers in `"int8"` or `"nf4"`, as
+            for QLoRA. It needs bitsandbytes.
+        optimizer_state: How Adam, AdamW and SGD store their state. `"bf16"` takes half the memory
+            and `"8bit"` a quarter. Both round stochastically.
+        sequence_chunk: For long sequences, the tokens that a rank takes through a block of a
+            Hugging Face decoder at a time. Backward recomputes each chunk.
         compile: Compiles each block with `torch.compile`, and schedules the step within
             `memory_budget`: which activations are recomputed, or offloaded if `offload` has them,
             and in stage 3 how early weights are gathered and which stay gathered.
@@ -99,7 +229,12 @@ class Config:
             own group of consecutive ranks, such as a host's, so only gradients and updates cross
             between the groups. CPU ranks of one group share their copy if they are on one host.
         reduce_dtype: The dtype in which gradients travel between ranks. `"bf16"` halves the
-            traffic, but its rounding depends on the ranks. Sums are kept in fp32 either way.
+            traffic, and `"int8"` and `"int4"` quantise them as ZeRO++ does. That rounding depends
+            on the ranks. Sums are always kept in fp32.
+        gather_dtype: `"int8"` quantises the weights that stage 3 gathers for forward and backward,
+            as ZeRO++ does. The stored weights stay exact.
+        loco: Error feedback, for a `reduce_dtype` of `"int8"` or `"int4"`.
+        diloco: Lets the replicas take many local steps between exchanges.
         tensor_parallel: The number of ranks that divide each layer's heads and features.
         sequence_parallel: The number of ranks that divide each sequence's tokens.
         expert_parallel: The number of ranks that divide each block's experts.
@@ -124,10 +259,16 @@ class Config:
     seed: int = 0
     timeout: float = 600
     offload: Offload | None = None
+    quantize: Literal["int8", "nf4"] | None = None
+    optimizer_state: Literal["fp32", "bf16", "8bit"] = "fp32"
+    sequence_chunk: int | None = None
     compile: bool = False
     memory_budget: int | None = None
     replicas: int = 1
-    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    reduce_dtype: Literal["fp32", "bf16", "int8", "int4"] = "fp32"
+    gather_dtype: Literal["auto", "int8"] = "auto"
+    loco: LoCo | None = None
+    diloco: DiLoCo | None = None
     tensor_parallel: int = 1
     sequence_parallel: int = 1
     expert_parallel: int = 1
@@ -140,6 +281,19 @@ class Config:
     def degrees(self) -> tuple[int, int, int]:
         """The tensor-, sequence- and expert-parallel degrees."""
         return self.tensor_parallel, self.sequence_parallel, self.expert_parallel
+
+    @property
+    def needs_collectives(self) -> str | None:
+        """A setting that only the partitioned placement can apply, if there is one."""
+        offload = self.offload or Offload()
+        settings = {
+            "weights='disk'": offload.weights == "disk",
+            "overlap": offload.overlap,
+            "zenflow": offload.zenflow,
+            "gather_dtype": self.gather_dtype != "auto",
+            f"reduce_dtype={self.reduce_dtype!r}": self.reduce_dtype.startswith("int"),
+        }
+        return next(filter(settings.get, settings), None)
 
     @property
     def pipeline_stages(self) -> int:
@@ -157,11 +311,12 @@ class Config:
         require_choice("kernels, or SHOAL_KERNELS,", self.kernels, ("auto", "torch"))
         require_choice("reproducible", self.reproducible, ("auto", True, False))
         require_choice("reduce", self.reduce, ("mean", "sum"))
-        require_choice("reduce_dtype", self.reduce_dtype, ("fp32", "bf16"))
-        if self.reduce_dtype == "bf16" and self.reproducible is True:
+        require_choice("reduce_dtype", self.reduce_dtype, _WIRE_DTYPES)
+        if self.reduce_dtype != "fp32" and self.reproducible is True:
             raise ConfigError(
-                "Gradients that travel in bf16 are rounded differently on different numbers of "
-                "ranks. Leave out reproducible=True, or use reduce_dtype='fp32'."
+                f"Gradients that travel in {self.reduce_dtype} are rounded differently on "
+                "different numbers of ranks. Leave out reproducible=True, or use "
+                "reduce_dtype='fp32'."
             )
         require_choice("compile", self.compile, (False, True))
         if self.memory_budget is not None:
@@ -191,14 +346,55 @@ class Config:
             )
         if not _is_positive(self.timeout) or math.isinf(self.timeout):
             raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
-        if not isinstance(self.offload, Offload | None):
-            raise ConfigError(f"offload must be a shoal.Offload or None, not {self.offload!r}.")
+        _require_instance("offload", self.offload, Offload)
         if self.placement == "shared" and _is_accelerator(str(self.device)):
             raise ConfigError("GPUs cannot share memory. Use placement='auto', or device='cpu'.")
         if self.offload and self.offload.weights and self.stage != 3:
             raise ConfigError(
                 f"In stage {self.stage} the device holds all weights. To offload them, use stage=3."
             )
+        self._check_methods()
+        self._check_combinations()
+
+    def _check_methods(self) -> None:
+        require_choice("quantize", self.quantize, (None, "int8", "nf4"))
+        require_choice("optimizer_state", self.optimizer_state, ("fp32", "bf16", "8bit"))
+        require_choice("gather_dtype", self.gather_dtype, ("auto", "int8"))
+        _require_instance("loco", self.loco, LoCo)
+        _require_instance("diloco", self.diloco, DiLoCo)
+        if self.sequence_chunk is not None:
+            require_integer("sequence_chunk", self.sequence_chunk, least=1)
+        elif self.offload and self.offload.activations == "disk":
+            raise ConfigError("activations='disk' moves idle chunks there. Set sequence_chunk too.")
+        if self.gather_dtype == "int8" and self.stage != 3:
+            raise ConfigError(
+                f"Stage {self.stage} gathers no weights for forward. For gather_dtype, use stage=3."
+            )
+        if self.loco and self.reduce_dtype not in ("int8", "int4"):
+            raise ConfigError(
+                "loco corrects quantised gradients. Set reduce_dtype='int4' or 'int8' too."
+            )
+        if self.placement == "shared" and (setting := self.needs_collectives):
+            raise ConfigError(f"{setting} does not work in shared memory. Use placement='auto'.")
+
+    def _check_combinations(self) -> None:
+        offload = self.offload or Offload()
+        is_on = {
+            "overlap": offload.overlap,
+            "zenflow": offload.zenflow,
+            "gather_dtype": self.gather_dtype != "auto",
+            "replicas": self.replicas > 1,
+            "stage=0": self.stage == 0,
+        }
+        for name in ("quantize", "sequence_chunk", "loco", "diloco", "compile"):
+            is_on[name] = getattr(self, name)
+        for axis in ("tensor", "sequence", "expert", "pipeline"):
+            is_on[f"{axis}_parallel"] = getattr(self, f"{axis}_parallel") > 1
+        for method, others, reason in _CONFLICTS:
+            if is_on[method] and (other := next(filter(is_on.get, others), None)):
+                raise ConfigError(
+                    f"{method} cannot be combined with {other}, as {reason}. Leave one out."
+                )
 
     def _check_pipeline(self) -> None:
         ranks, schedule, split = self.pipeline_parallel, self.pipeline_schedule, self.pipeline_split
@@ -232,6 +428,16 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
 def require_integer(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def _require_instance(name: str, value: object, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ConfigError(f"{name} must be a shoal.{kind.__name__} or None, not {value!r}.")
+
+
+def _require_rate(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise ConfigError(f"{name} must be a number from 0 to below 1, not {value!r}.")
 
 
 def _is_accelerator(name: str) -> bool:

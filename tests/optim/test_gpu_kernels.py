@@ -7,7 +7,7 @@ import torch
 
 from shoal import _native
 from shoal.kernels import self_check
-from shoal.optim import flat_ops
+from shoal.optim import flat_ops, state_formats
 from shoal.optim.wrapper import NATIVE_DTYPES, master_dtype
 from tests.kernels import compiler, interpreter
 
@@ -52,6 +52,29 @@ def same_as_the_cpus(device, dtype, checks=True):
             update = _native.Update(NATIVE_DTYPES[dtype], *arrays[:3], 0.5, arrays[3:])
             _native.adam(update, _native.AdamSettings(**SETTINGS, decoupled=decoupled), length, 1)
         gpu_kernels.adam(our_rows, 0.5, decoupled=decoupled, **SETTINGS)
+
+    for name, states in [("bf16", 2), ("8bit", 2), ("8bit", 3)] if wide == torch.float32 else ():
+        form, table, seeds = (
+            state_formats.FORMATS[name],
+            [],
+            [2**32 - 9 * n for n in range(1, 6)],
+        )
+        for length, seed in zip(LENGTHS, seeds, strict=True):
+            master, gradient = draw(length), draw(length)
+            gradient[0].sub_(0.5), gradient[1].sub_(0.5)
+            codes = [draw(length, state_formats.CODE_DTYPES[form]) for _ in range(states)]
+            blocks = math.ceil(length / _native.STATE_BLOCK)
+            tops = [draw(blocks, torch.int16) for _ in range(states * (name == "8bit"))]
+            weight = master if dtype == wide else draw(length, dtype)
+            row, our_row = zip(master, weight, gradient, *codes, *tops, strict=True)
+            table.append(our_row)
+            arrays = [each.data_ptr() for each in row]
+            update = _native.Update(NATIVE_DTYPES[dtype], *arrays[:3], 0.5, arrays[3 : 3 + states])
+            update.round_state(form, arrays[3 + states :], seed)
+            for _ in range(2):
+                _native.adam(update, _native.AdamSettings(**SETTINGS, decoupled=True), length, 1)
+        for _ in range(2):
+            gpu_kernels.adam(table, 0.5, seeds, decoupled=True, **SETTINGS)
 
     squares = [draw(math.ceil(length / _native.NORM_BLOCK), torch.float64) for length in LENGTHS]
     flat_ops.square_blocks([(row[0], each) for row, (each, _) in zip(rows, squares, strict=True)])

@@ -18,6 +18,7 @@ from shoal.sharding.layout import blocks
 from shoal.sharding.params import saved_tensors
 from shoal.sharding.partitioned import ordered_reducer, requests, schedule
 from shoal.sharding.shared import reducer as shared_sums
+from shoal.system import scratch_files
 from tests.support import groups, ranks
 
 VOCABULARY, WIDTH = 53, 48
@@ -32,7 +33,7 @@ def shrink_thresholds():
     ordered_reducer.DEFERRED_BYTES = 8192
     schedule.PREFETCHED = schedule.KEPT = blocks.LEAST_OUTER_BYTES = 0
     requests.BATCH_BYTES = 40_000  # Some buckets travel alone, and some together.
-    stores.WINDOW = stores.PAGE
+    stores.WINDOW = scratch_files.PAGE
     saved_tensors.SMALLEST_OFFLOADED = 1
     stored.WINDOW = 700
 

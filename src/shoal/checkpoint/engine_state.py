@@ -13,6 +13,8 @@ from shoal.comm.mesh import Mesh
 from shoal.config import Config
 from shoal.data.position import DataPosition
 from shoal.hf.models import plain_name
+from shoal.hf.quantized import find_quantized
+from shoal.kernels.quantized import Quantization
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers
 from shoal.sharding.context import EngineContext
@@ -62,6 +64,11 @@ class EngineState:
         """The names of each parameter, by its index. A tied weight has several."""
         return [list(dict.fromkeys(map(plain_name, spec.names))) for spec in self.model.specs]
 
+    @cached_property
+    def quantized(self) -> dict[int, Quantization]:
+        """By the index of each packed weight."""
+        return {self.indices[key]: form for key, form in find_quantized(self.model.module).items()}
+
     def members(self, group: dict[str, Any]) -> list[int]:
         return [self.indices[id(parameter)] for parameter in group["params"]]
 
@@ -83,6 +90,8 @@ def describe_conditions(
     config: Config, context: EngineContext, specs: Sequence[ParameterSpec]
 ) -> dict[str, str]:
     conditions = {SEED: str(config.seed), "Config.precision": config.precision}
+    conditions["Config.optimizer_state"] = config.optimizer_state
+    conditions["Config.quantize"] = str(config.quantize)
     conditions["device"] = context.device.type
     if context.device.type == "cpu" and context.ordered:  # Only then is training deterministic.
         conditions |= {"CPU": cpu_model(), "torch": str(torch.__version__)}
@@ -92,6 +101,8 @@ def describe_conditions(
                 config.pipeline_parallel > 1
             )
         conditions["Config.kernels"] = config.kernels
+        conditions["Config.gather_dtype"] = config.gather_dtype
+        conditions["Config.sequence_chunk"] = str(config.sequence_chunk)
         conditions["Config.compile"] = str(config.compile)
         conditions["threads per rank"] = str(torch.get_num_threads())
     return conditions

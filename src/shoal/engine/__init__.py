@@ -19,7 +19,8 @@ It may import any folder but `cli`, `recipes`, `diagnostics`, `launch` and `comp
 
 from shoal.checkpoint.load.loader import Loaded
 from shoal.engine.engine import Engine, backward
+from shoal.engine.model_setup import dequantize
 from shoal.engine.step import StepStats
 from shoal.profile.results import Profile
 
-__all__ = ["Engine", "Loaded", "Profile", "StepStats", "backward"]
+__all__ = ["Engine", "Loaded", "Profile", "StepStats", "backward", "dequantize"]

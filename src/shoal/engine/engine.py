@@ -32,7 +32,7 @@ from shoal.engine.backward_pass import check_loss, choose_weight, given_weight, 
 from shoal.engine.calls import Calls
 from shoal.engine.loss_function import LossFunction, call_loss_function
 from shoal.engine.loss_weights import Weight
-from shoal.engine.model_setup import restore_model, set_up_model
+from shoal.engine.model_setup import ModelSetup, restore_model, set_up_model
 from shoal.engine.ordinary_loop import OrdinaryLoop
 from shoal.engine.pipeline_run import PipelineRunner
 from shoal.engine.reduction import Reduction
@@ -40,11 +40,9 @@ from shoal.engine.step import Stepper, StepRequest, StepStats
 from shoal.engine.unmanaged_optimizers import tracking_unmanaged
 from shoal.errors import ConfigError, ShoalError
 from shoal.generation import rollout
-from shoal.hf.fusion.fusion import Fusion
 from shoal.hf.fusion.logits import before_weights_change
 from shoal.optim.loss_scale import LossScale
 from shoal.optim.optimizers import Optimizers, has_post_hooks, run_step_hooks
-from shoal.parallel.parallel_model import ParallelModel
 from shoal.parallel.pipeline.inference import refuse_plain_loop
 from shoal.profile.recorder import record
 from shoal.profile.results import Profile
@@ -103,14 +101,15 @@ class Engine:
         self._channel = channel = Channel(bootstrap.join(config.timeout), config.timeout)
         with channel.collective("Engine()"):
             with channel.sync_errors():
-                self._optimizers = Optimizers(optimizer, scheduler)
+                self._optimizers = Optimizers(optimizer, scheduler, config.optimizer_state)
                 context = make_context(config, channel, self._optimizers.wrappers)
             self._device, self._mesh = context.device, context.mesh
             require_same_device(context)
             settings = describe_settings(config, context) | self._optimizers.describe()
             settings["init"] = "a function" if callable(init) else "a file" if init else "None"
             channel.require_same(settings, "settings", "Give every rank the same ones.")
-            self._fusion, self._parallel, sharded = set_up_model(model, context, init)
+            setup = set_up_model(model, context, init)
+            self._fusion, self._parallel, sharded = setup.fusion, setup.parallel, setup.sharded
             self._model, shards = sharded, OptimizerShards(self._optimizers, sharded, channel)
         channel.register_engine()
         trained = {spec.dtype for spec in sharded.specs if spec.role.is_updatable}
@@ -140,9 +139,7 @@ class Engine:
         if (parallel := self._parallel) and parallel.pipeline:
             self._pipeline = PipelineRunner(state, config, parallel, self._reduction, calls)
         self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
-        self._release = weakref.finalize(
-            self, _release, self._loop, self._loader, self._fusion, self._parallel
-        )
+        self._release = weakref.finalize(self, _release, self._loop, self._loader, setup)
         self._release.atexit = False
         if self.rank == 0 and self.world_size > 1:
             self._optimizers.warn_if_unsharded()
@@ -692,15 +689,13 @@ def _backward_for_nothing(loop: OrdinaryLoop, loss: Tensor) -> None:
     run_backward(loss, [loop.reduction.losses], Weight(0.0), loop.state.loss_scale.value, False)
 
 
-def _release(
-    loop: OrdinaryLoop, loader: Loader, fusion: Fusion, parallel: ParallelModel | None
-) -> None:
+def _release(loop: OrdinaryLoop, loader: Loader, setup: ModelSetup) -> None:
     state, was_closed, loop.calls.is_closed = loop.state, loop.calls.is_closed, True
-    fusion.revert()
+    setup.restore_forwards()
     if loader.is_partially_updated:
         state.model.mark_partially_updated("a load failed halfway")
-    if parallel:
-        parallel.guard.read_full = None
+    if setup.parallel:
+        setup.parallel.guard.read_full = None
     loop.stepper.close()
     loop.close(was_dropped=not was_closed)
     state.optimizers.wrappers, state.optimizers.schedulers = [], []

@@ -3,36 +3,63 @@
 import warnings
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple, cast
 
 from torch import nn
 
+from shoal._utils.tensors import replace_data
+from shoal.errors import ShoalError
+from shoal.hf import quantized
 from shoal.hf.fusion.fusion import Fusion, check_kernels
 from shoal.kernels import self_check
 from shoal.kernels.ops import DTYPES
 from shoal.optim import flat_ops
+from shoal.parallel.chunks.blocks import find_chunking
+from shoal.parallel.model_patch import ModelPatch
 from shoal.parallel.parallel_model import MODEL_ATTRIBUTE, ParallelModel
+from shoal.parallel.sequence import split_sequences
 from shoal.sharding import sharded_model
 from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
 from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.model_scan import name_parameters
-from shoal.sharding.params.initial_weights import Init, InitialWeights
+from shoal.sharding.params.initial_weights import FindSource, Init, InitialWeights
+from shoal.sharding.params.quantized_weights import Quantizer
 from shoal.sharding.sharded_model import ShardedModel, any_in_engine, check_model
 
 
-def set_up_model(
-    model: nn.Module, context: EngineContext, init: Init
-) -> tuple[Fusion, ParallelModel | None, ShardedModel]:
+class ModelSetup(NamedTuple):
+    fusion: Fusion
+    chunks: ModelPatch  # Empty unless sequences are chunked without model parallelism.
+    parallel: ParallelModel | None
+    sharded: ShardedModel
+
+    def restore_forwards(self) -> None:
+        self.chunks.revert()
+        self.fusion.revert()
+
+
+def set_up_model(model: nn.Module, context: EngineContext, init: Init) -> ModelSetup:
     specs, fusion = check_model(model, context), Fusion(model)
     obstacle = _agree_on_obstacle(model, context, specs)
     _choose_step_kernels(context)
+    parameters = list(name_parameters(model, context.wrappers))
+    with context.channel.sync_errors():
+        quantizer = Quantizer(model, parameters, specs, context.config.quantize)
     with ExitStack() as undo:
+        quantizer.mark_layers()
+        undo.callback(quantizer.unmark_layers)
         undo.callback(fusion.revert)
         with context.channel.sync_errors():
             fusion.apply(context.device, obstacle)
-        parallel, sharded = _slice_and_shard(model, context, specs, init)
+            chunks = ModelPatch(model)
+            if context.config.sequence_chunk and not context.mesh.is_model_parallel:
+                split_sequences(chunks, context.mesh.sequence, 1, find_chunking(context))
+        chunks.apply()
+        undo.callback(chunks.revert)
+        parallel, sharded = _slice_and_shard(model, parameters, context, specs, init, quantizer)
         undo.pop_all()
-    return fusion, parallel, sharded
+    return ModelSetup(fusion, chunks, parallel, sharded)
 
 
 def _agree_on_obstacle(
@@ -72,10 +99,17 @@ def _choose_step_kernels(context: EngineContext) -> None:
 
 
 def _slice_and_shard(
-    model: nn.Module, context: EngineContext, specs: list[ParameterSpec], init: Init
+    model: nn.Module,
+    parameters: list[nn.Parameter],
+    context: EngineContext,
+    specs: list[ParameterSpec],
+    init: Init,
+    quantizer: Quantizer,
 ) -> tuple[ParallelModel | None, ShardedModel]:
-    parameters = list(name_parameters(model, context.wrappers))
-    shard = partial(ShardedModel, model, parameters, context)
+    def shard(specs: list[ParameterSpec], find: FindSource, sharing: LossSharing) -> ShardedModel:
+        packed, find = quantizer.packed_specs(specs), quantizer.packing(find)
+        return ShardedModel(model, parameters, context, packed, find, sharing)
+
     if not context.mesh.is_model_parallel:
         seed, channel = context.config.seed, context.channel
         weights = partial(InitialWeights, model, parameters, specs, init, seed, channel)
@@ -88,6 +122,24 @@ def _slice_and_shard(
     if parallel.pipeline:
         parallel.pipeline.inference.attach(sharded)
     return parallel, sharded
+
+
+def dequantize(model: nn.Module) -> None:
+    """Gives the layers that `Config.quantize` has quantised ordinary weights again.
+
+    They have the values that the layers computed with, so PEFT can then merge an adapter.
+
+    Args:
+        model: One whose engine has been closed.
+    """
+    if any_in_engine(model.parameters()):
+        raise ShoalError("This model belongs to an Engine. Call its close() first.")
+    restore_model(model)
+    for layer in model.modules():
+        if isinstance(layer, quantized.QuantizedLayer):
+            weight = layer.quantization.unpack(layer.weight.detach())
+            quantized.mark_dense(layer)
+            replace_data(cast(nn.Parameter, layer.weight), weight)
 
 
 def restore_model(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from shoal.hf.fusion import masks
 from shoal.hf.fusion.causal_lm import FusedCausalLm
 from shoal.hf.fusion.forward import find_foreign_code, fused_forward
+from shoal.hf.quantized import find_quantized
 from shoal.kernels import ops
 from shoal.kernels.graph import Graph
 
@@ -92,6 +93,8 @@ def _find_obstacle(model: Any, inputs: dict[str, Any], name: str) -> str | None:
         return "it has no plain dynamic cache"
     if not all(type(layer) in plain for layer in cache.layers):
         return "its cache holds more than keys and values"
+    if find_quantized(model):
+        return "a graph would keep all of its weights dequantised"
     if not getattr(model, "_can_compile_fullgraph", False):
         return "it does not support a static cache"
     if model.config.get_text_config()._attn_implementation not in ("sdpa", "eager"):

@@ -25,6 +25,12 @@ def is_pretrained(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is transposed."""
+    library = sys.modules.get("transformers.pytorch_utils")
+    return library is not None and type(module) is library.Conv1D
+
+
 def pretrained_parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost Transformers models in it, each with the prefix of its tensors' names."""
     if is_pretrained(module):

@@ -38,6 +38,7 @@ class Projection(NamedTuple):
     b: Tensor | None = None
     dropout: Callable[[Tensor], Tensor] | None = None
     scale: float = 0.0
+    weight_source: Recomputation | None = None  # If given, it is saved in place of the weight.
 
 
 class _Operands(NamedTuple):
@@ -62,8 +63,9 @@ def linears(x: Tensor, layers: Sequence[Projection]) -> tuple[Tensor, ...]:
         operands.append(_Operands(*layer[:4], None if dropped is x else dropped))
     scales = tuple(layer.scale for layer in layers)
     source = _find_cheap_recomputation(x)
-    results: tuple[Tensor, ...] = _Linears.apply(x, *_flatten(operands), scales, source)
-    if source and len(layers) > 1 and _has_long_rows(x):
+    sources = source, *(layer.weight_source for layer in layers)
+    results: tuple[Tensor, ...] = _Linears.apply(x, *_flatten(operands), scales, sources)
+    if source and len(layers) > 1 and _has_long_rows(x) and not any(sources[1:]):
         source = source._replace(has_product=True)
         for result, tensors, scale in zip(results, operands, scales, strict=True):
             recomputation.offer(result, source.then(partial(_project_again, scale), *tensors))
@@ -104,7 +106,7 @@ def _unflatten(values: Sequence[Any]) -> list[_Operands]:
 class _Linears(WeightProduct):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-        *tensors, ctx.scales, source = arguments
+        *tensors, ctx.scales, (source, *weight_sources) = arguments
         layers, needed = _unflatten(tensors), _unflatten(ctx.needs_input_grad[1:-2])
         rows, results, low_ranks = as_rows(x), [], []
         for layer, scale in zip(layers, ctx.scales, strict=True):
@@ -114,10 +116,13 @@ class _Linears(WeightProduct):
         if len(layers) > 1:  # As separate nodes would, so that an unused layer gets no gradient.
             ctx.set_materialize_grads(False)
             if not ctx.needs_input_grad[0]:
-                pairs = zip(results, needed, strict=True)
-                ctx.mark_non_differentiable(*(y for y, wanted in pairs if not any(wanted)))
+                wants = zip(results, needed, strict=True)
+                ctx.mark_non_differentiable(*(y for y, wanted in wants if not any(wanted)))
         needs_x = any(each.weight or each.a for each in needed)
-        kept = _flatten([layer._replace(bias=None) for layer in layers])
+        pairs = zip(layers, weight_sources, strict=True)
+        kept = _flatten(
+            [each._replace(weight=made or each.weight, bias=None) for each, made in pairs]
+        )
         recomputation.save(ctx, *kept, *low_ranks, (source or x) if needs_x else None)
         return tuple(results)
 

@@ -60,7 +60,9 @@ def _step_comparisons(device: torch.device) -> _Comparisons:
     gpu_kernels.square_blocks([(master, squares)])
     yield "square_blocks", squares, [first.square().sum()]
     settings = {"lr": 0.5, "beta1": 0.0, "beta2": 0.0, "eps": 0.0, "weight_decay": 0.0, "step": 1}
-    gpu_kernels.adam([(master, master, gradient, mean, square)], 1.0, decoupled=True, **settings)
+    gpu_kernels.adam(
+        [(master, master, gradient, mean, square)], 1.0, (), decoupled=True, **settings
+    )
     yield "adam", master, [first - 0.5]
 
 

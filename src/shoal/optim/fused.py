@@ -5,10 +5,9 @@ torch's fused kernels run.
 """
 
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +15,11 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from shoal import _native
+from shoal._native import STATE_BLOCK, StateFormat
 from shoal._utils.tensors import in_memory_order
 from shoal._utils.torch_internals import foreach_copy_
-from shoal.optim import flat_ops
+from shoal.optim import flat_ops, state_formats
+from shoal.optim.state_formats import StoredArray
 from shoal.optim.stores import Store
 from shoal.optim.wrapper import (
     NATIVE_DTYPES,
@@ -31,15 +32,27 @@ from shoal.optim.wrapper import (
     master_dtype,
 )
 
-_ARRAY_NAMES = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
-# Shards of one group, step count and dtype, each with those two and its state arrays.
-_Batch = list[tuple[Group, int, Shard, list[Tensor]]]
+_SIGNED = {"exp_avg", "momentum_buffer"}
+_ARRAY_NAMES = {*_SIGNED, "exp_avg_sq", "max_exp_avg_sq"}
 
 
 @dataclass
-class _State:
+class FusedState:
+    """That of one shard."""
+
     steps: int = 0
-    arrays: dict[str, Any] = field(default_factory=dict)  # The store's, under torch's names.
+    arrays: dict[str, StoredArray] = field(default_factory=dict)  # Under torch's names.
+
+
+class _Row(NamedTuple):
+    """A shard for an accelerator's kernels, with its state arrays and their codes."""
+
+    shard: Shard
+    arrays: list[StoredArray]
+    codes: list[Tensor]
+
+
+Work = Sequence[tuple[Group, Shard, FusedState]]
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,8 @@ class FusedWrapper(OptimizerWrapper):
         return len(self.array_names(group))
 
     def shard_state(self, parts: Mapping[nn.Parameter, Part], store: Store) -> None:
-        self._states: dict[nn.Parameter, _State] = {}
+        self._states: dict[nn.Parameter, FusedState] = {}
+        self.edits = 0  # How often any state has been replaced.
         super().shard_state(parts, store)
 
     def take_state(self, parameter: nn.Parameter, whole: State) -> None:
@@ -94,42 +108,53 @@ class FusedWrapper(OptimizerWrapper):
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
         """Reads saved arrays into the existing ones, so the state is never in memory twice."""
         wanted = []
+        self.edits += 1
         for parameter, saved in states.items():
-            state = self._states.setdefault(parameter, _State())
+            state = self.fused_state(parameter)
             names = [name for name, value in saved.items() if hasattr(value, "read_into")]
             state.steps = int(saved.get("step", bool(names)))
             size, dtype = len(self._parts[parameter].span), master_dtype(parameter.dtype)
             wanted.append((state, names, torch.empty(size, dtype=dtype, device="meta")))
-        self._allocate_missing(wanted)
-        arrays = [(p, name) for p in states for name in self._states[p].arrays]
-        for number, part, (array,) in self._store.windows(
-            [[self._states[parameter].arrays[name]] for parameter, name in arrays]
-        ):
-            parameter, name = arrays[number]
-            if source := states[parameter].get(name):
-                source.read_into(self._parts[parameter].span[part], array)
+        self.allocate_missing(wanted)
+        arrays = [(p, name, each) for p in states for name, each in self._states[p].arrays.items()]
+        for number, part, (codes,) in self._store.windows([[each.codes] for *_, each in arrays]):
+            parameter, name, array = arrays[number]
+            span = self._parts[parameter].span[part]
+            if not (source := states[parameter].get(name)):
+                codes.zero_()
+            elif array.format is StateFormat.PLAIN:
+                source.read_into(span, codes)
             else:
-                array.zero_()
+                for piece in state_formats.pieces(len(codes)):
+                    values = torch.empty_like(codes[piece], dtype=torch.float32)
+                    source.read_into(span[piece], values)
+                    array.narrow(values, codes[piece], (part.start or 0) + piece.start, None)
+
+    def fused_state(self, parameter: nn.Parameter) -> FusedState:
+        return self._states.setdefault(parameter, FusedState())
 
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
-        work = [
-            (group, shards[parameter], self._states.setdefault(parameter, _State()))
-            for group, parameter in self.parameters()
-            if parameter in shards
-        ]
-        self._allocate_missing(
+        ours = ((group, p) for group, p in self.parameters() if p in shards)
+        self.run([(group, shards[p], self.fused_state(p)) for group, p in ours], scale)
+
+    def run(self, work: Work, scale: float) -> None:
+        """Updates these shards, each with its settings and state. Any thread may, in memory."""
+        self.allocate_missing(
             [(state, self.array_names(group), shard.master) for group, shard, state in work]
         )
-        states = []
+        arrays = []
         for group, _, state in work:
-            states.append([state.arrays[name] for name in self.array_names(group)])
-            state.steps += bool(states[-1])
-        batches: dict[object, _Batch] = defaultdict(list)
-        for number, part, arrays in self._store.windows(states):
+            arrays.append([state.arrays[name] for name in self.array_names(group)])
+            state.steps += bool(arrays[-1])
+        batches: dict[object, tuple[Group, int, list[_Row]]] = {}
+        for number, part, codes in self._store.windows(
+            [[a.codes for a in each] for each in arrays]
+        ):
             group, shard, state = work[number]
             if not flat_ops.is_native(shard.master):
                 key = id(group), state.steps, shard.weight.dtype
-                batches[key].append((group, state.steps, shard, arrays))
+                *_, rows = batches.setdefault(key, (group, state.steps, []))
+                rows.append(_Row(shard, arrays[number], codes))
                 continue
             master, weight, gradient = shard.master, shard.weight, shard.gradient
             if part.stop is not None:  # Slicing takes longer than a small parameter's update.
@@ -140,32 +165,59 @@ class FusedWrapper(OptimizerWrapper):
                 weight.data_ptr(),
                 gradient.data_ptr(),
                 -scale if group.get("maximize") else scale,
-                [array.data_ptr() for array in arrays],
+                [each.data_ptr() for each in codes],
             )
+            if codes and (form := arrays[number][0].format) is not StateFormat.PLAIN:
+                start = part.start or 0
+                seed = state_formats.rounding_seed(state.steps, shard.start + start)
+                update.round_state(form, [t.data_ptr() for t in _tops(arrays[number], start)], seed)
             self._run_native(update, master.numel(), group, state.steps)
         for batch in batches.values():
-            self._update_together(batch, scale)
+            self._update_together(*batch, scale)
+
+    def allocate_missing(self, wanted: list[tuple[FusedState, list[str], Tensor]]) -> None:
+        """Gives each state the named arrays, of zeros, for master weights like that tensor."""
+        missing, likes = [], []
+        for state, names, like in wanted:
+            for name in (name for name in names if name not in state.arrays):
+                is_narrow = like.dtype == torch.float32
+                form = state_formats.FORMATS[self.state_format if is_narrow else "fp32"]
+                dtype = state_formats.CODE_DTYPES.get(form, like.dtype)
+                missing.append((state, name, form))
+                likes.append(torch.empty(len(like), dtype=dtype, device="meta"))
+        store = self._store
+        for (state, name, form), like, codes in zip(
+            missing, likes, store.allocate(likes), strict=True
+        ):
+            tops = None
+            if form is StateFormat.BYTES:
+                blocks = -(-len(like) // STATE_BLOCK)
+                tops = torch.zeros(blocks, dtype=torch.int16, device=store.device)
+            state.arrays[name] = StoredArray(codes, form, name in _SIGNED, tops)
 
     @torch.no_grad()
-    def _update_together(self, batch: _Batch, scale: float) -> None:
+    def _update_together(self, group: Group, steps: int, rows: list[_Row], scale: float) -> None:
+        """The rows have one dtype."""
         assert scale == 1
-        group, steps, first, _ = batch[0]
-        rows = [(shard.master, shard.gradient, *arrays) for _, _, shard, arrays in batch]
-        columns = [list(column) for column in zip(*rows, strict=True)]
-        self._run_in_torch(columns, group, steps)
-        if first.weight is not first.master:
-            foreach_copy_([shard.weight for _, _, shard, _ in batch], columns[0])
+        first, masters = rows[0], [row.shard.master for row in rows]
+        if first.arrays and first.arrays[0].format is not StateFormat.PLAIN:
+            for row in rows:
+                self._update_narrow(group, steps, row)
+        else:
+            columns = zip(*((row.shard.gradient, *row.codes) for row in rows), strict=True)
+            self._run_in_torch([masters, *map(list, columns)], group, steps)
+        if first.shard.weight is not first.shard.master:
+            foreach_copy_([row.shard.weight for row in rows], masters)
 
-    def _allocate_missing(self, wanted: list[tuple[_State, list[str], Tensor]]) -> None:
-        missing = [
-            (state, name, like)
-            for state, names, like in wanted
-            for name in names
-            if name not in state.arrays
-        ]
-        zeros = self._store.allocate([like for _, _, like in missing])
-        for (state, name, _), array in zip(missing, zeros, strict=True):
-            state.arrays[name] = array
+    def _update_narrow(self, group: Group, steps: int, row: _Row) -> None:
+        shard, pairs = row.shard, list(zip(row.arrays, row.codes, strict=True))
+        for piece in state_formats.pieces(len(shard.master)):
+            state = [array.widen(codes[piece], piece.start) for array, codes in pairs]
+            columns = [[each] for each in (shard.master[piece], shard.gradient[piece], *state)]
+            self._run_in_torch(columns, group, steps)
+            seed = state_formats.rounding_seed(steps, shard.start + piece.start)
+            for values, (array, codes) in zip(state, pairs, strict=True):
+                array.narrow(values, codes[piece], piece.start, seed)
 
 
 class AdamWrapper(FusedWrapper):
@@ -186,14 +238,16 @@ class AdamWrapper(FusedWrapper):
         settings = _native.AdamSettings(**self._settings(group, steps))
         _native.adam(update, settings, count, torch.get_num_threads())
 
-    def _update_together(self, batch: _Batch, scale: float) -> None:
-        group, steps, first, _ = batch[0]
-        if kernels := flat_ops.find_gpu_kernels(first.master.device):
-            rows = [(s.master, s.weight, s.gradient, *arrays) for _, _, s, arrays in batch]
-            scale = -scale if group.get("maximize") else scale
-            kernels.adam(rows, scale, **self._settings(group, steps))
-        else:
-            super()._update_together(batch, scale)
+    def _update_together(self, group: Group, steps: int, rows: list[_Row], scale: float) -> None:
+        if not (kernels := flat_ops.find_gpu_kernels(rows[0].shard.master.device)):
+            super()._update_together(group, steps, rows, scale)
+            return
+        table = [
+            (s.master, s.weight, s.gradient, *codes, *_tops(arrays, 0)) for s, arrays, codes in rows
+        ]
+        seeds = [state_formats.rounding_seed(steps, row.shard.start) for row in rows]
+        scale = -scale if group.get("maximize") else scale
+        kernels.adam(table, scale, seeds, **self._settings(group, steps))
 
     def _run_in_torch(self, arrays: list[list[Tensor]], group: Group, steps: int) -> None:
         masters, gradients, exp_avgs, exp_avg_sqs, max_exp_avg_sqs = [*arrays, []][:5]
@@ -234,6 +288,10 @@ class SgdWrapper(FusedWrapper):
         if steps == 1:  # Torch does not dampen the first gradient.
             settings["dampening"] = 0.0
         sgd(masters, gradients, list(momenta), **settings)
+
+
+def _tops(arrays: Sequence[StoredArray], start: int) -> list[Tensor]:
+    return [tops for array in arrays if (tops := array.tops_from(start)) is not None]
 
 
 def _correction_step(group: Group, steps: int) -> int:

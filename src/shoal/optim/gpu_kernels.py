@@ -13,13 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal._native import NORM_BLOCK
+from shoal._native import NORM_BLOCK, STATE_BLOCK
 from shoal.system.transfers import upload
 
 _TILE, _TILES = 2048, 4  # A program's elements at once, and how many times it takes so many.
 _ROWS = 256  # The most in a table.
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_TYPES |= {torch.float32: tl.float32, torch.float64: tl.float64}
+_TYPES |= {torch.float32: tl.float32, torch.float64: tl.float64, torch.uint8: tl.uint8}
 
 
 def accumulate(
@@ -37,21 +37,30 @@ def square_blocks(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         _launch_tables(_square_blocks, rows, _TYPES[dtype], NORM_BLOCK)
 
 
-def adam(rows: Sequence[Sequence[Tensor]], scale: float, **settings: Any) -> None:
-    """A row has master weights, weights, the gradient and the state. All have the same dtypes."""
+def adam(
+    rows: Sequence[Sequence[Tensor]], scale: float, seeds: Sequence[int] = (), **settings: Any
+) -> None:
+    """A row has master weights, weights, the gradient, the state, and then any 8-bit state's tops.
+
+    All rows have the same dtypes. Narrow state needs a seed for each.
+    """
     lr, decay, beta1, beta2 = (settings[name] for name in ("lr", "weight_decay", "beta1", "beta2"))
     decay, l2 = (decay, 0.0) if settings["decoupled"] else (0.0, decay)
     bias1, bias2 = (1 - beta ** settings["step"] for beta in (beta1, beta2))
     numbers = scale, l2, 1 - lr * decay, beta1, beta2, lr / bias1, 1 / bias2**0.5, settings["eps"]
-    master, weight, *_ = rows[0]
-    _launch_tables(_adam, rows, *numbers, _TYPES[master.dtype], _TYPES[weight.dtype])
+    master, weight, _, state, *_ = rows[0]
+    arrays = sum(each.dtype == state.dtype for each in rows[0][3:])
+    table = [[*row, seed] for row, seed in zip(rows, seeds or [0] * len(rows), strict=True)]
+    types = (_TYPES[each.dtype] for each in (master, weight, state))
+    _launch_tables(_adam, table, *numbers, *types, arrays, STATE_BLOCK)
 
 
-def _launch_tables(kernel: Any, rows: Sequence[Sequence[Tensor]], *args: Any) -> None:
+def _launch_tables(kernel: Any, rows: Sequence[Sequence[Any]], *args: Any) -> None:
     for start in range(0, len(rows), _ROWS):
         table, programs = [], 0
         for row in rows[start : start + _ROWS]:
-            table.append([programs, row[0].numel(), *(each.data_ptr() for each in row)])
+            entries = (each if isinstance(each, int) else each.data_ptr() for each in row)
+            table.append([programs, row[0].numel(), *entries])
             programs += triton.cdiv(row[0].numel(), _TILE * _TILES)
         sent = upload(torch.tensor(table, device="cpu"), rows[0][0].device)
         _launch(kernel, programs, sent, len(table), *args, len(table[0]), _ROWS, _TILE, _TILES)
@@ -117,6 +126,70 @@ def _square_blocks(
     tl.store(squares + blocks, tl.sum(wide * wide, 1), blocks * BLOCK < length)
 
 
+@triton.jit
+def _widen(
+    arrays: tl.tensor,
+    at: tl.tensor,
+    length: tl.tensor,
+    NUMBER: tl.constexpr,
+    STATE: tl.constexpr,
+    ARRAYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Loads one of the state arrays. `state_formats.py` defines this and the next."""
+    values = tl.load(tl.load(arrays + 3 + NUMBER).to(tl.pointer_type(STATE)) + at, at < length, 0)
+    if tl.uint8 == STATE:
+        HIGHEST: tl.constexpr = 255 if NUMBER else 127
+        tops = tl.load(arrays + 3 + ARRAYS + NUMBER).to(tl.pointer_type(tl.int16))
+        top = tl.load(tops + at // BLOCK, at < length, 0).to(tl.int32)
+        code = values.to(tl.int32) & HIGHEST
+        bits = ((values.to(tl.int32) - code) << 24) | ((code + top - HIGHEST) << 20)
+        return tl.where(code != 0, bits, 0).to(tl.float32, bitcast=True)
+    if tl.bfloat16 == STATE:
+        return values.to(tl.float32)
+    return values
+
+
+@triton.jit
+def _narrow(
+    values: tl.tensor,
+    arrays: tl.tensor,
+    at: tl.tensor,
+    length: tl.tensor,
+    seed: tl.tensor,
+    NUMBER: tl.constexpr,
+    STATE: tl.constexpr,
+    ARRAYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`at` has a row for each block."""
+    address, mask = tl.load(arrays + 3 + NUMBER), at < length
+    if values.dtype == STATE:
+        tl.store(address.to(tl.pointer_type(STATE)) + at, values, mask)
+    else:
+        x = (seed + at).to(tl.uint32)
+        x = (x ^ (x >> 16)) * 0x7FEB352D
+        x = (x ^ (x >> 15)) * 0x846CA68B
+        x = x ^ (x >> 16)
+        random = (x >> 16 if NUMBER else x & 0xFFFF).to(tl.int32)
+        bits = values.to(tl.int32, bitcast=True)
+        if tl.bfloat16 == STATE:
+            codes = ((bits + random) >> 16).to(tl.int16)
+            tl.store(address.to(tl.pointer_type(tl.int16)) + at, codes, mask)
+        else:
+            size = tl.where(mask, bits & 0x7FFFFFFF, 0)
+            top, first = (tl.max(size, 1) + 0xFFFFF) >> 20, tl.min(at, 1)
+            tops = tl.load(arrays + 3 + ARRAYS + NUMBER).to(tl.pointer_type(tl.int16))
+            tl.store(tops + first // BLOCK, top.to(tl.int16), first < length)
+            code = ((size + (random << 4)) >> 20) - top[:, None]
+            if NUMBER:
+                code = tl.maximum(code + 255, 1)
+            else:
+                code = tl.maximum(code + 127, 0) | ((bits >> 24) & 128)
+            codes = tl.where(size != 0, code, 0).to(tl.uint8)
+            tl.store(address.to(tl.pointer_type(tl.uint8)) + at, codes, mask)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _adam(
     table: tl.tensor,
@@ -131,6 +204,9 @@ def _adam(
     eps: tl.float64,
     DTYPE: tl.constexpr,
     WEIGHT: tl.constexpr,
+    STATE: tl.constexpr,
+    ARRAYS: tl.constexpr,
+    BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
@@ -141,23 +217,27 @@ def _adam(
     masters = tl.load(arrays).to(tl.pointer_type(DTYPE))
     weights = tl.load(arrays + 1).to(tl.pointer_type(WEIGHT))
     gradients = tl.load(arrays + 2).to(tl.pointer_type(DTYPE))
-    means = tl.load(arrays + 3).to(tl.pointer_type(DTYPE))
-    squares = tl.load(arrays + 4).to(tl.pointer_type(DTYPE))
+    seed = tl.load(arrays + WIDTH - 3)
+    within = tl.arange(0, TILE // BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)
     for tile in tl.static_range(TILES):
-        at = (number * TILES + tile) * TILE + tl.arange(0, TILE)
+        at = (number * TILES + tile) * TILE + within
         mask = at < length
         master, gradient = tl.load(masters + at, mask), tl.load(gradients + at, mask)
-        mean, square = tl.load(means + at, mask), tl.load(squares + at, mask)
+        mean = _widen(arrays, at, length, 0, STATE, ARRAYS, BLOCK)
+        square = _widen(arrays, at, length, 1, STATE, ARRAYS, BLOCK)
         gradient = tl.cast(scale, DTYPE) * gradient + tl.cast(l2, DTYPE) * master
         mean += tl.cast(1 - beta1, DTYPE) * (gradient - mean)
         square = tl.cast(beta2, DTYPE) * square + tl.cast(1 - beta2, DTYPE) * gradient * gradient
-        tl.store(means + at, mean, mask)
-        tl.store(squares + at, square, mask)
-        if WIDTH > 7:  # AMSGrad.
-            maxima = tl.load(arrays + 5).to(tl.pointer_type(DTYPE))
-            most = tl.load(maxima + at, mask)
+        if tl.uint8 == STATE:  # Other threads read the tops that are about to change.
+            tl.debug_barrier()
+        _narrow(mean, arrays, at, length, seed, 0, STATE, ARRAYS, BLOCK)
+        _narrow(square, arrays, at, length, seed, 1, STATE, ARRAYS, BLOCK)
+        if ARRAYS > 2:  # AMSGrad.
+            most = _widen(arrays, at, length, 2, STATE, ARRAYS, BLOCK)
             square = tl.where(square > most, square, most)
-            tl.store(maxima + at, square, mask)
+            if tl.uint8 == STATE:
+                tl.debug_barrier()
+            _narrow(square, arrays, at, length, seed, 2, STATE, ARRAYS, BLOCK)
         # In fp32, Triton's plain root and quotient are approximate.
         root = tl.sqrt_rn(square) if DTYPE.is_fp32() else tl.sqrt(square)
         above = tl.cast(step_size, DTYPE) * mean

@@ -16,8 +16,9 @@ from shoal.optim.wrapper import Group, Needs, OptimizerWrapper
 
 
 class Optimizers:
-    def __init__(self, optimizers: Any, schedulers: Any) -> None:
-        self.wrappers = [wrap(optimizer) for optimizer in _as_list(optimizers)]
+    def __init__(self, optimizers: Any, schedulers: Any, state_format: str = "fp32") -> None:
+        self.state_format = state_format
+        self.wrappers = [wrap(optimizer, state_format) for optimizer in _as_list(optimizers)]
         self.schedulers = _as_list(schedulers)
         self.schedule_steps = 0  # How often the schedulers have been advanced.
         for scheduler in self.schedulers:
@@ -111,7 +112,7 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def wrap(optimizer: object) -> OptimizerWrapper:
+def wrap(optimizer: object, state_format: str) -> OptimizerWrapper:
     name = type(optimizer).__name__
     if not isinstance(optimizer, optim.Optimizer):
         raise ConfigError(
@@ -124,7 +125,14 @@ def wrap(optimizer: object) -> OptimizerWrapper:
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ConfigError(f"A sharded step has no gradient. Make the {name} not differentiable.")
     traits = registry.traits_of(optimizer)
-    return (traits.fused or GenericWrapper)(optimizer, traits)
+    if state_format != "fp32" and not traits.fused:
+        raise ConfigError(
+            f"The state of {name} cannot be stored in {state_format}, as it has no fused kernel. "
+            "Use Adam, AdamW or SGD, or leave optimizer_state out."
+        )
+    wrapper = (traits.fused or GenericWrapper)(optimizer, traits)
+    wrapper.state_format = state_format
+    return wrapper
 
 
 def _describe_setting(value: object) -> str:

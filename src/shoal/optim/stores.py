@@ -1,31 +1,28 @@
 """Storage for the state of fused optimizers: in memory, or in a file for disk offload."""
 
-import errno
 import mmap
 import os
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shoal._utils.formatting import describe_bytes
-from shoal.errors import ConfigError, ShoalError
+from shoal.errors import ConfigError
 from shoal.system import platform
-from shoal.system.limits import explain_file_limit
+from shoal.system.scratch_files import PAGE, ScratchFile
 
 WINDOW = 4 << 20  # The bytes of one array that are read or written at a time.
-PAGE = 4096  # Direct I/O needs offsets and lengths that it divides.
+MAX_ARRAYS = 3  # In one state.
 
 _CACHE_LINE = 64
-_MAX_ARRAYS = 3
 
 
 class Store(ABC):
+    device = torch.device("cpu")  # Of the tensors that it yields.
+
     @abstractmethod
     def allocate(self, likes: Sequence[Tensor]) -> list[Any]:
         """Returns an array of zeros with the size and dtype of each of these flat tensors."""
@@ -44,11 +41,11 @@ class Store(ABC):
 
 class MemoryStore(Store):
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
 
     def allocate(self, likes: Sequence[Tensor]) -> list[Tensor]:
-        if self._device.type != "cpu" or not likes:
-            return [torch.zeros_like(like, device=self._device) for like in likes]
+        if self.device.type != "cpu" or not likes:
+            return [torch.zeros_like(like, device=self.device) for like in likes]
         sizes = [_round_up(like.nbytes, _CACHE_LINE) for like in likes]
         zeros, arrays, offset = private_pages(sum(sizes)), [], 0
         for like, size in zip(likes, sizes, strict=True):
@@ -71,37 +68,20 @@ class _Extent(NamedTuple):
 
 
 class DiskStore(Store):
-    """Keeps the state in an unnamed file, which is removed however the process ends.
+    """Keeps the state in a file.
 
     While the caller works on one window, a thread writes back the one before and reads the next.
     """
 
     def __init__(self, folder: str | os.PathLike[str], expected_bytes: int) -> None:
-        self._folder = os.path.expanduser(folder)
-        self._used = self._reserved = 0
-        try:
-            os.makedirs(self._folder, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot offload to {self._folder}: {error.strerror}. Give Offload another folder."
-            ) from None
-        try:
-            self._reserve(expected_bytes, ConfigError)
-        except ConfigError:
-            self._file.close()
-            raise
+        self._file = ScratchFile(folder, "optimizer state")
+        self._file.reserve(expected_bytes, ConfigError)
         # Without direct I/O, the page cache would keep the offloaded state in memory.
-        self._is_direct = platform.bypass_page_cache(self._file.fileno())
-        self._buffers = [[private_pages(WINDOW) for _ in range(_MAX_ARRAYS)] for _ in range(2)]
+        self._is_direct = platform.bypass_page_cache(self._file.descriptor)
+        self._buffers = [[private_pages(WINDOW) for _ in range(MAX_ARRAYS)] for _ in range(2)]
 
     def allocate(self, likes: Sequence[Tensor]) -> list[_Extent]:
-        extents = []
-        for like in likes:
-            extents.append(_Extent(self._used, len(like), like.dtype))
-            self._used += _round_up(like.nbytes, PAGE)
-        self._reserve(self._used, ShoalError)
-        return extents
+        return [_Extent(self._file.append(like.nbytes), len(like), like.dtype) for like in likes]
 
     def windows(self, states: Sequence[Sequence[Any]]) -> Iterator[tuple[int, slice, list[Tensor]]]:
         yield from ((number, slice(None), []) for number, each in enumerate(states) if not each)
@@ -119,9 +99,9 @@ class DiskStore(Store):
                 _, extents, part = windows[at]
                 return [disk.submit(self._transfer, transfer, extents, part, self._buffers[at % 2])]
 
-            pending = queue(os.preadv, 0)
+            pending = queue(self._file.read, 0)
             for at, (state, extents, part) in enumerate(windows):
-                awaited, pending = pending, queue(os.preadv, at + 1)
+                awaited, pending = pending, queue(self._file.read, at + 1)
                 # The last write may still be under way. It uses the other set of buffers.
                 awaited.pop(0).result()
                 arrays = [
@@ -131,17 +111,17 @@ class DiskStore(Store):
                 yield state, part, arrays
                 for write in awaited:
                     write.result()
-                pending += queue(os.pwritev, at)
+                pending += queue(self._file.write, at)
             for write in pending:
                 write.result()
         if not self._is_direct:
-            platform.evict_from_page_cache(self._file.fileno(), 0, 0)
+            platform.evict_from_page_cache(self._file.descriptor, 0, 0)
 
     def read(self, array: _Extent, part: range) -> Iterator[Tensor]:
         step, buffers = WINDOW // array.dtype.itemsize, self._buffers[0]
         for start in range(part.start - part.start % step, part.stop, step):
             stop = min(start + step, part.stop)
-            self._transfer(os.preadv, [array], slice(start, stop), buffers)
+            self._transfer(self._file.read, [array], slice(start, stop), buffers)
             window = torch.frombuffer(buffers[0], dtype=array.dtype, count=stop - start)
             yield window[max(part.start - start, 0) :]
 
@@ -153,32 +133,8 @@ class DiskStore(Store):
     ) -> None:
         for extent, buffer in zip(extents, buffers, strict=False):
             width = extent.dtype.itemsize
-            offset = extent.offset + part.start * width
-            size, done = _round_up((part.stop - part.start) * width, PAGE), 0
-            with self._translating_errors(ShoalError):
-                while done < size:
-                    memory = [memoryview(buffer)[done:size]]
-                    if not (count := transfer(self._file.fileno(), memory, offset + done)):
-                        raise OSError(errno.EIO, "the file has been cut short")
-                    done += count
-
-    def _reserve(self, size: int, kind: type[ShoalError]) -> None:
-        """Preallocates, so that a full disk fails at the start and not during an update."""
-        if size > self._reserved:
-            self._reserved, start = size, self._reserved
-            with self._translating_errors(kind):
-                platform.extend_file(self._file.fileno(), start, size - start)
-
-    @contextmanager
-    def _translating_errors(self, kind: type[ShoalError]) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            otherwise = f"{error.strerror}. Free some space, or give Offload another folder"
-            raise kind(
-                f"Cannot keep {describe_bytes(self._reserved)} of this rank's optimizer state in "
-                f"{self._folder}: {explain_file_limit(error) or otherwise}."
-            ) from None
+            size = _round_up((part.stop - part.start) * width, PAGE)
+            transfer(memoryview(buffer)[:size], extent.offset + part.start * width)
 
 
 def private_pages(size: int) -> mmap.mmap:

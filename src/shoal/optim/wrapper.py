@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from shoal import _native
 from shoal._utils.patching import patched
 from shoal._utils.torch_internals import STATE_DICT_HOOKS
+from shoal.optim import state_formats
+from shoal.optim.state_formats import StoredArray
 from shoal.optim.stores import Store
 
 # The dtypes that can be trained.
@@ -73,15 +75,20 @@ class StateArray:
     """Optimizer state with a value per element of a parameter. This rank holds `span` of it."""
 
     store: Store
-    array: Any
+    array: StoredArray
     span: range
 
     def read(self, span: range) -> Iterator[Tensor]:
-        start = span.start - self.span.start
-        return self.store.read(self.array, range(start, start + len(span)))
+        start, array = span.start - self.span.start, self.array
+        for codes in self.store.read(array.codes, range(start, start + len(span))):
+            for piece in state_formats.pieces(len(codes)):
+                yield array.widen(codes[piece], start + piece.start)
+            start += len(codes)
 
 
 class OptimizerWrapper(ABC):
+    state_format = "fp32"  # As `Config.optimizer_state`. Only a fused one takes another.
+
     def __init__(self, optimizer: torch.optim.Optimizer, traits: Traits) -> None:
         assert traits.fused or traits.needs is not Needs.ELEMENTS
         self.optimizer, self.traits, self.needs = optimizer, traits, traits.needs
@@ -97,6 +104,11 @@ class OptimizerWrapper(ABC):
     @abstractmethod
     def state_arrays(self, group: Group) -> int:
         """How many arrays of a parameter's size its state is known to need."""
+
+    def state_bytes(self, group: Group, dtype: torch.dtype) -> float:
+        """For each element of a parameter of that dtype."""
+        width = state_formats.bytes_per_element(self.state_format, master_dtype(dtype))
+        return self.state_arrays(group) * width
 
     def shard_state(self, parts: Mapping[nn.Parameter, Part], store: Store) -> None:
         """Drops the existing state, except for `parts`. The caller keeps those up to date."""

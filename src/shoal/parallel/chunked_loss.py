@@ -1,4 +1,4 @@
-"""A causal language model's loss under sequence parallelism, a chunk of tokens at a time.
+"""A causal language model's loss where sequences are split, a chunk of tokens at a time.
 
 Each rank takes its range of tokens through the fused head. Any other head is checkpointed.
 """
@@ -119,10 +119,9 @@ def _chunked_loss(
         chunks = rows.tensor_split(count), targets[ours].to(hidden.device).tensor_split(count)
         with patched(fused, leaves_loss=False):
             own = torch.cat([run(log_probabilities, *each) for each in zip(*chunks, strict=True)])
-    everyones = collectives.copy_to_region(
-        collectives.gather_from_region(own, 0, ranges, axis), axis
-    )
-    return labelled_loss(everyones, is_labelled.to(hidden.device), num_items_in_batch)
+    if axis.size > 1:
+        own = collectives.copy_to_region(collectives.gather_from_region(own, 0, ranges, axis), axis)
+    return labelled_loss(own, is_labelled.to(hidden.device), num_items_in_batch)
 
 
 def _run_head(stack: Any, run_model: Callable[..., Any], states: Any) -> Tensor:

@@ -2,13 +2,14 @@
 
 import dis
 import inspect
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from shoal.errors import ConfigError
 from shoal.hf.models import bare_name, find_pretrained
-from shoal.parallel.advice import OTHER_SPLITS
+from shoal.parallel.advice import advise
 
 TOKEN_INPUTS = ("input_ids", "inputs_embeds")
 # Parts of the class names of modules that look across tokens, as a sparse attention's indexer does.
@@ -27,22 +28,22 @@ class Decoder(NamedTuple):
     blocks: list[Block]
 
 
-def find_decoder(root: nn.Module) -> Decoder:
+def find_decoder(root: nn.Module, setting: str = "sequence_parallel") -> Decoder:
     model: Any = (find_pretrained(root) or ("", None))[1]
     stack = _find_stack(model) if model and not model.config.is_encoder_decoder else None
     if stack is None:
         raise ConfigError(
-            "sequence_parallel needs a Hugging Face decoder of text with one list of blocks, such "
-            f"as Llama or GPT-2, and {type(model or root).__name__} is not one. {OTHER_SPLITS}"
+            f"{setting} needs a Hugging Face decoder of text with one list of blocks, such "
+            f"as Llama or GPT-2, and {type(model or root).__name__} is not one. {advise(setting)}"
         )
     if _drops_keywords(type(stack).forward):
         raise ConfigError(
             f"{type(stack).__name__} does not pass its keyword arguments on to its blocks, so "
-            f"sequence_parallel cannot split it. {OTHER_SPLITS}"
+            f"{setting} cannot split it. {advise(setting)}"
         )
     (blocks,) = _lists_in(stack)
     names = (f"Block {number} of {type(model).__name__}" for number in range(len(blocks)))
-    return Decoder(model, stack, list(map(_read_block, blocks, names)))
+    return Decoder(model, stack, list(map(partial(_read_block, setting), blocks, names)))
 
 
 def _find_stack(model: Any) -> Any:
@@ -64,7 +65,7 @@ def _lists_in(module: nn.Module) -> list[nn.ModuleList]:
     return [each for each in module.children() if isinstance(each, nn.ModuleList)]
 
 
-def _read_block(block: nn.Module, name: str) -> Block:
+def _read_block(setting: str, block: nn.Module, name: str) -> Block:
     kinds = {each: type(each).__name__ for each in block.modules()}
     found = [each for each, kind in kinds.items() if "Attention" in kind and "config" in vars(each)]
     has_mixer = any(isinstance(each, nn.Conv1d) for each in kinds) or any(
@@ -73,7 +74,7 @@ def _read_block(block: nn.Module, name: str) -> Block:
     if len(found) != 1 or has_mixer or not _uses_interface(found[0]):
         raise ConfigError(
             f"{name} does not mix its tokens in Transformers' attention interface alone, so "
-            f"sequence_parallel cannot split it. {OTHER_SPLITS}"
+            f"{setting} cannot split it. {advise(setting)}"
         )
     *_, unwrapped = (each for path, each in block.named_modules() if not bare_name(path))
     return Block(block, found[0], list(inspect.signature(type(unwrapped).forward).parameters)[2:])

@@ -20,13 +20,14 @@ from shoal._utils.tensors import bitwise_equal, replace_data
 from shoal.errors import MismatchError, ShoalError
 from shoal.hf.models import find_pretrained
 from shoal.optim.wrapper import Needs, Shard
+from shoal.parallel.chunks.blocks import find_chunking
 from shoal.parallel.expert_list import parallelise_expert_lists
 from shoal.parallel.experts import ExpertServer, parallelise_experts
 from shoal.parallel.input_check import require_same_inputs
 from shoal.parallel.model_patch import ModelPatch, SliceSpec
 from shoal.parallel.origins import Origin, Origins
 from shoal.parallel.pipeline.pipeline import Pipeline
-from shoal.parallel.sequence import parallelise_sequences
+from shoal.parallel.sequence import split_sequences
 from shoal.parallel.slice_guard import SliceGuard
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.context import EngineContext
@@ -60,8 +61,10 @@ class ParallelModel:
         with channel.sync_errors():
             if mesh.tensor.size > 1:
                 parallelise_layers(self._patch, config.tp_plan, mesh.tensor)
-            if mesh.sequence.size > 1:
-                parallelise_sequences(self._patch, mesh.sequence, mesh.tensor.size)
+            if mesh.sequence.size > 1 or config.sequence_chunk:
+                split_sequences(
+                    self._patch, mesh.sequence, mesh.tensor.size, find_chunking(context)
+                )
             lockstep = parallelise_expert_lists(self._patch, mesh)
             self.expert_server = lockstep or parallelise_experts(self._patch, mesh, context.device)
             self.pipeline = Pipeline(self._patch, context) if is_pipelined else None

@@ -7,30 +7,35 @@ Forward: all-to-alls before attention give each rank all tokens of some heads, s
 attention function and mask work unchanged. Another reverses that, and an all-gather follows the
 last block. The routers' logits are gathered too, so the model computes its own auxiliary loss.
 Backward: an all-reduce of the gradients of what was gathered, and each all-to-all reversed.
+
+With `Config.sequence_chunk`, the ranks divide each chunk in that way, and may be only one.
 """
 
 import inspect
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shoal._utils.patching import patched
 from shoal.comm.mesh import Axis
 from shoal.errors import ConfigError, ShoalError
 from shoal.hf.models import PER_TOKEN_OUTPUTS
 from shoal.parallel import collectives
-from shoal.parallel.advice import OTHER_SPLITS
+from shoal.parallel.advice import advise
 from shoal.parallel.chunked_loss import add_chunked_loss
+from shoal.parallel.chunks.blocks import Chunk, ChunkedPass, Chunking
+from shoal.parallel.chunks.masks import make_ranges
 from shoal.parallel.decoder import TOKEN_INPUTS, Block, find_decoder
 from shoal.parallel.model_patch import AttributeProxy, ModelPatch
 from shoal.parallel.rng import RngTracker
 
-_IMPLEMENTATION = "shoal_sequence"
+_IMPLEMENTATION, _CHUNKED_MASKS = "shoal_sequence", "shoal_chunks"
 _ARGUMENT = "shoal_tokens"  # Passed as a keyword, so activation checkpointing replays it.
 _ROUTER_LOGITS = "output_router_logits"
 # The arguments of a block that have a value for each token, and the dimension that they are along.
@@ -44,11 +49,13 @@ _PER_TOKEN = {
 
 @dataclass
 class _TokenSlices:
+    """How the ranks divide a sequence, or one chunk of it."""
+
     ranges: list[range]
     axis: Axis
     position_ids: Tensor | None = None
+    chunk: Chunk | None = None
     attended: int = 0  # The attention calls so far.
-    was_gathered: bool = False
 
     @property
     def ours(self) -> range:
@@ -64,8 +71,38 @@ class _TokenSlices:
         return values.narrow(dimension, self.ours.start, len(self.ours))
 
     def gather(self, values: Tensor) -> Tensor:
-        full = collectives.gather_from_region(values, 1, self.ranges, self.axis)
+        ranges = [
+            range(r.start - self.ranges[0].start, r.stop - self.ranges[0].start)
+            for r in self.ranges
+        ]
+        full = collectives.gather_from_region(values, 1, ranges, self.axis)
         return collectives.copy_to_region(full, self.axis)
+
+
+@dataclass
+class _Sequence:
+    parts: list[_TokenSlices]  # One, or one for each chunk.
+    chunks: ChunkedPass | None
+    was_gathered: bool = False
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(part.ours) for part in self.parts]
+
+    def own(self, hidden: Tensor) -> Tensor:
+        if self.parts[0].axis.size == 1:
+            return hidden
+        return torch.cat([part.own(hidden, 1) for part in self.parts], 1)
+
+    def gather(self, hidden: Tensor) -> Tensor:
+        self.was_gathered = True
+        if self.parts[0].axis.size == 1:
+            return hidden
+        if len(self.parts) == 1:
+            return self.parts[0].gather(hidden)
+        return torch.cat(
+            list(map(_TokenSlices.gather, self.parts, hidden.split(self.lengths, 1))), 1
+        )
 
 
 class _Rotary(tuple[Tensor, ...]):
@@ -74,9 +111,12 @@ class _Rotary(tuple[Tensor, ...]):
     tokens: _TokenSlices
 
 
-def parallelise_sequences(patch: ModelPatch, axis: Axis, tensor_ranks: int) -> None:
-    model, stack, blocks = find_decoder(patch.model)
-    from transformers import AttentionInterface
+def split_sequences(
+    patch: ModelPatch, axis: Axis, tensor_ranks: int, chunking: Chunking | None = None
+) -> None:
+    """Among the ranks of the sequence axis, into chunks, or both."""
+    model, stack, blocks = find_decoder(patch.model, _name_setting(axis))
+    from transformers import AttentionInterface, AttentionMaskInterface
 
     config = stack.config
     kv_count = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -87,20 +127,34 @@ def parallelise_sequences(patch: ModelPatch, axis: Axis, tensor_ranks: int) -> N
             f"sequence_parallel can be {local_heads} at most, and it is {axis.size}."
         )
     AttentionInterface.register(_IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(_CHUNKED_MASKS, make_ranges)
     for block in blocks:
         patch.override_config(
             block.attention, _attn_implementation=_IMPLEMENTATION, original=config
         )
         patch.wrap(block.attention, _attention_forward)
+        if chunking:  # It would only run each block once more.
+            patch.set(block.module, "gradient_checkpointing", False)
         ends = block is blocks[0], block is blocks[-1]
         patch.wrap(block.module, partial(_block_forward, block, *ends))
-    patch.wrap(stack, partial(_stack_forward, config, axis))
+    patch.wrap(stack, partial(_stack_forward, stack, axis, chunking))
     add_chunked_loss(patch, model, stack, axis)
 
 
+def _name_setting(axis: Axis) -> str:
+    return "sequence_parallel" if axis.size > 1 else "sequence_chunk"
+
+
 def _stack_forward(
-    config: Any, axis: Axis, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    stack: Any,
+    axis: Axis,
+    chunking: Chunking | None,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
+    config, setting = stack.config, _name_setting(axis)
     given = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
     inputs = next((given[key] for key in TOKEN_INPUTS if given.get(key) is not None), None)
     is_decoding = any(given.get(key) is not None for key in ("cache", "past_key_values"))
@@ -108,36 +162,50 @@ def _stack_forward(
     if is_decoding or inputs is None or inputs.shape[1] < axis.size:
         return forward(*args, **kwargs)  # Every rank computes the full sequence.
     for key in PER_TOKEN_OUTPUTS:
-        if key != _ROUTER_LOGITS and given.get(key, getattr(config, key, None)):
-            raise ShoalError(
-                f"With sequence_parallel no rank has what {key} asks for. Turn it off."
-            )
-    tokens = _TokenSlices(axis.divide(inputs.shape[1]), axis)
+        if given.get(key, getattr(config, key, None)):
+            if chunking:
+                raise ShoalError(
+                    f"With sequence_chunk no block has what {key} asks for. Turn it off."
+                )
+            if key != _ROUTER_LOGITS:
+                raise ShoalError(
+                    f"With sequence_parallel no rank has what {key} asks for. Turn it off."
+                )
+    spans = chunking.divide(inputs.shape[1], axis.size) if chunking else [range(inputs.shape[1])]
+    tokens = _Sequence(
+        [_TokenSlices([s[r.start : r.stop] for r in axis.divide(len(s))], axis) for s in spans],
+        chunking and ChunkedPass(chunking, spans),
+    )
+    masking = AttributeProxy(config, _attn_implementation=_CHUNKED_MASKS) if chunking else config
     changes = {"use_cache": False, "return_dict": True, _ARGUMENT: tokens}
     if "logits_to_keep" in kwargs:  # Gemma 4 would drop the other tokens between two blocks.
         changes["logits_to_keep"] = 0
     try:
-        output = forward(*args, **kwargs | changes)
+        with patched(stack, config=masking):
+            output = forward(*args, **kwargs | changes)
     except (RuntimeError, AttributeError, TypeError, ValueError) as error:
         if not isinstance(error, ShoalError | torch.OutOfMemoryError):
             error.add_note(
-                "Under sequence_parallel, each block sees a part of the tokens. If this call works "
-                f"without it, the model does not support it. {OTHER_SPLITS}"
+                f"Under {setting}, each block sees a part of the tokens. If this call works "
+                f"without it, the model does not support it. {advise(setting)}"
             )
         raise
+    finally:
+        if tokens.chunks:
+            tokens.chunks.finish()
     if not tokens.was_gathered:  # In a pipeline, only the stage of the last block gets here.
-        raise _unsplit_error()
-    if output.get("router_logits"):
-        output["router_logits"] = _gather_router_logits(output.router_logits, len(inputs), tokens)
+        raise _unsplit_error(axis)
+    if logits := output.get("router_logits"):
+        output["router_logits"] = _gather_router_logits(logits, len(inputs), tokens.parts[0])
     as_tuple = kwargs.get("return_dict", config.return_dict) is False
     return output.to_tuple() if as_tuple else output
 
 
-def _unsplit_error() -> ShoalError:
+def _unsplit_error(axis: Axis) -> ShoalError:
     return ShoalError(
-        "sequence_parallel needs the model to run its first and last blocks, and to pass its "
+        f"{_name_setting(axis)} needs the model to run its first and last blocks, and to pass its "
         "keyword arguments on to them. If it leaves blocks out, remove them from its list. "
-        f"Otherwise it cannot be split so. {OTHER_SPLITS}"
+        f"Otherwise it cannot be split so. {advise(_name_setting(axis))}"
     )
 
 
@@ -170,30 +238,39 @@ def _block_forward(
 ) -> Any:
     if not (tokens := kwargs.get(_ARGUMENT)):
         return forward(hidden, *args, **kwargs)
+    parts, axis = tokens.parts, tokens.parts[0].axis
     if is_first:
-        hidden = tokens.own(hidden, 1).contiguous()
-    elif hidden.shape[1] != len(tokens.ours):
-        raise _unsplit_error()
-    named = dict(zip(block.arguments, args, strict=False))
-    tokens.position_ids = (named | kwargs).get("position_ids")
-    named, kwargs = (
-        {name: tokens.own(value, _PER_TOKEN.get(name)) for name, value in each.items()}
-        for each in (named, kwargs)
-    )
-    rng, before = RngTracker(tokens.axis.rank), tokens.attended
-    if block.module.training:
-        rng.fork()
-    try:
-        result = forward(hidden, *named.values(), *args[len(named) :], **kwargs)
-    finally:
-        rng.restore()
-    if tokens.attended == before or not isinstance(result, Tensor):
-        kind = type(block.module).__name__
-        raise ShoalError(f"sequence_parallel cannot split a {kind}. {OTHER_SPLITS}")
-    if not is_last:
+        hidden = tokens.own(hidden)
+    elif hidden.shape[1] != sum(tokens.lengths):
+        raise _unsplit_error(axis)
+    named, rest = dict(zip(block.arguments, args, strict=False)), args[len(block.arguments) :]
+    kwargs[_ARGUMENT] = None
+
+    def run(number: int, chunk: Chunk | None, hidden: Tensor) -> Tensor:
+        part = replace(
+            parts[number], position_ids=(named | kwargs).get("position_ids"), chunk=chunk
+        )
+        own, keywords = (
+            {name: part.own(value, _PER_TOKEN.get(name)) for name, value in each.items()}
+            for each in (named, kwargs)
+        )
+        rng = RngTracker(axis.rank)
+        if block.module.training and axis.size > 1:
+            rng.fork()
+        try:
+            result = forward(hidden, *own.values(), *rest, **keywords | {_ARGUMENT: part})
+        finally:
+            rng.restore()
+        if not part.attended or not isinstance(result, Tensor):
+            kind, setting = type(block.module).__name__, _name_setting(axis)
+            raise ShoalError(f"{setting} cannot split a {kind}. {advise(setting)}")
         return result
-    tokens.was_gathered = True
-    return tokens.gather(result)
+
+    if tokens.chunks:
+        result = tokens.chunks.run_block(run, hidden.split(tokens.lengths, 1))
+    else:
+        result = run(0, None, hidden)
+    return tokens.gather(result) if is_last else result
 
 
 def _attention_forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -232,7 +309,11 @@ def _attend(
     proxy = AttributeProxy(module, config=config, num_key_value_groups=group)
     if (sinks := kwargs.get("s_aux")) is not None:  # A logit for each head, as in gpt-oss.
         kwargs["s_aux"] = vars(proxy)["sinks"] = sinks[ours.start : ours.stop]
-    result, _ = attend(proxy, query, key, value, attention_mask, **kwargs)
+    if tokens.chunk:
+        inputs = query, key, value
+        result = tokens.chunk.attend([attend, eager], proxy, inputs, attention_mask, kwargs)
+    else:
+        result, _ = attend(proxy, query, key, value, attention_mask, **kwargs)
     return _all_to_all(result, tokens.ranges, heads, axis), None
 
 
@@ -249,7 +330,10 @@ def _correct_temperature(module: Any, query: Tensor, ours: range) -> Tensor:
 
 def _all_to_all(values: Tensor, scatter: list[range], gather: list[range], axis: Axis) -> Tensor:
     """Scatters dimension 1 and gathers dimension 2. The lists hold each rank's range of them."""
-    parts = [values[:, span.start : span.stop].flatten() for span in scatter]
+    if axis.size == 1:
+        return values
+    first = scatter[0].start  # A chunk's ranges count from the start of the sequence.
+    parts = [values[:, span.start - first : span.stop - first].flatten() for span in scatter]
     batch, length, width = len(values), len(scatter[axis.rank]), values.shape[-1]
     shapes = [(batch, length, len(span), width) for span in gather]
     sends, receives = list(map(len, parts)), list(map(math.prod, shapes))

@@ -50,15 +50,16 @@ def make_context(
             "one network namespace."
         )
     check_offloadable(offload, wrappers)
-    to_host = offload.optimizer == "host" or offload.weights or offload.activations
+    to_host = offload.optimizer == "host" or True in (offload.weights, offload.activations)
     if to_host and device.type == "cpu" and host.rank == 0:
         warnings.warn(
             "Offload to the host saves nothing, as the model computes there. On the CPU, only "
-            "optimizer='disk' frees memory, so drop optimizer='host', weights and activations.",
+            "'disk' frees memory.",
             stacklevel=3,
         )
-    is_shared = device.type == "cpu" and is_local and config.placement != "partitioned"
-    sends_nothing = is_shared and config.replicas == 1
+    may_share = config.placement != "partitioned" and not config.needs_collectives
+    is_shared = device.type == "cpu" and is_local and may_share
+    sends_nothing = is_shared and (config.replicas == 1)
     is_exact = device.type == "cpu" and (config.reduce_dtype == "fp32" or sends_nothing)
     ordered = is_exact if config.reproducible == "auto" else config.reproducible
     return EngineContext(config, channel, wrappers, device, is_shared, ordered, offload, mesh)
@@ -78,7 +79,7 @@ def describe_settings(config: Config, context: EngineContext) -> dict[str, str]:
     """The settings that all ranks must share."""
     settings = vars(config) | {"device": context.device.type}
     del settings["timeout"], settings["offload"]
-    for name in ("optimizer", "weights", "activations"):
+    for name in ("optimizer", "weights", "activations", "overlap", "zenflow"):
         settings[f"the offload of {name}"] = getattr(context.offload, name)
     return {name: str(value) for name, value in settings.items()}
 

@@ -52,11 +52,11 @@ def scan_model(
         if units == {ROOT_UNIT} and parameter in outer:
             unit, ends = outer[parameter]
         shape, dtype = tuple(parameter.shape), dtypes.get(parameter, parameter.dtype)
-        role, needs, state_arrays = Role.NO_OPTIMIZER, Needs.ELEMENTS, 0
+        role, needs, state_bytes = Role.NO_OPTIMIZER, Needs.ELEMENTS, 0.0
         if parameter in holders and dtype in NATIVE_DTYPES:
             wrapper, group = holders[parameter]
             role = Role.TRAINED if parameter.requires_grad else Role.FROZEN
-            needs, state_arrays = wrapper.needs, wrapper.state_arrays(group)
+            needs, state_bytes = wrapper.needs, wrapper.state_bytes(group, dtype)
         elif parameter in holders:
             if parameter.requires_grad:
                 raise untrainable_error(aliases[0], dtype)
@@ -76,7 +76,7 @@ def scan_model(
                 dtype=dtype,
                 role=role,
                 needs=needs,
-                state_arrays=state_arrays,
+                state_bytes=state_bytes,
                 memory_format=memory_format,
             )
         )

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from shoal._utils.torch_internals import outside_modes, without_subclasses
 from shoal.comm.control.bootstrap import check_peers
 from shoal.errors import ConfigError, ShoalError
 from shoal.job import job
-from shoal.optim.stores import PAGE, DiskStore, MemoryStore, Store
+from shoal.optim.stores import MAX_ARRAYS, DiskStore, MemoryStore, Store
 from shoal.sharding.buffers.batch_norms import BatchNormSync
 from shoal.sharding.buffers.sync import BufferSync
 from shoal.sharding.buffers.sync_batch_norm import CpuForward, find_sync_norms
@@ -29,7 +29,7 @@ from shoal.sharding.layout.ownership import Ownership
 from shoal.sharding.memory_check import check_memory
 from shoal.sharding.model_scan import name_parameters, scan_model
 from shoal.sharding.params.edits import resized_error
-from shoal.sharding.params.initial_weights import InitialWeights, broadcast_buffers
+from shoal.sharding.params.initial_weights import FindSource, broadcast_buffers
 from shoal.sharding.params.max_norm import MaxNormSync
 from shoal.sharding.params.partial_update import PartialUpdate
 from shoal.sharding.params.precision import cast_layer_inputs
@@ -42,6 +42,7 @@ from shoal.sharding.placement import Placement
 from shoal.sharding.remote_shards import RemoteShards
 from shoal.sharding.shared.placement import SharedPlacement
 from shoal.sharding.weight_edits import WeightEdits
+from shoal.system.scratch_files import PAGE
 
 T = TypeVar("T")
 
@@ -57,10 +58,10 @@ class ShardedModel:
         parameters: Sequence[nn.Parameter],
         context: EngineContext,
         specs: Sequence[ParameterSpec],
-        find_source: Callable[[Mapping[int, range] | None], InitialWeights],
+        find_source: FindSource,
         sharing: LossSharing,
     ) -> None:
-        """All ranks call it. `find_source` gets the spans that this rank will read."""
+        """All ranks call it."""
         self._world = world = context.channel
         self._channel = channel = world.shard_channel or world
         self.module, self.parameters, self.specs = model, parameters, specs
@@ -290,12 +291,13 @@ class ShardedModel:
             context.ordered,
             context.device,
             context.offload,
+            offloads_saved=bool(context.offload.activations) and not config.sequence_chunk,
             in_lockstep=mesh.splits_layers,
             reduce_dtype=torch.bfloat16 if config.reduce_dtype == "bf16" else None,
         )
 
     def _make_placement(
-        self, plan: StagePlan, context: EngineContext, find_source: Callable[..., InitialWeights]
+        self, plan: StagePlan, context: EngineContext, find_source: FindSource
     ) -> tuple[Placement, Store]:
         model, channel, layout = self.module, self._channel, plan.layout
         self.optimizer_device = plan.optimizer_device
@@ -371,12 +373,12 @@ def _weight_piece(remote: RemoteShards, read_shard: Callable[[int], Tensor], ind
 
 
 def _open_store(plan: StagePlan) -> Store:
-    if plan.offload.folder is None:
+    if plan.offload.optimizer != "disk" or plan.offload.folder is None:
         return MemoryStore(plan.optimizer_device)
     specs, size = plan.layout.specs, 0
     for index, span in plan.updated_spans().items():
         if (spec := specs[index]).role is Role.TRAINED:
-            size += spec.state_arrays * (len(span) * spec.precise_dtype.itemsize + PAGE)
+            size += int(len(span) * spec.state_bytes) + MAX_ARRAYS * PAGE
     return DiskStore(plan.offload.folder, size)
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from shoal._utils.formatting import describe_bytes
+from shoal.checkpoint.format import quantized
 from shoal.checkpoint.format.contents import Checkpoint, SavedGroup, SavedOptimizer, SavedScheduler
 from shoal.checkpoint.format.files import MAX_METADATA_BYTES, Files
 from shoal.checkpoint.format.stored import Piece, StoredTensor, as_count, as_shape, whole_box
@@ -98,6 +99,8 @@ def _read_checkpoint(files: Files, contents: Json) -> Checkpoint:
         overlap = any(one.stop > other.start for one, other in itertools.pairwise(used))
         if overlap or used[-1].stop > sizes[rank]:
             raise ValueError(f"pieces overlap in {file_of(rank)}, or lie beyond its end")
+    for key, description in contents.get("quantized", {}).items():
+        tensors[key] = quantized.as_dense(tensors[key], description)
     value = partial(decode, tensors=tensors)
 
     def by_name(field: str) -> Json:

@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal._utils.formatting import describe_names
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format.contents import Checkpoint
+from shoal.checkpoint.format.quantized import as_packed
 from shoal.checkpoint.format.stored import StoredTensor
 from shoal.errors import CheckpointError
 from shoal.hf.models import plain_name
@@ -45,9 +46,10 @@ class ModelMatch:
         for index, (spec, names) in enumerate(zip(engine.model.specs, engine.names, strict=True)):
             if found := [sources.pop(name) for name in names if name in sources]:
                 self.saved_names[index] = found
-                self.weights[index] = checkpoint.model[found[0]]
+                weight, form = checkpoint.model[found[0]], engine.quantized.get(index)
                 for source in found:
-                    self._check_shape(source, names[0], spec.full_shape)
+                    self._check_shape(source, names[0], form.shape if form else spec.full_shape)
+                self.weights[index] = as_packed(weight, form) if form else weight
             elif spec.is_outside and options.weights_only:
                 continue
             elif engine.model.parameters[index].requires_grad or not (

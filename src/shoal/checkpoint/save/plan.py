@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.engine_state import EngineState, settings_in, without_code
+from shoal.checkpoint.format import quantized
 from shoal.checkpoint.format.generators import pack_generators
 from shoal.checkpoint.format.manifest import Json
 from shoal.checkpoint.format.slices import Chunks, as_boxes
@@ -26,6 +27,7 @@ class SavePlan:
 
     def __init__(self, engine: EngineState, step: int, extra: Any, with_frozen: bool) -> None:
         self._left_out: list[str] = []
+        self._quantized = Json()  # By key.
         self._engine, self._is_rank_0 = engine, engine.channel.rank == 0
         self._items: dict[str, WriteItem] = {}
         self._keys: dict[int, tuple[str, Tensor]] = {}  # Unsharded tensors, by their `id`.
@@ -51,6 +53,8 @@ class SavePlan:
             key, shard = f"model/{names[0]}", placement.owned_spans[index]
             self._add_shard(key, values.dtype, spec, shard, _as_chunks(values))
             model |= dict.fromkeys(names, refer_to(key))
+            if form := self._engine.quantized.get(index):
+                self._quantized[key] = quantized.describe(form)
             if values.dtype != spec.dtype:
                 masters |= dict.fromkeys(names, name_dtype(spec.dtype))
         return model, masters
@@ -110,6 +114,7 @@ class SavePlan:
             "outside": outside,
             "other_buffers": {name: encode_entry(name, value) for name, value in updated.items()},
             "left_out": self._left_out,
+            "quantized": self._quantized,
             "buffers": [name for name, value in others.items() if id(value) in buffers],
             "optimizers": list(map(self._describe_optimizer, engine.optimizers.wrappers)),
             "schedulers": list(map(self._describe_scheduler, engine.optimizers.schedulers)),

@@ -65,7 +65,9 @@ class ScriptDriver(Driver):
         held, group = set(map(id, parameters_of([optimizer]))), self._others.param_groups[0]
         group["params"] = [parameter for parameter in group["params"] if id(parameter) not in held]
         self._state.shards.refresh()
-        self._state.shards.add_optimizer(wrapper := wrap(optimizer))
+        self._state.shards.add_optimizer(
+            wrapper := wrap(optimizer, self._state.optimizers.state_format)
+        )
         self._loop.take_over(wrapper)
         self.optimizers.append(optimizer)
 

@@ -25,7 +25,7 @@ from shoal.parallel.experts import parallelise_experts
 from shoal.parallel.model_patch import ModelPatch
 from shoal.parallel.pipeline.balance import estimate_cost
 from shoal.parallel.pipeline.stages import plan_stages
-from shoal.parallel.sequence import parallelise_sequences
+from shoal.parallel.sequence import split_sequences
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role
@@ -118,7 +118,7 @@ class Model:
         self._cut(config.pipeline_parallel, config.pipeline_stages)
         if (degree := config.sequence_parallel) > 1:
             axis = Mesh(Config(sequence_parallel=degree), 0, degree).sequence
-            parallelise_sequences(ModelPatch(self._shortened), axis, config.tensor_parallel)
+            split_sequences(ModelPatch(self._shortened), axis, config.tensor_parallel)
 
     def _accepts(self, **settings: Any) -> bool:
         try:

@@ -102,7 +102,7 @@ class FusedAttention(ProjectingForward):
         if torch.compiler.is_compiling():
             return self.decline(COMPILED)
         module, (query, key, _) = self.module, inputs
-        if not (known := _describe(function, query.shape[1] != key.shape[1])):
+        if not (known := describe_function(function, query.shape[1] != key.shape[1])):
             return self.decline("its attention function is neither torch's nor a plain softmax")
         if extras := [name for name in known.extras if options.get(name) is not None]:
             return self.decline(f"its attention uses {extras[0]}")
@@ -178,7 +178,7 @@ def _is_rotary(function: Any, rotated: int) -> bool:
     return probes.agrees(theirs, ours, [(2, 4, 3, 8), (2, 2, 3, 8)])
 
 
-class _Known(NamedTuple):
+class KnownFunction(NamedTuple):
     """An attention function that computes what the kernel does."""
 
     is_eager: bool  # If so, it returns the weights, and is causal only through a mask.
@@ -198,7 +198,7 @@ class _Stub:
 
 @functools.cache
 @probes.isolated()
-def _describe(function: Any, is_grouped: bool) -> _Known | None:
+def describe_function(function: Any, is_grouped: bool) -> KnownFunction | None:
     is_eager = getattr(function, "__name__", "") == "eager_attention_forward"
     is_torch = is_defined_in(function, "transformers.integrations.sdpa_attention")
     if not is_torch and not (is_eager and is_defined_in(function, "transformers.models.")):
@@ -226,4 +226,4 @@ def _describe(function: Any, is_grouped: bool) -> _Known | None:
     # It can read an option by a parameter, or from its keywords by a string.
     names = [*list(inspect.signature(function).parameters)[5:], *function.__code__.co_consts]
     extras = tuple(name for name in names if isinstance(name, str) and name not in _UNDERSTOOD)
-    return _Known(is_eager, agrees(window, 2.0), extras)
+    return KnownFunction(is_eager, agrees(window, 2.0), extras)

@@ -19,8 +19,10 @@ from shoal.hf.fusion.forward import (
     is_defined_in,
     values_of,
 )
+from shoal.hf.quantized import QuantizedLayer
 from shoal.kernels.autograd import supports
 from shoal.kernels.linear import Projection, linear, linears
+from shoal.kernels.recomputation import Recomputation
 
 
 class FusedProjection(FusedForward):
@@ -51,6 +53,8 @@ class FusedLinear(FusedProjection):
     @classmethod
     def for_module(cls, module: Any) -> Self | None:
         forward = type(module).forward
+        if isinstance(module, QuantizedLayer):
+            return cls(module)
         if forward is nn.Linear.forward and is_defined_in(forward, "torch.nn."):
             return cls(module)
         if isinstance(module, nn.Linear):
@@ -67,12 +71,38 @@ class FusedLinear(FusedProjection):
     def projection(self, x: Tensor) -> Projection | None:
         if is_parametrized(self.module):  # Its weight must be computed only once.
             return None
+        if isinstance(self.module, QuantizedLayer):
+            return self._dequantized(x)
         weight, bias = autocast(*self.parameters())
         return Projection(weight, bias) if can_multiply(x, weight, bias) else None
+
+    def _dequantized(self, x: Tensor) -> Projection | None:
+        """Backward dequantises the weight again."""
+        module, form = self.module, self.module.quantization
+        dtype = autocast(x.new_empty(0, dtype=form.dtype))[0].dtype
+        if torch.compiler.is_compiling() or dtype != x.dtype or not supports(x):
+            return None
+
+        def unpack(packed: Tensor) -> Tensor:
+            weight: Tensor = form.unpack(packed).to(dtype)
+            return weight if isinstance(module, nn.Linear) else weight.T
+
+        packed = values_of(module.weight)
+        weight, bias = autocast(unpack(packed), values_of(module.bias))
+        source = Recomputation(unpack, (packed,))
+        return (
+            Projection(weight, bias, weight_source=source)
+            if can_multiply(x, weight, bias)
+            else None
+        )
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
             return self.decline("it was not called with one tensor")
+        if isinstance(self.module, QuantizedLayer):
+            (x,) = autocast(args[0])
+            layer = self._dequantized(x)
+            return linears(x, [layer])[0] if layer else self.decline(UNSUPPORTED)
         # From here it never returns None, as a parametrized weight would then be computed again.
         x, weight, bias = autocast(args[0], *self.parameters())
         if not can_multiply(x, weight, bias):
@@ -132,16 +162,17 @@ class FusedLora(FusedProjection):
         base, down, up = (fused_as(part, FusedLinear) for part in parts)
         if base is None or down is None or up is None:
             return self.decline("one of its linear layers is not fused, or has hooks")
-        weight, bias = autocast(*base.parameters())
+        if is_parametrized(base.module):
+            return self.decline("its base layer's weight is parametrized")
         (a, a_bias), (b, b_bias) = down.parameters(), up.parameters()
         # PEFT keeps the adapters of a 16-bit model in fp32. Only bf16 has the range to round them.
         fits = a.dtype == x.dtype or (a.dtype, x.dtype) == (torch.float32, torch.bfloat16)
         if a_bias is not None or b_bias is not None:
             return self.decline("its adapter has a bias")
-        if not (can_multiply(x, weight, bias) and supports(a, b) and fits):
+        if not (supports(a, b) and fits and (layer := base.projection(x))):
             return self.decline(UNSUPPORTED)
         dropout, scale = module.lora_dropout[names[0]], float(module.scaling[names[0]])
-        return Projection(weight, bias, a, b, dropout, scale)
+        return layer._replace(a=a, b=b, dropout=dropout, scale=scale)
 
 
 def _is_plain_lora(module: Any) -> bool:

@@ -57,7 +57,7 @@ class ParameterSpec:
     dtype: torch.dtype
     role: Role
     needs: Needs
-    state_arrays: int  # How many tensors of its size the optimizer keeps.
+    state_bytes: float  # Of optimizer state, for each element.
     axes: tuple[str, ...] = ()  # The mesh axes along which it is sliced.
     is_first_copy: bool = True  # Whether no earlier rank of our tensor group has this slice.
     ends: Ends | None = None  # If its unit is an outer one.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,16 @@ from shoal.sharding.params.sharded_init import INIT_ADVICE, ShardedInit
 from shoal.system import devices
 
 Init = str | os.PathLike[str] | Callable[[nn.Module], object] | None
+
+
+class WeightSource(Protocol):
+    """What a placement needs of `InitialWeights`."""
+
+    def is_from_rank_zero(self, index: int) -> bool: ...
+    def read(self, index: int, span: range) -> Tensor: ...
+
+
+FindSource = Callable[[Mapping[int, range] | None], WeightSource]  # From the spans to be read.
 
 
 class InitialWeights:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.sharding.layout.buckets import Bucket, ParamSlot, Role
 from shoal.sharding.layout.ownership import Split
-from shoal.sharding.params.initial_weights import InitialWeights
+from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.gathered_copies import slot_checksums, slot_ends
 from shoal.sharding.partitioned.levels import Levels, within
@@ -29,7 +29,7 @@ class BucketWeights:
     _published: Any = None  # The latest all-gather into `weights`.
 
     def __init__(
-        self, bucket: Bucket, plan: StagePlan, levels: Levels, source: InitialWeights
+        self, bucket: Bucket, plan: StagePlan, levels: Levels, source: WeightSource
     ) -> None:
         """Loads the initial weights. All ranks call it."""
         self.bucket, self._plan, self._levels = bucket, plan, levels
@@ -140,7 +140,7 @@ class BucketWeights:
             if array is not None:
                 array.copy_(edited[self._updated.start : self._updated.stop])
 
-    def _read_initial(self, source: InitialWeights, dtype: torch.dtype) -> Tensor:
+    def _read_initial(self, source: WeightSource, dtype: torch.dtype) -> Tensor:
         """The initial values of the elements that this rank updates, on the CPU."""
         bucket, ownership = self.bucket, self._plan.ownership
         shard = ownership.shard(bucket)

@@ -15,7 +15,7 @@ from shoal.comm.mesh import Mesh
 from shoal.optim.wrapper import Shard
 from shoal.sharding.layout.ownership import AxisName
 from shoal.sharding.params.edits import check_shapes
-from shoal.sharding.params.initial_weights import InitialWeights
+from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.params.resharded import placeholder
 from shoal.sharding.params.saved_tensors import ActivationOffloader
 from shoal.sharding.partitioned import buffer_pool
@@ -45,7 +45,7 @@ class PartitionedPlacement(Placement):
         plan: StagePlan,
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
-        source: InitialWeights,
+        source: WeightSource,
     ) -> None:
         layout = plan.layout
         super().__init__(channel, mesh, layout, plan.device, layout.spans(plan.ownership.owned))
@@ -66,7 +66,7 @@ class PartitionedPlacement(Placement):
         self._stored: list[BucketWeights] = []  # By bucket id.
         self._sharded: ShardedWeights | None = None
         self._cache: UnitCache | None = None
-        self.offloader = ActivationOffloader(plan.device) if plan.offload.activations else None
+        self.offloader = ActivationOffloader(plan.device) if plan.offloads_saved else None
         listeners: list[UnitListener] = [self.offloader] if self.offloader else []
         if plan.shards_weights:
             self._cache = UnitCache(plan, self._stored, channel, self._engine_id)
@@ -240,7 +240,7 @@ class PartitionedPlacement(Placement):
             axes["expert"] = connect(mesh.expert.ranks)
         return Levels(shard_group, axes)
 
-    def _load_initial_weights(self, source: InitialWeights) -> None:
+    def _load_initial_weights(self, source: WeightSource) -> None:
         """Frees the old values bucket by bucket, so that the model never exists twice."""
         specs, host = self.layout.specs, torch.device("cpu")
         for index, parameter in enumerate(self._parameters):

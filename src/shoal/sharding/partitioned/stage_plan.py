@@ -21,6 +21,7 @@ class StagePlan:
     ordered: bool  # Whether gradients are summed in micro-step order.
     device: torch.device
     offload: Offload
+    offloads_saved: bool = False  # The tensors that autograd saves. Chunks offload their own.
     in_lockstep: bool = False  # Whether the model's layers run collectives with other shard groups.
     reduce_dtype: torch.dtype | None = None  # If gradients do not travel in that of their sums.
 
@@ -72,7 +73,7 @@ class StagePlan:
     def offloads_weights(self, bucket: Bucket) -> bool:
         """Weights that the optimizer updates on the device are never offloaded."""
         is_updated_on_device = bucket.role is Role.TRAINED and not self.offload.optimizer
-        return self.offload.weights and not is_updated_on_device
+        return bool(self.offload.weights) and not is_updated_on_device
 
     def is_replicated(self, bucket: Bucket) -> bool:
         """Whether every rank updates the full bucket. Only elementwise optimizers do."""
@@ -110,8 +111,9 @@ class StagePlan:
                 needs["masters"] += len(updated) * width * bucket.has_masters
                 needs["gradients"] += len(self.summed_range(bucket)) * width
                 for slot in bucket.slots if self.offload.optimizer != "disk" else ():
-                    count = len(slot.span_in(updated)) * slot.spec.state_arrays
-                    needs["optimizer state"] += count * width
+                    needs["optimizer state"] += int(
+                        len(slot.span_in(updated)) * slot.spec.state_bytes
+                    )
         offloaded = ["offloaded weights", *for_optimizer * self.updates_on_host]
         on_host = {purpose: needs.pop(purpose) for purpose in offloaded}
         return needs, on_host
@@ -125,7 +127,7 @@ def merge_specs(
     totals: Counter[object] = Counter()
     firsts: dict[object, ParameterSpec] = {}
     for spec, size in sizes:
-        kind = spec.dtype, spec.role, spec.state_arrays, is_expert(spec)
+        kind = spec.dtype, spec.role, spec.state_bytes, is_expert(spec)
         totals[kind] += size
         firsts.setdefault(kind, spec)
     return tuple(

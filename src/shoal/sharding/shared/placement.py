@@ -12,7 +12,7 @@ from shoal.comm.mesh import Mesh
 from shoal.optim.wrapper import Needs, Shard
 from shoal.sharding.layout.buckets import Bucket, ParameterSpec, Role
 from shoal.sharding.layout.ownership import Ownership, Split
-from shoal.sharding.params.initial_weights import InitialWeights
+from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.placement import Fill, Placement
 from shoal.sharding.shared.reducer import SharedReducer
 from shoal.sharding.shared.replicas import Replicas
@@ -29,7 +29,7 @@ class SharedPlacement(Placement):
         mesh: Mesh,
         ownership: Ownership,
         parameters: Sequence[nn.Parameter],
-        source: InitialWeights,
+        source: WeightSource,
         ordered: bool,
         reduce_dtype: torch.dtype | None,
     ) -> None:
@@ -157,7 +157,7 @@ def memory_needs(specs: Sequence[ParameterSpec], expert_ranks: int = 1) -> dict[
         "masters": sum(size for spec, size in trained if spec.precise_dtype != spec.dtype),
         "gradients": sum(size for _, size in trained),
         "optimizer state": sum(
-            size * spec.state_arrays // (1 if "expert" in spec.axes else expert_ranks)
-            for spec, size in trained
+            int(spec.size * spec.state_bytes) // (1 if "expert" in spec.axes else expert_ranks)
+            for spec, _ in trained
         ),
     }

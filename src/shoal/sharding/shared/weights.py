@@ -15,7 +15,7 @@ from shoal._utils.tensors import bitwise_equal, replace_data, view_key
 from shoal.comm.control.channel import Channel
 from shoal.sharding.layout.buckets import Bucket, Layout, Role
 from shoal.sharding.params.edits import check_shapes
-from shoal.sharding.params.initial_weights import InitialWeights
+from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.shared.arena import Arena, trained_first
 from shoal.sharding.shared.copy_on_write import CopyOnWriteView
 from shoal.sharding.shared.replicas import Replicas
@@ -27,7 +27,7 @@ class SharedWeights:
         channel: Channel,
         layout: Layout,
         parameters: Sequence[nn.Parameter],
-        source: InitialWeights,
+        source: WeightSource,
         replicas: Replicas | None,
     ) -> None:
         """`channel` is the shard group's."""
@@ -101,7 +101,7 @@ class SharedWeights:
             self._restore()
             self.note_update(self._indices)
 
-    def _load_initial_weights(self, source: InitialWeights) -> None:
+    def _load_initial_weights(self, source: WeightSource) -> None:
         """Frees the old values unit by unit, so that the model never exists twice."""
         channel = self._channel
         for parameter in self._parameters:

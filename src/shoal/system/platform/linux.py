@@ -1,6 +1,7 @@
 """The platform's calls on Linux."""
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -29,6 +30,8 @@ assert sys.platform == "linux"
 LOOPBACK_INTERFACE = "lo"
 
 _PR_SET_PDEATHSIG = 1
+_MADV_POPULATE_WRITE = 23
+_READ_AHEAD = 128 << 10  # Bytes.
 _SIOCGIFADDR = 0x8915
 # From the kernel's Documentation/admin-guide/mm/pagemap.rst: the top three bits of a page's entry.
 _PRESENT, _SWAPPED, _SHARED = 4, 2, 1
@@ -90,6 +93,25 @@ def bypass_page_cache(descriptor: int) -> bool:
 def evict_from_page_cache(descriptor: int, offset: int, size: int) -> None:
     """Drops a range's clean pages, and starts writing its dirty ones. Size 0 means the rest."""
     os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def read_ahead(descriptor: int, offset: int, size: int) -> None:
+    """Starts to read a range into the page cache."""
+    # The kernel reads no more than the device's readahead window for one call.
+    for start in range(offset, offset + size, _READ_AHEAD):
+        length = min(_READ_AHEAD, offset + size - start)
+        os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)
+
+
+def map_for_writing(pages: mmap.mmap) -> None:
+    """Faults in a file's mapping at once. Raises OSError where a write would get SIGBUS."""
+    # Not by `pages.madvise`, which holds the GIL for as long as the disk takes.
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
+    madvise = ctypes.CDLL(None, use_errno=True).madvise
+    if madvise(address, ctypes.c_size_t(len(pages)), _MADV_POPULATE_WRITE):
+        number = errno.ENOSPC if ctypes.get_errno() == errno.EFAULT else ctypes.get_errno()
+        if number != errno.EINVAL:  # Before Linux 5.14.
+            raise OSError(number, os.strerror(number))
 
 
 def is_ram_disk(path: Path) -> bool:

@@ -103,6 +103,14 @@ def evict_from_page_cache(descriptor: int, offset: int, size: int) -> None:
     pass
 
 
+def read_ahead(descriptor: int, offset: int, size: int) -> None:
+    pass
+
+
+def map_for_writing(pages: mmap.mmap) -> None:
+    pages.madvise(mmap.MADV_WILLNEED)
+
+
 def is_ram_disk(path: Path) -> bool:
     device = path.stat().st_dev
     return any(

@@ -1,0 +1,117 @@
+"""Frozen weights in int8 or NF4, which bitsandbytes converts, and the linear layer over one.
+
+A quantised weight is *packed*: its codes and scales lie in one flat int8 tensor, which is sharded,
+gathered and saved like any other. It is dequantised for each product, and never kept so.
+
+- int8 has one scale for each row, as the weights of LLM.int8() do (Dettmers et al., 2022).
+- NF4 has one for every 64 elements, and quantises those too, as in QLoRA (Dettmers et al., 2023).
+"""
+
+import functools
+import importlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoal.errors import ConfigError
+
+KINDS = ("int8", "nf4")
+_BLOCK, _SCALES_BLOCK = 64, 256  # Elements for each of NF4's scales, and scales for each of theirs.
+
+
+@dataclass(frozen=True)
+class Quantization:
+    kind: str
+    shape: tuple[int, ...]  # Of the dequantised matrix.
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        """The bytes of the packed weight."""
+        return sum(self._parts)
+
+    @torch.no_grad()
+    def pack(self, weight: Tensor) -> Tensor:
+        weight = weight.reshape(self.shape)
+        if self.kind == "int8":
+            # Bitsandbytes' own takes only fp16, in which a bf16 weight may overflow.
+            scales = weight.abs().amax(1, keepdim=True).float()
+            parts = [scales, (weight * (127 / scales.clamp(min=1e-30))).round_().to(torch.int8)]
+        else:
+            blocks = functional.pad(weight.flatten(), (0, -weight.numel() % _BLOCK))
+            codes, state = library().quantize_4bit(
+                blocks.view(-1, _BLOCK),
+                blocksize=_BLOCK,
+                compress_statistics=True,
+                quant_type="nf4",
+            )
+            parts = [state.offset, state.state2.absmax, codes, state.absmax]
+        return torch.cat([part.reshape(-1).view(torch.int8) for part in parts])
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        parts = packed.split_with_sizes(self._parts)
+        if self.kind == "int8":
+            scales = parts[0].view(torch.float32)[:, None] / 127
+            weight = packed.new_empty(self.shape, dtype=self.dtype)
+            return torch.mul(parts[1].view(self.shape), scales, out=weight)
+        offset, outer = (part.view(torch.float32) for part in parts[:2])
+        codes, inner = (part.view(torch.uint8) for part in parts[2:])
+        table = _table_of_scales(packed.device)
+        scales = table[inner.int()] * outer.repeat_interleave(_SCALES_BLOCK)[: len(inner)] + offset
+        state = library().QuantState(
+            scales, (len(inner), _BLOCK), blocksize=_BLOCK, quant_type="nf4", dtype=self.dtype
+        )
+        blocks: Tensor = library().dequantize_4bit(codes[:, None], state)
+        return blocks.flatten()[: math.prod(self.shape)].view(self.shape)
+
+    @property
+    def _parts(self) -> list[int]:
+        """Their bytes. Floats come first, where they are aligned."""
+        if self.kind == "int8":
+            return [4 * self.shape[0], math.prod(self.shape)]
+        blocks = -(-math.prod(self.shape) // _BLOCK)
+        return [4, 4 * -(-blocks // _SCALES_BLOCK), blocks * _BLOCK // 2, blocks]
+
+
+def library() -> Any:
+    try:
+        return importlib.import_module("bitsandbytes.functional")
+    except ImportError:
+        raise ConfigError(
+            "NF4 weights need bitsandbytes. Run `pip install bitsandbytes`."
+        ) from None
+
+
+@functools.cache
+def _table_of_scales(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        table: Tensor = library().create_dynamic_map().to(device)
+    return table
+
+
+def quantized_linear(
+    x: Tensor, packed: Tensor, bias: Tensor | None, form: Quantization, is_transposed: bool
+) -> Tensor:
+    """With torch's product. Under autocast, that has autocast's dtype."""
+    y: Tensor = _QuantizedProduct.apply(x, packed, form, is_transposed)
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+class _QuantizedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, packed: Tensor, form: Quantization, is_transposed: bool
+    ) -> Tensor:
+        ctx.save_for_backward(packed)
+        ctx.settings, weight = (form, is_transposed), form.unpack(packed)
+        return x @ (weight if is_transposed else weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        form, is_transposed = ctx.settings
+        weight = form.unpack(*ctx.saved_tensors).to(grad.dtype)
+        return grad @ (weight.T if is_transposed else weight), None, None, None
