@@ -1,5 +1,7 @@
 #include "kernels/kernels.h"
 
+#include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "platform/threads.h"
@@ -34,6 +36,32 @@ std::vector<InstructionSet> supported_sets() {
 }
 
 InstructionSet chosen = supported_sets().front();
+
+// Old values are copied a little at a time, so that the loop finds them in the cache.
+template <class Loop>
+void run_update(const Update& update, std::size_t count, int threads, Loop loop) {
+  constexpr std::size_t kCopied = 2 * kNormBlock;
+  const StateFormat format = update.rounding.format;
+  const std::size_t wide = sum_size(update.dtype);
+  const std::size_t narrow = format == StateFormat::kPlain  ? wide
+                             : format == StateFormat::k8Bit ? 1
+                                                            : 2;
+  parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
+    if (!update.old_master) return loop(begin, end);
+    for (std::size_t at = begin; at < end; at += kCopied) {
+      const std::size_t length = std::min(kCopied, end - at);
+      const auto copy = [&](void* to, const void* from, std::size_t width) {
+        if (!from) return;
+        std::memcpy(static_cast<std::byte*>(to) + at * width,
+                    static_cast<const std::byte*>(from) + at * width, length * width);
+      };
+      copy(update.master, update.old_master, wide);
+      for (int array = 0; array < 3; ++array)
+        copy(update.state[array], update.old_state[array], narrow);
+      loop(at, at + length);
+    }
+  });
+}
 
 }  // namespace
 
@@ -73,13 +101,13 @@ void square_blocks(Dtype dtype, const void* sum, double* squares, std::size_t co
 }
 
 void adam(const Update& update, const AdamSettings& settings, std::size_t count, int threads) {
-  parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
+  run_update(update, count, threads, [&](std::size_t begin, std::size_t end) {
     loops().adam(update, settings, begin, end);
   });
 }
 
 void sgd(const Update& update, const SgdSettings& settings, std::size_t count, int threads) {
-  parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
+  run_update(update, count, threads, [&](std::size_t begin, std::size_t end) {
     loops().sgd(update, settings, begin, end);
   });
 }

@@ -48,6 +48,9 @@ struct Update {
   double gradient_scale;  // Averages, clips and, to maximise, negates.
   void* state[3];         // Adam: both moments and AMSGrad's maximum. SGD: momentum. Or null.
   StateRounding rounding = {};
+  // If these are not null, the old values come from there, and the arrays above only get the new.
+  const void* old_master = nullptr;
+  const void* old_state[3] = {};
 };
 
 struct Loops {

@@ -190,6 +190,13 @@ void bind_kernels(nb::module_& m) {
                throw std::length_error("enlarge Update::state");
              std::ranges::transform(state, self->state, at<void>);
            })
+      .def("read_from",
+           [](Update& self, Address master, const std::vector<Address>& state) {
+             if (state.size() > std::size(self.state))
+               throw std::length_error("enlarge Update::state");
+             self.old_master = at(master);
+             std::ranges::transform(state, self.old_state, at<void>);
+           })
       .def("round_state", [](Update& self, StateFormat format, const std::vector<Address>& tops,
                              std::uint32_t seed) {
         self.rounding = {format, {}, seed};

@@ -18,6 +18,11 @@ _SLICING = ("tensor_parallel", "expert_parallel", "pipeline_parallel")
 _CONFLICTS = (
     ("quantize", _SLICING, "a quantised weight cannot be split or left out"),
     ("quantize", ("gather_dtype",), "quantised weights travel as they are stored"),
+    (
+        "gather_dtype",
+        ("expert_parallel", "offloaded weights"),
+        "it keeps whole shards on the device",
+    ),
     ("sequence_chunk", ("compile",), "each decides what backward recomputes"),
     ("sequence_chunk", _SLICING[1:], "those run each block once for a micro-batch"),
     ("overlap", (*_SLICING, "replicas", "stage=0"), "sums are then complete only after backward"),
@@ -382,6 +387,7 @@ class Config:
         is_on = {
             "overlap": offload.overlap,
             "zenflow": offload.zenflow,
+            "offloaded weights": offload.weights,
             "gather_dtype": self.gather_dtype != "auto",
             "replicas": self.replicas > 1,
             "stage=0": self.stage == 0,

@@ -31,13 +31,17 @@ from tests.support.toys import Net, Training, adamw, sgd
         ("partitioned", 3, {"optimizer": "host"}),
         ("partitioned", 3, {"optimizer": "host", "weights": True}),
         ("partitioned", 3, {"optimizer": "disk", "weights": True, "activations": True}),
+        ("auto", 3, {"optimizer": "disk", "weights": "disk"}),
+        ("auto", 3, {"optimizer": "host", "weights": "disk"}),
+        ("auto", 2, {"optimizer": "host", "overlap": True}),
+        ("auto", 3, {"optimizer": "host", "weights": True, "overlap": True}),
     ],
     ids=str,
 )
 def test_offload_is_bit_identical(placement, stage, options, precision, tmp_path):
     training = case("skipped blocks", 0.2, optimizer=adamw, config={"clip_norm": 0.1})
     training = training.but(precision=precision)
-    offload = Offload(**options, folder=tmp_path if options.get("optimizer") == "disk" else None)
+    offload = Offload(**options, folder=tmp_path if "disk" in options.values() else None)
     # An accelerator's optimizer rounds differently from the host's.
     baseline = Offload(optimizer="host") if ranks.SIMULATED and offload.optimizer else None
     expected = training.but(offload=baseline).with_shoal(1)

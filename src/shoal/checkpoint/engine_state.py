@@ -92,6 +92,10 @@ def describe_conditions(
     conditions = {SEED: str(config.seed), "Config.precision": config.precision}
     conditions["Config.optimizer_state"] = config.optimizer_state
     conditions["Config.quantize"] = str(config.quantize)
+    conditions["Config.diloco"] = str(config.diloco)
+    conditions["Config.loco"] = str(config.loco)
+    conditions["Offload.zenflow"] = str(context.offload.zenflow)
+    conditions["the number of workers"] = str(context.mesh.workers.size)
     conditions["device"] = context.device.type
     if context.device.type == "cpu" and context.ordered:  # Only then is training deterministic.
         conditions |= {"CPU": cpu_model(), "torch": str(torch.__version__)}

@@ -8,6 +8,7 @@ pipeline, which sends the least, is the axis that crosses hosts. The others are 
 - A *shard group* is the ranks that have the same slice of the model. ZeRO shards within it.
 - Hybrid sharding divides a shard group into *partition groups* of consecutive ranks, each with a
   copy of the weights. A *replication group* is the ranks that have the same part of those copies.
+- Under DiLoCo or a 1-bit optimizer, each copy is a shard group of its own instead: a *worker*.
 """
 
 from collections.abc import Iterator, Sequence
@@ -83,7 +84,7 @@ def find_axis(name: str) -> Axis:
 
 
 class Mesh:
-    def __init__(self, config: Config, rank: int, ranks: int) -> None:
+    def __init__(self, config: Config, rank: int, ranks: int, has_workers: bool = False) -> None:
         check_degrees(config, ranks)
         tensor, sequence, expert = config.degrees
         self.splits_layers = max(config.degrees) > 1
@@ -101,8 +102,12 @@ class Mesh:
         self.replica = _axis(by_replica, 1, rank)
         self.replicas: list[list[int]] = by_replica.tolist()  # The ranks of each.
         self.replica_stage = _axis(grid.flatten(2), 2, rank)  # Those that run the same blocks too.
-        hybrid = grid.view(stages, config.replicas, -1, expert * tensor)
+        copies = ranks if has_workers and config.replicas == 1 else config.replicas
+        hybrid = grid.view(stages, copies, -1, expert * tensor)
         self.replicate, self.partition = (_axis(hybrid, dimension, rank) for dimension in (1, 2))
+        self.workers = Axis([rank], 0, 1)  # The ranks that have the same shard in each.
+        if has_workers:
+            self.workers, self.replicate, self.shard = self.replicate, self.workers, self.partition
         self._partitions = hybrid.movedim(2, -1).flatten(0, 2)
 
     def partitions_are_on_one_host(self, hosts: Sequence[Sequence[int]]) -> bool:
@@ -119,6 +124,7 @@ class Mesh:
         groups = channel.control.axis_groups
         named = {"data": self.data, "sequence": self.sequence, "tensor": self.tensor}
         axes = [*named.values(), self.expert, self.replica_stage]
+        axes += [self.workers] * (self.workers.size > 1)
         if self.pipeline.size > 1:
             named = {"pipeline": self.pipeline} | named
             axes += [self.pipeline, *self.links]

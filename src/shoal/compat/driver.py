@@ -65,7 +65,7 @@ class Driver:
     @property
     def has_slices(self) -> bool:
         """Whether ranks hold different slices of the weights, as under tensor parallelism."""
-        return bool(self._state.channel.shard_channel)
+        return bool(self._state.channel.shard_channel) and self._state.mesh.workers.size == 1
 
     @property
     def is_gathered(self) -> bool:

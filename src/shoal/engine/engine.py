@@ -110,7 +110,7 @@ class Engine:
             channel.require_same(settings, "settings", "Give every rank the same ones.")
             setup = set_up_model(model, context, init)
             self._fusion, self._parallel, sharded = setup.fusion, setup.parallel, setup.sharded
-            self._model, shards = sharded, OptimizerShards(self._optimizers, sharded, channel)
+            self._model, shards = sharded, OptimizerShards(self._optimizers, sharded, context)
         channel.register_engine()
         trained = {spec.dtype for spec in sharded.specs if spec.role.is_updatable}
         computed = {spec.dtype for spec in sharded.specs}
@@ -372,7 +372,7 @@ class Engine:
         Under mixed precision it holds the fp32 master weights, where they exist.
         """
         self._calls.check_usable("state_dict()")
-        with self._committed("state_dict()"):
+        with self._reduction.edits.one_model("state_dict()"):
             gather = self._parallel.gather_full if self._parallel else lambda _, full: full
             return self._model.state_dict(gather)
 
@@ -388,9 +388,12 @@ class Engine:
         if writable:
             before_weights_change(self._model.parameters, only_trained=False)
         with self._committed(f"gathered(writable={bool(writable)})"):
-            pass
+            self._reduction.edits.merge_workers()
         is_replayed = writable and self._position.record_edit()
-        with suppress(_DiscardEdits), self._model.gathered(bool(writable)), ExitStack() as stack:
+        with suppress(_DiscardEdits), ExitStack() as stack:
+            if self._state.shards.diloco:
+                stack.callback(self._separate_workers)
+            stack.enter_context(self._model.gathered(bool(writable)))
             if self._parallel and self._channel.shard_channel:
                 stack.enter_context(self._parallel.gathered(bool(writable)))
             yield
@@ -556,7 +559,9 @@ class Engine:
         if not (self._model.partial_update or self._loader.is_partially_updated):
             self._calls.check_usable("close()")
             if self._channel.shard_channel:
-                self.barrier()
+                with self._collective("close()"):
+                    self._channel.barrier()
+                    self._reduction.edits.merge_workers()
         self._calls.is_closed = True
         self._release()
         if not self._model.partial_update:
@@ -583,9 +588,13 @@ class Engine:
         self._stepper.after_update(stats, schedule)
         return stats
 
+    def _separate_workers(self) -> None:
+        with self._collective("the end of gathered()"):
+            self._reduction.edits.separate_workers()
+
     def _save(self, dir: Any, extra: Any, wait: bool, keep: int | None, with_frozen: bool) -> None:
         self._calls.check_usable("save()")
-        with self._committed("save()"):
+        with self._reduction.edits.one_model("save()"):
             self._saver.save(dir, self.step_count, extra, wait, keep, with_frozen)
 
     def _load(self, dir: Any, request: LoadOptions, may_save_there: bool = False) -> Loaded | None:

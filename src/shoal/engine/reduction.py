@@ -136,6 +136,7 @@ class Reduction:
             kept = sum(1 << index for index in self._carried) | self._reached_elsewhere
             shards, self._reached_elsewhere = model.placement.finish_reduction(kept), 0
             mismatch = self._parallel.sync_gradients(shards) if self._parallel else None
+            self._state.shards.average_among_workers(shards)
             squares = self.sum_squares(shards)
         # An edit comes first, as it may be the cause of the others.
         pauses |= bool(find_edits and problems.noting(find_edits, is_first=True))
@@ -172,9 +173,10 @@ class Reduction:
         divisor = total.divisor if self.takes_mean else 1.0
         self._is_weighted = self.takes_mean and total.is_weighted
         loss = total.loss / divisor + self._carried_loss
-        self.gradients.final = FinalGradient(
-            shards, indices, divisor, total.norm / divisor, loss, 1 / divisor
-        )
+        # See the note in `sharding/workers/__init__.py`.
+        divisor /= (workers := self._state.mesh.workers.size)
+        norm = total.norm / math.sqrt(workers) / divisor
+        self.gradients.final = FinalGradient(shards, indices, divisor, norm, loss, 1 / divisor)
         self._add_carried()
         return total.pauses
 
@@ -229,7 +231,8 @@ class Reduction:
     def measure(self, shards: dict[int, Shard]) -> float:
         """The norm of the sums. All ranks call it."""
         squares = {"squares": self.sum_squares(shards)}
-        return math.sqrt(totals.all_reduce(self._state.channel, {}, squares).sums["squares"])
+        total = totals.all_reduce(self._state.channel, {}, squares).sums["squares"]
+        return math.sqrt(total / self._state.mesh.workers.size)
 
     def _finish_for_reader(self) -> FinalGradient:
         if self.read_refusal:

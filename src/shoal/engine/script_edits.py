@@ -74,6 +74,25 @@ class ScriptEdits:
         self.states.clear()
 
     @contextmanager
+    def one_model(self, call: str) -> Iterator[None]:
+        """Like `committed`. In it, DiLoCo's workers all have the mean of their weights."""
+        with self.committed(call):
+            self.merge_workers()
+            try:
+                yield
+            finally:
+                self.separate_workers()
+
+    def merge_workers(self) -> None:
+        if diloco := self._state.shards.diloco:
+            diloco.show_mean()
+
+    def separate_workers(self) -> None:
+        if diloco := self._state.shards.diloco:
+            self._state.channel.barrier()  # No rank is still reading the mean.
+            diloco.finish_restore()
+
+    @contextmanager
     def committed(self, call: str) -> Iterator[None]:
         """The context of a collective call, other than the step, that uses the stored weights."""
         channel = self._state.channel

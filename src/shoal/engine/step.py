@@ -172,8 +172,10 @@ class Stepper:
         masters = [shard.master for shard in final.shards.values()] if may_fail_cleanly else None
         with interrupt_deferred(), model.changing_weights(masters):
             if not skipped:
-                state.shards.update(request.wrappers, final.shards, indices, scale)
+                state.shards.update(request.wrappers, final.shards, indices, scale, final.divisor)
             with phase("communication"):
+                if state.shards.diloco and is_first:
+                    indices = sorted({*indices, *state.shards.diloco.after_update()})
                 model.placement.end_step(indices)
         model.gradients.clear()
         with phase("communication"):

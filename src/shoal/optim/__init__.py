@@ -12,6 +12,7 @@
 #    `compat/deepspeed/config/factories.py`.
 
 from shoal.optim.algorithms import Lamb, Lion, MuonWithAdam
+from shoal.optim.one_bit import OneBitAdam, OneBitLamb
 from shoal.optim.schedules import LRRangeTest, OneCycle, WarmupCosineLR, WarmupDecayLR, WarmupLR
 
 __all__ = [
@@ -19,6 +20,8 @@ __all__ = [
     "Lamb",
     "Lion",
     "MuonWithAdam",
+    "OneBitAdam",
+    "OneBitLamb",
     "OneCycle",
     "WarmupCosineLR",
     "WarmupDecayLR",

@@ -24,7 +24,7 @@ class _PerParameterOptimizer(Optimizer, ABC):
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        _check_hyperparameters(type(self).__name__, param_group)
+        check_hyperparameters(type(self).__name__, param_group)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -177,7 +177,7 @@ class MuonWithAdam(_PerParameterOptimizer):
         weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * math.sqrt(aspect))
 
 
-def _check_hyperparameters(kind: str, group: Group) -> None:
+def check_hyperparameters(kind: str, group: Group) -> None:
     def is_within(value: object, limit: float) -> bool:
         return isinstance(value, Real | Tensor) and 0 <= float(value) < limit
 

@@ -5,7 +5,7 @@ torch's fused kernels run.
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ from shoal.optim.wrapper import (
 )
 
 _SIGNED = {"exp_avg", "momentum_buffer"}
-_ARRAY_NAMES = {*_SIGNED, "exp_avg_sq", "max_exp_avg_sq"}
+ARRAY_NAMES = {*_SIGNED, "exp_avg_sq", "max_exp_avg_sq"}
 
 
 @dataclass
@@ -64,6 +64,8 @@ class _WholeArray:
 
 
 class FusedWrapper(OptimizerWrapper):
+    wait: Callable[[], None] | None = None  # For a thread that updates the state between steps.
+
     @abstractmethod
     def array_names(self, group: Group) -> list[str]:
         """The names of the state arrays, in the order that the kernels take them."""
@@ -92,12 +94,14 @@ class FusedWrapper(OptimizerWrapper):
             arrays = {
                 name: _WholeArray(in_memory_order(value.detach().to_dense(), part.like))
                 for name, value in whole.items()
-                if name in _ARRAY_NAMES and value is not None and not value.is_meta
+                if name in ARRAY_NAMES and value is not None and not value.is_meta
             }
             steps = {"step": whole["step"]} if arrays and "step" in whole else {}
             self.replace_state({parameter: arrays | steps})
 
     def state_of(self, parameter: nn.Parameter) -> State:
+        if self.wait:
+            self.wait()
         state = self._states.get(parameter)
         if not state or not state.steps:
             return {}
@@ -107,6 +111,8 @@ class FusedWrapper(OptimizerWrapper):
 
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
         """Reads saved arrays into the existing ones, so the state is never in memory twice."""
+        if self.wait:
+            self.wait()
         wanted = []
         self.edits += 1
         for parameter, saved in states.items():
@@ -137,8 +143,13 @@ class FusedWrapper(OptimizerWrapper):
         ours = ((group, p) for group, p in self.parameters() if p in shards)
         self.run([(group, shards[p], self.fused_state(p)) for group, p in ours], scale)
 
-    def run(self, work: Work, scale: float) -> None:
-        """Updates these shards, each with its settings and state. Any thread may, in memory."""
+    def run(
+        self, work: Work, scale: float, sources: Sequence[tuple[Tensor, FusedState]] = ()
+    ) -> None:
+        """Updates these shards, each with its settings and state. Any thread may, in host memory.
+
+        There it may read the old master weights and state from `sources`, which stay as they are.
+        """
         self.allocate_missing(
             [(state, self.array_names(group), shard.master) for group, shard, state in work]
         )
@@ -171,6 +182,8 @@ class FusedWrapper(OptimizerWrapper):
                 start = part.start or 0
                 seed = state_formats.rounding_seed(state.steps, shard.start + start)
                 update.round_state(form, [t.data_ptr() for t in _tops(arrays[number], start)], seed)
+            if sources:
+                _read_from(update, sources[number], state, self.array_names(group))
             self._run_native(update, master.numel(), group, state.steps)
         for batch in batches.values():
             self._update_together(*batch, scale)
@@ -288,6 +301,19 @@ class SgdWrapper(FusedWrapper):
         if steps == 1:  # Torch does not dampen the first gradient.
             settings["dampening"] = 0.0
         sgd(masters, gradients, list(momenta), **settings)
+
+
+def _read_from(
+    update: _native.Update, source: tuple[Tensor, FusedState], state: FusedState, names: list[str]
+) -> None:
+    master, old = source[0], [source[1].arrays.get(name) for name in names]
+    for name, theirs in zip(names, old, strict=True):
+        ours = state.arrays[name]
+        if not theirs:
+            ours.codes.zero_()
+        elif ours.tops is not None and theirs.tops is not None:
+            ours.tops.copy_(theirs.tops)
+    update.read_from(master.data_ptr(), [each.codes.data_ptr() if each else 0 for each in old])
 
 
 def _tops(arrays: Sequence[StoredArray], start: int) -> list[Tensor]:

@@ -20,6 +20,7 @@ class GenericWrapper(OptimizerWrapper):
         super().__init__(optimizer, traits)
         self._step = registry.own_step(optimizer) or MethodType(type(optimizer).step, optimizer)
         self._stand_ins: dict[nn.Parameter, nn.Parameter] = {}
+        self._originals: dict[nn.Parameter, nn.Parameter] = {}  # The inverse.
 
     def state_arrays(self, group: Group) -> int:
         return 1 if group.get("use_muon") else self.traits.state_arrays
@@ -80,8 +81,11 @@ class GenericWrapper(OptimizerWrapper):
                 each.grad, each.data = None, view
             for parameter, grad in zip(parameters, shown, strict=True):
                 parameter.grad = grad
-            keys = {each: parameter for parameter, each in stepped.items()}
-            self.local_state = defaultdict(dict, {keys.get(k, k): v for k, v in state.items()})
+            self.local_state = defaultdict(dict, {self.original(k): v for k, v in state.items()})
+
+    def original(self, stepped: nn.Parameter) -> nn.Parameter:
+        """The parameter that the optimizer's own step knows as `stepped`."""
+        return self._originals.get(stepped, stepped)
 
     def _to_step(self, parameter: nn.Parameter, shard: Shard) -> nn.Parameter:
         """The parameter itself, or a stand-in if that has 16 bits or is only a slice."""
@@ -91,6 +95,7 @@ class GenericWrapper(OptimizerWrapper):
         if parameter not in self._stand_ins:
             self._stand_ins[parameter] = nn.Parameter(master.new_zeros(()).expand(like.shape))
             vars(self._stand_ins[parameter]).update(vars(parameter))
+            self._originals[self._stand_ins[parameter]] = parameter
         return self._stand_ins[parameter]
 
 

@@ -144,9 +144,9 @@ def _widen(
         top = tl.load(tops + at // BLOCK, at < length, 0).to(tl.int32)
         code = values.to(tl.int32) & HIGHEST
         bits = ((values.to(tl.int32) - code) << 24) | ((code + top - HIGHEST) << 20)
-        return tl.where(code != 0, bits, 0).to(tl.float32, bitcast=True)
-    if tl.bfloat16 == STATE:
-        return values.to(tl.float32)
+        values = tl.where(code != 0, bits, 0).to(tl.float32, bitcast=True)
+    elif tl.bfloat16 == STATE:
+        values = values.to(tl.float32)
     return values
 
 

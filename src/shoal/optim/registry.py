@@ -8,7 +8,7 @@ from torch import optim
 
 from shoal._utils.torch_internals import TRACKED_STEP
 from shoal.errors import ConfigError
-from shoal.optim import algorithms
+from shoal.optim import algorithms, one_bit
 from shoal.optim.fused import AdamWrapper, SgdWrapper
 from shoal.optim.wrapper import Needs, Traits
 
@@ -29,6 +29,8 @@ OPTIMIZERS = {
     optim.Rprop: Traits(Needs.WHOLE_SLICES, state_arrays=2),
     algorithms.Lamb: Traits(Needs.WHOLE_PARAMETERS, state_arrays=2),
     algorithms.Lion: Traits(Needs.WHOLE_SLICES, state_arrays=1),
+    one_bit.OneBitAdam: Traits(Needs.WHOLE_PARAMETERS, state_arrays=3),  # One is its errors.
+    one_bit.OneBitLamb: Traits(Needs.WHOLE_PARAMETERS, state_arrays=4),
     algorithms.MuonWithAdam: Traits(Needs.WHOLE_PARAMETERS, state_arrays=2),
 }
 # Those of other packages that update each parameter by itself, by the class that defines `step`.

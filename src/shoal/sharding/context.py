@@ -14,6 +14,7 @@ from shoal.comm.hosts import Host
 from shoal.comm.mesh import Mesh
 from shoal.config import Config, Offload
 from shoal.errors import ConfigError
+from shoal.optim.one_bit import OneBit
 from shoal.optim.wrapper import Needs, OptimizerWrapper
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role
@@ -30,16 +31,18 @@ class EngineContext:
     ordered: bool  # Whether gradients are summed in micro-step order, which is deterministic.
     offload: Offload
     mesh: Mesh
+    has_workers: bool  # Whether replicas keep their gradients to themselves. There may be one.
 
 
 def make_context(
     config: Config, channel: Channel, wrappers: Sequence[OptimizerWrapper]
 ) -> EngineContext:
     host = channel.control.host
-    mesh = Mesh(config, host.rank, len(host.global_ranks))
+    has_workers = _check_workers(config, wrappers)
+    mesh = Mesh(config, host.rank, len(host.global_ranks), has_workers)
     device, offload = _choose_device(config, host), config.offload or Offload()
     is_local = len(host.hosts) == 1 or (
-        config.replicas * config.pipeline_parallel > 1
+        (has_workers or config.replicas * config.pipeline_parallel > 1)
         and mesh.partitions_are_on_one_host(host.hosts)
     )
     if config.placement == "shared" and not is_local:
@@ -59,10 +62,26 @@ def make_context(
         )
     may_share = config.placement != "partitioned" and not config.needs_collectives
     is_shared = device.type == "cpu" and is_local and may_share
-    sends_nothing = is_shared and (config.replicas == 1)
+    sends_nothing = is_shared and mesh.replicate.size == 1
     is_exact = device.type == "cpu" and (config.reduce_dtype == "fp32" or sends_nothing)
     ordered = is_exact if config.reproducible == "auto" else config.reproducible
-    return EngineContext(config, channel, wrappers, device, is_shared, ordered, offload, mesh)
+    return EngineContext(
+        config, channel, wrappers, device, is_shared, ordered, offload, mesh, has_workers
+    )
+
+
+def _check_workers(config: Config, wrappers: Sequence[OptimizerWrapper]) -> bool:
+    one_bit = next((w.optimizer for w in wrappers if isinstance(w.optimizer, OneBit)), None)
+    if not one_bit:
+        return bool(config.diloco and wrappers)
+    name, is_split = type(one_bit).__name__, max(*config.degrees, config.pipeline_parallel) > 1
+    others = {"model parallelism": is_split, "diloco": config.diloco, "loco": config.loco}
+    if other := next(filter(others.get, others), None):
+        raise ConfigError(
+            f"{name} cannot be combined with {other}, as it exchanges the momenta of whole models "
+            "in every step. Leave one out."
+        )
+    return True
 
 
 def require_same_device(context: EngineContext) -> None:

@@ -83,7 +83,7 @@ def _name_nearest(plan: StagePlan, context: EngineContext, *room: float) -> str:
     config, shard, experts = context.config, context.mesh.shard.size, context.mesh.expert.size
 
     def fits(other: Config, ranks: int) -> bool:
-        stage, replicas = other.stage, other.replicas
+        stage, replicas = other.stage, 1 if context.has_workers else other.replicas
         if context.is_shared and replicas == config.replicas and ranks == shard:
             stage, replicas, ranks = 3, 1, ranks // replicas
         offload = other.offload or Offload()
@@ -110,7 +110,7 @@ def _list_changes(plan: StagePlan, context: EngineContext) -> Iterator[dict[str,
     config, changes = context.config, dict[str, Any]()
     for stage in range(plan.stage + 1, 4):
         yield (changes := {"stage": stage})
-    if config.replicas > 1:
+    if config.replicas > 1 and not context.has_workers:
         yield (changes := changes | {"replicas": 1})
     can_offload = all(wrapper.needs is Needs.ELEMENTS for wrapper in context.wrappers)
     names = ["disk"] if plan.device.type == "cpu" else ["optimizer", "weights", "disk"]

@@ -1,26 +1,37 @@
 """Connects the optimizers with a sharded model: which rank updates what, and has whose state."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shoal._utils.patching import patched
 from shoal._utils.torch_internals import tree_map_only
-from shoal.comm.control.channel import Channel
 from shoal.errors import ConfigError
+from shoal.optim.generic import GenericWrapper
+from shoal.optim.one_bit import OneBit
 from shoal.optim.optimizers import Optimizers
 from shoal.optim.wrapper import Needs, OptimizerWrapper, Part, Shard, State, StateArray
+from shoal.sharding.context import EngineContext
 from shoal.sharding.layout.buckets import ParameterSpec
+from shoal.sharding.offload.speculation import Speculation
+from shoal.sharding.offload.zenflow import ZenFlow
 from shoal.sharding.params.precision import untrainable_error
+from shoal.sharding.partitioned.placement import PartitionedPlacement
 from shoal.sharding.redistribution import Redistribution, is_redistributed
 from shoal.sharding.sharded_model import ShardedModel
+from shoal.sharding.workers.diloco import DiLoCo
+from shoal.sharding.workers.one_bit import OneBitExchange
 
 
 class OptimizerShards:
-    def __init__(self, optimizers: Optimizers, model: ShardedModel, channel: Channel) -> None:
+    def __init__(self, optimizers: Optimizers, model: ShardedModel, context: EngineContext) -> None:
         """Each rank keeps only its part of the state that the optimizers have so far."""
+        channel = context.channel
+        channel = (model.workers and channel.shard_channel) or channel
         self._optimizers, self._model = optimizers, model
         self._channel, self._rank = channel, channel.rank
         self.indices = {id(parameter): index for index, parameter in enumerate(model.parameters)}
@@ -35,6 +46,7 @@ class OptimizerShards:
         model.gradients.find_optimized = self.refresh
         model.remote.readers["state"] = self._state_piece
         model.remote.readers["state keys"] = self._state_keys
+        self._set_up_methods(context)
 
     def refresh(self) -> dict[int, OptimizerWrapper]:
         """Notices the parameters that the script has added to the optimizers, or removed."""
@@ -53,6 +65,10 @@ class OptimizerShards:
         return self.holders
 
     def add_optimizer(self, wrapper: OptimizerWrapper) -> None:
+        if isinstance(wrapper.optimizer, OneBit) and not self._model.workers:
+            raise ConfigError(
+                "A 1-bit optimizer must be made before the model's first forward pass."
+            )
         self._optimizers.wrappers.append(wrapper)
         try:
             self.refresh()
@@ -67,16 +83,71 @@ class OptimizerShards:
         shards: Mapping[int, Shard],
         indices: Sequence[int],
         scale: float,
+        divisor: float,
     ) -> None:
-        """Steps these optimizers on the parameters `indices`. All ranks call it."""
-        parameters = self._model.parameters
-        with self._redistribution.whole(shards, indices) as ours, self._model.placement.updating():
-            by_parameter = {parameters[index]: shard for index, shard in ours.items()}
-            for wrapper in wrappers:
-                if wrapper.needs is Needs.EVERYTHING:
-                    self._update_on_rank_0(wrapper, by_parameter, scale)
-                else:
-                    wrapper.update(by_parameter, scale)
+        """Steps these optimizers on the parameters `indices`. All ranks call it.
+
+        The gradients are their sums times `scale`, which includes the division by `divisor`.
+        """
+        if self.diloco:
+            self.diloco.before_update(shards, indices)
+        if self.speculation or self._zenflow:
+            shards = {index: shards[index] for index in indices if index in shards}
+        if self.speculation:
+            shards = self.speculation.update(shards, scale, divisor)
+        elif self._zenflow:
+            shards = self._zenflow.update(shards, indices, self.holders, scale)
+        placement = self._model.placement
+        with self._redistribution.whole(shards, indices) as ours, placement.updating():
+            # Any other optimizer must see all of its parameters in one call.
+            is_fused = all(wrapper.traits.fused for wrapper in wrappers)
+            for batch in placement.in_batches(ours, writes=True) if is_fused else [ours]:
+                by_parameter = {self._model.parameters[index]: ours[index] for index in batch}
+                for wrapper in wrappers:
+                    self._update_with(wrapper, by_parameter, scale)
+
+    def average_among_workers(self, shards: Mapping[int, Shard]) -> None:
+        """For the gradients that no lossy method takes care of. All ranks call it."""
+        if self._one_bit:
+            self._one_bit.average_gradients(shards, self.holders)
+
+    def _set_up_methods(self, context: EngineContext) -> None:
+        placement, workers, parameters = (
+            self._model.placement,
+            self._model.workers,
+            self._model.parameters,
+        )
+        self.speculation: Speculation | None = None
+        self._zenflow: ZenFlow | None = None
+        self.diloco: DiLoCo | None = None
+        self._one_bit: OneBitExchange | None = None
+        if isinstance(placement, PartitionedPlacement) and context.offload.overlap:
+            copies = context.mesh.sequence.size
+            self.speculation = Speculation(placement, parameters, self.refresh, copies)
+        if isinstance(placement, PartitionedPlacement) and context.offload.zenflow:
+            self._zenflow = ZenFlow(context.offload.zenflow, placement, parameters)
+        if workers and context.config.diloco:
+            self.diloco = DiLoCo(context.config.diloco, workers, placement)
+        elif workers and workers.size > 1:
+            self._one_bit = OneBitExchange(workers, placement, parameters)
+        placement.methods += filter(None, (self._zenflow, self.diloco, self._one_bit))
+        self.methods = placement.methods
+
+    def _update_with(
+        self, wrapper: OptimizerWrapper, shards: Mapping[nn.Parameter, Shard], scale: float
+    ) -> None:
+        one_bit = self._one_bit
+
+        def exchange(momenta: Mapping[nn.Parameter, Tensor]) -> None:
+            assert one_bit and isinstance(wrapper, GenericWrapper)
+            one_bit.average_signs({wrapper.original(p): each for p, each in momenta.items()})
+
+        compresses = one_bit and isinstance(wrapper.optimizer, OneBit)
+        with patched(wrapper.optimizer, exchange=exchange) if compresses else nullcontext():
+            if wrapper.needs is Needs.EVERYTHING:
+                self._update_on_rank_0(wrapper, shards, scale)
+            else:
+                wrapper.update(shards, scale)
 
     def take_state(self, index: int, whole: State) -> None:
         """Replaces a parameter's state. Its arrays have the shape of the full parameter."""

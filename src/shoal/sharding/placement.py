@@ -7,7 +7,7 @@ its index in the layout.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +22,7 @@ from shoal.kernels.linear import AddGradient
 from shoal.optim import flat_ops
 from shoal.optim.wrapper import Shard
 from shoal.sharding.layout.buckets import Layout, count_norm_blocks
+from shoal.sharding.method_state import Method
 from shoal.system import devices
 from shoal.system.heap import HeapTuner
 
@@ -96,6 +97,9 @@ class Placement(ABC):
         trains = any(spec.role.is_updatable for spec in layout.specs)
         self._trains_on_cpu = trains and device.type == "cpu"
         self._heap = HeapTuner()
+        self.methods: list[Method] = []  # The lossy ones that it applies itself.
+        # Called with the parameters that are about to be set by anything but an update.
+        self.before_overwrite: list[Callable[[Collection[int]], None]] = []
 
     def forward(self) -> AbstractContextManager[None]:
         """The context of a pipeline's forward pass, in which a rank may run any modules or none."""
@@ -107,9 +111,16 @@ class Placement(ABC):
     def pause_forward(self) -> None:  # noqa: B027
         """Serves the other ranks' forward passes, before this one waits inside its own."""
 
-    def backward(self) -> AbstractContextManager[None]:
-        """The context of each backward call."""
+    def backward(self, weight: float, factor: Tensor | None) -> AbstractContextManager[None]:
+        """The context of each backward call. Its loss weighs `weight`, times any `factor`."""
         return nullcontext()
+
+    def in_batches(self, indices: Collection[int], writes: bool) -> Iterator[Collection[int]]:
+        """Divides a pass over these parameters' sums, which `writes` if it updates their weights.
+
+        Each batch is in memory while the caller works on it.
+        """
+        yield indices
 
     def updating(self) -> AbstractContextManager[None]:
         """The context in which the optimizers update the shards that `finish_reduction` gave."""
@@ -136,7 +147,8 @@ class Placement(ABC):
         ]
         if counted != list(self._square_views):
             self._plan_squares({index: shards[index] for index in counted})
-        flat_ops.square_blocks(list(self._square_views.values()))
+        for batch in self.in_batches(self._square_views, writes=False):
+            flat_ops.square_blocks([self._square_views[index] for index in batch])
         return self._squares
 
     def squares_by_parameter(self) -> dict[int, Tensor]:
@@ -154,6 +166,14 @@ class Placement(ABC):
     @abstractmethod
     def end_step(self, updated: list[int]) -> None:
         """Publishes these parameters' new weights, and begins a step. All ranks call it."""
+
+    @abstractmethod
+    def shards_to_write(self, indices: Collection[int]) -> dict[int, Shard]:
+        """Our shards of parameters that an optimizer may update, between control all-gathers."""
+
+    @abstractmethod
+    def publish(self, updated: Collection[int]) -> None:
+        """Gives the model what has been written to those shards. All ranks call it."""
 
     @abstractmethod
     def find_edits(self) -> Callable[[], dict[int, bool]]:
@@ -183,12 +203,22 @@ class Placement(ABC):
         """Like `read_shard` for all elements, if this rank can see them."""
         return None
 
-    @abstractmethod
     def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
         """Sets parameters, with no collective. All ranks call it, between control all-gathers.
 
         The frozen parameters in `mastered` get master weights first, if they have none yet.
         """
+        self.announce_overwrite(indices)
+        self._overwrite(indices, mastered, fill)
+
+    def announce_overwrite(self, indices: Collection[int]) -> None:
+        for listener in self.before_overwrite:
+            listener(indices)
+
+    @abstractmethod
+    def _overwrite(
+        self, indices: Collection[int], mastered: Collection[int], fill: Fill
+    ) -> None: ...
 
     @abstractmethod
     def gathered(self, writable: bool, call: str) -> AbstractContextManager[None]:
@@ -215,17 +245,18 @@ class Placement(ABC):
         """Frees everything but the weights. It needs no other rank."""
         self._shards.clear()
         self._square_views.clear()
+        self.methods.clear()
+        self.before_overwrite.clear()
 
     @abstractmethod
     def _make_shard(self, index: int) -> Shard:
         """Views of the weights, master weights and gradient that the optimizer works on."""
 
-    def _add_other_experts(self, summed: int) -> list[int]:
-        """The parameters in the mask, and those that the rest of the expert group has summed."""
-        if self._mesh.expert.size > 1:
-            for theirs in self._mesh.expert.all_gather(
-                hex(summed), 32 + len(self.layout.specs) // 4
-            ):
+    def _add_other_groups(self, summed: int) -> list[int]:
+        """The parameters in the mask, and those that other experts or workers have summed."""
+        for axis in (self._mesh.expert, self._mesh.workers):
+            width = 32 + len(self.layout.specs) // 4
+            for theirs in axis.all_gather(hex(summed), width) if axis.size > 1 else ():
                 summed |= int(theirs, 16) & self._without_experts
         return [index for index, bit in enumerate(bin(summed)[:1:-1]) if bit == "1"]
 
@@ -245,8 +276,8 @@ class Placement(ABC):
             for (index, shard), part in zip(shards.items(), parts, strict=True)
         }
 
-    def _reduced_shards(self) -> dict[int, Shard]:
-        ours = [index for index in self.reduced if index in self.updated_spans]
+    def _find_shards(self, indices: Collection[int]) -> dict[int, Shard]:
+        ours = [index for index in indices if index in self.updated_spans]
         self._shards |= {i: self._make_shard(i) for i in ours if i not in self._shards}
         return {index: self._shards[index] for index in ours}
 

@@ -29,13 +29,17 @@ Reader = Callable[..., Any]
 class _Server:
     """It outlives its engine, until all ranks have closed theirs."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, worker: int) -> None:
+        self.worker = worker
         self.readers: dict[str, Reader] = {}
         self.side, self._lock = SideReader(device), threading.Lock()
 
-    def __call__(self, kind: str, *arguments: Any) -> Any:
+    def __call__(self, worker: int, kind: str, *arguments: Any) -> list[Any]:
+        """One result, or none for a rank of another worker, which has its own copy of all."""
+        if worker != self.worker:
+            return []
         with self._lock, outside_modes():
-            return tree_map_only(Tensor, self.side.read, self.readers[kind](*arguments))
+            return [tree_map_only(Tensor, self.side.read, self.readers[kind](*arguments))]
 
 
 class RemoteShards:
@@ -45,10 +49,11 @@ class RemoteShards:
         specs: Sequence[ParameterSpec],
         owned_spans: dict[int, range],
         device: torch.device,
+        worker: int,
     ) -> None:
         """All ranks call it. `channel` is the job's."""
         self._channel, self._specs, self._spans = channel, specs, owned_spans
-        self._server = _Server(device)
+        self._server = _Server(device, worker)
         self.side = self._server.side
         self.readers = self._server.readers  # By the kind of thing that each reads on this rank.
         self._rpc = bootstrap.connect_rpc(channel.control, channel.timeout)
@@ -68,11 +73,12 @@ class RemoteShards:
 
     def ask(self, kind: str, *arguments: Any) -> list[Any]:
         """The results of all ranks' readers of that kind, in no particular order."""
+        request: list[Any] = [self._server.worker, kind, *arguments]
         theirs, channel = [], self._channel
         if self._rpc:
             channel.control.check()
-            theirs = self._rpc.call(self._service, [kind, *arguments], channel.timeout)
-        return [self._server(kind, *arguments), *theirs]
+            theirs = self._rpc.call(self._service, request, channel.timeout)
+        return [result for results in (self._server(*request), *theirs) for result in results]
 
     def read_whole(self, kind: str, index: int, *arguments: Any) -> dict[str, Any]:
         """Joins the ranks' pieces. Arrays come on the CPU, in the shape of the full parameter."""

@@ -35,6 +35,7 @@ from shoal.sharding.params.partial_update import PartialUpdate
 from shoal.sharding.params.precision import cast_layer_inputs
 from shoal.sharding.params.resharded import Resharded
 from shoal.sharding.params.weight_averages import UpcastOnCopy
+from shoal.sharding.partitioned.disk_buffers import DiskBuffers
 from shoal.sharding.partitioned.placement import PartitionedPlacement
 from shoal.sharding.partitioned.sharded_weights import ShardedWeights
 from shoal.sharding.partitioned.stage_plan import StagePlan
@@ -42,6 +43,7 @@ from shoal.sharding.placement import Placement
 from shoal.sharding.remote_shards import RemoteShards
 from shoal.sharding.shared.placement import SharedPlacement
 from shoal.sharding.weight_edits import WeightEdits
+from shoal.sharding.workers.group import WorkerGroup
 from shoal.system.scratch_files import PAGE
 
 T = TypeVar("T")
@@ -63,6 +65,7 @@ class ShardedModel:
     ) -> None:
         """All ranks call it."""
         self._world = world = context.channel
+        self.workers = WorkerGroup(context) if context.has_workers else None
         self._channel = channel = world.shard_channel or world
         self.module, self.parameters, self.specs = model, parameters, specs
         self._device, self.is_gathered = context.device, False
@@ -94,7 +97,9 @@ class ShardedModel:
         self.max_norm = MaxNormSync(model, self._device)
         self._hooks += [*norms.hooks, *self.edits.hooks, *self.max_norm.hooks]
         self._hooks += map(CpuForward, find_sync_norms(model)) if self._device.type == "cpu" else ()
-        self.remote = RemoteShards(world, specs, self.placement.owned_spans, self._device)
+        self.remote = RemoteShards(
+            world, specs, self.placement.owned_spans, self._device, context.mesh.workers.rank
+        )
         self.remote.readers["weights"] = partial(
             _weight_piece, self.remote, self.placement.read_shard
         )
@@ -249,6 +254,8 @@ class ShardedModel:
         self.edits.is_paused = writable or bool(self._world.shard_channel)
         # While parameters hold their master weights, layers must still accept 16-bit inputs.
         hooks = list(cast_layer_inputs(self.module)) if writable and self._with_masters else []
+        if writable:
+            self.placement.announce_overwrite(range(len(self.specs)))
         try:
             with self.placement.gathered(writable, f"the end of {name}"):
                 yield
@@ -262,6 +269,9 @@ class ShardedModel:
             is_intact = all(self._world.all_gather(self._has_same_parameters()))
             if is_intact:
                 self.commit_edits()
+            if is_intact and writable and self.workers:
+                self.workers.follow_first(self.placement)
+                self._world.barrier()
             if is_intact and writable:
                 broadcast_buffers(self.module, self._device, self._world)
                 self._norms.refresh()
@@ -281,19 +291,22 @@ class ShardedModel:
     def _plan_stage(self, context: EngineContext) -> StagePlan:
         mesh, config, is_shared = context.mesh, context.config, context.is_shared
         # Shared memory is divided as in stage 3, and within each partition group alone.
-        axis, replicas = (mesh.partition, 1) if is_shared else (mesh.shard, config.replicas)
+        axis, replicas = (mesh.partition, 1) if is_shared else (mesh.shard, mesh.replicate.size)
         layout = plan_layout(
             self.specs, axis.size, 1 if is_shared else axis.size * mesh.expert.size
         )
         return StagePlan(
             Ownership(layout, axis.rank, axis.size, replicas, mesh.expert.rank, mesh.expert.size),
-            3 if is_shared else config.stage,
+            # What a worker exchanges must be on just one of its ranks.
+            3 if is_shared else max(config.stage, int(context.has_workers)),
             context.ordered,
             context.device,
             context.offload,
             offloads_saved=bool(context.offload.activations) and not config.sequence_chunk,
             in_lockstep=mesh.splits_layers,
-            reduce_dtype=torch.bfloat16 if config.reduce_dtype == "bf16" else None,
+            reduce_dtype=config.reduce_dtype,
+            gather_dtype=config.gather_dtype,
+            loco=config.loco,
         )
 
     def _make_placement(
@@ -305,8 +318,10 @@ class ShardedModel:
         with ExitStack() as undo:
             with channel.sync_errors():
                 store = undo.enter_context(closing(_open_store(plan)))
+                disk = _open_disk_buffers(plan)
             source = find_source(None if context.is_shared else layout.spans(plan.ownership.shard))
             parameters, mesh = self.parameters, context.mesh
+            source = self.workers.from_first(source, layout.specs) if self.workers else source
             placement = (
                 SharedPlacement(
                     channel,
@@ -315,10 +330,10 @@ class ShardedModel:
                     parameters,
                     source,
                     plan.ordered,
-                    plan.reduce_dtype,
+                    torch.bfloat16 if plan.reduce_dtype == "bf16" else None,
                 )
                 if context.is_shared
-                else PartitionedPlacement(channel, mesh, plan, model, parameters, source)
+                else PartitionedPlacement(channel, mesh, plan, model, parameters, source, disk)
             )
             undo.pop_all()
         return placement, store
@@ -380,6 +395,12 @@ def _open_store(plan: StagePlan) -> Store:
         if (spec := specs[index]).role is Role.TRAINED:
             size += int(len(span) * spec.state_bytes) + MAX_ARRAYS * PAGE
     return DiskStore(plan.offload.folder, size)
+
+
+def _open_disk_buffers(plan: StagePlan) -> DiskBuffers | None:
+    if not plan.has_disk_buffers or plan.offload.folder is None:
+        return None
+    return DiskBuffers(plan.offload.folder, plan.disk_needs(), 3 * len(plan.layout.buckets) + 1)
 
 
 def _check_unmanaged(names: dict[nn.Parameter, list[str]]) -> None:

@@ -10,7 +10,9 @@ on it have finished. On a device with one stream, every copy blocks.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,10 +65,13 @@ class Copy:
     def is_completed(self) -> bool:
         return not self._event or self._event.query()
 
-    def finish(self) -> None:
-        """Makes the host wait for the copy."""
+    def block(self) -> None:
+        """Makes this thread of the host wait for the copy."""
         if self._event and not self._event.query():
             self._event.synchronize()
+
+    def finish(self) -> None:
+        self.block()
         self._held = None
 
     def _release(self) -> None:
@@ -112,35 +117,71 @@ MAX_STAGED = 1 << 30  # Bytes of pinned memory. With more, the host waits for th
 
 
 class Downloads:
-    """Hands tensors of a device to functions on the host, in order, as their copies arrive."""
+    """Hands tensors of a device to functions on the host, in order, as their copies arrive.
 
-    def __init__(self) -> None:
-        self._queue: list[tuple[Copy, Tensor, Callable[[Tensor], None]]] = []
+    The functions run in later calls, or else on a thread. That needs no later call, and so also
+    works while the host waits for the device.
+    """
+
+    def __init__(self, in_background: bool = False) -> None:
+        self._queue: list[_Queued] = []
+        self._thread = ThreadPoolExecutor(1, "shoal-host") if in_background else None
 
     def add(self, values: Tensor, use: Callable[[Tensor], None]) -> None:
         """`values` must not change until `finish`."""
         staged = devices.host_buffer(values.shape, values.dtype, values.device)
-        queue = self._queue
-        queue.append((Copy(staged, values), staged, use))
-        if len(queue) > MAX_HELD:
-            queue[-1 - MAX_HELD][0].wait()
-        while queue and (queue[0][0].is_completed() or self._is_full()):
+        self._enqueue(Copy(staged, values), staged.nbytes, lambda: use(staged))
+        copies = [each.copy for each in self._queue if each.copy]
+        if len(copies) > MAX_HELD:
+            copies[-1 - MAX_HELD].wait()
+        while self._queue and (self._queue[0].is_ready() or self._is_full()):
             self._use_oldest()
+
+    def then(self, work: Callable[[], None]) -> "Future[None] | None":
+        """Runs `work` after all that has been added."""
+        self._enqueue(None, 0, work)
+        return self._queue[-1].future
 
     def finish(self) -> None:
         """The host waits once at most, as they arrive in order."""
-        if self._queue and (stream := self._queue[-1][0].stream) and not stream.query():
+        stream = next((each.copy.stream for each in reversed(self._queue) if each.copy), None)
+        if stream and not stream.query():
             stream.synchronize()  # For any `Download` that has begun since, too.
         while self._queue:
             self._use_oldest()
 
+    def discard(self) -> None:
+        """Drops the downloads that have not been used. What is on the thread runs to its end."""
+        if not self._thread:
+            self._queue.clear()
+
+    def _enqueue(self, copy: Copy | None, size: int, work: Callable[[], None]) -> None:
+        def run() -> None:
+            if copy:
+                copy.block()
+            work()
+
+        future = self._thread.submit(run) if self._thread else None
+        self._queue.append(_Queued(copy, size, run, future))
+
     def _is_full(self) -> bool:
-        return sum(staged.nbytes for _, staged, _ in self._queue[:-MAX_HELD]) > MAX_STAGED
+        return sum(each.size for each in self._queue[:-MAX_HELD]) > MAX_STAGED
 
     def _use_oldest(self) -> None:
-        copy, staged, use = self._queue.pop(0)
-        copy.finish()
-        use(staged)
+        copy, _, run, future = self._queue.pop(0)
+        future.result() if future else run()
+        if copy:
+            copy.finish()
+
+
+class _Queued(NamedTuple):
+    copy: Copy | None
+    size: int  # Bytes.
+    run: Callable[[], None]
+    future: "Future[None] | None"
+
+    def is_ready(self) -> bool:
+        return self.future.done() if self.future else not self.copy or self.copy.is_completed()
 
 
 class HostCopy:

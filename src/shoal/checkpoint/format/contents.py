@@ -40,6 +40,14 @@ class SavedScheduler:
     initial: State | None = None
 
 
+@dataclass
+class SavedMethod:
+    """The state of a lossy method, as `sharding/method_state.py` defines it."""
+
+    count: int
+    arrays: dict[str, dict[str, StoredTensor]]  # By parameter and name, with a row for each copy.
+
+
 @dataclass(kw_only=True)
 class Checkpoint:
     """A reader of another format leaves out the fields that it lacks."""
@@ -56,6 +64,9 @@ class Checkpoint:
     compute_dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # Of master weights.
     optimizers: list[SavedOptimizer] = field(default_factory=list)
     optimizer_state: dict[str, State] = field(default_factory=dict)
+    # Under DiLoCo, that of each worker after the first.
+    worker_states: list[dict[str, State]] = field(default_factory=list)
+    methods: dict[str, SavedMethod] = field(default_factory=dict)
     schedulers: list[SavedScheduler] = field(default_factory=list)
     schedule_steps: int | None = None
     loss_scale: State | None = None

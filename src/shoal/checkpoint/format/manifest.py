@@ -13,7 +13,13 @@ from typing import Any
 
 from shoal._utils.formatting import describe_bytes
 from shoal.checkpoint.format import quantized
-from shoal.checkpoint.format.contents import Checkpoint, SavedGroup, SavedOptimizer, SavedScheduler
+from shoal.checkpoint.format.contents import (
+    Checkpoint,
+    SavedGroup,
+    SavedMethod,
+    SavedOptimizer,
+    SavedScheduler,
+)
 from shoal.checkpoint.format.files import MAX_METADATA_BYTES, Files
 from shoal.checkpoint.format.stored import Piece, StoredTensor, as_count, as_shape, whole_box
 from shoal.checkpoint.format.tensor_files import DIGITS, BlockStorage, WriteItem, Written, checksum
@@ -55,12 +61,14 @@ def merge(rank_manifests: Sequence[bytes]) -> bytes:
     contents = parsed[0]["state"] | {"files": [each["file"] for each in parsed]}
     contents["generators"] = [each["state"]["generators"] for each in parsed]
     tensors = contents["tensors"] = parsed[0]["tensors"]
+    states = {contents.pop("worker"): contents["optimizer_state"]}
     for each in parsed[1:]:
-        contents["optimizer_state"] |= each["state"]["optimizer_state"]
+        states.setdefault(each["state"]["worker"], {}).update(each["state"]["optimizer_state"])
         for key, theirs in each["tensors"].items():
             ours = tensors.setdefault(key, theirs | {"pieces": []})
             assert (ours["dtype"], ours["shape"]) == (theirs["dtype"], theirs["shape"])
             ours["pieces"] += theirs["pieces"]
+    contents["worker_states"] = list(states.values())[1:]
     rest = _dump(contents)[1:] + b"\n"
     text = OPENING + f'{VERSION},"checksum":"{checksum(rest)}",\n'.encode() + rest
     if len(text) > MAX_METADATA_BYTES:
@@ -103,8 +111,8 @@ def _read_checkpoint(files: Files, contents: Json) -> Checkpoint:
         tensors[key] = quantized.as_dense(tensors[key], description)
     value = partial(decode, tensors=tensors)
 
-    def by_name(field: str) -> Json:
-        return {name: value(encoded) for name, encoded in contents[field].items()}
+    def by_name(entries: Json) -> Json:
+        return {name: value(encoded) for name, encoded in entries.items()}
 
     def group(entry: Json) -> SavedGroup:
         initial = value(entry.get("initial"))
@@ -127,14 +135,16 @@ def _read_checkpoint(files: Files, contents: Json) -> Checkpoint:
         files=files,
         origin=f"Shoal (format {contents['version']}), {len(sizes)}-rank job, {contents['time']}",
         step=as_count(contents["step"]),
-        model=by_name("model"),
-        outside=by_name("outside"),
+        model=by_name(contents["model"]),
+        outside=by_name(contents["outside"]),
         buffers=list(contents["buffers"]),
-        other_buffers=by_name("other_buffers"),
+        other_buffers=by_name(contents["other_buffers"]),
         left_out=list(map(str, contents["left_out"])),
         compute_dtypes={name: find_dtype(dtype) for name, dtype in contents["masters"].items()},
         optimizers=optimizers,
-        optimizer_state=by_name("optimizer_state"),
+        optimizer_state=by_name(contents["optimizer_state"]),
+        worker_states=list(map(by_name, contents.get("worker_states", ()))),
+        methods=_read_methods(contents.get("methods", {}), tensors),
         schedulers=[
             SavedScheduler(str(s["kind"]), value(s["state"]), value(s.get("initial")))
             for s in contents["schedulers"]
@@ -148,6 +158,16 @@ def _read_checkpoint(files: Files, contents: Json) -> Checkpoint:
         extra=value(contents["extra"]),
         check_files=partial(_check_files, files, contents["files"]),
     )
+
+
+def _read_methods(counts: Json, tensors: dict[str, StoredTensor]) -> dict[str, SavedMethod]:
+    methods = {name: SavedMethod(as_count(count), {}) for name, count in counts.items()}
+    for key in (key for key in tensors if key.startswith("methods/")):
+        _, method, array, parameter = key.split("/", 3)
+        if len(tensors[key].shape) != 2 or not tensors[key].shape[0]:
+            raise ValueError(f"{key} has no copies")
+        methods[method].arrays.setdefault(parameter, {})[array] = tensors[key]
+    return methods
 
 
 def _read_tensor(

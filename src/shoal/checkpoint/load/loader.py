@@ -23,6 +23,7 @@ from shoal.checkpoint.format.slices import in_memory_order, local_slice
 from shoal.checkpoint.format.stored import StoredTensor, allocate, as_count, windows
 from shoal.checkpoint.format.values import State, find_stored, map_stored, read_all
 from shoal.checkpoint.load.hyperparameters import apply_script_changes, are_same
+from shoal.checkpoint.load.method_match import MethodMatch
 from shoal.checkpoint.load.model_match import LoadOptions, ModelMatch
 from shoal.checkpoint.load.optimizer_match import OptimizerMatch
 from shoal.checkpoint.readers import as_folder, find_checkpoint, open_checkpoint
@@ -103,6 +104,8 @@ class Loader:
                         f"{cause}\nThat was after the checks, so the engine has only a part of "
                         "the checkpoint, and cannot train until a load succeeds."
                     ) from error
+            for method, _ in plan.methods:
+                method.finish_restore()
             self.is_partially_updated = was_partial and weights_only
         self._changes = [] if weights_only else _find_changes(checkpoint, engine)
         for message in plan.messages if channel.rank == 0 else ():
@@ -132,6 +135,9 @@ class _LoadPlan:
     def __init__(self, checkpoint: Checkpoint, engine: EngineState, options: LoadOptions) -> None:
         weights_only, self._follows_script = options.weights_only, options.follows_script
         checkpoint = replace(checkpoint, model=checkpoint.model | checkpoint.outside)
+        if engine.shards.diloco:
+            by_worker = [checkpoint.optimizer_state, *checkpoint.worker_states]
+            checkpoint.optimizer_state = by_worker[engine.mesh.workers.rank % len(by_worker)]
         self._checkpoint, self._engine, self._weights_only = checkpoint, engine, weights_only
         self.messages: list[str] = []
         steps = checkpoint.schedule_steps
@@ -140,6 +146,8 @@ class _LoadPlan:
         with checkpoint.files.parsing(""):
             checkpoint.check_files(engine.channel.rank, engine.channel.size)
             self._optimizers = None if weights_only else OptimizerMatch(self.match, engine, options)
+        methods = [] if weights_only else engine.shards.methods
+        self.methods = [(method, MethodMatch(method.name, self.match)) for method in methods]
         states = self._optimizers.states if self._optimizers else []
         self._schedulers = self._optimizers.schedulers if self._optimizers else []
         as_stored = [partial(_as_stored, spec) for spec in engine.model.specs]
@@ -176,6 +184,8 @@ class _LoadPlan:
                 span = placement.updated_spans[index] if isinstance(wrapper, FusedWrapper) else None
                 for array in find_stored(state):
                     array.verify(span)
+            for _, arrays in self.methods:
+                arrays.verify(self._engine.channel.rank, self._engine.channel.size)
         for index in self._weights:
             self._check_tie(index, placement.owned_spans[index])
         self.extra, self._others = read_all(checkpoint.extra), read_all(self.match.others)
@@ -240,6 +250,8 @@ class _LoadPlan:
                 continue
             for index, state in states.items():
                 wrapper.replace_state({parameters[index]: self._read_unsharded_state(index, state)})
+        for method, arrays in self.methods:
+            method.restore(arrays)
         for group, settings, _ in self._optimizers.settings:
             group.update(settings)
         engine.optimizers.schedule_steps = self._schedule_steps

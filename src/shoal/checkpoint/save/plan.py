@@ -31,9 +31,15 @@ class SavePlan:
         self._engine, self._is_rank_0 = engine, engine.channel.rank == 0
         self._items: dict[str, WriteItem] = {}
         self._keys: dict[int, tuple[str, Tensor]] = {}  # Unsharded tensors, by their `id`.
-        model, masters = self._plan_weights(with_frozen)
+        # Workers have the same weights here. Only DiLoCo's have their own optimizer state.
+        worker = engine.mesh.workers.rank
+        has_state = not worker or bool(engine.shards.diloco)
+        model, masters = ({}, {}) if worker else self._plan_weights(with_frozen)
+        prefix = f"optimizer {worker}" if worker else "optimizer"
+        self._plan_methods()
         self.state: Json = {
-            "optimizer_state": self._plan_optimizer_state(),
+            "worker": worker * has_state,
+            "optimizer_state": self._plan_optimizer_state(prefix) if has_state else {},
             "generators": self._encode(pack_generators(), f"generators/{engine.channel.rank}"),
         }
         if self._is_rank_0:
@@ -59,7 +65,15 @@ class SavePlan:
                 masters |= dict.fromkeys(names, name_dtype(spec.dtype))
         return model, masters
 
-    def _plan_optimizer_state(self) -> Json:
+    def _plan_methods(self) -> None:
+        for method in self._engine.shards.methods:
+            for name, index, size, start, values, copy, copies in method.parts():
+                key = f"methods/{method.name}/{name}/{self._engine.names[index][0]}"
+                if run := range(copy * size + start, copy * size + start + len(values)):
+                    chunks = _as_chunks(values)
+                    self._items[key] = WriteItem(key, values.dtype, (copies, size), run, chunks)
+
+    def _plan_optimizer_state(self, prefix: str) -> Json:
         engine, states = self._engine, {}
         for wrapper in engine.optimizers.wrappers:
             for _, parameter in wrapper.parameters():
@@ -68,21 +82,21 @@ class SavePlan:
                 name, arrays, plain = engine.names[index][0], {}, {}
                 if index in engine.shards.owners:
                     if whole := wrapper.state_of(parameter):
-                        states[name] = self._encode(whole, f"optimizer/{name}")
+                        states[name] = self._encode(whole, f"{prefix}/{name}")
                     continue
                 for field, value in wrapper.state_of(parameter).items() if shard else ():
                     if isinstance(value, StateArray):
-                        arrays[field] = refer_to(key := f"optimizer/{name}/{field}")
+                        arrays[field] = refer_to(key := f"{prefix}/{name}/{field}")
                         dtype = master_dtype(spec.dtype)
                         self._add_shard(key, dtype, spec, shard, partial(value.read, shard))
                     elif spec.is_sliced and getattr(value, "shape", None) == spec.shape:
-                        arrays[field] = refer_to(key := f"optimizer/{name}/{field}")
+                        arrays[field] = refer_to(key := f"{prefix}/{name}/{field}")
                         self._add_shard(key, value.dtype, spec, shard, _as_chunks(value))
                     else:
                         plain[field] = value
                 is_first = shard.start == 0 and not any(runs[0].start for runs in spec.slicing.runs)
                 if (plain or arrays) and is_first and spec.is_first_copy:
-                    states[name] = self._encode(plain, f"optimizer/{name}") | arrays
+                    states[name] = self._encode(plain, f"{prefix}/{name}") | arrays
         return states
 
     def _plan_common(self, model: Json, extra: Any) -> Json:
@@ -115,6 +129,7 @@ class SavePlan:
             "other_buffers": {name: encode_entry(name, value) for name, value in updated.items()},
             "left_out": self._left_out,
             "quantized": self._quantized,
+            "methods": {method.name: method.count for method in engine.shards.methods},
             "buffers": [name for name, value in others.items() if id(value) in buffers],
             "optimizers": list(map(self._describe_optimizer, engine.optimizers.wrappers)),
             "schedulers": list(map(self._describe_scheduler, engine.optimizers.schedulers)),

@@ -388,7 +388,7 @@ def capture_backward(
         with ExitStack() as stack:
             for receiver in receivers:
                 stack.enter_context(emptied(receiver.find_hooked().values()))
-                stack.enter_context(receiver._placement.backward())
+                stack.enter_context(receiver._placement.backward(weight, factor))
             if loss is not None:
                 stack.enter_context(embedding_rows.catching_lookups(loss, catchers))
                 stack.enter_context(weight_products.sinking(loss, sinks))

@@ -8,11 +8,13 @@ subclasses differ in the collective that reduces it.
 import functools
 import operator
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from shoal._utils.torch_internals import without_subclasses
 from shoal.comm.control.channel import Channel
@@ -23,9 +25,10 @@ from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.layout.ownership import Split
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.coordinator import find_coordinator
+from shoal.sharding.partitioned.disk_buffers import DiskBuffers
 from shoal.sharding.partitioned.levels import Levels, within
-from shoal.sharding.partitioned.requests import ReadyBucket
-from shoal.sharding.partitioned.servers import GradientServer
+from shoal.sharding.partitioned.requests import ReadyBucket, distinct
+from shoal.sharding.partitioned.servers import GradientServer, PendingWork
 from shoal.sharding.partitioned.stage_plan import StagePlan
 from shoal.sharding.placement import Gradient
 from shoal.system.transfers import Downloads
@@ -41,6 +44,18 @@ class OpenBucket:
     filled: int = 0  # A bit for each slot that has got one.
 
 
+class SumListener(Protocol):
+    """Follows the sums that are in host memory."""
+
+    def on_last_reduction(self) -> None:
+        """All ranks are starting a reduction for what should be the step's last backward call."""
+
+    def on_sum(self, bucket: Bucket) -> None:
+        """The downloads of such a reduction have been queued."""
+
+    def reset(self) -> None: ...
+
+
 class BucketReducer(GradientServer):
     def __init__(
         self,
@@ -49,7 +64,12 @@ class BucketReducer(GradientServer):
         levels: Levels,
         channel: Channel,
         engine_id: int,
+        disk: DiskBuffers | None,
     ) -> None:
+        self._disk = disk if plan.updates_on_disk else None
+        self.listener: SumListener | None = None
+        # Of reduced gradients, if the optimizer is on the host.
+        self.downloads = Downloads(in_background=bool(plan.offload.overlap or plan.offload.zenflow))
         self._plan, self._parameters, self._engine_id = plan, parameters, engine_id
         self._channel, self._coordinator = channel, find_coordinator(channel)
         self._buckets, self._levels = plan.layout.buckets, levels
@@ -64,7 +84,9 @@ class BucketReducer(GradientServer):
         self._arrived = 0  # A bit for each parameter that got a gradient on this rank.
         self.summed = 0  # The same for all ranks, once they have all ended the step.
         self._started: set[Hashable] = set()  # The sums that have got their first gradient.
-        self._downloads = Downloads()  # Of reduced gradients, if the optimizer is on the host.
+        self.downloads.discard()
+        if self.listener:
+            self.listener.reset()
 
     @property
     def reduces_now(self) -> bool:
@@ -83,6 +105,8 @@ class BucketReducer(GradientServer):
         slot = self._plan.layout.slots[index]
         bucket, key, bit = self._buckets[slot.bucket_id], (slot.bucket_id, late), 1 << slot.position
         opened = self._open.pop(key, None)
+        if self._disk and not opened:
+            self._disk.read_ahead(self._sums.get(bucket.id))
         opened = opened or OpenBucket(self._send_buffer(bucket), self._expected_slots(bucket))
         self._open[key] = opened  # The most recently used is last.
         overwrite = not opened.filled & bit and not self._plan.sums_locally
@@ -120,7 +144,7 @@ class BucketReducer(GradientServer):
 
     def finish(self, indices: list[int]) -> None:
         """Completes these parameters' sums, once the coordinator has reduced all ready buckets."""
-        self._downloads.finish()
+        self.downloads.finish()
         layout, works = self._plan.layout, []
         for slot in (layout.slots[index] for index in indices if not self.summed >> index & 1):
             bucket = self._buckets[slot.bucket_id]  # Only other shard groups have a gradient.
@@ -128,7 +152,7 @@ class BucketReducer(GradientServer):
         for bucket in (buckets := layout.buckets_of(indices)):
             if splits := self._splits_left(bucket):
                 sums = self.sums(bucket, splits[0].whole)
-                works.append(self._levels.reduce_scatter(sums, splits, self._plan.reduce_dtype))
+                works.append(self._levels.reduce_scatter(bucket, sums, splits))
                 if len(works) > 2:  # Each may hold a copy in `reduce_dtype`.
                     works.pop(0).wait()
         for work in works:
@@ -148,15 +172,37 @@ class BucketReducer(GradientServer):
     def _all_sums(self, bucket: Bucket) -> Tensor:
         if bucket.id not in self._sums:
             length, device = len(self._plan.summed_range(bucket)), self._plan.optimizer_device
-            self._sums[bucket.id] = buffer_pool.allocate(length, bucket.master_dtype, device)
+            dtype, disk = bucket.master_dtype, self._disk
+            sums = (
+                disk.allocate(length, dtype)
+                if disk
+                else buffer_pool.allocate(length, dtype, device)
+            )
+            self._sums[bucket.id] = sums
         return self._sums[bucket.id]
 
     def _add_to_sum(self, total: Tensor, values: Tensor, fresh: bool) -> None:
         """A sum on the host gets the values when their copy arrives, and at latest in `finish`."""
-        if self._plan.updates_on_host:
-            self._downloads.add(values, lambda copy: flat_ops.accumulate(total, copy, 1.0, fresh))
+
+        def add(values: Tensor) -> None:
+            with self._disk.writing(total) if self._disk else nullcontext():
+                flat_ops.accumulate(total, values, 1.0, fresh)
+            if self.listener:  # Which finds changes of the sums by that.
+                increment_version(total)
+
+        if self._plan.updates_on_host and not (self._disk and values.is_cpu):
+            self.downloads.add(values, add)
         else:
-            flat_ops.accumulate(total, values, 1.0, fresh)
+            add(values)
+
+    def _then_tell_listener(
+        self, ready: Mapping[int, ReadyBucket], work: PendingWork
+    ) -> PendingWork:
+        senders = distinct(ready)
+        if not (listener := self.listener) or not any(each.is_last for each in senders):
+            return work
+        listener.on_last_reduction()
+        return PendingWork([work], lambda: listener.on_sum(self._buckets[senders[0].bucket_id]))
 
     def _send_buffer(self, bucket: Bucket) -> Tensor:
         return buffer_pool.take(bucket.size, bucket.master_dtype, self._plan.device)
@@ -172,7 +218,8 @@ class BucketReducer(GradientServer):
     def _mark_ready(self, key: tuple[int, bool]) -> None:
         opened = self._open.pop(key, None)  # None if it was reduced at another rank's request.
         if opened and self.reduces_now:
-            is_last = self._plan.ownership.replicas > 1 and self.backward_calls == self._last_call
+            is_wanted = self._plan.ownership.replicas > 1 or self.listener is not None
+            is_last = is_wanted and self.backward_calls == self._last_call
             ready = ReadyBucket(self._engine_id, *key, self.number, is_last, opened.filled)
             self._coordinator.add_ready_bucket(ready, opened.buffer)
             if self._coordinator.in_pass and not ready.late:

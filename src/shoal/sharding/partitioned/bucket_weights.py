@@ -1,6 +1,7 @@
 """The weights and master weights that one rank stores for one bucket."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from shoal.sharding.layout.buckets import Bucket, ParamSlot, Role
 from shoal.sharding.layout.ownership import Split
 from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.partitioned import buffer_pool
+from shoal.sharding.partitioned.disk_buffers import DiskBuffers
 from shoal.sharding.partitioned.gathered_copies import slot_checksums, slot_ends
 from shoal.sharding.partitioned.levels import Levels, within
 from shoal.sharding.partitioned.servers import PendingWork
@@ -27,24 +29,35 @@ class BucketWeights:
     _output: Tensor | None = None  # What the optimizer writes: `_local`, or a copy on its device.
     _master: Tensor | None = None  # Like `_output`, it exists once the bucket is trained.
     _published: Any = None  # The latest all-gather into `weights`.
+    _spares: tuple[Tensor, Tensor] | None = None  # A second `_output` and `_master`.
 
     def __init__(
-        self, bucket: Bucket, plan: StagePlan, levels: Levels, source: WeightSource
+        self,
+        bucket: Bucket,
+        plan: StagePlan,
+        levels: Levels,
+        source: WeightSource,
+        disk: DiskBuffers | None,
     ) -> None:
         """Loads the initial weights. All ranks call it."""
-        self.bucket, self._plan, self._levels = bucket, plan, levels
+        self.bucket, self._plan, self._levels, self._disk = bucket, plan, levels, disk
         self._stored, self._updated = plan.stored_range(bucket), plan.updated_range(bucket)
         self._splits = plan.ownership.splits(bucket)
         # The splits that lie between the stored elements and the updated ones.
-        self._inner = [] if plan.is_replicated(bucket) else self._splits[plan.shards_weights :]
+        stores_only_own = plan.is_replicated(bucket) or plan.gather_dtype != "auto"
+        self._inner = [] if stores_only_own else self._splits[plan.shards_weights :]
         needs_master = bucket.has_masters and bucket.role is Role.TRAINED
         values = self._read_initial(source, bucket.master_dtype if needs_master else bucket.dtype)
-        self.weights = self._allocate(len(self._stored), plan.offloads_weights(bucket))
+        if disk and plan.offloads_weights(bucket):
+            self.weights = disk.allocate(len(self._stored), bucket.dtype)
+        else:
+            self.weights = self._allocate(len(self._stored), plan.offloads_weights(bucket))
         self._local = within(self.weights, self._stored, self._updated)
-        self._local.copy_(values)
-        if needs_master:
-            self._master = buffer_pool.allocate(len(values), values.dtype, plan.optimizer_device)
-            self._master.copy_(values)
+        self._master = self._allocate_master() if needs_master else None
+        with self.writing():
+            for array in (self._local, self._master):
+                if array is not None:
+                    array.copy_(values)
         del values
         self.publish().wait()
 
@@ -66,11 +79,36 @@ class BucketWeights:
             if on_host != self._plan.offloads_weights(self.bucket):
                 self._output = self._allocate(len(self._local), on_host).copy_(self._local)
         if self._master is None:
-            self._master = self._output.to(self.bucket.master_dtype)
+            has_own = self.bucket.has_masters
+            self._master = self._allocate_master().copy_(self._output) if has_own else self._output
         return self._output, self._master
 
+    def spares(self) -> tuple[Tensor, Tensor]:
+        """Where an update in host memory may write instead of `for_update`, until `swap_spares`."""
+        if self._spares is None:
+            output, master = self.for_update()
+            spare = self._allocate(len(output), on_host=True).copy_(output)
+            self._spares = (
+                spare,
+                spare if master is output else self._allocate_master().copy_(master),
+            )
+        return self._spares
+
+    def swap_spares(self) -> None:
+        old, (self._output, self._master) = self.for_update(), self.spares()
+        if old[0] is self._local:
+            self.weights = self._local = self._output
+        self._spares = old
+
+    def read_ahead(self, for_update: bool = False) -> None:
+        if self._disk:
+            self._disk.read_ahead(self.weights, self._master if for_update else None)
+
+    def writing(self) -> AbstractContextManager[None]:
+        return self._disk.writing(self._local, self._master) if self._disk else nullcontext()
+
     def free_update_buffers(self) -> None:
-        self._output = self._master = None
+        self._output = self._master = self._spares = None
 
     def publish(self) -> Any:
         """Starts to take the optimizer's output, and to send it to the ranks that store it too."""
@@ -87,12 +125,21 @@ class BucketWeights:
     def is_published(self) -> bool:
         return self._published is None or bool(self._published.is_completed())
 
-    def all_gather(self, full: Tensor) -> Any:
-        """Starts a stage-3 all-gather into a buffer on the device, and returns the work."""
+    def all_gather(self, full: Tensor, exact: bool) -> Any:
+        """Starts a stage-3 all-gather into a buffer on the device, and returns the work.
+
+        Unless it must be `exact`, a subclass may round the weights.
+        """
         first = self._splits[0]
         if not self._plan.offloads_weights(self.bucket):
             return self._levels.by_axis[first.axis].all_gather(full, first.bounds, self.weights)
-        return self._upload(within(full, first.whole, first.part), self.weights, full, [first])
+        source, device = self.weights, self._plan.device
+        if self._disk and device.type != "cpu":  # Only pinned memory is copied in the background.
+            source = devices.host_buffer(source.shape, source.dtype, device).copy_(source)
+        work = self._upload(within(full, first.whole, first.part), source, full, [first])
+        if self._disk:
+            self._disk.release(self.weights)
+        return work
 
     def partial_checksums(self) -> Tensor:
         """`slot_checksums` of `weights`. Over a partition group, they add up to the bucket's."""
@@ -180,6 +227,12 @@ class BucketWeights:
         """Before the host writes weights that may still be on their way to the device."""
         if self._plan.updates_on_host or self._plan.offload.weights:
             transfers.finish_uploads(self._plan.device)
+
+    def _allocate_master(self) -> Tensor:
+        length, dtype = len(self._updated), self.bucket.master_dtype
+        if self._disk and self._plan.updates_on_disk:
+            return self._disk.allocate(length, dtype)
+        return buffer_pool.allocate(length, dtype, self._plan.optimizer_device)
 
     def _allocate(self, length: int, on_host: bool) -> Tensor:
         if on_host:

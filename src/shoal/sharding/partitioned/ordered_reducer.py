@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from shoal.optim import flat_ops
 from shoal.sharding.layout.buckets import Bucket, ParamSlot
@@ -103,7 +104,7 @@ class OrderedReducer(BucketReducer):
                 self._note_sent(ready)
                 self._accumulate_all(ready[0], received)
 
-        return PendingWork([work], accumulate)
+        return self._then_tell_listener(ready, PendingWork([work], accumulate))
 
     def start_reduction(self, ready: Mapping[int, ReadyBucket], ours: Tensor | None) -> PendingWork:
         first = next(iter(ready.values()))
@@ -111,7 +112,8 @@ class OrderedReducer(BucketReducer):
         work, received, _ = self._scatter(bucket, ours, ready)
         self._note_sent(ready)
         if isinstance(ready, AllRanks) and key not in self._deferred:
-            return PendingWork([work], lambda: self._accumulate_all(first, received))
+            work = PendingWork([work], lambda: self._accumulate_all(first, received))
+            return self._then_tell_listener(ready, work)
         queue, terms = self._deferred.setdefault(key, []), []
         for rank, theirs in ready.items():
             micro_step = theirs.number * self._plan.ranks + rank
@@ -129,15 +131,16 @@ class OrderedReducer(BucketReducer):
                 part = self._in_shard(bucket, extent)
                 term.values, term.start = term.values[part].clone(), part.start
 
-        return PendingWork([work], accumulate)
+        return self._then_tell_listener(ready, PendingWork([work], accumulate))
 
     def finish(self, indices: list[int]) -> None:
         assert not self._deferred
-        self._downloads.finish()
+        self.downloads.finish()
         for (bucket_id, late), begun in self._begun.items():
             bucket = self._buckets[bucket_id]
             for late_sum, part in self._sums_of((bucket_id, late), begun) if late else ():
                 flat_ops.accumulate(self._shard_sums(bucket)[part], late_sum, 1.0, False)
+                increment_version(self._shard_sums(bucket))
         super().finish(indices)
 
     def _splits_left(self, bucket: Bucket) -> Sequence[Split]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from shoal.comm.control.channel import Channel
 from shoal.comm.flat_collectives import FlatCollectives, can_use_library, find_collectives
 from shoal.comm.mesh import Mesh
 from shoal.optim.wrapper import Shard
+from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.layout.ownership import AxisName
 from shoal.sharding.params.edits import check_shapes
 from shoal.sharding.params.initial_weights import WeightSource
@@ -22,9 +24,12 @@ from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_reducer import BucketReducer
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
 from shoal.sharding.partitioned.coordinator import find_coordinator
+from shoal.sharding.partitioned.disk_buffers import DiskBuffers
+from shoal.sharding.partitioned.error_feedback import ErrorFeedback
 from shoal.sharding.partitioned.forward_hooks import ForwardHooks, UnitListener
 from shoal.sharding.partitioned.levels import Levels
 from shoal.sharding.partitioned.ordered_reducer import OrderedReducer
+from shoal.sharding.partitioned.quantized_gathers import QuantizedGathers
 from shoal.sharding.partitioned.replicated_weights import ReplicatedWeights
 from shoal.sharding.partitioned.requests import RankState, request_bytes
 from shoal.sharding.partitioned.scatter_reducers import LocalReducer, ScatterReducer
@@ -46,12 +51,21 @@ class PartitionedPlacement(Placement):
         model: nn.Module,
         parameters: Sequence[nn.Parameter],
         source: WeightSource,
+        disk: DiskBuffers | None,
     ) -> None:
-        layout = plan.layout
+        layout, self._disk = plan.layout, disk
         super().__init__(channel, mesh, layout, plan.device, layout.spans(plan.ownership.owned))
         self._plan, self._parameters = plan, parameters
         self._coordinator = find_coordinator(channel)
         self._levels = self._connect(mesh)
+        self._feedback = None
+        if plan.loco:
+            axis: AxisName = "replicate" if mesh.replicate.size > 1 else "partition"
+            group = self._levels.by_axis[axis]
+            self._feedback = ErrorFeedback(plan, plan.loco, group.rank, group.size)
+            self._levels.feedback[axis] = self._feedback.correct
+            self.methods.append(self._feedback)
+        self.on_backward: Callable[[float, Tensor | None], None] | None = None
         max_slots = max((len(bucket.slots) for bucket in layout.buckets), default=0)
         # Shard groups with other experts have other samples, and might not all replay alike.
         self._engine_id = self._coordinator.add_engine(
@@ -80,7 +94,7 @@ class PartitionedPlacement(Placement):
 
         unordered = LocalReducer if plan.sums_locally else ScatterReducer
         kind = OrderedReducer if plan.ordered else unordered
-        self.reducer = kind(plan, parameters, self._levels, channel, self._engine_id)
+        self.reducer = kind(plan, parameters, self._levels, channel, self._engine_id, disk)
         self._coordinator.reducers[self._engine_id] = self.reducer
         self._prepare_heap()
 
@@ -106,7 +120,9 @@ class PartitionedPlacement(Placement):
         self._coordinator.pause_pass(self._channel.timeout)
 
     @contextmanager
-    def backward(self) -> Iterator[None]:
+    def backward(self, weight: float, factor: Tensor | None) -> Iterator[None]:
+        if self.on_backward:
+            self.on_backward(weight, factor)
         self.reducer.backward_calls += 1
         sends = self.reducer.reduces_now
         with self._coordinator.run_pass(RankState.BACKWARD, self._channel.timeout, sends):
@@ -119,28 +135,69 @@ class PartitionedPlacement(Placement):
             self.reducer.reset()
 
     def finish_reduction(self, kept: int) -> dict[int, Shard]:
-        self.reduced = self._add_other_experts(self.reducer.summed | kept)
+        self.reduced = self._add_other_groups(self.reducer.summed | kept)
         with self._guard():
             self.reducer.finish(self.reduced)
             for bucket in self.layout.buckets_of(self.reduced):
                 self._stored[bucket.id].for_update()  # If unfrozen, it needs masters on every rank.
-            return self._reduced_shards()
+            return self._find_shards(self.reduced)
 
     def updating(self) -> AbstractContextManager[None]:
         return self._sharded.updating() if self._sharded else nullcontext()
 
+    def in_batches(self, indices: Collection[int], writes: bool) -> Iterator[Collection[int]]:
+        if not (disk := self._disk) or not self._plan.updates_on_host or not indices:
+            yield indices
+            return
+        buckets, wanted = self.layout.buckets_of(indices), set(indices)
+        sums = [self.reducer.sums(each, self._plan.summed_range(each)) for each in buckets]
+        for at, bucket in enumerate(buckets):
+            for ahead in range(at + bool(at), min(at + 2, len(buckets))):
+                disk.read_ahead(sums[ahead])
+                if writes:
+                    self._stored[buckets[ahead].id].read_ahead(for_update=True)
+            with self._stored[bucket.id].writing() if writes else nullcontext():
+                yield [slot.index for slot in bucket.slots if slot.index in wanted]
+            disk.release(sums[at])
+
     def end_step(self, updated: list[int]) -> None:
+        self.publish(updated)
+        with self._guard():
+            self.reducer.reset()
+        if self._feedback:
+            self._feedback.end_step()
+        self._prepare_heap()
+
+    def shards_to_write(self, indices: Collection[int]) -> dict[int, Shard]:
+        for bucket in self.layout.buckets_of(indices):
+            self._stored[bucket.id].for_update()
+        return self._find_shards(indices)
+
+    def publish(self, updated: Collection[int]) -> None:
         with self._guard():
             buckets = self.layout.buckets_of(updated)
             for work in [self._stored[bucket.id].publish() for bucket in buckets]:
                 work.wait()
             self._weights.note_update(updated)
-            if updated and self._sharded:
+            if updated and self._sharded and self._plan.predicts_checksums:
                 sums = torch.cat([self._stored[b.id].partial_checksums() for b in buckets])
                 self._levels.by_axis["partition"].all_reduce(sums).wait()
                 self._sharded.set_checksums(buckets, sums)
-            self.reducer.reset()
-        self._prepare_heap()
+
+    def spare_shards(self, bucket: Bucket) -> dict[int, Shard]:
+        """Like `shards_to_write`, but nothing sees their weights until `swap_spares`."""
+        spares = self._stored[bucket.id].spares()
+        ours = (slot.index for slot in bucket.slots if slot.index in self.updated_spans)
+        return {index: self._shard_in(index, *spares) for index in ours}
+
+    def swap_spares(self, bucket: Bucket) -> None:
+        self._stored[bucket.id].swap_spares()
+        for slot in bucket.slots:
+            self._shards.pop(slot.index, None)
+
+    def all_reduce(self, values: Tensor) -> Any:
+        """Starts a sum over the shard group, in its order of collectives."""
+        return self._levels.shard_group.all_reduce(values)
 
     def find_edits(self) -> Callable[[], dict[int, bool]]:
         self.leave_modules()
@@ -168,13 +225,14 @@ class PartitionedPlacement(Placement):
         slot = self.layout.slots[index]
         return self._stored[slot.bucket_id].read_owned(slot)
 
-    def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
+    def _overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
         for bucket in self.layout.buckets_of(mastered):
             if bucket.has_masters:
                 self._stored[bucket.id].for_update()
         try:
             for slot in (self.layout.slots[index] for index in indices):
-                self._stored[slot.bucket_id].overwrite(slot, fill)
+                with self._stored[slot.bucket_id].writing():
+                    self._stored[slot.bucket_id].overwrite(slot, fill)
         finally:
             self._weights.note_update(indices)
 
@@ -206,6 +264,7 @@ class PartitionedPlacement(Placement):
 
     def close(self) -> None:
         del self._coordinator.reducers[self._engine_id], self.reducer
+        self.on_backward = None
         super().close()
         for stored in self._stored:
             stored.free_update_buffers()
@@ -214,13 +273,15 @@ class PartitionedPlacement(Placement):
             self._hooks.remove()
 
     def _make_shard(self, index: int) -> Shard:
+        stored = self._stored[self.layout.slots[index].bucket_id]
+        return self._shard_in(index, *stored.for_update())
+
+    def _shard_in(self, index: int, weights: Tensor, masters: Tensor) -> Shard:
         slot = self.layout.slots[index]
-        stored = self._stored[slot.bucket_id]
-        weights, masters = stored.for_update()
-        updated = self._plan.updated_range(stored.bucket)
+        updated = self._plan.updated_range(bucket := self.layout.buckets[slot.bucket_id])
         weight = slot.within(weights, updated)
         master = weight if masters is weights else slot.within(masters, updated)
-        gradient = slot.within(self.reducer.sums(stored.bucket, updated), updated)
+        gradient = slot.within(self.reducer.sums(bucket, updated), updated)
         return Shard(self.updated_spans[index].start, weight, master, gradient)
 
     def _connect(self, mesh: Mesh) -> Levels:
@@ -238,7 +299,7 @@ class PartitionedPlacement(Placement):
             axes["replicate"] = connect(mesh.replicate.ranks)
         if mesh.expert.size > 1:
             axes["expert"] = connect(mesh.expert.ranks)
-        return Levels(shard_group, axes)
+        return Levels(shard_group, axes, self._plan.reduce_dtype)
 
     def _load_initial_weights(self, source: WeightSource) -> None:
         """Frees the old values bucket by bucket, so that the model never exists twice."""
@@ -249,9 +310,10 @@ class PartitionedPlacement(Placement):
                 device = host if parameter.is_meta else parameter.device
                 replace_data(parameter, placeholder(specs[index].shape, parameter.dtype, device))
         _native.release_freed_memory()
+        kind = BucketWeights if self._plan.gather_dtype == "auto" else QuantizedGathers
         with self._guard():
             for bucket in self.layout.buckets:
-                self._stored.append(BucketWeights(bucket, self._plan, self._levels, source))
+                self._stored.append(kind(bucket, self._plan, self._levels, source, self._disk))
                 self._weights.adopt(bucket)
                 _native.release_freed_memory()
 

@@ -109,3 +109,8 @@ def batch(
         batches[-1].append(ready)
         room = room - buffer.nbytes if len(batches[-1]) < BATCH_BUCKETS else -1
     return batches, bool(batches) and room >= buffer.nbytes
+
+
+def distinct(ready: Mapping[int, ReadyBucket]) -> list[ReadyBucket]:
+    """The senders' ready buckets, or only one if they are known to be equal."""
+    return [ready[0]] if isinstance(ready, AllRanks) else list(ready.values())

@@ -14,7 +14,7 @@ from shoal.sharding.layout.buckets import Bucket
 from shoal.sharding.layout.ownership import Split
 from shoal.sharding.partitioned.bucket_reducer import BucketReducer
 from shoal.sharding.partitioned.levels import within
-from shoal.sharding.partitioned.requests import AllRanks, ReadyBucket
+from shoal.sharding.partitioned.requests import ReadyBucket, distinct
 from shoal.sharding.partitioned.servers import PendingWork
 
 
@@ -37,7 +37,7 @@ class _Unordered(BucketReducer):
             bucket = self._last_reduced.popitem()[1]
             split = self._plan.ownership.splits(bucket)[1]
             sums = self.sums(bucket, split.whole)
-            work = self._levels.reduce_scatter(sums, [split], self._plan.reduce_dtype)
+            work = self._levels.reduce_scatter(bucket, sums, [split])
             self._across_replicas[bucket.id] = PendingWork([work])
 
     def _splits_left(self, bucket: Bucket) -> Sequence[Split]:
@@ -46,7 +46,7 @@ class _Unordered(BucketReducer):
         return self._plan.ownership.splits(bucket)[2 if work else 1 :]
 
     def _find_bucket(self, ready: Mapping[int, ReadyBucket]) -> Bucket:
-        senders = [ready[0]] if isinstance(ready, AllRanks) else list(ready.values())
+        senders = distinct(ready)
         bucket = self._buckets[senders[0].bucket_id]
         if any(each.is_last for each in senders) and not self._plan.updates_on_host:
             self._last_reduced[bucket.id] = bucket
@@ -78,8 +78,8 @@ class ScatterReducer(_Unordered):
             self._add_to_sum(self.sums(bucket, split.part), values, fresh)
             self._started.add(bucket.id)
 
-        work = self._levels.reduce_scatter(buffer, [split], self._plan.reduce_dtype)
-        return PendingWork([work], accumulate)
+        work = self._levels.reduce_scatter(bucket, buffer, [split])
+        return self._then_tell_listener(ready, PendingWork([work], accumulate))
 
 
 class LocalReducer(_Unordered):
@@ -105,7 +105,7 @@ class LocalReducer(_Unordered):
     def start_reduction(self, ready: Mapping[int, ReadyBucket], ours: Tensor | None) -> PendingWork:
         bucket = self._find_bucket(ready)
         buffer, splits = self._send_buffer(bucket), self._plan.ownership.splits(bucket)
-        work = self._levels.reduce_scatter(buffer, splits[:1], self._plan.reduce_dtype)
+        work = self._levels.reduce_scatter(bucket, buffer, splits[:1])
         self._open.pop((bucket.id, False), None)
         del self._unreduced[bucket.id]
         self._reductions[bucket.id] = PendingWork([work])

@@ -12,6 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from shoal._utils.patching import patched
 from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import (
     in_backward,
@@ -54,6 +55,9 @@ class ShardedWeights(ValueSource):
         self._copies = GatheredCopies(self._edits)
         self._addressed: list[Tensor] = []  # Copies that must stay until the weights change.
         self._all_unsharded = self._in_graph_pass = False
+        # Only forward and backward may get rounded weights. The script's reads are exact.
+        self._rounds = plan.gather_dtype != "auto"
+        self._is_unsharding_all = self._copies_are_rounded = False
         self._depth = 0  # How many modules above the blocks are running forward.
         self._outer: list[int] = []  # The outer units that are unsharded.
         self.remove_hooks: Callable[[], None] = lambda: None
@@ -263,6 +267,10 @@ class ShardedWeights(ValueSource):
         with outside_modes():
             self._copies.free_unused(only_recent=True)
             in_pass = self._coordinator.in_pass
+            if self._rounds and self._copies_are_rounded != in_pass:
+                self._copies.check_all()
+                self._copies.invalidate()
+                self._copies_are_rounded = in_pass
             if (copy := self._copies.get(index, in_pass)) is not None:
                 return copy
             if edit := self._edits.by_index.get(index):
@@ -281,13 +289,18 @@ class ShardedWeights(ValueSource):
         return self._gather(self._cache.unit_ids[self._specs[index].unit], backward)
 
     def _gather(self, unit: int, backward: bool, end: Ends | None = None) -> GatheredUnit:
-        gathered, edits = self._cache.get(unit, backward, end), self._edits.by_index
+        is_exact, edits = self._needs_exact(), self._edits.by_index
+        gathered = self._cache.get_exact(unit) if is_exact else self._cache.get(unit, backward, end)
         for slot in gathered.unit.slots if edits else ():
             if (edit := edits.get(slot.index)) and gathered.edits.get(slot.index) is not edit:
                 with outside_modes():
                     slot.shaped(gathered.buffers[slot.bucket_id]).copy_(edit.values)
                 gathered.edits[slot.index] = edit
         return gathered
+
+    def _needs_exact(self) -> bool:
+        is_for_script = self._is_unsharding_all or self._all_unsharded
+        return self._rounds and (is_for_script or not self._coordinator.in_pass)
 
     def _switch_outer(self, end: Ends | None) -> None:
         """Embeddings are unsharded until the first block begins, and heads once the last has ended.
@@ -303,7 +316,10 @@ class ShardedWeights(ValueSource):
 
     def _unshard_all(self, detect_edits: bool) -> None:
         self._copies.check_all()
-        with self._coordinator.run_pass(RankState.FORWARD, self._timeout):
+        with (
+            self._coordinator.run_pass(RankState.FORWARD, self._timeout),
+            patched(self, _is_unsharding_all=True),
+        ):
             for unit in range(len(self._layout.units)):
                 self._unshard_unit(unit, detect_edits)
         self._all_unsharded = True
@@ -328,10 +344,9 @@ class ShardedWeights(ValueSource):
             for bucket in self._layout.units[unit].buckets if detect_edits else ():
                 indices, known = [s.index for s in bucket.slots], self._checksums.get(bucket.id)
                 buffer, ends = gathered.buffers[bucket.id], self._ends[bucket.id]
-                checksummed.append(
-                    Checksummed(indices, buffer, ends, None if gathered.edits else known)
-                )
-                if not gathered.edits:
+                is_usual = not (gathered.edits or self._needs_exact())
+                checksummed.append(Checksummed(indices, buffer, ends, known if is_usual else None))
+                if is_usual:
                     self._checksums[bucket.id] = checksummed[-1].checksums
 
     def _reshard_unit(

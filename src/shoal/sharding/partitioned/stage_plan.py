@@ -7,11 +7,13 @@ from functools import cached_property
 
 import torch
 
-from shoal.config import Offload
+from shoal.config import LoCo, Offload
 from shoal.optim.wrapper import Needs
 from shoal.sharding.layout.blocks import ROOT_UNIT
 from shoal.sharding.layout.buckets import Bucket, Layout, ParameterSpec, Role, plan_layout
 from shoal.sharding.layout.ownership import Ownership
+
+_FOR_OPTIMIZER = ["masters", "gradients", "optimizer state"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,9 @@ class StagePlan:
     offload: Offload
     offloads_saved: bool = False  # The tensors that autograd saves. Chunks offload their own.
     in_lockstep: bool = False  # Whether the model's layers run collectives with other shard groups.
-    reduce_dtype: torch.dtype | None = None  # If gradients do not travel in that of their sums.
+    reduce_dtype: str = "fp32"  # These three are as in `Config`.
+    gather_dtype: str = "auto"
+    loco: LoCo | None = None
 
     @cached_property
     def layout(self) -> Layout:
@@ -51,7 +55,22 @@ class StagePlan:
     @cached_property
     def shards_weights(self) -> bool:
         """Whether weights are sharded. On one rank, an all-gather would only copy them."""
-        return self.stage == 3 and (self.ranks > self.ownership.replicas or self.offload.weights)
+        is_indirect = bool(self.offload.weights) or self.gather_dtype != "auto"
+        return self.stage == 3 and (self.ranks > self.ownership.replicas or is_indirect)
+
+    @property
+    def predicts_checksums(self) -> bool:
+        """Whether a step takes those of the weights that forward will gather, from their shards."""
+        return self.shards_weights and self.gather_dtype == "auto" and not self.has_disk_buffers
+
+    @property
+    def has_disk_buffers(self) -> bool:
+        return self.offload.weights == "disk"
+
+    @property
+    def updates_on_disk(self) -> bool:
+        """Whether master weights and gradient sums are there, and not only the state."""
+        return self.has_disk_buffers and self.offload.optimizer == "disk"
 
     @cached_property
     def sums_locally(self) -> bool:
@@ -62,8 +81,8 @@ class StagePlan:
     @property
     def updates_on_host(self) -> bool:
         """Whether the optimizer works on copies in host memory."""
-        on_gpu = self.device.type != "cpu"
-        return self.offload.optimizer == "host" or (self.offload.optimizer == "disk" and on_gpu)
+        is_apart = self.device.type != "cpu" or self.has_disk_buffers
+        return self.offload.optimizer == "host" or (self.offload.optimizer == "disk" and is_apart)
 
     @property
     def optimizer_device(self) -> torch.device:
@@ -81,6 +100,8 @@ class StagePlan:
 
     def stored_range(self, bucket: Bucket) -> range:
         """The elements of a bucket whose weights this rank has."""
+        if self.gather_dtype != "auto":  # Of the rest of its part, it has only the codes.
+            return self.ownership.owned(bucket)
         first = self.ownership.splits(bucket)[0]
         return first.part if self.shards_weights else first.whole
 
@@ -101,22 +122,42 @@ class StagePlan:
 
     def memory_needs(self) -> tuple[dict[str, int], dict[str, int]]:
         """This rank's bytes by purpose: those on its device, and those offloaded to the host."""
-        for_optimizer = ["masters", "gradients", "optimizer state"]
-        needs = dict.fromkeys(["weights", "offloaded weights", *for_optimizer], 0)
+        needs = self._count_bytes()
+        for purpose in self._purposes_on_disk:
+            needs[purpose] = 0
+        offloaded = ["offloaded weights", *_FOR_OPTIMIZER * self.updates_on_host]
+        on_host = {purpose: needs.pop(purpose) for purpose in offloaded}
+        return needs, on_host
+
+    def disk_needs(self) -> int:
+        """The bytes of this rank's disk buffers."""
+        return sum(map(self._count_bytes().__getitem__, self._purposes_on_disk))
+
+    @property
+    def _purposes_on_disk(self) -> list[str]:
+        updated = ["masters", "gradients"] * self.updates_on_disk
+        return ["offloaded weights"] * self.has_disk_buffers + updated
+
+    def _count_bytes(self) -> dict[str, int]:
+        needs = dict.fromkeys(["weights", "offloaded weights", *_FOR_OPTIMIZER], 0)
+        copies = 1 + self.offload.overlap
         for bucket in self.layout.buckets:
             purpose = "offloaded weights" if self.offloads_weights(bucket) else "weights"
             needs[purpose] += len(self.stored_range(bucket)) * bucket.dtype.itemsize
+            if self.gather_dtype != "auto":
+                needs[purpose] += len(self.ownership.splits(bucket)[0].part)
             if bucket.role is Role.TRAINED:
                 updated, width = self.updated_range(bucket), bucket.master_dtype.itemsize
-                needs["masters"] += len(updated) * width * bucket.has_masters
-                needs["gradients"] += len(self.summed_range(bucket)) * width
+                needs["masters"] += len(updated) * width * (bucket.has_masters + copies - 1)
+                # ZenFlow adds an accumulated gradient and a pending change.
+                summed = len(self.summed_range(bucket)) + 2 * len(updated) * bool(
+                    self.offload.zenflow
+                )
+                needs["gradients"] += summed * width
                 for slot in bucket.slots if self.offload.optimizer != "disk" else ():
-                    needs["optimizer state"] += int(
-                        len(slot.span_in(updated)) * slot.spec.state_bytes
-                    )
-        offloaded = ["offloaded weights", *for_optimizer * self.updates_on_host]
-        on_host = {purpose: needs.pop(purpose) for purpose in offloaded}
-        return needs, on_host
+                    size = len(slot.span_in(updated)) * slot.spec.state_bytes
+                    needs["optimizer state"] += int(size) * copies
+        return needs
 
 
 def merge_specs(

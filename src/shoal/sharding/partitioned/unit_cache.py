@@ -39,7 +39,7 @@ class UnitCache:
     def __init__(
         self, plan: StagePlan, stored: Sequence[BucketWeights], channel: Channel, engine_id: int
     ) -> None:
-        layout, self._device = plan.layout, plan.device
+        layout, self._device, self._is_on_disk = plan.layout, plan.device, plan.has_disk_buffers
         self._units, self._stored, self.timeout = layout.units, stored, channel.timeout
         self.coordinator, self.engine_id = find_coordinator(channel), engine_id
         self._gathered: dict[int, GatheredUnit] = {}
@@ -64,9 +64,11 @@ class UnitCache:
 
     def start_all_gather(self, unit: int, wanted: bool) -> PendingWork:
         """All ranks call it. All keep a unit that the schedule keeps, and others if `wanted`."""
-        is_kept = unit in self._kept and unit not in self._gathered
-        gathered = self._reuse(unit) if is_kept else self._new(unit, buffer_pool.take)
-        works = [self._stored[b].all_gather(buffer) for b, buffer in gathered.buffers.items()]
+        is_kept, exact = unit in self._kept and unit not in self._gathered, unit >= len(self._units)
+        gathered = (
+            self._reuse(unit) if is_kept else self._new(unit % len(self._units), buffer_pool.take)
+        )
+        works = [self._stored[b].all_gather(full, exact) for b, full in gathered.buffers.items()]
         gathered.work, gathered.edits = PendingWork(works), {}
         if wanted or is_kept:
             self._gathered.setdefault(unit, gathered)
@@ -89,6 +91,7 @@ class UnitCache:
             ahead, self._latest = [], None
         else:
             self._keep_only(self._kept | {unit, *ahead, self.unit_ids.get(ROOT_UNIT, unit)})
+        self._read_ahead([unit, *ahead] if self._is_on_disk else [])
         must_negotiate = coordinator.is_requesting_units or self._missing(
             [unit, *ahead[:LEAST_AHEAD]]
         )
@@ -106,6 +109,21 @@ class UnitCache:
             coordinator.wait(self._gathered[unit].work)
         self._latest = unit, backward
         return self._gathered[unit]
+
+    def get_exact(self, unit: int) -> GatheredUnit:
+        """Where `get` would round the weights. It is requested under an id after all the others."""
+        unit, coordinator = unit + len(self._units), self.coordinator
+        with coordinator.guard("a wait for exact weights", self.timeout):
+            coordinator.request_units(self.engine_id, [unit])
+            coordinator.collect()
+            coordinator.wait(self._gathered[unit].work)
+        return self._gathered.pop(unit)
+
+    def _read_ahead(self, units: list[int]) -> None:
+        """From the disk, for those whose all-gathers are still to start."""
+        for unit in self._missing(units):
+            for bucket in self._units[unit].buckets:
+                self._stored[bucket.id].read_ahead()
 
     def _units_to_prefetch(self, here: int | None, backward: bool) -> list[int]:
         """The next ones in the model's order. A rank's own history would differ between ranks."""

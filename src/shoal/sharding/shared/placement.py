@@ -58,7 +58,7 @@ class SharedPlacement(Placement):
         if self._replicas and not self._ordered:
             for theirs in set(self._channel.all_gather(hex(ours))):
                 summed |= int(theirs, 16)
-        self.reduced = self._add_other_experts(summed)
+        self.reduced = self._add_other_groups(summed)
         for index in self.reduced:
             self._weights.create_master(index, self.stored_spans[index])
             if not ours >> index & 1:
@@ -72,7 +72,7 @@ class SharedPlacement(Placement):
             self._experts.reduce_scatter(
                 self.reducer.part(bucket, split.whole), split.bounds
             ).wait()
-        return self._reduced_shards()
+        return self._find_shards(self.reduced)
 
     def whole_gradient(self, index: int) -> Tensor | None:
         return None if self._experts else self.reducer.sums[index]
@@ -90,6 +90,15 @@ class SharedPlacement(Placement):
         self._weights.note_update(updated)
         self.reducer.reset()
         self._prepare_heap()
+
+    def shards_to_write(self, indices: Collection[int]) -> dict[int, Shard]:
+        for index in indices:
+            self._weights.create_master(index, self.stored_spans[index])
+        return self._find_shards(indices)
+
+    def publish(self, updated: Collection[int]) -> None:
+        self._local.barrier()
+        self._weights.note_update(list(updated))
 
     def find_edits(self) -> Callable[[], dict[int, bool]]:
         edited = dict.fromkeys(self._weights.find_edits(), True)
@@ -112,7 +121,7 @@ class SharedPlacement(Placement):
         span = self.owned_spans[index]
         return self._weights.masters[index][span.start : span.stop]
 
-    def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
+    def _overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
         for index in indices:
             if index in mastered:
                 self._weights.create_master(index, None)

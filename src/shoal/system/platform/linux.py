@@ -103,12 +103,11 @@ def read_ahead(descriptor: int, offset: int, size: int) -> None:
         os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)
 
 
-def map_for_writing(pages: mmap.mmap) -> None:
+def map_for_writing(address: int, size: int) -> None:
     """Faults in a file's mapping at once. Raises OSError where a write would get SIGBUS."""
-    # Not by `pages.madvise`, which holds the GIL for as long as the disk takes.
-    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
+    # Not by `mmap.madvise`, which holds the GIL for as long as the disk takes.
     madvise = ctypes.CDLL(None, use_errno=True).madvise
-    if madvise(address, ctypes.c_size_t(len(pages)), _MADV_POPULATE_WRITE):
+    if madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE):
         number = errno.ENOSPC if ctypes.get_errno() == errno.EFAULT else ctypes.get_errno()
         if number != errno.EINVAL:  # Before Linux 5.14.
             raise OSError(number, os.strerror(number))

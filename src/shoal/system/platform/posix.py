@@ -107,8 +107,8 @@ def read_ahead(descriptor: int, offset: int, size: int) -> None:
     pass
 
 
-def map_for_writing(pages: mmap.mmap) -> None:
-    pages.madvise(mmap.MADV_WILLNEED)
+def map_for_writing(address: int, size: int) -> None:
+    pass
 
 
 def is_ram_disk(path: Path) -> bool:

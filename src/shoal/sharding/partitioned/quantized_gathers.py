@@ -1,0 +1,57 @@
+"""ZeRO++'s quantised all-gathers of weights (qwZ), and its secondary partition (hpZ).
+
+A rank stores exact weights only for its own shard. Of its part in its partition group it keeps int8
+codes, which cross between the groups once a step. Forward and backward then gather only those, and
+only within the group. Every rank computes with the same rounded weights, even for its own shard.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shoal.comm import compression
+from shoal.sharding.layout.buckets import ParamSlot
+from shoal.sharding.partitioned import buffer_pool
+from shoal.sharding.partitioned.bucket_weights import BucketWeights
+from shoal.sharding.partitioned.levels import within
+from shoal.sharding.partitioned.servers import PendingWork
+from shoal.sharding.placement import Fill
+
+_BITS = 8
+
+
+class QuantizedGathers(BucketWeights):
+    _codes: Tensor | None = None  # None if the weights have changed since.
+
+    def publish(self) -> Any:
+        super().publish().wait()
+        return self._share_codes() if self.bucket.dtype.is_floating_point else PendingWork(())
+
+    def all_gather(self, full: Tensor, exact: bool) -> Any:
+        if exact or not full.is_floating_point():
+            within(full, range(len(full)), self._updated).copy_(self.weights)
+            return self._levels.all_gather(full, self._splits)
+        if self._codes is None:
+            self._share_codes().wait()
+        assert self._codes is not None
+        bounds = compression.byte_bounds(self._splits[0].bounds, _BITS)
+        codes = buffer_pool.take(bounds[-1], self._codes.dtype, full.device)
+        work = self._levels.by_axis["partition"].all_gather(codes, bounds, self._codes)
+        return PendingWork([work], lambda: full.copy_(compression.dequantize(codes, _BITS)))
+
+    def overwrite(self, slot: ParamSlot, fill: Fill) -> None:
+        self._codes = None
+        super().overwrite(slot, fill)
+
+    def keep_edits(self, parameters: Sequence[Tensor]) -> None:
+        self._codes = None
+        super().keep_edits(parameters)
+
+    def _share_codes(self) -> Any:
+        self._codes = ours = compression.quantize(self.weights, _BITS)
+        if len(self._splits) == 1:
+            return PendingWork(())
+        bounds = compression.byte_bounds(self._splits[1].bounds, _BITS)
+        self._codes = ours.new_empty(bounds[-1])
+        return self._levels.by_axis["replicate"].all_gather(self._codes, bounds, ours)

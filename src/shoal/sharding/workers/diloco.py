@@ -1,0 +1,166 @@
+"""DiLoCo's outer step (Douillard et al., 2023), with its exchange in the background.
+
+A worker's *change* is the outer weights less its own. Every `interval` steps a thread starts to
+average those. `delay` steps later, SGD with Nesterov momentum takes the mean as the gradient of the
+outer weights. Each worker then moves to them, and adds what it has learnt in the meantime. With no
+delay, that is the paper's algorithm. All of this is in host memory.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shoal import config
+from shoal._native import NORM_BLOCK
+from shoal.comm import compression
+from shoal.optim.wrapper import Shard
+from shoal.sharding.method_state import ArrayPart, Method, SavedState
+from shoal.sharding.placement import Placement
+from shoal.sharding.workers.group import WorkerGroup
+
+_OF_EACH_WORKER = ("change", "weights")
+
+
+@dataclass
+class _Outer:
+    """The state of this rank's shard of one parameter."""
+
+    outer: Tensor
+    momentum: Tensor
+    change: Tensor | None = None  # These two exist while an exchange is under way.
+    mean_change: Tensor | None = None
+    weights: Tensor | None = None  # The worker's own, while the model shows the workers' mean.
+
+
+class DiLoCo(Method):
+    name = "diloco"
+
+    def __init__(self, settings: config.DiLoCo, group: WorkerGroup, placement: Placement) -> None:
+        self._settings, self._group, self._placement = settings, group, placement
+        self._delay = settings.interval // 5 if settings.delay is None else settings.delay
+        self._trained: set[int] = set()  # It is the same on all ranks.
+        self._states: dict[int, _Outer] = {}  # Of those that this rank has a shard of.
+        self._thread = ThreadPoolExecutor(1, "shoal-diloco")
+        self._exchange: Future[None] | None = None
+        placement.before_overwrite.append(self._forget)
+
+    def before_update(self, shards: Mapping[int, Shard], indices: Collection[int]) -> None:
+        """A parameter's outer weights are those that it has before its first update."""
+        for index in set(indices) - self._trained:
+            self._trained.add(index)
+            if shard := shards.get(index):
+                outer = shard.master.to("cpu", copy=True)
+                self._states[index] = _Outer(outer, torch.zeros_like(outer))
+
+    def after_update(self) -> set[int]:
+        """Returns the parameters that it has changed."""
+        self.count += 1
+        if not self.count % self._settings.interval:
+            self._start_exchange()
+        if self.count % self._settings.interval != self._delay:
+            return set()
+        self._wait()
+        shards, settings = self._placement.shards_to_write(self._trained), self._settings
+        for index, state in self._states.items():
+            if state.change is None or (gradient := state.mean_change) is None:
+                continue
+            sent = state.outer - state.change  # The weights that this worker had then.
+            state.momentum.mul_(settings.momentum).add_(gradient)
+            state.outer.sub_(
+                gradient.add_(state.momentum, alpha=settings.momentum), alpha=settings.lr
+            )
+            own = shards[index].master.cpu()
+            _write(shards[index], state.outer + (own - sent) if self._delay else state.outer)
+            state.change = state.mean_change = None
+        return self._trained
+
+    def show_mean(self) -> None:
+        """Gives the workers the mean of their weights until `finish_restore`. All ranks call it."""
+        self._wait()
+        shards = self._placement.shards_to_write(self._trained)
+        own = {i: shards[i].master.to("cpu", copy=True) for i in sorted(self._states)}
+        flat, means = _join(own)
+        with self._group.guard():
+            self._average(flat, "fp32")
+        for index, mean in means.items():
+            self._states[index].weights = own[index]
+            _write(shards[index], mean)
+        self._placement.publish(self._trained)
+
+    def finish_restore(self) -> None:
+        """Gives each worker its own weights back."""
+        shards = self._placement.shards_to_write(self._trained)
+        for index, state in self._states.items():
+            if state.weights is not None:
+                _write(shards[index], state.weights)
+                state.weights = None
+        self._placement.publish(self._trained)
+
+    def parts(self) -> Iterator[ArrayPart]:
+        group, specs = self._group, self._placement.layout.specs
+        for index, state in self._states.items():
+            place = index, specs[index].size, self._placement.updated_spans[index].start
+            for name, values in vars(state).items():
+                if values is not None and name in _OF_EACH_WORKER:
+                    yield ArrayPart(name, *place, values, group.rank, group.size)
+                elif values is not None and group.rank == 0:
+                    yield ArrayPart(name, *place, values)
+
+    def restore(self, saved: SavedState) -> None:
+        self._forget(range(len(specs := self._placement.layout.specs)))
+        self.count = saved.count
+        updatable = (index for index, spec in enumerate(specs) if spec.role.is_updatable)
+        self._trained = {index for index in updatable if saved.size("outer", index)}
+        for index in self._trained & self._placement.updated_spans.keys():
+            span, arrays = self._placement.updated_spans[index], {}
+            for name in (name for name in _Outer.__annotations__ if saved.size(name, index)):
+                arrays[name] = out = torch.empty(
+                    len(span), dtype=specs[index].precise_dtype, device="cpu"
+                )
+                copy = (self._group.rank, self._group.size) if name in _OF_EACH_WORKER else ()
+                saved.read(name, index, span.start, out, *copy)
+            self._states[index] = _Outer(**arrays)
+
+    def _start_exchange(self) -> None:
+        self._wait()
+        shards, changes = self._placement.shards_to_write(self._trained), {}
+        for index, state in sorted(self._states.items()):
+            changes[index] = state.change = state.outer - shards[index].master.cpu()
+        flat, means = _join(changes)
+        for index, mean in means.items():
+            self._states[index].mean_change = mean
+        self._exchange = self._thread.submit(self._average, flat, self._settings.dtype)
+
+    def _average(self, flat: Tensor, dtype: str) -> None:
+        if len(flat):
+            compression.all_reduce(self._group.collectives, flat, dtype)
+            flat.div_(self._group.size)
+
+    def _wait(self) -> None:
+        exchange, self._exchange = self._exchange, None
+        if exchange:
+            with self._group.guard():
+                exchange.result()
+
+    def _forget(self, indices: Collection[int]) -> None:
+        """These parameters are being set alike on all workers, and start afresh from there."""
+        self._wait()
+        self._trained.difference_update(indices)
+        for index in indices:
+            self._states.pop(index, None)
+
+
+def _write(shard: Shard, values: Tensor) -> None:
+    shard.weight.copy_(shard.master.copy_(values))
+
+
+def _join(arrays: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+    """A copy of all in one flat tensor, and its views. Each begins a row of the quantiser."""
+    sizes = [len(each) + -len(each) % NORM_BLOCK for each in arrays.values()]
+    is_wide = any(each.dtype == torch.float64 for each in arrays.values())
+    flat = torch.zeros(sum(sizes), dtype=torch.float64 if is_wide else torch.float32, device="cpu")
+    parts = zip(arrays.items(), flat.split(sizes) if sizes else (), strict=True)
+    return flat, {index: part[: len(each)].copy_(each) for (index, each), part in parts}
