@@ -107,7 +107,7 @@ def test_backward_frees_the_chunks_and_their_file_unless_the_graph_is_kept(tmp_p
         engine.backward(loss, retain_graph=True)
         assert count() == (6, files + 1)
         engine.backward(loss)
-        assert count() == (0, files)
+        ranks.wait_until(lambda: count() == (0, files))
 
     ranks.run(run, 1)
 

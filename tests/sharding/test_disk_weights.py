@@ -50,7 +50,6 @@ def test_no_page_of_the_file_stays_mapped_after_a_step(tmp_path):
         return sum(int(entry.split("\nRss:")[1].split()[0]) for entry in entries), len(entries)
 
     def run(rank):
-        toys.shrink_thresholds()
         model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8)))
         config = shoal.Config(precision="bf16", offload=on_disk(tmp_path))
         engine = shoal.Engine(model, adamw(model), config)

@@ -82,7 +82,7 @@ def test_a_wrong_guess_is_never_kept(settings):
         warnings.filterwarnings("ignore", "A step was skipped")
         weights, kept = train(OVERLAP)
         toys.assert_same_tensors(weights, train(Offload(optimizer="host"))[0])
-        assert all(kept[2::3]), kept  # The second of each two undisturbed steps.
+        assert all(kept[2::3]), str(kept)  # The second of each two undisturbed steps.
 
     ranks.run(run, 2)
 

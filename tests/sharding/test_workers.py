@@ -121,7 +121,8 @@ def test_a_script_sees_one_model_and_may_set_it(placement):
 def test_the_ordinary_loop_on_two_hosts_where_one_runs_out_of_samples():
     def run(rank):
         torch.manual_seed(0)
-        model = toys.Net() if rank == 0 else toys.Net().to("meta")
+        with torch.device("meta" if rank else "cpu"):
+            model = toys.Net()
         optimizer = adamw(model)
         engine = shoal.Engine(model, optimizer, shoal.Config(diloco=DiLoCo(interval=2), replicas=2))
         for micro_batches in engine.batches(toys.sentences(34), 8, 2):

@@ -16,7 +16,7 @@ from shoal.optim import stores
 from shoal.sharding.grads import embedding_rows
 from shoal.sharding.layout import blocks
 from shoal.sharding.params import saved_tensors
-from shoal.sharding.partitioned import ordered_reducer, requests, schedule
+from shoal.sharding.partitioned import disk_buffers, ordered_reducer, requests, schedule
 from shoal.sharding.shared import reducer as shared_sums
 from shoal.system import scratch_files
 from tests.support import groups, ranks
@@ -35,7 +35,7 @@ def shrink_thresholds():
     requests.BATCH_BYTES = 40_000  # Some buckets travel alone, and some together.
     stores.WINDOW = scratch_files.PAGE
     saved_tensors.SMALLEST_OFFLOADED = 1
-    stored.WINDOW = 700
+    stored.WINDOW, disk_buffers.WINDOW = 700, 1024
 
 
 class Block(nn.Module):

@@ -6,6 +6,7 @@ torch's fused kernels run.
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from shoal.optim.wrapper import (
     master_dtype,
 )
 
+_IN_MEMORY = nullcontext()
 _SIGNED = {"exp_avg", "momentum_buffer"}
 ARRAY_NAMES = {*_SIGNED, "exp_avg_sq", "max_exp_avg_sq"}
 
@@ -184,7 +186,8 @@ class FusedWrapper(OptimizerWrapper):
                 update.round_state(form, [t.data_ptr() for t in _tops(arrays[number], start)], seed)
             if sources:
                 _read_from(update, sources[number], state, self.array_names(group))
-            self._run_native(update, master.numel(), group, state.steps)
+            with shard.paging([gradient], [master, weight]) if shard.paging else _IN_MEMORY:
+                self._run_native(update, master.numel(), group, state.steps)
         for batch in batches.values():
             self._update_together(*batch, scale)
 

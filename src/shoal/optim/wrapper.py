@@ -3,7 +3,7 @@
 import enum
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -68,6 +68,8 @@ class Shard:
     weight: Tensor
     master: Tensor  # The weight itself, unless that is in half precision.
     gradient: Tensor  # The step's sum, in the master's dtype.
+    # If any of those is on disk, the context in which views of them are read, and written.
+    paging: Callable[[list[Tensor], list[Tensor]], AbstractContextManager[None]] | None = None
 
 
 @dataclass(frozen=True)

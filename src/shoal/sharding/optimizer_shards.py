@@ -97,14 +97,10 @@ class OptimizerShards:
             shards = self.speculation.update(shards, scale, divisor)
         elif self._zenflow:
             shards = self._zenflow.update(shards, indices, self.holders, scale)
-        placement = self._model.placement
-        with self._redistribution.whole(shards, indices) as ours, placement.updating():
-            # Any other optimizer must see all of its parameters in one call.
-            is_fused = all(wrapper.traits.fused for wrapper in wrappers)
-            for batch in placement.in_batches(ours, writes=True) if is_fused else [ours]:
-                by_parameter = {self._model.parameters[index]: ours[index] for index in batch}
-                for wrapper in wrappers:
-                    self._update_with(wrapper, by_parameter, scale)
+        with self._redistribution.whole(shards, indices) as ours, self._model.placement.updating():
+            by_parameter = {self._model.parameters[index]: shard for index, shard in ours.items()}
+            for wrapper in wrappers:
+                self._update_with(wrapper, by_parameter, scale)
 
     def average_among_workers(self, shards: Mapping[int, Shard]) -> None:
         """For the gradients that no lossy method takes care of. All ranks call it."""

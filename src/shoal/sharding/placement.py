@@ -7,7 +7,7 @@ its index in the layout.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -115,13 +115,6 @@ class Placement(ABC):
         """The context of each backward call. Its loss weighs `weight`, times any `factor`."""
         return nullcontext()
 
-    def in_batches(self, indices: Collection[int], writes: bool) -> Iterator[Collection[int]]:
-        """Divides a pass over these parameters' sums, which `writes` if it updates their weights.
-
-        Each batch is in memory while the caller works on it.
-        """
-        yield indices
-
     def updating(self) -> AbstractContextManager[None]:
         """The context in which the optimizers update the shards that `finish_reduction` gave."""
         return nullcontext()
@@ -147,8 +140,7 @@ class Placement(ABC):
         ]
         if counted != list(self._square_views):
             self._plan_squares({index: shards[index] for index in counted})
-        for batch in self.in_batches(self._square_views, writes=False):
-            flat_ops.square_blocks([self._square_views[index] for index in batch])
+        self._sum_squares(list(self._square_views.values()))
         return self._squares
 
     def squares_by_parameter(self) -> dict[int, Tensor]:
@@ -265,6 +257,9 @@ class Placement(ABC):
         """Absent experts count too, so that all ranks give the same parameters a `.grad`."""
         specs = enumerate(self.layout.specs)
         return sum(1 << i for i, spec in specs if "expert" not in spec.axes or spec.is_absent)
+
+    def _sum_squares(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        flat_ops.square_blocks(pairs)
 
     def _plan_squares(self, shards: Mapping[int, Shard]) -> None:
         counts = [count_norm_blocks(len(self.owned_spans[index])) for index in shards]

@@ -4,7 +4,9 @@ import errno
 import os
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from shoal._utils.formatting import describe_bytes
@@ -13,6 +15,7 @@ from shoal.system import platform
 from shoal.system.limits import explain_file_limit
 
 PAGE = 4096  # Direct I/O needs offsets and lengths that it divides.
+MOST_LEAVING = 64 << 20  # The bytes that may wait to be written, beside the latest range.
 
 
 class ScratchFile:
@@ -28,6 +31,8 @@ class ScratchFile:
                 f"Cannot offload to {self._folder}: {error.strerror}. Give Offload another folder."
             ) from None
         self.descriptor, self.close = file.fileno(), weakref.finalize(self, file.close)
+        self._reader, self._writer = (ThreadPoolExecutor(1, "shoal-disk") for _ in range(2))
+        self._leaving: deque[tuple[Future[None], int]] = deque()  # With their bytes.
 
     def reserve(self, size: int, kind: type[ShoalError] = ShoalError) -> None:
         """Preallocates, so that a full disk fails now and not during an update."""
@@ -48,6 +53,28 @@ class ScratchFile:
 
     def write(self, memory: memoryview, offset: int) -> None:
         self._transfer(os.pwritev, memory, offset)
+
+    def read_ahead(self, offset: int, size: int) -> None:
+        """Has a thread read a range into the page cache."""
+        if size:
+            self._reader.submit(lambda: platform.read_ahead(self.descriptor, offset, size))
+
+    def release(self, offset: int, size: int) -> None:
+        """Has a thread write a range back, and drop it from the page cache. It must not be mapped.
+
+        This waits if the disk is too far behind, and raises if an earlier write has failed.
+        """
+        self._leaving.append((self._writer.submit(self._release, offset, size), size))
+        while self._leaving and (
+            self._leaving[0][0].done()
+            or sum(size for _, size in self._leaving) - size > MOST_LEAVING
+        ):
+            with self.translating_errors():
+                self._leaving.popleft()[0].result()
+
+    def _release(self, offset: int, size: int) -> None:
+        platform.write_back(self.descriptor, offset, size)
+        platform.evict_from_page_cache(self.descriptor, offset, size)
 
     @contextmanager
     def translating_errors(

@@ -10,7 +10,6 @@ from shoal._utils.torch_internals import version
 from shoal.config import Offload
 from shoal.kernels import ops
 from shoal.sharding.params.saved_tensors import modified_error
-from shoal.system import platform
 from shoal.system.scratch_files import ScratchFile
 from shoal.system.transfers import HostCopy
 
@@ -76,20 +75,21 @@ class _OnHost:
 
 
 class _OnDisk:
-    """It goes through the page cache, so the kernel writes it while the next chunk runs."""
+    """It goes through the page cache, and a thread writes it while the next chunk runs."""
 
     def __init__(self, tensor: Tensor, file: ScratchFile) -> None:
         self._file, self._like, self._device = file, tensor.to("meta"), tensor.device
         self._offset = file.append(tensor.nbytes)
         file.write(_bytes_of(tensor.contiguous().cpu()), self._offset)
-        platform.evict_from_page_cache(file.descriptor, self._offset, tensor.nbytes)
+        file.release(self._offset, tensor.nbytes)
 
     def prefetch(self) -> None:
-        platform.read_ahead(self._file.descriptor, self._offset, self._like.nbytes)
+        self._file.read_ahead(self._offset, self._like.nbytes)
 
     def fetch(self) -> Tensor:
         values = ops.empty(torch.empty(0, dtype=self._like.dtype, device="cpu"), *self._like.shape)
         self._file.read(_bytes_of(values), self._offset)
+        self._file.release(self._offset, values.nbytes)
         return values.to(self._device)
 
 

@@ -121,8 +121,9 @@ class Speculation:
                     )
                     del left[index]
             self.outcomes[outcome] += size
-        is_sum = self._total and divisor == self._sum_of_weights(self._total)
-        self._divisor = divisor if divisor == self._last_divisor and not is_sum else None
+        if self._total:
+            is_sum = divisor == self._sum_of_weights(self._total)
+            self._divisor = divisor if divisor == self._last_divisor and not is_sum else None
         self._last_divisor = divisor
         self._steps += 1
         self._warn_if_futile()

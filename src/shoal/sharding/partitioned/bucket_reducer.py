@@ -9,7 +9,6 @@ import functools
 import operator
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -185,7 +184,10 @@ class BucketReducer(GradientServer):
         """A sum on the host gets the values when their copy arrives, and at latest in `finish`."""
 
         def add(values: Tensor) -> None:
-            with self._disk.writing(total) if self._disk else nullcontext():
+            if self._disk:
+                for part in self._disk.windows(values, total):
+                    flat_ops.accumulate(total[part], values[part], 1.0, fresh)
+            else:
                 flat_ops.accumulate(total, values, 1.0, fresh)
             if self.listener:  # Which finds changes of the sums by that.
                 increment_version(total)

@@ -1,7 +1,7 @@
 """The weights and master weights that one rank stores for one bucket."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -54,10 +54,9 @@ class BucketWeights:
             self.weights = self._allocate(len(self._stored), plan.offloads_weights(bucket))
         self._local = within(self.weights, self._stored, self._updated)
         self._master = self._allocate_master() if needs_master else None
-        with self.writing():
-            for array in (self._local, self._master):
-                if array is not None:
-                    array.copy_(values)
+        for array in (self._local, self._master):
+            if array is not None:
+                disk.copy(array, values) if disk else array.copy_(values)
         del values
         self.publish().wait()
 
@@ -100,12 +99,9 @@ class BucketWeights:
             self.weights = self._local = self._output
         self._spares = old
 
-    def read_ahead(self, for_update: bool = False) -> None:
+    def read_ahead(self) -> None:
         if self._disk:
-            self._disk.read_ahead(self.weights, self._master if for_update else None)
-
-    def writing(self) -> AbstractContextManager[None]:
-        return self._disk.writing(self._local, self._master) if self._disk else nullcontext()
+            self._disk.read_ahead(self.weights)
 
     def free_update_buffers(self) -> None:
         self._output = self._master = self._spares = None
@@ -133,13 +129,18 @@ class BucketWeights:
         first = self._splits[0]
         if not self._plan.offloads_weights(self.bucket):
             return self._levels.by_axis[first.axis].all_gather(full, first.bounds, self.weights)
-        source, device = self.weights, self._plan.device
-        if self._disk and device.type != "cpu":  # Only pinned memory is copied in the background.
-            source = devices.host_buffer(source.shape, source.dtype, device).copy_(source)
-        work = self._upload(within(full, first.whole, first.part), source, full, [first])
-        if self._disk:
-            self._disk.release(self.weights)
-        return work
+        part, source, device = (
+            within(full, first.whole, first.part),
+            self.weights,
+            self._plan.device,
+        )
+        if self._disk and device.type == "cpu":
+            self._disk.copy(part, source)
+            return self._levels.all_gather(full, [first])
+        if self._disk:  # Only pinned memory is copied in the background.
+            source = devices.host_buffer(source.shape, source.dtype, device)
+            self._disk.copy(source, self.weights)
+        return self._upload(part, source, full, [first])
 
     def partial_checksums(self) -> Tensor:
         """`slot_checksums` of `weights`. Over a partition group, they add up to the bucket's."""
@@ -166,6 +167,11 @@ class BucketWeights:
     def overwrite(self, slot: ParamSlot, fill: Fill) -> None:
         """Sets a parameter. Each rank fills all that it stores, which needs no collective."""
         self._finish_uploads()
+        written = [slot.within(each, self._updated) for each in (self._local, self.most_precise)]
+        with self._disk.using([], written) if self._disk else nullcontext():
+            self._fill(slot, fill)
+
+    def _fill(self, slot: ParamSlot, fill: Fill) -> None:
         precise = slot.within(self.most_precise, self._updated)
         if self._inner:
             fill(slot.index, slot.span_in(self._stored), slot.within(self.weights, self._stored))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal import _native
+from shoal._native import NORM_BLOCK
 from shoal._utils.polling import wait_for
 from shoal._utils.tensors import replace_data
 from shoal.comm.control.channel import Channel
@@ -145,21 +146,6 @@ class PartitionedPlacement(Placement):
     def updating(self) -> AbstractContextManager[None]:
         return self._sharded.updating() if self._sharded else nullcontext()
 
-    def in_batches(self, indices: Collection[int], writes: bool) -> Iterator[Collection[int]]:
-        if not (disk := self._disk) or not self._plan.updates_on_host or not indices:
-            yield indices
-            return
-        buckets, wanted = self.layout.buckets_of(indices), set(indices)
-        sums = [self.reducer.sums(each, self._plan.summed_range(each)) for each in buckets]
-        for at, bucket in enumerate(buckets):
-            for ahead in range(at + bool(at), min(at + 2, len(buckets))):
-                disk.read_ahead(sums[ahead])
-                if writes:
-                    self._stored[buckets[ahead].id].read_ahead(for_update=True)
-            with self._stored[bucket.id].writing() if writes else nullcontext():
-                yield [slot.index for slot in bucket.slots if slot.index in wanted]
-            disk.release(sums[at])
-
     def end_step(self, updated: list[int]) -> None:
         self.publish(updated)
         with self._guard():
@@ -231,8 +217,7 @@ class PartitionedPlacement(Placement):
                 self._stored[bucket.id].for_update()
         try:
             for slot in (self.layout.slots[index] for index in indices):
-                with self._stored[slot.bucket_id].writing():
-                    self._stored[slot.bucket_id].overwrite(slot, fill)
+                self._stored[slot.bucket_id].overwrite(slot, fill)
         finally:
             self._weights.note_update(indices)
 
@@ -276,13 +261,23 @@ class PartitionedPlacement(Placement):
         stored = self._stored[self.layout.slots[index].bucket_id]
         return self._shard_in(index, *stored.for_update())
 
+    def _sum_squares(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        if not (self._disk and self._plan.updates_on_disk):
+            super()._sum_squares(pairs)
+            return
+        for sums, squares in pairs:
+            for part in self._disk.windows(sums, squares[:0]):
+                blocks = squares[part.start // NORM_BLOCK : part.stop // NORM_BLOCK]
+                super()._sum_squares([(sums[part], blocks)])
+
     def _shard_in(self, index: int, weights: Tensor, masters: Tensor) -> Shard:
         slot = self.layout.slots[index]
         updated = self._plan.updated_range(bucket := self.layout.buckets[slot.bucket_id])
         weight = slot.within(weights, updated)
         master = weight if masters is weights else slot.within(masters, updated)
         gradient = slot.within(self.reducer.sums(bucket, updated), updated)
-        return Shard(self.updated_spans[index].start, weight, master, gradient)
+        paging = self._disk.using if self._disk else None
+        return Shard(self.updated_spans[index].start, weight, master, gradient, paging)
 
     def _connect(self, mesh: Mesh) -> Levels:
         channel, device = self._channel, self._plan.device

@@ -31,6 +31,7 @@ LOOPBACK_INTERFACE = "lo"
 
 _PR_SET_PDEATHSIG = 1
 _MADV_POPULATE_WRITE = 23
+_WRITE_AND_WAIT = 7  # All three flags of sync_file_range.
 _READ_AHEAD = 128 << 10  # Bytes.
 _SIOCGIFADDR = 0x8915
 # From the kernel's Documentation/admin-guide/mm/pagemap.rst: the top three bits of a page's entry.
@@ -101,6 +102,13 @@ def read_ahead(descriptor: int, offset: int, size: int) -> None:
     for start in range(offset, offset + size, _READ_AHEAD):
         length = min(_READ_AHEAD, offset + size - start)
         os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)
+
+
+def write_back(descriptor: int, offset: int, size: int) -> None:
+    """Returns once a range's pages are clean, which is less than `sync` promises."""
+    limits, library = map(ctypes.c_int64, (offset, size)), ctypes.CDLL(None, use_errno=True)
+    if library.sync_file_range(descriptor, *limits, _WRITE_AND_WAIT):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def map_for_writing(address: int, size: int) -> None:

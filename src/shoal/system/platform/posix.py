@@ -107,6 +107,10 @@ def read_ahead(descriptor: int, offset: int, size: int) -> None:
     pass
 
 
+def write_back(descriptor: int, offset: int, size: int) -> None:
+    pass
+
+
 def map_for_writing(address: int, size: int) -> None:
     pass
 
