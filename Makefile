@@ -172,6 +172,12 @@ benchmark: $(VENV)/has-benchmark
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/trainer.py
 	SHOAL_KERNELS=torch $(BIN)/python benchmarks/parallel.py
 	$(BIN)/shoal run -n 2 benchmarks/pipeline.py
+	$(BIN)/python benchmarks/memory.py qlora
+	$(BIN)/python benchmarks/memory.py disk
+	$(BIN)/python benchmarks/memory.py long
+	$(BIN)/shoal run -n 1 --threads 1 benchmarks/overlap.py
+	$(BIN)/python benchmarks/slow_links.py
+	$(BIN)/shoal run -n 2 benchmarks/lossy.py --plot docs/lossy.png
 	$(BIN)/python benchmarks/planner.py memory
 	$(BIN)/python benchmarks/planner.py time
 	$(BIN)/python benchmarks/planner.py published

@@ -22,8 +22,11 @@ nav:
       - how-to/accelerators.md
       - how-to/zero.md
       - how-to/hybrid-sharding.md
+      - how-to/slow-links.md
       - how-to/plan.md
       - how-to/out-of-memory.md
+      - how-to/quantize.md
+      - how-to/long-sequences.md
       - how-to/model-parallel.md
       - how-to/pipeline.md
       - how-to/compile.md
@@ -78,7 +81,7 @@ plugins:
         python:
           paths: [src]
           options:
-            filters: ["!^_", "!^degrees$", "!^pipeline_stages$"]
+            filters: ["!^_", "!^degrees$", "!^pipeline_stages$", "!^needs_collectives$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

@@ -19,9 +19,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import shoal
 from shoal.optim import OneBitAdam, OneBitLamb
 
-LENGTH, BATCH, HELD_OUT, STEPS, EVALUATIONS = 128, 16, 256, 1000, 20
+LENGTH, BATCH, HELD_OUT, STEPS, EVALUATIONS = 64, 32, 1024, 1000, 20
 NEVER = 1 << 30
-adamw = partial(torch.optim.AdamW, lr=3e-3, weight_decay=0.1)
+adamw = partial(torch.optim.AdamW, lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1)
 adam = partial(OneBitAdam, lr=1e-3, betas=(0.9, 0.99), weight_decay=0.1)
 lamb = partial(OneBitLamb, lr=1e-2, betas=(0.9, 0.99), weight_decay=0.1)
 ZERO_PLUS_PLUS = {"replicas": 2, "gather_dtype": "int8", "reduce_dtype": "int4"}
@@ -56,7 +56,7 @@ def read_corpus():
     return *rows[HELD_OUT:].chunk(2), rows[:HELD_OUT]
 
 
-def build(width=128, layers=4):
+def build(width=128, layers=2):
     torch.manual_seed(0)
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
     config = LlamaConfig(vocab_size=256, num_attention_heads=4, tie_word_embeddings=True, **sizes)
@@ -80,8 +80,8 @@ def train(model, make_optimizer, settings, rows, held_out):
         if not engine.step().step % (STEPS // EVALUATIONS):
             with engine.gathered(), torch.no_grad():
                 ours = held_out.chunk(engine.world_size)[engine.rank]
-                loss = sum(model(input_ids=b, labels=b).loss for b in ours.split(16)) / (
-                    len(ours) / 16
+                loss = sum(model(input_ids=b, labels=b).loss for b in ours.split(64)) / (
+                    len(ours) / 64
                 )
             curve.append(engine.all_reduce(loss.item(), "mean"))
     weights = engine.state_dict()

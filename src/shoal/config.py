@@ -17,7 +17,6 @@ _SLICING = ("tensor_parallel", "expert_parallel", "pipeline_parallel")
 # A method, the settings that it cannot be combined with, and why.
 _CONFLICTS = (
     ("quantize", _SLICING, "a quantised weight cannot be split or left out"),
-    ("quantize", ("gather_dtype",), "quantised weights travel as they are stored"),
     (
         "gather_dtype",
         ("expert_parallel", "offloaded weights"),

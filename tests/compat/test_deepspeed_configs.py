@@ -8,7 +8,7 @@ import re
 import pytest
 from torch import nn
 
-from shoal import ConfigError, Offload
+from shoal import Config, ConfigError, LoCo, Offload, ZenFlow
 from shoal.compat.deepspeed import elasticity
 from shoal.compat.deepspeed.config import factories, keys, translation
 from shoal.compat.deepspeed.config.batch import resolve_batch
@@ -81,9 +81,8 @@ def zero(**section):
         (zero(sub_group_size=1.5), "whole number"),
         (zero(cpu_offload=True, offload_optimizer={"device": "cpu"}), "given twice"),
         (zero(offload_optimizer={"device": "nvme"}), "needs an nvme_path"),
-        (zero(zero_quantized_weights=True), "needs quantised transfers, which Shoal lacks"),
-        (zero(zenflow={}), "needs ZenFlow"),
-        (zero(zenflow={"topk_ratio": 0.1, "update_interval": "auto"}), "needs ZenFlow"),
+        (zero(stage=3, offload_param={"device": "nvme"}), "needs an nvme_path"),
+        ({"weight_quantization": {"quantized_initialization": {"num_bits": 5}}}, "4 or 8"),
         *((zero(zenflow={"topk_ratio": ratio}), "above 0 and below 1") for ratio in (0, 1)),
         *((zero(zenflow={"update_interval": steps}), "1 or more") for steps in (0, -1)),
         ({"gradient_allreduce_op": "max"}, 'must be "mean" or "sum", not "max"'),
@@ -213,6 +212,88 @@ def test_partition_sizes_give_the_replicas(section, ranks, replicas):
     assert translation.engine_config(settings, True, 1, ranks).replicas == replicas
 
 
+def zero_3(**section):
+    return {"zero_optimization": {"stage": 3, **section}}
+
+
+ON_HOST = {"offload_optimizer": {"device": "cpu", "super_offload": True}}
+
+
+@pytest.mark.parametrize(
+    ("config", "on_gpu", "expected"),
+    [
+        (
+            zero_3(
+                zero_quantized_weights=True,
+                zero_quantized_nontrainable_weights=True,
+                zero_quantized_gradients=True,
+                zero_hpz_partition_size=2,
+                zeropp_loco_param={"err_beta": 0.5, "reset_T": 7},
+            ),
+            False,
+            {"gather_dtype": "int8", "quantize": "int8", "reduce_dtype": "int4", "replicas": 2}
+            | {"loco": LoCo(beta=0.5, reset_interval=7)},
+        ),
+        (zero_3(stage=2, zero_quantized_weights=True, zero_quantized_gradients=True), True, {}),
+        (zero_3(zero_quantized_gradients=False, zeropp_loco_param={"reset_T": 7}), True, {}),
+        (zero_3(**ON_HOST), True, {"offload": Offload(optimizer="host", overlap=True)}),
+        (zero_3(**ON_HOST, zenflow={}), False, {}),
+        (
+            zero_3(**ON_HOST, mics_shard_size=2),
+            True,
+            {"offload": Offload(optimizer="host"), "replicas": 2},
+        ),
+        (zero_3(cpu_offload=True, zenflow=False), True, {"offload": Offload(optimizer="host")}),
+        (
+            zero_3(**ON_HOST, zenflow={"update_interval": 2, "select_interval": "auto"}),
+            True,
+            {"offload": Offload(optimizer="host", zenflow=ZenFlow(update_interval=2))},
+        ),
+        (
+            zero_3(offload_param={"device": "nvme", "nvme_path": "fast"}),
+            False,
+            {"offload": Offload(optimizer="host", weights="disk", folder="fast")},
+        ),
+        (
+            zero_3(
+                offload_param={"device": "nvme"},
+                offload_optimizer={"device": "nvme", "nvme_path": "fast"},
+            ),
+            True,
+            {"offload": Offload(optimizer="disk", weights="disk", folder="fast")},
+        ),
+        (
+            {
+                "bf16": dict.fromkeys(
+                    ["enabled", "bf16_optimizer_states", "bf16_master_weights_and_grads"], True
+                )
+            },
+            True,
+            {"optimizer_state": "bf16"},
+        ),
+        (
+            {"weight_quantization": {"quantized_initialization": {"num_bits": 4}}},
+            True,
+            {"quantize": "nf4"},
+        ),
+    ],
+    ids=str,
+)
+def test_the_keys_of_methods_for_little_memory_and_slow_links(config, on_gpu, expected):
+    names = [
+        "gather_dtype",
+        "quantize",
+        "reduce_dtype",
+        "replicas",
+        "loco",
+        "offload",
+        "optimizer_state",
+    ]
+    for settings in (given := checked(config, on_gpu), Settings(given.as_dict())):
+        actual = vars(translation.engine_config(settings, on_gpu, 1, 4))
+        assert {n: actual[n] for n in names if actual[n] != vars(Config())[n]} == expected
+
+
 def test_a_partition_size_must_divide_the_ranks():
     settings = checked({"zero_optimization": {"stage": 3, "mics_shard_size": 4}})
     with pytest.raises(
@@ -281,7 +362,7 @@ def test_the_three_batch_sizes_on_two_ranks(given, expected):
     ("section", "name", "params", "words"),
     [
         ("optimizer", "Adamm", {}, "Did you mean Adam"),
-        ("optimizer", "OneBitAdam", {}, "which Shoal lacks"),
+        ("optimizer", "ZeroOneAdam", {}, "which Shoal lacks"),
         ("optimizer", "Adam", {"weigth_decay": 1}, "Did you mean weight_decay"),
         ("optimizer", "Adam", {"max_grad_norm": 1}, "Use gradient_clipping"),
         ("optimizer", "Adam", {"lr": "auto"}, 'lr is "auto"'),

@@ -417,3 +417,34 @@ def test_a_checkpoint_of_the_real_deepspeed_resumes():
         assert engine.global_samples == 3 * 3 * 4  # Steps, ranks and samples, as it was saved.
 
     ranks.run(work, 2)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("method", ["OneBitLamb", "OneBitAdam", "ZeRO++", "ZeRO-Infinity"])
+def test_methods_for_slow_links_and_little_memory_train_and_resume(method, tmp_path):
+    params = {"lr": 0.001, "freeze_step": 3, "cuda_aware": False, "comm_backend_name": "nccl"}
+    disk = {"device": "nvme", "nvme_path": str(tmp_path)}
+    zero = {
+        "ZeRO++": {"zero_quantized_weights": True, "zero_quantized_gradients": True},
+        "ZeRO-Infinity": {"offload_optimizer": disk, "offload_param": disk},
+    }.get(method)
+    config = (
+        ADAM | {"zero_optimization": {"stage": 3, **zero}}
+        if zero
+        else {"optimizer": {"type": method, "params": params}}
+    )
+
+    def run(rank):
+        warnings.filterwarnings("ignore", "These keys")
+        engine, inputs = start(layers(), stage=0, steps=2, **config), torch.randn(50, 50)
+        before = engine(inputs).square().mean().item()
+        take_steps(engine, 5)
+        engine.save_checkpoint(tmp_path / "run")
+        expected = take_steps(engine, 3)
+        assert engine(inputs).square().mean() < 0.8 * before
+        engine = start(layers(), stage=0, steps=2, **config)
+        engine.load_checkpoint(tmp_path / "run")
+        toys.assert_same_tensors(take_steps(engine, 3), expected)
+        return expected
+
+    toys.assert_same_tensors(*ranks.run(run, 2))

@@ -99,6 +99,29 @@ def test_lora_in_bf16_on_text_and_chats_replaces_an_earlier_result(model, traine
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--lora-rank", 4, "--quantize", "nf4"],
+        ["--offload", "all-disk", "--sequence-chunk", 8, "--optimizer-state", "8bit"],
+    ],
+    ids=str,
+)
+def test_a_run_in_little_memory_resumes_and_exports(options, tmp_path):
+    model, outputs = tmp_path / "model", [tmp_path / "whole", tmp_path / "resumed"]
+    small_models.llama(vocabulary=257).save_pretrained(model)
+    small_models.byte_tokenizer().save_pretrained(model)
+    (tmp_path / "fox.txt").write_text(TEXT)
+    options = [*options, "--data", tmp_path / "fox.txt", "--save-every", 4, "-n", 2]
+    recipes.train(*usual(model, outputs[0]), *options)
+    assert recipes.attempt(*usual(model, outputs[1]), *options, killed_at=6).code
+    assert "Resuming from step 4" in recipes.train(*usual(model, outputs[1]), *options)
+    toys.assert_same_tensors(*(load_file(each / "model.safetensors") for each in outputs))
+    assert loss_of(outputs[0]) < loss_of(model) - 0.1
+    assert (outputs[0] / "adapter").exists() == ("--quantize" in options)
+
+
+@pytest.mark.slow
 def test_a_failed_run_leaves_the_earlier_result(model, trained, tmp_path):
     output = shutil.copytree(trained, tmp_path / "out")
     before = contents(output)
@@ -174,6 +197,7 @@ def test_a_conversation_that_does_not_fit_is_refused(tmp_path, words, options, r
         (["--eval-samples", 10**6], "leaves nothing to train on"),
         (["--keep-best", "--eval-samples", 0], "nothing to evaluate"),
         (["--from-scratch", "--lora-rank", 2], "not both"),
+        (["--quantize", "nf4"], "needs --lora-rank"),
         (["--beta", 0.5], "--beta is for --objective dpo or grpo"),
         (["--objective", "dpo"], "needs --data"),
         (["--mix", 1, 2], "--mix has 2 weights"),

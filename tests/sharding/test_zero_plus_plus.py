@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import shoal
 from shoal.comm import compression
-from tests.support import ranks, resuming, toys
+from tests.support import families, ranks, resuming, toys
 from tests.support.toys import sgd
 
 
@@ -137,6 +137,19 @@ def test_all_of_it_resumes_exactly_and_its_errors_load_on_other_ranks(tmp_path):
     torch.testing.assert_close(
         *({k: v.sum(0) for k, v in each.items()} for each in (errors, saved))
     )
+
+
+def test_weights_that_are_stored_quantised_travel_as_they_are():
+    def run(rank, **settings):
+        model = families.build("llama+lora")
+        for name, weight in model.named_parameters():
+            weight.data = weight.data if "base_layer" in name else rounded(weight.data, 8)
+        model, engine = families.start(model, quantize="int8", **settings)
+        return model(toys.sentences(2).to(engine.device)).logits
+
+    expected = ranks.run(run, 1)[0]
+    for logits in ranks.run(lambda rank: run(rank, gather_dtype="int8", replicas=2), 4):
+        families.assert_close(logits, expected)
 
 
 def test_an_overflow_skips_its_step_and_spoils_no_other():

@@ -163,7 +163,7 @@ def train(
         int | None, typer.Option(min=0, max=3, help="The ZeRO stage.", show_default="planned")
     ] = None,
     offload: Annotated[
-        Literal["none", "optimizer", "activations", "weights", "all", "disk"] | None,
+        Literal["none", "optimizer", "activations", "weights", "all", "disk", "all-disk"] | None,
         typer.Option(help="What to keep off the device.", show_default="only if it must"),
     ] = None,
     replicas: Annotated[int, _count("Copies of the weights, such as one for each host.")] = 1,
@@ -201,6 +201,15 @@ def train(
         typer.Option(help="bf16 and fp16 keep fp32 master weights, and write a 16-bit model."),
     ] = "fp32",
     lora_rank: Annotated[int | None, _count("Train LoRA adapters of this rank only.")] = None,
+    quantize: Annotated[
+        Literal["int8", "nf4"] | None, typer.Option(help="With LoRA, quantise the frozen weights.")
+    ] = None,
+    optimizer_state: Annotated[
+        Literal["fp32", "bf16", "8bit"], typer.Option(help="How AdamW stores its state.")
+    ] = "fp32",
+    sequence_chunk: Annotated[
+        int | None, _count("For long samples, the tokens that a block takes at a time.")
+    ] = None,
     activation_checkpointing: Annotated[
         bool, _flag("--activation-checkpointing", "Recompute to save memory.")
     ] = False,
@@ -230,6 +239,7 @@ def train(
 ) -> None:
     """Train a causal language model: supervised, on preferences, by rewards or by distillation."""
     require_extra("train", [*_PACKAGES, *(["peft"] if lora_rank else [])])
+    require_extra("train", ["bitsandbytes"] if quantize == "nf4" else [])
     require_extra("tensorboard", ["tensorboard"] if tensorboard else [])
     from shoal.recipes.train.options import Options
 

@@ -60,8 +60,8 @@ def _new_layer(dense: Any) -> QuantizedLayer:
     return object.__new__(_quantized_class(dense))
 
 
-def find_quantizable(model: nn.Module, blocks: Iterable[nn.Module]) -> list[Any]:
-    """The frozen linear layers in the blocks. Raises if that leaves the model with none."""
+def find_quantizable(model: nn.Module, blocks: Iterable[nn.Module], trains: bool) -> list[Any]:
+    """The blocks' frozen linear layers, or all if nothing `trains`. Raises if there are none."""
     inside = {each for block in blocks for each in block.modules()}
     weights = [id(p) for _, p in model.named_parameters(remove_duplicate=False)]
     precise = {n for _, part in pretrained_parts(model) for n in part._keep_in_fp32_modules or ()}
@@ -74,7 +74,7 @@ def find_quantizable(model: nn.Module, blocks: Iterable[nn.Module]) -> list[Any]
     frozen = {
         name: layer
         for name, layer in linears.items()
-        if not (weight := layer.weight).requires_grad and weight.is_floating_point()
+        if (weight := layer.weight).is_floating_point() and not (trains and weight.requires_grad)
         if weights.count(id(weight)) == 1 and weight.numel() and weight.dtype != torch.float64
     }
     if not frozen and not find_quantized(model):
@@ -101,7 +101,7 @@ def find_quantized(model: nn.Module) -> dict[int, Quantization]:
 def mark_quantized(layer: Any, form: Quantization) -> None:
     """The caller then packs its weight."""
     layer.__class__, layer.quantization = _quantized_class(layer.__class__), form
-    layer.weight.__class__ = QuantizedWeight
+    layer.weight.requires_grad_(False).__class__ = QuantizedWeight
 
 
 def mark_dense(layer: Any) -> None:

@@ -53,7 +53,8 @@ def make_context(
             "one network namespace."
         )
     check_offloadable(offload, wrappers)
-    to_host = offload.optimizer == "host" or True in (offload.weights, offload.activations)
+    to_host = offload.optimizer == "host" and offload.weights != "disk"
+    to_host |= True in (offload.weights, offload.activations)
     if to_host and device.type == "cpu" and host.rank == 0:
         warnings.warn(
             "Offload to the host saves nothing, as the model computes there. On the CPU, only "

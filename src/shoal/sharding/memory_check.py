@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ OFFLOADS = {
     "weights": Offload(optimizer="host", weights=True),
     "all": Offload(optimizer="host", weights=True, activations=True),
     "disk": Offload(optimizer="disk", folder="scratch"),
+    "all-disk": Offload(optimizer="disk", weights="disk", folder="scratch"),
 }
 _MOST_DOUBLINGS = 12
 
@@ -93,14 +95,15 @@ def _name_nearest(plan: StagePlan, context: EngineContext, *room: float) -> str:
         return all(sum(n.values()) <= r for n, r in zip(_count_needs(theirs), room, strict=True))
 
     for changes in _list_changes(plan, context):
-        if fits(replace(config, **changes), shard):
-            return f"The nearest layout in which that fits has {spell_settings(changes)}. "
+        with suppress(ConfigError):  # It may conflict with another setting.
+            if fits(replace(config, **changes), shard):
+                return f"The nearest layout in which that fits has {spell_settings(changes)}. "
     sharded = replace(config, stage=3, replicas=1)
     for factor in (2 << each for each in range(_MOST_DOUBLINGS)):
         if fits(sharded, shard * factor):
             return (
                 f"In stage 3 and without replicas, that fits on {factor} times as many hosts. Or "
-                "train fewer parameters, as LoRA does. "
+                "train fewer parameters, as LoRA does, or keep them on disk with Offload. "
             )
     return "Train fewer parameters, as LoRA does. "
 

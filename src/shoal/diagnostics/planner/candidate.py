@@ -18,6 +18,7 @@ class Workload:
     context: float | None = None  # The mean length of the sequence that a token is in.
     labelled: float = 1  # The share of tokens that have a label.
     reads_logits: bool = False  # Whether the loss is computed outside the model.
+    chunk: int | None = None  # As `Config.sequence_chunk`.
     frozen_bytes: int = 0  # The weights of a second model, such as a teacher.
 
 

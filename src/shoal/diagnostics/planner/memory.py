@@ -77,8 +77,10 @@ def _count_rank(
 
     samples = layout.micro_batch_size - 1 + (workload.longest or workload.length) / workload.length
     in_flight = count_in_flight(layout, part.rank, layout.count_passes(workload.batch_size, ranks))
-    recomputes = layout.activation_checkpointing
+    recomputes = layout.activation_checkpointing or bool(workload.chunk)
     saved = samples * in_flight * (part.inputs if recomputes else part.saved)
+    if workload.chunk:  # Attention's result, keys and values are kept too.
+        saved *= 4 * (min(1, 3 / max(part.blocks, 1)) if offload.weights == "disk" else 1)
     if offload.activations:
         host["activations"], saved = saved, min(saved, 3 * saved / max(part.blocks, 1))
     if layout.pipeline_schedule == "zero_bubble":
@@ -87,6 +89,10 @@ def _count_rank(
             samples * part.saved * (min(part.rank + part.copies, in_flight) if recomputes else 1)
         )
     in_block = samples * (3 * part.temporary + part.largest_saved * recomputes)
+    if workload.chunk:
+        in_block *= min(
+            1, workload.chunk * layout.sequence_parallel / (workload.longest or workload.length)
+        )
     if layout.sequence_parallel > 1:  # An all-to-all packs, receives and unpacks.
         in_block += 3 * samples * part.heads / max(part.blocks, 1)
     # The ends of the model see the whole sequence.

@@ -30,6 +30,7 @@ from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role
 from shoal.sharding.model_scan import name_parameters, scan_model
+from shoal.sharding.params.quantized_weights import Quantizer
 from shoal.sharding.partitioned.stage_plan import merge_specs
 
 _Shares = dict[nn.Parameter, float]  # Of the sliced parameters, on the rank that has the most.
@@ -86,11 +87,15 @@ class Model:
         on_gpu: bool,
         *,
         is_rough: bool = False,
+        quantize: str | None = None,
+        optimizer_state: str = "fp32",
     ) -> None:
         """`module` may be on `meta`. If `is_rough`, its sizes take the place of a dry run."""
-        wrappers = Optimizers(optimizer, None).wrappers
+        wrappers = Optimizers(optimizer, None, optimizer_state).wrappers
         specs = scan_model(module, wrappers, precision)
-        self._specs = dict(zip(name_parameters(module, wrappers), specs, strict=True))
+        parameters = list(name_parameters(module, wrappers))
+        packed = Quantizer(module, parameters, specs, quantize).packed_specs(specs)
+        self._specs = dict(zip(parameters, packed, strict=True))
         self._module, self._on_gpu, self.workload = module, on_gpu, workload
         self._pretrained = cast(Any, (find_pretrained(module) or ("", module))[1])
         self._config = self._pretrained.config.get_text_config()

@@ -172,7 +172,12 @@ class Planner:
                 yield from (layout._replace(stage=n) for n in self._choose("stage", stages))
 
     def _list_remedies(self, layout: Candidate) -> Iterator[Candidate]:
-        offloads = [*OFFLOADS] if self.cluster.on_gpu else ["none", "disk"]
+        # Weights on disk are so slow that only the user may choose them.
+        offloads = (
+            [name for name in OFFLOADS if name != "all-disk"]
+            if self.cluster.on_gpu
+            else ["none", "disk"]
+        )
         recomputations = (False, True)[: 1 + self.model.can_recompute]
         for offload in self._choose("offload", offloads):
             for recomputes in self._choose("activation_checkpointing", recomputations):

@@ -187,8 +187,11 @@ class _Timer:
         if not self._sums_locally:
             group = partition if cluster.on_gpu else self._shard
             seconds += self._send(size.gradients, group, stride, units, direct=not cluster.on_gpu)
-        copied = size.gradients * bool(offload.optimizer) + 2 * size.weights * offload.weights
+        copied = size.gradients * bool(offload.optimizer) + 2 * size.weights * bool(offload.weights)
         copied /= partition
+        if offload.weights == "disk":  # The sums are read and written.
+            on_disk = 2 * (size.weights + size.gradients) / partition
+            seconds += on_disk * cluster.devices_per_host / cluster.disk
         if offload.activations:
             saved = part.inputs if layout.activation_checkpointing else part.saved
             copied += 2 * layout.micro_batch_size * saved

@@ -22,8 +22,8 @@ from shoal.kernels.ops import DEVICES
 T = TypeVar("T")
 UNSUPPORTED = "its tensors are not plain floats of one dtype, with 16 or 32 bits"
 COMPILED = "torch.compile was tracing it"
-_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.")  # The last is Hugging Face's.
-_LIBRARIES += ("shoal.hf.quantized",)  # type: ignore[assignment]
+# "kernels" is Hugging Face's.
+_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.", "shoal.hf.quantized")
 # Hooks that only watch, or only cast, and that no kernel's shortcut can mislead.
 _HARMLESS_HOOKS = ("shoal.", "transformers.utils.output_capturing", "transformers.utils.generic")
 # Wrappers that change no result in place, and hand none to the script.

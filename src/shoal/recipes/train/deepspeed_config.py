@@ -55,8 +55,13 @@ class ConfigResolver:
             settings.set(_PEAK, peak, "from --lr")  # Its default is not the optimizer's rate.
         settings.check(translation.has_gpu())
         _refuse_unused(settings, given)
+        own = translation.engine_config(settings, translation.has_gpu(), recipe.timeout)
         return replace(
             recipe,
+            quantize=recipe.quantize or own.quantize,
+            optimizer_state=recipe.optimizer_state
+            if "--optimizer-state" in given
+            else own.optimizer_state,
             precision=recipe.precision if settings.precision == "auto" else settings.precision,
             clip_norm=settings["gradient_clipping"] or None,
             tensor_parallel=settings[TENSOR] or 1,

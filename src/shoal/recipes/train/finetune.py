@@ -34,7 +34,8 @@ from shoal.recipes.train.output import Output
 from shoal.recipes.train.preview import show_preview
 from shoal.recipes.train.progress import say
 from shoal.recipes.train.recipe import DECIDE_THE_BITS, PLANNED, TEXT_LENGTH, DataRequest, Recipe
-from shoal.sharding.model_scan import scan_model
+from shoal.sharding.model_scan import name_parameters, scan_model
+from shoal.sharding.params.quantized_weights import Quantizer
 from shoal.sharding.shared.placement import memory_needs
 from shoal.system import devices
 from shoal.system.cores import find_cores
@@ -272,8 +273,15 @@ def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
 
 
 def _count_memory(meta_models: list[Any], recipe: Recipe) -> dict[str, int]:
-    wrappers = Optimizers(models.make_optimizer(meta_models[0], recipe), None).wrappers
-    needs = memory_needs(scan_model(meta_models[0], wrappers, recipe.precision))
+    model, optimizer = meta_models[0], models.make_optimizer(meta_models[0], recipe)
+    wrappers = Optimizers(optimizer, None, recipe.optimizer_state).wrappers
+    specs, parameters = (
+        scan_model(model, wrappers, recipe.precision),
+        name_parameters(model, wrappers),
+    )
+    needs = memory_needs(
+        Quantizer(model, list(parameters), specs, recipe.quantize).packed_specs(specs)
+    )
     for frozen in meta_models[1:]:
         name = "teacher" if recipe.objective == "distill" else "reference"
         needs[name] = memory_needs(scan_model(frozen, [], recipe.precision))["weights"]
@@ -284,7 +292,9 @@ def _check_memory(recipe: Recipe, meta_models: list[Any], needs: dict[str, int],
     """Refuses a model whose state cannot fit, before the data is prepared for it."""
     ours = {purpose: size // job.rendezvous.hosts for purpose, size in needs.items()}
     may_offload = recipe.config is None and "offload" in recipe.open_options
-    if may_offload or models.make_config(recipe).offload:
+    if (offload := models.make_config(recipe).offload) and offload.weights == "disk":
+        return
+    if may_offload or offload:
         del ours["optimizer state"]
     if sum(ours.values()) > (available := available_memory()):
         planner = RunPlanner(recipe, None, meta_models, needs, job.ranks or 1, job.rendezvous)

@@ -54,7 +54,7 @@ class RunPlanner:
         self._cluster = describe_machine(ranks)
         frozen = needs.get("teacher", 0) + needs.get("reference", 0)
         workload = _describe_samples(recipe, data) if data else Workload(batch_size=1, length=1)
-        self._workload = replace(workload, frozen_bytes=frozen)
+        self._workload = replace(workload, frozen_bytes=frozen, chunk=recipe.sequence_chunk)
         self._has_data = data is not None
 
     @cached_property
@@ -131,14 +131,24 @@ class RunPlanner:
     def _describe_model(self, is_rough: bool) -> Model:
         model, recipe = self._meta_model, self._recipe
         settings = recipe.precision, self._workload, self._cluster.on_gpu
-        return Model(model, models.make_optimizer(model, recipe), *settings, is_rough=is_rough)
+        return Model(
+            model,
+            models.make_optimizer(model, recipe),
+            *settings,
+            is_rough=is_rough,
+            quantize=recipe.quantize,
+            optimizer_state=recipe.optimizer_state,
+        )
 
     def _find_layout(self, recipe: Recipe) -> Candidate:
         config, hosts = models.make_config(recipe), self._rendezvous.hosts
         is_shared = not self._cluster.on_gpu and config.replicas % hosts == 0
+        is_shared &= not config.needs_collectives
         own = {name: getattr(recipe, name) for name in LAYOUT}
         own |= {"stage": 3 if is_shared else config.stage, "offload": _name_offload(config.offload)}
-        if not self._cluster.on_gpu and own["offload"] != "disk":  # It is in host memory already.
+        if (
+            not self._cluster.on_gpu and "disk" not in own["offload"]
+        ):  # It is in host memory already.
             own["offload"] = "none"
         return Candidate(is_shared=is_shared, **own)
 
@@ -146,12 +156,15 @@ class RunPlanner:
         recipe, fixed = self._recipe, set(LAYOUT) - set(open_options)
         fixed |= set(LAYOUT) - {"activation_checkpointing"} if recipe.config is not None else set()
         # Generation is slow in a split model, and a restart with fewer hosts may not divide.
-        if recipe.objective != "sft" or (self._rendezvous.restarts and self._rendezvous.hosts > 1):
+        fixed |= {"activation_checkpointing"} if recipe.sequence_chunk else set()
+        is_whole = recipe.objective != "sft" or recipe.quantize or recipe.sequence_chunk
+        if is_whole or (self._rendezvous.restarts and self._rendezvous.hosts > 1):
             fixed |= {*(f"{axis}_parallel" for axis in AXES), "pipeline_schedule", "replicas"}
         if models.make_config(recipe).kernels == "torch":  # Zero-bubble then puts nothing off.
             fixed.add("pipeline_schedule")
         values = {name: getattr(layout, name) for name in fixed}
-        return Planner(self._model, self._cluster, self._ranks, values | {"is_shared": True})
+        can_share = not models.make_config(recipe).needs_collectives
+        return Planner(self._model, self._cluster, self._ranks, values | {"is_shared": can_share})
 
     def _name_nearest(self, layout: Candidate, planner: Planner) -> str:
         nearest = planner.find_nearest(layout)
@@ -228,7 +241,7 @@ def _describe_samples(recipe: Recipe, data: Data) -> Workload:
 def _name_offload(offload: Offload | None) -> str:
     """The nearest of `OFFLOADS` that offloads no more."""
     if offload and offload.optimizer == "disk":
-        return "disk"
+        return "all-disk" if offload.weights == "disk" else "disk"
     own = vars(offload or Offload())
     names = (
         n

@@ -68,14 +68,23 @@ def add_stop_tokens(model: Any, taught: Sequence[int]) -> None:
 def make_config(recipe: Recipe) -> Config:
     offload = None if recipe.offload == "none" else OFFLOADS[recipe.offload]
     offload = replace(offload, folder=recipe.output) if offload and offload.folder else offload
-    config = Config(timeout=recipe.timeout, stage=recipe.stage, offload=offload)
+    if offload and offload.weights == "disk" and recipe.sequence_chunk:
+        offload = replace(offload, activations="disk")
+    config = Config(
+        timeout=recipe.timeout,
+        stage=recipe.stage,
+        offload=offload,
+        sequence_chunk=recipe.sequence_chunk,
+    )
     if recipe.config is not None:
         on_gpu = translation.has_gpu()
         config = translation.engine_config(Settings(recipe.config), on_gpu, recipe.timeout)
-    degrees = {f"{axis}_parallel": getattr(recipe, f"{axis}_parallel") for axis in AXES}
-    degrees |= {"replicas": recipe.replicas, "pipeline_schedule": recipe.pipeline_schedule}
+    options = {f"{axis}_parallel": getattr(recipe, f"{axis}_parallel") for axis in AXES}
+    options |= {"replicas": recipe.replicas, "pipeline_schedule": recipe.pipeline_schedule}
+    options |= {"quantize": recipe.quantize, "sequence_chunk": recipe.sequence_chunk}
+    options["optimizer_state"] = recipe.optimizer_state
     return replace(
-        config, **degrees, precision=recipe.precision, clip_norm=recipe.clip_norm, seed=recipe.seed
+        config, **options, precision=recipe.precision, clip_norm=recipe.clip_norm, seed=recipe.seed
     )
 
 

@@ -145,6 +145,10 @@ class Options:
                 raise ConfigError(
                     f"With --config, its zero_optimization takes the place of --{name}."
                 )
+        if v.quantize and not v.lora_rank:
+            raise ConfigError(
+                "A quantised weight cannot be trained, so --quantize needs --lora-rank."
+            )
         if v.objective != "sft" and not v.data:
             raise ConfigError(f"--objective {v.objective} needs --data.")
         if v.objective == "grpo" and not v.reward:

@@ -54,6 +54,9 @@ class Recipe:
     clip_norm: float | None
     precision: Literal["fp32", "bf16", "fp16"]
     lora_rank: int | None
+    quantize: Literal["int8", "nf4"] | None
+    optimizer_state: Literal["fp32", "bf16", "8bit"]
+    sequence_chunk: int | None
     activation_checkpointing: bool
     eval_every: int | None
     keep_best: bool
@@ -122,6 +125,7 @@ class Recipe:
             "--clip-norm": self.clip_norm or 0,
             "--precision": self.precision,
             "--lora-rank": self.lora_rank,
+            "--quantize": self.quantize,
             "--seed": self.seed,
             "data": self.data,
             "weights": self.initial_weights,
@@ -144,8 +148,13 @@ class Recipe:
         return self.teacher or (self.model if needs_copy else None)
 
     @property
+    def exports_checkpoint(self) -> bool:
+        """Whether only a checkpoint has the model's full, plain tensors."""
+        return self.is_sliced or self.quantize is not None
+
+    @property
     def is_quantised(self) -> bool:
-        """Rank 0 then loads and saves the whole model."""
+        """Whether its files are. Rank 0 then loads and saves the whole model."""
         return not (self.weights or self.from_scratch)
 
     @property

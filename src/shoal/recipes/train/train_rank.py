@@ -60,9 +60,8 @@ def main(folder: Path) -> None:
     try:
         with record as recorder:
             Loop(objective, training, held_out, recorder, checkpointer, best).run()
-        if engine.step_count == steps and (recipe.is_sliced or recipe.is_quantised):
-            # A model that ranks divide is exported from this checkpoint. A quantised one
-            # needs it in case the export fails, as its engine is closed by then.
+        if engine.step_count == steps and (recipe.exports_checkpoint or recipe.is_quantised):
+            # One from quantised files needs it in case the export fails, as its engine is closed.
             checkpointer.save_somewhere()
     except NowhereToSave as error:
         raise CheckpointError(f"{error}{_keep_weights(engine, model, recipe, folder)}") from None
@@ -88,7 +87,7 @@ def main(folder: Path) -> None:
         output.publish(metrics)
     except (OSError, SafetensorError, CheckpointError) as error:
         remedy = f"Fix the cause, and the same command resumes from {checkpointer.latest}."
-        is_readable = not (recipe.is_quantised or recipe.is_sliced)
+        is_readable = not (recipe.is_quantised or recipe.exports_checkpoint)
         if is_readable and (kept := _write_to_fallback(model, recipe, folder, "model")):
             remedy = f"It is in {kept} instead.{fallback.warn_if_in_memory(kept)}"
         raise ShoalError(f"Cannot save the model in {output.folder}: {error}\n{remedy}") from None
@@ -96,7 +95,7 @@ def main(folder: Path) -> None:
 
 def _make_objective(recipe: Recipe, steps: int, prepared: Path, is_rank_0: bool) -> Objective:
     def make_packer(model: Any, engine: Engine, name: str) -> Packer:
-        is_split = recipe.fewest_ranks > 1
+        is_split = recipe.fewest_ranks > 1 or recipe.sequence_chunk is not None
         packer = Packer(model, engine.device, recipe.packs, is_split, recipe.pipeline_parallel > 1)
         if is_rank_0 and recipe.packs and not packer.packs:
             say(f"{name} would let packed samples see one another, so they are padded instead.")
@@ -113,7 +112,7 @@ def _make_objective(recipe: Recipe, steps: int, prepared: Path, is_rank_0: bool)
     packer, frozen = make_packer(model, engine, recipe.model), None
     if recipe.frozen_model:
         other = models.build_frozen_model(recipe, with_weights=is_rank_0)
-        settings = replace(config, offload=None, clip_norm=None)
+        settings = replace(config, offload=None, clip_norm=None, quantize=None)
         its_engine = Engine(other, None, settings, init=recipe.frozen_weights)
         frozen = FrozenModel(its_engine, make_packer(other, its_engine, recipe.frozen_model))
     elif recipe.needs_frozen_model:
@@ -123,7 +122,7 @@ def _make_objective(recipe: Recipe, steps: int, prepared: Path, is_rank_0: bool)
 
 
 def _export(engine: Engine, model: Any, recipe: Recipe, checkpoints: Path, folder: Path) -> None:
-    if recipe.is_sliced:
+    if recipe.exports_checkpoint:
         live_model.export_checkpoint(model, checkpoints, folder, recipe.precision)
     elif recipe.is_quantised:
         engine.close()
@@ -151,7 +150,7 @@ def _keep_weights(engine: Engine, model: Any, recipe: Recipe, prepared: Path) ->
 def _write_to_fallback(model: Any, recipe: Recipe, prepared: Path, name: str) -> Path | None:
     def write(folder: Path) -> None:
         shutil.copytree(prepared / "tokenizer", folder, dirs_exist_ok=True)
-        if not recipe.is_quantised:
+        if not (recipe.is_quantised or recipe.quantize):
             live_model.export(model, folder)
         else:  # With LoRA this is the adapter alone, as a merge would edit the engine's weights.
             model.save_pretrained(folder)

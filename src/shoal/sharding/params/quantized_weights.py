@@ -24,7 +24,8 @@ class Quantizer:
         kind: str | None,
     ) -> None:
         """It changes nothing yet. With no `kind`, it never does."""
-        layers = quantized.find_quantizable(model, find_blocks(model).values()) if kind else []
+        blocks, trains = find_blocks(model).values(), any(spec.role.is_updatable for spec in specs)
+        layers = quantized.find_quantizable(model, blocks, trains) if kind else []
         indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._layers = {indices[id(layer.weight)]: layer for layer in layers}
         self._forms = {

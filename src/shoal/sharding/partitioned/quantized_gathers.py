@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.comm import compression
 from shoal.sharding.layout.buckets import ParamSlot
+from shoal.sharding.layout.ownership import Split
 from shoal.sharding.partitioned import buffer_pool
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
 from shoal.sharding.partitioned.levels import within
@@ -26,18 +27,20 @@ class QuantizedGathers(BucketWeights):
 
     def publish(self) -> Any:
         super().publish().wait()
-        return self._share_codes() if self.bucket.dtype.is_floating_point else PendingWork(())
+        return self._share_codes()
 
     def all_gather(self, full: Tensor, exact: bool) -> Any:
-        if exact or not full.is_floating_point():
+        if exact:
             within(full, range(len(full)), self._updated).copy_(self.weights)
             return self._levels.all_gather(full, self._splits)
         if self._codes is None:
             self._share_codes().wait()
         assert self._codes is not None
-        bounds = compression.byte_bounds(self._splits[0].bounds, _BITS)
+        group, bounds = self._levels.by_axis["partition"], self._bounds(self._splits[0])
+        if not full.is_floating_point():
+            return group.all_gather(full, bounds, self._codes)
         codes = buffer_pool.take(bounds[-1], self._codes.dtype, full.device)
-        work = self._levels.by_axis["partition"].all_gather(codes, bounds, self._codes)
+        work = group.all_gather(codes, bounds, self._codes)
         return PendingWork([work], lambda: full.copy_(compression.dequantize(codes, _BITS)))
 
     def overwrite(self, slot: ParamSlot, fill: Fill) -> None:
@@ -49,9 +52,15 @@ class QuantizedGathers(BucketWeights):
         super().keep_edits(parameters)
 
     def _share_codes(self) -> Any:
-        self._codes = ours = compression.quantize(self.weights, _BITS)
+        """Integers, such as weights that are stored quantised, are their own codes."""
+        ours = self.weights
+        self._codes = ours = compression.quantize(ours, _BITS) if ours.is_floating_point() else ours
         if len(self._splits) == 1:
             return PendingWork(())
-        bounds = compression.byte_bounds(self._splits[1].bounds, _BITS)
+        bounds = self._bounds(self._splits[1])
         self._codes = ours.new_empty(bounds[-1])
         return self._levels.by_axis["replicate"].all_gather(self._codes, bounds, ours)
+
+    def _bounds(self, split: Split) -> Sequence[int]:
+        is_float = self.bucket.dtype.is_floating_point
+        return compression.byte_bounds(split.bounds, _BITS) if is_float else split.bounds

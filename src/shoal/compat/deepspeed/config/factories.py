@@ -14,13 +14,13 @@ from shoal.compat.deepspeed.config import parsers
 from shoal.compat.deepspeed.config.batch import unfilled_error
 from shoal.compat.deepspeed.config.settings import SEE_DOCS, Settings, suggest
 from shoal.errors import ConfigError
-from shoal.optim import algorithms, schedules
+from shoal.optim import algorithms, one_bit, schedules
 
 SCHEDULES = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
 
-_BUILT_IN = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "Muon")
-_UNSUPPORTED = {"onebitadam", "zerooneadam", "onebitlamb", "muadam", "muadamw", "musgd"}
-_KERNEL_OPTIONS = ("fp32_optimizer_states", "set_grad_none", "ns_method")
+_BUILT_IN = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "Muon", "OneBitAdam", "OneBitLamb")
+_UNSUPPORTED = {"zerooneadam", "muadam", "muadamw", "musgd"}
+_KERNEL_OPTIONS = "fp32_optimizer_states set_grad_none ns_method cuda_aware comm_backend_name"
 
 
 def build_optimizer(settings: Settings, model: nn.Module, params: Iterable[Any]) -> Optimizer:
@@ -35,7 +35,7 @@ def build_optimizer(settings: Settings, model: nn.Module, params: Iterable[Any])
         value = given.pop(option, default)
         return bool(settings.parse(f"optimizer.params.{option}", parsers.boolean, value))
 
-    ignored = [key for key in _KERNEL_OPTIONS if given.pop(key, None) is not None]
+    ignored = [key for key in _KERNEL_OPTIONS.split() if given.pop(key, None) is not None]
     reason = "it chooses among DeepSpeed's kernels"
     settings.ignore([f"optimizer.params.{key}" for key in ignored], reason)
     cls, fixed = _find_optimizer(settings, name), dict[str, Any]()
@@ -44,7 +44,10 @@ def build_optimizer(settings: Settings, model: nn.Module, params: Iterable[Any])
         fixed["decoupled_weight_decay"] = decoupled
         if pop_flag("torch_adam", False) and cls is algorithms.Adam:
             cls, fixed = torch.optim.AdamW if decoupled else torch.optim.Adam, {}
-    if cls in (algorithms.Adam, algorithms.Lamb) and pop_flag("amsgrad", False):
+    if is_one_bit := issubclass(cls, one_bit.OneBit):
+        unused = [key for key in ("bias_correction", "eps_inside_sqrt") if given.pop(key, None)]
+        settings.ignore([f"optimizer.params.{k}" for k in unused], "DeepSpeed's does not use it")
+    if (is_one_bit or cls in (algorithms.Adam, algorithms.Lamb)) and pop_flag("amsgrad", False):
         raise settings.error("optimizer.params.amsgrad", 'works only in Adam with "torch_adam".')
     if cls is algorithms.Lion:
         given = {"lr": 1e-3, "betas": (0.9, 0.999)} | given
@@ -82,6 +85,7 @@ def _find_optimizer(settings: Settings, name: str) -> Any:
     # "deepspeed_adam" is an old name.
     known |= dict.fromkeys(("adam", "adamw", "deepspeed_adam"), algorithms.Adam)
     known |= {"lamb": algorithms.Lamb, "lion": algorithms.Lion, "muon": algorithms.MuonWithAdam}
+    known |= {"onebitadam": one_bit.OneBitAdam, "onebitlamb": one_bit.OneBitLamb}
     if name.lower() in _UNSUPPORTED:
         raise settings.error("optimizer.type", f"is {name}, which Shoal lacks. {SEE_DOCS}")
     if name.lower() not in known:

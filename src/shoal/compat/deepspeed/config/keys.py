@@ -21,6 +21,18 @@ STAGE = f"{ZERO}.stage"
 MICS, HPZ = f"{ZERO}.mics_shard_size", f"{ZERO}.zero_hpz_partition_size"
 REDUCE_DTYPE = "communication_data_type"
 OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS = f"{ZERO}.offload_optimizer", f"{ZERO}.offload_param"
+OVERLAP, ZENFLOW, LOCO = (
+    f"{OFFLOAD_OPTIMIZER}.super_offload",
+    f"{ZERO}.zenflow",
+    f"{ZERO}.zeropp_loco_param",
+)
+QUANTIZED_GATHERS, QUANTIZED_GRADIENTS = (
+    f"{ZERO}.zero_quantized_weights",
+    f"{ZERO}.zero_quantized_gradients",
+)
+QUANTIZED_FROZEN = f"{ZERO}.zero_quantized_nontrainable_weights"
+_QUANTIZED_INIT = "weight_quantization.quantized_initialization"
+QUANTIZED_BITS, BF16_STATE = f"{_QUANTIZED_INIT}.num_bits", "bf16.bf16_optimizer_states"
 
 
 @dataclass(frozen=True)
@@ -101,9 +113,20 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     f"{OFFLOAD_OPTIMIZER}.nvme_path": Applied(
         parsers.string, None, "the folder for the optimizer's state"
     ),
-    f"{OFFLOAD_WEIGHTS}.device": Applied(
-        _DEVICE, "none", "any but none keeps weights and optimizer in host memory"
-    ),
+    f"{OFFLOAD_WEIGHTS}.device": Applied(_DEVICE, "none", "where the weights' shards are"),
+    f"{OFFLOAD_WEIGHTS}.nvme_path": Applied(parsers.string, None, "the folder for those"),
+    OVERLAP: Applied(boolean, False, "updates each bucket while backward goes on"),
+    f"{ZENFLOW}.topk_ratio": Applied(parsers.fraction, 0.1, "the columns that each step updates"),
+    f"{ZENFLOW}.update_interval": Applied(integer(1), 4, "steps between updates of the others"),
+    f"{ZENFLOW}.select_interval": Applied(integer(1), 100, "steps between choices of columns"),
+    f"{ZENFLOW}.full_warm_up_rounds": Applied(integer(0), 0, "first steps that update all"),
+    QUANTIZED_GATHERS: Applied(boolean, False, "gathers weights in int8"),
+    QUANTIZED_GRADIENTS: Applied(boolean, False, "sends gradients in int4"),
+    f"{LOCO}.err_beta": Applied(non_negative, 0.8, "the decay rate of their errors' average"),
+    f"{LOCO}.reset_T": Applied(integer(1), 1024, "steps between resets of that"),
+    QUANTIZED_FROZEN: Applied(boolean, False, "stores frozen linear layers in int8"),
+    QUANTIZED_BITS: Applied(integer(4, 8), None, "stores frozen linear layers in NF4 or int8"),
+    BF16_STATE: Applied(boolean, False, "stores the optimizer's state in bf16"),
     MICS: Applied(integer(-1), 0, "ranks that divide each copy of the weights"),
     HPZ: Applied(integer(0), 1, "ranks that divide each copy of the weights"),
     REDUCE_DTYPE: Applied(parsers.dtype, "fp32", "the dtype in which gradients travel"),
@@ -186,13 +209,26 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     **_ignored(_OWN_IO, "cpu_offload_use_pin_memory save_muon_momentum_buffer_in_memory", ZERO),
     **_ignored(
         _OWN_IO,
-        """pin_memory buffer_count pipeline_read pipeline_write pipeline fast_init super_offload
+        """pin_memory buffer_count pipeline_read pipeline_write pipeline fast_init
         cpuadam_cores_perc""",
         OFFLOAD_OPTIMIZER,
     ),
     **_ignored("all of the optimizer is offloaded, or none", "ratio", OFFLOAD_OPTIMIZER),
-    **_ignored(_OWN_IO, "pin_memory buffer_count buffer_size", OFFLOAD_WEIGHTS),
-    **_ignored("weights go no further than host memory", "nvme_path max_in_cpu", OFFLOAD_WEIGHTS),
+    **_ignored(_OWN_IO, "pin_memory buffer_count buffer_size max_in_cpu", OFFLOAD_WEIGHTS),
+    **_ignored(
+        "ZenFlow always works in host memory, in the background, at fixed intervals of steps",
+        "select_strategy overlap_step offload auto_ratio pt_reserved_cores_perc steps_per_epoch",
+        ZENFLOW,
+    ),
+    **_ignored(
+        "NF4 and int8 have their own blocks", "group_size group_dim symmetric", _QUANTIZED_INIT
+    ),
+    **_ignored(
+        "only DeepSpeed's inference reads it", "enabled post_init_quant", "weight_quantization"
+    ),
+    **_ignored(
+        "master weights and sums are always in fp32", "bf16_master_weights_and_grads", "bf16"
+    ),
     **_ignored(
         _FP32_SUMS,
         """prescale_gradients gradient_predivide_factor fp32_allreduce
@@ -261,20 +297,8 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     **_unsupported("curriculum learning", "curriculum_learning data_efficiency"),
     **_unsupported("quantised training", "quantize_training eigenvalue"),
     "compression_training": Unsupported("compression", _is_all_off),
-    "weight_quantization": Unsupported("quantised weights", lambda value: not value),
     "sparse_attention": Unsupported("sparse attention", lambda value: not value),
-    f"{ZERO}.zenflow": Unsupported("ZenFlow", lambda value: value is False),
-    f"{ZERO}.zeropp_loco_param": Unsupported("quantised transfers", lambda value: not value),
-    **_unsupported(
-        "quantised transfers",
-        "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
-        ZERO,
-    ),
-    **_unsupported(
-        "masters or optimizer state in 16 bits",
-        """fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads
-        bf16.bf16_optimizer_states""",
-    ),
+    **_unsupported("master weights in 16 bits", "fp16.fp16_master_weights_and_grads"),
     **_unsupported(
         "casts other than those of fp16 and bf16", "param_dtype buffer_dtype", "data_types"
     ),
@@ -304,12 +328,13 @@ ALIASES = {
         f"{ZERO}.gather_16bit_weights_on_model_save"
     ),
 }
-# Deprecated boolean keys, each with the key and value that it sets when true.
+# Keys that may be booleans, each with the key and value that it sets when true.
 SWITCHES = {
     ZERO: (STAGE, 1),
     f"{ZERO}.cpu_offload": (f"{OFFLOAD_OPTIMIZER}.device", "cpu"),
     f"{ZERO}.cpu_offload_param": (f"{OFFLOAD_WEIGHTS}.device", "cpu"),
     f"{ZERO}.cpu_offload_params": (f"{OFFLOAD_WEIGHTS}.device", "cpu"),
+    ZENFLOW: (f"{ZENFLOW}.topk_ratio", 0.1),
+    LOCO: (f"{LOCO}.err_beta", 0.8),
+    "weight_quantization": (QUANTIZED_BITS, 8),
 }
-# ZenFlow is unsupported, but an invalid section is still reported as invalid.
-ZENFLOW = {"topk_ratio": parsers.fraction, "update_interval": integer(1)}

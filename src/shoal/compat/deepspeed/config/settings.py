@@ -72,6 +72,12 @@ class Settings:
         """The number of ranks that get the same samples."""
         return int((self[keys.TENSOR] or 1) * (self[keys.SEQUENCE] or 1)) * self.pipeline_parallel
 
+    def is_applied(self, key: str) -> bool:
+        """Whether it is set, and `check` has not found it ineffective."""
+        return bool(
+            self.has_value(key) and self.entries[key].status is Status.APPLIED and self[key]
+        )
+
     def as_dict(self) -> dict[str, Any]:
         """A config of the applied and "auto" keys, with the values that were filled in."""
         contents: dict[str, Any] = {}
@@ -157,6 +163,7 @@ class Settings:
         if self[keys.MICS] > 0:
             self.ignore([keys.HPZ], "mics_shard_size takes its place")
         self._check_offload(on_gpu)
+        self._check_methods(on_gpu)
 
     def warn_of_unused_keys(self) -> None:
         """Warns of each unknown key, and of all ignored keys in one message."""
@@ -174,20 +181,50 @@ class Settings:
 
     def _check_offload(self, on_gpu: bool) -> None:
         optimizer, weights = f"{OFFLOAD_OPTIMIZER}.device", f"{OFFLOAD_WEIGHTS}.device"
-        folder = f"{OFFLOAD_OPTIMIZER}.nvme_path"
+        folder, own_folder = f"{OFFLOAD_OPTIMIZER}.nvme_path", f"{OFFLOAD_WEIGHTS}.nvme_path"
         if self[optimizer] == "nvme" and not self[folder]:
             raise self.error(optimizer, 'is "nvme", which needs an nvme_path beside it.')
         if self[optimizer] != "nvme":
             self.ignore([folder], 'the device is not "nvme"')
         if self[weights] != "none" and self[STAGE] != 3 and not self.is_auto(STAGE):
-            self.ignore([weights], "weights are offloaded only in stage 3")
-        to_host = [weights] * (self[weights] != "none") + [optimizer] * (self[optimizer] == "cpu")
+            self.ignore([weights, own_folder], "weights are offloaded only in stage 3")
+        if self[weights] != "nvme":
+            self.ignore([own_folder], 'the device is not "nvme"')
+        elif self[optimizer] == "nvme" and self[own_folder] != self[folder]:
+            self.ignore([own_folder], "the weights go in the optimizer's folder")
+        elif self[STAGE] == 3 and not self[own_folder]:
+            raise self.error(weights, 'is "nvme", which needs an nvme_path beside it.')
+        to_host = [key for key in (weights, optimizer) if self[key] == "cpu"]
         if not (self[keys.COMPILE] or self.is_auto(keys.COMPILE)):
             self.ignore(set(self.keys_in("compile")) - {keys.COMPILE}, f"{keys.COMPILE} is false")
         if self[STAGE] != 3 and not self.is_auto(STAGE):
             self.ignore(["compile.offload_parameters"], "weights are offloaded only in stage 3")
         to_host += [key for key in self.keys_in("compile") if "offload" in key and self[key]]
         self.ignore([] if on_gpu else to_host, "there is no GPU to offload from")
+
+    def _check_methods(self, on_gpu: bool) -> None:
+        zenflow, loco = self.keys_in(keys.ZENFLOW), self.keys_in(keys.LOCO)
+        if self[keys.QUANTIZED_BITS] not in (None, 4, 8):
+            raise self.error(keys.QUANTIZED_BITS, "must be 4 or 8.")
+        if self[STAGE] != 3 and not self.is_auto(STAGE):
+            quantized = [keys.QUANTIZED_GATHERS, keys.QUANTIZED_GRADIENTS, keys.QUANTIZED_FROZEN]
+            self.ignore([*quantized, *loco], "ZeRO++ is only for stage 3")
+        if not self[keys.QUANTIZED_GRADIENTS]:
+            self.ignore(loco, "gradients are not quantised")
+        elif self[STAGE] == 3:
+            self.ignore([keys.REDUCE_DTYPE], "gradients travel in int4")
+        if not (self["bf16.enabled"] or self.is_auto("bf16.enabled")):
+            self.ignore([keys.BF16_STATE], "bf16.enabled is false")
+        places = self[f"{OFFLOAD_OPTIMIZER}.device"], self[f"{OFFLOAD_WEIGHTS}.device"]
+        if not on_gpu or places[0] != "cpu" or places[1] == "nvme" or not self[STAGE]:
+            self.ignore([keys.OVERLAP, *zenflow], "no shard is offloaded from a GPU to host memory")
+        if zenflow:
+            self.ignore([keys.OVERLAP], "ZenFlow takes its place")
+        is_hybrid = self[STAGE] == 3 and (self[keys.MICS] > 0 or self[keys.HPZ] > 1)
+        if is_hybrid or self[keys.TENSOR] > 1 or self.pipeline_parallel * self.expert_parallel > 1:
+            self.ignore([keys.OVERLAP], "sums are complete only after backward")
+        if self[f"{keys.ZENFLOW}.select_strategy"] == "epoch":
+            self.ignore([f"{keys.ZENFLOW}.select_interval"], "it counts epochs, and not steps")
 
     def _read_section(self, section: dict[str, Any], prefix: str, as_written: str) -> None:
         for name, value in section.items():
@@ -203,6 +240,8 @@ class Settings:
             elif key in keys.SECTIONS:
                 inner = self.parse(written, parsers.section, value)
                 self._read_section(inner, f"{key}.", f"{written}.")
+                if key == keys.ZENFLOW and keys.SWITCHES[key][0] not in self.entries:
+                    self._add(keys.SWITCHES[key][0], written, keys.SWITCHES[key][1])  # It is on.
             else:
                 self._add(key, written, value)
 
@@ -216,7 +255,6 @@ class Settings:
             value = value if is_auto else self.parse(written, known.parser, value)
             status, note = Status.IGNORED, known.note
         elif isinstance(known, keys.Unsupported):
-            self._check_zenflow(key, value)
             status, note = Status.REFUSED, f"needs {known.feature}, which Shoal lacks"
             if is_auto or known.is_off(value):
                 status, note = Status.IGNORED, "it is off"
@@ -245,11 +283,6 @@ class Settings:
                 f"{self.origin} has keys that are misspelt or in the wrong section:{''.join(lines)}"
                 "\nCorrect them. If a key is your script's own, begin its name with _."
             )
-
-    def _check_zenflow(self, key: str, section: Any) -> None:
-        for name, parser in keys.ZENFLOW.items() if key.endswith(".zenflow") else ():
-            if isinstance(section, dict) and not _is_auto(section.get(name, AUTO)):
-                self.parse(f"{key}.{name}", parser, section[name])
 
 
 def format_value(value: Any) -> str:

@@ -2,19 +2,20 @@
 
 import os
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from shoal.compat.deepspeed.config import keys
 from shoal.compat.deepspeed.config.keys import OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS, STAGE
 from shoal.compat.deepspeed.config.settings import Settings
-from shoal.config import Config, Offload
+from shoal.config import Config, LoCo, Offload, ZenFlow
 from shoal.errors import ConfigError
 from shoal.optim.loss_scale import LossScaleConfig
 from shoal.system import devices
 
 _OFFLOAD_TARGETS: dict[str, Literal["host", "disk"]] = {"cpu": "host", "nvme": "disk"}
+_QUANTIZED: dict[int, Literal["nf4", "int8"]] = {4: "nf4", 8: "int8"}
 
 
 def has_gpu() -> bool:
@@ -29,17 +30,12 @@ def default_timeout() -> float:
 
 
 def engine_config(settings: Settings, on_gpu: bool, timeout: float, ranks: int = 1) -> Config:
-    target = _OFFLOAD_TARGETS.get(settings[f"{OFFLOAD_OPTIMIZER}.device"])
-    activations, states, weights = (
-        on_gpu and settings[keys.COMPILE] and settings[f"compile.offload_{name}"]
-        for name in ("activation", "opt_states", "parameters")
-    )
-    weights |= settings[f"{OFFLOAD_WEIGHTS}.device"] != "none"
-    weights &= on_gpu and settings[STAGE] == 3
-    if target != "disk":  # Trained weights must be where they are updated.
-        target = "host" if on_gpu and (target or weights or states) else None
-    folder = settings[f"{OFFLOAD_OPTIMIZER}.nvme_path"] if target == "disk" else None
-    offload = Offload(optimizer=target, folder=folder, weights=weights, activations=activations)
+    settings.check(on_gpu)
+    is_on, frozen = settings.is_applied, settings[keys.QUANTIZED_BITS]
+    frozen = frozen or (8 if is_on(keys.QUANTIZED_FROZEN) else 0)
+    reduce_dtype: Any = "bf16" if settings[keys.REDUCE_DTYPE] == "bf16" else "fp32"
+    has_loco = is_on(keys.QUANTIZED_GRADIENTS) and settings.has_section(keys.LOCO)
+    loco = {"beta": f"{keys.LOCO}.err_beta", "reset_interval": f"{keys.LOCO}.reset_T"}
     slices = (settings[keys.TENSOR] or 1) * settings.pipeline_parallel * settings.expert_parallel
     config = Config(
         stage=settings[STAGE],
@@ -47,15 +43,49 @@ def engine_config(settings: Settings, on_gpu: bool, timeout: float, ranks: int =
         clip_norm=settings["gradient_clipping"] or None,
         timeout=timeout,
         replicas=count_replicas(settings, ranks // slices),
-        reduce_dtype="bf16" if settings[keys.REDUCE_DTYPE] == "bf16" else "fp32",
+        reduce_dtype="int4" if is_on(keys.QUANTIZED_GRADIENTS) else reduce_dtype,
+        gather_dtype="int8" if is_on(keys.QUANTIZED_GATHERS) else "auto",
+        loco=LoCo(**{name: settings[key] for name, key in loco.items()}) if has_loco else None,
+        quantize=_QUANTIZED.get(frozen),
+        optimizer_state="bf16" if is_on(keys.BF16_STATE) else "fp32",
         tensor_parallel=settings[keys.TENSOR] or 1,
         sequence_parallel=settings[keys.SEQUENCE] or 1,
         pipeline_parallel=settings.pipeline_parallel,
         expert_parallel=settings.expert_parallel,
-        offload=offload if target or activations else None,
+        offload=_find_offload(settings, on_gpu),
         compile=settings[keys.COMPILE],
     )
     return config if on_gpu else replace(config, device="cpu")
+
+
+def _find_offload(settings: Settings, on_gpu: bool) -> Offload | None:
+    target = _OFFLOAD_TARGETS.get(settings[f"{OFFLOAD_OPTIMIZER}.device"])
+    activations, states, weights = (
+        on_gpu and settings[keys.COMPILE] and settings[f"compile.offload_{name}"]
+        for name in ("activation", "opt_states", "parameters")
+    )
+    weights |= on_gpu and settings[f"{OFFLOAD_WEIGHTS}.device"] != "none"
+    weights = "disk" if settings[f"{OFFLOAD_WEIGHTS}.device"] == "nvme" else weights
+    weights = settings[STAGE] == 3 and weights
+    if target != "disk":  # Trained weights must be where they are updated.
+        target = "host" if weights or (on_gpu and (target or states)) else None
+    section = OFFLOAD_OPTIMIZER if target == "disk" else OFFLOAD_WEIGHTS
+    offload = Offload(
+        optimizer=target,
+        folder=settings[f"{section}.nvme_path"] if "disk" in (target, weights) else None,
+        weights=weights,
+        activations=activations,
+        overlap=settings.is_applied(keys.OVERLAP),
+        zenflow=_find_zenflow(settings),
+    )
+    return offload if target or activations else None
+
+
+def _find_zenflow(settings: Settings) -> ZenFlow | None:
+    names = {"warmup_steps": "full_warm_up_rounds"}
+    keys_of = {name: f"{keys.ZENFLOW}.{names.get(name, name)}" for name in vars(ZenFlow())}
+    given = {name: settings[key] for name, key in keys_of.items() if settings.is_applied(key)}
+    return ZenFlow(**given) if given else None
 
 
 def count_replicas(settings: Settings, ranks: int) -> int:
