@@ -25,8 +25,10 @@ adamw = partial(torch.optim.AdamW, lr=3e-3, betas=(0.9, 0.95), weight_decay=0.1)
 adam = partial(OneBitAdam, lr=1e-3, betas=(0.9, 0.99), weight_decay=0.1)
 lamb = partial(OneBitLamb, lr=1e-2, betas=(0.9, 0.99), weight_decay=0.1)
 ZERO_PLUS_PLUS = {"replicas": 2, "gather_dtype": "int8", "reduce_dtype": "int4"}
-DILOCO = shoal.DiLoCo(interval=25, dtype="int4")
-ZENFLOW = shoal.Offload(optimizer="host", zenflow=shoal.ZenFlow())
+WARM_UP = STEPS // 5
+DILOCO = partial(shoal.DiLoCo, interval=25, dtype="int4")
+ZENFLOW = shoal.ZenFlow(warmup_steps=WARM_UP, lr_factor=4)
+on_host = partial(shoal.Offload, optimizer="host")
 # Each run's baseline, optimizer and settings. LoRA starts from the weights that AdamW ends with.
 RUNS = {
     "AdamW": (None, adamw, {}),
@@ -35,12 +37,18 @@ RUNS = {
     "8-bit state": ("AdamW", adamw, {"optimizer_state": "8bit"}),
     "ZeRO++": ("AdamW", adamw, ZERO_PLUS_PLUS),
     "ZeRO++ with LoCo": ("AdamW", adamw, ZERO_PLUS_PLUS | {"loco": shoal.LoCo()}),
-    "ZenFlow": ("AdamW", adamw, {"offload": ZENFLOW}),
-    "DiLoCo": ("AdamW", adamw, {"diloco": DILOCO}),
+    "ZenFlow": ("AdamW", adamw, {"offload": on_host(zenflow=ZENFLOW)}),
+    "ZenFlow, no warm-up or factor": (
+        "AdamW",
+        adamw,
+        {"offload": on_host(zenflow=shoal.ZenFlow())},
+    ),
+    "DiLoCo": ("AdamW", adamw, {"diloco": DILOCO(warmup_steps=WARM_UP)}),
+    "DiLoCo, no warm-up": ("AdamW", adamw, {"diloco": DILOCO()}),
     "Adam, never frozen": (None, partial(adam, freeze_step=NEVER), {}),
-    "1-bit Adam": ("Adam, never frozen", partial(adam, freeze_step=STEPS // 5), {}),
+    "1-bit Adam": ("Adam, never frozen", partial(adam, freeze_step=WARM_UP), {}),
     "LAMB, never frozen": (None, partial(lamb, freeze_step=NEVER), {}),
-    "1-bit LAMB": ("LAMB, never frozen", partial(lamb, freeze_step=STEPS // 5), {}),
+    "1-bit LAMB": ("LAMB, never frozen", partial(lamb, freeze_step=WARM_UP), {}),
     "LoRA": (None, adamw, {}),
     "LoRA on int8": ("LoRA", adamw, {"quantize": "int8"}),
     "LoRA on NF4": ("LoRA", adamw, {"quantize": "nf4"}),
@@ -102,7 +110,7 @@ def plot(curves, path):
             ratios.plot(steps, excess, color=color, linewidth=1.2)
     ratios.axhline(2, color="grey", linestyle=":")
     whole.set(xlabel="Step", ylabel="Held-out loss (nats a byte)")
-    ratios.set(xlabel="Step", ylabel="Above its exact run (%)")
+    ratios.set(xlabel="Step", ylabel="Above its exact run (%)", ylim=(-6, 12))
     figure.legend(loc="outside right center", fontsize=8, frameon=False)
     figure.savefig(path, dpi=100)
 

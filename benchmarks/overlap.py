@@ -16,6 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import shoal
 from shoal.optim.fused import FusedWrapper
+from shoal.sharding.optimizer_shards import OptimizerShards
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support import accelerator
@@ -25,7 +26,7 @@ OFFLOADS = {
     "overlap": shoal.Offload(optimizer="host", overlap=True),
     "ZenFlow": shoal.Offload(optimizer="host", zenflow=shoal.ZenFlow()),
 }
-STEPS, WARM_UP = 12, 4
+STEPS, WARM_UP = 12, 8
 
 
 def main():
@@ -37,7 +38,14 @@ def main():
         run(*arguments)
         updates.append((started, time.perf_counter()))
 
-    FusedWrapper.run, runs, figures = timed, {}, defaultdict(list)
+    def timed_step(*arguments):
+        started = time.perf_counter()
+        update(*arguments)
+        waits.append(time.perf_counter() - started)
+
+    waits, update = [], OptimizerShards.update
+    FusedWrapper.run, OptimizerShards.update = timed, timed_step
+    runs, figures = {}, defaultdict(list)
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 16}
     for name, offload in OFFLOADS.items():
         torch.manual_seed(0)
@@ -54,14 +62,18 @@ def main():
             torch.accelerator.synchronize()
             ended = time.perf_counter()
             engine.step()
+            torch.accelerator.synchronize()
             stall = time.perf_counter() - ended
             beside = sum(max(min(stop, ended) - start, 0) for start, stop in updates)
             share = beside / sum(stop - start for start, stop in updates)
-            figures[name] += [(share, stall)] * (step >= WARM_UP)
-            time.sleep(0.5)  # ZenFlow's threads would run beside this engine's next forward pass.
-    for name, pairs in figures.items():
-        share, stall = map(statistics.mean, zip(*pairs, strict=True))
-        print(f"{name}: {share:.0%} of the update beside backward, {1000 * stall:.0f} ms in step()")
+            figures[name] += [(share, stall, waits[-1])] * (step >= WARM_UP)
+            time.sleep(1)  # ZenFlow's threads would run beside this engine's next forward pass.
+    for name, rows in figures.items():
+        share, stall, wait = map(statistics.mean, zip(*rows, strict=True))
+        print(
+            f"{name}: {share:.0%} of the update beside backward, {1000 * stall:.0f} ms from there "
+            f"to the next forward pass, of which {1000 * wait:.0f} ms in the optimizer"
+        )
     weights = [runs[name][1].state_dict() for name in ("plain", "overlap")]
     print(
         "The same bits:", all(torch.equal(weights[0][key], weights[1][key]) for key in weights[0])

@@ -51,17 +51,22 @@ class ZenFlow:
         update_interval: The steps between updates of the other columns.
         select_interval: The steps between choices of the columns, rounded up to a multiple of
             `update_interval`.
-        warmup_steps: The first steps, which update all columns.
+        warmup_steps: The first steps, which update all columns. A model that starts from random
+            weights needs some, such as a fifth of the run.
+        lr_factor: Multiplies the learning rate of the other columns. After a warm-up, a factor of
+            `update_interval` makes up for their fewer updates.
     """
 
     topk_ratio: float = 0.1
     update_interval: int = 4
     select_interval: int = 100
     warmup_steps: int = 0
+    lr_factor: float = 1.0
 
     def __post_init__(self) -> None:
         if not _is_positive(self.topk_ratio) or self.topk_ratio >= 1:
             raise ConfigError(f"topk_ratio must be above 0 and below 1, not {self.topk_ratio!r}.")
+        _require_positive("lr_factor", self.lr_factor)
         require_integer("update_interval", self.update_interval, least=1)
         require_integer("select_interval", self.select_interval, least=1)
         require_integer("warmup_steps", self.warmup_steps, least=0)
@@ -156,6 +161,8 @@ class DiLoCo:
         interval: The local steps between exchanges.
         delay: The steps for which an exchange runs in the background, fewer than `interval`. Their
             updates are kept. The default is a fifth of `interval`.
+        warmup_steps: The first steps, in which gradients are summed exactly. A model that starts
+            from random weights needs some, such as a fifth of the run.
         lr: The outer learning rate.
         momentum: The outer momentum.
         dtype: The dtype in which the changes travel, as for `Config.reduce_dtype`.
@@ -163,12 +170,14 @@ class DiLoCo:
 
     interval: int = 100
     delay: int | None = None
+    warmup_steps: int = 0
     lr: float = 0.7
     momentum: float = 0.9
     dtype: Literal["fp32", "bf16", "int8", "int4"] = "fp32"
 
     def __post_init__(self) -> None:
         require_integer("interval", self.interval, least=1)
+        require_integer("warmup_steps", self.warmup_steps, least=0)
         if self.delay is not None:
             require_integer("delay", self.delay, least=0)
             if self.delay >= self.interval:
@@ -176,8 +185,7 @@ class DiLoCo:
                     f"An exchange must end before the next begins, so delay must be below the "
                     f"interval of {self.interval}, not {self.delay}."
                 )
-        if not _is_positive(self.lr) or math.isinf(self.lr):
-            raise ConfigError(f"lr must be a number above 0, not {self.lr!r}.")
+        _require_positive("lr", self.lr)
         _require_rate("momentum", self.momentum)
         require_choice("dtype", self.dtype, _WIRE_DTYPES)
 
@@ -438,6 +446,11 @@ def require_integer(name: str, value: object, least: int) -> None:
 def _require_instance(name: str, value: object, kind: type) -> None:
     if value is not None and not isinstance(value, kind):
         raise ConfigError(f"{name} must be a shoal.{kind.__name__} or None, not {value!r}.")
+
+
+def _require_positive(name: str, value: float) -> None:
+    if not _is_positive(value) or math.isinf(value):
+        raise ConfigError(f"{name} must be a number above 0, not {value!r}.")
 
 
 def _require_rate(name: str, value: object) -> None:

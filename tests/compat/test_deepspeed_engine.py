@@ -422,7 +422,12 @@ def test_a_checkpoint_of_the_real_deepspeed_resumes():
 @pytest.mark.sweep
 @pytest.mark.parametrize("method", ["OneBitLamb", "OneBitAdam", "ZeRO++", "ZeRO-Infinity"])
 def test_methods_for_slow_links_and_little_memory_train_and_resume(method, tmp_path):
-    params = {"lr": 0.001, "freeze_step": 3, "cuda_aware": False, "comm_backend_name": "nccl"}
+    params = {
+        "lr": 0.01 if "Lamb" in method else 0.001,
+        "freeze_step": 3,
+        "cuda_aware": False,
+        "comm_backend_name": "nccl",
+    }
     disk = {"device": "nvme", "nvme_path": str(tmp_path)}
     zero = {
         "ZeRO++": {"zero_quantized_weights": True, "zero_quantized_gradients": True},

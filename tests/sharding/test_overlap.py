@@ -147,19 +147,20 @@ def zenflow_in_torch(steps, ratio, window, select, warmup):
             weight.data += change(fast[i], weight, gradient) * chosen[i]
             total[i] = total.get(i, 0) + gradient
             if not (at + 1) % window:
-                pending[i] = change(slow[i], weight, total.pop(i) / window) * (1 - chosen[i])
+                pending[i] = 2 * change(slow[i], weight, total.pop(i) / window) * (1 - chosen[i])
     return dict(model.state_dict())
 
 
-ZENFLOW = ZenFlow(topk_ratio=0.2, update_interval=3, select_interval=5, warmup_steps=2)
+ZENFLOW = ZenFlow(topk_ratio=0.2, update_interval=3, select_interval=5, warmup_steps=2, lr_factor=2)
 ZEN = {"offload": Offload(optimizer="host", zenflow=ZENFLOW)}
 
 
 def test_zenflow_follows_its_algorithm_on_any_ranks():
     weights = resuming.trained(2, 12, adamw, **ZEN)
     torch.testing.assert_close(weights, zenflow_in_torch(12, 0.2, 3, 6, 2), atol=2e-5, rtol=0)
-    if not ranks.SIMULATED:
-        toys.assert_same_tensors(resuming.trained(4, 12, adamw, stage=1, **ZEN), weights)
+    on_host = Offload(optimizer="host", weights=True, zenflow=ZENFLOW)
+    toys.assert_same_tensors(resuming.trained(4, 12, adamw, stage=1, **ZEN), weights)
+    toys.assert_same_tensors(resuming.trained(1, 12, adamw, offload=on_host), weights)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from tests.support.toys import adamw
 PARTITIONED = {"placement": "partitioned"}
 
 
-def diloco_in_torch(steps, interval, delay):
+def diloco_in_torch(steps, interval, delay, warmup):
     torch.manual_seed(0)
     outer = toys.Net()
     workers = [copy.deepcopy(outer) for _ in range(2)]
@@ -23,13 +23,16 @@ def diloco_in_torch(steps, interval, delay):
     nesterov = torch.optim.SGD(outer.parameters(), lr=0.7, momentum=0.9, nesterov=True)
     for step in range(1, steps + 1):
         for number, (model, optimizer) in enumerate(zip(workers, inner, strict=True)):
-            gradients = resuming.gradients(model, step - 1, number, 2)
+            share = (number, 2) if step > warmup else ()
+            gradients = resuming.gradients(model, step - 1, *share)
             for weight, gradient in zip(model.parameters(), gradients, strict=True):
                 weight.grad = gradient
             optimizer.step()
-        if not step % interval:
+        if (local := step - warmup) <= 0:
+            outer.load_state_dict(workers[0].state_dict())
+        if not local % interval:
             sent = copy.deepcopy(workers)
-        if step >= interval and step % interval == delay:
+        if local >= interval and local % interval == delay:
             for weight, *theirs in zip(*(m.parameters() for m in (outer, *sent)), strict=True):
                 weight.grad = (weight - sum(theirs) / 2).detach()
             nesterov.step()
@@ -54,7 +57,7 @@ def diloco_in_torch(steps, interval, delay):
 )
 def test_diloco_follows_its_algorithm(size, delay, settings):
     def run(rank):
-        diloco = DiLoCo(interval=3, delay=delay)
+        diloco = DiLoCo(interval=3, delay=delay, warmup_steps=delay)
         model, engine = resuming.start(adamw, seed=rank, diloco=diloco, **settings)
         worker, member = divmod(rank, size // 2)
         for step in range(10):
@@ -64,7 +67,7 @@ def test_diloco_follows_its_algorithm(size, delay, settings):
         return dict(engine.state_dict())
 
     for weights in ranks.run(run, size):
-        torch.testing.assert_close(weights, diloco_in_torch(10, 3, delay), atol=5e-5, rtol=0)
+        torch.testing.assert_close(weights, diloco_in_torch(10, 3, delay, delay), atol=5e-5, rtol=0)
 
 
 @pytest.mark.slow

@@ -106,6 +106,8 @@ class OptimizerShards:
         """For the gradients that no lossy method takes care of. All ranks call it."""
         if self._one_bit:
             self._one_bit.average_gradients(shards, self.holders)
+        elif self.diloco:
+            self.diloco.average_gradients(shards)
 
     def _set_up_methods(self, context: EngineContext) -> None:
         placement, workers, parameters = (
@@ -121,7 +123,9 @@ class OptimizerShards:
             copies = context.mesh.sequence.size
             self.speculation = Speculation(placement, parameters, self.refresh, copies)
         if isinstance(placement, PartitionedPlacement) and context.offload.zenflow:
-            self._zenflow = ZenFlow(context.offload.zenflow, placement, parameters)
+            self._zenflow = ZenFlow(
+                context.offload.zenflow, placement, parameters, not context.offload.weights
+            )
         if workers and context.config.diloco:
             self.diloco = DiLoCo(context.config.diloco, workers, placement)
         elif workers and workers.size > 1:

@@ -6,9 +6,10 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 
+from shoal._utils.background import Background
 from shoal._utils.formatting import describe_bytes
 from shoal.errors import ConfigError, ShoalError
 from shoal.system import platform
@@ -31,8 +32,8 @@ class ScratchFile:
                 f"Cannot offload to {self._folder}: {error.strerror}. Give Offload another folder."
             ) from None
         self.descriptor, self.close = file.fileno(), weakref.finalize(self, file.close)
-        self._reader, self._writer = (ThreadPoolExecutor(1, "shoal-disk") for _ in range(2))
-        self._leaving: deque[tuple[Future[None], int]] = deque()  # With their bytes.
+        self._reader, self._writer = (Background("shoal-disk") for _ in range(2))
+        self._leaving: deque[tuple[Future[object], int]] = deque()  # With their bytes.
 
     def reserve(self, size: int, kind: type[ShoalError] = ShoalError) -> None:
         """Preallocates, so that a full disk fails now and not during an update."""

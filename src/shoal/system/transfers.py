@@ -10,13 +10,14 @@ on it have finished. On a device with one stream, every copy blocks.
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shoal._utils.background import Background
 from shoal.job import job
 from shoal.system import devices
 
@@ -125,7 +126,7 @@ class Downloads:
 
     def __init__(self, in_background: bool = False) -> None:
         self._queue: list[_Queued] = []
-        self._thread = ThreadPoolExecutor(1, "shoal-host") if in_background else None
+        self._thread = Background("shoal-host") if in_background else None
 
     def add(self, values: Tensor, use: Callable[[Tensor], None]) -> None:
         """`values` must not change until `finish`."""
@@ -137,7 +138,7 @@ class Downloads:
         while self._queue and (self._queue[0].is_ready() or self._is_full()):
             self._use_oldest()
 
-    def then(self, work: Callable[[], None]) -> "Future[None] | None":
+    def then(self, work: Callable[[], object]) -> "Future[object] | None":
         """Runs `work` after all that has been added."""
         self._enqueue(None, 0, work)
         return self._queue[-1].future
@@ -155,7 +156,7 @@ class Downloads:
         if not self._thread:
             self._queue.clear()
 
-    def _enqueue(self, copy: Copy | None, size: int, work: Callable[[], None]) -> None:
+    def _enqueue(self, copy: Copy | None, size: int, work: Callable[[], object]) -> None:
         def run() -> None:
             if copy:
                 copy.block()
@@ -178,7 +179,7 @@ class _Queued(NamedTuple):
     copy: Copy | None
     size: int  # Bytes.
     run: Callable[[], None]
-    future: "Future[None] | None"
+    future: "Future[object] | None"
 
     def is_ready(self) -> bool:
         return self.future.done() if self.future else not self.copy or self.copy.is_completed()

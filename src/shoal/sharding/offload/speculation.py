@@ -23,6 +23,7 @@ from shoal._utils.torch_internals import version
 from shoal.optim.fused import FusedState, FusedWrapper
 from shoal.optim.wrapper import Group, OptimizerWrapper, Shard
 from shoal.sharding.layout.buckets import Bucket
+from shoal.sharding.partitioned.bucket_reducer import SumListener
 from shoal.sharding.partitioned.placement import PartitionedPlacement
 from shoal.system import devices
 from shoal.system.transfers import Download
@@ -41,7 +42,7 @@ class _Guess:
     version: int = -1  # Of the sums that it read.
 
 
-class Speculation:
+class Speculation(SumListener):
     def __init__(
         self,
         placement: PartitionedPlacement,

@@ -10,7 +10,7 @@ import operator
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
@@ -43,7 +43,7 @@ class OpenBucket:
     filled: int = 0  # A bit for each slot that has got one.
 
 
-class SumListener(Protocol):
+class SumListener:
     """Follows the sums that are in host memory."""
 
     def on_last_reduction(self) -> None:
@@ -52,7 +52,8 @@ class SumListener(Protocol):
     def on_sum(self, bucket: Bucket) -> None:
         """The downloads of such a reduction have been queued."""
 
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        """A step begins."""
 
 
 class BucketReducer(GradientServer):

@@ -43,6 +43,8 @@ class BucketWeights:
         self.bucket, self._plan, self._levels, self._disk = bucket, plan, levels, disk
         self._stored, self._updated = plan.stored_range(bucket), plan.updated_range(bucket)
         self._splits = plan.ownership.splits(bucket)
+        # By index, the only elements of a shard that the next `publish` needs, and their values.
+        self.patches: dict[int, tuple[Tensor, Tensor]] = {}
         # The splits that lie between the stored elements and the updated ones.
         stores_only_own = plan.is_replicated(bucket) or plan.gather_dtype != "auto"
         self._inner = [] if stores_only_own else self._splits[plan.shards_weights :]
@@ -109,6 +111,9 @@ class BucketWeights:
     def publish(self) -> Any:
         """Starts to take the optimizer's output, and to send it to the ranks that store it too."""
         if self._output is None or self._output is self._local:
+            work = self._levels.all_gather(self.weights, self._inner)
+        elif self.patches:
+            self._apply_patches(self._output)
             work = self._levels.all_gather(self.weights, self._inner)
         elif self._plan.updates_on_host:
             work = self._upload(self._local, self._output, self.weights, self._inner)
@@ -218,6 +223,14 @@ class BucketWeights:
         within(whole, self._updated, shard).copy_(values)
         self._levels.all_gather(whole, self._splits).wait()
         return whole
+
+    def _apply_patches(self, output: Tensor) -> None:
+        for slot in self.bucket.slots:
+            target = slot.within(self._local, self._updated)
+            if patch := self.patches.pop(slot.index, None):
+                target.index_put_((patch[0],), transfers.upload(patch[1], target.device))
+            elif len(target):
+                transfers.Copy(target, slot.within(output, self._updated)).wait()
 
     def _upload(
         self, part: Tensor, source: Tensor, whole: Tensor, splits: Sequence[Split]

@@ -66,6 +66,7 @@ class PartitionedPlacement(Placement):
             self._feedback = ErrorFeedback(plan, plan.loco, group.rank, group.size)
             self._levels.feedback[axis] = self._feedback.correct
             self.methods.append(self._feedback)
+        self.before_read: Callable[[], None] = lambda: None  # Of master weights, on any thread.
         self.on_backward: Callable[[float, Tensor | None], None] | None = None
         max_slots = max((len(bucket.slots) for bucket in layout.buckets), default=0)
         # Shard groups with other experts have other samples, and might not all replay alike.
@@ -181,6 +182,13 @@ class PartitionedPlacement(Placement):
         for slot in bucket.slots:
             self._shards.pop(slot.index, None)
 
+    def patch(self, index: int, places: Tensor, values: Tensor) -> None:
+        """Has `publish` send the device only these elements of a shard in host memory.
+
+        The caller may then write that shard until `before_read` returns.
+        """
+        self._stored[self.layout.slots[index].bucket_id].patches[index] = places, values
+
     def all_reduce(self, values: Tensor) -> Any:
         """Starts a sum over the shard group, in its order of collectives."""
         return self._levels.shard_group.all_reduce(values)
@@ -200,6 +208,7 @@ class PartitionedPlacement(Placement):
             self._sharded.read_remote = read
 
     def read_all(self) -> list[Tensor]:
+        self.before_read()
         copies: dict[int, Tensor] = {}
         with self._guard():
             for stored in self._stored:
@@ -208,6 +217,7 @@ class PartitionedPlacement(Placement):
         return [copies[index] for index in range(len(copies))]
 
     def read_shard(self, index: int) -> Tensor:
+        self.before_read()
         slot = self.layout.slots[index]
         return self._stored[slot.bucket_id].read_owned(slot)
 

@@ -7,7 +7,7 @@ delay, that is the paper's algorithm. All of this is in host memory.
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shoal import config
 from shoal._native import NORM_BLOCK
+from shoal._utils.background import Background
 from shoal.comm import compression
 from shoal.optim.wrapper import Shard
 from shoal.sharding.method_state import ArrayPart, Method, SavedState
@@ -43,13 +44,20 @@ class DiLoCo(Method):
         self._delay = settings.interval // 5 if settings.delay is None else settings.delay
         self._trained: set[int] = set()  # It is the same on all ranks.
         self._states: dict[int, _Outer] = {}  # Of those that this rank has a shard of.
-        self._thread = ThreadPoolExecutor(1, "shoal-diloco")
-        self._exchange: Future[None] | None = None
+        self._thread = Background("shoal-diloco")
+        self._exchange: Future[object] | None = None
         placement.before_overwrite.append(self._forget)
 
+    def average_gradients(self, shards: Mapping[int, Shard]) -> None:
+        """Only in the warm-up. All ranks call it."""
+        if self.count < self._settings.warmup_steps:
+            self._wait()
+            self._group.average([shard.gradient for shard in shards.values()])
+
     def before_update(self, shards: Mapping[int, Shard], indices: Collection[int]) -> None:
-        """A parameter's outer weights are those that it has before its first update."""
-        for index in set(indices) - self._trained:
+        """A parameter's outer weights are those that it has before its first local step."""
+        is_local = self.count >= self._settings.warmup_steps
+        for index in set(indices) - self._trained if is_local else ():
             self._trained.add(index)
             if shard := shards.get(index):
                 outer = shard.master.to("cpu", copy=True)
@@ -58,9 +66,10 @@ class DiLoCo(Method):
     def after_update(self) -> set[int]:
         """Returns the parameters that it has changed."""
         self.count += 1
-        if not self.count % self._settings.interval:
+        rounds, steps = divmod(self.count - self._settings.warmup_steps, self._settings.interval)
+        if rounds > 0 and not steps:
             self._start_exchange()
-        if self.count % self._settings.interval != self._delay:
+        if rounds <= 0 or steps != self._delay:
             return set()
         self._wait()
         shards, settings = self._placement.shards_to_write(self._trained), self._settings

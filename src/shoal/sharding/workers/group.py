@@ -37,6 +37,14 @@ class WorkerGroup:
                 range(len(placement.layout.specs)), [], lambda *a: self.broadcast(a[2])
             )
 
+    def average(self, gradients: Sequence[Tensor]) -> None:
+        """Exactly. All ranks call it."""
+        with self.guard():
+            for work in [self.collectives.all_reduce(each) for each in gradients]:
+                work.wait()
+        for each in gradients:
+            each.div_(self.size)
+
     def broadcast(self, values: Tensor) -> None:
         self.collectives.broadcast(values).wait()
 

@@ -44,11 +44,7 @@ class OneBitExchange(Method):
             state = wrapper.local_state.get(parameter, {}) if wrapper else {}
             if not isinstance(optimizer, OneBit) or optimizer.is_warming_up(state):
                 exact.append(shard.gradient)
-        with self._group.guard():
-            for work in [self._group.collectives.all_reduce(each) for each in exact]:
-                work.wait()
-        for each in exact:
-            each.div_(self._group.size)
+        self._group.average(exact)
 
     def average_signs(self, momenta: Mapping[nn.Parameter, Tensor]) -> None:
         """Replaces these whole arrays by what the workers agree on."""
