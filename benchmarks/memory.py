@@ -46,7 +46,7 @@ def measure(job, ranks, options, cap=None, **settings):
                     sys.exit(
                         f"The job took {used / GB:.2f} GB while it was {phase}, above its cap."
                     )
-            time.sleep(0.05)
+            time.sleep(0.1)
         if launcher.returncode:
             sys.exit(launcher.returncode)
         return json.loads(result.read_text()) | {"peak": peaks}
@@ -69,16 +69,20 @@ def unmapped_cache(pid, folder):
 
 
 def compare_qlora(options):
-    runs = {name: measure("qlora", 2, options, quantize=name) for name in (None, "int8", "nf4")}
-    runs["PEFT on bitsandbytes"] = measure("peft", 1, options)
-    whole, own = (runs[None]["peak"]["training"] - each for each in (0, runs[None]["peak"]["idle"]))
-    for name, run in runs.items():
+    whole = own = None
+    for name in (None, "int8", "nf4", "PEFT on bitsandbytes"):
+        is_peer = name and "PEFT" in name
+        run = (
+            measure("peft", 1, options) if is_peer else measure("qlora", 2, options, quantize=name)
+        )
         peak, idle = run["peak"]["training"], run["peak"]["idle"]
+        whole, own = whole or peak, own or peak - idle
         print(
             f"{name or 'bf16'}: {peak / GB:.2f} GB ({peak / whole:.2f}x), "
             f"{(peak - idle) / GB:.2f} GB ({(peak - idle) / own:.2f}x) above idle, "
             f"{run['peak']['loading'] / GB:.2f} GB to load, {run['seconds']:.1f} s a step, "
-            f"losses {[round(each, 4) for each in run['losses']]}"
+            f"losses {[round(each, 4) for each in run['losses']]}",
+            flush=True,
         )
 
 

@@ -236,6 +236,21 @@ ON_HOST = {"offload_optimizer": {"device": "cpu", "super_offload": True}}
         ),
         (zero_3(stage=2, zero_quantized_weights=True, zero_quantized_gradients=True), True, {}),
         (zero_3(zero_quantized_gradients=False, zeropp_loco_param={"reset_T": 7}), True, {}),
+        (
+            zero_3(zero_quantized_gradients=True, zeropp_loco_param={}),
+            True,
+            {"reduce_dtype": "int4", "loco": LoCo()},
+        ),
+        (
+            {
+                "weight_quantization": {
+                    "enabled": False,
+                    "quantized_initialization": {"num_bits": 8},
+                }
+            },
+            True,
+            {},
+        ),
         (zero_3(**ON_HOST), True, {"offload": Offload(optimizer="host", overlap=True)}),
         (zero_3(**ON_HOST, zenflow={}), False, {}),
         (

@@ -119,7 +119,7 @@ def test_a_graph_holds_the_weights_and_gradients_of_only_a_few_blocks(backend):
             real = getattr(owner, name)
             setattr(owner, name, lambda *a: (result := real(*a), note(kind, select(a, result)))[0])
 
-        spy(BucketWeights, "all_gather", "buffers", lambda arguments, _: arguments[1:])
+        spy(BucketWeights, "all_gather", "buffers", lambda arguments, _: arguments[1:2])
         spy(ShardedWeights, "copy_for_graph", "copies", lambda _, copies: copies)
         for parameter in model.blocks.parameters():
             parameter.register_hook(lambda gradient: note("gradients", [gradient]))

@@ -9,6 +9,7 @@ from torch import nn
 
 import shoal
 from shoal import Offload
+from shoal.sharding.partitioned import schedule
 from shoal.system import platform
 from tests.support import ranks, saves, toys
 from tests.support.cases import freeze_and_thaw, partly_frozen
@@ -34,6 +35,7 @@ def test_a_checkpoint_moves_between_disk_and_memory(tmp_path):
     saves.assert_resumes(tmp_path / "run", weights, at=2)
 
     def resume(rank):
+        schedule.KEPT = 0  # So `close` gathers each unit anew.
         model, engine = saves.start(seed=1, offload=on_disk(tmp_path))
         engine.load(tmp_path / "run", step=1)
         saves.step(model, engine)

@@ -172,3 +172,18 @@ def test_zenflow_resumes_anywhere_in_a_window_on_other_ranks(tmp_path):
     toys.assert_same_tensors(
         resuming.resumed(tmp_path / "run", 4, 10, adamw, **settings)[0], weights
     )
+
+
+def test_zenflow_gives_loaded_weights_no_update_of_the_old_ones(tmp_path):
+    def run(rank):
+        made = []
+        model, engine = resuming.start(lambda m: made.append(adamw(m)) or made[0], **ZEN)
+        engine.save(tmp_path)
+        first = engine.state_dict()
+        resuming.train(model, engine, 5)
+        engine.load(tmp_path, weights_only=True)
+        made[0].param_groups[0]["lr"] = 0.0
+        resuming.train(model, engine, 6)
+        toys.assert_same_tensors(engine.state_dict(), first)
+
+    ranks.run(run, 1)

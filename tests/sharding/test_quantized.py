@@ -159,6 +159,8 @@ def test_after_close_the_model_runs_copies_and_merges():
             pickle.loads(pickle.dumps(model.base_model.model)),
         ):
             families.assert_close(each(batch).logits, expected)
+        with pytest.raises(shoal.ConfigError, match="quantised to int8 already"):
+            families.start(model, quantize="nf4")
         shoal.dequantize(model)
         assert not any(isinstance(each, QuantizedLayer) for each in model.modules())
         families.assert_close(model.merge_and_unload()(batch).logits, expected)

@@ -1,6 +1,7 @@
 """DiLoCo and the 1-bit optimizers, against their papers' algorithms."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -119,6 +120,60 @@ def test_a_script_sees_one_model_and_may_set_it(placement):
         assert torch.equal(weight.cpu(), mean)
 
     ranks.run(run, 4)
+
+
+@pytest.mark.parametrize("method", ["diloco", "1-bit"])
+def test_all_workers_start_from_rank_0s_buffers(method):
+    def with_buffer():
+        (model := toys.Net()).register_buffer("table", torch.randn(4))
+        return model
+
+    def run(rank):
+        optimizer = adamw if method == "diloco" else one_bit(OneBitAdam)
+        diloco = DiLoCo() if method == "diloco" else None
+        return resuming.start(optimizer, with_buffer, seed=rank, diloco=diloco)[0].table.cpu()
+
+    assert torch.equal(*ranks.run(run, 2))
+
+
+def test_diloco_under_edits_freezing_and_two_optimizers(placement):
+    def two(model):
+        made[:] = [adamw(model.blocks), adamw(model.embedding)]
+        return list(made)
+
+    def train(edit):
+        model, engine = resuming.start(two, diloco=DiLoCo(interval=2, delay=0))
+        for step in range(6):
+            model(resuming.micro_batches(step)[engine.rank].to(engine.device)).backward()
+            for optimizer in made:
+                optimizer.step()
+            model.zero_grad()
+            with torch.no_grad():
+                edit(model, engine, step)
+        return model, engine
+
+    def do_nothing(model, engine, step):
+        model.blocks[0].up.weight.clamp_(-100, 100)
+        with engine.gathered(writable=True) if step == 3 else nullcontext():
+            pass
+
+    def run(rank):
+        model, engine = train(lambda *_: None)
+        expected = engine.state_dict()
+        toys.assert_same_tensors(
+            {k: v.cpu() for k, v in model.state_dict().items()}, dict(expected)
+        )
+        toys.assert_same_tensors(train(do_nothing)[1].state_dict(), expected)
+        model, engine = train(lambda model, *_: model.blocks[0].up.weight.clamp_(-0.05, 0.05))
+        assert engine.state_dict()["blocks.0.up.weight"].abs().max() <= 0.05
+        resuming.train(model, engine, 7)
+        model.blocks[1].requires_grad_(False)
+        frozen = engine.state_dict()["blocks.1.up.weight"]
+        resuming.train(model, engine, 12)
+        torch.testing.assert_close(model.blocks[1].up.weight.cpu(), frozen, atol=1e-7, rtol=0)
+
+    made = []
+    ranks.run(run, 2)
 
 
 def test_the_ordinary_loop_on_two_hosts_where_one_runs_out_of_samples():

@@ -66,6 +66,7 @@ class Stepper:
         self._state, self._model, self._calls = state, state.model, calls
         self._gradients, self._edits = reduction.gradients, reduction.edits
         self.reduction, self.count = reduction, 0
+        self._open_steps = 0  # Those that DiLoCo has yet to count.
 
     def step(self, request: StepRequest) -> StepStats | None:
         """All ranks call it. It returns None if another optimizer has begun the step already."""
@@ -139,6 +140,17 @@ class Stepper:
             self.reduction.apply(changes)
         return replace(request, keeps_gradient=any(keep)), 1.0 if factor is None else factor
 
+    def _end_local_steps(self, request: StepRequest, is_first: bool) -> set[int]:
+        """A step ends once all optimizers have used its gradient, or else with the next one."""
+        shards, stepped = self._state.shards, {*self.reduction.stepped, *request.wrappers}
+        holders = {shards.holders.get(index) for index in self._gradients.reduced.indices}
+        self._open_steps += is_first
+        changed: set[int] = set()
+        while shards.diloco and self._open_steps > bool(holders - stepped - {None}):
+            self._open_steps -= 1
+            changed |= shards.diloco.after_update()
+        return changed
+
     def _update(self, request: StepRequest, factor: float) -> StepStats | None:
         state, model, gradients = self._state, self._model, self._gradients
         final = gradients.reduced
@@ -174,8 +186,8 @@ class Stepper:
             if not skipped:
                 state.shards.update(request.wrappers, final.shards, indices, scale, final.divisor)
             with phase("communication"):
-                if state.shards.diloco and is_first:
-                    indices = sorted({*indices, *state.shards.diloco.after_update()})
+                if state.shards.diloco:
+                    indices = sorted({*indices, *self._end_local_steps(request, is_first)})
                 model.placement.end_step(indices)
         model.gradients.clear()
         with phase("communication"):

@@ -53,6 +53,11 @@ def make_context(
             "one network namespace."
         )
     check_offloadable(offload, wrappers)
+    if config.diloco and config.reduce_dtype != "fp32" and mesh.shard.size == 1 < mesh.workers.size:
+        raise ConfigError(
+            "reduce_dtype is for the ranks of one worker, and each has only one. For what travels "
+            f"between them, use DiLoCo(dtype={config.reduce_dtype!r})."
+        )
     to_host = offload.optimizer == "host" and offload.weights != "disk"
     to_host |= True in (offload.weights, offload.activations)
     if to_host and device.type == "cpu" and host.rank == 0:

@@ -49,5 +49,8 @@ class Method(ABC):
     def restore(self, saved: SavedState) -> None:
         """Replaces all of its state, after the weights have been loaded. It is not collective."""
 
+    def drop_pending(self) -> None:  # noqa: B027
+        """Only the weights have been loaded, so an update of the old ones must not reach them."""
+
     def finish_restore(self) -> None:  # noqa: B027
         """All ranks call it, once all have restored."""

@@ -127,7 +127,7 @@ class OptimizerShards:
                 context.offload.zenflow, placement, parameters, not context.offload.weights
             )
         if workers and context.config.diloco:
-            self.diloco = DiLoCo(context.config.diloco, workers, placement)
+            self.diloco = DiLoCo(context.config.diloco, workers, placement, parameters)
         elif workers and workers.size > 1:
             self._one_bit = OneBitExchange(workers, placement, parameters)
         placement.methods += filter(None, (self._zenflow, self.diloco, self._one_bit))

@@ -195,12 +195,19 @@ class Placement(ABC):
         """Like `read_shard` for all elements, if this rank can see them."""
         return None
 
-    def overwrite(self, indices: Collection[int], mastered: Collection[int], fill: Fill) -> None:
+    def overwrite(
+        self,
+        indices: Collection[int],
+        mastered: Collection[int],
+        fill: Fill,
+        local: Collection[int] = (),
+    ) -> None:
         """Sets parameters, with no collective. All ranks call it, between control all-gathers.
 
-        The frozen parameters in `mastered` get master weights first, if they have none yet.
+        The frozen parameters in `mastered` get master weights first, if they have none yet. Those
+        in `local` get other values in each of DiLoCo's workers, as they do from an update.
         """
-        self.announce_overwrite(indices)
+        self.announce_overwrite([index for index in indices if index not in local])
         self._overwrite(indices, mastered, fill)
 
     def announce_overwrite(self, indices: Collection[int]) -> None:

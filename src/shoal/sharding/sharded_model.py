@@ -82,7 +82,7 @@ class ShardedModel:
         self.placement, self.store = self._make_placement(plan, context, find_source)
         for control in {world.control, channel.control} if self._device.type != "cpu" else ():
             control.on_failure.append(weakref.WeakMethod(self._refuse_torn_weights))
-        broadcast_buffers(model, self._device, channel)
+        broadcast_buffers(model, self._device, world if self.workers else channel)
         self._norms = norms = BatchNormSync(model, world, context.mesh)
         self.buffers = BufferSync(model, norms.modules, world, self._device)
         if any(True for _ in find_sync_norms(model)) and not sharing.before_backward:
@@ -93,7 +93,8 @@ class ShardedModel:
         self._hooks: list[RemovableHandle | UpcastOnCopy | CompiledBlocks | CpuForward] = [
             block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
         ]
-        self.edits = WeightEdits(model, parameters, self.placement, world, downcast)
+        copies = context.mesh.workers.size if context.config.diloco else 1
+        self.edits = WeightEdits(model, parameters, self.placement, world, downcast, copies)
         self.max_norm = MaxNormSync(model, self._device)
         self._hooks += [*norms.hooks, *self.edits.hooks, *self.max_norm.hooks]
         self._hooks += map(CpuForward, find_sync_norms(model)) if self._device.type == "cpu" else ()

@@ -31,8 +31,13 @@ class WeightEdits:
         placement: Placement,
         channel: Channel,
         downcast: Sequence[int],
+        copies: int,
     ) -> None:
-        """`channel` is the job's. `downcast` are the parameters that the engine cast to 16 bits."""
+        """`channel` is the job's. `downcast` are the parameters that the engine cast to 16 bits.
+
+        Under DiLoCo, `copies` groups of consecutive ranks each have weights of their own.
+        """
+        self._ranks_per_copy = channel.size // copies
         self._placement, self._channel, self._specs = placement, channel, placement.layout.specs
         self._places = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._exact: dict[int, Tensor] = {}  # Loaded values, before they were sliced or rounded.
@@ -74,7 +79,7 @@ class WeightEdits:
             try:
                 with channel.sync_errors():
                     digests = self._take_digests(found, values, exact)
-                kept = self._agree(digests, found)
+                kept, local = self._agree(digests, found)
                 with channel.sync_errors():
                     self._check_precision(kept, exact)
             except ShoalError as error:
@@ -84,7 +89,9 @@ class WeightEdits:
                 channel.raise_on_all(error)
             stored = sorted({*kept, *exact})
             values = {index: values[index] for index in kept if index in values}
-            self._placement.overwrite(stored, [], lambda *args: self._fill(values, exact, *args))
+            self._placement.overwrite(
+                stored, [], lambda *args: self._fill(values, exact, *args), local
+            )
             channel.barrier()
             self._placement.end_edits()
 
@@ -111,15 +118,19 @@ class WeightEdits:
         loaded = self._specs[index].slicing.take(exact[index])
         return not bitwise_equal(values[index], loaded.to(values[index]))
 
-    def _agree(self, digests: dict[str, str], found: dict[int, bool]) -> list[int]:
-        """The parameters that all ranks have edited alike. Raises if any other has changed."""
-        by_rank = self._channel.all_gather(digests)
-        alike = [int(k) for k, ours in digests.items() if all(r.get(k) == ours for r in by_rank)]
+    def _agree(self, digests: dict[str, str], found: dict[int, bool]) -> tuple[list[int], set[int]]:
+        """The parameters that this copy's ranks have edited alike, and of those the ones that the
+        other copies have not. Raises if any other has changed.
+        """
+        by_rank, width = self._channel.all_gather(digests), self._ranks_per_copy
+        peers = by_rank[self._channel.rank // width * width :][:width]
+        alike = [int(k) for k, ours in digests.items() if all(r.get(k) == ours for r in peers)]
+        local = {i for i in alike if any(r.get(str(i)) != digests[str(i)] for r in by_rank)}
         changed = (i for i in map(int, digests) if found[i] or self._specs[i].is_sliced)
         with self._channel.sync_errors():
             if others := sorted(set(changed) - set(alike)):
                 raise undone_edit_error(self._specs[index].name for index in others)
-        return alike
+        return alike, local
 
     def _check_precision(self, kept: list[int], exact: dict[int, Tensor]) -> None:
         """With no master weights, the small steps of a moving average would be rounded away."""

@@ -240,6 +240,8 @@ class _LoadPlan:
             own[name].copy_(value if layout == torch.strided else value.to_sparse(layout=layout))
         engine.model.restore_buffers(self._other_buffers)
         if not self._optimizers:
+            for method in engine.shards.methods:
+                method.drop_pending()
             return
         for wrapper, shared, entries in self._shared:
             wrapper.load_extra_state(entries)

@@ -216,6 +216,12 @@ class ZenFlow(Method, SumListener):
                 if saved.size(name, index):
                     saved.read(name, index, self._placement.updated_spans[index].start, values)
 
+    def drop_pending(self) -> None:
+        self.wait()
+        for own in self._own.values():
+            own.change.zero_()
+            own.gradient.zero_()
+
     def _choose(self, indices: Sequence[int], shards: Mapping[int, Shard]) -> None:
         """By the norms of the columns' gradients. In fp64, the order of the sums does not tell."""
         if not indices:

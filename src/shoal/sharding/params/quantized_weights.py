@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from shoal.errors import ConfigError
 from shoal.hf import quantized
 from shoal.kernels.quantized import Quantization, library
 from shoal.optim.wrapper import Needs
@@ -32,6 +33,12 @@ class Quantizer:
             index: Quantization(str(kind), specs[index].shape, specs[index].dtype)
             for index in self._layers
         }
+        others = {form.kind for form in quantized.find_quantized(model).values()} - {kind}
+        if kind and others:
+            raise ConfigError(
+                f"The model is quantised to {min(others)} already. Leave quantize out to keep "
+                "that, or call shoal.dequantize(model) first."
+            )
         if kind == "nf4":
             library()
 

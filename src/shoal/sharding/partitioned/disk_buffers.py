@@ -103,8 +103,9 @@ class DiskBuffers:
         """Each one's buffer, and its own pages."""
         found = set()
         for tensor in (each for each in tensors if each is not None and each.numel()):
-            if buffer := self._buffers.get(storage_address(tensor)):
-                start = tensor.data_ptr() - buffer.address
+            buffer = self._buffers.get(storage_address(tensor))
+            # Another storage may have taken the place of a buffer's that was freed.
+            if buffer and (start := tensor.data_ptr() - buffer.address) in buffer.span:
                 stop = start + tensor.nbytes
                 found.add(
                     (buffer, range(start - start % mmap.PAGESIZE, stop + -stop % mmap.PAGESIZE))

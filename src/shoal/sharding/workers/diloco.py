@@ -6,7 +6,7 @@ outer weights. Each worker then moves to them, and adds what it has learnt in th
 delay, that is the paper's algorithm. All of this is in host memory.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -39,14 +39,22 @@ class _Outer:
 class DiLoCo(Method):
     name = "diloco"
 
-    def __init__(self, settings: config.DiLoCo, group: WorkerGroup, placement: Placement) -> None:
+    def __init__(
+        self,
+        settings: config.DiLoCo,
+        group: WorkerGroup,
+        placement: Placement,
+        parameters: Sequence[Tensor],
+    ) -> None:
+        self._parameters = parameters
         self._settings, self._group, self._placement = settings, group, placement
         self._delay = settings.interval // 5 if settings.delay is None else settings.delay
         self._trained: set[int] = set()  # It is the same on all ranks.
         self._states: dict[int, _Outer] = {}  # Of those that this rank has a shard of.
         self._thread = Background("shoal-diloco")
         self._exchange: Future[object] | None = None
-        placement.before_overwrite.append(self._forget)
+        self._overwritten: set[int] = set()  # Those whose outer weights are out of date.
+        placement.before_overwrite.append(self._note_overwrite)
 
     def average_gradients(self, shards: Mapping[int, Shard]) -> None:
         """Only in the warm-up. All ranks call it."""
@@ -56,6 +64,7 @@ class DiLoCo(Method):
 
     def before_update(self, shards: Mapping[int, Shard], indices: Collection[int]) -> None:
         """A parameter's outer weights are those that it has before its first local step."""
+        self._follow_overwrites()
         is_local = self.count >= self._settings.warmup_steps
         for index in set(indices) - self._trained if is_local else ():
             self._trained.add(index)
@@ -65,6 +74,7 @@ class DiLoCo(Method):
 
     def after_update(self) -> set[int]:
         """Returns the parameters that it has changed."""
+        self._follow_overwrites()
         self.count += 1
         rounds, steps = divmod(self.count - self._settings.warmup_steps, self._settings.interval)
         if rounds > 0 and not steps:
@@ -73,8 +83,12 @@ class DiLoCo(Method):
             return set()
         self._wait()
         shards, settings = self._placement.shards_to_write(self._trained), self._settings
+        frozen = {index for index in self._trained if not self._parameters[index].requires_grad}
         for index, state in self._states.items():
             if state.change is None or (gradient := state.mean_change) is None:
+                continue
+            if index in frozen:  # It stays at the workers' mean from now on.
+                _write(shards[index], state.outer - gradient)
                 continue
             sent = state.outer - state.change  # The weights that this worker had then.
             state.momentum.mul_(settings.momentum).add_(gradient)
@@ -84,11 +98,14 @@ class DiLoCo(Method):
             own = shards[index].master.cpu()
             _write(shards[index], state.outer + (own - sent) if self._delay else state.outer)
             state.change = state.mean_change = None
-        return self._trained
+        changed, self._trained = self._trained, self._trained - frozen
+        self._states = {i: state for i, state in self._states.items() if i not in frozen}
+        return changed
 
     def show_mean(self) -> None:
         """Gives the workers the mean of their weights until `finish_restore`. All ranks call it."""
         self._wait()
+        self._follow_overwrites()
         shards = self._placement.shards_to_write(self._trained)
         own = {i: shards[i].master.to("cpu", copy=True) for i in sorted(self._states)}
         flat, means = _join(own)
@@ -119,8 +136,9 @@ class DiLoCo(Method):
                     yield ArrayPart(name, *place, values)
 
     def restore(self, saved: SavedState) -> None:
-        self._forget(range(len(specs := self._placement.layout.specs)))
-        self.count = saved.count
+        self._wait()
+        self.count, self._states, self._overwritten = saved.count, {}, set()
+        specs = self._placement.layout.specs
         updatable = (index for index, spec in enumerate(specs) if spec.role.is_updatable)
         self._trained = {index for index in updatable if saved.size("outer", index)}
         for index in self._trained & self._placement.updated_spans.keys():
@@ -154,12 +172,17 @@ class DiLoCo(Method):
             with self._group.guard():
                 exchange.result()
 
-    def _forget(self, indices: Collection[int]) -> None:
-        """These parameters are being set alike on all workers, and start afresh from there."""
-        self._wait()
-        self._trained.difference_update(indices)
-        for index in indices:
-            self._states.pop(index, None)
+    def _note_overwrite(self, indices: Collection[int]) -> None:
+        """All workers are to get the same weights, which no outer step may undo or amplify."""
+        for index in self._states.keys() & indices:
+            state = self._states[index]
+            state.change = state.mean_change = state.weights = None
+            self._overwritten.add(index)
+
+    def _follow_overwrites(self) -> None:
+        for index, shard in self._placement.shards_to_write(self._overwritten).items():
+            self._states[index].outer.copy_(shard.master)
+        self._overwritten.clear()
 
 
 def _write(shard: Shard, values: Tensor) -> None:

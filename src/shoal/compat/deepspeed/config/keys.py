@@ -31,6 +31,7 @@ QUANTIZED_GATHERS, QUANTIZED_GRADIENTS = (
     f"{ZERO}.zero_quantized_gradients",
 )
 QUANTIZED_FROZEN = f"{ZERO}.zero_quantized_nontrainable_weights"
+QUANTIZED_ENABLED = "weight_quantization.enabled"
 _QUANTIZED_INIT = "weight_quantization.quantized_initialization"
 QUANTIZED_BITS, BF16_STATE = f"{_QUANTIZED_INIT}.num_bits", "bf16.bf16_optimizer_states"
 
@@ -125,6 +126,7 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     f"{LOCO}.err_beta": Applied(non_negative, 0.8, "the decay rate of their errors' average"),
     f"{LOCO}.reset_T": Applied(integer(1), 1024, "steps between resets of that"),
     QUANTIZED_FROZEN: Applied(boolean, False, "stores frozen linear layers in int8"),
+    QUANTIZED_ENABLED: Applied(boolean, True, "if false, no weight is quantised"),
     QUANTIZED_BITS: Applied(integer(4, 8), None, "stores frozen linear layers in NF4 or int8"),
     BF16_STATE: Applied(boolean, False, "stores the optimizer's state in bf16"),
     MICS: Applied(integer(-1), 0, "ranks that divide each copy of the weights"),
@@ -223,9 +225,7 @@ KEYS: dict[str, Applied | Ignored | Unsupported] = {
     **_ignored(
         "NF4 and int8 have their own blocks", "group_size group_dim symmetric", _QUANTIZED_INIT
     ),
-    **_ignored(
-        "only DeepSpeed's inference reads it", "enabled post_init_quant", "weight_quantization"
-    ),
+    **_ignored("only DeepSpeed's inference reads it", "post_init_quant", "weight_quantization"),
     **_ignored(
         "master weights and sums are always in fp32", "bf16_master_weights_and_grads", "bf16"
     ),

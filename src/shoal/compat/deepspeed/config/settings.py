@@ -206,6 +206,8 @@ class Settings:
         zenflow, loco = self.keys_in(keys.ZENFLOW), self.keys_in(keys.LOCO)
         if self[keys.QUANTIZED_BITS] not in (None, 4, 8):
             raise self.error(keys.QUANTIZED_BITS, "must be 4 or 8.")
+        if not self[keys.QUANTIZED_ENABLED]:
+            self.ignore([keys.QUANTIZED_BITS], f"{keys.QUANTIZED_ENABLED} is false")
         if self[STAGE] != 3 and not self.is_auto(STAGE):
             quantized = [keys.QUANTIZED_GATHERS, keys.QUANTIZED_GRADIENTS, keys.QUANTIZED_FROZEN]
             self.ignore([*quantized, *loco], "ZeRO++ is only for stage 3")
@@ -240,7 +242,7 @@ class Settings:
             elif key in keys.SECTIONS:
                 inner = self.parse(written, parsers.section, value)
                 self._read_section(inner, f"{key}.", f"{written}.")
-                if key == keys.ZENFLOW and keys.SWITCHES[key][0] not in self.entries:
+                if key in (keys.ZENFLOW, keys.LOCO) and keys.SWITCHES[key][0] not in self.entries:
                     self._add(keys.SWITCHES[key][0], written, keys.SWITCHES[key][1])  # It is on.
             else:
                 self._add(key, written, value)

@@ -31,8 +31,12 @@ def default_timeout() -> float:
 
 def engine_config(settings: Settings, on_gpu: bool, timeout: float, ranks: int = 1) -> Config:
     settings.check(on_gpu)
-    is_on, frozen = settings.is_applied, settings[keys.QUANTIZED_BITS]
-    frozen = frozen or (8 if is_on(keys.QUANTIZED_FROZEN) else 0)
+    is_on = settings.is_applied
+    frozen = (
+        settings[keys.QUANTIZED_BITS]
+        if is_on(keys.QUANTIZED_BITS)
+        else 8 * is_on(keys.QUANTIZED_FROZEN)
+    )
     reduce_dtype: Any = "bf16" if settings[keys.REDUCE_DTYPE] == "bf16" else "fp32"
     has_loco = is_on(keys.QUANTIZED_GRADIENTS) and settings.has_section(keys.LOCO)
     loco = {"beta": f"{keys.LOCO}.err_beta", "reset_interval": f"{keys.LOCO}.reset_T"}
