@@ -12,7 +12,7 @@ import shoal
 from shoal import Offload
 from shoal.generation.rollout import Timings
 from shoal.system import devices, transfers
-from tests.support import accelerator, cases, families, groups, pipelines, ranks, toys
+from tests.support import accelerator, cases, families, groups, pipelines, ranks, resuming, toys
 
 EVERYTHING = Offload(optimizer="host", weights=True, activations=True)
 CASES = {}
@@ -122,6 +122,46 @@ def hybrid_with_experts():
         return families.take_steps(*families.start("mixtral", replicas=2, expert_parallel=2))
 
     families.assert_close(ranks.run(train, 4)[0], families.train_with_torch("mixtral"))
+
+
+@case
+def chunks_on_the_host():
+    settings = {"sequence_chunk": 4, "offload": Offload(activations=True)}
+    actual = ranks.run(lambda _: families.take_steps(*families.start("llama", **settings)), 1)[0]
+    families.assert_close(actual, families.train_with_torch("llama"))
+
+
+def as_on_the_cpu(size, optimizer, steps=4, **settings):
+    """A lossy method gives what it gives there, but where a last bit tips a rounding."""
+
+    def train(rank, device):
+        model, engine = resuming.start(
+            optimizer, device=device, placement="partitioned", **settings
+        )
+        resuming.train(model, engine, steps - 1)
+        with engine.gathered(writable=True):
+            model.blocks[0].up.bias.data.zero_()
+        resuming.train(model, engine, steps)
+        return torch.cat([each.flatten() for each in engine.state_dict().values()])
+
+    def run():
+        actual, expected = (ranks.run(partial(train, device=d), size)[0] for d in ("auto", "cpu"))
+        assert (actual - expected).abs().lt(1e-4).float().mean() > 0.97
+
+    return run
+
+
+ON_HOST = partial(Offload, optimizer="host")
+CASES |= {
+    "overlap": training(offload=ON_HOST(overlap=True)),
+    "zenflow": as_on_the_cpu(
+        2, toys.sgd, stage=2, offload=ON_HOST(zenflow=shoal.ZenFlow(update_interval=2))
+    ),
+    "zero++": as_on_the_cpu(
+        4, toys.sgd, replicas=2, gather_dtype="int8", reduce_dtype="int8", offload=ON_HOST()
+    ),
+    "1-bit": as_on_the_cpu(2, lambda m: shoal.optim.OneBitAdam(m.parameters(), 1e-3, 3, eps=1e-2)),
+}
 
 
 @case

@@ -20,7 +20,12 @@ ON_THE_HOST = (
     *("comm/exit_hooks.py", "sharding/partitioned/negotiation.py"),
     *("compat/", "diagnostics/", "launch/", "system/platform/", "system/tunnel.py"),
 )
-HOST_STATEMENTS = {"self.barrier(timeout).wait()"}
+HOST_STATEMENTS = {
+    "self.barrier(timeout).wait()",
+    "group.all_reduce(whole).wait()",
+    "scattering.wait()",
+    "self._placement.all_reduce(squares).wait()",
+}
 
 
 class Wait(NamedTuple):

@@ -113,13 +113,13 @@ def all_gather(group: FlatCollectives, ours: Tensor, bounds: Sequence[int], bits
 
 
 def all_reduce(group: FlatCollectives, whole: Tensor, dtype: str) -> None:
-    """Waits for the sum, which is the same on all ranks. `dtype` is that in which it travels."""
+    """Waits for the sum of host tensors, which is the same on all ranks. It travels in `dtype`."""
     if dtype == "fp32" or group.size == 1:
         group.all_reduce(whole).wait()
         return
     bits, bounds = BITS[dtype], divide_rows(len(whole), group.size)
-    work, add = reduce_scatter(group, whole, bounds, bits)
-    work.wait()
+    scattering, add = reduce_scatter(group, whole, bounds, bits)
+    scattering.wait()
     add()
     ours = quantize(whole[bounds[group.rank] : bounds[group.rank + 1]], bits)
     whole.copy_(all_gather(group, ours, bounds, bits))

@@ -66,7 +66,7 @@ class _WholeArray:
 
 
 class FusedWrapper(OptimizerWrapper):
-    wait: Callable[[], None] | None = None  # For a thread that updates the state between steps.
+    join: Callable[[], None] | None = None  # For a thread that updates the state between steps.
 
     @abstractmethod
     def array_names(self, group: Group) -> list[str]:
@@ -102,8 +102,8 @@ class FusedWrapper(OptimizerWrapper):
             self.replace_state({parameter: arrays | steps})
 
     def state_of(self, parameter: nn.Parameter) -> State:
-        if self.wait:
-            self.wait()
+        if self.join:
+            self.join()
         state = self._states.get(parameter)
         if not state or not state.steps:
             return {}
@@ -113,8 +113,8 @@ class FusedWrapper(OptimizerWrapper):
 
     def replace_state(self, states: Mapping[nn.Parameter, State]) -> None:
         """Reads saved arrays into the existing ones, so the state is never in memory twice."""
-        if self.wait:
-            self.wait()
+        if self.join:
+            self.join()
         wanted = []
         self.edits += 1
         for parameter, saved in states.items():

@@ -71,9 +71,13 @@ class Copy:
         if self._event and not self._event.query():
             self._event.synchronize()
 
+    def drop(self) -> None:
+        """After `block`, lets go of the device's tensor."""
+        self._held = None
+
     def finish(self) -> None:
         self.block()
-        self._held = None
+        self.drop()
 
     def _release(self) -> None:
         if self._held and self._event:
@@ -172,7 +176,7 @@ class Downloads:
         copy, _, run, future = self._queue.pop(0)
         future.result() if future else run()
         if copy:
-            copy.finish()
+            copy.drop()
 
 
 class _Queued(NamedTuple):

@@ -243,7 +243,7 @@ def test_a_scripts_own_module_gets_its_rows():
 def test_earlier_calls_change_no_bit():
     results = []
     for has_history in (False, True):
-        attention._describe.cache_clear()
+        attention.describe_function.cache_clear()
         config = peft.LoraConfig(r=2, use_dora=True, lora_dropout=0.5, init_lora_weights=False)
         fused.fuse(model := peft.get_peft_model(fused.build("llama"), config).train())
         if has_history:

@@ -37,12 +37,12 @@ class IdleTensors:
         if not self._to_host or tensor.is_cpu:
             return _InPlace(tensor)
         self._leaving.append(HostCopy(tensor.clone(memory_format=torch.contiguous_format)))
-        if len(self._leaving) > _MOST_LEAVING:
-            self._leaving.popleft().wait()
+        self.finish(_MOST_LEAVING)
         return _OnHost(self._leaving[-1], tensor.shape, tensor.dtype)
 
-    def finish(self) -> None:
-        while self._leaving:
+    def finish(self, but: int = 0) -> None:
+        """Has the device wait for the copies to the host, except for the latest."""
+        while len(self._leaving) > but:
             self._leaving.popleft().wait()
 
 
@@ -64,11 +64,9 @@ class _OnHost:
         self._copy, self._shape, self._dtype = copy, shape, dtype
 
     def prefetch(self) -> None:
-        self._copy.wait()
         self._copy.prefetch()
 
     def fetch(self) -> Tensor:
-        self._copy.wait()
         values = self._copy.fetch(self._dtype)
         self._copy.evict()
         return values.view(self._shape)

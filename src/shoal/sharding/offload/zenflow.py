@@ -125,7 +125,7 @@ class ZenFlow(Method, SumListener):
         self._matrices, self._own = dict[int, _Matrix](), dict[int, _Own]()
         self._thread, self._may_patch = Background("shoal-zenflow"), may_patch
         self._pending: Future[object] | None = None
-        placement.reducer.listener, placement.before_read = self, self.wait
+        placement.reducer.listener, placement.before_read = self, self.join
         placement.before_overwrite.append(self._forget_masters)
 
     def on_sum(self, bucket: Bucket) -> None:
@@ -142,7 +142,7 @@ class ZenFlow(Method, SumListener):
         scale: float,
     ) -> dict[int, Shard]:
         """Returns the shards that need the usual update. All ranks call it."""
-        self.wait()
+        self.join()
         matrices = {
             i: self._matrices.setdefault(i, _Matrix())
             for i in indices
@@ -171,13 +171,13 @@ class ZenFlow(Method, SumListener):
         self._pending = self._thread.submit(self._finish, added, later)
         return {index: shard for index, shard in shards.items() if index not in active}
 
-    def wait(self) -> None:
-        """Any thread may."""
+    def join(self) -> None:
+        """Waits for the threads' work. Any other thread may."""
         if pending := self._pending:
             pending.result()
 
     def parts(self) -> Iterator[ArrayPart]:
-        self.wait()
+        self.join()
         for index, matrix in self._matrices.items():
             span, columns = self._placement.updated_spans.get(index), matrix.columns
             if span and span.start == 0:
@@ -196,7 +196,7 @@ class ZenFlow(Method, SumListener):
             yield ArrayPart(name, index, spec.size, span.start, getattr(own, name))
 
     def restore(self, saved: SavedState) -> None:
-        self.wait()
+        self.join()
         self._matrices, self._own = {}, {}
         for index in (each for each in range(len(self._specs)) if saved.size("steps", each)):
             saved.read("steps", index, 0, counts := torch.empty(2, dtype=torch.int64, device=_CPU))
@@ -217,7 +217,7 @@ class ZenFlow(Method, SumListener):
                     saved.read(name, index, self._placement.updated_spans[index].start, values)
 
     def drop_pending(self) -> None:
-        self.wait()
+        self.join()
         for own in self._own.values():
             own.change.zero_()
             own.gradient.zero_()
@@ -263,7 +263,7 @@ class ZenFlow(Method, SumListener):
         has_changed: bool,
     ) -> _Later:
         assert isinstance(wrapper, FusedWrapper)
-        own, matrix, wrapper.wait = self._own[index], self._matrices[index], self.wait
+        own, matrix, wrapper.join = self._own[index], self._matrices[index], self.join
         weights = own.chosen.update(shard, wrapper, group, scale)
         if is_patched := self._may_patch and not has_changed:
             self._placement.patch(index, own.chosen.on_device, weights)
@@ -295,7 +295,7 @@ class ZenFlow(Method, SumListener):
                 change.sub_(shard.master).index_fill_(0, own.chosen.places, 0)
 
     def _forget_masters(self, indices: Collection[int]) -> None:
-        self.wait()
+        self.join()
         for index in self._own.keys() & indices:
             self._own[index].chosen.master = None
 

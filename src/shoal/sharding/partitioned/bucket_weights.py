@@ -113,7 +113,8 @@ class BucketWeights:
         if self._output is None or self._output is self._local:
             work = self._levels.all_gather(self.weights, self._inner)
         elif self.patches:
-            self._apply_patches(self._output)
+            uploads = self._apply_patches(self._output)
+            uploads.wait()
             work = self._levels.all_gather(self.weights, self._inner)
         elif self._plan.updates_on_host:
             work = self._upload(self._local, self._output, self.weights, self._inner)
@@ -224,13 +225,16 @@ class BucketWeights:
         self._levels.all_gather(whole, self._splits).wait()
         return whole
 
-    def _apply_patches(self, output: Tensor) -> None:
+    def _apply_patches(self, output: Tensor) -> PendingWork:
+        """Returns the uploads of the shards that have none."""
+        uploads = []
         for slot in self.bucket.slots:
             target = slot.within(self._local, self._updated)
             if patch := self.patches.pop(slot.index, None):
                 target.index_put_((patch[0],), transfers.upload(patch[1], target.device))
             elif len(target):
-                transfers.Copy(target, slot.within(output, self._updated)).wait()
+                uploads.append(transfers.Copy(target, slot.within(output, self._updated)))
+        return PendingWork(uploads)
 
     def _upload(
         self, part: Tensor, source: Tensor, whole: Tensor, splits: Sequence[Split]

@@ -26,7 +26,8 @@ class QuantizedGathers(BucketWeights):
     _codes: Tensor | None = None  # None if the weights have changed since.
 
     def publish(self) -> Any:
-        super().publish().wait()
+        upload = super().publish()
+        upload.wait()
         return self._share_codes()
 
     def all_gather(self, full: Tensor, exact: bool) -> Any:
