@@ -32,6 +32,12 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+template <class T, std::size_t N>
+void point_at(T* (&pointers)[N], const std::vector<Address>& addresses) {
+  if (addresses.size() > N) throw std::length_error("enlarge Update::state");
+  std::ranges::transform(addresses, pointers, at<T>);
+}
+
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
@@ -186,22 +192,17 @@ void bind_kernels(nb::module_& m) {
            [](Update* self, Dtype dtype, Address master, Address weight, Address gradient,
               double scale, const std::vector<Address>& state) {
              new (self) Update{dtype, at(master), at(weight), at(gradient), scale, {}};
-             if (state.size() > std::size(self->state))
-               throw std::length_error("enlarge Update::state");
-             std::ranges::transform(state, self->state, at<void>);
+             point_at(self->state, state);
            })
       .def("read_from",
            [](Update& self, Address master, const std::vector<Address>& state) {
-             if (state.size() > std::size(self.state))
-               throw std::length_error("enlarge Update::state");
              self.old_master = at(master);
-             std::ranges::transform(state, self.old_state, at<void>);
+             point_at(self.old_state, state);
            })
       .def("round_state", [](Update& self, StateFormat format, const std::vector<Address>& tops,
                              std::uint32_t seed) {
         self.rounding = {format, {}, seed};
-        if (tops.size() > std::size(self.state)) throw std::length_error("enlarge Update::state");
-        std::ranges::transform(tops, self.rounding.tops, at<std::int16_t>);
+        point_at(self.rounding.tops, tops);
       });
 
   m.def("instruction_sets", instruction_sets);

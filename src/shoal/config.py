@@ -297,15 +297,10 @@ class Config:
     @property
     def needs_collectives(self) -> str | None:
         """A setting that only the partitioned placement can apply, if there is one."""
-        offload = self.offload or Offload()
-        settings = {
-            "weights='disk'": offload.weights == "disk",
-            "overlap": offload.overlap,
-            "zenflow": offload.zenflow,
-            "gather_dtype": self.gather_dtype != "auto",
-            f"reduce_dtype={self.reduce_dtype!r}": self.reduce_dtype.startswith("int"),
-        }
-        return next(filter(settings.get, settings), None)
+        own = ("weights='disk'", "overlap", "zenflow", "gather_dtype")
+        if setting := next(filter(self._features().get, own), None):
+            return setting
+        return f"reduce_dtype={self.reduce_dtype!r}" if "int" in self.reduce_dtype else None
 
     @property
     def pipeline_stages(self) -> int:
@@ -389,9 +384,11 @@ class Config:
         if self.placement == "shared" and (setting := self.needs_collectives):
             raise ConfigError(f"{setting} does not work in shared memory. Use placement='auto'.")
 
-    def _check_combinations(self) -> None:
+    def _features(self) -> dict[str, object]:
+        """Whether each is on, by its name in messages."""
         offload = self.offload or Offload()
-        is_on = {
+        is_on: dict[str, object] = {
+            "weights='disk'": offload.weights == "disk",
             "overlap": offload.overlap,
             "zenflow": offload.zenflow,
             "offloaded weights": offload.weights,
@@ -403,6 +400,10 @@ class Config:
             is_on[name] = getattr(self, name)
         for axis in ("tensor", "sequence", "expert", "pipeline"):
             is_on[f"{axis}_parallel"] = getattr(self, f"{axis}_parallel") > 1
+        return is_on
+
+    def _check_combinations(self) -> None:
+        is_on = self._features()
         for method, others, reason in _CONFLICTS:
             if is_on[method] and (other := next(filter(is_on.get, others), None)):
                 raise ConfigError(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shoal._native import NORM_BLOCK
-from shoal.comm.flat_collectives import FlatCollectives
+from shoal.comm.flat_collectives import FlatCollectives, divide_blocks
 
 BITS = {"bf16": 16, "int8": 8, "int4": 4}
 _BLOCKS = {16: 0, 8: 4, 4: 8, 1: 1}  # In a row.
@@ -117,13 +117,9 @@ def all_reduce(group: FlatCollectives, whole: Tensor, dtype: str) -> None:
     if dtype == "fp32" or group.size == 1:
         group.all_reduce(whole).wait()
         return
-    bits, bounds = BITS[dtype], divide_rows(len(whole), group.size)
+    bits, bounds = BITS[dtype], divide_blocks(len(whole) // NORM_BLOCK, group.size)
     scattering, add = reduce_scatter(group, whole, bounds, bits)
     scattering.wait()
     add()
     ours = quantize(whole[bounds[group.rank] : bounds[group.rank + 1]], bits)
     whole.copy_(all_gather(group, ours, bounds, bits))
-
-
-def divide_rows(length: int, ranks: int) -> list[int]:
-    return [length // NORM_BLOCK * rank // ranks * NORM_BLOCK for rank in range(ranks + 1)]

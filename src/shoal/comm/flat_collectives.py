@@ -15,6 +15,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
+from shoal._native import NORM_BLOCK
 from shoal.comm.backend.work import BaseWork
 from shoal.comm.control.channel import Channel
 from shoal.system import devices
@@ -139,3 +140,10 @@ def _parts(whole: Tensor, bounds: Sequence[int]) -> list[Tensor]:
     return list(
         whole.split_with_sizes([stop - start for start, stop in itertools.pairwise(bounds)])
     )
+
+
+def divide_blocks(blocks: int, parts: int) -> Sequence[int]:
+    """The bounds, in elements, of parts that differ by one norm block at most."""
+    if blocks and not blocks % parts:
+        return range(0, blocks * NORM_BLOCK + 1, blocks // parts * NORM_BLOCK)
+    return tuple(blocks * part // parts * NORM_BLOCK for part in range(parts + 1))

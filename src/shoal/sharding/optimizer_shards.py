@@ -91,8 +91,7 @@ class OptimizerShards:
         """
         if self.diloco:
             self.diloco.before_update(shards, indices)
-        if self.speculation or self._zenflow:
-            shards = {index: shards[index] for index in indices if index in shards}
+        shards = {index: shards[index] for index in indices if index in shards}
         if self.speculation:
             shards = self.speculation.update(shards, scale, divisor)
         elif self._zenflow:
@@ -110,11 +109,8 @@ class OptimizerShards:
             self.diloco.average_gradients(shards)
 
     def _set_up_methods(self, context: EngineContext) -> None:
-        placement, workers, parameters = (
-            self._model.placement,
-            self._model.workers,
-            self._model.parameters,
-        )
+        placement, workers = self._model.placement, self._model.workers
+        parameters = self._model.parameters
         self.speculation: Speculation | None = None
         self._zenflow: ZenFlow | None = None
         self.diloco: DiLoCo | None = None

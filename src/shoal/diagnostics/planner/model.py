@@ -29,8 +29,8 @@ from shoal.parallel.sequence import split_sequences
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role
-from shoal.sharding.model_scan import name_parameters, scan_model
-from shoal.sharding.params.quantized_weights import Quantizer
+from shoal.sharding.model_scan import scan_model
+from shoal.sharding.params.quantized_weights import scan_as_stored
 from shoal.sharding.partitioned.stage_plan import merge_specs
 
 _Shares = dict[nn.Parameter, float]  # Of the sliced parameters, on the rank that has the most.
@@ -93,9 +93,7 @@ class Model:
         """`module` may be on `meta`. If `is_rough`, its sizes take the place of a dry run."""
         wrappers = Optimizers(optimizer, None, optimizer_state).wrappers
         specs = scan_model(module, wrappers, precision)
-        parameters = list(name_parameters(module, wrappers))
-        packed = Quantizer(module, parameters, specs, quantize).packed_specs(specs)
-        self._specs = dict(zip(parameters, packed, strict=True))
+        self._specs = scan_as_stored(module, wrappers, precision, quantize)
         self._module, self._on_gpu, self.workload = module, on_gpu, workload
         self._pretrained = cast(Any, (find_pretrained(module) or ("", module))[1])
         self._config = self._pretrained.config.get_text_config()

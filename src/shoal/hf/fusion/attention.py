@@ -129,10 +129,9 @@ class FusedAttention(ProjectingForward):
         if isinstance(mask, KeyRanges):
             return mask
         if mask is None:
-            is_causal = options.get("is_causal")
-            is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-            is_causal = is_causal and query.shape[2] > 1 and not known.is_eager
-            return unmasked_ranges(query, key.shape[2], bool(is_causal))
+            is_causal = asks_for_causal(module, options) and query.shape[2] > 1
+            sizes = query.shape[2], key.shape[2]
+            return unmasked_ranges(*sizes, is_causal and not known.is_eager, query.device)
         ranges = ranges_of(mask, query.shape[2], key.shape[2])
         if not ranges or len(mask) not in (1, len(query)) or mask.device != query.device:
             return self.decline("its mask has gaps, or adds a bias")
@@ -141,6 +140,12 @@ class FusedAttention(ProjectingForward):
         if has_blind_rows(mask):
             return self.decline("its additive mask makes padding attend to all tokens")
         return ranges
+
+
+def asks_for_causal(module: Any, options: dict[str, Any]) -> bool:
+    """For a call without a mask. Its own word goes before the layer's."""
+    given = options.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if given is None else given)
 
 
 def _weights_may_be_read(module: Any, options: dict[str, Any]) -> bool:

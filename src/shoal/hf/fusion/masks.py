@@ -44,8 +44,8 @@ class _Deferred:
     checks: list[Tensor] | None = None
 
 
-def unmasked_ranges(query: Tensor, keys: int, is_causal: bool) -> KeyRanges:
-    counts = torch.arange(1, query.shape[2] + 1, dtype=torch.int32, device=query.device)[None]
+def unmasked_ranges(queries: int, keys: int, is_causal: bool, device: torch.device) -> KeyRanges:
+    counts = torch.arange(1, queries + 1, dtype=torch.int32, device=device)[None]
     ends = counts.clamp(max=keys) if is_causal else torch.full_like(counts, keys)
     return KeyRanges.between(torch.zeros_like(ends), ends)
 

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal.config import Offload
 from shoal.errors import ShoalError
-from shoal.hf.fusion.attention import describe_function
+from shoal.hf.fusion.attention import asks_for_causal, describe_function
 from shoal.hf.fusion.forward import autocast
-from shoal.hf.fusion.masks import KeyRanges
+from shoal.hf.fusion.masks import unmasked_ranges
 from shoal.kernels.chunked_attention import ChunkedAttention
 from shoal.parallel.chunks.idle import Idle, IdleTensors
 from shoal.parallel.chunks.masks import as_ranges
@@ -47,11 +47,8 @@ class ChunkedPass:
     """One forward pass through the blocks."""
 
     def __init__(self, settings: Chunking, spans: Sequence[range]) -> None:
-        self.spans, self.may_fuse, self.idle = (
-            spans,
-            settings.may_fuse,
-            IdleTensors(settings.offload),
-        )
+        self.spans, self.may_fuse = spans, settings.may_fuse
+        self.idle = IdleTensors(settings.offload)
         self._masks: dict[int, tuple[Any, Tensor, list[range]]] = {}  # By `id`.
         self._latest: Callable[[], Chunk | None] = lambda: None
 
@@ -79,9 +76,10 @@ class ChunkedPass:
         """Each query's range of keys, and for each chunk one range that covers its queries'."""
         if id(mask) not in self._masks:
             length = self.spans[-1].stop
-            ends = torch.arange(1, length + 1, device=device)[None]
-            causal = KeyRanges.between(0 * ends, ends).ranges
-            ranges = causal if mask is None else as_ranges(mask, length, length)
+            if mask is None:
+                ranges = unmasked_ranges(length, length, True, device).ranges
+            else:
+                ranges = as_ranges(mask, length, length)
             begin, end = ranges.cpu().unbind(-1)
             begin, end = begin.where(begin < end, length), end.where(begin < end, 0)
             seen = [
@@ -143,7 +141,7 @@ class Chunk:
             return _attend(self, None, [], query, key, value)
         if self.live:
             raise _refusal("runs twice in one block")
-        if mask is None and not getattr(module, "is_causal", True):
+        if mask is None and not asks_for_causal(module, options):
             raise _refusal("lets tokens attend to later ones")
         scale, softcap = _read_options(functions, query.shape, key.shape, options)
         span, (ranges, seen) = self.owner.spans[self.number], self.owner.read_mask(mask, key.device)

@@ -146,25 +146,24 @@ class RunPlanner:
         is_shared &= not config.needs_collectives
         own = {name: getattr(recipe, name) for name in LAYOUT}
         own |= {"stage": 3 if is_shared else config.stage, "offload": _name_offload(config.offload)}
-        if (
-            not self._cluster.on_gpu and "disk" not in own["offload"]
-        ):  # It is in host memory already.
-            own["offload"] = "none"
+        if not self._cluster.on_gpu and "disk" not in own["offload"]:
+            own["offload"] = "none"  # It is in host memory already.
         return Candidate(is_shared=is_shared, **own)
 
     def _make_planner(self, layout: Candidate, open_options: Collection[str]) -> Planner:
         recipe, fixed = self._recipe, set(LAYOUT) - set(open_options)
         fixed |= set(LAYOUT) - {"activation_checkpointing"} if recipe.config is not None else set()
-        # Generation is slow in a split model, and a restart with fewer hosts may not divide.
         fixed |= {"activation_checkpointing"} if recipe.sequence_chunk else set()
+        # Generation is slow in a split model, and a restart with fewer hosts may not divide.
         is_whole = recipe.objective != "sft" or recipe.quantize or recipe.sequence_chunk
         if is_whole or (self._rendezvous.restarts and self._rendezvous.hosts > 1):
             fixed |= {*(f"{axis}_parallel" for axis in AXES), "pipeline_schedule", "replicas"}
-        if models.make_config(recipe).kernels == "torch":  # Zero-bubble then puts nothing off.
+        config = models.make_config(recipe)
+        if config.kernels == "torch":  # Zero-bubble then puts nothing off.
             fixed.add("pipeline_schedule")
         values = {name: getattr(layout, name) for name in fixed}
-        can_share = not models.make_config(recipe).needs_collectives
-        return Planner(self._model, self._cluster, self._ranks, values | {"is_shared": can_share})
+        values["is_shared"] = not config.needs_collectives
+        return Planner(self._model, self._cluster, self._ranks, values)
 
     def _name_nearest(self, layout: Candidate, planner: Planner) -> str:
         nearest = planner.find_nearest(layout)

@@ -27,6 +27,7 @@ from torch import Tensor
 
 from shoal._native import NORM_BLOCK
 from shoal._utils.tensors import in_memory_order, shaped_like
+from shoal.comm.flat_collectives import divide_blocks
 from shoal.optim.wrapper import Needs, master_dtype
 from shoal.sharding.layout.blocks import ABSENT_UNIT, ROOT_UNIT, Ends
 from shoal.sharding.layout.slices import Slicing
@@ -246,13 +247,6 @@ class Layout:
 
 def count_norm_blocks(elements: int) -> int:
     return -(-elements // NORM_BLOCK)
-
-
-def divide_blocks(blocks: int, parts: int) -> Sequence[int]:
-    """The bounds, in elements, of parts that differ by one norm block at most."""
-    if blocks and not blocks % parts:
-        return range(0, blocks * NORM_BLOCK + 1, blocks // parts * NORM_BLOCK)
-    return tuple(blocks * part // parts * NORM_BLOCK for part in range(parts + 1))
 
 
 def plan_layout(specs: Sequence[ParameterSpec], ranks: int, padding: int = 1) -> Layout:

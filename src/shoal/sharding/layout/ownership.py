@@ -14,8 +14,9 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shoal._native import NORM_BLOCK
+from shoal.comm.flat_collectives import divide_blocks
 from shoal.optim.wrapper import Needs
-from shoal.sharding.layout.buckets import Bucket, Layout, divide_blocks
+from shoal.sharding.layout.buckets import Bucket, Layout
 
 AxisName = Literal["partition", "replicate", "expert"]
 

@@ -35,9 +35,8 @@ _PATIENCE = 50  # Steps, after which it warns if most of their updates were done
 class _Guess:
     """One bucket's update. The thread fills in the last two."""
 
-    settings: dict[
-        int, tuple[Group, int, int]
-    ]  # By index: its group's, its steps and state's edits.
+    # By index: its group's settings, its steps, and the edits of its state.
+    settings: dict[int, tuple[Group, int, int]]
     scale: float = math.nan
     version: int = -1  # Of the sums that it read.
 
@@ -53,9 +52,7 @@ class Speculation(SumListener):
         """`copies` ranks have each loss."""
         self._placement, self._parameters, self._copies = placement, parameters, copies
         self._find_holders, self._spares = find_holders, dict[int, FusedState]()
-        self._divisor: float | None = (
-            None  # If it seems a constant, and not the sum of the weights.
-        )
+        self._divisor: float | None = None  # If it seems a constant, not the sum of the weights.
         self._last_divisor = math.nan
         self.outcomes = Counter[str]()  # The elements that were updated early, or why not.
         self._steps = 0
@@ -95,10 +92,7 @@ class Speculation(SumListener):
         left, groups = dict(shards), self._find_groups()
         for bucket in self._placement.layout.buckets_of(shards):
             ours = {slot.index: shards[slot.index] for slot in bucket.slots if slot.index in shards}
-            guess, size = (
-                self._guesses.pop(bucket.id, None),
-                sum(len(s.master) for s in ours.values()),
-            )
+            guess = self._guesses.pop(bucket.id, None)
             if not guess or guess.settings.keys() != ours.keys():
                 outcome = "their gradients came in other backward calls than in the step before"
             elif guess.version != version(next(iter(ours.values())).gradient):
@@ -111,17 +105,12 @@ class Speculation(SumListener):
                 outcome = ""
                 self._placement.swap_spares(bucket)
                 for index in ours:
-                    state, spare = (
-                        self._wrapper(index).fused_state(self._parameters[index]),
-                        self._spares[index],
-                    )
-                    state.steps, state.arrays, spare.arrays = (
-                        spare.steps,
-                        spare.arrays,
-                        state.arrays,
-                    )
+                    state = self._wrapper(index).fused_state(self._parameters[index])
+                    spare = self._spares[index]
+                    state.steps = spare.steps
+                    state.arrays, spare.arrays = spare.arrays, state.arrays
                     del left[index]
-            self.outcomes[outcome] += size
+            self.outcomes[outcome] += sum(len(shard.master) for shard in ours.values())
         if self._total:
             is_sum = divisor == self._sum_of_weights(self._total)
             self._divisor = divisor if divisor == self._last_divisor and not is_sum else None

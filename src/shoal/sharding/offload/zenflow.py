@@ -150,7 +150,7 @@ class ZenFlow(Method, SumListener):
         }
         warmup = self._settings.warmup_steps
         active = {i: m for i, m in matrices.items() if m.steps >= warmup or m.columns is not None}
-        changed = [i for i, m in active.items() if i in self._own and m.is_at_start(self._window)]
+        changed = {i for i, m in active.items() if i in self._own and m.is_at_start(self._window)}
         for index in changed:
             shards[index].weight.copy_(shards[index].master.add_(self._own[index].change))
         interval = self._select_interval

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shoal._native import NORM_BLOCK
 from shoal.comm import compression
+from shoal.comm.flat_collectives import divide_blocks
 from shoal.optim.one_bit import OneBit
 from shoal.optim.wrapper import OptimizerWrapper, Shard
 from shoal.sharding.method_state import ArrayPart, Method, SavedState
@@ -105,8 +106,8 @@ class OneBitExchange(Method):
         error[:count] -= compression.dequantize(rows, 1)[:count]
         return rows
 
-    def _bounds(self, index: int) -> list[int]:
-        return compression.divide_rows(self._specs[index].padded_size, self._group.size)
+    def _bounds(self, index: int) -> Sequence[int]:
+        return divide_blocks(self._specs[index].padded_size // NORM_BLOCK, self._group.size)
 
     def _served(self, index: int) -> range:
         start, stop = self._bounds(index)[self._group.rank : self._group.rank + 2]
