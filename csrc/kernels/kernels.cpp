@@ -112,4 +112,17 @@ void sgd(const Update& update, const SgdSettings& settings, std::size_t count, i
   });
 }
 
+void quantize(int bits, const float* values, void* rows, std::size_t count, int threads) {
+  parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
+    loops().quantize(bits, values, rows, begin, end);
+  });
+}
+
+void add_quantized(int bits, const void* rows, float* sum, float sign, bool overwrite,
+                   std::size_t count, int threads) {
+  parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
+    loops().add_quantized(bits, rows, sum, sign, overwrite, begin, end);
+  });
+}
+
 }  // namespace shoal

@@ -31,5 +31,8 @@ void accumulate(Dtype dtype, void* sum, const void* gradient, double scale, bool
 void square_blocks(Dtype dtype, const void* sum, double* squares, std::size_t count, int threads);
 void adam(const Update& update, const AdamSettings& settings, std::size_t count, int threads);
 void sgd(const Update& update, const SgdSettings& settings, std::size_t count, int threads);
+void quantize(int bits, const float* values, void* rows, std::size_t count, int threads);
+void add_quantized(int bits, const void* rows, float* sum, float sign, bool overwrite,
+                   std::size_t count, int threads);
 
 }  // namespace shoal

@@ -63,6 +63,11 @@ struct Loops {
                std::size_t end);
   void (*sgd)(const Update& update, const SgdSettings& settings, std::size_t begin,
               std::size_t end);
+  // Between whole norm blocks of values and their rows of 8, 4 or 1 bits.
+  void (*quantize)(int bits, const float* values, void* rows, std::size_t begin, std::size_t end);
+  // sum = (overwrite ? 0 : sum) + sign * values
+  void (*add_quantized)(int bits, const void* rows, float* sum, float sign, bool overwrite,
+                        std::size_t begin, std::size_t end);
   CopyLoop* copy;
   ReduceSteps (*reduce_steps)(Element element, Op op);
 };

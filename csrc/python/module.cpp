@@ -210,6 +210,19 @@ void bind_kernels(nb::module_& m) {
   m.def("adam", adam, WithoutGil());
   m.def("sgd", sgd, WithoutGil());
   m.def(
+      "quantize",
+      [](int bits, Address values, Address rows, std::size_t count, int threads) {
+        quantize(bits, at<float>(values), at(rows), count, threads);
+      },
+      WithoutGil());
+  m.def(
+      "add_quantized",
+      [](int bits, Address rows, Address sum, float sign, bool overwrite, std::size_t count,
+         int threads) {
+        add_quantized(bits, at(rows), at<float>(sum), sign, overwrite, count, threads);
+      },
+      WithoutGil());
+  m.def(
       "accumulate",
       [](Dtype dtype, Address sum, Address gradient, double scale, bool overwrite,
          std::size_t count, int threads) {

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from shoal import _native
+from shoal.comm import compression
 from shoal.optim.wrapper import NATIVE_DTYPES, master_dtype
 
 LENGTHS = [1, 7, 1025, 70_001]
@@ -97,3 +98,25 @@ def test_updates(kernel, dtype, length):
     torch.testing.assert_close(
         master, expected, atol=1e-12 if wide == torch.float64 else 3e-6, rtol=0
     )
+
+
+@pytest.mark.parametrize("bits", [1, 4, 8])
+def test_quantised_rows_are_those_of_an_accelerator(bits):
+    values = draw(40 * 1024, torch.float32, 0) * torch.logspace(-10, 10, 40 * 1024)
+    values[1000:3000] = 0
+    expected, old = (
+        compression._quantize_in_torch(values, bits),
+        draw(len(values), torch.float32, 1),
+    )
+
+    def compute(threads):
+        data, total = torch.empty_like(expected), old.clone()
+        _native.quantize(bits, values.data_ptr(), data.data_ptr(), len(values), threads)
+        _native.add_quantized(bits, data.data_ptr(), total.data_ptr(), -1, False, len(old), threads)
+        return data, total
+
+    data, total = on_every_instruction_set(compute)
+    rounded = compression._dequantize_in_torch(data, bits)
+    assert torch.equal(total, old - rounded)
+    theirs = compression._dequantize_in_torch(expected, bits)
+    torch.testing.assert_close(rounded, theirs, atol=0, rtol=1e-6 * (bits == 1))

@@ -5,6 +5,8 @@ row is bytes: its fp32 scales, and then its codes. Sums are always taken in fp32
 
 - 8 and 4 bits: symmetric, with a scale for each block, as in ZeRO++ (Wang et al., 2023).
 - 1 bit: the signs, and a scale that keeps the row's norm, as in 1-bit Adam (Tang et al., 2021).
+
+On the CPU, csrc/kernels/quantized_rows.h converts them in one pass.
 """
 
 import itertools
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal import _native
 from shoal._native import NORM_BLOCK
 from shoal.comm.flat_collectives import FlatCollectives, divide_blocks
 
@@ -37,6 +40,38 @@ def quantize(values: Tensor, bits: int) -> Tensor:
     """Returns flat bytes. A value that is not finite makes its whole block so."""
     if bits == 16:
         return values.to(torch.bfloat16).view(torch.uint8)
+    if not values.is_cpu:
+        return _quantize_in_torch(values, bits)
+    wide = values.view(-1, NORM_BLOCK).float().contiguous()
+    data = wide.new_empty(len(wide) * row_bytes(bits), dtype=torch.uint8)
+    _native.quantize(bits, wide.data_ptr(), data.data_ptr(), len(values), torch.get_num_threads())
+    return data
+
+
+def dequantize(data: Tensor, bits: int) -> Tensor:
+    values = data.new_empty(len(data) // row_bytes(bits) * NORM_BLOCK, dtype=torch.float32)
+    return accumulate(values, data, bits, overwrite=True)
+
+
+def accumulate(
+    total: Tensor, data: Tensor, bits: int, sign: float = 1, overwrite: bool = False
+) -> Tensor:
+    """Adds `sign` times the values of these bytes to `total`, or else writes them. Returns that."""
+    assert len(total) * row_bytes(bits) == len(data) * NORM_BLOCK
+    if bits == 16:
+        values = data.view(torch.bfloat16)
+    elif not total.is_cpu:
+        values = _dequantize_in_torch(data, bits)
+    elif total.dtype != torch.float32:
+        values = dequantize(data, bits)
+    else:
+        addresses, threads = (data.data_ptr(), total.data_ptr()), torch.get_num_threads()
+        _native.add_quantized(bits, *addresses, sign, overwrite, len(total), threads)
+        return total
+    return total.copy_(values) if overwrite else total.add_(values, alpha=sign)
+
+
+def _quantize_in_torch(values: Tensor, bits: int) -> Tensor:
     rows, count = len(values) // NORM_BLOCK, _BLOCKS[bits]
     blocks = values.view(rows, count, NORM_BLOCK // count).float()
     if bits == 1:  # Zeros are mostly padding, and do not count.
@@ -54,9 +89,7 @@ def quantize(values: Tensor, bits: int) -> Tensor:
     return torch.cat([scales.view(rows, count).view(torch.uint8), packed], 1).flatten()
 
 
-def dequantize(data: Tensor, bits: int) -> Tensor:
-    if bits == 16:
-        return data.view(torch.bfloat16).float()
+def _dequantize_in_torch(data: Tensor, bits: int) -> Tensor:
     rows, count = data.view(-1, row_bytes(bits)), _BLOCKS[bits]
     scales, packed = rows[:, : 4 * count].view(torch.float32), rows[:, 4 * count :]
     runs = [packed >> at & (1 << bits) - 1 for at in range(0, 8, bits)] if bits < 8 else [packed]
@@ -95,21 +128,21 @@ def reduce_scatter(
     for rank, place in enumerate(places):
         sends.append(quantize(whole[place][: 0 if rank == group.rank else None], bits))
         if on_error and rank != group.rank:
-            on_error(place, whole[place] - dequantize(sends[-1], bits))
+            on_error(place, accumulate(whole[place].clone(), sends[-1], bits, sign=-1))
     work, receive = scatter_quantized(group, sends, len(total), bits)
 
     def add() -> None:
         for theirs in receive():
-            total.add_(dequantize(theirs, bits))
+            accumulate(total, theirs, bits)
 
     return work, add
 
 
 def all_gather(group: FlatCollectives, ours: Tensor, bounds: Sequence[int], bits: int) -> Tensor:
-    """Waits for all ranks' quantised parts, and returns their values. `bounds` are in elements."""
+    """Waits for all ranks' quantised parts, and returns their bytes. `bounds` are in elements."""
     bounds = byte_bounds(bounds, bits)
     group.all_gather(whole := ours.new_empty(bounds[-1]), bounds, ours).wait()
-    return dequantize(whole, bits)
+    return whole
 
 
 def all_reduce(group: FlatCollectives, whole: Tensor, dtype: str) -> None:
@@ -122,4 +155,4 @@ def all_reduce(group: FlatCollectives, whole: Tensor, dtype: str) -> None:
     scattering.wait()
     add()
     ours = quantize(whole[bounds[group.rank] : bounds[group.rank + 1]], bits)
-    whole.copy_(all_gather(group, ours, bounds, bits))
+    accumulate(whole, all_gather(group, ours, bounds, bits), bits, overwrite=True)

@@ -42,7 +42,9 @@ class QuantizedGathers(BucketWeights):
             return group.all_gather(full, bounds, self._codes)
         codes = buffer_pool.take(bounds[-1], self._codes.dtype, full.device)
         work = group.all_gather(codes, bounds, self._codes)
-        return PendingWork([work], lambda: full.copy_(compression.dequantize(codes, _BITS)))
+        return PendingWork(
+            [work], lambda: compression.accumulate(full, codes, _BITS, overwrite=True)
+        )
 
     def overwrite(self, slot: ParamSlot, fill: Fill) -> None:
         self._codes = None

@@ -23,6 +23,7 @@ from shoal.sharding.placement import Placement
 from shoal.sharding.workers.group import WorkerGroup
 
 _OF_EACH_WORKER = ("change", "weights")
+_WINDOW = 1 << 15  # Elements. Those of an outer step's five arrays stay in the cache.
 
 
 @dataclass
@@ -54,6 +55,9 @@ class DiLoCo(Method):
         self._thread = Background("shoal-diloco")
         self._exchange: Future[object] | None = None
         self._overwritten: set[int] = set()  # Those whose outer weights are out of date.
+        # They are kept, as faulting their pages in would take longer than the outer step.
+        self._changes: Tensor | None = None
+        self._means: Tensor | None = None
         placement.before_overwrite.append(self._note_overwrite)
 
     def average_gradients(self, shards: Mapping[int, Shard]) -> None:
@@ -82,7 +86,7 @@ class DiLoCo(Method):
         if rounds <= 0 or steps != self._delay:
             return set()
         self._wait()
-        shards, settings = self._placement.shards_to_write(self._trained), self._settings
+        shards = self._placement.shards_to_write(self._trained)
         frozen = {index for index in self._trained if not self._parameters[index].requires_grad}
         for index, state in self._states.items():
             if state.change is None or (gradient := state.mean_change) is None:
@@ -90,13 +94,11 @@ class DiLoCo(Method):
             if index in frozen:  # It stays at the workers' mean from now on.
                 _write(shards[index], state.outer - gradient)
                 continue
-            sent = state.outer - state.change  # The weights that this worker had then.
-            state.momentum.mul_(settings.momentum).add_(gradient)
-            state.outer.sub_(
-                gradient.add_(state.momentum, alpha=settings.momentum), alpha=settings.lr
-            )
-            own = shards[index].master.cpu()
-            _write(shards[index], state.outer + (own - sent) if self._delay else state.outer)
+            shard = shards[index]
+            arrays = state.outer, state.momentum, state.change, gradient, shard.master.cpu()
+            for window in zip(*(each.split(_WINDOW) for each in arrays), strict=True):
+                self._take_outer_step(*window)
+            _write(shard, arrays[-1])
             state.change = state.mean_change = None
         changed, self._trained = self._trained, self._trained - frozen
         self._states = {i: state for i, state in self._states.items() if i not in frozen}
@@ -108,7 +110,9 @@ class DiLoCo(Method):
         self._follow_overwrites()
         shards = self._placement.shards_to_write(self._trained)
         own = {i: shards[i].master.to("cpu", copy=True) for i in sorted(self._states)}
-        flat, means = _join(own)
+        flat, means = _lay_out(own, None)
+        for index, mean in means.items():
+            mean.copy_(own[index])
         with self._group.guard():
             self._average(flat, "fp32")
         for index, mean in means.items():
@@ -153,13 +157,26 @@ class DiLoCo(Method):
 
     def _start_exchange(self) -> None:
         self._wait()
-        shards, changes = self._placement.shards_to_write(self._trained), {}
-        for index, state in sorted(self._states.items()):
-            changes[index] = state.change = state.outer - shards[index].master.cpu()
-        flat, means = _join(changes)
-        for index, mean in means.items():
-            self._states[index].mean_change = mean
-        self._exchange = self._thread.submit(self._average, flat, self._settings.dtype)
+        shards, states = (
+            self._placement.shards_to_write(self._trained),
+            sorted(self._states.items()),
+        )
+        outers = {index: state.outer for index, state in states}
+        self._changes, changes = _lay_out(outers, self._changes)
+        self._means, means = _lay_out(outers, self._means)
+        for index, state in states:
+            state.change = torch.sub(state.outer, shards[index].master.cpu(), out=changes[index])
+            state.mean_change = means[index].copy_(state.change)
+        self._exchange = self._thread.submit(self._average, self._means, self._settings.dtype)
+
+    def _take_outer_step(
+        self, outer: Tensor, momentum: Tensor, change: Tensor, gradient: Tensor, own: Tensor
+    ) -> None:
+        settings = self._settings
+        sent = torch.sub(outer, change, out=change)  # The weights that this worker had then.
+        momentum.mul_(settings.momentum).add_(gradient)
+        outer.sub_(gradient.add_(momentum, alpha=settings.momentum), alpha=settings.lr)
+        own.sub_(sent).add_(outer) if self._delay else own.copy_(outer)
 
     def _average(self, flat: Tensor, dtype: str) -> None:
         if len(flat):
@@ -189,10 +206,14 @@ def _write(shard: Shard, values: Tensor) -> None:
     shard.weight.copy_(shard.master.copy_(values))
 
 
-def _join(arrays: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
-    """A copy of all in one flat tensor, and its views. Each begins a row of the quantiser."""
-    sizes = [len(each) + -len(each) % NORM_BLOCK for each in arrays.values()]
-    is_wide = any(each.dtype == torch.float64 for each in arrays.values())
-    flat = torch.zeros(sum(sizes), dtype=torch.float64 if is_wide else torch.float32, device="cpu")
-    parts = zip(arrays.items(), flat.split(sizes) if sizes else (), strict=True)
-    return flat, {index: part[: len(each)].copy_(each) for (index, each), part in parts}
+def _lay_out(likes: Mapping[int, Tensor], old: Tensor | None) -> tuple[Tensor, dict[int, Tensor]]:
+    """A flat tensor, which is `old` if that fits, and a view for each, which begins a row."""
+    sizes = [len(each) + -len(each) % NORM_BLOCK for each in likes.values()]
+    is_wide = any(each.dtype == torch.float64 for each in likes.values())
+    dtype, flat = torch.float64 if is_wide else torch.float32, old
+    if flat is None or (len(flat), flat.dtype) != (sum(sizes), dtype):
+        flat = torch.empty(sum(sizes), dtype=dtype, device="cpu")
+    views = {}
+    for (index, like), part in zip(likes.items(), flat.split(sizes) if sizes else (), strict=True):
+        views[index], part[len(like) :] = part[: len(like)], 0
+    return flat, views

@@ -65,21 +65,24 @@ class OneBitExchange(Method):
                 group.collectives, sends, lengths[rank], 1
             )
             work.wait()
-        mean = sum(compression.dequantize(each, 1) for each in (sends[rank], *receive()))
+        mean = compression.dequantize(sends[rank], 1)
+        for theirs in receive():
+            compression.accumulate(mean, theirs, 1)
         served, at = [], 0
         for index in ours:
             error, count = self._errors[index][1], len(self._served(index))
-            error[:count] += mean[at : at + count] / group.size  # type: ignore[index]
+            error[:count] += mean[at : at + count].div_(group.size)
             served.append(self._take_signs(error, count))
             at += len(error)
         with group.guard():
             bounds = [0, *accumulate(lengths)]
             agreed = compression.all_gather(group.collectives, torch.cat(served), bounds, 1)
-        sizes = [[b - a for a, b in pairwise(self._bounds(index))] for index in ours]
+        cuts = (pairwise(compression.byte_bounds(self._bounds(index), 1)) for index in ours)
+        sizes = [[b - a for a, b in each] for each in cuts]
         pieces = agreed.split([each[server] for server in range(group.size) for each in sizes])
         for number, (index, values) in enumerate(ours.items()):
-            flat = torch.cat(pieces[number :: len(ours)])[: values.numel()]
-            values.copy_(self._specs[index].shaped(flat))
+            flat = compression.dequantize(torch.cat(pieces[number :: len(ours)]), 1)
+            values.copy_(self._specs[index].shaped(flat[: values.numel()]))
 
     def parts(self) -> Iterator[ArrayPart]:
         group = self._group
@@ -103,7 +106,7 @@ class OneBitExchange(Method):
     def _take_signs(error: Tensor, count: int) -> Tensor:
         """Leaves in its first `count` elements what the signs lack."""
         rows = compression.quantize(error, 1)
-        error[:count] -= compression.dequantize(rows, 1)[:count]
+        compression.accumulate(error, rows, 1, sign=-1)[count:] = 0
         return rows
 
     def _bounds(self, index: int) -> Sequence[int]:
