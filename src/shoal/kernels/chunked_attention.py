@@ -30,7 +30,8 @@ class ChunkedAttention(NamedTuple):
         result, logsumexp = next(parts)
         for part, own in parts:
             total = torch.logaddexp(logsumexp, own)
-            result = (result * _shares(logsumexp, total)).addcmul_(part, _shares(own, total))
+            result = result.to(total.dtype).mul_(_shares(logsumexp, total))
+            result.addcmul_(part, _shares(own, total))
             logsumexp = total
         return result.to(query.dtype), logsumexp
 

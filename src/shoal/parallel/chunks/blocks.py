@@ -57,6 +57,7 @@ class ChunkedPass:
     ) -> Tensor:
         """`run` takes a chunk's number, the chunk, and this rank's hidden states of it."""
         chunks: list[Chunk] = []
+        self.idle.trim_heap()
         try:
             outputs = []
             for number, hidden in enumerate(inputs):
@@ -115,6 +116,8 @@ class Chunk:
             self.is_recomputing = not first
             if first:
                 return run(self.number, self, first.pop())
+            if not self.number:
+                self.owner.idle.trim_heap()
             given = self.idle["input"].fetch().requires_grad_(needs_grad)
             if previous := self.previous():
                 previous.prefetch("input", "result")

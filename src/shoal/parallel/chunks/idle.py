@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shoal import _native
 from shoal._utils.torch_internals import version
 from shoal.config import Offload
 from shoal.kernels import ops
@@ -39,6 +40,13 @@ class IdleTensors:
         self._leaving.append(HostCopy(tensor.clone(memory_format=torch.contiguous_format)))
         self.finish(_MOST_LEAVING)
         return _OnHost(self._leaving[-1], tensor.shape, tensor.dtype)
+
+    def trim_heap(self) -> None:
+        """Once for each block. The graph's small nodes split the gaps that tensors leave in the
+        heap, which would then grow by as much as has gone to the disk.
+        """
+        if self._file:
+            _native.release_freed_memory()
 
     def finish(self, but: int = 0) -> None:
         """Has the device wait for the copies to the host, except for the latest."""

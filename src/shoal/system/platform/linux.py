@@ -97,7 +97,8 @@ def evict_from_page_cache(descriptor: int, offset: int, size: int) -> None:
 
 
 def read_ahead(descriptor: int, offset: int, size: int) -> None:
-    """Starts to read a range into the page cache."""
+    """Starts to read a range into the page cache. From then on, the kernel guesses no others."""
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     # The kernel reads no more than the device's readahead window for one call.
     for start in range(offset, offset + size, _READ_AHEAD):
         length = min(_READ_AHEAD, offset + size - start)
