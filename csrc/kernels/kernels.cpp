@@ -118,6 +118,13 @@ void quantize(int bits, const float* values, void* rows, std::size_t count, int 
   });
 }
 
+void unpack_weight(const PackedWeight& weight, Dtype dtype, void* out, std::size_t count,
+                   int threads) {
+  parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
+    loops().unpack_weight(weight, dtype, out, begin, end);
+  });
+}
+
 void add_quantized(int bits, const void* rows, float* sum, float sign, bool overwrite,
                    std::size_t count, int threads) {
   parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {

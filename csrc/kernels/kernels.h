@@ -34,5 +34,7 @@ void sgd(const Update& update, const SgdSettings& settings, std::size_t count, i
 void quantize(int bits, const float* values, void* rows, std::size_t count, int threads);
 void add_quantized(int bits, const void* rows, float* sum, float sign, bool overwrite,
                    std::size_t count, int threads);
+void unpack_weight(const PackedWeight& weight, Dtype dtype, void* out, std::size_t count,
+                   int threads);
 
 }  // namespace shoal

@@ -6,6 +6,7 @@
 
 #include "kernels/low_precision.h"
 #include "kernels/narrow_state.h"
+#include "kernels/packed_weights.h"
 #include "kernels/quantized_rows.h"
 #include "kernels/vectorize.h"
 
@@ -175,7 +176,8 @@ void sgd(const Update& update, const SgdSettings& settings, std::size_t begin, s
 
 }  // namespace
 
-const Loops SHOAL_LOOPS = {accumulate, square_blocks, adam,       sgd,
-                           quantize,   add_quantized, SHOAL_COPY, SHOAL_REDUCE_STEPS};
+const Loops SHOAL_LOOPS = {accumulate,    square_blocks, adam,
+                           sgd,           quantize,      add_quantized,
+                           unpack_weight, SHOAL_COPY,    SHOAL_REDUCE_STEPS};
 
 }  // namespace shoal

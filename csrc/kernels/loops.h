@@ -53,6 +53,16 @@ struct Update {
   const void* old_state[3] = {};
 };
 
+// A frozen weight in int8, or in NF4, which has all of the fields.
+struct PackedWeight {
+  const void* codes;
+  const float* scales;
+  std::size_t block;  // The elements that have one scale.
+  const float *levels, *scale_levels;
+  const std::uint8_t* scale_codes;
+  float offset;
+};
+
 struct Loops {
   // sum = (overwrite ? 0 : sum) + scale * gradient
   void (*accumulate)(Dtype dtype, void* sum, const void* gradient, double scale, bool overwrite,
@@ -68,6 +78,8 @@ struct Loops {
   // sum = (overwrite ? 0 : sum) + sign * values
   void (*add_quantized)(int bits, const void* rows, float* sum, float sign, bool overwrite,
                         std::size_t begin, std::size_t end);
+  void (*unpack_weight)(const PackedWeight& weight, Dtype dtype, void* out, std::size_t begin,
+                        std::size_t end);
   CopyLoop* copy;
   ReduceSteps (*reduce_steps)(Element element, Op op);
 };

@@ -215,6 +215,23 @@ void bind_kernels(nb::module_& m) {
         quantize(bits, at<float>(values), at(rows), count, threads);
       },
       WithoutGil());
+  nb::class_<PackedWeight>(m, "PackedWeight")
+      .def("__init__", [](PackedWeight* self, Address codes, Address scales, std::size_t block,
+                          Address levels, Address scale_levels, Address scale_codes, float offset) {
+        new (self) PackedWeight{at(codes),
+                                at<float>(scales),
+                                block,
+                                at<float>(levels),
+                                at<float>(scale_levels),
+                                at<std::uint8_t>(scale_codes),
+                                offset};
+      });
+  m.def(
+      "unpack_weight",
+      [](const PackedWeight& weight, Dtype dtype, Address out, std::size_t count, int threads) {
+        unpack_weight(weight, dtype, at(out), count, threads);
+      },
+      WithoutGil());
   m.def(
       "add_quantized",
       [](int bits, Address rows, Address sum, float sign, bool overwrite, std::size_t count,

@@ -53,6 +53,17 @@ def test_the_values_are_those_of_bitsandbytes(kind, shape):
     assert (form.unpack(packed) - expected).abs().gt(1e-6).float().mean() <= 0.03 * (kind == "int8")
 
 
+@KINDS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(300, 130), (5, 14)], ids=str)
+def test_the_kernel_has_the_bits_of_the_formula(kind, dtype, shape, monkeypatch):
+    form = Quantization(kind, shape, dtype)
+    packed = form.pack(torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype))
+    actual = form.unpack(packed)
+    monkeypatch.setattr("shoal.kernels.quantized._suits_kernel", lambda _: False)
+    assert torch.equal(actual, form.unpack(packed))
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("family", "kind", "size", "settings"),

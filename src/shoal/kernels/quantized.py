@@ -10,6 +10,7 @@ gathered and saved like any other. It is dequantised for each product, and never
 import functools
 import importlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shoal import _native
+from shoal._utils.torch_internals import has_plain_values, is_dispatch_observed, is_transforming
 from shoal.errors import ConfigError
+from shoal.kernels import ops
+from shoal.optim.wrapper import NATIVE_DTYPES
 
 KINDS = ("int8", "nf4")
 _BLOCK, _SCALES_BLOCK = 64, 256  # Elements for each of NF4's scales, and scales for each of theirs.
@@ -54,6 +59,12 @@ class Quantization:
 
     def unpack(self, packed: Tensor) -> Tensor:
         parts = packed.split_with_sizes(self._parts)
+        if (
+            not torch.compiler.is_compiling()
+            and _suits_kernel(parts[0])
+            and self.dtype in ops.DTYPES
+        ):
+            return self._unpack_natively(parts)
         if self.kind == "int8":
             scales = parts[0].view(torch.float32)[:, None] / 127
             weight = packed.new_empty(self.shape, dtype=self.dtype)
@@ -67,6 +78,21 @@ class Quantization:
         )
         blocks: Tensor = library().dequantize_4bit(codes[:, None], state)
         return blocks.flatten()[: math.prod(self.shape)].view(self.shape)
+
+    def _unpack_natively(self, parts: Sequence[Tensor]) -> Tensor:
+        """In one pass, and past malloc, whose heap would grow by a weight for each product."""
+        size, addresses = math.prod(self.shape), [part.data_ptr() for part in parts]
+        if self.kind == "int8":
+            weight = _native.PackedWeight(addresses[1], addresses[0], self.shape[1], 0, 0, 0, 0.0)
+        else:
+            _, outer, codes, inner = addresses
+            tables = _levels().data_ptr(), _table_of_scales(parts[0].device).data_ptr()
+            offset = parts[0].view(torch.float32).item()
+            weight = _native.PackedWeight(codes, outer, _BLOCK, *tables, inner, offset)
+        out = ops.empty(parts[0].new_empty(0, dtype=self.dtype), size + -size % _BLOCK)
+        dtype, threads = NATIVE_DTYPES[self.dtype], torch.get_num_threads()
+        _native.unpack_weight(weight, dtype, out.data_ptr(), size, threads)
+        return out[:size].view(self.shape)
 
     @property
     def _parts(self) -> list[int]:
@@ -84,6 +110,17 @@ def library() -> Any:
         raise ConfigError(
             "NF4 weights need bitsandbytes. Run `pip install bitsandbytes`."
         ) from None
+
+
+def _suits_kernel(packed: Tensor) -> bool:
+    is_plain = type(packed) is Tensor and has_plain_values(packed) and packed.is_contiguous()
+    return packed.is_cpu and is_plain and not (is_dispatch_observed() or is_transforming())
+
+
+@functools.cache
+def _levels() -> Tensor:
+    levels: Tensor = library().get_4bit_type("nf4", device="cpu").float()
+    return levels
 
 
 @functools.cache
