@@ -27,8 +27,12 @@ lamb = partial(OneBitLamb, lr=1e-2, betas=(0.9, 0.99), weight_decay=0.1)
 ZERO_PLUS_PLUS = {"replicas": 2, "gather_dtype": "int8", "reduce_dtype": "int4"}
 WARM_UP = STEPS // 5
 DILOCO = partial(shoal.DiLoCo, interval=25, dtype="int4")
-ZENFLOW = shoal.ZenFlow(warmup_steps=WARM_UP, lr_factor=4)
-on_host = partial(shoal.Offload, optimizer="host")
+
+
+def zenflow(**settings):
+    return {"offload": shoal.Offload(optimizer="host", zenflow=shoal.ZenFlow(**settings))}
+
+
 # Each run's baseline, optimizer and settings. LoRA starts from the weights that AdamW ends with.
 RUNS = {
     "AdamW": (None, adamw, {}),
@@ -37,14 +41,8 @@ RUNS = {
     "8-bit state": ("AdamW", adamw, {"optimizer_state": "8bit"}),
     "ZeRO++": ("AdamW", adamw, ZERO_PLUS_PLUS),
     "ZeRO++ with LoCo": ("AdamW", adamw, ZERO_PLUS_PLUS | {"loco": shoal.LoCo()}),
-    "ZenFlow": ("AdamW", adamw, {"offload": on_host(zenflow=ZENFLOW)}),
-    "ZenFlow, no warm-up or factor": (
-        "AdamW",
-        adamw,
-        {"offload": on_host(zenflow=shoal.ZenFlow())},
-    ),
-    "DiLoCo": ("AdamW", adamw, {"diloco": DILOCO(warmup_steps=WARM_UP)}),
-    "DiLoCo, no warm-up": ("AdamW", adamw, {"diloco": DILOCO()}),
+    "ZenFlow": ("AdamW", adamw, zenflow(warmup_steps=WARM_UP, lr_factor=3, topk_ratio=0.3)),
+    "DiLoCo": ("AdamW", adamw, {"diloco": DILOCO(warmup_steps=WARM_UP, lr=1.0, momentum=0.5)}),
     "Adam, never frozen": (None, partial(adam, freeze_step=NEVER), {}),
     "1-bit Adam": ("Adam, never frozen", partial(adam, freeze_step=WARM_UP), {}),
     "LAMB, never frozen": (None, partial(lamb, freeze_step=NEVER), {}),
@@ -52,6 +50,13 @@ RUNS = {
     "LoRA": (None, adamw, {}),
     "LoRA on int8": ("LoRA", adamw, {"quantize": "int8"}),
     "LoRA on NF4": ("LoRA", adamw, {"quantize": "nf4"}),
+}
+USUAL = list(RUNS)
+RUNS |= {  # What the settings above are worth.
+    "ZenFlow, a tenth of the columns": ("AdamW", adamw, zenflow(warmup_steps=WARM_UP, lr_factor=4)),
+    "ZenFlow's defaults": ("AdamW", adamw, zenflow()),
+    "DiLoCo, the paper's outer step": ("AdamW", adamw, {"diloco": DILOCO(warmup_steps=WARM_UP)}),
+    "DiLoCo, no warm-up either": ("AdamW", adamw, {"diloco": DILOCO()}),
 }
 
 
@@ -117,7 +122,7 @@ def plot(curves, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=USUAL)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Offload to the host saves nothing")

@@ -27,7 +27,13 @@ NEW_TOKENS, STEP_TOKENS = 48, 128
 PARTS = {
     "generation, ms per token": {"Shoal": 2, "the same split over Gloo": 2, "one process": 1},
     "training step, s": {"Shoal": 2, "parallelize_module over Gloo": 2, "one process": 1},
-    "activations of a rank, MB": {"unsplit": 1, "sequence_parallel=2": 2, "tensor_parallel=2": 2},
+    "activations of a rank, MB": {
+        "unsplit": 1,
+        "sequence_parallel=2": 2,
+        "tensor_parallel=2": 2,
+        "sequence_parallel=2 sequence_chunk=512": 2,
+        "tensor_parallel=2 sequence_chunk=512": 2,
+    },
 }
 
 
@@ -88,8 +94,8 @@ def training(name, options):
 
 def activations(name, options):
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train()
-    degrees = {name.partition("=")[0]: 2} if "=" in name else {}
-    engine = shoal.Engine(model, torch.optim.SGD(model.parameters()), shoal.Config(**degrees))
+    settings = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", name)}
+    engine = shoal.Engine(model, torch.optim.SGD(model.parameters()), shoal.Config(**settings))
 
     def run(length):
         tokens = tokens_of(model, length)
@@ -120,6 +126,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--length", type=int, default=2048, help="of the sequence, for activations")
+    parser.add_argument("--only", default="", help="The first word of one table.")
     parser.add_argument("--run", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.run:
@@ -132,6 +139,8 @@ def main():
         dist.destroy_process_group()
         return
     for part, contestants in PARTS.items():
+        if not part.startswith(options.only):
+            continue
         names, rounds, checks = list(contestants), defaultdict(list), {}
         for number in range(1 if "MB" in part else options.rounds):
             for name in names[number % 3 :] + names[: number % 3]:

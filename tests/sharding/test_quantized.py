@@ -44,7 +44,8 @@ def adapters(state):
 @pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("shape", [(96, 256), (300, 128), (5, 14)], ids=str)
-def test_the_values_are_those_of_bitsandbytes(kind, shape):
+def test_the_values_are_those_of_bitsandbytes(kind, shape, monkeypatch):
+    monkeypatch.setattr("shoal.kernels.quantized._WINDOW", 4096)
     torch.manual_seed(0)
     weight, form = torch.randn(shape).half().float(), Quantization(kind, shape, torch.float32)
     packed, expected = form.pack(weight), through_bitsandbytes(weight, kind)

@@ -26,6 +26,7 @@ from shoal.optim.wrapper import NATIVE_DTYPES
 
 KINDS = ("int8", "nf4")
 _BLOCK, _SCALES_BLOCK = 64, 256  # Elements for each of NF4's scales, and scales for each of theirs.
+_WINDOW = 1 << 20  # Elements.
 
 
 @dataclass(frozen=True)
@@ -41,20 +42,16 @@ class Quantization:
 
     @torch.no_grad()
     def pack(self, weight: Tensor) -> Tensor:
-        weight = weight.reshape(self.shape)
+        """A window at a time, as the temporaries take several times the memory of the weight."""
         if self.kind == "int8":
-            # Bitsandbytes' own takes only fp16, in which a bf16 weight may overflow.
-            scales = weight.abs().amax(1, keepdim=True).float()
-            parts = [scales, (weight * (127 / scales.clamp(min=1e-30))).round_().to(torch.int8)]
+            rows = weight.reshape(self.shape).split(max(_WINDOW // self.shape[1], 1))
+            scales, codes = zip(*map(_to_int8, rows), strict=True)
+            parts = [*scales, *codes]
         else:
-            blocks = functional.pad(weight.flatten(), (0, -weight.numel() % _BLOCK))
-            codes, state = library().quantize_4bit(
-                blocks.view(-1, _BLOCK),
-                blocksize=_BLOCK,
-                compress_statistics=True,
-                quant_type="nf4",
-            )
-            parts = [state.offset, state.state2.absmax, codes, state.absmax]
+            scales, codes = zip(*map(_to_nf4, weight.reshape(-1).split(_WINDOW)), strict=True)
+            offset = (joined := torch.cat(scales)).mean()
+            inner, outer = library().quantize_blockwise(joined - offset, blocksize=_SCALES_BLOCK)
+            parts = [offset, outer.absmax, *codes, inner]
         return torch.cat([part.reshape(-1).view(torch.int8) for part in parts])
 
     def unpack(self, packed: Tensor) -> Tensor:
@@ -110,6 +107,18 @@ def library() -> Any:
         raise ConfigError(
             "NF4 weights need bitsandbytes. Run `pip install bitsandbytes`."
         ) from None
+
+
+def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Bitsandbytes' own takes only fp16, in which a bf16 weight may overflow."""
+    scales = rows.abs().amax(1, keepdim=True).float()
+    return scales, (rows * (127 / scales.clamp(min=1e-30))).round_().to(torch.int8)
+
+
+def _to_nf4(values: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = functional.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
+    codes, state = library().quantize_4bit(blocks, blocksize=_BLOCK, quant_type="nf4")
+    return state.absmax, codes
 
 
 def _suits_kernel(packed: Tensor) -> bool:
