@@ -53,8 +53,8 @@ class ZenFlow:
             `update_interval`.
         warmup_steps: The first steps, which update all columns. A model that starts from random
             weights needs some, such as a fifth of the run.
-        lr_factor: Multiplies the learning rate of the other columns. After a warm-up, a factor of
-            `update_interval` makes up for their fewer updates.
+        lr_factor: Multiplies the learning rate of the other columns. After a warm-up, a factor
+            near `update_interval` makes up for their fewer updates.
     """
 
     topk_ratio: float = 0.1
