@@ -14,6 +14,7 @@ from shoal.sharding.layout.blocks import ROOT_UNIT, find_blocks, find_outer_unit
 from shoal.sharding.layout.buckets import OUTSIDE_PREFIX, ParameterSpec, Role
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.precision import choose_dtypes, untrainable_error
+from shoal.sharding.params.quantized_weights import Quantizer
 from shoal.system import devices
 
 
@@ -28,6 +29,15 @@ def name_parameters(
         p for wrapper in wrappers for _, p in wrapper.parameters() if p not in names
     )
     return names | {tensor: [f"{OUTSIDE_PREFIX}{number}"] for number, tensor in enumerate(outside)}
+
+
+def scan_as_stored(
+    model: nn.Module, wrappers: Sequence[OptimizerWrapper], precision: str, quantize: str | None
+) -> dict[nn.Parameter, ParameterSpec]:
+    """The specs that an engine would shard, for estimates. The model stays as it is."""
+    specs, parameters = scan_model(model, wrappers, precision), [*name_parameters(model, wrappers)]
+    packed = Quantizer(model, parameters, specs, quantize).packed_specs(specs)
+    return dict(zip(parameters, packed, strict=True))
 
 
 def scan_model(

@@ -29,8 +29,7 @@ from shoal.parallel.sequence import split_sequences
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role
-from shoal.sharding.model_scan import scan_model
-from shoal.sharding.params.quantized_weights import scan_as_stored
+from shoal.sharding.model_scan import scan_as_stored, scan_model
 from shoal.sharding.partitioned.stage_plan import merge_specs
 
 _Shares = dict[nn.Parameter, float]  # Of the sliced parameters, on the rank that has the most.

@@ -34,8 +34,7 @@ from shoal.recipes.train.output import Output
 from shoal.recipes.train.preview import show_preview
 from shoal.recipes.train.progress import say
 from shoal.recipes.train.recipe import DECIDE_THE_BITS, PLANNED, TEXT_LENGTH, DataRequest, Recipe
-from shoal.sharding.model_scan import scan_model
-from shoal.sharding.params.quantized_weights import scan_as_stored
+from shoal.sharding.model_scan import scan_as_stored, scan_model
 from shoal.sharding.shared.placement import memory_needs
 from shoal.system import devices
 from shoal.system.cores import find_cores

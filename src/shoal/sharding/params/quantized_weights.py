@@ -9,21 +9,11 @@ from torch import Tensor, nn
 from shoal.errors import ConfigError
 from shoal.hf import quantized
 from shoal.kernels.quantized import Quantization, library
-from shoal.optim.wrapper import Needs, OptimizerWrapper
+from shoal.optim.wrapper import Needs
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role
 from shoal.sharding.layout.slices import Slicing
-from shoal.sharding.model_scan import name_parameters, scan_model
 from shoal.sharding.params.initial_weights import FindSource, WeightSource
-
-
-def scan_as_stored(
-    model: nn.Module, wrappers: Sequence[OptimizerWrapper], precision: str, quantize: str | None
-) -> dict[nn.Parameter, ParameterSpec]:
-    """The specs that an engine would shard, for estimates. The model stays as it is."""
-    specs, parameters = scan_model(model, wrappers, precision), [*name_parameters(model, wrappers)]
-    packed = Quantizer(model, parameters, specs, quantize).packed_specs(specs)
-    return dict(zip(parameters, packed, strict=True))
 
 
 class Quantizer:
