@@ -31,11 +31,14 @@ def name_parameters(
     return names | {tensor: [f"{OUTSIDE_PREFIX}{number}"] for number, tensor in enumerate(outside)}
 
 
-def scan_as_stored(
-    model: nn.Module, wrappers: Sequence[OptimizerWrapper], precision: str, quantize: str | None
+def as_stored(
+    model: nn.Module,
+    wrappers: Sequence[OptimizerWrapper],
+    specs: Sequence[ParameterSpec],
+    quantize: str | None,
 ) -> dict[nn.Parameter, ParameterSpec]:
-    """The specs that an engine would shard, for estimates. The model stays as it is."""
-    specs, parameters = scan_model(model, wrappers, precision), [*name_parameters(model, wrappers)]
+    """What an engine would shard, given the `specs` of a scan. The model stays as it is."""
+    parameters = list(name_parameters(model, wrappers))
     packed = Quantizer(model, parameters, specs, quantize).packed_specs(specs)
     return dict(zip(parameters, packed, strict=True))
 

@@ -29,7 +29,7 @@ from shoal.parallel.sequence import split_sequences
 from shoal.parallel.tensor import parallelise_layers
 from shoal.sharding.layout.blocks import find_blocks
 from shoal.sharding.layout.buckets import ParameterSpec, Role
-from shoal.sharding.model_scan import scan_as_stored, scan_model
+from shoal.sharding.model_scan import as_stored, scan_model
 from shoal.sharding.partitioned.stage_plan import merge_specs
 
 _Shares = dict[nn.Parameter, float]  # Of the sliced parameters, on the rank that has the most.
@@ -92,7 +92,7 @@ class Model:
         """`module` may be on `meta`. If `is_rough`, its sizes take the place of a dry run."""
         wrappers = Optimizers(optimizer, None, optimizer_state).wrappers
         specs = scan_model(module, wrappers, precision)
-        self._specs = scan_as_stored(module, wrappers, precision, quantize)
+        self._specs = as_stored(module, wrappers, specs, quantize)
         self._module, self._on_gpu, self.workload = module, on_gpu, workload
         self._pretrained = cast(Any, (find_pretrained(module) or ("", module))[1])
         self._config = self._pretrained.config.get_text_config()

@@ -34,7 +34,7 @@ from shoal.recipes.train.output import Output
 from shoal.recipes.train.preview import show_preview
 from shoal.recipes.train.progress import say
 from shoal.recipes.train.recipe import DECIDE_THE_BITS, PLANNED, TEXT_LENGTH, DataRequest, Recipe
-from shoal.sharding.model_scan import scan_as_stored, scan_model
+from shoal.sharding.model_scan import as_stored, scan_model
 from shoal.sharding.shared.placement import memory_needs
 from shoal.system import devices
 from shoal.system.cores import find_cores
@@ -274,8 +274,8 @@ def _check_plan(recipe: Recipe, ranks: int, steps: int, held_out: int) -> None:
 def _count_memory(meta_models: list[Any], recipe: Recipe) -> dict[str, int]:
     model, optimizer = meta_models[0], models.make_optimizer(meta_models[0], recipe)
     wrappers = Optimizers(optimizer, None, recipe.optimizer_state).wrappers
-    specs = scan_as_stored(model, wrappers, recipe.precision, recipe.quantize)
-    needs = memory_needs(list(specs.values()))
+    specs = scan_model(model, wrappers, recipe.precision)
+    needs = memory_needs(list(as_stored(model, wrappers, specs, recipe.quantize).values()))
     for frozen in meta_models[1:]:
         name = "teacher" if recipe.objective == "distill" else "reference"
         needs[name] = memory_needs(scan_model(frozen, [], recipe.precision))["weights"]

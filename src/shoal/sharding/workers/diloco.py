@@ -157,10 +157,8 @@ class DiLoCo(Method):
 
     def _start_exchange(self) -> None:
         self._wait()
-        shards, states = (
-            self._placement.shards_to_write(self._trained),
-            sorted(self._states.items()),
-        )
+        shards = self._placement.shards_to_write(self._trained)
+        states = sorted(self._states.items())
         outers = {index: state.outer for index, state in states}
         self._changes, changes = _lay_out(outers, self._changes)
         self._means, means = _lay_out(outers, self._means)
