@@ -1,6 +1,7 @@
 #include "kernels/kernels.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <stdexcept>
 
@@ -37,15 +38,65 @@ std::vector<InstructionSet> supported_sets() {
 
 InstructionSet chosen = supported_sets().front();
 
+std::size_t state_size(const Update& update) {
+  const StateFormat format = update.rounding.format;
+  return format == StateFormat::kPlain  ? sum_size(update.dtype)
+         : format == StateFormat::k8Bit ? 1
+                                        : 2;
+}
+
+// Copies all that an update overwrites in one norm block to an undo slot, or back.
+void copy_block(const Update& update, std::size_t at, std::size_t length, std::byte* slot,
+                bool restores) {
+  const auto copy = [&](void* array, std::size_t first, std::size_t count, std::size_t width) {
+    if (!array) return;
+    std::byte* const place = static_cast<std::byte*>(array) + first * width;
+    std::memcpy(restores ? place : slot, restores ? slot : place, count * width);
+    slot += count * width;
+  };
+  copy(update.master, at, length, sum_size(update.dtype));
+  for (void* array : update.state) copy(array, at, length, state_size(update));
+  for (std::int16_t* tops : update.rounding.tops) {
+    copy(tops, at / kStateBlock, (length + kStateBlock - 1) / kStateBlock, sizeof(*tops));
+  }
+}
+
+// All that a killed process has stored becomes visible, so only the compiler must keep the order.
+template <class Loop>
+void run_journaled(const Update& update, std::size_t count, int threads, Loop loop) {
+  constexpr int kSlotBits = 20;
+  const Journal& journal = update.journal;
+  const std::uint64_t done = journal.number << kSlotBits;
+  std::vector<std::atomic_flag> taken(journal.slot_count);
+  threads = std::min(threads, static_cast<int>(journal.slot_count));
+  parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
+    std::size_t own = 0;
+    while (taken[own].test_and_set()) own = (own + 1) % taken.size();
+    for (std::size_t at = begin; at < end; at += kNormBlock) {
+      volatile std::uint64_t& stamp = journal.stamps[at / kNormBlock];
+      if (stamp == done) continue;
+      const bool is_torn = stamp > done;
+      const std::size_t slot = is_torn ? stamp - done - 1 : journal.first_slot + own;
+      const std::size_t length = std::min(kNormBlock, end - at);
+      copy_block(update, at, length, journal.slots + slot * kUndoSlotBytes, is_torn);
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      stamp = done + slot + 1;
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      loop(at, at + length);
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      stamp = done;
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+    }
+    taken[own].clear();
+  });
+}
+
 // Old values are copied a little at a time, so that the loop finds them in the cache.
 template <class Loop>
 void run_update(const Update& update, std::size_t count, int threads, Loop loop) {
+  if (update.journal.stamps) return run_journaled(update, count, threads, loop);
   constexpr std::size_t kCopied = 2 * kNormBlock;
-  const StateFormat format = update.rounding.format;
-  const std::size_t wide = sum_size(update.dtype);
-  const std::size_t narrow = format == StateFormat::kPlain  ? wide
-                             : format == StateFormat::k8Bit ? 1
-                                                            : 2;
+  const std::size_t wide = sum_size(update.dtype), narrow = state_size(update);
   parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
     if (!update.old_master) return loop(begin, end);
     for (std::size_t at = begin; at < end; at += kCopied) {

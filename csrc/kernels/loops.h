@@ -39,6 +39,17 @@ struct StateRounding {
   std::uint32_t seed;     // Element i takes its random bits from seed + i.
 };
 
+// Makes an update in shared memory safe to repeat after its process was killed at any instruction.
+// Before a norm block is written, its old values go to an undo slot, and its stamp names that slot.
+struct Journal {
+  std::uint64_t* stamps = nullptr;             // For each norm block.
+  std::uint64_t number = 0;                    // Of the update, from 1 on.
+  std::byte* slots = nullptr;                  // Those of all ranks.
+  std::size_t first_slot = 0, slot_count = 0;  // This rank's. Each of its threads needs one.
+};
+// The master weights and three arrays of state in float64, or narrower ones and their levels.
+inline constexpr std::size_t kUndoSlotBytes = 4 * kNormBlock * sizeof(double);
+
 // The arrays of an update, all of one length.
 struct Update {
   Dtype dtype;
@@ -51,6 +62,7 @@ struct Update {
   // If these are not null, the old values come from there, and the arrays above only get the new.
   const void* old_master = nullptr;
   const void* old_state[3] = {};
+  Journal journal = {};
 };
 
 // A frozen weight in int8, or in NF4, which has all of the fields.

@@ -2,6 +2,7 @@
 // serves every torch.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
@@ -111,6 +112,7 @@ void bind_control_group(nb::module_& m) {
             return result;
           },
           "call"_a, "payload"_a, "timeout"_a, "grad_sum"_a.none(), "threads"_a)
+      .def("add_to_counter", &ControlGroup::add_to_counter)
       .def("check", &ControlGroup::check)
       .def("abort", [](ControlGroup& group, nb::bytes reason) { group.abort(view(reason)); })
       .def("leave", &ControlGroup::leave)
@@ -140,6 +142,7 @@ void bind_gradient_sum(nb::module_& m) {
                     return GradientSum::segment_size(to_targets(targets), chunk, ranks);
                   })
       .def("keep_strict_order", &GradientSum::keep_strict_order)
+      .def("set_dealt", &GradientSum::set_dealt)
       .def("advance", &GradientSum::advance)
       .def("finish", &GradientSum::finish)
       .def(
@@ -158,6 +161,9 @@ void bind_gradient_sum(nb::module_& m) {
       .def("drain", &GradientSum::drain, WithoutGil())
       .def("wait_for_capacity", &GradientSum::wait_for_capacity, WithoutGil())
       .def("flush", &GradientSum::flush, WithoutGil())
+      .def("keep_progress", &GradientSum::keep_progress)
+      .def("read_progress", &GradientSum::read_progress)
+      .def("resume", &GradientSum::resume)
       .def("filled", &GradientSum::filled)
       .def("reset", &GradientSum::reset);
   nb::class_<SumRing>(m, "SumRing")
@@ -187,6 +193,7 @@ void bind_kernels(nb::module_& m) {
       .value("BFLOAT16", StateFormat::kBfloat16)
       .value("BYTES", StateFormat::k8Bit);
   m.attr("STATE_BLOCK") = kStateBlock;
+  m.attr("UNDO_SLOT_BYTES") = kUndoSlotBytes;
   nb::class_<Update>(m, "Update")
       .def("__init__",
            [](Update* self, Dtype dtype, Address master, Address weight, Address gradient,
@@ -198,6 +205,12 @@ void bind_kernels(nb::module_& m) {
            [](Update& self, Address master, const std::vector<Address>& state) {
              self.old_master = at(master);
              point_at(self.old_state, state);
+           })
+      .def("keep_journal",
+           [](Update& self, Address stamps, std::uint64_t number, Address slots,
+              std::size_t first_slot, std::size_t slot_count) {
+             self.journal = {at<std::uint64_t>(stamps), number, at<std::byte>(slots), first_slot,
+                             slot_count};
            })
       .def("round_state", [](Update& self, StateFormat format, const std::vector<Address>& tops,
                              std::uint32_t seed) {

@@ -7,6 +7,7 @@ namespace shoal {
 
 struct ControlGroup::RankSlots {
   alignas(kCacheLine) std::atomic<std::uint64_t> sent;
+  alignas(kCacheLine) std::atomic<std::uint64_t> counter;  // Only rank 0's is used.
   // Two slots suffice: a rank sends message n + 2 only after all have read message n.
   struct alignas(kCacheLine) {
     Text<496> call;
@@ -59,6 +60,10 @@ std::vector<Message> ControlGroup::all_gather(std::string_view call, std::string
     messages.push_back({theirs.call.get(), theirs.payload.get()});
   }
   return messages;
+}
+
+std::uint64_t ControlGroup::add_to_counter(std::uint64_t amount) {
+  return ranks_[0].counter.fetch_add(amount);
 }
 
 std::string ControlGroup::last_call(int peer) const {

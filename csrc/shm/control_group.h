@@ -24,6 +24,9 @@ class ControlGroup : public Membership {
 
   std::string last_call(int peer) const;
 
+  // Adds to a number that all ranks share, and returns what it was.
+  std::uint64_t add_to_counter(std::uint64_t amount);
+
  private:
   struct RankSlots;
 

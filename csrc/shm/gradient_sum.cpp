@@ -52,7 +52,7 @@ void add_range(const Target& target, const Gradient& gradient, std::size_t begin
 
 std::size_t GradientSum::segment_size(const std::vector<Target>& targets, std::size_t chunk,
                                       int ranks) {
-  return padded_chunk_count(targets, chunk) * ((ranks + 1) * sizeof(MicroStep) + sizeof(State));
+  return padded_chunk_count(targets, chunk) * ((ranks + 2) * sizeof(MicroStep) + sizeof(State));
 }
 
 GradientSum::GradientSum(ControlGroup& group, Segment& segment, const std::vector<Target>& targets,
@@ -63,7 +63,7 @@ GradientSum::GradientSum(ControlGroup& group, Segment& segment, const std::vecto
       padded_chunks_(padded_chunk_count(targets, chunk)),
       lowest_micro_steps_(reinterpret_cast<std::atomic<MicroStep>*>(segment.data())),
       states_(reinterpret_cast<std::atomic<State>*>(lowest_micro_steps_ +
-                                                    padded_chunks_ * (group.size() + 1))) {
+                                                    padded_chunks_ * (group.size() + 2))) {
   if (segment.size() < segment_size(targets, chunk, group.size())) {
     throw std::invalid_argument("the segment is too small for these targets");
   }
@@ -82,6 +82,7 @@ void GradientSum::reset() {
     queue.next_micro_step = 0;
   }
   waiting_.clear();
+  resumed_.clear();
   deferred_bytes_ = 0;
   micro_step_ = static_cast<MicroStep>(group_.rank());
   // Relaxed, as the barrier that follows orders these.
@@ -90,11 +91,13 @@ void GradientSum::reset() {
     if (group_.rank() > 0) continue;
     states_[chunk].store(State::kEmpty, std::memory_order_relaxed);
     gate(chunk).store(kNever, std::memory_order_relaxed);
+    count_of(chunk).store(0, std::memory_order_relaxed);
   }
 }
 
 void GradientSum::advance(MicroStep micro_step) {
-  if (micro_step <= micro_step_) return;
+  // After a failure, the micro-step that it would end may lack some of its gradients.
+  if (micro_step <= micro_step_ || (period_ && group_.broken())) return;
   micro_step_ = micro_step;
   for (const Queue& queue : queues_) publish(queue, 0, queue.chunk_count);
   group_.wake_all();
@@ -104,10 +107,10 @@ void GradientSum::finish() { advance(kNever); }
 
 GradientSum::Queue& GradientSum::begin_gradient(std::size_t target, int threads) {
   Queue& queue = queues_.at(target);
+  group_.check();
   if (micro_step_ == kNever || micro_step_ < queue.next_micro_step) {
     throw std::logic_error("this target can take no more gradients in this micro-step");
   }
-  group_.check();
   drain(threads);
   return queue;
 }
@@ -118,7 +121,7 @@ GradientSum::Ticket GradientSum::submit(std::size_t target, const Gradient& grad
       (gradient.dense ? queue.target.count : 0) + gradient.row_count * gradient.row_length;
   const std::size_t bytes = elements * gradient_size(queue.target.dtype);
   queue.deferred.push_back({gradient, micro_step_, ++tickets_, bytes});
-  queue.next_micro_step = micro_step_ + static_cast<MicroStep>(group_.size());
+  queue.next_micro_step = following();
   deferred_bytes_ += bytes;
   if (queue.deferred.size() == 1 && !add_first_deferred(queue, threads)) waiting_.push_back(&queue);
   return tickets_;
@@ -128,7 +131,7 @@ std::vector<GradientSum::Ticket> GradientSum::take_added() { return std::exchang
 
 std::optional<bool> GradientSum::acquire(std::size_t target, int threads) {
   const Queue& queue = begin_gradient(target, threads);
-  if (!queue.deferred.empty()) return std::nullopt;
+  if (!queue.deferred.empty() || has_had(queue.first_chunk, micro_step_)) return std::nullopt;
   std::vector<bool> empty;
   for (bool overwrite = false;
        empty.size() < queue.chunk_count &&
@@ -149,8 +152,8 @@ std::optional<bool> GradientSum::acquire(std::size_t target, int threads) {
 
 void GradientSum::commit(std::size_t target) {
   Queue& queue = queues_.at(target);
-  queue.next_micro_step = micro_step_ + static_cast<MicroStep>(group_.size());
-  release(queue, 0, queue.chunk_count);
+  queue.next_micro_step = following();
+  release(queue, 0, queue.chunk_count, micro_step_);
 }
 
 void GradientSum::drain(int threads) {
@@ -191,6 +194,33 @@ void GradientSum::flush(double timeout, int threads) {
     });
   };
   group_.wait(flushed, is_blocking, timeout);
+}
+
+std::optional<std::pair<GradientSum::MicroStep, std::vector<GradientSum::MicroStep>>>
+GradientSum::read_progress() const {
+  MicroStep lowest = kNever, latest = 0;
+  std::vector<MicroStep> counts(padded_chunks_);
+  for (const Queue& queue : queues_) {
+    for (std::size_t i = queue.first_chunk; i < queue.first_chunk + queue.chunk_count; ++i) {
+      if (states_[i] == State::kBusy) return std::nullopt;
+      latest = std::max<MicroStep>(latest, count_of(i));
+      counts[i] = std::max<MicroStep>(count_of(i) % period_, resumed_.empty() ? 0 : resumed_[i]);
+      for (int rank = 0; rank < group_.size(); ++rank) {
+        lowest = std::min<MicroStep>(lowest, lowest_micro_step(rank, i));
+      }
+    }
+  }
+  // The ranks may be in earlier or later periods than the one that has the gradients.
+  const MicroStep start = latest - latest % period_;
+  return std::pair(latest && lowest > start ? lowest - start : 0, std::move(counts));
+}
+
+void GradientSum::resume(std::vector<MicroStep> counts) {
+  if (!period_ || counts.size() != padded_chunks_) throw std::invalid_argument("other sums");
+  resumed_ = std::move(counts);
+  for (std::size_t chunk = 0; group_.rank() == 0 && chunk < padded_chunks_; ++chunk) {
+    if (resumed_[chunk]) states_[chunk] = State::kFilled;
+  }
 }
 
 std::vector<std::size_t> GradientSum::filled() const {
@@ -247,13 +277,16 @@ bool GradientSum::add_first_deferred(Queue& queue, int threads) {
     parallel_for(count, kGrain, threads, [&](std::size_t begin, std::size_t end) {
       while (begin < end) {
         const std::size_t index = begin / chunk_, stop = std::min((index + 1) * chunk_, end);
-        add_range(queue.target, deferred.gradient, offset + begin, offset + stop, overwrite[index]);
+        if (!has_had(queue.first_chunk + first + index, deferred.micro_step)) {
+          add_range(queue.target, deferred.gradient, offset + begin, offset + stop,
+                    overwrite[index]);
+        }
         begin = stop;
       }
     });
 
     deferred.chunks_added = last;
-    release(queue, first, last);
+    release(queue, first, last, deferred.micro_step);
   }
   added_.push_back(deferred.ticket);
   deferred_bytes_ -= deferred.bytes;
@@ -261,7 +294,12 @@ bool GradientSum::add_first_deferred(Queue& queue, int threads) {
   return true;
 }
 
-void GradientSum::release(const Queue& queue, std::size_t begin, std::size_t end) {
+void GradientSum::release(const Queue& queue, std::size_t begin, std::size_t end,
+                          MicroStep micro_step) {
+  for (std::size_t i = begin; period_ && i < end; ++i) {
+    std::atomic<MicroStep>& count = count_of(queue.first_chunk + i);
+    count = std::max<MicroStep>(count, micro_step + 1);
+  }
   for (std::size_t i = begin; i < end; ++i) states_[queue.first_chunk + i] = State::kFilled;
   publish(queue, begin, end);
   for (std::size_t i = begin; i < end; ++i) wake_next(queue.first_chunk + i);
@@ -270,11 +308,11 @@ void GradientSum::release(const Queue& queue, std::size_t begin, std::size_t end
 
 void GradientSum::publish(const Queue& queue, std::size_t begin, std::size_t end) {
   const auto& deferred = queue.deferred;
+  const bool is_free = is_dealt_ && queue.next_micro_step > micro_step_;
+  const MicroStep next = is_free ? kNever : std::max(micro_step_, queue.next_micro_step);
   for (std::size_t i = begin; i < end; ++i) {
     const std::size_t added = !deferred.empty() && i < deferred.front().chunks_added ? 1 : 0;
-    const MicroStep micro_step = added < deferred.size()
-                                     ? deferred[added].micro_step
-                                     : std::max(micro_step_, queue.next_micro_step);
+    const MicroStep micro_step = added < deferred.size() ? deferred[added].micro_step : next;
     std::atomic<MicroStep>& flag = lowest_micro_step(group_.rank(), queue.first_chunk + i);
     if (flag.load(std::memory_order_relaxed) != micro_step) flag = micro_step;
   }

@@ -13,6 +13,7 @@
 #include <deque>
 #include <limits>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -50,6 +51,11 @@ class GradientSum {
   // For sums that begin on another host, so that this one's first two terms are not their first.
   void keep_strict_order() { last_unordered_ = 0; }
 
+  // While on, ranks take their micro-steps from a counter. One that has added its gradient then
+  // holds up nobody, since its next micro-step will be later than all that have been taken. So
+  // before it takes one, it must advance to the counter's value.
+  void set_dealt(bool is_dealt) { is_dealt_ = is_dealt; }
+
   // Ends this rank's earlier micro-steps. The gradients that follow belong to `micro_step`.
   void advance(MicroStep micro_step);
   // Ends all of this rank's micro-steps.
@@ -70,6 +76,15 @@ class GradientSum {
   bool wait_for_capacity(std::size_t limit, double timeout, int threads);
   // Waits until nothing is deferred. Every rank must have called `finish`.
   void flush(double timeout, int threads);
+
+  // From now on, notes for each chunk how many micro-steps it has had, modulo `period`.
+  void keep_progress(MicroStep period) { period_ = period; }
+  // Once the group is broken and all its ranks have stopped: a micro-step before which all are in
+  // the sums, and the count of each chunk. Nullopt if a rank has ended while it was adding.
+  std::optional<std::pair<MicroStep, std::vector<MicroStep>>> read_progress() const;
+  // Goes on with the sums of that group. A chunk ignores the micro-steps that it has had. All ranks
+  // call it, and a barrier must follow.
+  void resume(std::vector<MicroStep> counts);
 
   // The targets that got a gradient from any rank. Valid once all have flushed.
   std::vector<std::size_t> filled() const;
@@ -102,10 +117,17 @@ class GradientSum {
   std::atomic<MicroStep>& gate(std::size_t chunk) const {
     return lowest_micro_step(group_.size(), chunk);
   }
+  MicroStep following() const { return micro_step_ + (is_dealt_ ? 1 : group_.size()); }
+  std::atomic<MicroStep>& count_of(std::size_t chunk) const {
+    return lowest_micro_step(group_.size() + 1, chunk);
+  }
   bool must_wait_for(int peer, std::size_t chunk, MicroStep micro_step) const;
   bool try_lock(std::size_t chunk, MicroStep micro_step, bool& overwrite);
   bool add_first_deferred(Queue& queue, int threads);
-  void release(const Queue& queue, std::size_t begin, std::size_t end);
+  void release(const Queue& queue, std::size_t begin, std::size_t end, MicroStep micro_step);
+  bool has_had(std::size_t chunk, MicroStep micro_step) const {
+    return !resumed_.empty() && micro_step % period_ < resumed_[chunk];
+  }
   void publish(const Queue& queue, std::size_t begin, std::size_t end);
   void wake_next(std::size_t chunk);
 
@@ -121,6 +143,9 @@ class GradientSum {
   MicroStep micro_step_ = 0;
   // a + b is bit-identical to b + a, so micro-steps 0 and 1 may be added in either order.
   MicroStep last_unordered_ = 1;
+  bool is_dealt_ = false;
+  MicroStep period_ = 0;
+  std::vector<MicroStep> resumed_;
   Ticket tickets_ = 0;
   std::size_t deferred_bytes_ = 0;
   std::uint64_t progress_ = 0;  // Grows whenever a chunk is added.

@@ -17,7 +17,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import shoal
 from shoal.checkpoint.export import live_model
 from shoal.hf import pretrained
-from shoal.recipes.datasets.packing import Packer
 from shoal.recipes.train.models import build_model
 from tests.support import architectures, commands, families, fused, ranks, recipes, small_models
 from tests.support.architectures import CAUSAL, TOKENS, logits
@@ -222,7 +221,7 @@ UNTRAINABLE = {"git", "reformer"}
 
 def check_packing(model):
     """Whether the model can pack or not, each sequence gets the logits that it has alone."""
-    packer = Packer(model.eval(), torch.device("cpu"), packs=True, is_split=False)
+    packer = recipes.packer(model.eval(), True)
     sequences = [TOKENS[0, :5], TOKENS[1], TOKENS[0, 2:]]
     with torch.no_grad():
         alone = [model(input_ids=each[None], use_cache=False).logits[0, :-1] for each in sequences]

@@ -12,8 +12,7 @@ from transformers import AutoTokenizer
 from shoal import ConfigError
 from shoal.recipes.datasets.encoder import token_ids
 from shoal.recipes.datasets.layouts import Schema
-from shoal.recipes.datasets.packing import Packer
-from tests.support import small_models, templates
+from tests.support import recipes, small_models, templates
 from tests.support.recipes import encode, marked
 
 
@@ -40,7 +39,7 @@ SAME_CHAT = [
 
 def lay_out(sequences, packs):
     """The tokens and labels of each, as a forward pass gets them."""
-    packer = Packer(small_models.llama(), torch.device("cpu"), packs, is_split=False)
+    packer = recipes.packer(small_models.llama(), packs)
     (batch,) = packer.lay_out(sequences)
     assert ("position_ids" in batch.inputs) == packs
     rows = torch.stack([batch.inputs["input_ids"], batch.labels], -1)

@@ -8,9 +8,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from shoal.recipes.datasets.encoder import token_ids
-from shoal.recipes.datasets.packing import Packer
 from shoal.recipes.objectives import per_token
-from tests.support import architectures, fused
+from tests.support import architectures, fused, recipes
 
 
 def random_sequences(seed):
@@ -43,7 +42,7 @@ def test_the_loss_the_gradient_and_the_logits(kind, can_pack, packs):
     limits = {"gemma2": {"sliding_window": 8}, "llama": {"max_position_embeddings": 64}}
     plain, model = (architectures.build(kind, **limits.get(kind, {})).eval() for _ in range(2))
     fused.fuse(model)
-    packer = Packer(model, torch.device("cpu"), packs, is_split=False)
+    packer = recipes.packer(model, packs)
     assert packer.packs == (packs and can_pack)
     sequences, rows = random_sequences(len(kind)), []
     for sequence in sequences:

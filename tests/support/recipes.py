@@ -18,7 +18,7 @@ from transformers import pipeline
 
 import shoal.cli
 from shoal.launch.outcome import Outcome
-from shoal.recipes.datasets import corpus, sources
+from shoal.recipes.datasets import corpus, packing, sources
 from shoal.recipes.datasets.cache import Cache
 from shoal.recipes.datasets.encoder import Encoder, token_ids
 from shoal.recipes.datasets.layouts import Schema
@@ -163,3 +163,8 @@ def reply_of(folder):
     (result,) = generator(QUESTION, max_new_tokens=40, do_sample=False, return_tensors=True)
     prompt = generator.tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)
     return generator.tokenizer.decode(result["generated_token_ids"][len(prompt["input_ids"]) :])
+
+
+def packer(model, packs):
+    cpu = torch.device("cpu")
+    return packing.Packer(model, cpu, packing.find_abilities(model, cpu, packs), is_split=False)

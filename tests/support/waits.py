@@ -20,6 +20,7 @@ ON_THE_HOST = (
     *("comm/exit_hooks.py", "sharding/partitioned/negotiation.py"),
     *("compat/", "diagnostics/", "launch/", "system/platform/", "system/tunnel.py"),
 )
+NEED_A_LAUNCHER = "engine/survival/"  # tests/survival runs them on the simulated accelerator.
 HOST_STATEMENTS = {
     "self.barrier(timeout).wait()",
     "group.all_reduce(whole).wait()",
@@ -42,7 +43,7 @@ def find():
     return [
         Wait(file, statement.lineno, ast.unparse(statement))
         for file in files
-        if not file.startswith(ON_THE_HOST)
+        if not file.startswith((*ON_THE_HOST, NEED_A_LAUNCHER))
         for statement in _waits_in(ast.parse((SOURCE / file).read_text()))
         if ast.unparse(statement) not in HOST_STATEMENTS
     ]

@@ -352,6 +352,11 @@ def register_group(name: Any, group: dist.ProcessGroup) -> str:
     return str(name)
 
 
+def forget_group_names() -> None:
+    """Torch numbers its groups, and counts one whose creation has failed too."""
+    dist.distributed_c10d._world.group_count = 0
+
+
 def cuda_symmetric_memory() -> Any:
     from torch.distributed import _symmetric_memory
 

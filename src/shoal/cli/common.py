@@ -33,8 +33,16 @@ Address = Annotated[
     typer.Option("--rendezvous", metavar="HOST[:PORT]", help="Address of the first host (node)."),
 ]
 Restarts = Annotated[
-    int,
-    typer.Option("--max-restarts", min=0, help="How many times to restart after a failure."),
+    int | None,
+    typer.Option(
+        "--max-restarts",
+        min=0,
+        show_default="0, or 3 with --survive",
+        help="How many times to restart after a failure. With --survive, also each lost rank.",
+    ),
+]
+Survive = Annotated[
+    bool, typer.Option("--survive", help="If a rank or host is lost, go on with the others.")
 ]
 MinHosts = Annotated[
     int | None, typer.Option(min=1, show_default="1", help="Fewest hosts to restart with.")

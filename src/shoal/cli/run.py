@@ -6,7 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from shoal._utils.imports import import_quickly
-from shoal.cli.common import Address, Hosts, MinHosts, Restarts, Threads, finish, ranks_option
+from shoal.cli.common import (
+    Address,
+    Hosts,
+    MinHosts,
+    Restarts,
+    Survive,
+    Threads,
+    finish,
+    ranks_option,
+)
 from shoal.errors import ConfigError
 
 
@@ -17,7 +26,8 @@ def run(
     threads: Threads = None,
     hosts: Hosts = None,
     address: Address = None,
-    restarts: Restarts = 0,
+    survive: Survive = False,
+    restarts: Restarts = None,
     min_hosts: MinHosts = None,
     module: Annotated[
         bool, typer.Option("-m", "--module", help="Run SCRIPT as a module, like python -m.")
@@ -42,11 +52,16 @@ def run(
     """Run a script on several ranks, each with its own cores or GPU."""
     if not module and not Path(script).is_file():
         raise ConfigError(f"There is no script at {script}. Usage: shoal run -n 2 train.py")
+    if survive and adopt:
+        raise ConfigError(
+            "--survive repeats a lost rank's micro-batches, so it needs a script whose loop is "
+            "over engine.batches(). With --adopt, use --max-restarts."
+        )
     import_quickly("shoal.launch.launcher")
     from shoal.launch.launcher import launch, ranks_for_gpus
     from shoal.launch.rendezvous import Rendezvous
 
-    rendezvous = Rendezvous(hosts, address, restarts, min_hosts)
+    rendezvous = Rendezvous(hosts, address, restarts, min_hosts, survive)
     if not (ranks := ranks or ranks_for_gpus(rendezvous)):
         raise ConfigError("This host has no GPU, so give the number of ranks, as in -n 2.")
     options: dict[str, Any] = {"is_module": module, "threads": threads, "adopts": adopt}

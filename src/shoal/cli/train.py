@@ -13,6 +13,7 @@ from shoal.cli.common import (
     Hosts,
     MinHosts,
     Restarts,
+    Survive,
     Threads,
     finish,
     ranks_option,
@@ -157,7 +158,8 @@ def train(
     threads: Threads = None,
     hosts: Hosts = None,
     address: Address = None,
-    restarts: Restarts = 0,
+    survive: Survive = False,
+    restarts: Restarts = None,
     min_hosts: MinHosts = None,
     stage: Annotated[
         int | None, typer.Option(min=0, max=3, help="The ZeRO stage.", show_default="planned")
@@ -253,7 +255,7 @@ def train(
     from shoal.recipes.train import finetune
     from shoal.recipes.train.deepspeed_config import ConfigResolver
 
-    job = finetune.Job(ranks, threads, Rendezvous(hosts, address, restarts, min_hosts))
+    job = finetune.Job(ranks, threads, Rendezvous(hosts, address, restarts, min_hosts, survive))
     resolver = ConfigResolver(Settings(config), options.typed) if config else None
     if preview:
         finetune.preview(options.recipe, resolver, options.request, job)

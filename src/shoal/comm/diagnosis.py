@@ -7,6 +7,7 @@ from shoal import _native
 from shoal._native import Fault
 from shoal._utils.formatting import describe_by_rank
 from shoal.errors import Cause, MismatchError, RankFailure, RankFault, ShoalError
+from shoal.system.membership import find_membership
 
 _CALLS_SHOWN = 4
 _TIMEOUT_SETTING = "the timeout of init_process_group() or new_group()"
@@ -57,7 +58,9 @@ def describe_faults(faults: Iterable[RankFault], timeout_setting: str) -> str:
 def explain(statuses: list[Status]) -> ShoalError:
     faulty = [status for status in statuses if status.fault is not Fault.NONE]
     if not faulty:
-        return ShoalError("This process group has been destroyed.")
+        # Under --survive, ranks give a group up without waiting to learn whose fault it is.
+        kind = RankFailure if find_membership() else ShoalError
+        return kind("This process group has been destroyed.")
     if any(status.fault is Fault.MISMATCHED for status in faulty):
         notes = {status.rank: status.note for status in statuses if status.note}
         table = describe_by_rank(notes)

@@ -48,6 +48,12 @@ def forget(participant: Participant) -> None:
         watched.remove(participant)
 
 
+def forget_all() -> None:
+    watched = job.state(_Watched)
+    watched.clear()
+    watched.servers.clear()
+
+
 def leave_all_but(kept: Sequence[Participant]) -> None:
     # Idle groups first: a busy one waits for peers, who may be waiting for us in an idle one.
     for participant in sorted(_participants(), key=lambda each: getattr(each, "is_busy", False)):

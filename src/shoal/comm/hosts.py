@@ -47,10 +47,10 @@ class Host:
     def local_rank(self) -> int:
         return self.ranks.index(self.rank)
 
-    def new_segment(self, size: int) -> _native.Segment:
+    def new_segment(self, size: int, old: _native.Segment | None = None) -> _native.Segment:
         """`size` bytes of zeros that the host's ranks all map. The leader does not wait."""
         if self.local_rank == 0:
-            segment = _native.Segment(_native.Segment.create(size))
+            segment = old or _native.Segment(_native.Segment.create(size))
             for link in self.links:
                 with suppress(ConnectionError):  # The next collective reports the dead rank.
                     socket.send_fds(link, [b"."], [segment.fd])

@@ -17,6 +17,7 @@ from shoal.errors import ConfigError
 from shoal.job import job
 from shoal.system import handshake, tunnel
 from shoal.system.interfaces import LOOPBACK, is_listening, is_loopback, listen, listen_everywhere
+from shoal.system.membership import Membership, unless_dissolved
 from shoal.system.schedulers import is_on_one_host
 from shoal.system.secret import Secret, find_secret
 
@@ -90,6 +91,15 @@ def rendezvous(
         opened[key] = _open(host, port, rank, timeout)
     opened[key].client.set_timeout(limit)
     return opened[key].client, rank, size
+
+
+def open_view(own: Membership, timeout: float) -> tuple[dist.Store, int, int]:
+    """As `rendezvous`, under --survive. The launcher cuts the connection if the view dissolves."""
+    view, port = own.view, own.store_port
+    assert view
+    client = unless_dissolved(lambda: connect(LOOPBACK, port, None, timeout).client)
+    store = dist.PrefixStore(f"{view.run}/{view.number}", client)
+    return store, view.members.index(own.name), len(view.members)
 
 
 def _open(host: str, port: int, rank: int, timeout: float) -> JobStore:

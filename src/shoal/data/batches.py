@@ -15,7 +15,7 @@ from shoal.data.position import DataPosition
 from shoal.data.seeds import derive_seed, preserving_generators, seed_generators
 from shoal.data.streams import read_stream
 from shoal.errors import ConfigError
-from shoal.sharding.grads.order import micro_batch_loop
+from shoal.sharding.grads.order import MicroBatch, micro_batch_loop
 from shoal.system import transfers
 from shoal.system.devices import has_streams
 
@@ -47,8 +47,11 @@ class MicroBatches:
         with micro_batch_loop() as set_current, preserving_generators():
             for micro_batch in self._batch.micro_batches:
                 set_current(replace(micro_batch))
-                seed_generators(derive_seed(self._seed, micro_batch.number))
-                yield to_device(micro_batch.contents, self._device)
+                yield self._begin(micro_batch)
+
+    def _begin(self, micro_batch: MicroBatch) -> Any:
+        seed_generators(derive_seed(self._seed, micro_batch.number))
+        return to_device(micro_batch.contents, self._device)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -96,16 +99,9 @@ class RestartableIterator(Iterator[T]):
 class Batches(RestartableIterator[MicroBatches]):
     """One item per optimizer step. It has a length if the dataset does."""
 
-    def __init__(
-        self,
-        loader: RankLoader,
-        epochs: int | None,
-        seed: int,
-        position: DataPosition,
-        device: torch.device,
-    ) -> None:
-        self._plan = _Plan(loader, epochs, seed, position, device, position.inspector.call_site())
-        super().__init__(self._plan.steps)
+    def __init__(self, plan: "Plan") -> None:
+        self._plan = plan
+        super().__init__(plan.steps)
 
     def __len__(self) -> int:
         """The number of steps that a loop over it would take now."""
@@ -127,8 +123,8 @@ def read_epoch(
     return read_stream(loader, seed, start, split)
 
 
-@dataclass(frozen=True)
-class _Plan:
+@dataclass
+class Plan:
     """Separate from `Batches`, as a reference cycle with its generator would keep workers alive."""
 
     loader: RankLoader
@@ -145,10 +141,7 @@ class _Plan:
             call = position.identify(loader, self.site)
             start = position.begin_call(call, loader, self.epochs, has_loaded)
             for batch in self._read_epochs(*start) if start else ():
-                seed = derive_seed(self.seed, "step", position.state.batches)
-                state = position.state
-                is_last = loader.count_batches(state.sample) < 1 if loader.is_map_style else None
-                yield MicroBatches(batch, seed, self.device, state.epochs - 1, is_last)
+                yield self._make_item(batch)
                 if has_loaded := position.is_restored:  # The loop's body loaded a checkpoint.
                     break
             else:
@@ -156,6 +149,14 @@ class _Plan:
                 # was saved there has nothing left to do.
                 if was_restored or position.state.batches != before:
                     return
+
+    def _make_item(self, batch: LocalBatch) -> MicroBatches:
+        return MicroBatches(batch, *self._describe_item())
+
+    def _describe_item(self) -> tuple[int, torch.device, int, bool | None]:
+        loader, state = self.loader, self.position.state
+        is_last = loader.count_batches(state.sample) < 1 if loader.is_map_style else None
+        return derive_seed(self.seed, "step", state.batches), self.device, state.epochs - 1, is_last
 
     def _read_epochs(self, done: int, start: int) -> Iterator[LocalBatch]:
         loader, position = self.loader, self.position

@@ -28,6 +28,8 @@ class LocalBatch:
     micro_batches: list[MicroBatch]
     split: str = ""  # How a stream is split, such as "2 ranks", or else how it is shuffled.
     digest: int = 0  # Of a sampler's indices, or of a few samples of a stream that all ranks read.
+    count: int = 0  # Of all ranks' micro-batches, unless each has samples of its own.
+    load: Callable[[int], MicroBatch] | None = None  # From a lazy loader, any of those.
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class RankLoader:
     all_gather: Callable[[Any], list[Any]] | None
     sampler: Any = None
     lengths: Any = None
+    is_lazy: bool = False  # Whether micro-batches are loaded only once a rank takes them.
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, DataLoader):
@@ -158,12 +161,18 @@ class RankLoader:
         self, batch: Sequence[T], fetch: Callable[[Sequence[T]], Any], seed: int, offset: int
     ) -> LocalBatch:
         """Takes this rank's micro-batches from the global batch at `offset` in the epoch."""
-        micro_batches, edges = [], self._cut(len(batch), is_last=len(batch) < self.batch_size)
-        for number in range(self.rank, len(edges) - 1, self.num_replicas):
+        edges = self._cut(len(batch), is_last=len(batch) < self.batch_size)
+
+        def load(number: int) -> MicroBatch:
             with seeded(derive_seed(seed, "load", offset + edges[number])):
                 part = batch[edges[number] : edges[number + 1]]
-                micro_batches.append(MicroBatch(number, len(part), self.collate_fn(fetch(part))))
-        return LocalBatch(len(batch), micro_batches)
+                return MicroBatch(number, len(part), self.collate_fn(fetch(part)))
+
+        count = len(edges) - 1
+        if self.is_lazy:
+            return LocalBatch(len(batch), [], count=count, load=load)
+        ours = list(map(load, range(self.rank, count, self.num_replicas)))
+        return LocalBatch(len(batch), ours, count=count)
 
     def collate_own(
         self, samples: list[Any], seed: int, offset: int, is_last: bool = False

@@ -6,7 +6,7 @@ After a load, the calls that the saved run had finished are *replayed*: they yie
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from shoal._utils.logs import log
@@ -62,7 +62,7 @@ class DataPosition:
         self.state, self.inspector = PositionState(), CallSiteInspector()
         self.last_batch = "", ""  # A description and a digest, which ranks compare.
         self.is_restored = False  # A checkpoint was loaded, and no batch yielded since.
-        self._groups, self._logs = groups, logs
+        self._groups, self.logs = groups, logs
         self._dataset: Any = None  # The dataset of the unfinished call.
         self._at_last_step: tuple[int, PositionState] | None = None  # With the step count.
         self._calls, self._first_call = 0, self.state.first_call  # In this process.
@@ -141,6 +141,15 @@ class DataPosition:
         state = PositionState(self.state.batches, self.state.epochs, epochs_of_call=epochs)
         self.state = replace(state, calls=self._calls, first_call=self._first_call)
         self._dataset, self.is_restored = None, False
+
+    def export(self) -> list[Any]:
+        """For `adopt` on a rank that joins the job."""
+        return [asdict(self.state), asdict(self.trained_state)]
+
+    def adopt(self, state: PositionState, trained: PositionState) -> None:
+        self.restore(state)
+        self._calls, self._first_call, self._replay = state.calls, state.first_call, None
+        self._at_last_step = job.state(_OptimizerSteps).count, trained
 
     def record_save(self) -> bool:
         """Returns whether to skip the save, because it is being replayed."""
@@ -226,7 +235,7 @@ class DataPosition:
 
     def _log_start(self, call: CallKey, replayed: int, is_finished: bool) -> None:
         first = self.state.first_call
-        if replayed and is_finished and self._logs:
+        if replayed and is_finished and self.logs:
             log.warning(
                 "batches() skips the %d epoch(s) that the checkpoint has finished. To train "
                 "further, raise the epochs. Code between epochs runs again, on the "
@@ -234,7 +243,7 @@ class DataPosition:
                 "range(engine.epoch_count, epochs).",
                 self.finished_epochs,
             )
-        elif first and first.location == call.location and not first.matches(call) and self._logs:
+        elif first and first.location == call.location and not first.matches(call) and self.logs:
             log.warning("batches() has different data than the saved run began with.")
 
 

@@ -116,7 +116,7 @@ def _batch_replicated(
     for number, batch in itertools.islice(batches, first, None, step):
         if len(batch) == loader.batch_size or not loader.drop_last:
             local = loader.collate_local(batch, list, seed, start + number * loader.batch_size)
-            ends = [batch[0], batch[-1]] if loader.num_replicas > 1 else []
+            ends = [batch[0], batch[-1]] if loader.num_replicas > 1 or loader.is_lazy else []
             yield replace(local, digest=digest_sample(ends))
 
 

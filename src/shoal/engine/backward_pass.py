@@ -33,7 +33,7 @@ class Losses:
         self.clear()
 
     def clear(self) -> None:
-        self._calls: list[tuple[Weight, Tensor, int]] = []  # With the parameters that each reached.
+        self.calls: list[tuple[Weight, Tensor, int]] = []  # With the parameters that each reached.
         self.plain_calls = 0  # How many of them came from `loss.backward()`.
         self.has_samples = False  # Whether any of them depends on samples from the user's loader.
         self._inferred: tuple[MicroBatch, Weight] | None = None  # The latest under `batches`.
@@ -52,7 +52,7 @@ class Losses:
         """The result raises if a weight turns out to be invalid."""
         started = [
             (each, Download(loss), None if each.unread is None else Download(each.unread), reached)
-            for each, loss, reached in self._calls
+            for each, loss, reached in self.calls
         ]
 
         def finish() -> ReadLosses:
@@ -75,7 +75,7 @@ class Losses:
             self.has_samples = has_samples(loss.grad_fn)
         # Reading the loss would wait for a GPU.
         reached = self.gradients.reached if reached is None else reached
-        self._calls.append((weight, loss.detach().clone(), reached))
+        self.calls.append((weight, loss.detach().clone(), reached))
         self.gradients.has_loss = True
 
 

@@ -24,7 +24,7 @@ from shoal.checkpoint.save.saver import Saver
 from shoal.comm.control import bootstrap, values
 from shoal.comm.control.channel import Channel
 from shoal.config import Config, require_choice, require_integer
-from shoal.data.batches import Batches, RestartableIterator, read_epoch, to_device
+from shoal.data.batches import Batches, Plan, RestartableIterator, read_epoch, to_device
 from shoal.data.loader import RankLoader
 from shoal.data.position import DataPosition
 from shoal.data.seeds import derive_seed, seeded
@@ -46,10 +46,17 @@ from shoal.optim.optimizers import Optimizers, has_post_hooks, run_step_hooks
 from shoal.parallel.pipeline.inference import refuse_plain_loop
 from shoal.profile.recorder import record
 from shoal.profile.results import Profile
-from shoal.sharding.context import describe_settings, make_context, require_same_device
+from shoal.sharding.context import (
+    EngineContext,
+    describe_settings,
+    make_context,
+    require_same_device,
+)
 from shoal.sharding.grads.order import current_micro_batch
+from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.optimizer_shards import OptimizerShards
 from shoal.sharding.params.initial_weights import Init
+from shoal.system.membership import find_membership
 
 Collate = Callable[[list[Any]], Any]
 
@@ -96,53 +103,13 @@ class Engine:
             raise ConfigError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
         if not isinstance(config, Config | None):
             raise ConfigError(f"config must be a shoal.Config, not a {type(config).__name__}.")
-        self._config = config = config or Config()
+        self._config = config or Config()
         restore_model(model)
-        self._channel = channel = Channel(bootstrap.join(config.timeout), config.timeout)
-        with channel.collective("Engine()"):
-            with channel.sync_errors():
-                self._optimizers = Optimizers(optimizer, scheduler, config.optimizer_state)
-                context = make_context(config, channel, self._optimizers.wrappers)
-            self._device, self._mesh = context.device, context.mesh
-            require_same_device(context)
-            settings = describe_settings(config, context) | self._optimizers.describe()
-            settings["init"] = "a function" if callable(init) else "a file" if init else "None"
-            channel.require_same(settings, "settings", "Give every rank the same ones.")
-            setup = set_up_model(model, context, init)
-            self._fusion, self._parallel, sharded = setup.fusion, setup.parallel, setup.sharded
-            self._model, shards = sharded, OptimizerShards(self._optimizers, sharded, context)
-        channel.register_engine()
-        trained = {spec.dtype for spec in sharded.specs if spec.role.is_updatable}
-        computed = {spec.dtype for spec in sharded.specs}
-        self._loss_scale = LossScale(is_dynamic=bool(trained) and torch.float16 in computed)
-        self._position = DataPosition(self._optimizers.groups, logs=self.rank == 0)
-        conditions = describe_conditions(config, context, sharded.specs)
-        state = EngineState(
-            channel,
-            sharded,
-            self._optimizers,
-            shards,
-            InitialSettings(self._optimizers),
-            self._position,
-            self._loss_scale,
-            conditions,
-            self._mesh,
-        )
-        self._state, self._saver, self._loader = state, Saver(state), Loader(state)
-        self._calls = calls = Calls(state, self._parallel, self._loader)
-        self._reduction = Reduction(state, config, self._parallel, calls, context.ordered)
-        self._stepper = Stepper(state, self._reduction, calls)
-        self._loop = OrdinaryLoop(state, self._stepper, calls, config.clip_norm)
-        calls.backward_for_nothing = partial(_backward_for_nothing, self._loop)
-        self._collective, self._committed = calls.collective, self._reduction.edits.committed
-        self._pipeline = None
-        if (parallel := self._parallel) and parallel.pipeline:
-            self._pipeline = PipelineRunner(state, config, parallel, self._reduction, calls)
-        self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
-        self._release = weakref.finalize(self, _release, self._loop, self._loader, setup)
-        self._release.atexit = False
-        if self.rank == 0 and self.world_size > 1:
-            self._optimizers.warn_if_unsharded()
+        if find_membership():
+            from shoal.engine.survival.joining import choose_class  # Those subclass this one.
+
+            self.__class__ = choose_class(type(self))
+        self._start(model, optimizer, scheduler, init)
 
     @property
     def rank(self) -> int:
@@ -232,7 +199,7 @@ class Engine:
             dataset, batch_size, micro_batch_size, shuffle, drop_last, collate_fn, num_workers
         )
         loader = replace(loader, sampler=sampler, lengths=lengths)
-        return Batches(loader, epochs, self._config.seed, self._position, self._device)
+        return Batches(self._plan_batches(loader, epochs))
 
     def eval_batches(
         self,
@@ -573,6 +540,78 @@ class Engine:
         if self._model.partial_update:
             self._model.partial_update.raise_error()
 
+    def _start(self, model: nn.Module, optimizer: Any, scheduler: Any, init: Init) -> None:
+        config = self._config
+        channel = Channel(bootstrap.join(config.timeout), config.timeout)
+        with channel.collective("Engine()"):
+            with channel.sync_errors():
+                optimizers = Optimizers(optimizer, scheduler, config.optimizer_state)
+                context = make_context(config, channel, optimizers.wrappers)
+            require_same_device(context)
+            settings = describe_settings(config, context) | optimizers.describe()
+            settings["init"] = "a function" if callable(init) else "a file" if init else "None"
+            channel.require_same(settings, "settings", "Give every rank the same ones.")
+            setup = set_up_model(model, context, init)
+            shards = OptimizerShards(optimizers, setup.sharded, context)
+        self._begin_run(optimizers, setup.specs, logs=channel.rank == 0)
+        self._assemble(context, optimizers, setup, shards)
+        if self.rank == 0 and self.world_size > 1:
+            self._optimizers.warn_if_unsharded()
+
+    def _begin_run(
+        self, optimizers: Optimizers, specs: Sequence[ParameterSpec], logs: bool
+    ) -> None:
+        """Makes what does not depend on the ranks."""
+        trains = any(spec.role.is_updatable for spec in specs)
+        has_fp16 = any(spec.dtype == torch.float16 for spec in specs)
+        self._loss_scale = LossScale(is_dynamic=trains and has_fp16)
+        self._position = DataPosition(optimizers.groups, logs)
+        self._initial = InitialSettings(optimizers)
+
+    def _assemble(
+        self,
+        context: EngineContext,
+        optimizers: Optimizers,
+        setup: ModelSetup,
+        shards: OptimizerShards,
+    ) -> None:
+        config, channel, self._optimizers = context.config, context.channel, optimizers
+        self._channel, self._device, self._mesh = channel, context.device, context.mesh
+        self._fusion, self._parallel, self._model = setup.fusion, setup.parallel, setup.sharded
+        channel.register_engine()
+        state = EngineState(
+            channel,
+            self._model,
+            optimizers,
+            shards,
+            self._initial,
+            self._position,
+            self._loss_scale,
+            describe_conditions(config, context, self._model.specs),
+            self._mesh,
+        )
+        self._state, self._saver, self._loader = state, Saver(state), Loader(state)
+        self._calls = calls = Calls(state, self._parallel, self._loader)
+        self._reduction = Reduction(state, config, self._parallel, calls, context.ordered)
+        self._stepper = Stepper(state, self._reduction, calls)
+        self._loop = OrdinaryLoop(state, self._stepper, calls, config.clip_norm)
+        calls.backward_for_nothing = partial(_backward_for_nothing, self._loop)
+        self._collective, self._committed = calls.collective, self._reduction.edits.committed
+        self._pipeline = None
+        if (parallel := self._parallel) and parallel.pipeline:
+            self._pipeline = PipelineRunner(state, config, parallel, self._reduction, calls)
+        self._rollout_seeds = rollout.Seeds(config.seed, self._mesh.data.rank)
+        self._release = weakref.finalize(self, _release, self._loop, self._loader, setup)
+        self._release.atexit = False
+
+    def _plan_batches(self, loader: RankLoader, epochs: int | None) -> Plan:
+        position = self._position
+        site = position.inspector.call_site()
+        return Plan(loader, epochs, self._config.seed, position, self._device, site)
+
+    def _backward(self, run: Callable[[], None], engines: Sequence["Engine"]) -> None:
+        run()
+
     def _step(
         self, clip_norm: float | None, schedule: dict[str, Any], clears: bool = True
     ) -> StepStats:
@@ -624,6 +663,7 @@ class Engine:
     ) -> RankLoader:
         require_integer("micro_batch_size", micro_batch_size, least=1)
         require_integer("num_workers", workers, least=0)
+        call = "batches()" if batch_size else "eval_batches()"
         return RankLoader(
             dataset=dataset,
             batch_size=int(batch_size or micro_batch_size * self._mesh.data.size),
@@ -635,9 +675,7 @@ class Engine:
             rank=self._mesh.data.rank,
             replicas=self._mesh.replicas,
             in_lockstep=batch_size is not None,
-            all_gather=partial(
-                self._calls.all_gather, "batches()" if batch_size else "eval_batches()"
-            ),
+            all_gather=lambda value: self._calls.all_gather(call, value),
         )
 
 
@@ -662,6 +700,12 @@ def backward(
     targets = list(dict.fromkeys([engines] if isinstance(engines, Engine) else engines))
     if not targets or not all(isinstance(engine, Engine) for engine in targets):
         raise ShoalError("shoal.backward() needs the engines to train, as in [engine, other].")
+    targets[0]._backward(partial(_backward, loss, targets, weight, retain_graph), targets)
+
+
+def _backward(
+    loss: Tensor, targets: Sequence[Engine], weight: float | Tensor | None, retain_graph: bool
+) -> None:
     for engine in targets:
         engine._calls.check_usable("backward()", needs_optimizer=True)
         if engine._pipeline:

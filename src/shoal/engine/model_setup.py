@@ -1,6 +1,7 @@
 """Sets up an engine's model: fuses its layers, slices it for model parallelism, and shards it."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, cast
@@ -23,7 +24,7 @@ from shoal.sharding.context import EngineContext
 from shoal.sharding.grads.capture import LossSharing
 from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.model_scan import name_parameters
-from shoal.sharding.params.initial_weights import FindSource, Init, InitialWeights
+from shoal.sharding.params.initial_weights import FindSource, Init, InitialWeights, WeightSource
 from shoal.sharding.params.quantized_weights import Quantizer
 from shoal.sharding.sharded_model import ShardedModel, any_in_engine, check_model
 
@@ -33,17 +34,31 @@ class ModelSetup(NamedTuple):
     chunks: ModelPatch  # Empty unless sequences are chunked without model parallelism.
     parallel: ParallelModel | None
     sharded: ShardedModel
+    specs: list[ParameterSpec]  # Of the whole model, before it was sliced or quantised.
+    quantizer: Quantizer
 
     def restore_forwards(self) -> None:
         self.chunks.revert()
         self.fusion.revert()
 
 
-def set_up_model(model: nn.Module, context: EngineContext, init: Init) -> ModelSetup:
-    specs, fusion = check_model(model, context), Fusion(model)
+class Handover(NamedTuple):
+    """A model that has been set up before, and whose weights the ranks' old shards have."""
+
+    specs: list[ParameterSpec]
+    parameters: list[nn.Parameter]
+    find_source: Callable[[Sequence[ParameterSpec]], WeightSource]  # From this rank's specs.
+
+
+def set_up_model(model: nn.Module, context: EngineContext, init: Init | Handover) -> ModelSetup:
+    if isinstance(init, Handover):
+        specs, parameters = init.specs, init.parameters
+    else:
+        specs = check_model(model, context)
+        parameters = list(name_parameters(model, context.wrappers))
+    fusion = Fusion(model)
     obstacle = _agree_on_obstacle(model, context, specs)
     _choose_step_kernels(context)
-    parameters = list(name_parameters(model, context.wrappers))
     with context.channel.sync_errors():
         quantizer = Quantizer(model, parameters, specs, context.config.quantize)
     with ExitStack() as undo:
@@ -57,9 +72,12 @@ def set_up_model(model: nn.Module, context: EngineContext, init: Init) -> ModelS
                 split_sequences(chunks, context.mesh.sequence, 1, find_chunking(context))
         chunks.apply()
         undo.callback(chunks.revert)
-        parallel, sharded = _slice_and_shard(model, parameters, context, specs, init, quantizer)
+        if isinstance(init, Handover):
+            parallel, sharded = _shard_again(model, context, init, quantizer, undo)
+        else:
+            parallel, sharded = _slice_and_shard(model, parameters, context, specs, init, quantizer)
         undo.pop_all()
-    return ModelSetup(fusion, chunks, parallel, sharded)
+    return ModelSetup(fusion, chunks, parallel, sharded, specs, quantizer)
 
 
 def _agree_on_obstacle(
@@ -117,11 +135,31 @@ def _slice_and_shard(
     parallel = ParallelModel(model, parameters, specs, context)
     slices = parallel.slice_weights(init)
     sharded = shard(parallel.specs, lambda _: slices, parallel.loss_sharing)
-    indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+    _connect(parallel, sharded)
+    return parallel, sharded
+
+
+def _shard_again(
+    model: nn.Module, context: EngineContext, old: Handover, quantizer: Quantizer, undo: ExitStack
+) -> tuple[ParallelModel | None, ShardedModel]:
+    parallel, specs, sharing = None, quantizer.packed_specs(old.specs), LossSharing()
+    if context.mesh.is_model_parallel:
+        parallel = ParallelModel(model, old.parameters, old.specs, context)
+        parallel.slice_placeholders()
+        undo.callback(parallel.revert)
+        specs, sharing = parallel.specs, parallel.loss_sharing
+    source = old.find_source(specs)
+    sharded = ShardedModel(model, old.parameters, context, specs, lambda _: source, sharing)
+    if parallel:
+        _connect(parallel, sharded)
+    return parallel, sharded
+
+
+def _connect(parallel: ParallelModel, sharded: ShardedModel) -> None:
+    indices = {id(parameter): index for index, parameter in enumerate(sharded.parameters)}
     parallel.guard.read_full = lambda identity: sharded.read_weight(indices[identity])
     if parallel.pipeline:
         parallel.pipeline.inference.attach(sharded)
-    return parallel, sharded
 
 
 def dequantize(model: nn.Module) -> None:

@@ -49,6 +49,7 @@ class OrdinaryLoop:
         self._replaced: dict[OptimizerWrapper, dict[str, Any]] = {}
         self.is_driven = False  # Whether the script calls the engine's own `backward` or `step`.
         self._has_stepped = False
+        self.refusal = ""  # Why torch's own calls cannot drive this engine, if they cannot.
         # These are for adapters. None may refer to the engine, which could then never be dropped.
         self.has_gradients = False  # Each backward call sets it.
         self.loss_weight: float | None = None  # For an engine that sums its gradients.
@@ -102,6 +103,8 @@ class OrdinaryLoop:
         self._replaced.clear()
 
     def _step(self, wrapper: OptimizerWrapper) -> None:
+        if self.refusal:
+            raise ShoalError(self.refusal)
         skips = self.state.loss_scale.is_dynamic
         stats = self.stepper.step(
             StepRequest([wrapper], self._clip_norm, skips, keeps_gradient=True)
@@ -167,6 +170,8 @@ def _backward(run: Callable[[Any], Any], roots: Any, gradients: Any, inputs: Any
     def begin(group: list[OrdinaryLoop], root: Tensor | None) -> float | None:
         weight = next((loop.loss_weight for loop in group if loop.loss_weight), 1.0)
         for loop in group:
+            if loop.refusal:
+                raise ShoalError(loop.refusal)
             loop.calls.check_usable("backward()")
             loop.reduction.before_backward()
         joined.extend((loop, weight) for loop in group)

@@ -23,6 +23,7 @@ from shoal.engine.step_report import Report, ReportExchange
 from shoal.errors import RankFailure, ShoalError
 from shoal.optim.wrapper import OptimizerWrapper, Shard
 from shoal.parallel.parallel_model import ParallelModel
+from shoal.sharding.placement import Fill
 from shoal.system.transfers import Download
 
 T = TypeVar("T")
@@ -205,6 +206,19 @@ class Reduction:
         self.reduce(pauses=True)
         gradients.final = replace(gradients.reduced, loss=final.loss)
         self.stepped, self.was_skipped = before
+
+    def restore(self, final: FinalGradient, fill: Fill) -> None:
+        """Takes a gradient that was reduced before. All ranks call it, in a collective call."""
+        model = self._model
+        model.end_accumulation()
+        self._state.channel.arrive()
+        model.gradients.clear()
+        shards = model.placement.finish_reduction(sum(1 << index for index in final.indices))
+        for index, shard in shards.items():
+            fill(index, range(shard.start, shard.start + len(shard.gradient)), shard.gradient)
+        self.sum_squares(shards)
+        self.gradients.final, self._is_weighted = replace(final, shards=shards), self.takes_mean
+        self.gradients.show_only(final.indices)
 
     def forget(self, kept: Iterable[int] = ()) -> None:
         self.gradients.forget(kept)

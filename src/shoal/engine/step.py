@@ -9,7 +9,8 @@ then checks that all ranks have done the same to gradients, weights and state, a
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,6 +67,12 @@ class Stepper:
         self._state, self._model, self._calls = state, state.model, calls
         self._gradients, self._edits = reduction.gradients, reduction.edits
         self.reduction, self.count = reduction, 0
+        # Under --survive: what gets each update's optimizers, parameters and scale beforehand, and
+        # the context of the collectives that follow it.
+        self.before_update: (
+            Callable[[Sequence[OptimizerWrapper], list[int], float], None] | None
+        ) = None
+        self.publishing: Callable[[], AbstractContextManager[None]] = nullcontext
         self._open_steps = 0  # Those that DiLoCo has yet to count.
 
     def step(self, request: StepRequest) -> StepStats | None:
@@ -93,6 +100,18 @@ class Stepper:
         with phase("update"), self._calls.collective(_UPDATE, ends_step=True):
             self.reduction.has_news = True  # The script may have run the model since.
             return self._update(*self._resume(request))
+
+    def agree(self, request: StepRequest) -> tuple[StepRequest, float]:
+        """The first half of a paused `step`, after which `update` needs no other rank."""
+        self._edits.share_rows(_UPDATE)
+        with phase("update"), self._calls.collective(_UPDATE, ends_step=True):
+            self.reduction.has_news = True
+            return self._resume(request)
+
+    def update(self, request: StepRequest, factor: float) -> StepStats | None:
+        before_weights_change(self._model.parameters, only_trained=True)
+        with phase("update"), self._state.channel.collective(_UPDATE, has_arrived=True):
+            return self._update(request, factor)
 
     def after_update(self, stats: StepStats, schedule: dict[str, Any] | None) -> None:
         """Advances the loss scale, and the schedulers if they get `schedule`. Not collective."""
@@ -172,6 +191,8 @@ class Stepper:
         lr = math.nan if rate is None else float(rate)
         indices = [i for i in final.indices if holders.get(i) in request.wrappers and not skipped]
         is_fused = all(wrapper.traits.fused for wrapper in request.wrappers)
+        if self.before_update:
+            self.before_update(request.wrappers, indices, factor / final.divisor)
         if all(wrapper.applies_scale(model.optimizer_device) for wrapper in request.wrappers):
             gradients.note_factor(factor)
             scale = factor / final.divisor
@@ -185,12 +206,12 @@ class Stepper:
         with interrupt_deferred(), model.changing_weights(masters):
             if not skipped:
                 state.shards.update(request.wrappers, final.shards, indices, scale, final.divisor)
-            with phase("communication"):
+            with phase("communication"), self.publishing():
                 if state.shards.diloco:
                     indices = sorted({*indices, *self._end_local_steps(request, is_first)})
                 model.placement.end_step(indices)
         model.gradients.clear()
-        with phase("communication"):
+        with phase("communication"), self.publishing():
             model.sync_buffers(self.reduction.has_news)
             if model.compiled:
                 model.compiled.replan(self.reduction.has_news)

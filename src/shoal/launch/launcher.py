@@ -5,6 +5,8 @@ import os
 import signal
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from torch.distributed import DistError
@@ -15,7 +17,8 @@ from shoal.launch.agent import Agent
 from shoal.launch.outcome import Outcome, explain_stop
 from shoal.launch.rank_main import LaunchPlan
 from shoal.launch.rendezvous import Rendezvous
-from shoal.system import devices
+from shoal.launch.survival.agent import SurvivingAgent
+from shoal.system import devices, platform
 from shoal.system.cores import divide_cores, find_cores
 
 
@@ -60,12 +63,14 @@ def launch(
         if name.startswith("torch.distributed.elastic"):  # Each has a level of its own.
             logging.getLogger(name).setLevel(logging.CRITICAL)
 
-    with tempfile.TemporaryDirectory(prefix="shoal-") as name:
-        folder = Path(name)
-        plan.write(folder)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-")))
+        address = stack.enter_context(platform.unix_address()) if rendezvous.survives else ""
+        replace(plan, agent_address=address).write(folder)
         previous_handler = signal.getsignal(signal.SIGTSTP)
         try:
-            agent = Agent(ranks, folder, rendezvous)
+            settings = ranks, folder, rendezvous
+            agent = SurvivingAgent(*settings, address) if address else Agent(*settings)
             signal.signal(signal.SIGTSTP, agent.suspend)
             if not agent.run().is_failed():
                 return Outcome(0)

@@ -40,11 +40,14 @@ def explain_failure(exit_codes: dict[int, int], reports: dict[int, ErrorReport])
     if code > 0:
         summary = f"Rank {rank} exited with code {code}."
     else:
-        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         hint = f" The kernel does that when memory runs out. {_PLAN}" if is_killed else ""
-        summary, code = f"Rank {rank} was killed by {name}.{hint}", 128 - code
+        summary, code = f"Rank {rank} was killed by {name_signal(-code)}.{hint}", 128 - code
     # A killed rank leaves no timestamp, so we cannot tell which failure came first.
     return Outcome(code, f"{cause.explanation}\n{summary}" if cause else summary, is_killed)
+
+
+def name_signal(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
 def _first_error(reports: dict[int, ErrorReport], allow_secondary: bool) -> Outcome | None:

@@ -20,7 +20,7 @@ from types import ModuleType, TracebackType
 import shoal
 from shoal._utils.imports import import_quickly
 from shoal.errors import ConfigError, RankFailure, ShoalError
-from shoal.system import platform
+from shoal.system import membership, platform
 
 TORCHRUN_SIGNALS = "TORCHELASTIC_SIGNALS_TO_HANDLE"
 _REPORT_BYTES = 1 << 14
@@ -38,6 +38,7 @@ class LaunchPlan:
     first_local_rank: int  # It is above 0 if a scheduler starts several launchers on a host.
     pass_local_rank: bool
     adopts: bool
+    agent_address: str = ""  # Under --survive.
 
     def write(self, folder: Path) -> None:
         (folder / "plan.json").write_text(json.dumps(asdict(self)))
@@ -85,8 +86,10 @@ class ErrorReport:
 def main(folder: Path) -> None:
     plan = LaunchPlan(**json.loads((folder / "plan.json").read_text()))
     _set_up_process(plan)
-    pid, rank = os.getpid(), int(os.environ["RANK"])
-    ErrorReport.reserve(folder, rank)
+    pid, slot = os.getpid(), int(os.environ["RANK"])  # Under --survive, the rank itself changes.
+    ErrorReport.reserve(folder, slot)
+    if plan.agent_address:
+        membership.start(folder, plan.agent_address, slot)
     reported: list[BaseException] = []
 
     def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -99,8 +102,8 @@ def main(folder: Path) -> None:
     except BaseException as error:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise
-        report = _make_report(error, rank)
-        if not report.write(folder, rank):
+        report = _make_report(error, int(os.environ["RANK"]) if plan.agent_address else slot)
+        if not report.write(folder, slot):
             raise  # The launcher cannot show it, so Python does.
         if isinstance(error, SystemExit):
             sys.exit(report.exit_code)  # Without its message, which the launcher shows.

@@ -2,6 +2,7 @@
 
 All hosts run the same command. The one that can listen at the job's address is the *first host*. It
 serves the store that torchrun's agents and then the ranks use. Other hosts need the job's secret.
+Under `--survive` no host is special, and `survival/peers.py` links them.
 """
 
 import errno
@@ -20,6 +21,7 @@ from shoal.system.schedulers import DEFAULT_PORT, find_task
 from shoal.system.secret import find_secret
 
 JOIN_TIMEOUT = 600  # Seconds for all hosts to join.
+RESTARTS_TO_SURVIVE = 3
 
 
 class Rendezvous:
@@ -27,13 +29,17 @@ class Rendezvous:
         self,
         hosts: int | None = None,
         address: str | None = None,
-        restarts: int = 0,
+        restarts: int | None = None,
         min_hosts: int | None = None,
+        survives: bool = False,
     ) -> None:
         """By default the job has one host, or one for each task of a scheduler."""
         self.task = task = find_task()
         self.hosts = hosts or (task.size if task else 1)
-        self.restarts, self.min_hosts = restarts, min_hosts or 1
+        self.restarts = RESTARTS_TO_SURVIVE * survives if restarts is None else restarts
+        self.min_hosts, self.survives = min_hosts or 1, survives
+        if min_hosts and survives:
+            raise ConfigError("--survive goes on with any quorum of hosts. Leave --min-hosts out.")
         if min_hosts and not restarts:
             raise ConfigError("--min-hosts is for restarts. Give --max-restarts too.")
         if self.min_hosts > self.hosts:
@@ -51,10 +57,10 @@ class Rendezvous:
                 f"--hosts {hosts} needs --rendezvous HOST[:PORT], the address of the first host. "
                 "Run the same command on every host."
             )
-        self._secret = find_secret() if address or self.host != LOOPBACK else None
+        self.secret = find_secret() if address or self.host != LOOPBACK else None
         self._settings = f"{self.hosts} hosts" + f" and {restarts} restarts" * bool(restarts)
-        self._store = self._try_to_serve()
-        self.is_first = self._store is not None
+        self._store = None if survives else self._try_to_serve()
+        self.is_first = self._store is not None or self.hosts == 1
 
     @property
     def address(self) -> str:
@@ -63,8 +69,10 @@ class Rendezvous:
     @property
     def variables(self) -> dict[str, str]:
         """Variables for the ranks, whose MASTER_ADDR and MASTER_PORT are always on loopback."""
+        if self.survives:  # Each view brings its own.
+            return {}
         variables = {"SHOAL_MASTER_ADDR": self.host, "SHOAL_MASTER_PORT": str(self.port)}
-        if not self._secret:
+        if not self.secret:
             return variables | interfaces.loopback_variables()
         if interface := os.environ.get("GLOO_SOCKET_IFNAME", interface_towards(self.host)):
             variables["GLOO_SOCKET_IFNAME"] = interface
@@ -72,7 +80,7 @@ class Rendezvous:
 
     def connect(self) -> JobStore:
         """Waits for the first host, and returns its store."""
-        is_served = partial(stores.is_served, self.host, self.port, self._secret)
+        is_served = partial(stores.is_served, self.host, self.port, self.secret)
         message = f"Waiting for {self.address}."
         if not self._store and not wait_for(is_served, JOIN_TIMEOUT, message):
             raise ConfigError(
@@ -93,11 +101,11 @@ class Rendezvous:
         return interfaces.is_listening(self.host, self.port)
 
     def open_store(self, port: int) -> JobStore:
-        return stores.connect(self.host, port, self._secret, JOIN_TIMEOUT)
+        return stores.connect(self.host, port, self.secret, JOIN_TIMEOUT)
 
     def serve_store(self, port: int = 0) -> JobStore:
         """Listens only on the job's address. Torch's own store listens on every interface."""
-        return stores.serve(interfaces.listen(self.host, port), self._secret, JOIN_TIMEOUT)
+        return stores.serve(interfaces.listen(self.host, port), self.secret, JOIN_TIMEOUT)
 
     def _try_to_serve(self) -> JobStore | None:
         try:

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -34,8 +34,15 @@ from shoal.optim.wrapper import (
 )
 
 _IN_MEMORY = nullcontext()
-_SIGNED = {"exp_avg", "momentum_buffer"}
-ARRAY_NAMES = {*_SIGNED, "exp_avg_sq", "max_exp_avg_sq"}
+SIGNED = {"exp_avg", "momentum_buffer"}
+ARRAY_NAMES = {*SIGNED, "exp_avg_sq", "max_exp_avg_sq"}
+
+
+class SharedShard(Protocol):
+    """The place of a shard's state in shared memory, where it outlives this rank."""
+
+    def array(self, name: str, form: StateFormat) -> StoredArray: ...
+    def keep_journal(self, update: _native.Update) -> None: ...
 
 
 @dataclass
@@ -44,6 +51,7 @@ class FusedState:
 
     steps: int = 0
     arrays: dict[str, StoredArray] = field(default_factory=dict)  # Under torch's names.
+    shared: SharedShard | None = None
 
 
 class _Row(NamedTuple):
@@ -88,6 +96,7 @@ class FusedWrapper(OptimizerWrapper):
 
     def shard_state(self, parts: Mapping[nn.Parameter, Part], store: Store) -> None:
         self._states: dict[nn.Parameter, FusedState] = {}
+        self._shared: Mapping[nn.Parameter, SharedShard] = {}
         self.edits = 0  # How often any state has been replaced.
         super().shard_state(parts, store)
 
@@ -139,7 +148,28 @@ class FusedWrapper(OptimizerWrapper):
                     array.narrow(values, codes[piece], (part.start or 0) + piece.start, None)
 
     def fused_state(self, parameter: nn.Parameter) -> FusedState:
-        return self._states.setdefault(parameter, FusedState())
+        if parameter not in self._states:
+            self._states[parameter] = FusedState(shared=self._shared.get(parameter))
+        return self._states[parameter]
+
+    def share_state(self, shared: Mapping[nn.Parameter, SharedShard]) -> None:
+        """Moves the state there, and keeps it there from now on."""
+        self._shared = shared
+        for parameter, state in self._states.items():
+            state.shared = shared[parameter]
+            for name, old in state.arrays.items():
+                state.arrays[name] = new = state.shared.array(name, old.format)
+                new.codes.copy_(old.codes)
+                if new.tops is not None and old.tops is not None:
+                    new.tops.copy_(old.tops)
+
+    def resume_shared_state(self, states: Mapping[nn.Parameter, State]) -> None:
+        """Like `replace_state`, for arrays that are in shared memory already."""
+        for parameter, saved in states.items():
+            state, names = self.fused_state(parameter), [name for name in saved if name != "step"]
+            state.steps = saved.get("step", 0)
+            like = torch.empty(0, dtype=master_dtype(parameter.dtype), device="meta")
+            self.allocate_missing([(state, names, like)])
 
     def update(self, shards: Mapping[nn.Parameter, Shard], scale: float) -> None:
         ours = ((group, p) for group, p in self.parameters() if p in shards)
@@ -184,6 +214,8 @@ class FusedWrapper(OptimizerWrapper):
                 start = part.start or 0
                 seed = state_formats.rounding_seed(state.steps, shard.start + start)
                 update.round_state(form, [t.data_ptr() for t in _tops(arrays[number], start)], seed)
+            if state.shared:
+                state.shared.keep_journal(update)
             if sources:
                 _read_from(update, sources[number], state, self.array_names(group))
             with shard.paging([gradient], [master, weight]) if shard.paging else _IN_MEMORY:
@@ -198,6 +230,9 @@ class FusedWrapper(OptimizerWrapper):
             for name in (name for name in names if name not in state.arrays):
                 is_narrow = like.dtype == torch.float32
                 form = state_formats.FORMATS[self.state_format if is_narrow else "fp32"]
+                if state.shared:
+                    state.arrays[name] = state.shared.array(name, form)
+                    continue
                 dtype = state_formats.CODE_DTYPES.get(form, like.dtype)
                 missing.append((state, name, form))
                 likes.append(torch.empty(len(like), dtype=dtype, device="meta"))
@@ -209,7 +244,7 @@ class FusedWrapper(OptimizerWrapper):
             if form is StateFormat.BYTES:
                 blocks = -(-len(like) // STATE_BLOCK)
                 tops = torch.zeros(blocks, dtype=torch.int16, device=store.device)
-            state.arrays[name] = StoredArray(codes, form, name in _SIGNED, tops)
+            state.arrays[name] = StoredArray(codes, form, name in SIGNED, tops)
 
     @torch.no_grad()
     def _update_together(self, group: Group, steps: int, rows: list[_Row], scale: float) -> None:

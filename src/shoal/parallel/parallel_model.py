@@ -37,6 +37,7 @@ from shoal.sharding.layout.buckets import ParameterSpec
 from shoal.sharding.layout.slices import Slicing
 from shoal.sharding.params.edits import check_shapes, sliced_edit_error
 from shoal.sharding.params.initial_weights import Init, InitialWeights, broadcast_buffers
+from shoal.sharding.params.resharded import placeholder
 
 MODEL_ATTRIBUTE = "_shoal_parallel"  # The attribute of a model that holds its `ParallelModel`.
 
@@ -123,9 +124,19 @@ class ParallelModel:
                         state[name] = spec.slicing.take(value).clone()
             parameter.grad = None
             replace_data(parameter, local)
-        self._patch.apply()
-        vars(self._model)[MODEL_ATTRIBUTE] = self
+        self._apply()
         return weights  # A shard group's first rank now holds its slices of those from rank 0.
+
+    def slice_placeholders(self) -> None:
+        """Like `slice_weights`, for a model whose slices will come from other ranks."""
+        for parameter, spec in zip(self._parameters, self.specs, strict=True):
+            replace_data(parameter, placeholder(spec.shape, parameter.dtype, parameter.device))
+        self._apply()
+
+    def revert(self) -> None:
+        """Undoes the patch, and leaves the parameters as they are."""
+        self._patch.revert()
+        vars(self._model).pop(MODEL_ATTRIBUTE, None)
 
     def gather_full(self, index: int, local: Tensor) -> Tensor:
         """The full tensor, on the CPU, from each rank's slice. All ranks call it."""
@@ -179,8 +190,7 @@ class ParallelModel:
         for index, (parameter, spec) in enumerate(zip(self._parameters, self.specs, strict=True)):
             if spec.is_sliced:
                 replace_data(parameter, self.gather_full(index, parameter).to(parameter.device))
-        self._patch.revert()
-        vars(self._model).pop(MODEL_ATTRIBUTE, None)
+        self.revert()
 
     def sync_gradients(self, shards: Mapping[int, Shard]) -> MismatchError | None:
         """Gives all copies of a parameter in a replica the same, full gradient.
@@ -226,6 +236,10 @@ class ParallelModel:
         """In the block, all ranks run the same passes, so experts need no announcements."""
         server = self.expert_server
         return server.unannounced() if isinstance(server, ExpertServer) else nullcontext()
+
+    def _apply(self) -> None:
+        self._patch.apply()
+        vars(self._model)[MODEL_ATTRIBUTE] = self
 
     def _send_to_shard_groups(self, index: int, dtype: torch.dtype, origin: Origin) -> Tensor:
         stages = self._slice_specs[index].holders.get("pipeline", [0])

@@ -2,12 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from shoal import _native
 from shoal._utils.formatting import describe_names, describe_ranks
 from shoal.comm.control.channel import Channel
 from shoal.comm.hosts import Host
@@ -32,6 +33,7 @@ class EngineContext:
     offload: Offload
     mesh: Mesh
     has_workers: bool  # Whether replicas keep their gradients to themselves. There may be one.
+    inherited: Mapping[str, _native.Segment] | None = None  # See `shared/arena.py`.
 
 
 def make_context(

@@ -40,7 +40,9 @@ def check_memory(
     # cannot detect that, and must not reject a model that would fit.
     own: Counter[torch.device] = Counter()
     for parameter in parameters:
-        own[parameter.device] += parameter.nbytes
+        own[parameter.device] += parameter.nbytes * (
+            0 not in parameter.stride()
+        )  # Or a placeholder.
     on_device, ours = _count_needs(plan)
     by_rank = channel.all_gather([own[torch.device("cpu")], *ours.values()])
     neighbours = [by_rank[rank] for rank in channel.control.host.ranks]

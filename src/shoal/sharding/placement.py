@@ -240,6 +240,9 @@ class Placement(ABC):
     def unshard_permanently(self) -> None:  # noqa: B027
         """Gives the model its full weights permanently. It may need the other ranks' shards."""
 
+    def abandon(self) -> None:  # noqa: B027
+        """Takes its hooks off a model that will get its weights from elsewhere."""
+
     def close(self) -> None:
         """Frees everything but the weights. It needs no other rank."""
         self._shards.clear()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shoal._utils.torch_internals import outside_modes, without_subclasses
-from shoal.comm.control.bootstrap import check_peers
+from shoal.comm.control.bootstrap import check_peers, connect_rpc
 from shoal.errors import ConfigError, ShoalError
 from shoal.job import job
 from shoal.optim.stores import MAX_ARRAYS, DiskStore, MemoryStore, Store
@@ -44,6 +44,7 @@ from shoal.sharding.remote_shards import RemoteShards
 from shoal.sharding.shared.placement import SharedPlacement
 from shoal.sharding.weight_edits import WeightEdits
 from shoal.sharding.workers.group import WorkerGroup
+from shoal.system.membership import find_membership
 from shoal.system.scratch_files import PAGE
 
 T = TypeVar("T")
@@ -82,7 +83,11 @@ class ShardedModel:
         self.placement, self.store = self._make_placement(plan, context, find_source)
         for control in {world.control, channel.control} if self._device.type != "cpu" else ():
             control.on_failure.append(weakref.WeakMethod(self._refuse_torn_weights))
-        broadcast_buffers(model, self._device, world if self.workers else channel)
+        with ExitStack() as undo:
+            undo.callback(self.placement.abandon)
+            broadcast_buffers(model, self._device, world if self.workers else channel)
+            connect_rpc(world.control, world.timeout)  # So that no hook comes before a collective.
+            undo.pop_all()
         self._norms = norms = BatchNormSync(model, world, context.mesh)
         self.buffers = BufferSync(model, norms.modules, world, self._device)
         if any(True for _ in find_sync_norms(model)) and not sharing.before_backward:
@@ -91,7 +96,9 @@ class ShardedModel:
             parameters, self.placement, channel, sharing, norms.end_micro_step
         )
         self._hooks: list[RemovableHandle | UpcastOnCopy | CompiledBlocks | CpuForward] = [
-            block.register_forward_pre_hook(check_peers) for block in find_blocks(model).values()
+            block.register_forward_pre_hook(check_peers)
+            for block in find_blocks(model).values()
+            if not find_membership()  # Under --survive, forward must not raise.
         ]
         copies = context.mesh.workers.size if context.config.diloco else 1
         self.edits = WeightEdits(model, parameters, self.placement, world, downcast, copies)
@@ -226,10 +233,18 @@ class ShardedModel:
         self._norms.stop()
         self.buffers.stop()
 
+    @property
+    def has_changing_buffers(self) -> bool:
+        """Whether forward passes have changed any, as far as this rank knows."""
+        return bool(self._norms.modules or self.buffers.updated or self.buffers.start_comparing()())
+
     def buffers_to_save(self) -> dict[int, Tensor]:
         """In mid-batch, the buffers' earlier values by id, because a resume repeats the batch."""
-        is_midway = self.gradients.has_loss
-        return self.buffers.at_last_step() | self._norms.at_last_step() if is_midway else {}
+        return self.buffers_at_last_step() if self.gradients.has_loss else {}
+
+    def buffers_at_last_step(self) -> dict[int, Tensor]:
+        """By id. It leaves out the large ones that have never changed."""
+        return self.buffers.at_last_step() | self._norms.at_last_step()
 
     def restore_buffers(self, outside_state_dict: dict[str, Tensor]) -> None:
         """Call it after all ranks have loaded new values into the buffers."""
@@ -315,7 +330,8 @@ class ShardedModel:
     ) -> tuple[Placement, Store]:
         model, channel, layout = self.module, self._channel, plan.layout
         self.optimizer_device = plan.optimizer_device
-        check_memory(plan, context, self.parameters, channel)
+        if context.inherited is None:
+            check_memory(plan, context, self.parameters, channel)
         with ExitStack() as undo:
             with channel.sync_errors():
                 store = undo.enter_context(closing(_open_store(plan)))
@@ -332,6 +348,7 @@ class ShardedModel:
                     source,
                     plan.ordered,
                     torch.bfloat16 if plan.reduce_dtype == "bf16" else None,
+                    context.inherited,
                 )
                 if context.is_shared
                 else PartitionedPlacement(channel, mesh, plan, model, parameters, source, disk)
@@ -353,7 +370,7 @@ def check_model(model: nn.Module, context: EngineContext) -> list[ParameterSpec]
         check_model_offload(context.offload, model, specs)
         check_dtypes(context.device, model, specs)
     context.channel.require_same(
-        _describe(model, specs), "models", "Build the same model and optimizer on every rank."
+        describe_model(model, specs), "models", "Build the same model and optimizer on every rank."
     )
     return specs
 
@@ -413,7 +430,7 @@ def _check_unmanaged(names: dict[nn.Parameter, list[str]]) -> None:
             )
 
 
-def _describe(model: nn.Module, specs: Sequence[ParameterSpec]) -> dict[str, str]:
+def describe_model(model: nn.Module, specs: Sequence[ParameterSpec]) -> dict[str, str]:
     facts = {
         f"parameter {' = '.join(map(repr, spec.names))}": (
             f"{spec.dtype} of shape {spec.shape}, {spec.role.value}"

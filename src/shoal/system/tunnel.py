@@ -27,6 +27,8 @@ from shoal.system.secret import Secret
 _WATCH_SECONDS = 0.05
 _MAX_LOGGED = 20  # Refused addresses, so that strangers cannot fill the log.
 
+Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
 
 class Tunnel:
     """A proxy or forwarder. It runs until it is closed or collected, or this process ends."""
@@ -72,6 +74,18 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
+async def join(one: Link, other: Link) -> None:
+    """Relays between two connections, until both have ended."""
+    await asyncio.gather(_copy(one[0], other[1]), _copy(other[0], one[1]))
+
+
+def log_refusal(writer: asyncio.StreamWriter, logged: set[str]) -> None:
+    address = writer.get_extra_info("peername")[0].removeprefix("::ffff:")
+    if address not in logged and len(logged) < _MAX_LOGGED:
+        logged.add(address)
+        log.warning("Refused %s, which lacks this job's secret.", address)
+
+
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with closing(writer), suppress(OSError):
         while data := await reader.read(1 << 16):
@@ -94,12 +108,9 @@ async def _serve(
             elif await handshake.accept(reader, writer, service, secret.key):
                 server = await asyncio.open_connection(host, port)
             else:
-                address = writer.get_extra_info("peername")[0].removeprefix("::ffff:")
-                if address not in refused and len(refused) < _MAX_LOGGED:
-                    refused.add(address)
-                    log.warning("Refused %s, which lacks this job's secret.", address)
+                log_refusal(writer, refused)
                 return
-            await asyncio.gather(_copy(reader, server[1]), _copy(server[0], writer))
+            await join((reader, writer), server)
 
     listener = socket.socket(fileno=descriptor)
     await asyncio.start_server(relay, sock=listener, backlog=socket.SOMAXCONN)

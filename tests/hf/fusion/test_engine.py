@@ -11,9 +11,8 @@ import shoal
 from shoal.compat import hf
 from shoal.engine import model_setup
 from shoal.kernels import cpu, self_check
-from shoal.recipes.datasets.packing import Packer
 from shoal.sharding.grads import weight_products
-from tests.support import compiling, families, fused, ranks, trainers
+from tests.support import compiling, families, fused, ranks, recipes, trainers
 
 
 def train(family, precision="auto", **settings):
@@ -133,7 +132,7 @@ def test_shoal_train_leaves_out_what_follows_the_last_label():
     plain, model, _ = fused.twins("llama")
     batch = {name: fused.batch()[name] for name in ("input_ids", "labels")}
     sequences = batch["input_ids"].where(batch["labels"] >= 0, ~batch["input_ids"]).int().numpy()
-    packer = Packer(model, torch.device("cpu"), packs=False, is_split=False)
+    packer = recipes.packer(model, False)
     with fused.Calls() as calls:
         torch.testing.assert_close(packer.mean_loss(sequences), plain(**batch).loss)
     assert calls.shapes["shoal.attention"][0][0][:2] == (1, 38)

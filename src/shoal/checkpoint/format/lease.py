@@ -4,6 +4,7 @@ A lease is an empty `.claim-*` file in that folder. Its name identifies the owni
 a heartbeat thread updates its modification time. On the same host, the OS shows at once whether the
 owner is alive. Another host watches the file until it is updated or the lease expires. A job
 that Slurm has requeued need not watch, as the name also tells which of its attempts the owner was.
+Under `--survive`, each view is such an attempt.
 
 File locks would not do: many network mounts have none, or grant them to each host separately, and
 forked data workers inherit them.
@@ -26,6 +27,7 @@ import xxhash
 from shoal._utils.logs import log
 from shoal.checkpoint.format.folders import list_folder, stale_as_missing
 from shoal.system import platform
+from shoal.system.membership import find_membership
 from shoal.system.schedulers import find_attempt
 
 HEARTBEAT_SECONDS = 3.0
@@ -54,7 +56,9 @@ class Lease:
     def __init__(self, root: Path, made: Sequence[Path]) -> None:
         """`made` lists new folders, which are removed on release if they are still empty."""
         self._root, self._owner = root, _this_process(root)
-        self._attempt = (_digest(found[0]), found[1]) if (found := find_attempt()) else None
+        self._view = view = (own := find_membership()) and own.view
+        found = (view.run, view.number) if view else find_attempt()
+        self._attempt = (_digest(found[0]), found[1]) if found else None
         suffix = "_".join([secrets.token_hex(4), *map(str, self._attempt or ())])
         self._path = root / f".claim-{'-'.join(self._owner)}-{suffix}"
         self._ended = threading.Event()
@@ -97,6 +101,8 @@ class Lease:
         return {name: owner for name, owner in owners.items() if owner[:3] != self._owner[:3]}
 
     def _is_alive(self, path: Path, owner: _Owner) -> Generator[None, None, bool]:
+        if self._view and self._is_of_earlier_attempt(path.name):
+            return False  # Even if it lives, it has no quorum.
         if owner.machine == self._owner.machine:
             if platform.start_time(owner.pid) != owner.started:
                 return False

@@ -196,7 +196,7 @@ class _LoadPlan:
                 for wrapper, saved in self._optimizers.shared
             ]
             self._generators = self._choose_generators()
-            self._position = _read_position(checkpoint.position) if checkpoint.position else None
+            self._position = read_position(checkpoint.position) if checkpoint.position else None
             self._loss_scale = copy.copy(self._engine.loss_scale)
             if scale := checkpoint.loss_scale:
                 counts = (as_count(scale.get(name, 0)) for name in ("good_steps", "overflows"))
@@ -323,7 +323,7 @@ def _as_stored(spec: ParameterSpec, stored: StoredTensor) -> StoredTensor:
     return in_memory_order(stored, spec) if spec.is_permuted else local_slice(stored, spec.slicing)
 
 
-def _read_position(saved: State) -> PositionState:
+def read_position(saved: State) -> PositionState:
     counts = dict(saved)
     source = counts.pop("source")
     split, first = counts.pop("split", None), counts.pop("first_call", None)

@@ -15,6 +15,7 @@ from shoal.checkpoint.format.manifest import Json
 from shoal.checkpoint.format.slices import Chunks, as_boxes
 from shoal.checkpoint.format.tensor_files import WriteItem
 from shoal.checkpoint.format.values import encode, name_dtype, refer_to
+from shoal.checkpoint.save.holding import Holding, find_holding
 from shoal.errors import CheckpointError
 from shoal.hf import description
 from shoal.hf.models import plain_name
@@ -25,10 +26,19 @@ from shoal.sharding.layout.buckets import ParameterSpec
 class SavePlan:
     """Its items are views of the engine's memory, so they are valid only until that changes."""
 
-    def __init__(self, engine: EngineState, step: int, extra: Any, with_frozen: bool) -> None:
+    def __init__(
+        self,
+        engine: EngineState,
+        step: int,
+        extra: Any,
+        with_frozen: bool,
+        holding: Holding | None = None,
+    ) -> None:
+        """By default it has this rank's own `holding`."""
+        self._holding = holding = holding or find_holding(engine)
         self._left_out: list[str] = []
         self._quantized = Json()  # By key.
-        self._engine, self._is_rank_0 = engine, engine.channel.rank == 0
+        self._engine, self._is_rank_0 = engine, holding.rank == 0
         self._items: dict[str, WriteItem] = {}
         self._keys: dict[int, tuple[str, Tensor]] = {}  # Unsharded tensors, by their `id`.
         # Workers have the same weights here. Only DiLoCo's have their own optimizer state.
@@ -40,7 +50,7 @@ class SavePlan:
         self.state: Json = {
             "worker": worker * has_state,
             "optimizer_state": self._plan_optimizer_state(prefix) if has_state else {},
-            "generators": self._encode(pack_generators(), f"generators/{engine.channel.rank}"),
+            "generators": self._encode(pack_generators(), f"generators/{holding.rank}"),
         }
         if self._is_rank_0:
             self.state |= self._plan_common(model, extra) | {"step": step, "masters": masters}
@@ -50,13 +60,13 @@ class SavePlan:
         return list(self._items.values())
 
     def _plan_weights(self, with_frozen: bool) -> tuple[Json, Json]:
-        placement, model, masters = self._engine.model.placement, Json(), Json()
-        for index, spec in enumerate(self._engine.model.specs):
-            values, names = placement.read_shard(index), self._engine.names[index]
+        holding, model, masters = self._holding, Json(), Json()
+        for index, spec in enumerate(holding.specs):
+            values, names = holding.weights[index], self._engine.names[index]
             if not with_frozen and not self._engine.model.parameters[index].requires_grad:
                 self._left_out += names
                 continue
-            key, shard = f"model/{names[0]}", placement.owned_spans[index]
+            key, shard = f"model/{names[0]}", holding.spans[index]
             self._add_shard(key, values.dtype, spec, shard, _as_chunks(values))
             model |= dict.fromkeys(names, refer_to(key))
             if form := self._engine.quantized.get(index):
@@ -74,17 +84,17 @@ class SavePlan:
                     self._items[key] = WriteItem(key, values.dtype, (copies, size), run, chunks)
 
     def _plan_optimizer_state(self, prefix: str) -> Json:
-        engine, states = self._engine, {}
+        engine, holding, states = self._engine, self._holding, {}
         for wrapper in engine.optimizers.wrappers:
             for _, parameter in wrapper.parameters():
                 index = engine.indices[id(parameter)]
-                shard, spec = engine.model.placement.owned_spans[index], engine.model.specs[index]
+                shard, spec = holding.spans[index], holding.specs[index]
                 name, arrays, plain = engine.names[index][0], {}, {}
                 if index in engine.shards.owners:
-                    if whole := wrapper.state_of(parameter):
+                    if whole := holding.states[index]:
                         states[name] = self._encode(whole, f"{prefix}/{name}")
                     continue
-                for field, value in wrapper.state_of(parameter).items() if shard else ():
+                for field, value in holding.states.get(index, {}).items() if shard else ():
                     if isinstance(value, StateArray):
                         arrays[field] = refer_to(key := f"{prefix}/{name}/{field}")
                         dtype = master_dtype(spec.dtype)

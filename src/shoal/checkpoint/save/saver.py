@@ -108,6 +108,7 @@ class Saver:
         self._writer: _Writer | None = None
         self._host_buffer: mmap.mmap | None = None
         self._ownership = Ownership(engine)
+        self._in_background: StagingDirectory | None = None
 
     def save(
         self, folder: Any, step: int, extra: Any, wait: bool, keep: int | None, with_frozen: bool
@@ -143,6 +144,7 @@ class Saver:
                 ) from None
         self._ownership.record_save(root)
         self._writer = _Writer(staging, copied or plan.items, plan.state, self._ownership)
+        self._in_background = staging if all(have_copied) else None
         if all(have_copied):
             assert self._host_buffer
             self._writer.start(self._host_buffer)
@@ -198,6 +200,14 @@ class Saver:
                 self._await_commit(writer.staging)
             except RankFailure as failure:
                 raise _as_error(writer.staging, Failure(str(failure), is_final=False)) from None
+
+    def abandon(self) -> StagingDirectory | None:
+        """After a rank failure. Returns the directory of the latest save, if in the background."""
+        if self._writer:
+            self._writer.join()
+        self._writer = self._host_buffer = None
+        self._ownership.close()
+        return self._in_background
 
     def _finish_save(self) -> None:
         """Returns once the latest checkpoint is committed, or raises on all ranks. All call it."""

@@ -3,8 +3,10 @@
 import atexit
 import os
 import platform
+import sys
 import warnings
 import weakref
+from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
@@ -13,6 +15,8 @@ import torch.distributed as dist
 import shoal
 from shoal import _native
 from shoal._utils.formatting import describe_by_rank
+from shoal._utils.patching import patched
+from shoal._utils.torch_internals import forget_group_names
 from shoal.comm import exit_hooks, routes, stores
 from shoal.comm.backend import process_group
 from shoal.comm.control.deadlocks import DeadlockDetector
@@ -21,9 +25,10 @@ from shoal.comm.control.rpc import Rpc
 from shoal.comm.control.transports import NetworkControlGroup, ShmControlGroup
 from shoal.comm.hosts import find_host, unique_store
 from shoal.comm.network.wire import connect_gloo
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, ShoalError
 from shoal.job import job
 from shoal.system.interfaces import interface_towards, loopback_variables
+from shoal.system.membership import find_membership
 from shoal.system.schedulers import find_task
 
 
@@ -42,6 +47,17 @@ def join(timeout: float) -> ControlGroup:
     exit_hooks.watch(control)
     job.control, control.world = control, weakref.ref(_world())
     return control
+
+
+def dissolve() -> None:
+    """Ends all groups after a failure, so that `join` can form them anew."""
+    exit_hooks.abort_all(ShoalError("its group was dissolved"))
+    exit_hooks.leave_all_but([])
+    exit_hooks.forget_all()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    forget_group_names()
+    job.control = None
 
 
 def form_subgroup(control: ControlGroup, members: list[int], timeout: float) -> ControlGroup:
@@ -125,9 +141,11 @@ def _world() -> dist.ProcessGroup:
 
 def _start_process_group(timeout: float) -> ControlGroup:
     store: dist.Store
-    if task := find_task():
+    if not (own := find_membership()) and (task := find_task()):
         os.environ.update(task.torchrun_variables())
-    if os.environ.get("WORLD_SIZE", "1") == "1":
+    if own:
+        store, rank, size = stores.open_view(own, timeout)
+    elif os.environ.get("WORLD_SIZE", "1") == "1":
         store, rank, size = dist.HashStore(), 0, 1
     else:
         try:
@@ -143,9 +161,11 @@ def _start_process_group(timeout: float) -> ControlGroup:
         os.environ.update(loopback_variables())
     store = dist.PrefixStore("group", store)
     limit = timedelta(seconds=timeout)
-    dist.init_process_group(
-        process_group.NAME, store=store, rank=rank, world_size=size, timeout=limit
-    )
+    # Torch wraps the exception hook each time, with the rank that it has then.
+    with patched(sys, excepthook=sys.excepthook) if own else nullcontext():
+        dist.init_process_group(
+            process_group.NAME, store=store, rank=rank, world_size=size, timeout=limit
+        )
     atexit.register(_end_process_group, weakref.ref(_world()), os.getpid())
     return control
 

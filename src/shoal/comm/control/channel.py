@@ -58,10 +58,11 @@ class Channel:
             self._engine_suffix = f" of engine {self.control.engine_count}"
 
     @contextmanager
-    def collective(self, name: str, purpose: str = "") -> Iterator[None]:
+    def collective(self, name: str, purpose: str = "", has_arrived: bool = False) -> Iterator[None]:
         """Wraps a call that all ranks make. If only this rank raises, it aborts the group.
 
-        Errors show the `purpose`, in which the ranks may differ.
+        Errors show the `purpose`, in which the ranks may differ. If all `has_arrived`, they have
+        just been in another such call, and done nothing since.
         """
         if not self.control.in_collective.acquire(blocking=False):
             raise ShoalError(
@@ -74,7 +75,8 @@ class Channel:
             self.control.call = self.current_call
             for channel in self._subchannels:
                 channel._call, channel._site = self._call, self._site
-            self.arrive()
+            if not has_arrived:
+                self.arrive()
             yield
         except _native.Broken:
             raise self.failure(self.current_call) from None
@@ -145,14 +147,17 @@ class Channel:
             received += batch
         return received
 
-    def new_segment(self, size: int) -> _native.Segment:
-        """`size` bytes of zeros that every rank maps. They take no memory until committed."""
+    def new_segment(self, size: int, old: _native.Segment | None = None) -> _native.Segment:
+        """`size` bytes of zeros that every rank maps, or else rank 0's `old` segment.
+
+        They take no memory until committed.
+        """
         # The others receive it after an all-gather, which unlike a socket can name a missing rank.
         segment = None
         with self.sync_errors():
             if self.rank == 0:
                 check_segment_size(size)
-                segment = self.control.host.new_segment(size)
+                segment = self.control.host.new_segment(size, old)
         return segment or self.control.host.new_segment(size)
 
     @contextmanager

@@ -174,6 +174,11 @@ class ControlGroup(ABC):
         here = f"\nRank {rank} was in {waiting_in}." if waiting_in else ""
         return RankFailure(f"{self._failure}{here}", self._failure.ranks, self._failure.faults)
 
+    def find_dissenters(self) -> list[int]:
+        """After a mismatch, the ranks that were in another call than rank 0."""
+        calls = [label.partition(_SITE)[0] for label in self._labels]
+        return [rank for rank, call in enumerate(calls) if self._mismatch and call != calls[0]]
+
     def _check_usable(self) -> None:
         if self._mismatch:
             raise MismatchError(self._mismatch)

@@ -23,6 +23,7 @@ from shoal.comm.network import wire
 from shoal.comm.network.wire import LinkError, Transfer, Wire, connect_gloo
 from shoal.comm.transport import HostTransport
 from shoal.errors import ShoalError, pack_error, unpack_error
+from shoal.system.membership import is_dissolved
 
 _ANSWER_SECONDS = 3.0
 _REPORT_BYTES_PER_RANK = 32 << 10
@@ -63,7 +64,7 @@ class LivenessCheck:
         deadline = time.monotonic() + _ANSWER_SECONDS + 2
         while self._native.broken and not self._native.diagnosis() and time.monotonic() < deadline:
             leader = self._native.statuses()[0]
-            if leader.left or not leader.alive:
+            if leader.left or not leader.alive or is_dissolved():
                 break
             time.sleep(0.01)
         if posted := self._native.diagnosis():
@@ -79,7 +80,7 @@ class LivenessCheck:
         if not self._wire:
             return
         self._report()
-        for transfer in self._sends or []:
+        for transfer in [] if is_dissolved() else self._sends or []:
             with suppress(LinkError):
                 transfer.wait(timedelta(seconds=_ANSWER_SECONDS))
         self._wire.disconnect()

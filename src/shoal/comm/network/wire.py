@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shoal._native import Buffer
 from shoal._utils.torch_internals import loopback_gloo_options
+from shoal.system.membership import is_dissolved, unless_dissolved
 
 WINDOW = 4 << 20  # The most bytes in one transfer, which bounds the staging memory.
 
@@ -21,6 +22,7 @@ WINDOW = 4 << 20  # The most bytes in one transfer, which bounds the staging mem
 COLLECTIVE_TAG, ENVELOPE_TAG, _UNUSED_TAG, FIRST_PAYLOAD_TAG = range(1 << 30, (1 << 30) + 4)
 # Gloo's timeout closes every connection and names no rank, so the watchdog enforces deadlines.
 _FOREVER = timedelta(days=3650)
+_POLL_SECONDS = 0.02
 _SHORT_ADDRESSES = "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER"
 
 
@@ -50,11 +52,15 @@ class Transfer:
 def connect_gloo(store: dist.Store, rank: int, size: int, timeout: float, is_local: bool) -> Any:
     """If the ranks are all on this host, Gloo listens on loopback only."""
     limit = timedelta(seconds=timeout)
-    with nullcontext() if is_local else _short_addresses():
-        options = loopback_gloo_options(limit) if is_local else limit
+    options = loopback_gloo_options(limit) if is_local else limit
+
+    def connect() -> Any:
         gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
-    gloo.barrier().wait()  # A rank that ended at once would break a peer that is still connecting.
-    return gloo
+        gloo.barrier().wait()  # A rank that ended at once would break a peer that still connects.
+        return gloo
+
+    with nullcontext() if is_local else _short_addresses():
+        return unless_dissolved(connect)
 
 
 @contextmanager
@@ -157,4 +163,6 @@ def join(threads: Iterable[threading.Thread], seconds: float = 1.0) -> None:
     """Waits for threads, with a limit: even after a disconnect, one may be stuck in Gloo."""
     deadline = time.monotonic() + seconds
     for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+        while thread.is_alive() and (left := deadline - time.monotonic()) > 0:
+            thread.join(min(left, _POLL_SECONDS))
+            deadline = 0 if is_dissolved() else deadline

@@ -6,7 +6,7 @@ the sequences. So the two layouts give the same loss.
 
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,36 +29,53 @@ class Batch(NamedTuple):
     order: list[int]  # The sequences, as they lie in it.
 
 
+def find_abilities(model: Any, device: torch.device, packs: bool) -> dict[str, bool]:
+    """With `packs`, it tries whether the model can."""
+    # Chunks of attention are counted from the start of the row.
+    packs &= not getattr(model.config.get_text_config(), "attention_chunk_size", 0)
+    packs &= "position_ids" in _list_arguments(model)
+    packs = packs and probes.keeps_packed_sequences_apart(model, device)
+    shifts = probes.shifts_labels(model, device)
+    may_pad = packs or probes.ignores_padding(model, device)
+    return {"packs": packs, "shifts labels": shifts, "may pad": may_pad}
+
+
+def _list_arguments(model: Any) -> Collection[str]:
+    return inspect.signature((find_pretrained(model) or ("", model))[1].forward).parameters.keys()
+
+
 class Packer:
     def __init__(
         self,
         model: Any,
         device: torch.device,
-        packs: bool,
+        abilities: Mapping[str, bool],
         is_split: bool,
         is_pipelined: bool = False,
     ) -> None:
-        """`is_split` is for model parallelism. With `packs`, it tries whether the model can."""
+        """`abilities` are from `find_abilities`, and `is_split` is for model parallelism."""
         self._model, self._device, self._is_split = model, device, is_split
         config = model.config.get_text_config()
         most = getattr(config, "max_position_embeddings", None) or 0
         self._width = min(most, _ROW_TOKENS) if most > 0 else _ROW_TOKENS
-        base = (find_pretrained(model) or ("", model))[1]
-        self._arguments = inspect.signature(base.forward).parameters.keys()
-        # Chunks of attention are counted from the start of the row.
-        packs &= "position_ids" in self._arguments and not getattr(
-            config, "attention_chunk_size", 0
-        )
-        self.packs = packs and probes.keeps_packed_sequences_apart(model, device)
-        self._has_causal_loss = probes.shifts_labels(model, device)
-        # The shortest row that is padded to a length, as a share of that. A pipeline is at its best
-        # with one call of the model.
-        may_pad = self.packs or probes.ignores_padding(model, device)
-        self._least_share = 1 if not may_pad else 0 if is_pipelined else 0.25
+        self._arguments, self._abilities = _list_arguments(model), abilities
+        self._is_pipelined = is_pipelined
+
+    @property
+    def packs(self) -> bool:
+        return self._abilities["packs"]
+
+    @property
+    def _least_share(self) -> float:
+        """The shortest row that is padded to a length, as a share of that.
+
+        A pipeline is at its best with one call of the model.
+        """
+        return 1 if not self._abilities["may pad"] else 0 if self._is_pipelined else 0.25
 
     def mean_loss(self, sequences: Sequence[Tokens]) -> Tensor:
         """The model's own loss, as a mean over all trained tokens."""
-        if not self._has_causal_loss:
+        if not self._abilities["shifts labels"]:
             return cross_entropy(
                 self.logits(sequences).float(), targets_of(sequences, self._device)
             )

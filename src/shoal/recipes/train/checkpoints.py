@@ -14,6 +14,7 @@ from shoal.checkpoint.format.commit import list_committed
 from shoal.checkpoint.format.folders import is_folder
 from shoal.checkpoint.readers import find_checkpoint, open_checkpoint
 from shoal.engine import Engine
+from shoal.engine.survival.for_recipes import rescue_to, share, survives
 from shoal.errors import CheckpointError, ConfigError
 from shoal.recipes.train import fallback
 from shoal.recipes.train.recipe import Recipe
@@ -90,12 +91,14 @@ class Checkpointer:
         self.latest = self._find_furthest()  # The folder with the latest checkpoint.
         loaded = engine.load(self.latest)
         fresh = {"identity": recipe.identity, "began": time.time(), "skipped in a row": 0}
-        self.extra: dict[str, Any] = loaded.extra if loaded else fresh
-        self.extra |= pack_tokenizer(tokenizer)
+        extra = (loaded.extra if loaded else fresh) | pack_tokenizer(tokenizer)
+        self.extra = share(engine, "extra", lambda: extra)
+        rescue_to(engine, folder, self.extra, _KEEP)
         self.stop_signal = 0
         self._saved_step, self._tried_at = engine.step_count, time.monotonic()
         self._has_failed = False
-        for number in STOP_SIGNALS:
+        # Under --survive, the others take only this host out of the job.
+        for number in [signal.SIGINT] if survives(engine) else STOP_SIGNALS:
             is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
             if not is_under_nohup:
                 signal.signal(number, self._note_signal)

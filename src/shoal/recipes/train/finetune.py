@@ -30,7 +30,7 @@ from shoal.recipes.train.checkpoints import (
 from shoal.recipes.train.data import Data, prepare_data
 from shoal.recipes.train.deepspeed_config import ConfigResolver
 from shoal.recipes.train.layout import RunPlanner, agree_on_changes, spell_options
-from shoal.recipes.train.output import Output
+from shoal.recipes.train.output import PUBLISHED, Output
 from shoal.recipes.train.preview import show_preview
 from shoal.recipes.train.progress import say
 from shoal.recipes.train.recipe import DECIDE_THE_BITS, PLANNED, TEXT_LENGTH, DataRequest, Recipe
@@ -86,9 +86,13 @@ def finetune(
 ) -> Outcome:
     """`format_options` makes the recipe file for the result, given the planner's choices."""
     plan = _make_plan(recipe, resolver, request, job, is_preview=False)
-    # Every host prepares the same data. Only the first, which has rank 0, writes the result.
-    output = Output(recipe.output) if job.rendezvous.is_first else None
-    lease = output.leased(plan.needs["weights"]) if output else nullcontext()
+    # Every host prepares the same data. The one that has rank 0 writes the result. That is the
+    # first, unless the job may lose it.
+    output = Output(recipe.output)
+    is_writer = job.rendezvous.is_first or job.rendezvous.survives
+    if is_writer and not job.rendezvous.is_first:
+        output.check(plan.needs["weights"])
+    lease = output.leased(plan.needs["weights"]) if job.rendezvous.is_first else nullcontext()
     with lease, tempfile.TemporaryDirectory(prefix="shoal-") as name:
         recipe = _find_weights(plan, job)
         refuse_other_run(Output(recipe.output).checkpoints, recipe)
@@ -97,10 +101,9 @@ def finetune(
         plan.data.write(folder)
         plan.tokenizer.save_pretrained(folder / "tokenizer")
         say(f"Training {plan.summary}")
-        if output:
-            plan.tokenizer.save_pretrained(output.staging)
+        if is_writer:
             chosen = {name: getattr(recipe, name) for name in recipe.planned or ()}
-            (output.staging / "recipe.yaml").write_text(format_options(chosen), "utf-8")
+            (folder / "recipe.yaml").write_text(format_options(chosen), "utf-8")
             if output.has_model:
                 say(f"The model in {output.folder} is replaced only once this run has succeeded.")
             output.mark_as_ours()
@@ -112,7 +115,7 @@ def finetune(
             advice = plan.planner.explain_failure(recipe)
             outcome = replace(outcome, explanation=f"{outcome.explanation}\n{advice}")
         # A signal that comes after the last step stops nothing.
-        if not output or not output.is_published:
+        if not (folder / PUBLISHED).exists():
             return outcome
         fallbacks = filter(fallback.is_owned, fallback.list_folders(recipe))
         for root in (output.checkpoints, output.best, *fallbacks):

@@ -156,7 +156,8 @@ class RunPlanner:
         fixed |= {"activation_checkpointing"} if recipe.sequence_chunk else set()
         # Generation is slow in a split model, and a restart with fewer hosts may not divide.
         is_whole = recipe.objective != "sft" or recipe.quantize or recipe.sequence_chunk
-        if is_whole or (self._rendezvous.restarts and self._rendezvous.hosts > 1):
+        job = self._rendezvous
+        if is_whole or job.survives or (job.restarts and job.hosts > 1):
             fixed |= {*(f"{axis}_parallel" for axis in AXES), "pipeline_schedule", "replicas"}
         config = models.make_config(recipe)
         if config.kernels == "torch":  # Zero-bubble then puts nothing off.
@@ -186,6 +187,8 @@ def agree_on_changes(
     """
     if rendezvous.hosts == 1:
         return choose()
+    if rendezvous.survives:  # A host that joins later would have no first one to ask.
+        return {}
 
     def read(*keys: str) -> list[bytes]:
         if not wait_for(

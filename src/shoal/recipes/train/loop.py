@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from shoal.engine import StepStats
+from shoal.engine.survival.for_recipes import repeat_until_whole, share, survives
 from shoal.errors import ShoalError
 from shoal.recipes.datasets.splits import Mixture
 from shoal.recipes.objectives.objective import Loss, MicroBatches, Objective
@@ -61,23 +62,23 @@ class Loop:
     objective: Objective
     training: Mixture
     held_out: Mixture
-    recorder: Recorder | None
+    find_recorder: Callable[[int], Recorder | None]  # It takes the steps that are recorded.
     checkpointer: Checkpointer
     best: Best | None
 
     def run(self) -> None:
         """Until the last step, or a signal to stop."""
-        engine, recipe, recorder = self.objective.engine, self.objective.recipe, self.recorder
+        engine, recipe = self.objective.engine, self.objective.recipe
         steps = recipe.count_steps(len(self.training))
         eval_every = recipe.count_steps_between_evaluations(steps)
         if self.held_out and not engine.step_count:
-            first = self._evaluate()
-            if recorder:
+            first = repeat_until_whole(engine, self._evaluate)
+            if recorder := self.find_recorder(0):
                 recorder.record_start(first)
         for stats, means, seconds in self._take_steps(steps):
             is_due = self.held_out and (stats.step % eval_every == 0 or stats.step == steps)
-            held_out = self._evaluate() if is_due else {}
-            if recorder:
+            held_out = repeat_until_whole(engine, self._evaluate) if is_due else {}
+            if recorder := self.find_recorder(stats.step - 1):
                 recorder.record_step(stats, means.pop("tokens"), seconds, means | held_out)
             self._check_for_divergence(stats, steps)
             if self.best and held_out:
@@ -96,9 +97,10 @@ class Loop:
             collate_fn=list,
         )
         # The first two steps also make the optimizer's state, and grow the heap.
-        profiled = min(engine.step_count + 2, steps - 1) if recipe.profile else None
+        third = min(engine.step_count + 2, steps - 1)
+        profiled = share(engine, "profile", lambda: {"step": third} if recipe.profile else {})
         while engine.step_count < steps:
-            if engine.step_count != profiled:
+            if engine.step_count != profiled.get("step"):
                 yield self._take_step(batches)
                 continue
             with engine.profile(folder := Output(recipe.output).profile) as profile:
@@ -108,14 +110,17 @@ class Loop:
             yield step
 
     def _take_step(self, batches: Iterator[MicroBatches]) -> _Step:
-        engine, totals, started = (
-            self.objective.engine,
-            _Totals(self.objective),
-            time.perf_counter(),
-        )
-        for loss in self.objective.losses(next(batches)):
-            totals.add(loss, with_loss=False)
-        return _Step(engine.step(), totals.reduce(), time.perf_counter() - started)
+        engine, started, item = self.objective.engine, time.perf_counter(), next(batches)
+
+        def run_passes() -> Callable[[], dict[str, float]]:
+            totals = _Totals(self.objective)
+            for loss in self.objective.losses(item):
+                totals.add(loss, with_loss=False)
+            # Otherwise it waits for the step, as it reads from the device.
+            return totals.reduce().copy if survives(engine) else totals.reduce
+
+        find_means = repeat_until_whole(engine, run_passes)
+        return _Step(engine.step(), find_means(), time.perf_counter() - started)
 
     def _evaluate(self) -> dict[str, float]:
         objective, totals = self.objective, _Totals(self.objective)

@@ -26,7 +26,17 @@ _RATES = {"sft": (5e-5, 3e-4), "dpo": (1e-6, 1e-5), "grpo": (1e-6, 1e-5), "disti
 _RATE_FROM_SCRATCH = 6e-4
 _EXCLUSIVE = [("steps", "epochs"), ("eval_data", "eval_samples"), ("from_scratch", "lora_rank")]
 # They say where and how a run goes, and another job would need others.
-_OF_THE_JOB = {"recipe", "preview", "ranks", "hosts", "address", "restarts", "min_hosts", "cache"}
+_OF_THE_JOB = {
+    "recipe",
+    "preview",
+    "ranks",
+    "hosts",
+    "address",
+    "restarts",
+    "min_hosts",
+    "survive",
+    "cache",
+}
 
 
 def _spelled(name: str) -> str:

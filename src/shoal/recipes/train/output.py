@@ -14,6 +14,8 @@ from shoal.errors import ConfigError
 from shoal.hf.weight_files import PATTERN as _WEIGHTS
 from shoal.system import platform
 
+PUBLISHED = "published"  # Rank 0 leaves this file in its launcher's folder.
+
 
 class Output:
     def __init__(self, folder: str | Path) -> None:
@@ -30,9 +32,11 @@ class Output:
     def has_model(self) -> bool:
         return any(self.folder.glob(_WEIGHTS))
 
-    @property
-    def is_published(self) -> bool:
-        return self.staging.is_dir() and not any(self.staging.iterdir())
+    def stage(self, prepared: Path) -> None:
+        """Begins the new model with the launcher's files. A lost rank may have begun it before."""
+        shutil.rmtree(self.staging, ignore_errors=True)
+        shutil.copytree(prepared / "tokenizer", self.staging)
+        shutil.copy(prepared / "recipe.yaml", self.staging)
 
     def mark_as_ours(self) -> None:
         self._marker.write_text("`shoal train --output` may replace the model in this folder.\n")
@@ -50,7 +54,7 @@ class Output:
 
     @contextmanager
     def leased(self, model_bytes: int) -> Iterator[None]:
-        """Checks that the result can be saved here, and keeps other runs out."""
+        """Like `check`, and keeps other runs out."""
         try:
             lease = Lease(self.folder.resolve(), make_root(self.folder)).take()
         except LeaseHeld as holder:
@@ -60,7 +64,8 @@ class Output:
         except OSError as error:
             raise self._unwritable(error) from None
         try:
-            self._prepare(model_bytes)
+            shutil.rmtree(self.staging, ignore_errors=True)
+            self.check(model_bytes)
             yield
         finally:
             shutil.rmtree(self.staging, ignore_errors=True)
@@ -86,9 +91,11 @@ class Output:
         for path in old:
             if path.name not in names:
                 path.unlink()
-        shutil.rmtree(replaced, ignore_errors=True)
+        for each in (replaced, self.staging):
+            shutil.rmtree(each, ignore_errors=True)
 
-    def _prepare(self, model_bytes: int) -> None:
+    def check(self, model_bytes: int) -> None:
+        """Raises unless the result can be saved here."""
         names = "config.json", "adapter", "metrics.jsonl", "recipe.yaml", "loss.png"
         others = (self.folder / name for name in names)
         if (self.has_model or any(map(Path.exists, others))) and not self._marker.exists():
@@ -96,9 +103,9 @@ class Output:
                 f"{self.folder} holds files that `shoal train` did not write and would replace. "
                 "Choose another --output."
             )
-        shutil.rmtree(self.staging, ignore_errors=True)
         try:
-            self.staging.mkdir()
+            make_root(self.folder)
+            tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
             raise self._unwritable(error) from None
         if (free := shutil.disk_usage(self.folder).free) < model_bytes:

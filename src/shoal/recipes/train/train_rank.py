@@ -4,8 +4,9 @@ import os
 import shutil
 import socket
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,10 @@ from shoal._utils.logs import log_to_stderr
 from shoal.checkpoint.export import live_model
 from shoal.compat.driver import scale_losses
 from shoal.engine import Engine
+from shoal.engine.survival.for_recipes import share, survives
 from shoal.errors import CheckpointError, ShoalError
 from shoal.hf.pretrained import load_tokenizer
-from shoal.recipes.datasets.packing import Packer
+from shoal.recipes.datasets.packing import Packer, find_abilities
 from shoal.recipes.objectives.distill import Distillation
 from shoal.recipes.objectives.dpo import Dpo
 from shoal.recipes.objectives.frozen import FrozenModel
@@ -30,9 +32,9 @@ from shoal.recipes.train.best import Best
 from shoal.recipes.train.checkpoints import Checkpointer, NowhereToSave
 from shoal.recipes.train.data import Data
 from shoal.recipes.train.loop import Loop
-from shoal.recipes.train.output import Output
+from shoal.recipes.train.output import PUBLISHED, Output
 from shoal.recipes.train.plot import plot_losses
-from shoal.recipes.train.progress import open_recorder, say
+from shoal.recipes.train.progress import Recorder, open_recorder, say
 from shoal.recipes.train.recipe import Recipe
 
 _OBJECTIVES = {"sft": Supervised, "dpo": Dpo, "grpo": Grpo, "distill": Distillation}
@@ -52,16 +54,31 @@ def main(folder: Path) -> None:
         if recipe.keep_best
         else None
     )
-    metrics = output.metrics_file(resumes=engine.step_count > 0)
-    board = output.tensorboard_folder(checkpointer.extra["began"]) if recipe.tensorboard else None
+    name = output.metrics_file(resumes=engine.step_count > 0).name
+    logs = share(engine, "logs", lambda: {"metrics": name})
     if is_rank_0 and engine.step_count:
         say(f"Resuming from step {engine.step_count}, which is saved in {checkpointer.latest}")
-    record = open_recorder(engine.step_count, steps, metrics, board) if is_rank_0 else nullcontext()
+    stack, recorders = ExitStack(), list[Recorder]()
+
+    def find_recorder(steps_before: int) -> Recorder | None:
+        """Under --survive, a rank may become rank 0 at any time."""
+        if engine.rank == 0 and not recorders:
+            board = (
+                output.tensorboard_folder(checkpointer.extra["began"])
+                if recipe.tensorboard
+                else None
+            )
+            record = open_recorder(steps_before, steps, output.folder / logs["metrics"], board)
+            recorders.append(stack.enter_context(record))
+        return next(iter(recorders), None)
+
     try:
-        with record as recorder:
-            Loop(objective, training, held_out, recorder, checkpointer, best).run()
-        if engine.step_count == steps and (recipe.exports_checkpoint or recipe.is_quantised):
-            # One from quantised files needs it in case the export fails, as its engine is closed.
+        with stack:
+            find_recorder(engine.step_count)
+            Loop(objective, training, held_out, find_recorder, checkpointer, best).run()
+        # These cannot keep their weights if the export fails, as the engine is closed or broken.
+        needs_checkpoint = recipe.is_quantised or survives(engine)
+        if engine.step_count == steps and (recipe.exports_checkpoint or needs_checkpoint):
             checkpointer.save_somewhere()
     except NowhereToSave as error:
         raise CheckpointError(f"{error}{_keep_weights(engine, model, recipe, folder)}") from None
@@ -72,19 +89,23 @@ def main(folder: Path) -> None:
     saved = checkpointer.latest
     if best and best.is_earlier:
         engine.load(saved := best.folder, weights_only=True)
-    if not recorder:  # The other ranks serve their shards until rank 0 has ended.
+    if engine.rank:  # The other ranks serve their shards until rank 0 has ended.
         return
     if best:
         say(f"Keeping step {best.step or steps}, which has the lowest held-out loss.")
+    metrics = output.folder / logs["metrics"]
     try:
+        output.stage(folder)
         _export(engine, model, recipe, saved, output.staging)
         if (adapter := output.staging / "adapter").is_dir():  # It is used with these.
             shutil.copytree(folder / "tokenizer", adapter, dirs_exist_ok=True)
             with suppress(FileNotFoundError):
                 shutil.copy(output.staging / "generation_config.json", adapter)
-        recorder.write_lines()
+        for recorder in recorders:
+            recorder.write_lines()
         plot_losses(metrics, output.staging / "loss.png")
         output.publish(metrics)
+        (folder / PUBLISHED).touch()
     except (OSError, SafetensorError, CheckpointError) as error:
         remedy = f"Fix the cause, and the same command resumes from {checkpointer.latest}."
         is_readable = not (recipe.is_quantised or recipe.exports_checkpoint)
@@ -94,9 +115,14 @@ def main(folder: Path) -> None:
 
 
 def _make_objective(recipe: Recipe, steps: int, prepared: Path, is_rank_0: bool) -> Objective:
+    packers: list[Packer] = []
+
     def make_packer(model: Any, engine: Engine, name: str) -> Packer:
         is_split = recipe.fewest_ranks > 1 or recipe.sequence_chunk is not None
-        packer = Packer(model, engine.device, recipe.packs, is_split, recipe.pipeline_parallel > 1)
+        probe = partial(find_abilities, model, engine.device, recipe.packs)
+        abilities = share(engine, f"packer {len(packers)}", probe)
+        packer = Packer(model, engine.device, abilities, is_split, recipe.pipeline_parallel > 1)
+        packers.append(packer)
         if is_rank_0 and recipe.packs and not packer.packs:
             say(f"{name} would let packed samples see one another, so they are padded instead.")
         return packer

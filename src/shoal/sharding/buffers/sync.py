@@ -56,7 +56,7 @@ class BufferSync:
         """The statistics of `norms` are left to `batch_norms.py`."""
         self._channel, self._norms, self._device = channel, set(norms), device
         self._modules = dict(model.named_modules())
-        self._updated: set[str] = set()  # The names of the buffers that have ever changed.
+        self.updated: set[str] = set()  # The names of the buffers that have ever changed.
         self.refresh()
 
     def refresh(self) -> None:
@@ -101,7 +101,7 @@ class BufferSync:
             values = self._channel.broadcast_tensors(ours, source) if refs else []
             for ref, value in zip(refs, values, strict=True):
                 ref.write(value, self._device)
-        self._updated |= sources.keys()
+        self.updated |= sources.keys()
         self._snapshots |= {name: self._snapshot(name, self._find(name).tensor) for name in sources}
 
     def at_last_step(self) -> dict[int, Tensor]:
@@ -114,7 +114,7 @@ class BufferSync:
         return {
             name: ref.tensor
             for name, ref in self._buffers()
-            if name in self._updated and not ref.is_persistent
+            if name in self.updated and not ref.is_persistent
         }
 
     def restore(self, values: dict[str, Tensor]) -> None:
@@ -122,7 +122,7 @@ class BufferSync:
         for name, ref in self._buffers():
             if name in values:
                 ref.write(values[name], self._device)
-                self._updated.add(name)
+                self.updated.add(name)
         self.refresh()
 
     def _buffers(self) -> Iterator[tuple[str, _BufferRef]]:
@@ -136,7 +136,7 @@ class BufferSync:
         return _BufferRef(self._modules[path], attribute)
 
     def _snapshot(self, name: str, tensor: Tensor) -> _Snapshot:
-        is_copied = name in self._updated or tensor.numel() * tensor.itemsize <= _MAX_COPIED
+        is_copied = name in self.updated or tensor.numel() * tensor.itemsize <= _MAX_COPIED
         copy = tensor.detach().clone() if is_copied else None
         return _Snapshot(tensor, tensors.digest(tensor), copy)
 

@@ -77,11 +77,11 @@ class GradientCapture:
         placement: Placement,
         channel: Channel,
         sharing: LossSharing,
-        on_micro_step_end: Callable[[int], None],
+        on_micro_step_end: Callable[[float], None],
     ) -> None:
-        """`on_micro_step_end` gets the local number of each micro-step that had a backward call."""
+        """`on_micro_step_end` gets the `place` of each micro-step that had a backward call."""
         self._sharing, self._on_micro_step_end = sharing, on_micro_step_end
-        self._called_in: int | None = None  # The micro-step of the last backward call.
+        self._called_in: float | None = None  # The micro-step of the last backward call.
         self._parameters, self._placement = parameters, placement
         self._specs = placement.layout.specs
         self.has_loss = False  # Whether any backward call of this step contributes to it.
@@ -376,7 +376,7 @@ def capture_backward(
             if receiver._sharing.check_loss and loss is not None:
                 receiver._sharing.check_loss(loss)
             receiver._order.catch_up()
-            receiver._called_in, receiver.reached = receiver._order.number, 0
+            receiver._called_in, receiver.reached = receiver._order.place, 0
         callbacks = list(filter(None, (each._sharing.before_backward for each in receivers)))
         for callback in callbacks:
             callback()

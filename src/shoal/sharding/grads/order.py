@@ -21,7 +21,7 @@ from typing import Any
 
 from shoal.job import job
 
-_SECTION_LENGTH = 1 << 24  # In micro-steps of each rank.
+SECTION_LENGTH = 1 << 24  # In micro-steps of each rank.
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class MicroBatch:
     number: int  # In its batch.
     samples: int
     contents: Any
+    is_dealt: bool = False  # Whether it has gone to whichever rank was free.
 
 
 class _Loop:
@@ -63,6 +64,12 @@ class ReductionOrder:
         """How many of this rank's micro-steps come before the current one."""
         return self._micro_step // self._ranks
 
+    @property
+    def place(self) -> float:
+        """It orders the ranks' micro-steps, if equal ones go by rank."""
+        is_dealt = self._loop.micro_batch and self._loop.micro_batch.is_dealt
+        return self._micro_step / self._ranks if is_dealt else self.number
+
     def restart(self) -> None:
         """Begins a step."""
         self._micro_step = self._rank
@@ -70,9 +77,10 @@ class ReductionOrder:
 
     def catch_up(self) -> None:
         """Advances to the micro-step of the script's position."""
-        start = max(0, self._loop.section - self._first_section) * _SECTION_LENGTH * self._ranks
-        number = self._loop.micro_batch.number if self._loop.micro_batch else 0
-        self._advance(start + number // self._replicas * self._ranks + self._rank)
+        start = max(0, self._loop.section - self._first_section) * SECTION_LENGTH * self._ranks
+        number = batch.number if (batch := self._loop.micro_batch) else 0
+        own = number // self._replicas * self._ranks + self._rank
+        self._advance(start + (number if batch and batch.is_dealt else own))
 
     def end_backward(self) -> None:
         if self._loop.micro_batch is None:

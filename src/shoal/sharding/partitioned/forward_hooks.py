@@ -142,10 +142,16 @@ def _break_graph() -> None:
     """Dynamo then leaves the module's call to Python, which runs the real hooks."""
 
 
-def _find_hooked(model: nn.Module) -> dict[nn.Module, str]:
+def find_outer_modules(model: nn.Module) -> list[nn.Module]:
+    """Those above the blocks, one of which a script calls to run the model."""
     blocks = find_blocks(model)
     paths = {name.rsplit(".", up)[0] for name in blocks for up in range(1, name.count(".") + 1)}
     above = [model, *(model.get_submodule(path) for path in sorted(paths))]
     if type(model).forward is nn.Module.forward:  # It is only a container of other models.
         above += model.children()
-    return dict.fromkeys(above, ROOT_UNIT) | {block: name for name, block in blocks.items()}
+    return list(dict.fromkeys(above))
+
+
+def _find_hooked(model: nn.Module) -> dict[nn.Module, str]:
+    blocks = {block: name for name, block in find_blocks(model).items()}
+    return dict.fromkeys(find_outer_modules(model), ROOT_UNIT) | blocks

@@ -257,6 +257,10 @@ class PartitionedPlacement(Placement):
         if self._sharded:
             self._sharded.unshard_permanently()
 
+    def abandon(self) -> None:
+        if self._hooks:
+            self._hooks.remove()
+
     def close(self) -> None:
         del self._coordinator.reducers[self._engine_id], self.reducer
         self.on_backward = None

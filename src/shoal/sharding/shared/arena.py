@@ -1,6 +1,6 @@
 """An *arena* is a shared-memory segment that holds some buckets, one after another."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,12 +11,19 @@ from shoal.comm.control.channel import Channel
 from shoal.errors import ConfigError
 from shoal.sharding.layout.buckets import Bucket, Role
 
+# The arenas of an engine that has lost a rank, by name. Only rank 0 needs to have them.
+Inherited = Mapping[str, _native.Segment]
+
 
 class Arena:
     def __init__(
-        self, channel: Channel, buckets: Iterable[Bucket], dtype_of: Callable[[Bucket], torch.dtype]
+        self,
+        channel: Channel,
+        buckets: Iterable[Bucket],
+        dtype_of: Callable[[Bucket], torch.dtype],
+        old: _native.Segment | None = None,
     ) -> None:
-        """All ranks call it. The arena takes no memory until it is committed."""
+        """All ranks call it. It is rank 0's `old` one, or else takes no memory until committed."""
         self._channel = channel
         self._places: dict[int, tuple[int, int, torch.dtype]] = {}
         self._committed: set[int] = set()
@@ -28,7 +35,7 @@ class Arena:
                 offset = size + slot.offset * dtype.itemsize
                 self._places[slot.index] = (offset, slot.spec.size, dtype)
             size += bucket.size * dtype.itemsize
-        self.segment = channel.new_segment(size)
+        self.segment = channel.new_segment(size, old)
 
     def __contains__(self, index: int) -> bool:
         return index in self._places

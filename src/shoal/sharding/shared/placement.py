@@ -14,6 +14,7 @@ from shoal.sharding.layout.buckets import Bucket, ParameterSpec, Role
 from shoal.sharding.layout.ownership import Ownership, Split
 from shoal.sharding.params.initial_weights import WeightSource
 from shoal.sharding.placement import Fill, Placement
+from shoal.sharding.shared.arena import Inherited
 from shoal.sharding.shared.reducer import SharedReducer
 from shoal.sharding.shared.replicas import Replicas
 from shoal.sharding.shared.weights import SharedWeights
@@ -32,6 +33,7 @@ class SharedPlacement(Placement):
         source: WeightSource,
         ordered: bool,
         reduce_dtype: torch.dtype | None,
+        inherited: Inherited | None,
     ) -> None:
         """`ownership` is within the partition group. The first such group owns everything."""
         layout, is_first = ownership.layout, mesh.replicate.rank == 0
@@ -43,8 +45,15 @@ class SharedPlacement(Placement):
         self._replicas = replicas = Replicas(channel, mesh) if mesh.replicate.size > 1 else None
         self._local = replicas.local if replicas else channel
         self._experts = mesh.expert.size > 1 and find_collectives(channel, mesh.expert.ranks)
-        self._weights = SharedWeights(channel, layout, parameters, source, replicas)
-        self.reducer = SharedReducer(self._local, layout, ordered, replicas if ordered else None)
+        self._weights = SharedWeights(channel, layout, parameters, source, replicas, inherited)
+        self.reducer = SharedReducer(
+            self._local,
+            layout,
+            ordered,
+            replicas if ordered else None,
+            (inherited or {}).get("sums"),
+        )
+        self.segments = self._weights.segments | {"sums": self.reducer.segment}
         self._prepare_heap()
 
     def discard(self) -> None:
@@ -117,6 +126,11 @@ class SharedPlacement(Placement):
     def whole_weight(self, index: int) -> Tensor | None:
         return self._weights.masters[index]
 
+    @property
+    def rounded_weights(self) -> list[Tensor]:
+        """Those that the model computes with, which an update writes beside the master weights."""
+        return self._weights.weights
+
     def read_shard(self, index: int) -> Tensor:
         span = self.owned_spans[index]
         return self._weights.masters[index][span.start : span.stop]
@@ -142,7 +156,7 @@ class SharedPlacement(Placement):
         super().close()
         if self._replicas:
             self._replicas.close()
-        del self.reducer, self._weights, self._replicas
+        del self.reducer, self._weights, self._replicas, self.segments
 
     def _splits_among_experts(self, indices: list[int]) -> list[tuple[Bucket, Split]]:
         """Of these parameters' buckets that other shard groups have too."""

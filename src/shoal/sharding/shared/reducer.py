@@ -19,24 +19,35 @@ from shoal.errors import ShoalError
 from shoal.kernels.linear import AddGradient
 from shoal.optim import flat_ops
 from shoal.optim.wrapper import NATIVE_DTYPES
+from shoal.sharding.grads.order import SECTION_LENGTH
 from shoal.sharding.layout.buckets import Bucket, Layout, Role
 from shoal.sharding.placement import Gradient
 from shoal.sharding.shared.arena import Arena, trained_first
 from shoal.sharding.shared.replicas import Replicas
+from shoal.system.memory import available_memory
 
 CHUNK = 256 << 10  # Elements. The ranks add to a large parameter in a pipeline of such chunks.
 DEFERRED_BYTES = 64 << 20  # With more than this deferred, backward waits for the other ranks.
+DEALT_AHEAD = 3  # How many whole gradients may be deferred too, if micro-batches are dealt.
 FIRST_WAIT_SECONDS = 0.5  # Seconds without progress after which the first such wait ends.
 
 
 class SharedReducer:
     def __init__(
-        self, channel: Channel, layout: Layout, ordered: bool, replicas: Replicas | None
+        self,
+        channel: Channel,
+        layout: Layout,
+        ordered: bool,
+        replicas: Replicas | None,
+        old: _native.Segment | None,
     ) -> None:
         """`channel` has the ranks that share the sums. They travel around `replicas`, if given."""
         self._channel, self._specs, self._replicas = channel, layout.specs, replicas
         buckets = trained_first(b for b in layout.buckets if b.role.is_updatable)
-        self._arenas = [Arena(channel, buckets, lambda b: b.master_dtype) for _ in range(2)]
+        self._arenas = [
+            Arena(channel, buckets, lambda b: b.master_dtype, each) for each in (old, None)
+        ]
+        self.segment = self._arenas[0].segment
         with channel.sync_errors():
             self._arenas[0].commit_through(b for b in buckets if b.role is Role.TRAINED)
 
@@ -56,6 +67,7 @@ class SharedReducer:
 
         self._gradient_bytes = sum(self.sums[index].nbytes for index in held)
         self._is_complete = False  # Whether the sums have all of the step's gradients.
+        self._capacity = 0
         self._stalls = 0  # How many waits have ended without progress in this step.
         self._deferred: dict[int, tuple[int, Gradient, int]] = {}
         if replicas:
@@ -102,6 +114,26 @@ class SharedReducer:
         if self._deferred:
             self._native.drain(torch.get_num_threads())
             self._release_added()
+
+    def set_dealt(self, is_dealt: bool) -> None:
+        """For steps whose micro-batches go to whichever rank is free.
+
+        A fast rank then finishes whole ones while a slow one is in its forward pass.
+        """
+        self._native.set_dealt(is_dealt)
+        spare = available_memory() // 2 // self._channel.size
+        self._capacity = DEFERRED_BYTES + is_dealt * min(DEALT_AHEAD * self._gradient_bytes, spare)
+
+    def keep_progress(self) -> None:
+        self._native.keep_progress(SECTION_LENGTH * self._channel.size)
+
+    def read_progress(self) -> tuple[int, list[int]] | None:
+        """None also if there are late sums, which no later engine takes over."""
+        has_late = any(self._keys[target][1] for target in self._native.filled())
+        return None if has_late else self._native.read_progress()
+
+    def resume(self, counts: list[int]) -> None:
+        self._native.resume(counts)
 
     def end(self) -> None:
         self._native.finish()
@@ -162,7 +194,7 @@ class SharedReducer:
         next wait four times as long. The waits end well before the peer's could time out.
         """
         while (seconds := FIRST_WAIT_SECONDS * 4**self._stalls) <= self._channel.timeout / 4:
-            limit = DEFERRED_BYTES + self._stalls * self._gradient_bytes
+            limit = (self._capacity or DEFERRED_BYTES) + self._stalls * self._gradient_bytes
             if self._native.wait_for_capacity(limit, seconds, threads):
                 return
             self._channel.root.control.check()

@@ -16,7 +16,7 @@ from shoal.comm.control.channel import Channel
 from shoal.sharding.layout.buckets import Bucket, Layout, Role
 from shoal.sharding.params.edits import check_shapes
 from shoal.sharding.params.initial_weights import WeightSource
-from shoal.sharding.shared.arena import Arena, trained_first
+from shoal.sharding.shared.arena import Arena, Inherited, trained_first
 from shoal.sharding.shared.copy_on_write import CopyOnWriteView
 from shoal.sharding.shared.replicas import Replicas
 
@@ -29,19 +29,29 @@ class SharedWeights:
         parameters: Sequence[nn.Parameter],
         source: WeightSource,
         replicas: Replicas | None,
+        inherited: Inherited | None,
     ) -> None:
         """`channel` is the shard group's."""
         self._group, self._replicas = channel, replicas
         channel = replicas.local if replicas else channel
         self._channel, self._layout, self._parameters = channel, layout, parameters
         self._indices = range(len(parameters))
-        self._arena = Arena(channel, layout.buckets, lambda bucket: bucket.dtype)
+        old = inherited or {}
+        self._arena = Arena(channel, layout.buckets, lambda b: b.dtype, old.get("weights"))
         with_masters = trained_first(bucket for bucket in layout.buckets if bucket.has_masters)
-        self._master_arena = Arena(channel, with_masters, lambda bucket: bucket.master_dtype)
+        self._master_arena = Arena(
+            channel, with_masters, lambda b: b.master_dtype, old.get("masters")
+        )
+        self.segments = {"weights": self._arena.segment, "masters": self._master_arena.segment}
         self.weights = [self._arena.array(index) for index in self._indices]
         self.masters = list(self.weights)
         self._open_view()
-        self._load_initial_weights(source)
+        if inherited is None:
+            self._load_initial_weights(source)
+            return
+        for slot in (slot for b in with_masters if b.role is Role.TRAINED for slot in b.slots):
+            self.create_master(slot.index, None)
+        self._bind(self._indices)
 
     def create_master(self, index: int, span: range | None) -> None:
         """Gives a parameter master weights if it needs them. This rank initializes `span`."""

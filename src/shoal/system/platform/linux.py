@@ -229,6 +229,14 @@ def exit_code(child: Popen[Any]) -> int | None:
     return None
 
 
+def is_stopped(child: Popen[Any]) -> bool:
+    """Whether a signal has suspended it. A debugger's stops do not count."""
+    flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+    return bool(
+        (status := os.waitid(os.P_PID, child.pid, flags)) and status.si_code == os.CLD_STOPPED
+    )
+
+
 def signal_group(group: int, number: int) -> None:
     """Signals a process group, unless all of it has ended."""
     with suppress(ProcessLookupError):

@@ -210,6 +210,12 @@ def exit_code(child: Popen[Any]) -> int | None:
     return child.poll()
 
 
+def is_stopped(child: Popen[Any]) -> bool:
+    with suppress(psutil.Error):
+        return bool(psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)
+    return False
+
+
 def signal_group(group: int, number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):  # macOS gives EPERM for only zombies.
         os.killpg(group, number)
