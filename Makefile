@@ -21,7 +21,7 @@ POSIX_TESTS := $(addprefix tests/,system comm engine/test_training.py optim/test
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet
 ACTIONLINT := $(or $(shell command -v actionlint),$(abspath build/actionlint/bin/actionlint))
 
-.PHONY: bytecode check test test-all docs pytest test-accelerator test-torch-range test-native stress test-arm torch-suite deepspeed-suite optimizer-suite doctor-suite lint \
+.PHONY: bytecode check test test-all docs pytest test-accelerator test-torch-range test-native stress test-arm chaos torch-suite deepspeed-suite optimizer-suite doctor-suite lint \
 	test-posix cross-macos format generate check-generated dist check-packages demo benchmark clean
 
 # Tests start hundreds of processes. Where Python may not cache bytecode, each would compile Shoal.
@@ -92,6 +92,11 @@ cross-macos: $(VENV)/has-dev build/zig/ready
 		-DZIG_PYTHON=$(abspath build/zig/bin/python) --toolchain $(abspath tools/cross/arm64-macos.cmake)
 	$(BIN)/cmake --build build/$@
 	$(BIN)/mypy --platform darwin --cache-dir build/$@/mypy
+
+# 200 kills under --survive. The second half needs root.
+chaos: $(VENV)/has-dev
+	$(BIN)/python -m tests.support.chaos --kills 100
+	$(BIN)/python -m tests.support.chaos --kills 100 --hosts 3
 
 torch-suite: $(VENV)/has-dev
 	$(BIN)/python -m tests.suites.torch_suite 2
@@ -178,6 +183,7 @@ benchmark: $(VENV)/has-benchmark
 	$(BIN)/shoal run -n 1 --threads 1 benchmarks/overlap.py
 	$(BIN)/python benchmarks/slow_links.py
 	$(BIN)/shoal run -n 2 benchmarks/lossy.py --plot docs/lossy.png
+	$(BIN)/python benchmarks/survival.py
 	$(BIN)/python benchmarks/planner.py memory
 	$(BIN)/python benchmarks/planner.py time
 	$(BIN)/python benchmarks/planner.py published
