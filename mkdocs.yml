@@ -19,6 +19,7 @@ nav:
       - how-to/deterministic.md
       - how-to/launch.md
       - how-to/multi-node.md
+      - how-to/survive.md
       - how-to/accelerators.md
       - how-to/zero.md
       - how-to/hybrid-sharding.md
