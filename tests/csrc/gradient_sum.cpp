@@ -28,6 +28,17 @@ Floats gradient(int step, int micro_step, std::size_t count) {
   return values;
 }
 
+void expect_ordered(const std::vector<Floats>& sums, int step, int micro_steps, unsigned seed) {
+  for (const Floats& actual : sums) {
+    Floats expected(actual.size());
+    for (int micro_step = 0; micro_step < micro_steps; ++micro_step) {
+      const Floats values = gradient(step, micro_step, actual.size());
+      for (std::size_t i = 0; i < values.size(); ++i) expected[i] += values[i];
+    }
+    expect(actual == expected, "ordered sum", seed);
+  }
+}
+
 struct Host {
   int index, count;
   Host* next = nullptr;
@@ -90,14 +101,7 @@ void run_rank(ControlGroup& group, Host& host, std::barrier<>& all_hosts, unsign
     all_hosts.arrive_and_wait();
     expect(!relays || ring->has_received_all(), "all tokens", seed);
     expect(sum.filled().size() == targets.size(), "filled", seed);
-    for (const Floats& actual : sums) {
-      Floats expected(actual.size());
-      for (int micro_step = 0; micro_step < micro_steps; ++micro_step) {
-        const Floats values = gradient(step, micro_step, actual.size());
-        for (std::size_t i = 0; i < values.size(); ++i) expected[i] += values[i];
-      }
-      expect(actual == expected, "ordered sum", seed);
-    }
+    expect_ordered(sums, step, micro_steps, seed);
     barrier();
     sum.reset();
   }
@@ -125,10 +129,68 @@ void run_job(unsigned seed, int count, int size) {
   }
 }
 
+// Micro-steps go to whichever rank is free. Ranks are lost in turn, and the others resume the sums.
+void run_with_losses(unsigned seed, int size) {
+  constexpr int kMicroSteps = 12;
+  std::vector<Floats> sums{std::begin(kCounts), std::end(kCounts)};
+  std::vector<Target> targets;
+  for (Floats& sum : sums) targets.push_back({sum.data(), sum.size(), Dtype::kFloat32});
+  std::uint64_t first = 0;
+  std::vector<GradientSum::MicroStep> counts;
+  for (; size > 0; --size) {
+    Segment control(Segment::create(ControlGroup::segment_size(size)));
+    Segment state(Segment::create(GradientSum::segment_size(targets, kChunk, size)));
+    std::deque<ControlGroup> groups;
+    std::deque<GradientSum> parts;
+    for (int rank = 0; rank < size; ++rank) {
+      ControlGroup& group = groups.emplace_back(control, rank, size, [] {});
+      GradientSum& sum = parts.emplace_back(group, state, targets, kChunk, /*ordered=*/true);
+      sum.keep_progress(1 << 20);
+      sum.set_dealt(true);
+      if (first) sum.resume(counts);
+    }
+    const auto run = [&](int rank) {
+      std::minstd_rand own(seed * 100 + size * 10 + rank + 1);
+      std::list<Floats> kept;
+      const std::uint64_t offset = first + size;
+      for (auto number = first + rank; number < kMicroSteps;) {
+        parts[rank].advance(number);
+        for (std::size_t target = 0; target < targets.size(); ++target) {
+          if (own() % 4 == 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
+          if (rank == 0 && size > 1 && own() % 12 == 0) return groups[rank].abort("lost");
+          const Floats& values = kept.emplace_back(gradient(0, number, kCounts[target]));
+          parts[rank].submit(target, {values.data(), nullptr, nullptr, 0, 0, 1}, 1);
+        }
+        parts[rank].advance(offset + groups[rank].add_to_counter(0));
+        number = offset + groups[rank].add_to_counter(1);
+      }
+      parts[rank].finish();
+      parts[rank].flush(kTimeout, 1);
+    };
+    std::vector<std::jthread> ranks;
+    for (int rank = 0; rank < size; ++rank) {
+      ranks.emplace_back([&, rank] {
+        try {
+          run(rank);
+        } catch (const Broken&) {
+        }
+      });
+    }
+    ranks.clear();
+    if (!groups[0].broken()) break;
+    const auto progress = parts.back().read_progress();
+    expect(progress.has_value(), "progress", seed);
+    first = std::max(first, progress->first);
+    counts = progress->second;
+  }
+  expect_ordered(sums, 0, kMicroSteps, seed);
+}
+
 }  // namespace
 }  // namespace shoal
 
 int main() {
   for (unsigned seed = 0; seed < 20; ++seed) shoal::run_job(seed, 1, 1 + seed % 5);
   for (unsigned seed = 0; seed < 9; ++seed) shoal::run_job(seed, 2 + seed / 3, 1 + seed % 3);
+  for (unsigned seed = 0; seed < 200; ++seed) shoal::run_with_losses(seed, 2 + seed % 3);
 }
