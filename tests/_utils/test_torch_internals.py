@@ -47,6 +47,14 @@ def test_a_callback_runs_before_the_calls_to_a_backend():
     assert groups.run(run, 2) == [[(False, 1), (True, 2), (False, 2)]] * 2
 
 
+def test_the_names_of_groups_begin_again():
+    def run(rank):
+        internals.forget_group_names()
+        return dist.distributed_c10d._process_group_name([0], use_hashed_name=False)
+
+    assert groups.run(run, 1) == ["0"]
+
+
 def test_autograd_numbers_its_nodes():
     first = internals.next_sequence_number()
     result = torch.ones(1, requires_grad=True) * 2

@@ -1,10 +1,19 @@
 """Shoal's logger. A script configures it like any other; commands call `log_to_stderr`."""
 
+import inspect
 import logging
 import sys
 import warnings
 
 log = logging.getLogger("shoal")
+
+
+def script_level() -> int:
+    """The `stacklevel` at which the caller's warning names the line that has called Shoal."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith(("shoal.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from shoal._utils.logs import log
+from shoal._utils.logs import log, script_level
 from shoal.data.call_site import CallSiteInspector, Location
 from shoal.data.loader import RankLoader
 from shoal.data.replay import Replay
@@ -230,7 +230,7 @@ class DataPosition:
             warnings.warn(
                 f"The checkpoint was in the middle of {self.state.source}, and batches() has been "
                 f"given {loader.source}. So it begins a new epoch.",
-                stacklevel=5,
+                stacklevel=script_level(),
             )
 
     def _log_start(self, call: CallKey, replayed: int, is_finished: bool) -> None:

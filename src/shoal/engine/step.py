@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
+from shoal._utils.logs import script_level
 from shoal._utils.phases import phase
 from shoal._utils.torch_internals import STEPPED_FLAG
 from shoal.checkpoint.engine_state import EngineState
@@ -122,7 +123,9 @@ class Stepper:
                 self._state.optimizers.advance_schedules(schedule)
             self._state.optimizers.schedule_steps += 1
         elif self._state.channel.rank == 0 and not can_recover:
-            warnings.warn("A step was skipped, as its gradient is not finite.", stacklevel=5)
+            warnings.warn(
+                "A step was skipped, as its gradient is not finite.", stacklevel=script_level()
+            )
 
     def close(self) -> None:
         self._edits.close()

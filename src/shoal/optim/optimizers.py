@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
+from shoal._utils.logs import script_level
 from shoal._utils.torch_internals import STEPPED_FLAG, step_hooks
 from shoal.errors import ConfigError
 from shoal.optim import registry
@@ -68,7 +69,7 @@ class Optimizers:
                     f"{type(wrapper.optimizer).__name__} may keep statistics across parameters, so "
                     "rank 0 runs its whole step while the others wait. If it updates each by "
                     f"itself, set its {registry.ATTRIBUTE} to 'per_parameter'.",
-                    stacklevel=3,
+                    stacklevel=script_level(),
                 )
 
     def advance_schedules(self, arguments: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from shoal import _native
 from shoal._utils.formatting import describe_names, describe_ranks
+from shoal._utils.logs import script_level
 from shoal.comm.control.channel import Channel
 from shoal.comm.hosts import Host
 from shoal.comm.mesh import Mesh
@@ -66,7 +67,7 @@ def make_context(
         warnings.warn(
             "Offload to the host saves nothing, as the model computes there. On the CPU, only "
             "'disk' frees memory.",
-            stacklevel=3,
+            stacklevel=script_level(),
         )
     may_share = config.placement != "partitioned" and not config.needs_collectives
     is_shared = device.type == "cpu" and is_local and may_share

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal._utils.formatting import describe_names
-from shoal._utils.logs import log
+from shoal._utils.logs import log, script_level
 from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import SEED, EngineState, without_code
@@ -125,7 +125,7 @@ class Loader:
                 f"Since the checkpoint was saved, {', and '.join(self._changes)}. So the results "
                 "will not be bit-identical to those of an uninterrupted run"
                 f"{', and the samples come in another order' * is_reordered}.",
-                stacklevel=4,
+                stacklevel=script_level(),
             )
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from shoal._utils.logs import log
+from shoal._utils.logs import log, script_level
 from shoal._utils.torch_internals import outside_modes
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format import commit
@@ -155,7 +155,7 @@ class Saver:
             warnings.warn(
                 "Training waited for this save, as a host lacks the memory for the copy that a "
                 "save in the background needs.",
-                stacklevel=4,
+                stacklevel=script_level(),
             )
 
     def wait_for_saves(self, folder: Any) -> None:

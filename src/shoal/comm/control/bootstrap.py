@@ -15,6 +15,7 @@ import torch.distributed as dist
 import shoal
 from shoal import _native
 from shoal._utils.formatting import describe_by_rank
+from shoal._utils.logs import script_level
 from shoal._utils.patching import patched
 from shoal._utils.torch_internals import forget_group_names
 from shoal.comm import exit_hooks, routes, stores
@@ -118,7 +119,7 @@ def _form_group(
             f"The ranks run different versions:\n{describe_by_rank(versions)}\n"
             "Results may differ between them, or the job may hang. Run `shoal doctor` under the "
             "same launcher to see all that differs.",
-            stacklevel=4,
+            stacklevel=script_level(),
         )
     return control
 

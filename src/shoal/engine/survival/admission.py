@@ -59,7 +59,7 @@ def _identify_engine(engine: "SurvivingEngine") -> dict[str, str]:
     del settings["Config.timeout"], settings["Config.device"]
     shapes = [(spec.names, spec.shape, spec.dtype, spec.role) for spec in engine._specs]
     shapes += [(name, each.dtype) for name, each in engine._module.named_buffers()]  # type: ignore[misc]
-    places = {id(parameter): at for at, parameter in enumerate(engine._parameters)}
+    places = {id(parameter): at for at, parameter in enumerate(engine._own_parameters)}
     groups = [
         ([(places[id(p)], p.requires_grad) for p in group["params"]], engine._initial.of(group))
         for group in engine._optimizers.groups

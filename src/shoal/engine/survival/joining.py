@@ -97,7 +97,7 @@ class JoiningEngine(SurvivingEngine):
     def _start(self, model: nn.Module, optimizer: Any, scheduler: Any, init: Init) -> None:
         self._optimizers = optimizers = self._prepare(model, optimizer, scheduler)
         self._specs = scan_model(model, optimizers.wrappers, self._config.precision)
-        self._parameters, self._steps = list(name_parameters(model, optimizers.wrappers)), 0
+        self._own_parameters, self._steps = list(name_parameters(model, optimizers.wrappers)), 0
         kind = "cpu" if self._config.placement == "shared" else str(self._config.device)
         self._device = devices.select(kind, int(os.environ["LOCAL_RANK"]))
         self._mesh = Mesh(Config(), 0, 1)

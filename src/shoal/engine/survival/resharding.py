@@ -79,7 +79,7 @@ class ReshardingEngine(Engine):
     ) -> None:
         super()._assemble(context, optimizers, setup, shards)
         self._context, self._setup = context, setup
-        self._specs, self._parameters = setup.specs, list(self._model.parameters)
+        self._specs, self._own_parameters = setup.specs, list(self._model.parameters)
         self._generation = cast(Any, self._survivor.membership.view).number
         vars(self).pop("mesh", None)
 
@@ -129,7 +129,7 @@ class ReshardingEngine(Engine):
             if self._parallel:
                 self._parallel.revert()
             release()
-        for parameter, spec in zip(self._parameters, self._specs, strict=True):
+        for parameter, spec in zip(self._own_parameters, self._specs, strict=True):
             kind = type(parameter)
             parameter.__class__ = kind._ordinary if issubclass(kind, Resharded) else kind
             parameter.grad = None
@@ -185,7 +185,7 @@ class ReshardingEngine(Engine):
             find_reader = partial(Reader, channel, own, offers)
             with transfer.serving(channel, own):
                 setup = set_up_model(
-                    self._module, context, Handover(self._specs, self._parameters, find_reader)
+                    self._module, context, Handover(self._specs, self._own_parameters, find_reader)
                 )
                 shards = OptimizerShards(optimizers, setup.sharded, context)
                 self._assemble(context, optimizers, setup, shards)
