@@ -279,7 +279,7 @@ class Driver:
 
 
 def scale_losses(engine: Engine, scaling: LossScaleConfig, even_in_fp32: bool = False) -> None:
-    scale = engine._state.loss_scale
+    scale = engine._loss_scale
     scale.configure(scaling, scale.is_dynamic or even_in_fp32)
 
 

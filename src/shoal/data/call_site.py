@@ -60,11 +60,11 @@ class CallSiteInspector:
                 return True
         return False
 
-    def loop_values(self) -> Location:
-        """The values of the enclosing `for` loops' variables, and of any local `epoch`."""
+    def loop_values(self, others: Iterable[str] = ("epoch",)) -> Location:
+        """The values of the enclosing `for` loops' variables, and of any local `others`."""
         values = []
         for frame, initial in self._frames():
-            names = dict.fromkeys([*_loop_variables(frame.f_code, frame.f_lasti, initial), "epoch"])
+            names = dict.fromkeys([*_loop_variables(frame.f_code, frame.f_lasti, initial), *others])
             values += _read_locals(frame, names)
         return [
             int(value) if isinstance(value, Integral) else str(value)

@@ -1,6 +1,7 @@
 """Fetches and collates this rank's micro-batches, and reads an epoch of a map-style dataset."""
 
 import itertools
+import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,6 +15,7 @@ from shoal.data.order import TABLE_LIMIT, Permutation, balance
 from shoal.data.seeds import derive_seed, seeded
 from shoal.errors import ConfigError
 from shoal.sharding.grads.order import MicroBatch
+from shoal.system import platform
 
 T = TypeVar("T")
 _FINGERPRINT_SAMPLES = 8
@@ -243,7 +245,15 @@ def _check_sampler(sampler: Any, is_map_style: bool) -> None:
 def iterate_in_workers(items: Any, workers: int, transform: Callable[[Any], T]) -> Iterator[T]:
     """Like `map(transform, items)`, in DataLoader workers. With 0 it runs in this process."""
     rng = torch.Generator()  # Otherwise the loader would draw from the user's generator.
-    return iter(DataLoader(items, None, collate_fn=transform, num_workers=workers, generator=rng))
+    options: dict[str, Any] = {"collate_fn": transform, "num_workers": workers, "generator": rng}
+    if callable(signal.getsignal(signal.SIGTERM)):
+        options["worker_init_fn"] = _outlive_sigterm
+    return iter(DataLoader(items, None, **options))
+
+
+def _outlive_sigterm(_: int) -> None:
+    """Schedulers signal all of a job's processes, and a rank that handles that needs more data."""
+    platform.end_only_on_parents_sigterm()
 
 
 def batched(samples: Iterator[T], size: int) -> Iterator[list[T]]:

@@ -609,8 +609,8 @@ class Engine:
         site = position.inspector.call_site()
         return Plan(loader, epochs, self._config.seed, position, self._device, site)
 
-    def _backward(self, run: Callable[[], None], engines: Sequence["Engine"]) -> None:
-        run()
+    def _backward(self, loss: Tensor, engines: list["Engine"], weight: Any, retains: bool) -> None:
+        _backward(loss, engines, weight, retains)
 
     def _step(
         self, clip_norm: float | None, schedule: dict[str, Any], clears: bool = True
@@ -700,7 +700,7 @@ def backward(
     targets = list(dict.fromkeys([engines] if isinstance(engines, Engine) else engines))
     if not targets or not all(isinstance(engine, Engine) for engine in targets):
         raise ShoalError("shoal.backward() needs the engines to train, as in [engine, other].")
-    targets[0]._backward(partial(_backward, loss, targets, weight, retain_graph), targets)
+    targets[0]._backward(loss, targets, weight, retain_graph)
 
 
 def _backward(

@@ -10,9 +10,9 @@ import queue
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -39,6 +39,7 @@ class View:
     is_start: bool  # Whether its members run the script from the top.
     restarts: int
     changes: list[str]  # Sentences on the ranks that it has lost or gained.
+    lacks_output: bool  # Whether rank 0 was lost in the script's own code, which may write some.
     suspects: dict[str, int]  # How many ranks were lost in each micro-batch.
 
     @property
@@ -70,8 +71,19 @@ def describe_suspect(place: str, losses: int) -> str:
     )
 
 
-def place_file(folder: Path, slot: int) -> Path:
-    """It names the micro-batch that the rank is in. Unlike a message, that wakes no launcher."""
+def take_place(folder: Path, slot: int) -> tuple[bool, str]:
+    """Of a rank that has ended: whether it was in a call of the engine, and in which micro-batch.
+
+    It keeps these in a file, as a message would wake the launcher.
+    """
+    with suppress(FileNotFoundError):
+        text = (path := _place_file(folder, slot)).read_text()
+        path.unlink()
+        return text[:1] == "+", text[1:].strip()
+    return False, ""
+
+
+def _place_file(folder: Path, slot: int) -> Path:
     return folder / f"{slot}.place"
 
 
@@ -82,20 +94,21 @@ class Membership:
         self.store_port = 0  # The view's, on loopback.
         self.calls = -1  # As in `Wait`.
         self.is_leaving = False
+        self.lacks_output = False  # As in `View`, for any since the last step.
         self._entered, self._dissolved = 0, -1  # The view that its groups are of, and the latest.
         self.on_dissolve: Callable[[], None] = lambda: None  # It runs on another thread.
         self.requests: dict[str, dict[str, Any]] = {}  # On rank 0, those of the ranks that join.
         self._pid, self._inbox = os.getpid(), queue.SimpleQueue[dict[str, Any]]()
-        self._place = os.open(place_file(folder, slot), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        self._place = os.open(_place_file(folder, slot), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(address)
-        self._lock = threading.Lock()
+        self._lock, self._requests = threading.Lock(), 0
         threading.Thread(target=self._listen, name="shoal-membership", daemon=True).start()
         self.send(pid=self._pid)
         self.name: str = self._receive()["name"]
         if "view" in self._receive():
             self.enter_view()
-        atexit.register(lambda: self.send(calls=self.calls))
+        atexit.register(self._say_goodbye)
 
     @property
     def is_dissolved(self) -> bool:
@@ -118,12 +131,20 @@ class Membership:
 
     def request(self, request: dict[str, Any]) -> dict[str, Any] | None:
         """Asks to join. Returns rank 0's answer, or None once this rank is in `view`."""
-        self.send(request=request)
+        self._requests += 1
+        self.send(request=request | {"number": self._requests})
         return self._receive().get("answer")
 
     def note_place(self, place: str) -> None:
-        with suppress(OSError):
-            os.pwrite(self._place, place.encode().ljust(_PLACE_BYTES), 0)
+        self._write_place(place.ljust(_PLACE_BYTES), 1)
+
+    @contextmanager
+    def outside_script(self) -> Iterator[None]:
+        self._write_place("+", 0)
+        try:
+            yield
+        finally:
+            self._write_place(" ", 0)
 
     def exit(self, **message: Any) -> NoReturn:
         """At once, as the script's clean-up might make calls that the other ranks do not."""
@@ -132,6 +153,15 @@ class Membership:
             with suppress(OSError, ValueError):
                 stream.flush()
         os._exit(os.EX_TEMPFAIL)
+
+    def _write_place(self, text: str, offset: int) -> None:
+        with suppress(OSError):
+            os.pwrite(self._place, text.encode(), offset)
+
+    def _say_goodbye(self) -> None:
+        if self.lacks_output and self.view and self.view.members[0] == self.name:
+            self.send(restart="Rank 0 was lost after the last step, and may have left work undone.")
+        self.send(calls=self.calls)
 
     def _receive(self) -> dict[str, Any]:
         message = self._inbox.get()

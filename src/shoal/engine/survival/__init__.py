@@ -11,13 +11,14 @@ made, as all had their result by then. Otherwise the ranks *reconfigure*, and ma
 reconfigure is to form the groups of the next view, and to shard each model anew from the *holdings*
 of the ranks that are left (`checkpoint/save/holding.py`).
 
-- `engine.py` has the public calls, and `joining.py` those of a rank before its `admission.py`.
+- `engine.py` has the public calls, and `joining.py` those of a rank before its `admission.py` and
+  `trial.py`.
 - `survivor.py` makes a call until it counts. In between come `reconfiguration.py`, and for each
   engine `resharding.py`.
 - `loops.py` and `batches.py` deal, repeat and commit micro-batches, and `progress.py` keeps the
   finished ones. `forwards.py` repeats a pass, and `evaluation.py` a lost rank's evaluation.
 - `redundancy.py` keeps holdings safe, in shared memory (`shared_state.py`) or `mirrors.py`.
 - `transfer.py` reads the holdings of other ranks, and `run_state.py` has all that is not sharded.
-- `rescue.py` saves a checkpoint from holdings, if the job cannot go on.
+- `rescue.py` saves a checkpoint from holdings in a `destination.py`, if the job cannot go on.
 - `for_recipes.py` is what `shoal train` uses of all that.
 """

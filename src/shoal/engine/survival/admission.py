@@ -1,8 +1,15 @@
-"""Rank 0 decides whether a rank that asks to join has the same model, settings and data."""
+"""Rank 0 admits a rank that has the job's model, settings and data, and is as far in the script.
 
-from typing import TYPE_CHECKING
+One that is behind skips its calls of `batches`, until their epochs and their place are the job's.
+"""
+
+import socket
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from shoal._utils.logs import log
+from shoal.data.call_site import Location
+from shoal.job import job
 from shoal.optim.optimizers import repr_digest
 
 if TYPE_CHECKING:
@@ -10,10 +17,47 @@ if TYPE_CHECKING:
     from shoal.engine.survival.engine import SurvivingEngine
 
 
-def identify(plan: "SurvivingPlan") -> dict[str, str]:
+class Place(NamedTuple):
+    """Of a call of `batches` in the script."""
+
+    location: Location  # With the values of the loops' variables, and of any `epoch`.
+    variables: Location  # Only those of the loops.
+
+
+@dataclass
+class _Heard:
+    """On a rank that joins, where the job last was."""
+
+    epoch: int = 0
+    location: Location | None = None
+    skips: int = 0  # The job has made no more calls than so many.
+
+
+def find_place(plan: "SurvivingPlan") -> Place:
+    inspector = plan.position.inspector
+    return Place([*plan.site, *inspector.loop_values()], inspector.loop_values(others=()))
+
+
+def ask_to_join(plan: "SurvivingPlan", first: int, last: float) -> int:
+    """For a call with these epochs. Returns 0 once it is admitted, or else the job's epoch."""
+    membership, heard, location = plan.engine._survivor.membership, job.state(_Heard), plan.place[0]
+    if last >= heard.epoch and heard.location in (None, location):
+        request = {"epochs": [first, last], "location": location, "identity": _identify(plan)}
+        if not (answer := membership.request(request)):
+            return 0
+        if answer["refusal"]:
+            _leave(plan, answer["refusal"])
+        heard.epoch, heard.location, heard.skips = answer["job"]
+    heard.skips -= 1
+    if heard.skips < 0:
+        _leave(plan, f"Its script never reaches the job's call of batches(), {heard.location}.")
+    return heard.epoch
+
+
+def _identify(plan: "SurvivingPlan") -> dict[str, str]:
     """What a rank that joins must have in common with the job."""
     loader, engines = plan.loader, plan.engine._survivor.engines
-    facts = {"the number of engines": str(len(engines))}
+    facts = {"the number of engines": f"{len(engines)} of {plan.engine._survivor.made} so far"}
     for number, engine in enumerate(engines, 1):
         suffix = f" of engine {number}" * (len(engines) > 1)
         facts |= {name + suffix: fact for name, fact in _identify_engine(engine).items()}
@@ -32,19 +76,13 @@ def answer_requests(plan: "SurvivingPlan") -> list[str]:
     membership = survivor.membership
     if not (requests := membership.requests):
         return []
-    ours, answers, admitted = identify(plan), {}, []
+    ours, answers, admitted = _identify(plan), {}, []
+    here = [epoch, plan.place.location, plan.position.state.batches]
     for name, request in requests.items():
-        (first, last), theirs = request["epochs"], request["identity"]
-        is_behind = last < epoch  # It is in an earlier call of `batches`, perhaps on other data.
-        keys = (k for k in ours | theirs if not (is_behind and k.startswith("the data")))
-        refusal = ""
-        if key := next((key for key in keys if ours.get(key) != theirs.get(key)), None):
-            refusal = f"It differs in {key}, which is {theirs.get(key)}, and the job's is "
-            refusal += f"{ours.get(key)}."
-        elif first > epoch:
-            refusal = f"Its script is in epoch {first}, and the job in {epoch}."
+        is_behind = request["epochs"][1] < epoch or request["location"] != plan.place.location
+        refusal = _find_refusal(plan, ours, request, is_behind)
         if refusal or is_behind:
-            answers[name] = {"epochs": request["epochs"], "epoch": epoch, "refusal": refusal}
+            answers[name] = {"request": request["number"], "job": here, "refusal": refusal}
         elif not membership.view or name not in membership.view.members:
             admitted.append(name)
         if refusal and name not in survivor.refused:
@@ -52,6 +90,30 @@ def answer_requests(plan: "SurvivingPlan") -> list[str]:
             log.warning(f"A rank of {request['host']} is turned away. {refusal}")
     membership.send(answers=answers)
     return admitted[: len(admitted) - len(admitted) % survivor.replica_size]
+
+
+def _find_refusal(
+    plan: "SurvivingPlan", ours: dict[str, str], request: dict[str, Any], is_behind: bool
+) -> str:
+    theirs, first, epoch = request["identity"], request["epochs"][0], plan.position.state.epochs
+    changing = ("the data", "the optimizer") if is_behind else ()  # From one call to the next.
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key) and not key.startswith(changing):
+            its, jobs = theirs.get(key), ours.get(key)
+            return f"It differs in {key}, which is {its}, and the job's is {jobs}."
+    if first > epoch:
+        return f"Its script is in epoch {first}, and the job in {epoch}."
+    if find_place(plan).variables != plan.place.variables:
+        return (
+            "The script counts its steps in a `for` loop, which would begin again on that rank. "
+            "Loop over engine.batches(), or `while engine.step_count < steps`."
+        )
+    return ""
+
+
+def _leave(plan: "SurvivingPlan", refusal: str) -> NoReturn:
+    text = f"A rank of {socket.gethostname()} is turned away. {refusal}"
+    plan.engine._survivor.membership.exit(refused=text)
 
 
 def _identify_engine(engine: "SurvivingEngine") -> dict[str, str]:

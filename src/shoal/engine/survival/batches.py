@@ -1,19 +1,19 @@
 """The iterators of `batches`, which follow the changes of the ranks."""
 
 import math
-import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from shoal.comm.control.transports import ShmControlGroup
-from shoal.data.batches import MicroBatches, Plan
+from shoal.data.batches import MicroBatches, Plan, read_epoch
 from shoal.data.loader import LocalBatch
-from shoal.data.seeds import preserving_generators
-from shoal.engine.survival.admission import answer_requests, identify
+from shoal.data.seeds import derive_seed, preserving_generators
+from shoal.engine.survival.admission import Place, answer_requests, ask_to_join, find_place
 from shoal.engine.survival.loops import Loops
 from shoal.engine.survival.reconfiguration import Obstacle
 from shoal.engine.survival.survivor import Survivor
+from shoal.engine.survival.trial import Trial
 from shoal.job import job
 from shoal.sharding.grads.order import MicroBatch
 from shoal.sharding.shared.reducer import SharedReducer
@@ -29,19 +29,29 @@ class SurvivingPlan(Plan):
     _loops: Loops = field(default_factory=lambda: job.state(Loops))
     _reader: Iterator[LocalBatch] | None = None
     _generation = -1  # In which the reader was opened.
+    place: Place = field(init=False)  # Of the script, as this call began.
     counted: tuple[object, int] = None, 0  # A control group, and its counter as the item began.
 
     def reload(self, batch: LocalBatch) -> LocalBatch:
         """The latest item's batch, with the micro-batches that are this rank's now."""
         return self._reopen() if self._is_outdated else batch
 
+    def load_first(self, batch: LocalBatch) -> MicroBatch:
+        """Of the latest item, on any rank."""
+        if batch.load:
+            return batch.load(0)
+        state, loader = self.position.state, replace(self.loader, rank=0, all_gather=None)
+        seed, start = derive_seed(self.seed, "epoch", state.epochs), self._loops.facts["start"]
+        return next(read_epoch(loader, seed, state.epochs - 1, start, state.split)).micro_batches[0]
+
     def _make_item(self, batch: LocalBatch) -> MicroBatches:
         return SurvivingMicroBatches(self, batch, *self._describe_item())
 
     def _read_epochs(self, done: int, start: int) -> Iterator[LocalBatch]:
+        self.place = find_place(self)
         try:
             if not self.engine._is_joining:
-                self._open(done, start)
+                self._open(done, start, is_together=True)
             elif self._join(done, start):
                 self._loops.begin_item()
                 yield self._reopen()
@@ -64,9 +74,10 @@ class SurvivingPlan(Plan):
         if self._is_outdated:
             self._open(self.position.state.epochs_of_call, self.position.state.sample)
 
-    def _open(self, done: int, start: int) -> None:
+    def _open(self, done: int, start: int, is_together: bool = False) -> None:
         mesh = self.engine._mesh
-        self.loader = replace(self.loader, rank=mesh.data.rank, replicas=mesh.replicas)
+        loader = replace(self.loader, rank=mesh.data.rank, replicas=mesh.replicas, all_gather=None)
+        self.loader = self.engine._comparing_streams(loader) if is_together else loader
         self._reader, self._generation = (
             super()._read_epochs(done, start),
             self._survivor.generation,
@@ -99,6 +110,7 @@ class SurvivingPlan(Plan):
             with engine._channel.collective("batches()"):
                 return engine._channel.all_gather([*flags, admitted])
 
+        survivor.evaluators = set()
         for each in survivor.engines:
             each._make_up_for_lost_save()
         leave, may_stop, are_odd, (admitted, *_) = zip(*survivor.call(ask), strict=True)
@@ -109,22 +121,15 @@ class SurvivingPlan(Plan):
 
     def _join(self, done: int, start: int) -> bool:
         """Returns False if the job has finished this call of `batches`."""
-        survivor, state = self._survivor, self.position.state
+        state = self.position.state
         first = state.epochs + (start == 0)
         last = math.inf if self.epochs is None else first + self.epochs - done - 1
-        if last >= self.engine._job_epoch:
-            answer = survivor.membership.request(
-                {"epochs": [first, last], "identity": identify(self)}
-            )
-            if not answer:
-                survivor.reconfigure()
-                return True
-            if refusal := answer["refusal"]:
-                survivor.membership.exit(
-                    refused=f"A rank of {socket.gethostname()} is turned away. {refusal}"
-                )
-            self.engine._job_epoch = answer["epoch"]
-        self.position.state = replace(state, batches=state.batches + 1, epochs=int(last))
+        if not (epoch := ask_to_join(self, first, last)):
+            self._survivor.reconfigure()
+            return True
+        # If the job is in one of its epochs, the script has broken off, and a later call goes on.
+        epochs = int(min(last, epoch - 1))
+        self.position.state = replace(state, batches=state.batches + 1, epochs=epochs)
         self.position.finish_call(self.epochs or 0)
         return False
 
@@ -145,16 +150,26 @@ class SurvivingMicroBatches(MicroBatches):
         )
 
     def __iter__(self) -> Iterator[Any]:
+        loop = self._iterate()
+        if self._survivor.is_in_call:
+            self._loops.in_call.add(loop)
+        return loop
+
+    def try_newcomers(self) -> Iterator[Any]:
+        with preserving_generators():
+            yield from job.state(Trial).run(lambda: self._plan.load_first(self._batch), self._begin)
+
+    def _iterate(self) -> Generator[Any, None, None]:
         survivor = self._survivor
         if self._generation not in (None, survivor.generation):
             self._taken = None
             if not survivor.is_in_call:  # The script may have kept results of the last loop.
                 reason = "the ranks have changed between two loops over the same micro-batches"
-                survivor.obstacle = Obstacle(reason, not self._loops.has_stepped)
-                survivor.reconfigure(admitted=[])
-        is_first = self._generation != survivor.generation
+                survivor.give_up(Obstacle(reason, not self._loops.has_stepped))
+        if self._generation is None and survivor.untried:
+            yield from self.try_newcomers()
         with preserving_generators():
-            yield from self._loops.run(self._loop, is_first)
+            yield from self._loops.run(self._loop, self._generation != survivor.generation)
 
     def _loop(self, set_current: Callable[[MicroBatch], None]) -> Iterator[Any]:
         engine, engines = self._plan.engine, self._survivor.engines
@@ -181,9 +196,8 @@ class SurvivingMicroBatches(MicroBatches):
 
     def _begin_dealing(self) -> bool:
         """Returns whether micro-batches may go to whichever rank is free."""
-        facts, engines = self._loops.facts, self._survivor.engines
+        engines, is_plain = self._survivor.engines, self._loops.is_plain
         reducers = [engine._model.placement.reducer for engine in engines]
-        is_plain = facts["has_committed"] and not facts["is_odd"] and self._loops.items == 1
         may_deal = is_plain and self._batch.load and 1 < engines[0].world_size < self._batch.count
         are_free = all(
             engine._model.placement.shares_weights

@@ -1,6 +1,8 @@
 """The `Engine` of a job with `--survive`. See the note in `__init__.py`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -8,15 +10,15 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from shoal._utils.logs import log
-from shoal.checkpoint.format.commit import FOLDER_NAME
 from shoal.checkpoint.load.loader import Loaded
 from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder
 from shoal.config import Offload
 from shoal.data.batches import Plan, RestartableIterator
+from shoal.data.digests import are_same_stream
 from shoal.data.loader import RankLoader
 from shoal.engine.engine import Engine
 from shoal.engine.model_setup import ModelSetup
@@ -24,8 +26,10 @@ from shoal.engine.step import StepRequest, StepStats
 from shoal.engine.survival.batches import SurvivingMicroBatches, SurvivingPlan
 from shoal.engine.survival.evaluation import read_for_evaluation
 from shoal.engine.survival.forwards import Forwards
-from shoal.engine.survival.rescue import Destination, Keeper
+from shoal.engine.survival.reconfiguration import Obstacle
+from shoal.engine.survival.rescue import Keeper
 from shoal.engine.survival.resharding import ReshardingEngine
+from shoal.engine.survival.trial import Trial
 from shoal.errors import ConfigError, ShoalError
 from shoal.job import job
 from shoal.optim.one_bit import OneBit
@@ -44,9 +48,8 @@ _OWN_CALLS = (
 
 
 class SurvivingEngine(ReshardingEngine):
-    _job_epoch = 0  # While it is joining, the latest that it has heard of.
-    _destination: Destination | None
-    _last_save: Destination | None
+    _last_save: tuple[int, Callable[[], None]] | None  # Its step, and how to make it again.
+    _reduced_among: set[str]  # The members at the latest `all_reduce`.
 
     # The public calls
 
@@ -65,6 +68,8 @@ class SurvivingEngine(ReshardingEngine):
             return Engine.forward_backward(self, micro_batches, loss_fn)
 
         if isinstance(micro_batches, SurvivingMicroBatches):
+            if not self._pipeline and job.state(Trial).is_due:
+                super().forward_backward(micro_batches.try_newcomers(), loss_fn)
             return self._repeat(run)
         if not self._pipeline or self._survivor.is_in_call:
             return run()
@@ -85,10 +90,16 @@ class SurvivingEngine(ReshardingEngine):
         self._survivor.call(super().barrier)
 
     def all_reduce(self, value: Any, op: str = "sum") -> Any:
-        generation, size = self._survivor.generation, self.world_size
-        result = self._survivor.call(partial(super().all_reduce, value, op))
-        if self._survivor.generation != generation and self.world_size < size and self.rank == 0:
+        survivor, reduce = self._survivor, partial(super().all_reduce, value, op)
+        if survivor.is_in_call:
+            return reduce()
+        result, members = survivor.call(reduce), survivor.members
+        if not members >= survivor.evaluators:
+            reason = "a rank was lost with its part of an evaluation's totals"
+            survivor.give_up(Obstacle(reason, may_save=True))
+        if not members >= self._reduced_among and self.rank == 0:
             log.warning("The result of all_reduce() lacks the values of the ranks that were lost.")
+        self._reduced_among = members
         return result
 
     def state_dict(self) -> dict[str, Any]:
@@ -118,8 +129,9 @@ class SurvivingEngine(ReshardingEngine):
             save()
 
         self._survivor.call(attempt)
-        self._last_save, self._has_lost_save = Destination(as_folder(dir), extra, keep), False
-        self._destination = self._last_save.after(self._destination)
+        self._destination.note_save(as_folder(dir), extra)
+        again = partial(self.save, dir, extra=None if wait else copy.deepcopy(extra), keep=keep)
+        self._last_save, self._has_lost_save = (self.step_count, again), False
 
     def profile(self, dir: Any = None) -> Any:
         stack = ExitStack()
@@ -151,8 +163,9 @@ class SurvivingEngine(ReshardingEngine):
         self._survivor.add(self)
 
     def _prepare(self, model: nn.Module, optimizer: Any, scheduler: Any) -> Optimizers:
-        self._destination, self._last_save, self._has_lost_save = None, None, False
+        self._last_save, self._has_lost_save = None, False
         optimizers = super()._prepare(model, optimizer, scheduler)
+        self._reduced_among = self._survivor.members
         self._trains = bool(optimizers.wrappers)
         _refuse_settings(self, optimizers)
         return optimizers
@@ -176,11 +189,28 @@ class SurvivingEngine(ReshardingEngine):
             )
 
     def _make_loader(self, *arguments: Any) -> RankLoader:
-        """All ranks read the same stream, so they need not compare theirs."""
         loader = super()._make_loader(*arguments)
         if loader.is_iterator and loader.num_workers:
             raise ConfigError("Under --survive, workers need a dataset that can be iterated again.")
         return replace(loader, all_gather=None, is_lazy=not loader.num_workers)
+
+    def _comparing_streams(self, loader: RankLoader) -> RankLoader:
+        """All ranks must open its first epoch together. A rank that joins opens it alone."""
+        is_first, ranks = True, sum(map(len, loader.replicas))
+
+        def compare(prefixes: list[Any]) -> list[Any]:
+            nonlocal is_first
+            if is_first:
+                is_first, ours = False, list(itertools.chain(*prefixes))
+                gathered = self._survivor.call(lambda: self._calls.all_gather("batches()", ours))
+                if not are_same_stream(gathered, "ranks"):
+                    raise ConfigError(
+                        "Under --survive, a stream must not split itself by rank, as the ranks "
+                        "change. Give every rank the whole dataset."
+                    )
+            return [prefixes] * ranks
+
+        return replace(loader, all_gather=compare)
 
     def _plan_batches(self, loader: RankLoader, epochs: int | None) -> Plan:
         plan = super()._plan_batches(loader, epochs)
@@ -189,8 +219,10 @@ class SurvivingEngine(ReshardingEngine):
     def _repeat(self, work: Callable[[], T]) -> T:
         return self._loops.repeat(work)
 
-    def _backward(self, run: Callable[[], None], engines: Sequence[Engine]) -> None:
-        self._loops.backward(run, cast("Sequence[SurvivingEngine]", engines))
+    def _backward(self, loss: Tensor, engines: list[Engine], weight: Any, retains: bool) -> None:
+        if not job.state(Trial).takes(loss, weight):
+            run = partial(super()._backward, loss, engines, weight, retains)
+            self._loops.backward(run, cast("list[SurvivingEngine]", engines))
 
     def _step(
         self, clip_norm: float | None, schedule: dict[str, Any], clears: bool = True
@@ -240,10 +272,8 @@ class SurvivingEngine(ReshardingEngine):
         return loaded
 
     def _note_load(self, dir: Any, request: LoadOptions, loaded: Loaded | None) -> None:
-        root = as_folder(dir)
-        is_own = not loaded or (loaded.path != root and FOLDER_NAME.fullmatch(loaded.path.name))
-        if is_own and not request.weights_only:
-            self._destination = Destination(root, loaded and loaded.extra, is_resumed_from=True)
+        if not request.weights_only:
+            self._destination.note_load(as_folder(dir), loaded)
 
     # Called by the loops
 
@@ -266,16 +296,29 @@ class SurvivingEngine(ReshardingEngine):
             self._redundancy.commit(final)
 
     def _start_keeper(self) -> Keeper | None:
-        if not self._destination:
+        if not self._destination.find():
             return None
         (holding,) = self._redundancy.list_holdings(None)
         return Keeper(self._state, holding, self.step_count, self._destination)
 
     def _make_up_for_lost_save(self) -> None:
-        if self._has_lost_save and (to := self._last_save or self._destination):
-            if self.rank == 0:
-                log.warning(f"A save in the background was lost with a rank. Saving in {to.root}.")
-            self.save(to.root, extra=to.extra, keep=to.keep)
+        """For one in the background. A later step goes only where the script would resume it."""
+        if not self._has_lost_save:
+            return
+        destination, self._has_lost_save = self._destination, False
+        step, save = self._last_save or (None, None)
+        is_there = self._survivor.call(
+            lambda: all(self._calls.all_gather("save()", step == self.step_count))
+        )
+        may_replace = destination.is_resumable and destination.saved_in == destination.resumed_from
+        if not is_there:
+            later = partial(self.save, destination.saved_in, extra=destination.extra)
+            save = later if may_replace else None
+        if self.rank == 0:
+            remedy = f"Saving step {self.step_count}." if save else "Its step has passed."
+            log.warning(f"A save in {destination.saved_in} was lost with a rank. {remedy}")
+        if save:
+            save()
 
 
 @contextmanager

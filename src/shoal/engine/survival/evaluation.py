@@ -33,12 +33,14 @@ def read_for_evaluation(engine: "SurvivingEngine", loader: RankLoader) -> Iterat
         return
     rank, ranks, _ = survivor.call(lambda: gather(None))
     own = replace(loader, batch_size=size * ranks, rank=rank, replicas=[[r] for r in range(ranks)])
-    for batch in read_epoch(replace(own, is_lazy=False), seed):
+    for batch in read_epoch(engine._comparing_streams(replace(own, is_lazy=False)), seed):
         yield from (to_device(each.contents, engine.device) for each in batch.micro_batches)
     extras: list[int] = []
     while True:
         place, count, shares = survivor.call(lambda: gather([rank, extras]))
         done, residues = {n for _, theirs in shares for n in theirs}, {first for first, _ in shares}
+        if not survivor.is_in_call:
+            survivor.evaluators = survivor.members
         if len(residues) == ranks:
             return
         if loader.is_iterator:

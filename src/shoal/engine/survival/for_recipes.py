@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from shoal.engine.engine import Engine
 from shoal.engine.survival.engine import SurvivingEngine
-from shoal.engine.survival.rescue import Destination
 
 T = TypeVar("T")
 
@@ -30,7 +29,13 @@ def share(engine: Engine, name: str, find: Callable[[], dict[str, Any]]) -> dict
     return state
 
 
-def rescue_to(engine: Engine, folder: Path, extra: dict[str, Any], keep: int) -> None:
-    """Where the state is saved if the job cannot go on."""
+def rescue_to(engine: Engine, folder: Path, extra: dict[str, Any]) -> None:
+    """Where the state is saved if the job cannot go on. The caller keeps `extra` current."""
     if isinstance(engine, SurvivingEngine):
-        engine._destination = Destination(folder.absolute(), extra, keep, is_resumed_from=True)
+        engine._destination.resumed_from, engine._destination.extra = str(folder.absolute()), extra
+
+
+def begin_output(engine: Engine) -> None:
+    """Rank 0 now writes all of the result, whatever an earlier one has left undone."""
+    if isinstance(engine, SurvivingEngine):
+        engine._survivor.membership.lacks_output = False

@@ -22,7 +22,6 @@ from shoal.comm.mesh import Mesh
 from shoal.config import Config
 from shoal.engine.engine import Engine
 from shoal.engine.survival.engine import SurvivingEngine
-from shoal.engine.survival.rescue import Destination
 from shoal.engine.survival.survivor import Survivor
 from shoal.engine.survival.transfer import Offer
 from shoal.errors import CheckpointError, ConfigError, ShoalError
@@ -88,7 +87,7 @@ class JoiningEngine(SurvivingEngine):
     def save(
         self, dir: Any, *, extra: Any = None, wait: bool = True, keep: int | None = None
     ) -> None:
-        self._destination = Destination(as_folder(dir), extra, keep).after(self._destination)
+        pass
 
     def close(self) -> None:
         if self in self._survivor.engines:

@@ -1,8 +1,9 @@
 """Follows the script's loops over micro-batches, and commits or repeats their steps."""
 
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shoal.engine.survival.reconfiguration import Obstacle
 from shoal.engine.survival.rescue import Keeper
@@ -19,6 +20,10 @@ T = TypeVar("T")
 
 _COMMIT = "the end of the micro-batches"
 _ONE_LOOP = "Only a step with one loop over its micro-batches can be repeated"
+NEWCOMER_ADVICE = (
+    "A rank that joins gets only what the engine has, and not the script's variables. So give the "
+    "engine the scheduler too, and count steps with engine.step_count."
+)
 
 
 class _Repeat(Exception):
@@ -45,12 +50,19 @@ class Loops:
         self._trained: list[SurvivingEngine] = []  # By this rank, and not yet committed.
         self._obstacle = ""  # Why what is not committed could not be repeated.
         self._first_call: int | None = None  # Of the loop that is to commit.
-        self._has_idled = self._is_repeating = False
+        self._committing: list[SurvivingEngine] = []  # Those that any rank has trained.
+        self._is_repeating = False
+        self.in_call = weakref.WeakSet[Generator[Any, None, None]]()  # Loops that a loss abandons.
         self._keeper: Keeper | None = None
 
     @property
     def is_looping(self) -> bool:
         return bool(self._contexts)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each step so far has had one loop, which has done nothing but train."""
+        return bool(self.facts["has_committed"] and not self.facts["is_odd"] and self.items == 1)
 
     @property
     def may_resume(self) -> bool:
@@ -70,24 +82,27 @@ class Loops:
         if not is_first or self._contexts:
             self._refuse(f"the step has several loops. {_ONE_LOOP}")
         if is_first and not survivor.is_in_call:
-            self._keep_buffers()
-        is_finished = False
+            self.keep_buffers()
+        is_finished, is_in_call, first_generation = False, survivor.is_in_call, survivor.generation
         try:
             while not is_finished:
                 generation, self._first_call = survivor.generation, survivor.membership.calls
-                with self._looping() as set_current:
+                with self.looping() as set_current:
                     for value in loop(set_current):
                         self.forwards = 0
                         yield value
                         if self.is_void:
                             break
-                        self._has_idled |= not self._trained
                         self.most_forwards = max(self.most_forwards, self.forwards, 1)
-                is_finished = survivor.is_in_call or self._commit_unless_repeated(generation)
+                is_finished = is_in_call or self._commit_unless_repeated(generation)
         finally:
             self._first_call = None
-            if not is_finished:
+            if not (is_finished or is_in_call):
                 self._refuse("the script has left a loop over micro-batches before its end")
+        if not (is_in_call or self._committing):
+            self._refuse(reason := f"a loop of the step has made no backward call. {_ONE_LOOP}")
+            if generation != first_generation:  # It may have counted some micro-batches twice.
+                survivor.give_up(Obstacle(reason, not self.has_stepped))
 
     def repeat(self, work: Callable[[], T]) -> T:
         """Runs `work` until no rank is lost in it, and commits. All ranks call it."""
@@ -100,7 +115,7 @@ class Loops:
 
         if self._survivor.is_in_call:
             return work()
-        self._keep_buffers()
+        self.keep_buffers()
         try:
             result = self._survivor.call(attempt)
         finally:
@@ -142,6 +157,7 @@ class Loops:
 
     def note_step(self) -> None:
         self.items, self.has_stepped = 0, True
+        self._survivor.membership.lacks_output = False
         self.forget()
 
     def forget(self) -> None:
@@ -163,8 +179,8 @@ class Loops:
             self._survivor.membership.send(keeper=None)
 
     @contextmanager
-    def _looping(self) -> Iterator[Callable[[MicroBatch], None]]:
-        self.is_void = self._has_idled = False
+    def looping(self) -> Iterator[Callable[[MicroBatch], None]]:
+        self.is_void = False
         self._contexts.append(context := ExitStack())
         try:
             with context:
@@ -188,8 +204,7 @@ class Loops:
             for engine in self._survivor.engines:  # A void forward pass may have changed them.
                 engine._undo_commit()
             return False
-        if not self._note_commit():
-            self._refuse(f"a loop of the step has made no backward call. {_ONE_LOOP}")
+        self._note_commit()
         return True
 
     def _commit(self, wanted: Sequence["SurvivingEngine"]) -> None:
@@ -221,17 +236,16 @@ class Loops:
         for engine in self._committing:
             engine._commit()
 
-    def _note_commit(self) -> bool:
-        """Once that counts. Returns whether any engine had a gradient."""
+    def _note_commit(self) -> None:
+        """Once that counts."""
         for engine in self._committing:
             engine._is_committed = True
             engine._restart_progress()
         if self._committing:
             self.facts["has_committed"] = True
             self.forget()
-        return bool(self._committing)
 
-    def _keep_buffers(self) -> None:
+    def keep_buffers(self) -> None:
         for engine in self._survivor.engines:
             engine._keep_buffers()
 
@@ -242,11 +256,11 @@ class Loops:
 
     def _interrupt(self) -> Obstacle | None:
         """Before a reconfiguration, which drops all that is not committed."""
+        for loop in list(self.in_call):  # Or one would restore the generators at any later time.
+            loop.close()
         reason, calls = self._obstacle, self._survivor.membership.calls
         if self._first_call is not None and not self._is_repeating:
-            if self._has_idled and not self._trained:
-                reason = reason or f"a loop of the step has made no backward call. {_ONE_LOOP}"
-            elif calls != self._first_call:
+            if calls != self._first_call:
                 reason = reason or "the script makes collective calls between its micro-batches"
             self.is_void = True
         self.dismiss_keeper()
@@ -254,9 +268,3 @@ class Loops:
             context.close()
         self._contexts, self._trained = [], []
         return Obstacle(reason, not self.has_stepped) if reason else None
-
-
-NEWCOMER_ADVICE = (
-    "A rank that joins gets only what the engine has. So give that the scheduler too, and count "
-    "steps with engine.step_count."
-)

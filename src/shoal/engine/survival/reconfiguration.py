@@ -3,6 +3,7 @@
 import signal
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
@@ -80,6 +81,7 @@ class Reconfiguration:
             "obstacle": survivor.obstacle,
             "calls": self._membership.calls,
             "is_newcomer": survivor.is_newcomer,
+            "is_untried": survivor.is_untried,
             "is_leaving": self._membership.is_leaving,
         }
         reports = channel.all_gather(ours)
@@ -89,6 +91,7 @@ class Reconfiguration:
             for name, state in transfer.unpack(shared).items() if ours["calls"] == -1 else ():
                 survivor.shared.setdefault(name, {}).update(state)
         survivor.newcomers = {rank for rank, each in enumerate(reports) if each["is_newcomer"]}
+        survivor.untried = {rank for rank, each in enumerate(reports) if each["is_untried"]}
         by_engine = zip(*(report["holdings"] for report in reports), strict=True)
         offers = list(map(_choose_offers, by_engine))
         obstacles = [Obstacle(*each["obstacle"]) for each in reports if each["obstacle"]]
@@ -142,20 +145,26 @@ class Reconfiguration:
         return " ".join(results)
 
     def _rescue(self, engine: "SurvivingEngine", offers: Sequence[Offer]) -> str:
-        channel, remains, to = self._channel, engine._remains, engine._destination
-        if not all(channel.all_gather(bool(to))):
+        channel, remains, destination = self._channel, engine._remains, engine._destination
+        if not (root := channel.broadcast(destination.find())):
             return "Nothing is saved, as the script has not called save() or load()."
-        assert to
         own = [offer.position for offer in _once_each(offers) if offer.holder == channel.rank]
         step = channel.broadcast(remains and remains.run["steps"])
         try:
             if remains:
                 engine._undo_commit()
             holdings = [remains.holdings[at] for at in own] if remains else []
-            rescue(remains.state if remains else None, channel, holdings, step, to)
+            rescue(
+                remains.state if remains else None,
+                channel,
+                holdings,
+                step,
+                Path(root),
+                destination.extra,
+            )
         except CheckpointError as error:
             return f"Step {step} could not be saved. {error}"
-        return f"Step {step} is saved in {to.root}."
+        return destination.describe(step)
 
     def _replace_lost_save(self, engine: "SurvivingEngine", offers: Sequence[Offer]) -> None:
         """For one in the background, which the lost rank has not finished."""

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from shoal.checkpoint.format.tensor_files import WriteItem
 from shoal.checkpoint.save.holding import Holding
 from shoal.checkpoint.save.plan import SavePlan
 from shoal.comm.control.channel import Channel
+from shoal.engine.survival.destination import Destination
 from shoal.errors import CheckpointError
 from shoal.sharding.layout.slices import Box
 
@@ -32,40 +32,29 @@ _KEEPER = f"import sys; plan = sys.stdin.read(); import {__name__} as m; m.write
 _ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
-class Destination:
-    """The arguments of a `save`."""
-
-    root: Path
-    extra: Any = None
-    keep: int | None = None
-    is_resumed_from: bool = False  # Whether the script loads from there as it starts.
-
-    def after(self, earlier: "Destination | None") -> "Destination":
-        """Where to save in an emergency: as last, unless the script resumes from elsewhere."""
-        if not earlier or not earlier.is_resumed_from:
-            return self
-        return replace(self, is_resumed_from=True) if self.root == earlier.root else earlier
-
-
 def rescue(
-    state: EngineState | None, channel: Channel, own: Sequence[Holding], step: int, to: Destination
+    state: EngineState | None,
+    channel: Channel,
+    own: Sequence[Holding],
+    step: int,
+    root: Path,
+    extra: Any,
 ) -> None:
-    """All ranks call it. Together they must give each holding once."""
+    """All ranks call it. Together they must give each holding once. It removes no older save."""
     name, lease = None, None
     with channel.sync_errors(), outside_modes():
-        plans = [SavePlan(state, step, to.extra, True, holding) for holding in own if state]
+        plans = [SavePlan(state, step, extra, True, holding) for holding in own if state]
         if channel.rank == 0:
-            lease, name = _begin(to.root, step)
-    path = to.root / channel.broadcast(name)
-    with channel.sync_errors(), translate_os_errors(to.root), outside_modes():
+            lease, name = _begin(root, step)
+    path = root / channel.broadcast(name)
+    with channel.sync_errors(), translate_os_errors(root), outside_modes():
         for holding, plan in zip(own, plans, strict=True):
-            staging = StagingDirectory(path, holding.rank, holding.ranks, to.keep)
+            staging = StagingDirectory(path, holding.rank, holding.ranks, None)
             staging.write(plan.items, plan.state)
     ranks = max(channel.all_gather(own[0].ranks if own else 0))
-    with channel.sync_errors(), translate_os_errors(to.root):
+    with channel.sync_errors(), translate_os_errors(root):
         if lease:
-            _finish(StagingDirectory(path, 0, ranks, to.keep), lease)
+            _finish(StagingDirectory(path, 0, ranks, None), lease)
 
 
 class Keeper:
@@ -90,7 +79,7 @@ class Keeper:
         self.pid = self._process.pid
         assert self._process.stdin
         self._process.stdin.write(
-            json.dumps([str(to.root), to.keep, step, plan.state, items]).encode()
+            json.dumps([to.find(), to.describe(step), step, plan.state, items]).encode()
         )
         self._process.stdin.flush()
         del self._spare, self._segments
@@ -117,17 +106,17 @@ class Keeper:
 def write_kept(plan: str) -> None:
     log_to_stderr()
     with suppress(json.JSONDecodeError):  # The rank has died while it was writing that.
-        root, keep, step, state, described = json.loads(plan)
+        root, outcome, step, state, described = json.loads(plan)
         try:
             lease, name = _begin(Path(root), step)
             with translate_os_errors(Path(root)):
-                staging = StagingDirectory(Path(root, name), 0, 1, keep)
+                staging = StagingDirectory(Path(root, name), 0, 1, None)
                 staging.write(list(_map_items(described)), state)
                 _finish(staging, lease)
         except CheckpointError as error:
             log.error(error)
         else:
-            log.warning(f"The last rank is lost. Step {step} is saved in {root}.")
+            log.warning(f"The last rank is lost. {outcome}")
 
 
 def _map_items(described: Sequence[Any]) -> Iterator[WriteItem]:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
@@ -20,6 +20,7 @@ from shoal.engine.engine import Engine
 from shoal.engine.final_gradient import FinalGradient
 from shoal.engine.model_setup import Handover, ModelSetup, set_up_model
 from shoal.engine.survival import transfer
+from shoal.engine.survival.destination import Destination
 from shoal.engine.survival.loops import Loops
 from shoal.engine.survival.mirrors import Mirrors
 from shoal.engine.survival.reconfiguration import CALL, Obstacle
@@ -65,6 +66,7 @@ class ReshardingEngine(Engine):
         self._survivor, self._loops = job.state(Survivor), job.state(Loops)
         self._module, self._given = model, (optimizer, scheduler, self._config.optimizer_state)
         self._remains: Remains | None = None
+        self._destination = Destination()
         self._buffers: dict[str, Tensor] = {}  # As they were before the step's micro-batches.
         self._is_committed = self._is_whole = False
         self._watching = ExitStack()  # It ends with these shards.
@@ -156,7 +158,10 @@ class ReshardingEngine(Engine):
         state = replace(self._state, optimizers=copy.copy(self._optimizers))
         _ = state.names, state.quantized  # These are cached while the model is as it was.
         if not self._remains:
-            run = read_run_state(state, self.step_count, final) | {"copy": self._ranks_per_copy}
+            run = read_run_state(state, self.step_count, final) | {
+                "copy": self._ranks_per_copy,
+                "destination": asdict(self._destination),
+            }
             staging = self._saver.abandon()
             self._remains = Remains(state, run, self._redundancy, factor or 1.0, staging)
         self._remains.run["finished"] = finished  # Other ranks may have added to the latest sums.
@@ -181,6 +186,7 @@ class ReshardingEngine(Engine):
                 channel.broadcast(channel.rank == 0 and remains and transfer.pack(remains.run))
             )
             self._ranks_per_copy, final = run["copy"], run["final"]
+            vars(self._destination).update(run["destination"])
             context, optimizers = self._make_context(channel, offers, bool(final))
             find_reader = partial(Reader, channel, own, offers)
             with transfer.serving(channel, own):

@@ -35,9 +35,13 @@ class Survivor:
         assert membership
         self.membership, membership.on_dissolve = membership, _abort_groups
         self.engines: list[SurvivingEngine] = []  # The open ones, oldest first on every rank.
+        self.made = 0  # Of all engines.
         self.generation = 0  # Counts this rank's reconfigurations.
         self.is_newcomer = membership.view is None
         self.newcomers: set[int] = set()  # The ranks that have joined a running job.
+        self.is_untried = self.is_newcomer  # Until it has passed `trial.py`.
+        self.untried: set[int] = set()  # The ranks for which that is so.
+        self.evaluators: set[str] = set()  # The members, if they have evaluated since the edge.
         self.refusal = ""  # Why this rank is turned away, if it is.
         self.refused: set[str] = set()  # On rank 0, the ranks that it has turned away.
         self.obstacle: Obstacle | None = None  # Why the job could not go on from here.
@@ -55,11 +59,16 @@ class Survivor:
         return bool(self._depth)
 
     @property
+    def members(self) -> set[str]:
+        return set(self.membership.view.members if self.membership.view else ())
+
+    @property
     def handles_sigterm(self) -> bool:
         return signal.getsignal(signal.SIGTERM) == self._on_sigterm
 
     def add(self, engine: "SurvivingEngine") -> None:
         self.engines.append(engine)
+        self.made += 1
         if not self.is_newcomer:
             self.note_state()
 
@@ -77,15 +86,16 @@ class Survivor:
         if self._depth:
             return work()
         results: list[T] = []
-        while True:
-            results.clear()
-            with self.noting_failure() as late:
-                for engine in self.engines:
-                    engine._redundancy.is_stale |= engine._reduction.edits.are_due()
-                results.append(work())
-                self._end_call()
-            if not late or not self.reconfigure(late[0]):
-                break
+        with self.membership.outside_script():
+            while True:
+                results.clear()
+                with self.noting_failure() as late:
+                    for engine in self.engines:
+                        engine._redundancy.is_stale |= engine._reduction.edits.are_due()
+                    results.append(work())
+                    self._end_call()
+                if not late or not self.reconfigure(late[0]):
+                    break
         self.membership.calls += 1
         return results[0]
 
@@ -107,6 +117,7 @@ class Survivor:
                 return False
             self.changes += view.changes if view.number > self._logged_view else []
             self._logged_view = view.number
+            membership.lacks_output |= view.lacks_output
             obstacles = [find() for find in self.before_reconfiguring] if is_first else []
             obstacles += [engine._take_apart() for engine in self.engines]
             self.obstacle = self.obstacle or next(filter(None, obstacles), None)
@@ -122,6 +133,11 @@ class Survivor:
             late, is_planned = failures[0] if failures else (), is_planned and not failures
         gc.collect()  # The old shards are in reference cycles.
         return True
+
+    def give_up(self, obstacle: Obstacle) -> None:
+        """All ranks call it, to save and restart."""
+        self.obstacle = self.obstacle or obstacle
+        self.reconfigure(admitted=[])
 
     def turn_away(self, reason: str) -> None:
         """For a newcomer whose script has gone another way than rank 0's."""

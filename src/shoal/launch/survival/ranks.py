@@ -15,7 +15,7 @@ from typing import Any
 from shoal.launch.rank_main import ErrorReport
 from shoal.launch.survival.views import RankStatus, State
 from shoal.system import platform
-from shoal.system.membership import Wait, place_file
+from shoal.system.membership import Wait, take_place
 
 STOPPED_SECONDS = 2.0  # A rank that has been suspended for so long counts as hung.
 _LINE_BYTES = 1 << 26
@@ -55,6 +55,7 @@ class Exit:
     rank: Rank
     code: int
     report: ErrorReport | None
+    was_in_call: bool
     place: str
 
 
@@ -91,11 +92,7 @@ class Ranks:
             if rank.link and now - rank.exited_at < STOPPED_SECONDS:
                 continue  # Its last words are on their way.
             rank.process.wait()
-            place = ""
-            with suppress(FileNotFoundError):
-                place = place_file(self._folder, slot).read_text().strip()
-                place_file(self._folder, slot).unlink()
-            exits.append(Exit(self.live.pop(slot), code, report, place))
+            exits.append(Exit(self.live.pop(slot), code, report, *take_place(self._folder, slot)))
         return exits
 
     async def serve(self, listener: Any) -> asyncio.Server:

@@ -28,6 +28,7 @@ from shoal.system.membership import View, describe_suspect
 HEALTHY_SECONDS = 600.0  # A rank that has lived so long has all its tries again.
 STOP_SECONDS = 600.0  # After a signal, to hand over or to save.
 _GRACE_SECONDS, _PATIENCE_SECONDS, _TICK_SECONDS = 3.0, 10.0, 0.25
+_INTERRUPTED = 128 + signal.SIGINT
 _MEMBERS = State.RUNNING, State.WAITING
 
 
@@ -111,12 +112,16 @@ class Supervisor:
         failure = explain_failure({number: exit.code}, {number: report} if report else {})
         has_raised = report and not report.is_secondary
         self._keepers += filter(None, [said.get("keeper")])
+        if exit.was_in_call and view and rank.name == view.members[0]:
+            own.lost_in_call = rank.name
         if "stop" in said:
             own.outcome = own.outcome or said["stop"]
-        elif is_member and (has_raised or own.is_interrupted) and exit.code:
+        elif is_member and own.is_interrupted and exit.code:
+            own.outcome = own.outcome or [_INTERRUPTED, f"The job was interrupted on {own.name}."]
+        elif is_member and has_raised and exit.code:
             own.outcome = own.outcome or [failure.exit_code, failure.explanation]
             self._failure = failure
-        elif is_member and not exit.code:
+        elif is_member and not exit.code and "restart" not in said:
             rank.status.state, self._finished[rank.name] = State.FINISHED, rank.status
             own.losses[rank.name] = ["has exited.", ""]
             self._idle.add(rank.slot)
@@ -160,9 +165,11 @@ class Supervisor:
         own.outcome = next(filter(None, (each.outcome for each in cluster.hosts.values())), None)
         if self._keepers:
             return None
-        if self._signal and (not has_members or self._lasts("signal", True, STOP_SECONDS)):
+        is_cut_off = self._lasts("cut off", not cluster.has_quorum, _GRACE_SECONDS)
+        may_hand_over = has_members and not is_cut_off
+        if self._signal and (not may_hand_over or self._lasts("signal", True, STOP_SECONDS)):
             stop = explain_stop(self._signal, {})
-            cause = own.outcome[1] if own.outcome and own.outcome[0] != 130 else ""
+            cause = own.outcome[1] if own.outcome and own.outcome[0] != _INTERRUPTED else ""
             if own.is_interrupted and not own.outcome:
                 own.outcome = [stop.exit_code, stop.explanation]
             return Outcome(stop.exit_code, f"{cause}\n{stop.explanation}".strip())
@@ -271,7 +278,7 @@ class Supervisor:
                 rank.tell("requests", requests)
                 own.answers = rank.said.get("answers", {})
             answer, request = (answers | own.answers).get(rank.name), rank.status.request
-            if answer and request and answer["epochs"] == request["epochs"]:
+            if answer and request and answer["request"] == request["number"]:
                 rank.status.request = None
                 rank.send(answer=answer)
         if own.answers.keys() - answers.keys():

@@ -56,6 +56,7 @@ class HostStatus:
     dissolved: int = -1
     ranks: dict[str, RankStatus] = field(default_factory=dict)
     losses: dict[str, list[str]] = field(default_factory=dict)  # By member: how, and where it was.
+    lost_in_call: str = ""  # The latest rank 0 that has ended in a call of the engine.
     answers: dict[str, dict[str, Any]] = field(default_factory=dict)  # Rank 0's, to requests.
     is_interrupted: bool = False
     outcome: list[Any] | None = None  # Of the whole job.
@@ -165,6 +166,7 @@ class Cluster:
             is_start=not left,
             restarts=before.restarts + (not left) if before else 0,
             changes=self._describe_changes(left, members[:size]),
+            lacks_output=bool(left) and self._lacks_output(left),
             suspects=dict(self.count_suspects()),
         )
         own.accepted.append(view)
@@ -178,6 +180,11 @@ class Cluster:
         if left and (count := len(set(staying) - set(left))):
             changes.append(f"The job gains {describe_count(count, 'rank')}.")
         return changes
+
+    def _lacks_output(self, left: Collection[str]) -> bool:
+        assert self.own.installed
+        first = self.own.installed.members[0]
+        return first not in (*left, *(each.lost_in_call for each in self.hosts.values()))
 
     def _install(self) -> None:
         own = self.own

@@ -93,7 +93,7 @@ class Checkpointer:
         fresh = {"identity": recipe.identity, "began": time.time(), "skipped in a row": 0}
         extra = (loaded.extra if loaded else fresh) | pack_tokenizer(tokenizer)
         self.extra = share(engine, "extra", lambda: extra)
-        rescue_to(engine, folder, self.extra, _KEEP)
+        rescue_to(engine, folder, self.extra)
         self.stop_signal = 0
         self._saved_step, self._tried_at = engine.step_count, time.monotonic()
         self._has_failed = False

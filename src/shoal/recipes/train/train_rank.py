@@ -17,7 +17,7 @@ from shoal._utils.logs import log_to_stderr
 from shoal.checkpoint.export import live_model
 from shoal.compat.driver import scale_losses
 from shoal.engine import Engine
-from shoal.engine.survival.for_recipes import share, survives
+from shoal.engine.survival.for_recipes import begin_output, share, survives
 from shoal.errors import CheckpointError, ShoalError
 from shoal.hf.pretrained import load_tokenizer
 from shoal.recipes.datasets.packing import Packer, find_abilities
@@ -91,6 +91,7 @@ def main(folder: Path) -> None:
         engine.load(saved := best.folder, weights_only=True)
     if engine.rank:  # The other ranks serve their shards until rank 0 has ended.
         return
+    begin_output(engine)
     if best:
         say(f"Keeping step {best.step or steps}, which has the lowest held-out loss.")
     metrics = output.folder / logs["metrics"]

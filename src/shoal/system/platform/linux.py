@@ -11,6 +11,7 @@ import signal
 import socket
 import struct
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -235,6 +236,18 @@ def is_stopped(child: Popen[Any]) -> bool:
     return bool(
         (status := os.waitid(os.P_PID, child.pid, flags)) and status.si_code == os.CLD_STOPPED
     )
+
+
+def end_only_on_parents_sigterm() -> None:
+    """Ignores that signal from any other process. Call it before any thread is started."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=wait, name="shoal-sigterm", daemon=True).start()
 
 
 def signal_group(group: int, number: int) -> None:

@@ -216,6 +216,10 @@ def is_stopped(child: Popen[Any]) -> bool:
     return False
 
 
+def end_only_on_parents_sigterm() -> None:
+    """Does nothing, as Python cannot learn the sender on macOS."""
+
+
 def signal_group(group: int, number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):  # macOS gives EPERM for only zombies.
         os.killpg(group, number)
