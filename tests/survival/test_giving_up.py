@@ -36,6 +36,18 @@ def test_a_micro_batch_that_kills_every_rank_stops_the_job_with_a_save(ranks, tm
 
 
 @pytest.mark.slow
+@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.parametrize("check", ["sharding.memory_check", "engine.survival.mirrors"])
+def test_ranks_that_are_left_with_too_little_memory_save(check, tmp_path):
+    code = f"if phase == 'recovery': sys.modules['shoal.{check}'].available_memory = lambda: 9"
+    options = {"config": {"placement": "partitioned"}, "deaths": [["backward", 2, 1]]}
+    job = survival.fail(tmp_path, 3, code=code, **options)
+    assert "cannot be sharded anew" in job.log and "is available" in job.log, job.log
+    survival.run(tmp_path, 1)
+    assert "Step 2 is saved" in job.log and len(job.steps) == 6
+
+
+@pytest.mark.slow
 def test_a_rank_that_keeps_dying_is_given_up(tmp_path):
     code = "if phase == 'start' and (folder / 'death 0').exists(): die(str(os.getpid()))"
     options = {"deaths": [["forward", 1, 1]], "code": code, "pause": 0.1}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal._utils.formatting import describe_bytes
 from shoal._utils.torch_internals import foreach_mul_, tree_map_only
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.save.holding import Holding
@@ -21,12 +22,15 @@ from shoal.engine.final_gradient import FinalGradient
 from shoal.engine.survival import transfer
 from shoal.engine.survival.redundancy import Redundancy
 from shoal.engine.survival.transfer import Offer, Reader
+from shoal.errors import ConfigError
 from shoal.optim.optimizers import wrap
 from shoal.optim.stores import MemoryStore
 from shoal.optim.wrapper import OptimizerWrapper, Part, Shard
 from shoal.sharding.context import EngineContext
+from shoal.sharding.layout.buckets import ParameterSpec, Role
 from shoal.sharding.partitioned import buffer_pool
 from shoal.system import devices
+from shoal.system.memory import available_memory
 
 _MESSAGE = 1 << 20  # A rank sends smaller gradients together, up to about so many elements.
 _IN_FLIGHT = 3  # Messages.
@@ -117,6 +121,8 @@ class Mirrors(Redundancy):
         channel, self._mirrors = self._state.channel, {}
         own = super().list_holdings(None)
         descriptions = channel.all_gather(transfer.describe(own[0]))
+        with channel.sync_errors():
+            self._check_memory([Offer(rank, 0, each) for rank, each in enumerate(descriptions)])
         with transfer.serving(channel, own):
             for rank in (r for r, keeper in self._keepers.items() if keeper == channel.rank):
                 offer = Offer(rank, 0, descriptions[rank])
@@ -154,6 +160,21 @@ class Mirrors(Redundancy):
         )
         return [*super().list_holdings(final), *copies]
 
+    def _check_memory(self, offers: Sequence[Offer]) -> None:
+        """A device's allocator raises by itself, but on the host the kernel would kill a rank."""
+        model, near = self._state.model, self._state.channel.control.host.ranks
+        needed = sum(
+            len(offer.span(index)) * _count_bytes(spec)
+            for offer in offers
+            if self._keepers[offer.holder] in near and model.optimizer_device.type == "cpu"
+            for index, spec in enumerate(model.specs)
+        )
+        if needed > (available := available_memory()):
+            raise ConfigError(
+                f"The mirrors of --survive need {describe_bytes(int(needed))} on this host, and "
+                f"{describe_bytes(available)} is available. Add hosts, or use --max-restarts."
+            )
+
     def _divide(self, indices: Sequence[int]) -> list[list[int]]:
         """Into messages, alike on all ranks."""
         specs, messages, room = self._placement.layout.specs, list[list[int]](), 0
@@ -172,6 +193,12 @@ def choose_keepers(hosts: Sequence[Sequence[int]]) -> dict[int, int]:
     groups = hosts if len(hosts) > 1 else [[rank] for rank in hosts[0]]
     pairs = zip(groups, [*groups[1:], groups[0]], strict=True)
     return {rank: after[at % len(after)] for ours, after in pairs for at, rank in enumerate(ours)}
+
+
+def _count_bytes(spec: ParameterSpec) -> float:
+    """For each element of a mirror."""
+    is_trained = spec.role is Role.TRAINED
+    return 2 * spec.precise_dtype.itemsize + spec.state_bytes if is_trained else spec.dtype.itemsize
 
 
 def _join(parts: list[Tensor]) -> Tensor:
