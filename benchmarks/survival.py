@@ -110,15 +110,19 @@ def time_recovery(options, hosts):
     """The second rank, or its whole host, is killed at a moment that moves through the step."""
     results, losses = defaultdict(list), set()
     contestants = {"--survive": ["--survive"], "a restart": ["--max-restarts", "1"]}
+    contestants |= {"--survive, a silent host": ["--survive"]} if hosts else {}
     for turn in range(options.rounds):
         for name, flags in contestants.items():
             with Job(options, hosts, flags, 4) as job:
                 started, ended, *_ = job.wait()
                 seconds = ended - started
-                victim = job.launchers[1] if hosts and name == "--survive" else job.ranks()[1]
+                launcher, rank = job.launchers[-1], job.ranks()[1]
                 job.begin()
                 time.sleep(seconds * (turn + 0.5) / options.rounds * 0.9)
-                victim.kill()
+                if "silent" in name:
+                    launcher.suspend(), rank.suspend()
+                else:
+                    (launcher if hosts and name == "--survive" else rank).kill()
                 killed = time.time()
                 started, ended, loss, resumed = job.wait()
                 pause = max(resumed or started, killed) - killed
