@@ -1,5 +1,7 @@
 """What `--survive` does not go on from, and what it refuses."""
 
+import signal
+
 import pytest
 
 from shoal.checkpoint.readers import find_checkpoint, open_checkpoint
@@ -56,6 +58,16 @@ def test_a_rank_that_keeps_dying_is_given_up(tmp_path):
         job.wait_for_step(1)
         assert job.finish() == [0]
     job.check()
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_ctrl_c_ends_the_job(tmp_path):
+    with survival.Job(tmp_path, 2, restarts=3, pause=0.05) as job:
+        job.wait_for_step()
+        job.launchers[0].send_signal(signal.SIGINT)
+        assert job.launchers[0].wait(60) == 130
+    assert "goes on" not in job.log and "Restarting" not in job.log and "was lost" not in job.log
 
 
 @pytest.mark.slow

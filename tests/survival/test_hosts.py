@@ -42,6 +42,18 @@ if phase in ('stepped', 'saved') and getattr(model, 'is_first', False): note('fi
     job.check()
 
 
+@pytest.mark.exhaustive
+def test_a_host_that_is_cut_off_exits_on_sigterm_without_a_save(hosts, tmp_path):
+    with survival.Job(tmp_path, 1, hosts, pause=0.05) as job:
+        job.wait_for_step()
+        job.connect(2, False)
+        job.wait_for_step(2)
+        job.launchers[2].terminate()
+        assert job.launchers[2].wait(30) == 143 and not list(tmp_path.glob("run/step*"))
+        assert job.finish() == [0, 0, 143]
+    job.check()
+
+
 def test_a_shard_that_is_lost_with_its_copy_restarts_the_job(hosts, tmp_path):
     deaths = [["stepped", 3, 0], ["stepped", 3, 1]]
     job = survival.run(tmp_path, 1, hosts, deaths=deaths, save_every=2, restarts=1)
