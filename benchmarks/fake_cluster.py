@@ -42,7 +42,7 @@ class Cluster:
     def __init__(self, rank, size, of_rank_0=()):
         """`rank` must be the first of its host. `of_rank_0` is what that rank has `compared`."""
         self.size, self.per_host, self.counts = size, ranks_per_host(size), Counter()
-        self.compared, self._of_rank_0 = [], list(of_rank_0)
+        self.compared, self._of_rank_0, self._has_rpc = [], list(of_rank_0), False
         os.environ.update(loopback_variables())
         endpoint.find_host = bootstrap.find_host = self._find_host
         endpoint.connect_gloo = self._connect_gloo
@@ -79,7 +79,9 @@ class Cluster:
 
     def _connect_rpc(self, control, timeout):
         """Its ring is idle, but a rank reads every peer's address for it too."""
-        self._connect_gloo(None, control.rank, control.size, timeout, is_local=False)
+        if not self._has_rpc:  # The real one, too, is made only once.
+            self._connect_gloo(None, control.rank, control.size, timeout, is_local=False)
+        self._has_rpc = True
 
     def _launch(self, group, kind, inputs, outputs, options):
         size = len(group.host.global_ranks)
