@@ -1,7 +1,9 @@
 import os
 import secrets
 import subprocess
+import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,7 @@ def pytest_addoption(parser):
         choices=["full", "basic"],
         help="run the tests' engines on the simulated accelerator, or on one that is like MPS",
     )
+    parser.addoption("--on-gpu", action="store_true", help="run the tests' engines on the GPU")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -76,8 +79,20 @@ def simulated(monkeypatch):
     return ranks.SIMULATED
 
 
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """Lets ranks take the real GPUs, which they share if there are too few."""
+    from tests.support import ranks
+
+    allow_sharing = partial(warnings.filterwarnings, "ignore", ".* travel through the host")
+    monkeypatch.setitem(ranks.AUTOMATIC, "device", "auto")
+    monkeypatch.setattr(ranks, "PREPARE", allow_sharing)
+
+
 @pytest.fixture(autouse=True)
-def _simulated_if_asked(request, monkeypatch):
+def _on_an_accelerator_if_asked(request, monkeypatch):
+    if request.config.getoption("--on-gpu"):
+        request.getfixturevalue("on_gpu")
     if kind := request.config.getoption("--simulated"):
         from tests.support import ranks
 
