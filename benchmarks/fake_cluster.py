@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from shoal import _native
@@ -27,7 +27,7 @@ from shoal.comm.control import bootstrap, exchange
 from shoal.comm.network import wire
 from shoal.comm.transport import HostTransport
 from shoal.sharding import context
-from shoal.sharding.layout.buckets import ParamSlot
+from shoal.sharding.layout.buckets import ParameterSpec, ParamSlot
 from shoal.sharding.params import resharded
 from shoal.sharding.partitioned.bucket_weights import BucketWeights
 from shoal.system import devices, platform
@@ -131,6 +131,8 @@ class FakeDevice(TorchDispatchMode):
         self.seconds, self._storages = 0.0, set()
         torch._C._DisableTorchDispatch = nullcontext  # The engine's own operators count too.
         ParamSlot.with_own_storage = _with_own_storage
+        # It is on `meta` in a real job too, and takes no memory.
+        ParameterSpec.like.func = _disable_current_modes()(ParameterSpec.like.func)
         resharded.replace_data = lambda parameter, data: setattr(parameter, "data", data)
         context._choose_device = lambda *_: DEVICE
         torch.is_autocast_enabled = lambda *_: False  # It does not know this device.
