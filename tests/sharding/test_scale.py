@@ -19,3 +19,4 @@ def test_a_thousand_ranks_exchange_little(options):
     assert result.returncode == 0, result.stderr
     for figures in json.loads(result.stdout).values():
         assert figures["rounds"] == 3 and figures["control"] < 30_000 and figures["start"] < 1e6
+        assert figures["peak"] < 25e9  # One more copy of the weights would be 7.6 GB.
