@@ -162,7 +162,7 @@ def saving_after(number, folder):
 
 @pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 31), (signal.SIGTERM, 0)])
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, 0), (signal.SIGINT, 31)])
 def test_ranks_get_a_signal_once_and_have_time_to_save(tmp_path, number, seconds):
     with saving_after(number, tmp_path) as launcher:
         launcher.terminate()

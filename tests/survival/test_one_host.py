@@ -41,6 +41,7 @@ def test_any_settings(options, tmp_path):
     assert survival.run(tmp_path, 3, deaths=TWO_DEATHS, **options).sizes == [3, 2, 1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_on_an_accelerator(simulated, tmp_path):
     options = {"is_simulated": True, "config": {"reproducible": True}}
