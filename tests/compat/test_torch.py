@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as state_dicts
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 import shoal
 from shoal.compat import torch as ours
@@ -267,6 +268,23 @@ def test_habits_that_take_parameters_for_dtensors(tmp_path):
         torch.testing.assert_close(train(ours), train(fsdp), atol=2e-5, rtol=1e-4)
 
     on_two_ranks(compare)
+
+
+def test_a_padded_buffer_that_the_backend_still_holds_is_not_taken_for_the_scripts():
+    def train(rank):
+        gather, held = DTensor.full_tensor, []
+
+        def holding(tensor):
+            """Gloo's thread may let go of an all-gather's output well after the wait has ended."""
+            whole = gather(tensor)
+            held.append(whole.new_empty(0).set_(whole.untyped_storage()))
+            return whole
+
+        DTensor.full_tensor = holding
+        actual, expected = (train_fsdp(*start_fsdp(each), range(1)) for each in (ours, fsdp))
+        torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+    on_two_ranks(train)
 
 
 @pytest.mark.parametrize("settings", [{"stage": 3}, {"precision": "bf16"}], ids=str)

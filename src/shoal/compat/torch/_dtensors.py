@@ -178,7 +178,8 @@ def _gather(old: Any, aliases: dict[int, list[Any]]) -> nn.Parameter:
     if old.is_meta:
         raise ShoalError("The model is still on `meta`. Initialize or load it before you call it.")
     whole = old.detach().full_tensor()
-    new = nn.Parameter(whole.to("meta" if dist.get_rank() else "cpu"), old.requires_grad)
+    # The backend may still hold its output, which `find_views` would take for the script's tensor.
+    new = nn.Parameter(whole.to("meta" if dist.get_rank() else "cpu", copy=True), old.requires_grad)
     vars(new).update({k: v for k, v in vars(old).items() if not k.startswith("_")})
     for hook in (post_accumulate_hooks(old) or {}).values():
         new.register_post_accumulate_grad_hook(hook)
