@@ -42,7 +42,7 @@ def numbers(micro_batches):
     return [number for batch in micro_batches for number in batch.tolist()]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("size", [2, 1, 3])
 def test_training_is_that_of_one_process(placement, size):
     def train(rank):

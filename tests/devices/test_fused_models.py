@@ -30,7 +30,7 @@ def samples(count, is_padded):
     return rows
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("is_padded", [True, False])
 @pytest.mark.parametrize("name", ["gemma", "llama", "lora", "mixtral"])
 def test_the_host_waits_only_to_read_masks_and_labels(simulated, name, is_padded):

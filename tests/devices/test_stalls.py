@@ -38,7 +38,7 @@ def tagged(count):
     return tokens * (toys.sentences(count, seed=2) % 3 > 0)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("size", "settings"),
     [

@@ -21,6 +21,7 @@ def test_on_a_gpu(name):
     assert run(name) == [f"passed: {name}"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.cpu_only
 @pytest.mark.timeout(920)

@@ -25,6 +25,7 @@ def under_engine(model, optimizer, **settings):
     return model, shoal.Engine(model, optimizer, shoal.Config(**settings))
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("stage", "optimizer"),

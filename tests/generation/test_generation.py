@@ -12,7 +12,7 @@ MASK = (torch.arange(5) >= torch.arange(4)[:, None] % 3).long()
 GREEDY = {"do_sample": False, "max_new_tokens": 6, "pad_token_id": 0}
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("pair", [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 1, 2)], ids=str)
 def test_each_replica_gets_the_plain_models_tokens_before_and_after_a_step(pair, placement):
     family = "mixtral" if pair[2] > 1 else "llama"
@@ -74,7 +74,7 @@ def test_samples_are_alike_within_a_replica_and_differ_between_replicas_and_call
     assert first == partner != other and first[0] != first[1] and first[0][0] != first[0][1]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("size", [2, 1, 3])
 def test_samples_of_models_with_a_recurrent_state(size, placement):
     def work(rank):

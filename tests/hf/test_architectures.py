@@ -49,7 +49,7 @@ def assert_same(actual, expected):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("size", [2, 1, 3])
 def test_init_gives_the_logits_of_from_pretrained_and_saves_as_it_came(tmp_path, size, placement):
     folders = [saved(kind, tmp_path) for kind in ("mixtral", "gemma")]

@@ -84,6 +84,7 @@ def on_three_hosts(script, folder, fault, *options):
 LOSE_HOST = "if os.environ.get('DOOMED') and engine.step_count == 2: os.kill(os.getppid(), 9)"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_job_continues_with_fewer_hosts(script, digest, tmp_path):
     command = on_three_hosts(script, tmp_path, f"{LOSE_HOST}; time.sleep(9)")

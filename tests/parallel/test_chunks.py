@@ -17,7 +17,7 @@ from tests.support import families, ranks, toys
 PARTITIONED = {"placement": "partitioned"}
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("family", "size", "settings"),
     [

@@ -104,6 +104,7 @@ def test_the_trainer_with_a_pipeline(tmp_path):
     trainers.assert_alike(trainers.train(hf, tmp_path / "split", 4, **options), expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_rl_example_learns():
     example = ROOT / "examples/reinforce.py"

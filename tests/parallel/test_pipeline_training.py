@@ -82,6 +82,7 @@ def test_every_schedule_has_the_same_bits():
     compare(2, [(name, each | {"pipeline_parallel": 2}) for name in names for each in SCHEDULES])
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.parametrize("zero", [{}, {"placement": "partitioned"}], ids=str)
 def test_with_zero_on_two_replicas(zero):
     """One replica has a micro-batch less than the other, and in the last step none."""

@@ -144,7 +144,7 @@ def check_slow_rank(profile, where):
         assert seconds["blocks.1"] > PAUSE / 2 > seconds["blocks.0"] + seconds["blocks.2"]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("where", ["forward", "backward", "other"])
 def test_it_names_a_slow_rank_and_shows_the_others_waiting(placement, where):
     profile = ranks.run(lambda rank: train_with_a_slow_rank(rank, where), 3)[0]

@@ -124,6 +124,7 @@ def test_the_reward_of_grpo_rises(folder, tmp_path):
     assert lines[-1]["eval_reward"] == -lines[-1]["eval_loss"] > 0.8
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", ["distill", "self"])
 def test_the_divergence_of_distillation_falls(folder, tmp_path, objective):
@@ -132,6 +133,7 @@ def test_the_divergence_of_distillation_falls(folder, tmp_path, objective):
     assert mean_of(lines[-5:], "loss") < 0.7 * mean_of(lines[:2], "loss")
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", ["sft", "dpo", "grpo", "distill"])
 def test_a_killed_run_resumes_on_other_ranks_with_the_same_bits(folder, tmp_path, objective):

@@ -98,6 +98,7 @@ def test_lora_in_bf16_on_text_and_chats_replaces_an_earlier_result(model, traine
     assert AutoTokenizer.from_pretrained(output).chat_template
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
@@ -131,6 +132,7 @@ def test_a_failed_run_leaves_the_earlier_result(model, trained, tmp_path):
     assert before.items() <= contents(output).items()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_saved_model_stops_where_it_was_taught_to(tmp_path):
     options = [*chat_model(tmp_path, "glm4moe"), "--steps", 60, "-n", 1]
@@ -393,6 +395,7 @@ def test_the_best_step_is_kept_through_a_kill(model, tmp_path):
     assert not list(output.glob("*checkpoint*"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_shoal_generate_opens_an_adapter_and_takes_a_system_prompt(tmp_path):
     """The model has no chat template, so only the adapter's folder has one."""

@@ -116,6 +116,7 @@ def test_swapping_data_loses_nothing():
     ranks.run(swap, 2)
 
 
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("where", ["closed", "open", "gathered", "writable"])
 def test_merging_lora(where, placement):
     def merge(rank):

@@ -104,7 +104,7 @@ def test_a_resized_embedding_is_named():
 SPLITS = [("llama", 2, (2, 1, 1)), ("llama+lora", 3, (3, 1, 1)), ("mixtral", 4, (1, 1, 2))]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(("family", "size", "degrees"), SPLITS, ids=str)
 def test_a_parallel_model_gives_full_weights_or_raises(tmp_path, family, size, degrees):
     def work(rank):

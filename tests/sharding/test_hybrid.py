@@ -27,14 +27,14 @@ def test_hosts_that_share_memory_give_the_bits_of_one_host(layout, replicas):
     toys.assert_identical(hybrid.with_shoal(layout), training.with_shoal(1))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("name", CASES)
 def test_unusual_training_keeps_its_bits(name, placement):
     training = case(name, 0.1)
     toys.assert_identical(training.but(replicas=2).with_shoal(4), training.with_shoal(1))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=5)
 @pytest.mark.parametrize(
     "settings",
     [

@@ -28,7 +28,7 @@ def logits(model):
     return model.eval()(input_ids=toys.sentences(2)).logits.detach()
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("make", [small_models.llama, small_models.gpt2])
 @pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
 def test_init_from_a_hugging_face_folder(tmp_path, make, shard_size):

@@ -19,7 +19,7 @@ from tests.support.cases import case, freeze_and_thaw, partly_frozen
 from tests.support.toys import Net, Training, adamw, sgd
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
     ("placement", "stage", "options"),

@@ -106,6 +106,7 @@ def test_backward_keeps_no_dequantised_weight(kernels):
     assert not ranks.run(run, 1)[0] & {(40, 52), (40, 40), (20, 40)}
 
 
+@pytest.mark.sweep(ci_stride=2)
 @pytest.mark.slow
 @KINDS
 def test_from_files_to_checkpoint_generation_and_export(kind, tmp_path):

@@ -184,7 +184,7 @@ def test_random_departures_change_nothing(seed):
 
 @pytest.mark.parametrize("backend", ["shoal", "gloo"])
 @pytest.mark.parametrize("reproducible", [True, False])
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 def test_the_users_first_collective_may_follow_a_departure(backend, reproducible):
     """After which of four passes it comes, and in which of two forward passes rank 1 departs."""
     surprises = {4: (0, 0), 9: (1, 0), 14: (3, 0), 19: (2, 1), 24: (3, 1), 29: (2, 0)}

@@ -70,7 +70,7 @@ MORE = {
 TRAININGS = {name: hard(name) for name in CASES} | MORE
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(("number", "name"), list(enumerate(TRAININGS)))
 def test_bit_identical_to_the_shared_placement(number, name):
     expected = TRAININGS[name].but(placement="shared").with_shoal(2)
@@ -86,7 +86,7 @@ def test_bit_identical_across_hosts(layout, stage, monkeypatch):
     toys.assert_identical(training.with_shoal(layout), training.with_shoal(1))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=5)
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(
     "name", ["micro-batches with no call", "reentrant checkpoints and two calls", "skipped blocks"]

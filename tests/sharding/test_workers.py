@@ -45,7 +45,7 @@ def diloco_in_torch(steps, interval, delay, warmup):
     return {name: sum(m.state_dict()[name] for m in workers) / 2 for name in outer.state_dict()}
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("size", "delay", "settings"),
     [

@@ -70,6 +70,7 @@ def test_ctrl_c_ends_the_job(tmp_path):
     assert "goes on" not in job.log and "Restarting" not in job.log and "was lost" not in job.log
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_sigterm_to_the_only_host_saves(tmp_path):
     with survival.Job(tmp_path, 2, pause=0.05) as job:

@@ -19,7 +19,7 @@ def test_the_ranks_that_are_left_go_on(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.sweep(ci_stride=4)
+@pytest.mark.sweep(ci_stride=6)
 @pytest.mark.parametrize(
     "options",
     [

@@ -77,7 +77,7 @@ for turn in range(16):
     assert run_exactly(tmp_path, code)[0] == 2
 
 
-@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "loop, message",
     [
@@ -108,6 +108,7 @@ for micro_batches in engine.batches(data[:64], 16, 2, shuffle=False):
     assert run_exactly(tmp_path, code, restarts=0)[0] == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.exhaustive
 def test_a_loss_in_a_generator_over_micro_batches(tmp_path):
     code = """

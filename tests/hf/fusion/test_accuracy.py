@@ -43,7 +43,7 @@ def test_loss_and_gradient_are_as_close_to_fp64_as_torchs(family):
     [(name, False) for name in fused.FAMILIES if name != "phimoe"]
     + [(name, True) for name in ("llama", "mixtral", "llama+lora")],
 )
-@pytest.mark.sweep
+@pytest.mark.sweep(ci_stride=3)
 def test_activation_checkpointing_changes_no_bit(family, reentrant):
     model = fused.build(family).train()
     fusion, layouts = fused.fuse(model), list(map(fused.batch, LAYOUTS))
