@@ -34,7 +34,8 @@ check: lint bytecode
 test: lint bytecode
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
-test-all: lint check-generated docs test-native bytecode
+test-all:
+	$(MAKE) --jobs 2 lint check-generated docs test-native bytecode
 	$(BIN)/pytest --numprocesses 2 -m "not exhaustive" $(PYTEST_ARGS)
 
 docs: $(VENV)/has-dev

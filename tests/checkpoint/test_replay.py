@@ -207,7 +207,8 @@ def test_a_script_is_stopped_after_each_of_its_saves(tmp_path, script):
     assert steps == (4 if script in (one_call, guarded_phases) else 6)
 
 
-@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_the_same_on_more_ranks(tmp_path, placement):
     alone, results = (

@@ -126,6 +126,7 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_more_than_two_gibibytes_pass_through_bounded_staging():
     if psutil.virtual_memory().available < 7e9:

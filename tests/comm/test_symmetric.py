@@ -152,6 +152,7 @@ def test_symmetric_memory_needs_a_group_within_one_host():
     assert groups.run(work, "0011") == [[6]] * 4
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_halo_example_matches_one_process():
     result = commands.shoal("run", "-n", 3, ROOT / "examples/halo.py")

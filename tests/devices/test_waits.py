@@ -20,7 +20,8 @@ def reached():
     return {}
 
 
-@pytest.mark.sweep(ci_stride=7)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("wait", WAITS, ids=str)
 def test_a_case_fails_without(wait, simulated, reached, monkeypatch, tmp_path):

@@ -204,6 +204,7 @@ def test_shoal_train_starts_from_the_model_and_saves_what_it_trained(tmp_path, k
     assert after.item() == pytest.approx(last["eval_loss"], rel=1e-4) and after < before
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_shoal_generate_on_gemma(tmp_path):
     folder = saved("gemma3_text", tmp_path, vocab_size=257)
@@ -265,10 +266,11 @@ def check_architecture(kind, folder):
     return True
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("part", range(4))
-@pytest.mark.sweep(ci_stride=5)
+@pytest.mark.sweep
 def test_every_causal_language_model(tmp_path, part):
     def work(rank):
         warnings.simplefilter("ignore")

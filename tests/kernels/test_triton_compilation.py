@@ -104,7 +104,8 @@ def test_every_kernel_compiles(compiled, capability, dtype, other):
         assert not scalar, "the compiler does not know that their rows are aligned"
 
 
-@pytest.mark.sweep(ci_stride=3)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("capability", "dtype", "head"),
     [(80, FP16, 128), (90, BF16, 128), (86, BF16, 256), (90, FP16, 256), (86, FP32, 256)],

@@ -194,7 +194,8 @@ def test_a_lost_host_is_an_error_on_every_other_rank(fault):
         groups.plug_in()
 
 
-@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--lora-rank", 4, "--precision", "fp16"]], ids=str)
 def test_shoal_train_gives_the_same_model_on_two_hosts(options, tmp_path):

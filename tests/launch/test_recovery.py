@@ -203,6 +203,7 @@ def assert_same_run(output, baseline):
     assert [event.step for event in events] == list(range(1, STEPS + 1))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_shoal_train_resumes_after_sigterm_and_a_crash_on_other_ranks(training, baseline, tmp_path):
     command = [*training, "--output", tmp_path]
@@ -236,6 +237,7 @@ def test_shoal_train_resumes_after_sigterm_and_a_crash_on_other_ranks(training, 
     assert_same_run(tmp_path, baseline)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_ctrl_c_saves_a_model_that_exports_whole_and_keeps_a_second_run_out(tmp_path):
     command = ["train", *chat_model(tmp_path, "gemma"), "--output", output := tmp_path / "out"]

@@ -98,6 +98,7 @@ def test_under_the_interpreter():
         assert process.submit(self_check.check_step, torch.device("cpu")).result() is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_they_compile(tmp_path):
     with compiler.start(tmp_path) as process:

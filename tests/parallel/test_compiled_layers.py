@@ -43,6 +43,7 @@ def test_dropout_in_a_region_is_drawn_as_without_compiling():
     families.assert_close(*(ranks.run(lambda r, c=c: train(r, c), 2, 120)[0] for c in (1, 0)))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_compiled_blocks_train_as_torch_does():
     def train(rank):

@@ -25,6 +25,7 @@ def model(tmp_path_factory):
     return folder
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_shoal_generate_matches_the_plain_model(model):
     tokenizer = small_models.byte_tokenizer()

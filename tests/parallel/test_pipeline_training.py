@@ -100,6 +100,7 @@ def test_with_another_axis(axis, placement):
     compare(4, [(name, settings) for name in names], same_bits=False)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_three_axes_on_eight_ranks():
     settings = {"pipeline_parallel": 2, "tensor_parallel": 2}

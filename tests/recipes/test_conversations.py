@@ -157,6 +157,7 @@ def test_replies_share_a_sample_unless_the_template_rewrites_them(name, count):
     assert len(make(templates.tokenizer(name), CHAT)) == count
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_most_templates_give_exactly_the_tokens_and_the_mask_of_trl():
     """The twins of the others depart from their own generation prompts, or end otherwise."""

@@ -115,6 +115,7 @@ def mean_of(lines, name):
     return statistics.mean(line[name] for line in lines)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_reward_of_grpo_rises(folder, tmp_path):
     options = [*command(folder, "grpo"), "--eval-data", folder / "prompts.jsonl", "--beta", 0.01]
@@ -124,7 +125,8 @@ def test_the_reward_of_grpo_rises(folder, tmp_path):
     assert lines[-1]["eval_reward"] == -lines[-1]["eval_loss"] > 0.8
 
 
-@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", ["distill", "self"])
 def test_the_divergence_of_distillation_falls(folder, tmp_path, objective):
@@ -146,7 +148,8 @@ def test_a_killed_run_resumes_on_other_ranks_with_the_same_bits(folder, tmp_path
     assert [x["loss"] for x in metrics(resumed)] == [x["loss"] for x in metrics(whole)]
 
 
-@pytest.mark.sweep(ci_stride=5)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["stage 3", "tensor", "sequence", "pipeline"])
 @pytest.mark.parametrize("objective", ["dpo", "grpo", "distill", "self"])

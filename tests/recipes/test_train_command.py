@@ -98,7 +98,8 @@ def test_lora_in_bf16_on_text_and_chats_replaces_an_earlier_result(model, traine
     assert AutoTokenizer.from_pretrained(output).chat_template
 
 
-@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",

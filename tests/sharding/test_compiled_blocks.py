@@ -81,6 +81,7 @@ class Watcher:
         return self._compiled
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("offload", [None, OFFLOAD])
 def test_a_schedule_stays_within_its_budget_and_changes_no_bit(offload):

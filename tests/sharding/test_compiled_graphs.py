@@ -101,7 +101,8 @@ def deep():
     return model
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_graph_holds_the_weights_and_gradients_of_only_a_few_blocks(backend):
     def train(rank):
         toys.shrink_thresholds()

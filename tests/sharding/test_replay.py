@@ -133,6 +133,7 @@ def train_with(work_of, steps, rank, **settings):
     return result, by_step
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_rank_departs_after_a_hundred_equal_steps():
     ways = list(DEPARTURES.values())

@@ -9,7 +9,8 @@ import pytest
 from tests.support import ROOT
 
 
-@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--partition", "8"]], ids=["sharded", "hybrid"])
 def test_a_thousand_ranks_exchange_little(options):

@@ -37,8 +37,9 @@ def test_a_micro_batch_that_kills_every_rank_stops_the_job_with_a_save(ranks, tm
     survival.run(tmp_path, 1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
-@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.sweep
 @pytest.mark.parametrize("check", ["sharding.memory_check", "engine.survival.mirrors"])
 def test_ranks_that_are_left_with_too_little_memory_save(check, tmp_path):
     code = f"if phase == 'recovery': sys.modules['shoal.{check}'].available_memory = lambda: 9"
@@ -49,6 +50,7 @@ def test_ranks_that_are_left_with_too_little_memory_save(check, tmp_path):
     assert "Step 2 is saved" in job.log and len(job.steps) == 6
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_rank_that_keeps_dying_is_given_up(tmp_path):
     code = "if phase == 'start' and (folder / 'death 0').exists(): die(str(os.getpid()))"

@@ -54,6 +54,7 @@ def test_a_host_that_is_cut_off_exits_on_sigterm_without_a_save(hosts, tmp_path)
     job.check()
 
 
+@pytest.mark.exhaustive
 def test_a_shard_that_is_lost_with_its_copy_restarts_the_job(hosts, tmp_path):
     deaths = [["stepped", 3, 0], ["stepped", 3, 1]]
     job = survival.run(tmp_path, 1, hosts, deaths=deaths, save_every=2, restarts=1)
@@ -83,6 +84,7 @@ def test_a_host_that_differs_is_turned_away(variables, message, hosts, tmp_path)
     job.check()
 
 
+@pytest.mark.exhaustive
 def test_a_new_host_joins_and_the_old_ones_hand_over(hosts, tmp_path):
     with survival.Job(tmp_path, 1, hosts[:2], pause=0.1) as job:
         job.wait_for_step()

@@ -109,7 +109,6 @@ for micro_batches in engine.batches(data[:64], 16, 2, shuffle=False):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.exhaustive
 def test_a_loss_in_a_generator_over_micro_batches(tmp_path):
     code = """
 from shoal.engine.survival.for_recipes import repeat_until_whole
@@ -124,6 +123,7 @@ for micro_batches in engine.batches(data[:64], 16, 2):
     assert run_exactly(tmp_path, code, restarts=0)[0] == 1
 
 
+@pytest.mark.exhaustive
 def test_a_rescue_leaves_the_scripts_own_saves_and_its_workers_outlive_sigterm(tmp_path):
     code = """
 seen = loaded.extra if (loaded := engine.load("run")) else 0

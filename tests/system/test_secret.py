@@ -298,6 +298,7 @@ def test_a_host_is_refused_until_it_has_the_file_that_the_first_made(tmp_path):
     assert (homes[0] / ".shoal/secret").read_text().strip() not in str(results)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_doctor_takes_reports_only_from_hosts_with_the_secret(tmp_path):
     doctor = [*SHOAL, "doctor", "--python", stacks.Stack(tmp_path).python]

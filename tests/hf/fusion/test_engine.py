@@ -151,7 +151,8 @@ def test_no_rank_fuses_if_the_kernels_fail_on_one_gpu():
     ranks.run(run, 2)
 
 
-@pytest.mark.sweep(ci_stride=2)
+@pytest.mark.exhaustive
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("whole", [False, True])
 def test_compiled_models_use_the_kernels(whole):
