@@ -45,6 +45,9 @@ class Chaos:
                     self._disturb(event)
                     self.counts[event] += 1
         self._job.wait_for_step(self._ranks)
+        # A restart goes back to a checkpoint, but the check needs all steps that were logged.
+        furthest = max(each[0] for each in self._job.steps)
+        self._job.wait_until(lambda: self._job.steps[-1][0] >= furthest)
 
     def _disturb(self, event):
         job, chance = self._job, self._random
