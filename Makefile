@@ -32,7 +32,7 @@ check: lint bytecode
 	$(BIN)/pytest --numprocesses 2 -m "not slow" $(CORE_TESTS)
 
 test: lint bytecode
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	$(BIN)/pytest --numprocesses 2 -m "not (medium or slow or exhaustive)"
 
 test-all:
 	$(MAKE) --jobs 2 lint check-generated docs test-native bytecode

@@ -78,6 +78,7 @@ DAMAGES = [
 ]
 
 
+@pytest.mark.medium
 def test_every_rank_names_the_file_and_how_to_ask_for_an_older_step(original, tmp_path, placement):
     damages = [lambda save, name=name, act=act: act(save / name) for name, act, _ in DAMAGES]
     folders = damaged_copies(original, tmp_path, damages)

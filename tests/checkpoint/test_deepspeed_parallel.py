@@ -64,6 +64,7 @@ def resume(case, rank, size, make_groups=specimens.make_groups, folder=None):
     assert_follows(case, engine.state_dict())
 
 
+@pytest.mark.medium
 def test_training_goes_on_as_it_did_under_deepspeed(placement):
     def work(rank):
         sys.modules["deepspeed"] = None

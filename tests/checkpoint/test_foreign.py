@@ -196,6 +196,7 @@ def test_a_run_of_fsdp_resumes(tmp_path, how):
     ranks.run(partial(resume, placement="partitioned"), 4)
 
 
+@pytest.mark.medium
 def test_a_damaged_dcp_checkpoint(tmp_path):
     weights = ranks.run(partial(train_with_torch, tmp_path / "good", "rows"), 2)[0]
     value = weights[2]["embedding.weight"][-1].numpy().tobytes()

@@ -355,6 +355,7 @@ def test_all_is_synced_before_the_commit_and_that_before_anything_is_removed(tmp
     ]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("wait", [True, False])
 @pytest.mark.parametrize("free_bytes", [0, 200_000])
 def test_a_full_disk_fails_the_save_on_every_rank_and_the_run_continues(
@@ -385,6 +386,7 @@ def test_a_full_disk_fails_the_save_on_every_rank_and_the_run_continues(
     toys.assert_same_tensors(saves.weights_in(folder), weights[2])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("call", ["save", "load", "close"])
 def test_one_ranks_failure_in_the_background_is_raised_on_all_at_the_next_call(tmp_path, call):
     weights = saves.write(tmp_path, steps=1)

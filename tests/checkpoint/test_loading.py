@@ -60,6 +60,7 @@ def test_nothing_saved_yet_is_none_and_a_wrong_folder_is_an_error(tmp_path):
     ranks.run(work, 2)
 
 
+@pytest.mark.medium
 def test_an_older_step_and_then_the_latest_checkpoint_is_the_one_that_counts(tmp_path):
     weights = saves.write(tmp_path, steps=4)
     saves.assert_resumes(tmp_path, weights, 4)
@@ -116,6 +117,7 @@ def test_rename_takes_the_optimizers_state_along(tmp_path, rename):
     toys.assert_same_tensors(ranks.run(resume, 3)[0], renamed)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_what_only_one_side_has_is_reported_and_left_alone(tmp_path, placement, precision):
     weights = saves.write(tmp_path, model=partial(with_parts, "a", "b"), precision=precision)

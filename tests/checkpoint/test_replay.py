@@ -218,6 +218,7 @@ def test_the_same_on_more_ranks(tmp_path, placement):
     list(map(assert_same, results, alone))
 
 
+@pytest.mark.medium
 def test_more_epochs_or_other_data_train_on(tmp_path, placement):
     def epochs(count):
         return lambda run: (run.train(epochs=count), run.save())
@@ -270,6 +271,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("saves", [1, 3])
 @pytest.mark.parametrize("draw", DRAWS)
 def test_data_that_is_drawn_after_the_load_is_refused_unless_it_is_the_same(tmp_path, draw, saves):
@@ -321,6 +323,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", [2, 1, 3])
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -96,6 +96,7 @@ def test_on_4_then_3_then_1_ranks_in_other_stages_and_placements(tmp_path, preci
     assert_same_as_uninterrupted(USUAL.but(precision=precision), tmp_path, *ACROSS, wait=wait)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_through_every_stage_and_offload(tmp_path, precision):
@@ -116,6 +117,7 @@ def test_through_every_stage_and_offload(tmp_path, precision):
     assert_same_as_uninterrupted(usual.but(precision=precision), tmp_path, *segments)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("wait", [True, False])
 def test_on_several_hosts_and_then_on_fewer(tmp_path, wait):
@@ -231,6 +233,7 @@ class Odd(nn.Module):
         return total * self.mask.sum() + self.turns.abs().sum()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("precision", ["auto", "bf16"])
 @pytest.mark.float64
 def test_empty_scalar_and_odd_tensors(tmp_path, precision):
@@ -255,6 +258,7 @@ def test_tensors_of_many_blocks_read_by_several_threads(tmp_path):
     toys.assert_same_tensors(ranks.run(partial(go, loads=True), 2, threads=3)[1], saved)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "settings", [SHARED, stage(1), stage(3), {"precision": "fp16"}, {"offload": "disk"}]
@@ -310,6 +314,7 @@ def samples_of_a_resumed_loop(tmp_path, loop):
     return whole, first + second
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("at", [2, 3, 4])
 @pytest.mark.parametrize("where", ["before the step", "after it"])
 def test_a_loop_over_epochs_that_saves_inside(tmp_path, at, where):

@@ -48,6 +48,7 @@ def test_a_run_moves_between_degrees_and_exports_the_original(
     toys.assert_same_tensors(dict(exported.state_dict()), weights)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", ["gpt2", "phi3"])
 def test_each_rank_reads_its_slice_from_files(tmp_path, family, placement):
     (whole := families.build(family)).save_pretrained(tmp_path)

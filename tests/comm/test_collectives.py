@@ -102,6 +102,7 @@ def test_low_precision_floats_round_as_torch_does_for_every_bit_pattern(instruct
     groups.run(work, 2)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("layout", [4, "0011", "0001", "0121"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_sums_are_bit_identical_on_every_rank_at_every_size(layout, dtype):
@@ -155,6 +156,7 @@ def test_more_than_two_gibibytes_pass_through_bounded_staging():
     groups.run(work, 2, limit=150)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("layout", "limits"), [(4, "staged"), (4, "direct"), ("0011", "staged")])
 def test_overlapping_groups_on_threads_of_their_own(layout, limits):
     def work(rank):
@@ -172,6 +174,7 @@ def test_overlapping_groups_on_threads_of_their_own(layout, limits):
     groups.run(work, layout, limits)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("layout", "limits"), [(3, "default"), (3, "staged"), ("001", "staged")])
 def test_several_threads_share_one_group(layout, limits):
     def work(rank):

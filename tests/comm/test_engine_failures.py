@@ -119,6 +119,7 @@ def test_a_survivor_detects_a_death_in_the_middle_of_a_long_pass(tmp_path, slow)
     assert_named_within_a_second(ranks.outcomes(train, 2), VICTIM, note)
 
 
+@pytest.mark.medium
 def test_a_data_worker_does_not_keep_a_dead_rank_alive(tmp_path):
     note = tmp_path / "death"
 
@@ -159,6 +160,7 @@ def test_a_stuck_rank_is_named_at_the_timeout(stall, placement):
             assert f"was in {where[placement]}" in str(failure)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_never_joins_is_named(absent):
     with ranks.Job(lambda r: time.sleep(60) if r == absent else toys.start(timeout=1), 3) as job:

@@ -133,6 +133,7 @@ BUSY = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("layout", "victim", "call"),
     [(3, victim % 3, call) for victim, call in enumerate(BUSY)]
@@ -208,6 +209,7 @@ def test_an_absent_rank_is_named_with_its_last_call(behaviour, layout):
                 assert "ranks 0, 1, 3: all_reduce(float32[2, 3], SUM) at " in str(error)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("layout", [3, "001", "011"])
 @pytest.mark.parametrize("source", [2, None])
 def test_a_message_that_never_comes_names_its_sender(source, layout):
@@ -233,6 +235,7 @@ def test_a_rank_that_has_finished_does_not_fail_the_others(layout):
     assert groups.run(work, layout)[0] == [(1, 1), (2, 2)]
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("fault", ["stopped", "unplugged"])
 def test_a_host_that_goes_silent_is_named_at_the_timeout(fault):

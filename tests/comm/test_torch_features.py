@@ -76,6 +76,7 @@ def test_ddp_raises_when_a_peer_has_gone():
     assert "Rank 1 (pid" in str(groups.outcomes(work, 2)[0].error)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_fsdp2_and_distributed_checkpoint(layout, tmp_path):
     def sharded():
@@ -95,6 +96,7 @@ def test_fsdp2_and_distributed_checkpoint(layout, tmp_path):
     run_without_gloo(work, layout)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("layout", [4, "0011"])
 def test_dtensor_and_tensor_parallelism_on_a_two_dimensional_mesh(layout):
     def work(rank):

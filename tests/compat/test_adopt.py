@@ -112,6 +112,7 @@ def test_import_deepspeed_and_fully_shard():
     assert first[0] and {"DeepSpeed", "fully_shard"} <= set(first[1]) and second == (True, [])
 
 
+@pytest.mark.medium
 def test_the_stock_trainer_and_accelerator(tmp_path):
     def train(rank):
         import accelerate

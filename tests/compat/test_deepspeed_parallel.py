@@ -39,6 +39,7 @@ def linears(count=4):
     return [nn.Linear(3, 3) for _ in range(count)]
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=4)
 @pytest.mark.parametrize("part", range(4))
 def test_the_scripts_give_what_they_gave_under_the_real_deepspeed(placement, part):
@@ -70,6 +71,7 @@ def saved_model(kind):
     return PipelineModule(layers, 4 if kind == "pipeline" else 2, loss_fn=specimens.loss_of)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=2)
 def test_training_goes_on_from_deepspeeds_checkpoints_on_other_stages_and_experts(placement):
     def resume(case):
@@ -120,6 +122,7 @@ def train(engine, steps):
     return {n: utils.safe_get_full_fp32_param(p) for n, p in engine.module.named_parameters()}
 
 
+@pytest.mark.medium
 def test_ep_size_changes_no_result_and_checkpoints_move_between_sizes(placement, tmp_path):
     def work(rank):
         warnings.filterwarnings("ignore", "Since the checkpoint")
@@ -175,6 +178,7 @@ def test_uneven_passes_over_divided_experts_are_an_error_and_no_hang():
     ranks.run(work, 2)
 
 
+@pytest.mark.medium
 def test_a_pipeline_trains_as_one_process_does(placement, tmp_path):
     def work(rank):
         warnings.filterwarnings("ignore", "Since the checkpoint")

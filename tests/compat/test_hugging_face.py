@@ -117,6 +117,7 @@ def start(package, steps, dummies=False, **options):
     return accelerator, *accelerator.prepare(model, optimizer, loader, scheduler)
 
 
+@pytest.mark.medium
 def test_the_accelerator_matches_the_stock_one_and_resumes(tmp_path, placement):
     def work(package, steps, epochs, load=False, save=False):
         accelerator, model, *rest = start(package, steps)
@@ -140,6 +141,7 @@ def test_the_accelerator_replaces_the_dummy_optimizer_and_scheduler():
     assert run(work, 2)[0] == (0.1, (0.9, 0.99))
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 def test_a_callback_on_one_rank_a_second_run_with_other_arguments_and_a_merge(tmp_path, placement):
     class Sampling(transformers.TrainerCallback):

@@ -34,6 +34,7 @@ def under_ddp(model, optimizer):
     return ours.DistributedDataParallel(model), None
 
 
+@pytest.mark.medium
 def test_every_loop_means_what_it_does_under_ddp(placement):
     on_two_ranks(lambda rank: loops.assert_like_ddp(under_ddp), limit=120)
 
@@ -205,6 +206,7 @@ def train_fsdp(model, optimizer, steps):
     return norms, {name: each.full_tensor() for name, each in model.state_dict().items()}
 
 
+@pytest.mark.medium
 def test_fully_shard_trains_as_fsdp_does_and_each_resumes_the_others_checkpoint(
     tmp_path, placement
 ):

@@ -50,6 +50,7 @@ def indices(batches):
     return [sample[0] for batch in batches for samples, _ in batch for sample in samples]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("dataset", [Noisy(), Stream()], ids=["map-style", "stream"])
 def test_samples_and_random_numbers_do_not_depend_on_ranks_or_workers(dataset):
     alone = global_batches(dataset, 1, epochs=2)

@@ -62,6 +62,7 @@ def test_training_is_that_of_one_process(placement, size):
         torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.medium
 def test_shuffled_epochs_and_evaluation_have_each_sample_once():
     def collect(rank):
         epochs = []

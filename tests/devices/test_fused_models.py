@@ -30,6 +30,7 @@ def samples(count, is_padded):
     return rows
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("is_padded", [True, False])
 @pytest.mark.parametrize("name", ["gemma", "llama", "lora", "mixtral"])

@@ -38,6 +38,7 @@ def tagged(count):
     return tokens * (toys.sentences(count, seed=2) % 3 > 0)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("size", "settings"),
@@ -72,6 +73,7 @@ def test_a_steady_step_waits_once(simulated, size, settings):
         assert all(len(waits) == 1 for waits in by_step[2:]), by_step[-2:]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("is_given", [False, True])
 def test_weights_that_stay_on_the_device_give_the_whole_batchs_gradient(simulated, is_given):
     data = tagged(30)

@@ -65,6 +65,7 @@ def test_a_file_that_is_not_a_report_is_rejected(tmp_path, text):
     assert code == 1 and output.startswith("shoal: ") and str(path) in output
 
 
+@pytest.mark.medium
 def test_under_a_launcher_identical_ranks_show_no_differences(stack):
     result = shoal("run", "-n", 3, "-m", "shoal", "doctor", "--python", stack.python)
     assert result.returncode == 0, result.stderr

@@ -169,6 +169,7 @@ def test_a_model_that_cannot_run_is_guessed_and_says_so():
     assert model.parts(Candidate())[0].saved > 0 and "ZeroDivisionError" in model.why_rough
 
 
+@pytest.mark.medium
 def test_the_engine_runs_what_is_listed_and_holds_the_state_that_was_estimated():
     def build():
         torch.manual_seed(0)

@@ -48,6 +48,7 @@ def run(code, directory, folder=None):
     return names
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs_on_two_ranks(name, tmp_path, folder):
     code = EXAMPLES[name]

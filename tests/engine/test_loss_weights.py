@@ -115,6 +115,7 @@ def assert_close(actual, expected, name=""):
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5, msg=lambda m: f"{name}: {m}")
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=2)
 def test_every_kind_of_loss_on_any_micro_batches_and_ranks(placement):
     def train(rank):

@@ -108,6 +108,7 @@ RAISES_AT_THE_STEP = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("words", RAISES_AT_THE_STEP)
 def test_one_ranks_mistake_stops_the_step_on_all(words):
     def train(rank):

@@ -25,6 +25,7 @@ def under_engine(model, optimizer, **settings):
     return model, shoal.Engine(model, optimizer, shoal.Config(**settings))
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
@@ -229,6 +230,7 @@ def test_an_average_is_sharded_and_follows_the_master_weights():
     ranks.run(train, 2)
 
 
+@pytest.mark.medium
 def test_a_call_that_one_rank_makes_alone_raises_and_does_not_hang():
     def train(rank):
         model = Net()

@@ -66,6 +66,7 @@ def test_case_is_bit_identical_on_any_ranks(name):
     assert min(training.assert_same_bits_on_any_ranks().norms) > 0.1, "clipping must take effect"
 
 
+@pytest.mark.medium
 def test_bit_identical_whatever_the_timing():
     def with_delays(blocks, hidden, tokens):
         import random
@@ -164,6 +165,7 @@ def test_gradient_penalty():
     Training(losses=penalised, config={"clip_norm": 1.0}).assert_matches_torch()
 
 
+@pytest.mark.medium
 def test_own_loader_with_uneven_counts():
     data = toys.sentences(9, seed=5)[:, None]
 
@@ -182,6 +184,7 @@ def test_own_loader_with_uneven_counts():
     torch.testing.assert_close(one, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.medium
 def test_several_batches_and_passes_in_one_step():
     def train(rank):
         toys.shrink_thresholds()
@@ -229,6 +232,7 @@ def test_a_gradient_that_is_not_finite_skips_the_step(bad_value):
     ranks.run(train, 2)
 
 
+@pytest.mark.medium
 def test_zero_grad_drops_the_step_so_far():
     def train(rank, extra_calls):
         toys.shrink_thresholds()
@@ -263,6 +267,7 @@ def checkpointed_lora(reentrant):
     return small_models.with_lora(model).train()
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     "model",
@@ -290,6 +295,7 @@ def compile_blocks(model):
         compile_whole(block)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(
     ("how", "stage"), [(compile_whole, 2), (compile_whole, 3), (compile_blocks, 3)]

@@ -42,6 +42,7 @@ def test_a_compiled_model_decodes_by_the_graph_too(replays):
     assert len(replays) == TOKENS - 2
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "phi3", "mixtral", "gpt2"])
 def test_a_graph_gives_transformers_logits_and_cache(family, replays):
     plain, model, _ = fused.twins(family)
@@ -98,6 +99,7 @@ def test_log_probabilities_equal_those_of_the_training_pass(dtype, bound):
     assert difference.abs().max() < bound
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("kind", architectures.CAUSAL)
 @pytest.mark.sweep(ci_stride=5)
 def test_every_architecture(kind):

@@ -104,6 +104,7 @@ def test_no_rank_holds_a_whole_converted_model(tmp_path):
     assert max(ranks.run(work, 3, limit=120)) < 0.7  # A third is its shard.
 
 
+@pytest.mark.medium
 def test_new_parts_and_wrappers(tmp_path, placement):
     folder = saved("mixtral", tmp_path)
 
@@ -131,6 +132,7 @@ def test_new_parts_and_wrappers(tmp_path, placement):
     ranks.run(work, 2, limit=120)
 
 
+@pytest.mark.medium
 def test_no_weight_stays_random_or_wrong_unasked(tmp_path):
     expert = "model.layers.0.block_sparse_moe.experts.{}.{}.weight".format
     norm, head = "model.norm.weight", "lm_head.weight"

@@ -25,6 +25,7 @@ def interpreted():
         yield lambda *arguments: process.submit(interpreter.run_case, *arguments).result()
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @each_dtype
 @pytest.mark.parametrize("name", cases.CASES)

@@ -27,6 +27,7 @@ def check_in_any_mode(dtype):
     return reason, torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ops.DTYPES[::-1], ids=str)
 def test_the_self_check_passes_and_leaves_the_random_state(interpreted, dtype):

@@ -70,6 +70,7 @@ def test_ranks_restart_after_an_error_and_after_a_kill(script, digest, tmp_path)
     assert "Rank 1 was killed by SIGKILL" in second and "ZeroDivisionError" not in second
 
 
+@pytest.mark.medium
 def test_restarts_run_out(tmp_path):
     result = shoal("run", "-n", 1, "--max-restarts", 2, write(tmp_path, "exit(7)"))
     assert result.returncode == 7 and result.stderr.count("exited with code 7") == 3

@@ -43,6 +43,7 @@ def test_importing_shoal_and_its_command_loads_no_torch():
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
 
 
+@pytest.mark.medium
 @pytest.mark.linux
 def test_ranks_get_their_cores_and_the_arguments_as_typed(tmp_path):
     (tmp_path / "neighbour.py").write_text("")
@@ -106,6 +107,7 @@ def test_no_error_is_lost(tmp_path, code, words):
     assert result.returncode != 0 and result.stderr.count(words) == 1
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("program", [["script.py"], ["-m", "script"]])
 def test_main_is_as_under_python(tmp_path, program):
@@ -172,6 +174,7 @@ def test_ranks_get_a_signal_once_and_have_time_to_save(tmp_path, number, seconds
         assert launcher.stdout.read() == f"{number} True\n" * 2
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_ends_the_wait_for_a_save(tmp_path, first):
@@ -215,6 +218,7 @@ def test_the_launcher_restarts_though_it_cannot_write_its_messages(tmp_path):
     assert (result.returncode, result.stdout) == (7, b"started\n" * 2)
 
 
+@pytest.mark.medium
 def test_an_error_is_shown_though_the_temporary_folder_has_filled_up(
     tmp_path, small_disk, monkeypatch
 ):
@@ -224,6 +228,7 @@ def test_an_error_is_shown_though_the_temporary_folder_has_filled_up(
     assert said.startswith("shoal: Rank 0 failed:") and said.count("No space left") == 1
 
 
+@pytest.mark.medium
 def test_the_local_rank_can_be_an_argument(tmp_path):
     script = write(tmp_path, "import sys\nprint(*sys.argv[1:])")
     said = shoal("run", "-n", 2, "--pass-local-rank", script, "x").stdout

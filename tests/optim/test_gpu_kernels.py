@@ -91,6 +91,7 @@ def compile_for_hopper():
     return sorted({each.name for each in compiler.compile_launches(90, work)})
 
 
+@pytest.mark.medium
 def test_under_the_interpreter():
     with interpreter.start(watches_memory=False) as process:
         for dtype in NATIVE_DTYPES:

@@ -63,6 +63,7 @@ def test_each_axis_alone(axis, names, degree):
 PAIRS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2), (1, 2, 4)]
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("pair", PAIRS, ids=str)
 def test_pairs_of_axes_on_four_ranks(pair, placement):
@@ -135,6 +136,7 @@ def test_dropout_differs_only_between_slices(pair):
     assert 0.01 < (ranks.run(work, 3)[0] - expected("gpt2")[0])[:, 0].abs().max() < 0.5
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 def test_a_rank_that_gets_no_token_and_uneven_evaluation(placement):
     def one_expert_only():

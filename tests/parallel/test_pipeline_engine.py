@@ -65,6 +65,7 @@ def test_an_init_function_gives_the_unsplit_values_a_block_at_a_time():
         assert 0 < most <= 3
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("case", [LLAMA, Case(Stack)], ids=["llama", "scalars"])
 def test_checkpoints_move_between_degrees(case, tmp_path):
     def resume(size, until, **settings):
@@ -89,6 +90,7 @@ def muon(model):
     return [torch.optim.Muon(matrices, 0.01), torch.optim.RMSprop(others, 0.01)]
 
 
+@pytest.mark.medium
 def test_tied_weights_and_whole_parameters_resume_on_other_degrees(tmp_path):
     case = family("llama", muon)
 
@@ -105,6 +107,7 @@ def test_tied_weights_and_whole_parameters_resume_on_other_degrees(tmp_path):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3)  # Muon computes in bf16.
 
 
+@pytest.mark.medium
 def test_evaluation_and_generation(placement):
     case, plain = family("mistral"), family("mistral").build().eval()
     batches = list(torch.utils.data.DataLoader(case.data[:6], 2))

@@ -139,6 +139,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.medium
 def test_faults_raise_on_all_ranks_and_leave_the_engine_usable(placement):
     def work(rank):
         stage_pass.ALWAYS_SENT = 0

@@ -216,6 +216,7 @@ CASES = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("size", "settings"),
     [

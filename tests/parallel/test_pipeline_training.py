@@ -62,6 +62,7 @@ def compare(size, runs, same_bits=True):
             assert_identical(first, unsplit()[name])
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=2)
 @pytest.mark.parametrize("stages", [2, 3, 4])
 def test_models_match_one_process(stages):
@@ -77,11 +78,13 @@ SCHEDULES = [
 ]
 
 
+@pytest.mark.medium
 def test_every_schedule_has_the_same_bits():
     names = ["mixtral", "recomputed", "tied llama"]
     compare(2, [(name, each | {"pipeline_parallel": 2}) for name in names for each in SCHEDULES])
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=2)
 @pytest.mark.parametrize("zero", [{}, {"placement": "partitioned"}], ids=str)
 def test_with_zero_on_two_replicas(zero):
@@ -92,6 +95,7 @@ def test_with_zero_on_two_replicas(zero):
     compare(4, runs)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=2)
 @pytest.mark.parametrize("axis", ["tensor", "sequence", "expert"])
 def test_with_another_axis(axis, placement):
@@ -114,6 +118,7 @@ def test_a_stage_on_each_host():
     compare("0011", [(name, {"pipeline_parallel": 2}) for name in ("llama", "tied gpt2")])
 
 
+@pytest.mark.medium
 def test_dropout_and_mixed_precision_have_the_bits_of_the_unsplit_run():
     rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.2)
     dropping = family("gpt2", toys.adamw, tie_word_embeddings=False, **rates)

@@ -88,6 +88,7 @@ def run(work, size=2):
     return ranks.run(quietly, size, 170)
 
 
+@pytest.mark.medium
 def test_sequence_parallelism_on_blocks_that_are_called_in_other_ways():
     def work(rank):
         warnings.filterwarnings("error", ".*loss of its own")
@@ -102,6 +103,7 @@ def test_sequence_parallelism_on_blocks_that_are_called_in_other_ways():
     run(work)
 
 
+@pytest.mark.medium
 def test_latent_attention_and_sinks_are_split_by_head():
     def work(rank):
         heads, attention = [2, 1, 1][rank], "model.layers.1.self_attn"
@@ -128,6 +130,7 @@ def test_two_axes_together(pair):
     run(work, 4)
 
 
+@pytest.mark.medium
 def test_an_adapters_dropout_on_the_latent_layer_is_the_same_on_all_ranks():
     def work(rank):
         config = peft.LoraConfig(
@@ -144,6 +147,7 @@ def test_an_adapters_dropout_on_the_latent_layer_is_the_same_on_all_ranks():
     torch.testing.assert_close(*run(work))
 
 
+@pytest.mark.medium
 def test_tensor_parallelism_splits_the_copies_that_peft_trains():
     def work(rank):
         def rows(modules, name, **options):
@@ -167,6 +171,7 @@ def test_tensor_parallelism_splits_the_copies_that_peft_trains():
     run(work)
 
 
+@pytest.mark.medium
 def test_tensor_parallelism_on_other_layouts():
     def work(rank):
         compare(t5(feed_forward_proj="gated-gelu"), tensor_parallel=2)
@@ -183,6 +188,7 @@ def test_generation_under_tensor_parallelism(kind):
     run(lambda _: architectures.check_samples(start(build(kind), tensor_parallel=2), build(kind)))
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=8)
 @pytest.mark.parametrize("pair", [(2, 1, 2), (2, 1, 1), (1, 1, 4), (1, 1, 2)], ids=str)
 def test_experts_with_lora_or_biases(pair, placement):
@@ -199,6 +205,7 @@ def test_experts_with_lora_or_biases(pair, placement):
     run(work, pair[0] * pair[2])
 
 
+@pytest.mark.medium
 def test_a_refusal_recommends_splits_that_work():
     cases = [
         (lambda: build("mamba"), TEXT, "sequence_parallel"),

@@ -51,6 +51,7 @@ def test_the_wrappers_of_lora_count_what_is_inside_them():
     ranks.run(work, 1)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("tensor", "kernels"), [(1, "torch"), (2, "torch"), (1, "auto")])
 def test_the_flops_of_a_transformer_match_the_formula(placement, tensor, kernels):
     rows, length, sizes = 3, 9, families.SIZES
@@ -176,6 +177,7 @@ def test_memory_is_reported_by_kind(placement):
     assert 3 <= profile.ranks[0].memory["activations"] / (2048 * 512 * 2) <= 6
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("limit", [recorder.MAX_INTERVALS, 40])
 def test_the_trace_has_a_lane_for_each_rank_whose_spans_nest(tmp_path, limit):
     def work(rank):

@@ -115,6 +115,7 @@ def test_runs_that_start_together_tokenise_once(tmp_path):
     assert sorted(ranks.run(work, 2)) == [(["[one<end>]"], 0), (["[one<end>]"], 1)]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["a.txt", "a.json", "a.csv"])
 def test_memory_does_not_follow_the_data(tmp_path, monkeypatch, name):
     """The JSON is one array on one line."""

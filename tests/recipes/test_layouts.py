@@ -87,6 +87,7 @@ SFT_ROWS = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("layout", SFT_ROWS)
 def test_supervised_rows_packed_or_not(tokenizer, tmp_path, layout):
     rows, only_replies = SFT_ROWS[layout], layout in ("messages", "sharegpt")

@@ -52,6 +52,7 @@ def have_same_bits(*folders):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
+@pytest.mark.medium
 def test_a_run_that_does_not_fit_keeps_its_bits_if_it_can(options, limit_memory, tmp_path):
     options += ["--offload", "none", "--micro-batch-size", 4]
     assert "planner" not in recipes.train(*options, "--output", tmp_path / "usual")
@@ -60,6 +61,7 @@ def test_a_run_that_does_not_fit_keeps_its_bits_if_it_can(options, limit_memory,
     assert have_same_bits(tmp_path / "usual", tmp_path / "out")
 
 
+@pytest.mark.medium
 def test_a_resumed_run_keeps_the_choices_that_decide_its_bits(
     options, limit_memory, tmp_path, monkeypatch, caplog
 ):
@@ -80,6 +82,7 @@ def test_a_resumed_run_keeps_the_choices_that_decide_its_bits(
     assert written[added[0][2:]] == int(added[1])
 
 
+@pytest.mark.medium
 def test_a_rescued_run_resumes_in_any_memory_and_a_typed_degree_is_recorded(
     options, limit_memory, tmp_path, monkeypatch
 ):
@@ -97,6 +100,7 @@ def test_a_rescued_run_resumes_in_any_memory_and_a_typed_degree_is_recorded(
     assert yaml.safe_load((tmp_path / "out/recipe.yaml").read_text())[added[2:]] == 1
 
 
+@pytest.mark.medium
 def test_the_advice_after_a_failure_needs_what_it_says(options, limit_memory, monkeypatch, caplog):
     options += ["--micro-batch-size", 8]
     limit_memory(0.99 * needed(*options))
@@ -136,6 +140,7 @@ def test_what_was_typed_stays_and_the_nearest_layout_is_named(options, limit_mem
     assert "out of memory" not in recipes.train(*options, *nearest.split(), "--preview")
 
 
+@pytest.mark.medium
 def test_a_pipeline_takes_the_fastest_schedule_and_keeps_its_bits(options, tmp_path, monkeypatch):
     slow = replace(machine.describe_machine(2), compute=1e6)
     monkeypatch.setattr(layout, "describe_machine", lambda _: slow)

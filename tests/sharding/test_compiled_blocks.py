@@ -186,6 +186,7 @@ class Counting(nn.Module):
         return hidden * self.weight
 
 
+@pytest.mark.medium
 def test_a_graph_that_hides_its_write_to_a_buffer_runs_once():
     counts = [
         lambda calls: calls.data.add_(1),
@@ -211,6 +212,7 @@ class Attending(nn.Module):
         return (hidden[:, None] * hidden[..., None] * self.weight).tanh().mean(-1)
 
 
+@pytest.mark.medium
 def test_the_budget_covers_longer_rows_and_two_passes_and_names_what_they_need():
     def train(rank):
         make = quickly(lambda: nn.Sequential(*(Attending() for _ in range(4))))
@@ -238,6 +240,7 @@ def test_the_budget_covers_longer_rows_and_two_passes_and_names_what_they_need()
     ranks.run(train, 1)
 
 
+@pytest.mark.medium
 def test_a_step_warns_if_the_compiled_blocks_were_bypassed():
     def train(rank):
         model, engine = toys.start(lambda: nn.Linear(2, 2), compile=True)
@@ -252,6 +255,7 @@ def test_a_step_warns_if_the_compiled_blocks_were_bypassed():
     ranks.run(train, 1)
 
 
+@pytest.mark.medium
 def test_buffers_hooks_and_copies_behave_as_without_compiling():
     def use(rank, compile):
         make = quickly(lambda: nn.Sequential(Normalising(), Normalising()))

@@ -101,6 +101,7 @@ def deep():
     return model
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=2)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_graph_holds_the_weights_and_gradients_of_only_a_few_blocks(backend):
@@ -145,6 +146,7 @@ def test_a_graph_holds_the_weights_and_gradients_of_only_a_few_blocks(backend):
     torch.testing.assert_close(weights, ranks.run(train_eagerly, 2)[0])
 
 
+@pytest.mark.medium
 def test_ranks_may_compile_different_graphs_or_none():
     def route(blocks, hidden, tokens):
         for index in [2, 0, 0] if len(tokens) == 1 else [1]:

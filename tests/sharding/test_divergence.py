@@ -20,6 +20,7 @@ from tests.support.toys import Net, Training
 pytestmark = pytest.mark.usefixtures("placement")
 
 
+@pytest.mark.medium
 def test_generating_for_different_lengths():
     def rollout(model, batch):
         with torch.no_grad():
@@ -70,6 +71,7 @@ def test_an_idle_rank_in_another_engines_step_blocks_no_backward():
     torch.testing.assert_close(ranks.run(train, 2)[0], expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("idling", ["asleep", "in barrier"])
 def test_gradients_do_not_pile_up_behind_an_idle_rank(idling):
     def train(rank):
@@ -109,6 +111,7 @@ def make_gan():
     ]
 
 
+@pytest.mark.medium
 def test_gan():
     data = torch.randn(12, 30, generator=torch.Generator().manual_seed(0))
 

@@ -20,6 +20,7 @@ from tests.support.toys import Net, Training
 ADAM = Training(optimizer=toys.adamw, config={"clip_norm": 0.5})
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("layout", "replicas"), [("0011", 2), ("012", 3), (4, 2)], ids=str)
 def test_hosts_that_share_memory_give_the_bits_of_one_host(layout, replicas):
     training = ADAM.but(precision="bf16")
@@ -34,6 +35,7 @@ def test_unusual_training_keeps_its_bits(name, placement):
     toys.assert_identical(training.but(replicas=2).with_shoal(4), training.with_shoal(1))
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=5)
 @pytest.mark.parametrize(
     "settings",
@@ -126,6 +128,7 @@ def test_ranks_that_send_no_gradients_keep_their_bits_with_bf16():
     toys.assert_identical(actual, Training().with_shoal(1))
 
 
+@pytest.mark.medium
 def test_edits_checkpoints_and_dropped_gradients_reach_every_replica(placement, tmp_path):
     def train(rank, **settings):
         model, engine = saves.start(seed=rank, precision="bf16", **settings)
@@ -159,6 +162,7 @@ def test_edits_checkpoints_and_dropped_gradients_reach_every_replica(placement, 
         torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
+@pytest.mark.medium
 def test_it_combines_with_tensor_parallelism(placement):
     training = ADAM.but(tensor_parallel=2, tp_plan={"blocks.*.up": "colwise_gather_output"})
     toys.assert_identical(training.but(replicas=2).with_shoal(4), training.with_shoal(2))

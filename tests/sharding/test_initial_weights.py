@@ -49,6 +49,7 @@ def test_init_from_a_hugging_face_folder(tmp_path, make, shard_size):
         torch.testing.assert_close(loaded, logits(saved))
 
 
+@pytest.mark.medium
 def test_init_under_lora_and_from_a_base_model(tmp_path):
     saved = small_models.llama()
     saved.model.save_pretrained(tmp_path)
@@ -177,6 +178,7 @@ def test_a_buffer_that_nothing_can_rebuild_is_named(tmp_path):
     assert "'frequencies' came from the meta device" in str(error)
 
 
+@pytest.mark.medium
 def test_loading_takes_one_copy_on_any_number_of_ranks(tmp_path, placement):
     def model():
         return nn.Sequential(*(nn.Linear(1024, 2048, bias=False) for _ in range(24)))

@@ -92,6 +92,7 @@ def warmed_up(model):
     return optimizer
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("optimizer", [sgd, warmed_up, lambda m: optim.SGD(m.parameters(), 0.1)])
 def test_the_disk_takes_other_state_and_unfrozen_parameters(optimizer, placement, tmp_path):
     config = {"offload": Offload(optimizer="disk", folder=tmp_path / "new"), "reproducible": False}
@@ -103,6 +104,7 @@ def wide():
     return nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(8)))
 
 
+@pytest.mark.medium
 @pytest.mark.cpu_only
 def test_state_on_disk_takes_no_memory(placement, tmp_path):
     def train(rank, offload):

@@ -45,6 +45,7 @@ DISTURBANCES = [
 ]
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "settings",
@@ -155,6 +156,7 @@ ZENFLOW = ZenFlow(topk_ratio=0.2, update_interval=3, select_interval=5, warmup_s
 ZEN = {"offload": Offload(optimizer="host", zenflow=ZENFLOW)}
 
 
+@pytest.mark.medium
 def test_zenflow_follows_its_algorithm_on_any_ranks():
     weights = resuming.trained(2, 12, adamw, **ZEN)
     torch.testing.assert_close(weights, zenflow_in_torch(12, 0.2, 3, 6, 2), atol=2e-5, rtol=0)

@@ -181,6 +181,7 @@ def test_after_close_the_model_runs_copies_and_merges():
     ranks.run(run, 2)
 
 
+@pytest.mark.medium
 def test_a_quantised_weight_cannot_be_trained(placement):
     def run(rank):
         with pytest.raises(shoal.ConfigError, match=r"trained or tied.*freeze them"):

@@ -52,6 +52,7 @@ class Chain(nn.Module):
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), targets.flatten())
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("layout", "blocks", "micro_batches", "settings"),
     [
@@ -161,6 +162,7 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("seed", range(14))
 def test_random_departures_change_nothing(seed):
@@ -183,6 +185,7 @@ def test_random_departures_change_nothing(seed):
         assert rounds.count(3) >= 2
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("backend", ["shoal", "gloo"])
 @pytest.mark.parametrize("reproducible", [True, False])
 @pytest.mark.sweep(ci_stride=3)
@@ -272,6 +275,7 @@ def test_a_rank_that_stalls_in_a_replay_is_named():
     assert isinstance(error, shoal.RankFailure) and list(error.ranks) == [1]
 
 
+@pytest.mark.medium
 def test_a_replica_departs_under_tensor_parallelism():
     plan = {"blocks.*": "colwise_gather_output"}
 
@@ -317,6 +321,7 @@ def run_both_ways(train):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0 if reproducible else 1e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("where", ["backward", "forward"])
 @pytest.mark.parametrize("always", [False, True])
@@ -332,6 +337,7 @@ def test_a_collective_inside_a_pass_may_follow_a_departure(where, always):
     run_both_ways(train)
 
 
+@pytest.mark.medium
 def test_a_collective_may_follow_late_gradients_that_differ():
     def train(rank, model, engine):
         for step, batch in enumerate(engine.batches(toys.sentences(32), 4, 2)):
@@ -345,6 +351,7 @@ def test_a_collective_may_follow_late_gradients_that_differ():
     run_both_ways(train)
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["message", "all-reduce"])
 def test_a_rank_may_wait_for_a_call_that_it_started_earlier(kind):

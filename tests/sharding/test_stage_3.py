@@ -118,6 +118,7 @@ def on_the_host(model, batch):
         return [(model(batch), 1.0)]
 
 
+@pytest.mark.medium
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "training",
@@ -250,6 +251,7 @@ def test_one_edited_element_is_found_in_the_step_of_the_edit(placement, size, is
     ranks.run(train, size)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_gathered_keeps_rank_zeros_edits_in_the_lower_stages(stage, precision):

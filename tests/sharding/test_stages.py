@@ -70,6 +70,7 @@ MORE = {
 TRAININGS = {name: hard(name) for name in CASES} | MORE
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize(("number", "name"), list(enumerate(TRAININGS)))
 def test_bit_identical_to_the_shared_placement(number, name):
@@ -130,6 +131,7 @@ class Captioner(nn.Module):
         return self.net(tokens) + extra
 
 
+@pytest.mark.medium
 def test_an_encoder_that_few_micro_batches_use():
     toys.assert_close(
         Training(Captioner).assert_same_bits_on_any_ranks(), Training(Captioner).with_torch()
@@ -256,6 +258,7 @@ def test_a_kept_block_is_refilled_only_if_nobody_holds_its_weights():
     ranks.run(train, 2)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("stage", "reproducible"), [(3, True), (3, False), (2, True), (1, False)])
 def test_collectives_overlap_with_computation(stage, reproducible):
     def train(rank):
@@ -296,6 +299,7 @@ def test_collectives_overlap_with_computation(stage, reproducible):
         assert events.count("gather") <= 2 * 23
 
 
+@pytest.mark.medium
 @pytest.mark.sweep(ci_stride=3)
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize(("stage", "reproducible"), [*((s, False) for s in STAGES), (3, True)])

@@ -139,6 +139,7 @@ def test_all_of_it_resumes_exactly_and_its_errors_load_on_other_ranks(tmp_path):
     )
 
 
+@pytest.mark.medium
 def test_weights_that_are_stored_quantised_travel_as_they_are():
     def run(rank, **settings):
         model = families.build("llama+lora")

@@ -55,6 +55,7 @@ def test_activation_checkpointing_changes_no_bit(family, reentrant):
     assert not fused.reasons(fusion)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "llama+lora"])
 def test_16_bits_are_as_close_as_torchs(family, dtype):

@@ -26,6 +26,7 @@ def train(family, precision="auto", **settings):
     return loss, dict(engine.state_dict())
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("family", "precision"), [("llama", "auto"), ("mixtral", "bf16"), ("qwen3+lora", "auto")]
 )
@@ -112,6 +113,7 @@ def test_the_environment_sets_the_default(monkeypatch):
         shoal.Config()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_trainer_computes_neither_padding_nor_logits(tmp_path, lora, bf16):

@@ -111,6 +111,7 @@ PLACES = ["", ".self_attn", ".mlp", ".mlp.act_fn", ".post_attention_layernorm", 
 PLACES += [".mlp.up_proj.base_layer", ".mlp.up_proj.lora_B.default"]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("is_later", [False, True])
 @pytest.mark.parametrize("change", [hook, wrap, subclass])
 @pytest.mark.sweep(ci_stride=3)

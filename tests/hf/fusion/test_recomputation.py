@@ -30,6 +30,7 @@ def saved_bytes(model):
     return sum(sizes.values())
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", fused.FAMILIES)
 def test_it_changes_no_bit(family, long_rows):
     model, results = fused.twins(family)[1], []
@@ -131,6 +132,7 @@ def test_a_custom_functions_view_is_saved():
     assert not recomputation.find(Reversal.apply(y).transpose(0, 1))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "llama+lora"])
 def test_second_derivatives(family, long_rows):
     long_rows(True)

@@ -26,6 +26,7 @@ def rows_multiplied(model, inputs):
     return {n for n, is_head in products if not is_head}, [n for n, is_head in products if is_head]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("layout", ["left", "right"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "qwen2_moe", "llama+lora"])
 def test_blocks_get_only_tokens_and_the_head_only_labels(family, layout, monkeypatch):
@@ -256,6 +257,7 @@ def test_earlier_calls_change_no_bit():
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("family", ["mistral", "llama+lora", "olmo2"])
 @pytest.mark.parametrize("saved", ["add.Tensor|shoal.matmul", "shoal|add.out"])
 def test_selective_checkpointing_may_save_any_operator(family, saved):
