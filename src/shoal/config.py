@@ -1,4 +1,4 @@
-"""`Config` and its parts, the engine's settings, and helpers that validate arguments."""
+"""`Config` and its parts, the engine's settings."""
 
 import math
 import os
@@ -6,9 +6,16 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal
 
+from shoal._validation import (
+    is_positive,
+    require_choice,
+    require_instance,
+    require_integer,
+    require_positive,
+    require_rate,
+)
 from shoal.errors import ConfigError
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
@@ -64,9 +71,9 @@ class ZenFlow:
     lr_factor: float = 1.0
 
     def __post_init__(self) -> None:
-        if not _is_positive(self.topk_ratio) or self.topk_ratio >= 1:
+        if not is_positive(self.topk_ratio) or self.topk_ratio >= 1:
             raise ConfigError(f"topk_ratio must be above 0 and below 1, not {self.topk_ratio!r}.")
-        _require_positive("lr_factor", self.lr_factor)
+        require_positive("lr_factor", self.lr_factor)
         require_integer("update_interval", self.update_interval, least=1)
         require_integer("select_interval", self.select_interval, least=1)
         require_integer("warmup_steps", self.warmup_steps, least=0)
@@ -110,7 +117,7 @@ class Offload:
         require_choice("weights", self.weights, (False, True, "disk"))
         require_choice("activations", self.activations, (False, True, "disk"))
         require_choice("overlap", self.overlap, (False, True))
-        _require_instance("zenflow", self.zenflow, ZenFlow)
+        require_instance("zenflow", self.zenflow, ZenFlow)
         uses_disk = "disk" in (self.optimizer, self.weights, self.activations)
         if uses_disk and not (isinstance(self.folder, str | os.PathLike) and self.folder):
             raise ConfigError(
@@ -146,7 +153,7 @@ class LoCo:
     reset_interval: int = 1024
 
     def __post_init__(self) -> None:
-        _require_rate("beta", self.beta)
+        require_rate("beta", self.beta)
         require_integer("reset_interval", self.reset_interval, least=1)
 
 
@@ -185,8 +192,8 @@ class DiLoCo:
                     f"An exchange must end before the next begins, so delay must be below the "
                     f"interval of {self.interval}, not {self.delay}."
                 )
-        _require_positive("lr", self.lr)
-        _require_rate("momentum", self.momentum)
+        require_positive("lr", self.lr)
+        require_rate("momentum", self.momentum)
         require_choice("dtype", self.dtype, _WIRE_DTYPES)
 
 
@@ -346,14 +353,14 @@ class Config:
             raise ConfigError(
                 f"tp_plan must be a dict from names of modules to styles, not {plan!r}."
             )
-        if self.clip_norm is not None and not _is_positive(self.clip_norm):
+        if self.clip_norm is not None and not is_positive(self.clip_norm):
             raise ConfigError(
                 f"clip_norm must be a number above 0, or None for no clipping, "
                 f"not {self.clip_norm!r}."
             )
-        if not _is_positive(self.timeout) or math.isinf(self.timeout):
+        if not is_positive(self.timeout) or math.isinf(self.timeout):
             raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
-        _require_instance("offload", self.offload, Offload)
+        require_instance("offload", self.offload, Offload)
         if self.placement == "shared" and _is_accelerator(str(self.device)):
             raise ConfigError("GPUs cannot share memory. Use placement='auto', or device='cpu'.")
         if self.offload and self.offload.weights and self.stage != 3:
@@ -367,8 +374,8 @@ class Config:
         require_choice("quantize", self.quantize, (None, "int8", "nf4"))
         require_choice("optimizer_state", self.optimizer_state, ("fp32", "bf16", "8bit"))
         require_choice("gather_dtype", self.gather_dtype, ("auto", "int8"))
-        _require_instance("loco", self.loco, LoCo)
-        _require_instance("diloco", self.diloco, DiLoCo)
+        require_instance("loco", self.loco, LoCo)
+        require_instance("diloco", self.diloco, DiLoCo)
         if self.sequence_chunk is not None:
             require_integer("sequence_chunk", self.sequence_chunk, least=1)
         elif self.offload and self.offload.activations == "disk":
@@ -432,40 +439,9 @@ class Config:
             )
 
 
-def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    # True equals 1, but `stage=True` and `reproducible=1` are both mistakes.
-    if not any(value == c and isinstance(value, bool) == isinstance(c, bool) for c in choices):
-        *others, last = map(repr, choices)
-        raise ConfigError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
-
-
-def require_integer(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
-def _require_instance(name: str, value: object, kind: type) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise ConfigError(f"{name} must be a shoal.{kind.__name__} or None, not {value!r}.")
-
-
-def _require_positive(name: str, value: float) -> None:
-    if not _is_positive(value) or math.isinf(value):
-        raise ConfigError(f"{name} must be a number above 0, not {value!r}.")
-
-
-def _require_rate(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
-        raise ConfigError(f"{name} must be a number from 0 to below 1, not {value!r}.")
-
-
 def _is_accelerator(name: str) -> bool:
     """A plugin's device is known by the module that it has added to torch."""
     kind = re.sub(r":[0-9]{1,4}\Z", "", name)
     module = sys.modules.get(f"torch.{kind}")
     is_plugin = hasattr(module, "device_count") and hasattr(module, "get_rng_state")
     return kind in _ACCELERATORS or is_plugin
-
-
-def _is_positive(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
 from shoal._utils.phases import phase
+from shoal._validation import require_choice, require_integer
 from shoal.checkpoint.engine_state import EngineState, InitialSettings, describe_conditions
 from shoal.checkpoint.load.loader import Loaded, Loader
 from shoal.checkpoint.load.model_match import LoadOptions, Rename
@@ -23,7 +24,7 @@ from shoal.checkpoint.readers import has_checkpoints
 from shoal.checkpoint.save.saver import Saver
 from shoal.comm.control import bootstrap, values
 from shoal.comm.control.channel import Channel
-from shoal.config import Config, require_choice, require_integer
+from shoal.config import Config
 from shoal.data.batches import Batches, Plan, RestartableIterator, read_epoch, to_device
 from shoal.data.loader import RankLoader
 from shoal.data.position import DataPosition

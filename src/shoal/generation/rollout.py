@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal._utils.tensors import training_mode
-from shoal.config import require_integer
+from shoal._validation import require_integer
 from shoal.data.seeds import derive_seed
 from shoal.errors import ShoalError
 from shoal.generation.shared_prefill import sharing_prefill

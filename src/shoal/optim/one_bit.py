@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.config import require_integer
+from shoal._validation import require_integer
 from shoal.optim.algorithms import Betas, check_hyperparameters
 from shoal.optim.wrapper import Group, State
 

@@ -11,7 +11,7 @@ from numbers import Real
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal.config import require_choice, require_integer
+from shoal._validation import require_choice, require_integer
 from shoal.errors import ConfigError
 
 PerGroup = float | Sequence[float]

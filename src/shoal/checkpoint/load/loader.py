@@ -16,6 +16,7 @@ from shoal._utils.formatting import describe_names
 from shoal._utils.logs import log, script_level
 from shoal._utils.tensors import bitwise_equal
 from shoal._utils.torch_internals import outside_modes
+from shoal._validation import require_integer
 from shoal.checkpoint.engine_state import SEED, EngineState, without_code
 from shoal.checkpoint.format.contents import Checkpoint
 from shoal.checkpoint.format.generators import unpack_generators
@@ -27,7 +28,6 @@ from shoal.checkpoint.load.method_match import MethodMatch
 from shoal.checkpoint.load.model_match import LoadOptions, ModelMatch
 from shoal.checkpoint.load.optimizer_match import OptimizerMatch
 from shoal.checkpoint.readers import as_folder, find_checkpoint, open_checkpoint
-from shoal.config import require_integer
 from shoal.data import seeds
 from shoal.data.position import CallKey, PositionState
 from shoal.errors import CheckpointError, describe_error

@@ -17,6 +17,7 @@ import torch
 
 from shoal._utils.logs import log, script_level
 from shoal._utils.torch_internals import outside_modes
+from shoal._validation import require_integer
 from shoal.checkpoint.engine_state import EngineState
 from shoal.checkpoint.format import commit
 from shoal.checkpoint.format.commit import Failure, StagingDirectory, translate_os_errors
@@ -26,7 +27,6 @@ from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder
 from shoal.checkpoint.save.ownership import Ownership
 from shoal.checkpoint.save.plan import SavePlan
-from shoal.config import require_integer
 from shoal.errors import CheckpointError, RankFailure, describe_error
 from shoal.job import job
 from shoal.optim.stores import private_pages

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shoal._utils.torch_internals import version
+from shoal._validation import require_choice, require_integer
 from shoal.compat.deepspeed._meta import drop_values
 from shoal.compat.deepspeed.config.settings import SEE_DOCS
 from shoal.compat.deepspeed.moe._gate import TopKGate
-from shoal.config import require_choice, require_integer
 from shoal.errors import ConfigError
 from shoal.parallel.expert_list import ExpertList
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from shoal._utils.torch_internals import COMPILED_CALL, tree_map_only
+from shoal._validation import require_integer
 from shoal.checkpoint.load.model_match import LoadOptions
 from shoal.checkpoint.readers import as_folder
 from shoal.compat.deepspeed import comm
@@ -26,7 +27,6 @@ from shoal.compat.deepspeed.runtime import _checkpoints
 from shoal.compat.deepspeed.runtime._optimizer import EngineOptimizer
 from shoal.compat.deepspeed.runtime.dataloader import DeepSpeedDataLoader
 from shoal.compat.driver import Driver, Folder, run_backward, scale_losses
-from shoal.config import require_integer
 from shoal.engine.step import StepStats
 from shoal.errors import CheckpointError, ConfigError, ShoalError
 from shoal.job import job

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shoal._utils.torch_internals import tree_map, tree_map_only
+from shoal._validation import require_choice, require_integer
 from shoal.compat.deepspeed import checkpointing
 from shoal.compat.deepspeed.config.keys import INTERVAL
 from shoal.compat.deepspeed.runtime.dataloader import RepeatingLoader
 from shoal.compat.deepspeed.runtime.engine import DeepSpeedEngine
 from shoal.compat.deepspeed.runtime.pipe.module import PipelineError, PipelineModule
-from shoal.config import require_choice, require_integer
 from shoal.data import seeds
 from shoal.data.batches import to_device
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shoal._utils.formatting import describe_names
+from shoal._validation import require_integer
 from shoal.compat.deepspeed import checkpointing, comm
 from shoal.compat.deepspeed._meta import build_on_meta
 from shoal.compat.deepspeed.runtime import utils
@@ -21,7 +22,6 @@ from shoal.compat.deepspeed.runtime.pipe.topology import (
     PipelineParallelGrid,
     ProcessTopology,
 )
-from shoal.config import require_integer
 from shoal.errors import ConfigError, ShoalError
 from shoal.sharding.layout.blocks import Chain
 
